@@ -1,0 +1,1 @@
+"""Repair a trained graph neural network for graphs whose edges change."""

@@ -1,0 +1,40 @@
+"""The errors that a user can act on. The commands print them without a traceback."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+
+class InputError(ValueError):
+    """A graph, file or setting that cannot be used. The message names the cause."""
+
+
+class FitError(RuntimeError):
+    """Training or a fit that did not give finite weights."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raises unless `value` is one of `choices`, and suggests the nearest one."""
+    if value not in choices:
+        nearest = get_close_matches(str(value).lower(), list(choices), n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise InputError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def check_rate(name: str, rate: ArrayLike, *, below_one: bool = False) -> None:
+    """Raises unless `rate` lies in 0..1. A traced rate has no value yet, and passes."""
+    if isinstance(rate, jax.core.Tracer):
+        return
+    value = np.asarray(rate)
+    if not np.all((value >= 0) & (value < 1 if below_one else value <= 1)):
+        bounds = "at least 0 and below 1" if below_one else "between 0 and 1"
+        raise InputError(f"{name} must be {bounds}, but is {rate}.")
+
+
+def check_positive(name: str, value: float, *, or_zero: bool = False) -> None:
+    """Raises unless `value` is finite and above zero."""
+    if not (np.isfinite(value) and (value >= 0 if or_zero else value > 0)):
+        raise InputError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, but is {value}.")

@@ -1,0 +1,1 @@
+"""Checking and preparing graphs, and changing their edges."""
