@@ -1,0 +1,38 @@
+"""jaxlib's own threaded CSR kernel: the CPU back end that needs no compiler."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler.ops.backends.segment import Segment, take
+from jax_filler.ops.index import SparseIndex
+
+
+class Csr(Segment):
+    """The product on jaxlib's kernel, one head at a time. All else takes segment sums."""
+
+    name = "csr"
+    description = "jaxlib's CSR kernel"
+
+    def spmm(
+        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+    ) -> jax.Array:
+        # Slow to import, and not needed where the native kernel is built.
+        from jax.experimental import sparse
+
+        indptr, cols, shape = index.indptr, index.cols, index.shape
+        if transpose:
+            if index.transposed is None:
+                return super().spmm(index, values, x, transpose=True)
+            indptr, cols, order = index.transposed
+            values, shape = take(values, order), (shape[1], shape[0])
+        if index.transposed is None:
+            # The kernel trusts its index, and this one was never checked.
+            indptr, cols = jnp.clip(indptr, 0, index.nnz), jnp.clip(cols, 0, shape[1] - 1)
+
+        def one_head(head: tuple[jax.Array, jax.Array]) -> jax.Array:
+            matrix = sparse.BCSR((head[0], cols, indptr), shape=shape)
+            return (matrix @ head[1].astype(values.dtype)).astype(x.dtype)
+
+        if x.shape[1] == 1:
+            return one_head((values[:, 0], x[:, 0]))[:, None]
+        return jax.lax.map(one_head, (values.T, x.swapaxes(0, 1))).swapaxes(0, 1)

@@ -1,0 +1,74 @@
+"""A sparse matrix that stands in for dense node features."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.product import spmm
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseMatrix:
+    """A pattern and its `values [nnz]`."""
+
+    index: SparseIndex
+    values: jax.Array
+
+    @classmethod
+    def from_dense(cls, dense: ArrayLike, *, backend: str = "auto") -> SparseMatrix:
+        """Keeps the nonzero entries of a concrete matrix, as float32 or better."""
+        dense = np.asarray(dense)
+        if dense.ndim != 2:
+            raise InputError(f"A sparse matrix needs two dimensions, but got shape {dense.shape}.")
+        # NumPy searches a flat mask many times faster than a matrix of floats.
+        rows, cols = np.divmod(np.flatnonzero(dense != 0), max(dense.shape[1], 1))
+        index, _ = SparseIndex.from_coordinates(rows, cols, dense.shape, backend=backend)
+        dtype = np.float64 if dense.dtype == np.float64 else np.float32
+        return cls(index, jnp.asarray(dense[rows, cols].astype(dtype, copy=False)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.index.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    def __matmul__(self, dense: ArrayLike) -> jax.Array:
+        """`self @ dense`, for `dense [n_cols]` or `[n_cols, F]`, in the dtype of `dense`."""
+        return self._multiply(dense, transpose=False)
+
+    def transposed_matmul(self, dense: ArrayLike) -> jax.Array:
+        """`self.T @ dense`, for `dense [n_rows]` or `[n_rows, F]`, in the dtype of `dense`."""
+        return self._multiply(dense, transpose=True)
+
+    def todense(self) -> jax.Array:
+        """The matrix with its zeros written out."""
+        zeros = jnp.zeros(self.shape, self.dtype)
+        if not self.index.nnz:
+            return zeros
+        return zeros.at[self.index.rows, self.index.cols].add(self.values, mode="drop")
+
+    def with_values(self, values: ArrayLike) -> SparseMatrix:
+        """The same pattern with other values, as after dropout."""
+        values = jnp.asarray(values)
+        if values.shape != (self.index.nnz,):
+            raise InputError(f"There are {self.index.nnz} entries, but values is {values.shape}.")
+        return SparseMatrix(self.index, values)
+
+    def _multiply(self, dense: ArrayLike, transpose: bool) -> jax.Array:
+        if np.ndim(dense) == 1:
+            return self._multiply(jnp.expand_dims(dense, 1), transpose).squeeze(1)
+        return spmm(self.index, self.values, dense, transpose=transpose)

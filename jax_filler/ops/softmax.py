@@ -1,0 +1,134 @@
+"""GAT's attention coefficients, with a backward pass that a back end can fuse.
+
+Three primitives: the coefficients, their derivative (linear in the scores' tangents), and the
+transpose of that derivative.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.ops.backends.segment import Segment
+from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.primitive import SparsePrimitive, fold_into_heads, unfold_heads
+
+
+def attention(
+    index: SparseIndex,
+    weights: ArrayLike,
+    row_scores: ArrayLike,
+    col_scores: ArrayLike,
+    *,
+    negative_slope: float = 0.2,
+) -> jax.Array:
+    """Normalises `weights[e] * exp(leaky_relu(row_scores[i] + col_scores[j]))` over each row `i`.
+
+    Args:
+      index: The pattern, `[n_rows, n_cols]`.
+      weights: `[nnz]`, at least 0. A weight of 0 masks its entry, whatever the scores. Weights get
+        no gradient.
+      row_scores: `[n_rows, H]`.
+      col_scores: `[n_cols, H]`.
+      negative_slope: The slope of the leaky ReLU below 0.
+
+    Returns:
+      `[nnz, H]`, in float32 or better. A row that is wholly masked gets zeros.
+    """
+    dtype = jnp.promote_types(jnp.result_type(row_scores, col_scores), jnp.float32)
+    weights, row_scores, col_scores = (
+        jnp.asarray(array, dtype) for array in (weights, row_scores, col_scores)
+    )
+    n_rows, n_cols = index.shape
+    heads = row_scores.shape[-1:]
+    shapes = (weights.shape, row_scores.shape, col_scores.shape)
+    if not heads or shapes != ((index.nnz,), (n_rows, *heads), (n_cols, *heads)):
+        raise InputError(
+            f"Attention needs weights [{index.nnz}] and scores [{n_rows}, H] and [{n_cols}, H], "
+            f"but got {shapes[0]}, {shapes[1]} and {shapes[2]}."
+        )
+    weights = jnp.expand_dims(jax.lax.stop_gradient(weights), 1)
+    return _attention(index, weights, row_scores, col_scores, slope=float(negative_slope))[0]
+
+
+def _one_an_entry(index: SparseIndex, _: Any, scores: Any, *rest: Any, slope: float) -> Any:
+    return [((index.nnz, scores.shape[1]), scores.dtype)]
+
+
+def _one_a_score(index: SparseIndex, _: Any, *operands: Any, slope: float) -> Any:
+    return [(scores.shape, scores.dtype) for scores in operands[:2]]
+
+
+# (weights [nnz, 1 or H], row_scores, col_scores) -> alpha
+_attention = SparsePrimitive("attention", _one_an_entry)
+# (alpha, row_scores, col_scores, d_row_scores, d_col_scores) -> d_alpha
+_tangent = SparsePrimitive("attention_tangent", _one_an_entry)
+# (alpha, row_scores, col_scores, d_alpha) -> (d_row_scores, d_col_scores)
+_cotangent = SparsePrimitive("attention_cotangent", _one_a_score)
+
+
+@_attention.def_jvp
+def _attention_jvp(index: SparseIndex, primals: Any, tangents: Any, slope: float) -> Sequence[Any]:
+    (alpha,) = _attention(index, *primals, slope=slope)
+    d_scores = map(ad.instantiate_zeros, tangents[1:])
+    return [alpha], _tangent(index, alpha, *primals[1:], *d_scores, slope=slope)
+
+
+@_tangent.def_transpose
+def _tangent_transpose(
+    index: SparseIndex, cotangents: Any, *operands: Any, slope: float
+) -> Sequence[Any]:
+    d_scores = _cotangent(index, *operands[:3], *cotangents, slope=slope)
+    wanted = map(ad.is_undefined_primal, operands[3:])
+    return None, None, None, *(d if w else None for d, w in zip(d_scores, wanted, strict=True))
+
+
+@_cotangent.def_transpose
+def _cotangent_transpose(
+    index: SparseIndex, cotangents: Any, *operands: Any, slope: float
+) -> Sequence[Any]:
+    return None, None, None, *_tangent(index, *operands[:3], *cotangents, slope=slope)
+
+
+def _portable_jvp(
+    method: str, index: SparseIndex, primals: Any, tangents: Any, slope: float
+) -> Sequence[Any]:
+    """Second derivatives are rare, so JAX derives them from the portable formulas."""
+
+    def compute(*operands: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(getattr(Segment(), method)(index, *operands, slope=slope))
+
+    return jax.jvp(compute, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+_tangent.def_jvp(functools.partial(_portable_jvp, "attention_tangent"))
+_cotangent.def_jvp(functools.partial(_portable_jvp, "attention_cotangent"))
+
+
+@_attention.def_batching
+def _attention_batch(
+    index: SparseIndex, size: int, operands: Any, axes: Any, slope: float
+) -> Sequence[Any]:
+    weights = operands[0]
+    scores = [fold_into_heads(*pair, size) for pair in zip(operands[1:], axes[1:], strict=True)]
+    if axes[0] is not None or weights.shape[1] > 1:
+        weights = fold_into_heads(weights, axes[0], size)
+        weights = jnp.repeat(weights, scores[0].shape[1] // max(weights.shape[1], 1), axis=1)
+    return [unfold_heads(_attention(index, weights, *scores, slope=slope)[0], size)], [1]
+
+
+def _batch_as_heads(
+    primitive: SparsePrimitive, index: SparseIndex, size: int, arrays: Any, axes: Any, slope: float
+) -> Sequence[Any]:
+    folded = (fold_into_heads(*pair, size) for pair in zip(arrays, axes, strict=True))
+    results = primitive(index, *folded, slope=slope)
+    return [unfold_heads(result, size) for result in results], [1] * len(results)
+
+
+_tangent.def_batching(functools.partial(_batch_as_heads, _tangent))
+_cotangent.def_batching(functools.partial(_batch_as_heads, _cotangent))
