@@ -1,0 +1,17 @@
+"""Benchmark graphs and the user's own, as NumPy arrays on the host."""
+
+from jax_filler.datasets.catalogue import NAMES
+from jax_filler.datasets.dataset import Dataset
+from jax_filler.datasets.loading import load
+from jax_filler.datasets.preprocessing import FeatureTransform, largest_component
+from jax_filler.datasets.splits import per_class_split, stratified_split
+
+__all__ = [
+    "NAMES",
+    "Dataset",
+    "FeatureTransform",
+    "largest_component",
+    "load",
+    "per_class_split",
+    "stratified_split",
+]

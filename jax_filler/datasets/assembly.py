@@ -1,0 +1,149 @@
+"""From what a reader found to a checked `Dataset`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+
+from jax_filler.datasets import limits
+from jax_filler.datasets.blocks import row_blocks
+from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
+from jax_filler.datasets.edges import symmetrise
+from jax_filler.datasets.splits import complete_split, stratified_split
+from jax_filler.datasets.wording import counted
+from jax_filler.errors import InputError
+from jax_filler.graph.split import Split
+
+
+@dataclass
+class RawGraph:
+    """A graph as its files have it. Edges and labels are integers of any width."""
+
+    features: np.ndarray
+    sources: np.ndarray
+    targets: np.ndarray
+    labels: np.ndarray | None
+    splits: Sequence[Split] = ()
+    node_ids: Sequence[str] | None = None
+    class_names: Sequence[str] | None = None
+    feature_names: Sequence[str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def assemble(name: str, raw: RawGraph, where: object, *, require_labels: bool = True) -> Dataset:
+    """Checks and tidies `raw`. Errors name `where` as the culprit."""
+    features = _checked_features(raw.features, where)
+    _check_edges(raw.sources, raw.targets, len(features), where)
+    labels = _checked_labels(raw.labels, len(features), where)
+    num_classes = len(raw.class_names) if raw.class_names else int(labels.max()) + 1
+    for split in raw.splits:
+        _check_split(split, len(features), where)
+    senders, receivers, edge_notes = symmetrise(raw.sources, raw.targets)
+    notes = [*raw.notes, *edge_notes]
+    if not len(senders):
+        notes.append("The graph has no edges.")
+
+    try:
+        _check_enough_classes(labels)
+        split, own_splits, split_notes = usable_splits(raw.splits, labels)
+        notes += split_notes if require_labels else []
+    except InputError as error:
+        if require_labels:
+            raise InputError(f"{where}: {error}") from None
+        split, own_splits = Split(*np.zeros((3, len(labels)), bool)), ()
+    return Dataset(
+        name=name,
+        graph=single_graph(features, senders, receivers),
+        labels=labels,
+        split=split,
+        num_classes=num_classes,
+        own_splits=own_splits,
+        node_ids=raw.node_ids,
+        class_names=raw.class_names or None,
+        feature_names=raw.feature_names,
+        notes=tuple(notes),
+    )
+
+
+def usable_splits(
+    given: Sequence[Split], labels: np.ndarray
+) -> tuple[Split, tuple[Split, ...], list[str]]:
+    """`Dataset.split`, `Dataset.own_splits`, and notes."""
+    notes = []
+    if unlabelled := np.sum(labels == UNLABELLED):
+        notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")
+    completed = [complete_split(split, labels) for split in given if np.any(split)]
+    if not completed:
+        return stratified_split(labels, seed=0), (), notes
+    notes += dict.fromkeys(note for _, split_notes in completed for note in split_notes)
+    own_splits = tuple(split for split, _ in completed)
+    return own_splits[0], own_splits, notes
+
+
+def _checked_features(features: np.ndarray, where: object) -> np.ndarray:
+    if features.ndim != 2 or features.dtype.kind not in "biuf" or features.size == 0:
+        raise InputError(
+            f"{where}: the features must be numbers of shape [nodes, features], at least 1 x 1, "
+            f"but are {features.dtype} of shape {features.shape}."
+        )
+    limits.check_feature_shape(where, *features.shape)
+    with np.errstate(over="ignore"):
+        single = np.ascontiguousarray(features, np.float32)
+    for block in row_blocks(single):
+        if not np.isfinite(single[block]).all():
+            row, column = np.argwhere(~np.isfinite(single[block]))[0]
+            node = block.start + row
+            raise InputError(
+                f"{where}: feature {column} of node {node} is {features[node, column]}. "
+                "Features must be finite as float32: fill it in, or remove the column."
+            )
+    return single
+
+
+def _check_edges(sources: np.ndarray, targets: np.ndarray, num_nodes: int, where: object) -> None:
+    limits.check_edge_count(where, len(sources))
+    if sources.ndim != 1 or sources.shape != targets.shape:
+        raise InputError(f"{where}: every edge needs one source and one target.")
+    for ends in (sources, targets):
+        if len(ends) and not 0 <= ends.min() <= ends.max() < num_nodes:
+            edge = np.argmax((ends < 0) | (ends >= num_nodes))
+            raise InputError(
+                f"{where}: edge {edge} joins nodes {sources[edge]} and {targets[edge]}, but nodes "
+                f"are numbered 0 to {num_nodes - 1}, by their row in the features."
+            )
+
+
+def _checked_labels(labels: np.ndarray | None, num_nodes: int, where: object) -> np.ndarray:
+    if labels is None:
+        return np.full(num_nodes, UNLABELLED, np.int32)
+    if labels.shape != (num_nodes,):
+        raise InputError(
+            f"{where}: there are features for {counted(num_nodes, 'node')}, but the labels have "
+            f"shape {labels.shape}. Give one label per node, -1 where it is unknown."
+        )
+    limits.check_limit(where, "classes", int(labels.max()) + 1, limits.MAX_CLASSES)
+    return np.maximum(labels.astype(np.int64), UNLABELLED).astype(np.int32)
+
+
+def _check_enough_classes(labels: np.ndarray) -> None:
+    classes = np.count_nonzero(np.bincount(labels[labels != UNLABELLED]))
+    if classes < 2:
+        found = "all labelled nodes are of one class" if classes else "no node has a label"
+        raise InputError(f"{found}. Training needs labelled nodes of at least two classes.")
+
+
+def _check_split(split: Split, num_nodes: int, where: object) -> None:
+    parts = split._asdict()
+    for name, mask in parts.items():
+        if mask.shape != (num_nodes,):
+            raise InputError(
+                f"{where}: the {name} mask has shape {mask.shape}, "
+                f"but there are {counted(num_nodes, 'node')}."
+            )
+    for first, second in combinations(parts, 2):
+        if (both := parts[first] & parts[second]).any():
+            raise InputError(
+                f"{where}: node {np.argmax(both)} is in both the {first} and the {second} mask. "
+                "Put each node in at most one."
+            )

@@ -1,0 +1,87 @@
+"""The benchmark datasets: their files, where those are published, and who reads them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax_filler.datasets.assembly import RawGraph
+from jax_filler.datasets.readers import geom_gcn, graphsaint, npz, ogb, planetoid, reddit, wikics
+
+_PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data/"
+_GNN_BENCHMARK = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz/"
+_YANDEX = "https://github.com/yandex-research/heterophilous-graphs/raw/main/data/"
+_WIKICS = "https://github.com/pmernyei/wiki-cs-dataset/raw/master/dataset/"
+_DGL = "https://data.dgl.ai/dataset/"
+_OGB = "http://snap.stanford.edu/ogb/data/nodeproppred/"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Paths within one folder, and the reader that takes them in this order."""
+
+    files: tuple[str, ...]
+    read: Callable[..., RawGraph]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One benchmark.
+
+    Attributes:
+        num_nodes: As published. Several benchmarks share file names, and this tells them apart.
+        base_url: The published files lie directly under it.
+        layouts: The published layout, then those that other libraries leave behind.
+        archive: The zip file that holds the published files, if they come as one.
+        folder_names: What libraries call its folder, other than the dataset's own name.
+    """
+
+    num_nodes: int
+    base_url: str
+    layouts: tuple[Layout, ...]
+    archive: str | None = None
+    folder_names: tuple[str, ...] = ()
+
+
+def _planetoid(num_nodes: int, *stems: str) -> Source:
+    layouts = tuple(
+        Layout(tuple(f"ind.{stem}.{part}" for part in planetoid.PARTS), planetoid.read)
+        for stem in stems
+    )
+    return Source(num_nodes, _PLANETOID, layouts, folder_names=stems)
+
+
+def _gnn_benchmark(num_nodes: int, published: str, in_dgl: str) -> Source:
+    layouts = tuple(Layout((f"{stem}.npz",), npz.read) for stem in (published, in_dgl))
+    return Source(num_nodes, _GNN_BENCHMARK, layouts, folder_names=(in_dgl,))
+
+
+def _yandex(num_nodes: int, stem: str, *others: Layout) -> Source:
+    layouts = (Layout((f"{stem}.npz",), npz.read), *others)
+    return Source(num_nodes, _YANDEX, layouts, folder_names=(stem,))
+
+
+def _geom_gcn(stem: str) -> Layout:
+    splits = (f"{stem}_split_0.6_0.2_{index}.npz" for index in range(10))
+    return Layout(("out1_node_feature_label.txt", "out1_graph_edges.txt", *splits), geom_gcn.read)
+
+
+_FLICKR = Layout(("adj_full.npz", "feats.npy", "class_map.json", "role.json"), graphsaint.read)
+_REDDIT = Layout(("reddit_data.npz", "reddit_graph.npz"), reddit.read)
+
+SOURCES = {
+    "cora": _planetoid(2_708, "cora", "cora_v2"),
+    "citeseer": _planetoid(3_327, "citeseer"),
+    "pubmed": _planetoid(19_717, "pubmed"),
+    "photo": _gnn_benchmark(7_650, "amazon_electronics_photo", "amazon_co_buy_photo"),
+    "computers": _gnn_benchmark(13_752, "amazon_electronics_computers", "amazon_co_buy_computer"),
+    "cs": _gnn_benchmark(18_333, "ms_academic_cs", "coauthor_cs"),
+    "physics": _gnn_benchmark(34_493, "ms_academic_phy", "coauthor_physics"),
+    "wikics": Source(11_701, _WIKICS, (Layout(("data.json",), wikics.read),)),
+    "actor": _yandex(7_600, "actor", _geom_gcn("film"), _geom_gcn("actor")),
+    "chameleon": _yandex(890, "chameleon_filtered"),
+    "squirrel": _yandex(2_223, "squirrel_filtered"),
+    "flickr": Source(89_250, _DGL, (_FLICKR,), "flickr.zip"),
+    "arxiv": Source(169_343, _OGB, (Layout(ogb.FILES, ogb.read),), "arxiv.zip", ("ogbn_arxiv",)),
+    "reddit": Source(232_965, _DGL, (_REDDIT,), "reddit.zip"),
+}
+
+NAMES = ("demo", *SOURCES)

@@ -1,0 +1,69 @@
+"""From edges as a file lists them to a simple undirected graph."""
+
+import numpy as np
+
+from jax_filler.datasets.blocks import row_blocks
+from jax_filler.datasets.wording import counted
+
+_LOW_HALF = (1 << 32) - 1
+
+
+def symmetrise(
+    sources: np.ndarray, targets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Senders and receivers as `Dataset.graph` holds them, and notes on what changed.
+
+    Both ends of an edge are packed into one int64 and sorted in place. That needs no index array,
+    and so at most 8 bytes of scratch for each edge read or returned. Ends must lie in 0..2^31 - 1.
+    """
+    keys = _pack_without_loops(sources, targets)
+    loops = len(sources) - len(keys)
+    keys.sort()
+    keys = _drop_repeats(keys)
+    distinct = len(keys)
+    keys >>= 1
+    keys = _drop_repeats(keys)
+
+    both_ways = np.empty((2, len(keys)), np.int64)
+    for block in row_blocks(keys):
+        low, high = keys[block] >> 31, keys[block] & (_LOW_HALF >> 1)
+        both_ways[0, block] = low << 32 | high
+        both_ways[1, block] = high << 32 | low
+    keys = both_ways.reshape(-1)
+    keys.sort()
+    senders, receivers = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
+    for block in row_blocks(keys):
+        senders[block], receivers[block] = keys[block] & _LOW_HALF, keys[block] >> 32
+
+    notes = []
+    if loops:
+        notes.append(f"Dropped {counted(loops, 'self loop')}.")
+    if repeats := len(sources) - loops - distinct:
+        notes.append(f"Dropped {counted(repeats, 'repeated edge')}.")
+    if one_way := len(keys) - distinct:
+        notes.append(f"Symmetrised the graph: added the reverse of {counted(one_way, 'edge')}.")
+    return senders, receivers, notes
+
+
+def _pack_without_loops(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The lower end, the higher end, and a last bit for the direction."""
+    keys, filled = np.empty(len(sources), np.int64), 0
+    for block in row_blocks(sources):
+        source, target = sources[block].astype(np.int64), targets[block].astype(np.int64)
+        low, high = np.minimum(source, target), np.maximum(source, target)
+        packed = (low << 32 | high << 1 | (source > target))[source != target]
+        keys[filled : filled + len(packed)] = packed
+        filled += len(packed)
+    return keys[:filled]
+
+
+def _drop_repeats(sorted_keys: np.ndarray) -> np.ndarray:
+    """Moves the distinct keys to the front, and returns a view of them."""
+    is_new = np.ones(len(sorted_keys), bool)
+    np.not_equal(sorted_keys[1:], sorted_keys[:-1], out=is_new[1:])
+    filled = 0
+    for block in row_blocks(sorted_keys):
+        kept = sorted_keys[block][is_new[block]]
+        sorted_keys[filled : filled + len(kept)] = kept
+        filled += len(kept)
+    return sorted_keys[:filled]

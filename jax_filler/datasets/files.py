@@ -1,0 +1,61 @@
+"""Reading and writing files so that a failure is clear and leaves nothing behind."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jax_filler.errors import InputError
+
+
+def cache_folder() -> Path:
+    """Where downloads and parsed datasets are kept."""
+    if chosen := os.environ.get("JAX_FILLER_CACHE"):
+        return Path(chosen).expanduser()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("jax_filler", appauthor=False)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path to write to, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a parser raises on a damaged file into an `InputError` that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in this machine's memory.") from error
+    except Exception as error:  # Pickle, zip, gzip and JSON parsers share no narrower base.
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        cause = impostor(path) or f"damaged or of another format ({type(error).__name__}: {error})"
+        raise InputError(f"{path} is {cause}. Replace it with a fresh copy.") from error
+
+
+def impostor(path: Path) -> str | None:
+    """What `path` is instead of data, if it is one of the things that failed downloads leave."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return "empty"
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
+        return "a web page (HTML), not data"
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not data"
+    return None

@@ -1,0 +1,26 @@
+"""The largest input that is read. Readers check a claimed size before they allocate it."""
+
+from jax_filler.errors import InputError
+
+MAX_NODES = 100_000_000
+MAX_EDGES = 1_000_000_000  # As listed. With their reverses they still have int32 positions.
+MAX_FEATURES = 1_000_000
+MAX_FEATURE_VALUES = 2**32  # 16 GiB as float32.
+MAX_CLASSES = 100_000
+MAX_ARRAY_BYTES = 8 * MAX_FEATURE_VALUES
+
+
+def check_limit(where: object, what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InputError(f"{where} has {count:,} {what}, but the limit is {limit:,}.")
+
+
+def check_feature_shape(where: object, num_nodes: int, num_features: int) -> None:
+    check_limit(where, "nodes", num_nodes, MAX_NODES)
+    check_limit(where, "features", num_features, MAX_FEATURES)
+    values = num_nodes * num_features
+    check_limit(where, "feature values (nodes x features)", values, MAX_FEATURE_VALUES)
+
+
+def check_edge_count(where: object, num_edges: int) -> None:
+    check_limit(where, "edges", num_edges, MAX_EDGES)

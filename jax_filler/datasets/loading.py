@@ -1,0 +1,110 @@
+"""From a name or a path to a `Dataset`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from jax_filler.datasets import demo, search
+from jax_filler.datasets.assembly import assemble
+from jax_filler.datasets.cache import CacheEntry
+from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
+from jax_filler.datasets.dataset import Dataset
+from jax_filler.datasets.download import download, unpack
+from jax_filler.datasets.files import cache_folder, reading
+from jax_filler.datasets.readers import npz
+from jax_filler.errors import InputError, check_choice
+
+
+def load(
+    name_or_path: str | os.PathLike[str] = "demo",
+    *,
+    data_dir: str | os.PathLike[str] | None = None,
+    require_labels: bool = True,
+) -> Dataset:
+    """Loads a whole graph, symmetrised, with its features as published.
+
+    Args:
+        name_or_path: One of `NAMES`, an `.npz` file, or a folder with `nodes.csv` and `edges.csv`.
+        data_dir: Searched for a benchmark's files before they are downloaded, and never written
+            to. The default is `$JAX_FILLER_DATA`.
+        require_labels: If False, the user's graph may have too few labels to train on, or none.
+            The masks of its `split` are then empty.
+
+    Raises:
+        InputError: If the files cannot be found, fetched or understood.
+    """
+    given = os.fspath(name_or_path)
+    if isinstance(name_or_path, str) and (name := given.lower()) in NAMES:
+        if name == "demo":
+            return assemble(name, demo.generate(), name)
+        return _load_benchmark(name, _data_folder(data_dir))
+    path = Path(os.path.expanduser(given))
+    if not given or not os.path.exists(path):
+        if isinstance(name_or_path, str) and path.name == given and not path.suffix:
+            check_choice("dataset", given, (*NAMES, "or the path of an .npz or a CSV folder"))
+        raise InputError(f"There is no file or folder {path}.")
+    with reading(path):
+        return _load_own(path, require_labels)
+
+
+def _load_own(path: Path, require_labels: bool) -> Dataset:
+    dataset = assemble(path.stem, npz.read(path), path, require_labels=require_labels)
+    return _mark_stand_in(dataset, path.parent)
+
+
+def _load_benchmark(name: str, data_folder: Path | None) -> Dataset:
+    folder, layout = _obtain(name, data_folder)
+    paths = [folder / file for file in layout.files]
+    entry = CacheEntry(name, paths)
+    dataset = entry.read()
+    if dataset is None:
+        where = paths[0] if len(paths) == 1 else folder
+        with reading(where):
+            dataset = assemble(name, layout.read(*paths), where)
+        entry.write(dataset)
+    if len(dataset.labels) != SOURCES[name].num_nodes:
+        note = (
+            f"The files in {folder} are not the published {name}: they have "
+            f"{len(dataset.labels):,} nodes, not {SOURCES[name].num_nodes:,}."
+        )
+        dataset = replace(dataset, notes=(note, *dataset.notes))
+    return _mark_stand_in(dataset, folder)
+
+
+def _obtain(name: str, data_folder: Path | None) -> tuple[Path, Layout]:
+    """The folder with the benchmark's files: the user's, or else that of the downloads."""
+    source, downloads = SOURCES[name], cache_folder() / "downloads" / name
+    published = source.layouts[0]
+    if data_folder and (found := search.find_files(data_folder, name, source)):
+        return found
+    if all(os.path.isfile(downloads / file) for file in published.files):
+        return downloads, published
+    if data_folder and (archive := search.find_archive(data_folder, name, source)):
+        unpack(archive, published.files, downloads)
+        return downloads, published
+    try:
+        download(source, downloads)
+    except InputError as error:
+        if data_folder is None:
+            raise
+        raise InputError(f"{search.describe_missing(data_folder, name, source)} {error}") from error
+    return downloads, published
+
+
+def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:
+    chosen = data_dir or os.environ.get("JAX_FILLER_DATA")
+    if not chosen:
+        return None
+    folder = Path(os.path.expanduser(chosen))
+    if not os.path.isdir(folder):
+        setting = "The data folder" if data_dir else "JAX_FILLER_DATA is set, but"
+        raise InputError(f"{setting} {folder} does not exist or is not a folder.")
+    return folder
+
+
+def _mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
+    marker = folder / "STAND_IN.txt"
+    if not marker.is_file():
+        return dataset
+    note = f"{marker} marks these files as stand-ins: accuracy on them is not {dataset.name}'s."
+    return replace(dataset, stand_in=True, notes=(note, *dataset.notes))

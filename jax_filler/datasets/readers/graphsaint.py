@@ -1,0 +1,24 @@
+"""Flickr: GraphSAINT's four files."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from jax_filler.datasets.assembly import RawGraph
+from jax_filler.datasets.files import reading
+from jax_filler.datasets.readers.arrays import csr_coordinates, mask_of, open_archive, read_npy
+from jax_filler.graph.split import Split
+
+
+def read(adjacency: Path, feats: Path, class_map: Path, role: Path) -> RawGraph:
+    features = read_npy(feats)
+    with open_archive(adjacency) as archive:
+        sources, targets = csr_coordinates(archive)
+    with reading(class_map):
+        classes = json.loads(class_map.read_bytes())
+        labels = np.array([classes[str(node)] for node in range(len(classes))], np.int64)
+    with reading(role):
+        parts = json.loads(role.read_bytes())
+        split = Split(*(mask_of(parts[part], len(labels)) for part in ("tr", "va", "te")))
+    return RawGraph(features, sources, targets, labels, [split])

@@ -1,0 +1,185 @@
+"""A graph in one `.npz`, with the key names of PyG, gnn-benchmark or Yandex."""
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from jax_filler.datasets import limits
+from jax_filler.datasets.assembly import RawGraph
+from jax_filler.datasets.dataset import UNLABELLED
+from jax_filler.datasets.readers.arrays import Archive, csr_coordinates, csr_shape, open_archive
+from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.errors import InputError
+from jax_filler.graph.split import Split
+
+_MASK_PREFIXES = (("train",), ("val", "valid", "validation"), ("test",))
+
+
+def read(path: Path) -> RawGraph:
+    notes: list[str] = []
+    with open_archive(path) as archive:
+        features = _features(archive)
+        num_nodes, num_features = features.shape
+        sources, targets = _edges(archive, num_nodes, notes)
+        labels, class_names = _labels(archive, notes)
+        raw = RawGraph(
+            features,
+            sources,
+            targets,
+            labels,
+            _splits(archive, num_nodes),
+            node_ids=_names(archive, ("node_ids", "node_names"), num_nodes),
+            class_names=class_names,
+            feature_names=_names(archive, ("feature_names", "attr_names"), num_features),
+            notes=notes,
+        )
+        if plain := [key for key in archive.unread if not archive.is_pickled(key)]:
+            notes.append(f"Ignored {counted(len(plain), 'array')}: {listed(plain)}.")
+        if pickled := [key for key in archive.unread if archive.is_pickled(key)]:
+            notes.append(f"Ignored {counted(len(pickled), 'pickled array')}: {listed(pickled)}.")
+    return raw
+
+
+def _features(archive: Archive) -> np.ndarray:
+    if key := archive.first_of("x", "node_features", "attr_matrix"):
+        shape = archive.shape(key)
+        if len(shape) != 2:
+            raise InputError(f"{archive.where(key)} must be [nodes, features], but is {shape}.")
+        limits.check_feature_shape(archive.where(key), *shape)
+        return archive[key]
+    if "attr_data" not in archive:
+        raise _missing(archive, "features", "'x', 'node_features' or 'attr_data'")
+    shape = csr_shape(archive, "attr_")
+    limits.check_feature_shape(archive.where("attr_shape"), *shape)
+    coordinates = csr_coordinates(archive, "attr_")
+    features = np.zeros(shape, np.float32)
+    with np.errstate(over="ignore"):
+        np.add.at(features, coordinates, archive["attr_data"].astype(np.float32))
+    return features
+
+
+def _edges(archive: Archive, num_nodes: int, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    if key := archive.first_of("edge_index", "edges"):
+        shape = archive.shape(key)
+        if prod(shape) and (len(shape) != 2 or 2 not in shape):
+            raise InputError(f"{archive.where(key)} must be [2, edges] or [edges, 2], not {shape}.")
+        limits.check_edge_count(archive.where(key), prod(shape) // 2)
+        ends = archive.integers(key)
+        is_pair_per_row = key == "edges" if shape == (2, 2) else shape[0] != 2
+        sources, targets = ends.reshape(-1, 2).T if is_pair_per_row else ends
+        return sources, targets
+    if "adj_indices" not in archive:
+        raise _missing(archive, "edges", "'edge_index', 'edges' or 'adj_indices'")
+    if (shape := csr_shape(archive, "adj_")) != (num_nodes, num_nodes):
+        raise InputError(
+            f"{archive.where('adj_shape')} is {shape}, "
+            f"but there are features for {counted(num_nodes, 'node')}."
+        )
+    sources, targets = csr_coordinates(archive, "adj_")
+    weights = archive["adj_data"]
+    present = weights != 0
+    if zeros := np.sum(~present):
+        notes.append(f"Dropped {counted(zeros, 'edge')} of weight 0 in 'adj_data'.")
+    if np.any(weights[present] != 1):
+        notes.append("Ignored the edge weights in 'adj_data'.")
+    return sources[present], targets[present]
+
+
+def _labels(archive: Archive, notes: list[str]) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
+    key = archive.first_of("y", "labels", "node_labels")
+    if key is None:
+        return None, None
+    values = archive[key]
+    if values.ndim == 2:
+        values = values[:, 0] if values.shape[1] == 1 else _from_one_hot(values, archive.where(key))
+    if values.dtype.kind in "US":
+        values = _text(values)
+        return _numbered(values, values != "")
+
+    known = values >= 0
+    if np.any((values[known] != np.rint(values[known])) | (values[known] >= 2.0**63)):
+        raise InputError(f"{archive.where(key)} must hold classes: whole numbers or strings.")
+    labels = np.full(values.shape, UNLABELLED, np.int64)
+    labels[known] = values[known]
+    needed, used = int(labels.max(initial=UNLABELLED)) + 1, len(np.unique(labels[known]))
+    if names := _names(archive, ("class_names",)):
+        if len(names) < needed:
+            raise InputError(
+                f"{archive.where(key)} has label {needed - 1}, "
+                f"but 'class_names' has only {counted(len(names), 'name')}."
+            )
+        return labels, names
+    if needed > 2 * used:
+        notes.append(f"Numbered the {used:,} distinct labels from 0; the class names keep them.")
+        return _numbered(labels, known)
+    return labels, None
+
+
+def _from_one_hot(rows: np.ndarray, where: str) -> np.ndarray:
+    if not np.isin(rows, (0, 1)).all() or np.any(rows.sum(axis=1) > 1):
+        raise InputError(
+            f"{where} has shape {rows.shape} and is not one-hot. A node can have only one label."
+        )
+    return np.where(rows.any(axis=1), rows.argmax(axis=1), UNLABELLED)
+
+
+def _numbered(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+    labels = np.full(values.shape, UNLABELLED, np.int64)
+    names, labels[known] = np.unique(values[known], return_inverse=True)
+    return labels, tuple(_text(names).tolist())
+
+
+def _splits(archive: Archive, num_nodes: int) -> list[Split]:
+    masks = [_masks(archive, prefixes, num_nodes) for prefixes in _MASK_PREFIXES]
+    counts = [len(mask) for mask in masks]
+    if len(set(counts) - {1}) > 1:
+        raise InputError(
+            f"{archive.path} has {counts[0]} train, {counts[1]} validation and {counts[2]} test "
+            "masks. Give as many of each, or a single one that all splits share."
+        )
+    return [Split(*parts) for parts in np.stack(np.broadcast_arrays(*masks), axis=1)]
+
+
+def _masks(archive: Archive, prefixes: tuple[str, ...], num_nodes: int) -> np.ndarray:
+    """`[splits, nodes]`. PyG saves several splits as columns, and Yandex as rows."""
+    key = archive.first_of(*(f"{prefix}_{end}" for prefix in prefixes for end in ("mask", "masks")))
+    if key is None:
+        return np.zeros((1, num_nodes), bool)
+    masks = np.atleast_2d(archive[key])
+    if masks.shape[0] == num_nodes and (masks.shape[1] != num_nodes or key.endswith("_mask")):
+        masks = masks.T
+    if masks.shape[1:] != (num_nodes,) or not np.isin(masks, (0, 1)).all():
+        raise InputError(
+            f"{archive.where(key)} must be true or false for each of the {num_nodes:,} nodes, "
+            f"but is {masks.dtype} of shape {archive.shape(key)}."
+        )
+    return masks.astype(bool)
+
+
+def _names(
+    archive: Archive, keys: tuple[str, ...], count: int | None = None
+) -> tuple[str, ...] | None:
+    key = archive.first_of(*keys)
+    if key is None or archive.is_pickled(key):
+        return None
+    shape = archive.shape(key)
+    if len(shape) != 1 or count not in (None, shape[0]):
+        expected = "a list of names" if count is None else counted(count, "name")
+        raise InputError(f"{archive.where(key)} must hold {expected}, but has shape {shape}.")
+    names = tuple(_text(archive[key]).tolist())
+    if len(set(names)) < len(names):
+        name, times = Counter(names).most_common(1)[0]
+        raise InputError(f"{archive.where(key)} has {quoted(name)} {times} times. Rename them.")
+    return names
+
+
+def _text(values: np.ndarray) -> np.ndarray:
+    return np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
+
+
+def _missing(archive: Archive, what: str, keys: str) -> InputError:
+    return InputError(
+        f"{archive.path} has no {what}: save them as {keys}. It has {listed(archive) or 'nothing'}."
+    )

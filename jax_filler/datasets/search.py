@@ -1,0 +1,61 @@
+"""Finding a benchmark's files in a folder, lying flat or as PyG, DGL or OGB left them."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from jax_filler.datasets.catalogue import Layout, Source
+
+_SHARED_FOLDERS = {"raw", "data", "dataset", "datasets", "dgl", "planetoid", "amazon", "coauthor"}
+_MAX_DEPTH = 4
+
+
+def find_files(root: Path, name: str, source: Source) -> tuple[Path, Layout] | None:
+    """The first folder under `root` that has all the files of one layout."""
+    for folder in _folders(root, name, source):
+        for layout in source.layouts:
+            if all((folder / file).is_file() for file in layout.files):
+                return folder, layout
+    return None
+
+
+def find_archive(root: Path, name: str, source: Source) -> Path | None:
+    """The published zip file, not yet unpacked."""
+    if source.archive is None:
+        return None
+    paths = (folder / source.archive for folder in _folders(root, name, source))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def describe_missing(root: Path, name: str, source: Source) -> str:
+    """What the most nearly complete folder lacks."""
+    files = source.layouts[0].files
+    lacking = {
+        folder: [file for file in files if not (folder / file).is_file()]
+        for folder in (root, *_folders(root, name, source))
+    }
+    folder = min(lacking, key=lambda folder: len(lacking[folder]))
+    return f"{folder} lacks {', '.join(lacking[folder])}."
+
+
+def _folders(root: Path, name: str, source: Source) -> Iterator[Path]:
+    """Folders named after the dataset come first, as file names alone can be another dataset's."""
+    own_names = {_plain(folder_name) for folder_name in (name, *source.folder_names)}
+
+    def walk(folder: Path, depth: int) -> Iterator[Path]:
+        try:
+            children = sorted(folder.iterdir()) if depth < _MAX_DEPTH else []
+        except OSError:
+            children = []
+        for names in (own_names, _SHARED_FOLDERS):
+            for child in children:
+                if _plain(child.name) in names and child.is_dir():
+                    yield from walk(child, depth + 1)
+        yield folder
+
+    return walk(root, 0)
+
+
+def _plain(folder_name: str) -> str:
+    """Without case, punctuation, DGL's hash of the URL, or OGB's mark of the library."""
+    return re.sub(r"_([0-9a-f]{8}|pyg|dgl)$|[^a-z0-9]", "", folder_name.lower())

@@ -1,0 +1,171 @@
+"""Seeded splits. An unlabelled node is in no mask."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jax_filler.datasets.wording import counted
+from jax_filler.errors import InputError, check_positive
+from jax_filler.graph.split import Split
+
+_TRAIN, _VALIDATION, _TEST = range(3)
+_DEFAULT_SHARES = (0.1, 0.1, 0.8)
+_SHARES_OF_A_TRAINING_SET = (0.8, 0.1, 0.1)
+
+
+def per_class_split(
+    labels: ArrayLike,
+    seed: int,
+    *,
+    train_per_class: int = 20,
+    validation_per_class: int | None = None,
+    validation: int | None = None,
+    test: int | None = None,
+) -> Split:
+    """A fixed number of training nodes from each class, as in the FILLER paper.
+
+    The paper takes `validation=500, test=1000` on citation graphs, and the defaults on the others.
+
+    Args:
+        labels: `[nodes]` integers, negative for an unlabelled node.
+        seed: Decides which nodes are drawn.
+        train_per_class: Training nodes from each class.
+        validation_per_class: Validation nodes from each class; 30 unless `validation` is given.
+        validation: Validation nodes in all, drawn without regard to class.
+        test: Test nodes in all; by default every labelled node that is left.
+    """
+    labels, rng = _checked(labels), _generator(seed)
+    if validation is not None and validation_per_class is not None:
+        raise InputError("Give validation or validation_per_class, not both.")
+    for name, count in [
+        ("train_per_class", train_per_class),
+        ("validation_per_class", validation_per_class),
+        ("validation", validation),
+        ("test", test),
+    ]:
+        if count is not None:
+            check_positive(name, count)
+    per_class = train_per_class + (0 if validation else validation_per_class or 30)
+
+    part = np.full(len(labels), -1)
+    for members in _shuffled_classes(labels, rng):
+        if len(members) < per_class:
+            raise InputError(
+                f"Class {labels[members[0]]} has {counted(len(members), 'node')}, but the split "
+                f"takes {per_class} from each class. Take fewer, or use a stratified split."
+            )
+        part[members[:train_per_class]] = _TRAIN
+        part[members[train_per_class:per_class]] = _VALIDATION
+
+    rest = rng.permutation(np.flatnonzero((labels >= 0) & (part < 0)))
+    needed = (validation or 0) + (test or 1)
+    if len(rest) < needed:
+        raise InputError(
+            f"Taking {per_class} from each class leaves {counted(len(rest), 'labelled node')}, "
+            f"but the split needs {needed:,} more. Take fewer, or use a stratified split."
+        )
+    part[rest[: validation or 0]] = _VALIDATION
+    part[rest[validation or 0 :][:test]] = _TEST
+    return Split(part == _TRAIN, part == _VALIDATION, part == _TEST)
+
+
+def stratified_split(
+    labels: ArrayLike, seed: int, *, train: float = 0.1, validation: float = 0.1
+) -> Split:
+    """The same shares of each class for training and validation, and the rest for testing.
+
+    Every class has a training node, and one of three nodes or more is in all three parts.
+    """
+    labels = _checked(labels)
+    if not (train > 0 and validation > 0 and train + validation < 1):
+        raise InputError(
+            "The train and validation shares must be above 0 and add up to less than 1, "
+            f"but are {train} and {validation}."
+        )
+    masks = _divide(labels, (train, validation, 1 - train - validation), _generator(seed))
+    if not all(mask.any() for mask in masks):
+        raise _too_few(labels)
+    return Split(*masks)
+
+
+def complete_split(split: Split, labels: np.ndarray) -> tuple[Split, list[str]]:
+    """Makes a given split usable, and says how.
+
+    Unlabelled nodes leave it. An empty part is drawn from the labelled nodes that are in no part,
+    or failing that from the first part that has nodes.
+    """
+    labelled, notes = labels >= 0, []
+    if dropped := np.sum(np.any(split, axis=0) & ~labelled):
+        notes.append(f"Took {counted(dropped, 'unlabelled node')} out of the split.")
+    masks = [np.asarray(mask) & labelled for mask in split]
+    empty = [part for part, mask in enumerate(masks) if not mask.any()]
+    if not empty:
+        return Split(*masks), notes
+
+    pools = [(np.asarray(labelled & ~np.any(masks, axis=0)), empty, "nodes that had no split")]
+    pools += [
+        (masks[donor], sorted([donor, *empty]), f"{Split._fields[donor]} nodes")
+        for donor in range(3)
+        if donor not in empty
+    ]
+    for pool, parts, origin in pools:
+        shares = _SHARES_OF_A_TRAINING_SET if pool is masks[_TRAIN] else _DEFAULT_SHARES
+        drawn = _divide(np.where(pool, labels, -1), [shares[part] for part in parts], _generator(0))
+        if all(mask.any() for mask in drawn):
+            for part, mask in zip(parts, drawn, strict=True):
+                masks[part] = mask
+            filled = [counted(masks[part].sum(), f"{Split._fields[part]} node") for part in empty]
+            notes.append(f"Completed the split: drew {' and '.join(filled)} from the {origin}.")
+            return Split(*masks), notes
+    raise _too_few(labels)
+
+
+def _divide(
+    labels: np.ndarray, weights: Sequence[float], rng: np.random.Generator
+) -> list[np.ndarray]:
+    """A mask for each weight, which has that share of every class."""
+    shares = np.asarray(weights) / np.sum(weights)
+    part, totals = np.full(len(labels), -1), np.zeros(len(shares), int)
+    for members in _shuffled_classes(labels, rng):
+        if len(members) < len(shares):
+            sizes = np.zeros(len(shares), int)
+            sizes[0] = 1
+            sizes[1 + np.argsort(totals[1:], kind="stable")[: len(members) - 1]] = 1
+        else:
+            sizes = np.maximum(np.rint(shares * len(members)).astype(int), 1)
+            sizes[-1] = max(len(members) - sizes[:-1].sum(), 1)
+            while sizes.sum() > len(members):
+                sizes[sizes.argmax()] -= 1
+        part[members] = np.repeat(np.arange(len(shares)), sizes)
+        totals += sizes
+    return [part == index for index in range(len(shares))]
+
+
+def _shuffled_classes(labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """The nodes of each class that has any."""
+    nodes = rng.permutation(np.flatnonzero(labels >= 0))
+    nodes = nodes[np.argsort(labels[nodes], kind="stable")]
+    return np.split(nodes, np.flatnonzero(np.diff(labels[nodes])) + 1) if len(nodes) else []
+
+
+def _checked(labels: ArrayLike) -> np.ndarray:
+    labels = np.asarray(labels)
+    if labels.ndim != 1 or labels.dtype.kind not in "iu":
+        raise InputError(
+            f"labels must hold one integer per node, but is {labels.dtype} of shape {labels.shape}."
+        )
+    return labels
+
+
+def _generator(seed: int) -> np.random.Generator:
+    check_positive("seed", seed, or_zero=True)
+    return np.random.default_rng(int(seed))
+
+
+def _too_few(labels: np.ndarray) -> InputError:
+    known = labels[labels >= 0]
+    return InputError(
+        f"{counted(len(known), 'labelled node')} in {counted(len(np.unique(known)), 'class')} "
+        "cannot fill a train, a validation and a test set. Label more nodes of each class."
+    )

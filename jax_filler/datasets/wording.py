@@ -1,0 +1,21 @@
+"""Pieces of notes and error messages."""
+
+from collections.abc import Iterable
+
+
+def counted(count: int | float, noun: str) -> str:
+    """`1 edge`, `2,000 edges`."""
+    plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{int(count):,} {noun}{plural}"
+
+
+def quoted(text: str) -> str:
+    """A user's text, cut short where it would swamp the message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(names: Iterable[str], at_most: int = 8) -> str:
+    """`'a', 'b' and 3 more`."""
+    names = list(names)
+    shown = ", ".join(quoted(name) for name in names[:at_most])
+    return shown if len(names) <= at_most else f"{shown} and {len(names) - at_most:,} more"
