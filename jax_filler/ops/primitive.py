@@ -108,8 +108,8 @@ class SparsePrimitive:
             if any(arg.size == 0 for arg in args):
                 return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
             index, operands = _split(tree, args)
-            method = getattr(choose_backend(index, on_cpu), self._name)
-            return jax.tree.leaves(method(index, *operands, **params))
+            backend = choose_backend(index, on_cpu, heads=operands[-1].shape[1])
+            return jax.tree.leaves(getattr(backend, self._name)(index, *operands, **params))
 
         # Derivatives are settled by now, so the back ends need not know of `shard_map`.
         def plain(avals: Sequence[Any]) -> list[Any]:

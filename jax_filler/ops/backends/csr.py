@@ -11,7 +11,10 @@ class Csr(Segment):
     """The product on jaxlib's kernel, one head at a time. All else takes segment sums."""
 
     name = "csr"
-    description = "jaxlib's CSR kernel"
+
+    @property
+    def description(self) -> str:
+        return "jaxlib's CSR kernel"
 
     def spmm(
         self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool

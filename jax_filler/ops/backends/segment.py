@@ -23,9 +23,12 @@ class Segment:
     """The primitives' computations. Arrays have a head axis, and none is empty."""
 
     name: ClassVar[str] = "segment"
-    description: ClassVar[str] = "sorted segment sums"
 
     on_cpu: bool = False
+
+    @property
+    def description(self) -> str:
+        return "sorted segment sums"
 
     @property
     def scratch(self) -> int:

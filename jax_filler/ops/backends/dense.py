@@ -1,0 +1,35 @@
+"""The matrix written out, for small graphs on devices whose matrix units outrun their gathers."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler.ops.backends.segment import Segment, is_real
+from jax_filler.ops.index import SparseIndex
+
+# The default would round float32 to bfloat16 on TPU, and the back ends would disagree.
+_PRECISION = jax.lax.Precision.HIGHEST
+
+
+class Dense(Segment):
+    """Both products as dense ones, in `n_rows * n_cols` floats a head."""
+
+    name = "dense"
+
+    @property
+    def description(self) -> str:
+        return "dense products"
+
+    def spmm(
+        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+    ) -> jax.Array:
+        rows = jnp.where(is_real(index), index.rows, index.shape[0])
+        matrix = jnp.zeros((values.shape[1], *index.shape), values.dtype)
+        matrix = matrix.at[:, rows, index.cols].add(values.T, mode="drop")
+        formula = "hji,jhf->ihf" if transpose else "hij,jhf->ihf"
+        out = jnp.einsum(formula, matrix, x.astype(values.dtype), precision=_PRECISION)
+        return out.astype(x.dtype)
+
+    def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+        dtype = jnp.promote_types(a.dtype, jnp.float32)
+        dots = jnp.einsum("ihf,jhf->hij", a.astype(dtype), b.astype(dtype), precision=_PRECISION)
+        return jnp.where(is_real(index), dots.at[:, index.rows, index.cols].get(mode="clip"), 0).T

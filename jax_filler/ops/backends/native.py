@@ -1,0 +1,100 @@
+"""The C++ kernels of `csrc/`, as XLA custom calls on CPU."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_filler.ops.backends.csr import Csr
+from jax_filler.ops.index import SparseIndex, Transposed
+from jax_filler.ops.library import kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Native(Csr):
+    """Runs float32 and bfloat16 natively, on vectors of at most `lanes` floats."""
+
+    name = "native"
+
+    lanes: int = 4
+
+    @property
+    def description(self) -> str:
+        instructions = {16: "AVX-512", 8: "AVX2", 4: "128-bit vectors"}[self.lanes]
+        return f"native CPU kernel ({instructions})"
+
+    def spmm(
+        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+    ) -> jax.Array:
+        if not _is_supported(x):
+            return super().spmm(index, values, x, transpose=transpose)
+        own_order = jnp.zeros(0, jnp.int32)
+        pattern = _transposed(index) if transpose else (index.indptr, index.cols, own_order)
+        out = jax.ShapeDtypeStruct((index.shape[int(transpose)], *x.shape[1:]), x.dtype)
+        return kernel("spmm", out)(*pattern, values, x, lanes=np.int32(self.lanes))
+
+    def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+        if not _is_supported(a):
+            return super().sddmm(index, a, b)
+        call = kernel("sddmm", _table(index.nnz, a.shape[1]))
+        return call(index.indptr, index.rows, index.cols, a, b, lanes=np.int32(self.lanes))
+
+    def attention(
+        self,
+        index: SparseIndex,
+        weights: jax.Array,
+        row_scores: jax.Array,
+        col_scores: jax.Array,
+        *,
+        slope: float,
+    ) -> jax.Array:
+        operands = (weights, row_scores, col_scores)
+        if not _is_supported(row_scores):
+            return super().attention(index, *operands, slope=slope)
+        return kernel("attention", _table(index.nnz, row_scores.shape[1]))(
+            index.indptr, index.cols, *operands, lanes=np.int32(self.lanes), slope=np.float32(slope)
+        )
+
+    def attention_cotangent(
+        self,
+        index: SparseIndex,
+        alpha: jax.Array,
+        row_scores: jax.Array,
+        col_scores: jax.Array,
+        d_alpha: jax.Array,
+        *,
+        slope: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        operands = (alpha, row_scores, col_scores, d_alpha)
+        if not _is_supported(alpha):
+            return super().attention_cotangent(index, *operands, slope=slope)
+        call = kernel("attention_gradient", (_table(*alpha.shape), _table(*row_scores.shape)))
+        d_entries, d_rows = call(
+            index.indptr, index.cols, *operands, lanes=np.int32(self.lanes), slope=np.float32(slope)
+        )
+        return d_rows, self.sum_cols(index, d_entries)
+
+    def sum_cols(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+        if not _is_supported(values):
+            return super().sum_cols(index, values)
+        indptr, _, order = _transposed(index)
+        call = kernel("row_sums", _table(index.shape[1], values.shape[1]))
+        return call(indptr, order, values, lanes=np.int32(self.lanes))
+
+
+def _is_supported(array: jax.Array) -> bool:
+    return array.dtype in (jnp.float32, jnp.bfloat16)
+
+
+def _table(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _transposed(index: SparseIndex) -> Transposed:
+    """The stored transpose, or one made on the spot, which XLA shares among its users."""
+    if index.transposed is not None:
+        return index.transposed
+    sizes = (index.shape[1] + 1, index.nnz, index.nnz)
+    call = kernel("transpose", [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes])
+    return Transposed(*call(index.indptr, index.cols))
