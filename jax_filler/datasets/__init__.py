@@ -3,8 +3,10 @@
 from jax_filler.datasets.catalogue import NAMES
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.loading import load
+from jax_filler.datasets.names import match_features, unused_features
 from jax_filler.datasets.preprocessing import FeatureTransform, largest_component
 from jax_filler.datasets.splits import per_class_split, stratified_split
+from jax_filler.datasets.spreadsheet import write_text_csv
 
 __all__ = [
     "NAMES",
@@ -12,6 +14,9 @@ __all__ = [
     "FeatureTransform",
     "largest_component",
     "load",
+    "match_features",
     "per_class_split",
     "stratified_split",
+    "unused_features",
+    "write_text_csv",
 ]

@@ -11,7 +11,7 @@ from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.download import download, unpack
 from jax_filler.datasets.files import cache_folder, reading
-from jax_filler.datasets.readers import npz
+from jax_filler.datasets.readers import csv_folder, npz
 from jax_filler.errors import InputError, check_choice
 
 
@@ -48,8 +48,14 @@ def load(
 
 
 def _load_own(path: Path, require_labels: bool) -> Dataset:
-    dataset = assemble(path.stem, npz.read(path), path, require_labels=require_labels)
-    return _mark_stand_in(dataset, path.parent)
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir() or path.name.lower() in csv_folder.FILE_NAMES:
+        name, raw = folder.resolve().name, csv_folder.read(path, require_labels=require_labels)
+    elif path.suffix.lower() == ".npz":
+        name, raw = path.stem, npz.read(path)
+    else:
+        raise InputError(f"{path} is neither an .npz nor a folder with nodes.csv and edges.csv.")
+    return _mark_stand_in(assemble(name, raw, path, require_labels=require_labels), folder)
 
 
 def _load_benchmark(name: str, data_folder: Path | None) -> Dataset:

@@ -33,7 +33,7 @@ def largest_component(dataset: Dataset) -> Dataset:
         return dataset
 
     position = (np.cumsum(kept) - 1).astype(np.int32)
-    inside = kept[receivers]
+    inside, rows = kept[receivers], np.flatnonzero(kept).tolist()
     labels, ids = dataset.labels[kept], dataset.node_ids
     split, own_splits, split_notes = usable_splits(
         [Split(*(mask[kept] for mask in split)) for split in dataset.own_splits], labels
@@ -45,7 +45,7 @@ def largest_component(dataset: Dataset) -> Dataset:
         labels=labels,
         split=split,
         own_splits=own_splits,
-        node_ids=tuple(str(row) if ids is None else ids[row] for row in np.flatnonzero(kept)),
+        node_ids=tuple(str(row) if ids is None else ids[row] for row in rows),
         notes=tuple(dict.fromkeys([*dataset.notes, note, *split_notes])),
     )
 

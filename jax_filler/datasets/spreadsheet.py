@@ -1,0 +1,72 @@
+"""Text that stays text in a spreadsheet, and how to read it back."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax_filler.datasets.files import replacing
+from jax_filler.errors import InputError
+
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    "|oct(ober)?|nov(ember)?|dec(ember)?"
+)
+# Leading apostrophes count as part of the text, so that adding one can always be undone.
+_NEEDS_APOSTROPHE = re.compile(
+    rf"""
+    (?! (0|[1-9][0-9]{{0,10}}) \Z )     # A plain integer is shown and saved as it is.
+    '* (
+        [-+=@\s\#\uff0b\uff0d\uff1d\uff20]  # Formulas, and errors such as #N/A.
+      | [$€£¥(.,]* \ ? \d                   # Numbers, dates and times.
+      | (true|false) \Z
+      | ({_MONTH}) [-/.\ ]* \d
+    )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
+_INVISIBLE = "\ufeff\u200b"
+
+
+def write_text_csv(
+    path: str | os.PathLike[str], columns: Mapping[str, Sequence[object] | np.ndarray]
+) -> None:
+    """Writes a CSV file atomically, such that a spreadsheet neither runs nor rewrites its text.
+
+    A string that would be taken for a formula, number or date (`=A1`, `007`, `MARCH1`) gets a
+    leading apostrophe, which `load` removes again. Numbers are written as numbers, and None as an
+    empty cell. The file is UTF-8, marked by a BOM for Excel's sake unless it is all ASCII.
+    """
+    lengths = {name: len(values) for name, values in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"The columns for {path} differ in length: {lengths}.")
+    cells = [[_cell(name), *map(_cell, values)] for name, values in columns.items()]
+    text = "".join(",".join(row) + "\n" for row in zip(*cells, strict=True))
+    try:
+        with replacing(Path(path)) as scratch:
+            scratch.write_text(text, "utf-8" if text.isascii() else "utf-8-sig", newline="")
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+
+
+def plain_text(cell: str) -> str:
+    """A cell without surrounding space, and without the marks that kept it text."""
+    text = cell.strip()
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.strip(_INVISIBLE).strip())
+    if text.startswith("'") and _NEEDS_APOSTROPHE.match(text):
+        return text[1:]
+    if text.startswith('="') and text.endswith('"') and text.count('"') == 2:
+        return text[2:-1]
+    return text
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = "'" + value if _NEEDS_APOSTROPHE.match(value) else value
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
