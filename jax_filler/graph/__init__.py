@@ -1,1 +1,18 @@
 """Checking and preparing graphs, and changing their edges."""
+
+from jax_filler.graph.features import Features
+from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.preparation import prepare
+from jax_filler.graph.shifts import add_edges, drop_edges, thin_edges
+from jax_filler.graph.split import Split
+
+__all__ = [
+    "Features",
+    "Graph",
+    "GraphLike",
+    "Split",
+    "add_edges",
+    "drop_edges",
+    "prepare",
+    "thin_edges",
+]

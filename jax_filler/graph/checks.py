@@ -1,0 +1,64 @@
+"""Checks on the host, before JAX can clamp a bad id or round it to int32."""
+
+import jraph
+import numpy as np
+
+from jax_filler.errors import InputError
+
+MAX_SLOTS = 2**31 - 1
+
+
+def check_shapes(graph: jraph.GraphsTuple) -> None:
+    """The checks that need no values, and so also work under a trace."""
+    if not isinstance(graph, jraph.GraphsTuple):
+        raise InputError(
+            f"Expected a jraph.GraphsTuple or a prepared Graph, but got {type(graph).__name__}."
+        )
+    shape = getattr(graph.nodes, "shape", None)
+    if shape is None or len(shape) != 2 or not hasattr(graph.nodes, "__array__"):
+        found = type(graph.nodes).__name__ + ("" if shape is None else f" of shape {shape}")
+        raise InputError(f"graph.nodes must be a dense array [nodes, features], but is {found}.")
+    senders, receivers = np.shape(graph.senders), np.shape(graph.receivers)
+    if len(senders) != 1 or senders != receivers:
+        raise InputError(
+            "graph.senders and graph.receivers must both have the shape [edges], but have "
+            f"{senders} and {receivers}."
+        )
+    if senders[0] + shape[0] > MAX_SLOTS:
+        raise InputError(f"A graph can have at most {MAX_SLOTS:,} nodes and edges together.")
+
+
+def check_values(graph: jraph.GraphsTuple, features: np.ndarray) -> None:
+    """Checks the counts, the node ids and that `features`, as float32, are finite."""
+    num_nodes = len(features)
+    for name, size in (("n_node", num_nodes), ("n_edge", len(graph.senders))):
+        counts = np.asarray(getattr(graph, name))
+        if counts.ndim != 1 or counts.sum() != size or (counts < 0).any():
+            raise InputError(
+                f"graph.{name} must list a count for each graph, adding up to {size}, "
+                f"but is {counts}."
+            )
+    if len(graph.n_node) != len(graph.n_edge):
+        raise InputError("graph.n_node and graph.n_edge must list the same number of graphs.")
+    for name in ("senders", "receivers"):
+        _check_ids(name, np.asarray(getattr(graph, name)), num_nodes)
+    # Two reductions find NaN and infinity without a mask of the features' size.
+    if features.size and not np.isfinite([features.min(), features.max()]).all():
+        node, column = np.argwhere(~np.isfinite(features))[0]
+        raise InputError(
+            f"Feature {column} of node {node} is {features[node, column]} in float32. "
+            "Replace missing and infinite features, for example by 0 or the column's mean."
+        )
+
+
+def _check_ids(name: str, ids: np.ndarray, num_nodes: int) -> None:
+    if not ids.size:
+        return
+    if not np.issubdtype(ids.dtype, np.integer):
+        raise InputError(f"graph.{name} must hold integer node ids, but holds {ids.dtype}.")
+    if ids.min() < 0 or ids.max() >= num_nodes:
+        edge = np.flatnonzero((ids < 0) | (ids >= num_nodes))[0]
+        raise InputError(
+            f"graph.{name}[{edge}] is {ids[edge]}, but the graph has {num_nodes} nodes. "
+            f"Number the nodes from 0 to {num_nodes - 1}."
+        )

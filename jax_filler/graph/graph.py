@@ -1,0 +1,147 @@
+"""The prepared graph that layers compute on."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_filler.graph.features import Features, dense, keep_rows, linear
+from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
+
+
+class Origin(NamedTuple):
+    """What it takes to give the caller's `GraphsTuple` back."""
+
+    slots: jax.Array  # [edges]: where in the index each of the caller's edges went
+    edges: Any
+    globals: Any
+    n_node: jax.Array
+    n_edge: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """A graph as `jax_filler.prepare` returns it: a pytree, accepted wherever a tuple is.
+
+    Messages flow from senders (the index's columns) to receivers (its rows), and degrees are
+    in-degrees. The index has a slot for each given edge, and one more for each node's own loop.
+    Dropping an edge clears its slot in `links`, so no shape changes.
+
+    A *block* is a bipartite part of a graph: it computes some receivers from their senders, and
+    carries the degrees of the whole graph. Layers written with `own` work on both.
+
+    Attributes:
+        nodes: `[senders, features]`, dense or sparse.
+        index: the pattern of the adjacency matrix, `[receivers, senders]`.
+        links: `[slots]`, true for each present edge between two different nodes.
+        loops: `[slots]`, true for each node's own loop. Given self loops are in neither mask.
+        degree: `[senders]`, the number of links into each node.
+        mean_degree: of the graph that each node belongs to; a scalar if there is only one.
+        node_mask: `[receivers]`, false for padding and hidden nodes.
+        origin: the caller's edge order and data. A block has none.
+        targets: `[receivers]`, their positions among the senders, unless they come first there.
+        link_scale: `[receivers]`, how many links each sampled link stands for.
+    """
+
+    nodes: Features
+    index: SparseIndex
+    links: jax.Array
+    loops: jax.Array
+    degree: jax.Array
+    mean_degree: jax.Array
+    node_mask: jax.Array
+    origin: Origin | None = None
+    targets: jax.Array | None = None
+    link_scale: jax.Array | None = None
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of receivers, padding included."""
+        return self.index.shape[0]
+
+    @property
+    def whole(self) -> Origin:
+        """`origin`, for operations that make no sense on a block."""
+        if self.origin is None:
+            raise TypeError("This needs a whole graph, but got a block of one.")
+        return self.origin
+
+    def own(self, values: jax.Array) -> jax.Array:
+        """The receivers' rows of an array over the senders."""
+        return values[: self.num_nodes] if self.targets is None else values[self.targets]
+
+    def own_linear(
+        self, h: Features, kernel: jax.Array, dtype: DTypeLike | None = None
+    ) -> jax.Array:
+        """The receivers' rows of `h @ kernel`."""
+        if isinstance(h, SparseMatrix):
+            return self.own(linear(h, kernel, dtype))
+        return linear(self.own(h), kernel, dtype)
+
+    def link_weights(self, *, loop: float = 0.0) -> jax.Array:
+        """`[slots]`: the adjacency matrix `A + loop I`, or a sampled block's estimate of it."""
+        weight = 1.0 if self.link_scale is None else self.link_scale[self.index.rows]
+        return jnp.where(self.links, weight, jnp.where(self.loops, loop, 0.0)).astype(jnp.float32)
+
+    def propagate(self, weights: jax.Array, values: jax.Array) -> jax.Array:
+        """For each receiver, the sum over its slots of the weight times the sender's values."""
+        return spmm(self.index, weights, values)
+
+    def with_links(self, links: jax.Array) -> Self:
+        """The graph with only these links, and its degrees counted anew."""
+        degree = row_sum(self.index, links.astype(jnp.float32))
+        mean = mean_degree(degree, self.node_mask, self.whole.n_node)
+        return dataclasses.replace(self, links=links, degree=degree, mean_degree=mean)
+
+    def without_edges(self) -> Self:
+        """The graph with every node isolated."""
+        return dataclasses.replace(
+            self,
+            links=jnp.zeros_like(self.links),
+            degree=jnp.zeros_like(self.degree),
+            mean_degree=jnp.zeros_like(self.mean_degree),
+        )
+
+    def without_nodes(self, hidden: jax.Array | np.ndarray) -> Self:
+        """The graph in which the `hidden` nodes are padding: no features, edges or weight."""
+        kept = self.node_mask & ~hidden
+        graph = dataclasses.replace(self, nodes=keep_rows(self.nodes, kept), node_mask=kept)
+        return graph.with_links(self.links & kept[self.index.rows] & kept[self.index.cols])
+
+    def to_graphs_tuple(self) -> jraph.GraphsTuple:
+        """A plain tuple of the edges that are present, in their given order. Not for `jit`."""
+        origin = self.whole
+        slots = np.asarray(origin.slots)
+        senders, receivers = np.asarray(self.index.cols)[slots], np.asarray(self.index.rows)[slots]
+        present = np.asarray(self.links)[slots] | (senders == receivers)
+        owner = np.repeat(np.arange(len(origin.n_edge)), np.asarray(origin.n_edge))
+        return jraph.GraphsTuple(
+            nodes=dense(self.nodes),
+            edges=jax.tree.map(lambda values: values[present], origin.edges),
+            senders=senders[present],
+            receivers=receivers[present],
+            globals=origin.globals,
+            n_node=np.asarray(origin.n_node),
+            n_edge=np.bincount(owner[present], minlength=len(origin.n_edge)).astype(np.int32),
+        )
+
+
+@jax.jit
+def mean_degree(degree: jax.Array, node_mask: jax.Array, n_node: jax.Array) -> jax.Array:
+    """Links per node in each node's own graph; a scalar where there is one graph."""
+    if len(n_node) == 1:
+        return degree.sum() / jnp.maximum(node_mask.sum(dtype=jnp.float32), 1)
+    owner = jnp.repeat(jnp.arange(len(n_node)), n_node, total_repeat_length=len(degree))
+    links, nodes = (
+        jax.ops.segment_sum(values, owner, len(n_node), indices_are_sorted=True)
+        for values in (degree, node_mask.astype(jnp.float32))
+    )
+    return (links / jnp.maximum(nodes, 1))[owner]
+
+
+GraphLike = Graph | jraph.GraphsTuple

@@ -1,0 +1,101 @@
+"""From a `jraph.GraphsTuple` to a `Graph`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+
+from jax_filler.errors import InputError
+from jax_filler.graph.checks import check_shapes, check_values
+from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree
+from jax_filler.ops import SparseIndex, SparseMatrix, row_sum
+
+# Near this share of non-zeros, a CPU's sparse and dense products take equally long.
+SPARSE_BELOW = 0.2
+
+
+def prepare(
+    graph: GraphLike,
+    *,
+    padded: bool = False,
+    sparse_features: bool | None = None,
+    backend: str = "auto",
+) -> Graph:
+    """Checks a graph and builds its index. Do it once, and pass the result around.
+
+    Edges are used as given: nothing is symmetrised, and a repeated edge counts each time.
+    Self loops are ignored, because each layer adds the one that its definition asks for.
+    Under a trace the same is built without the checks on values, anew on every call.
+
+    Args:
+        graph: a tuple with dense `[nodes, features]` in `nodes`. A `Graph` is returned as it is.
+        padded: whether `jraph.pad_with_graphs` added padding. It is never guessed.
+        sparse_features: whether to store the features sparse; by default, if under a fifth of
+            them are non-zero.
+        backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`.
+
+    Raises:
+        InputError: for node ids out of range, features that are not finite, or wrong shapes.
+    """
+    if isinstance(graph, Graph):
+        if padded or sparse_features is not None or backend != "auto":
+            raise InputError("This graph is prepared already. Pass its `to_graphs_tuple()`.")
+        return graph
+    if isinstance(graph, jraph.GraphsTuple) and graph.senders is None and graph.receivers is None:
+        graph = graph._replace(senders=np.zeros(0, np.int32), receivers=np.zeros(0, np.int32))
+    check_shapes(graph)
+    if padded and len(graph.n_node) < 2:
+        raise InputError("padded=True, but there is no padding graph: use jraph.pad_with_graphs.")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(graph)):
+        return _assemble(graph, jnp.asarray(graph.nodes, jnp.float32), padded, backend, jnp)
+
+    with np.errstate(over="ignore"):
+        features = np.asarray(graph.nodes, np.float32)
+    check_values(graph, features)
+    if sparse_features is None:
+        sparse_features = np.count_nonzero(features) < SPARSE_BELOW * features.size
+    # A tuple that a jitted function closes over is concrete, and must stay so here.
+    with jax.ensure_compile_time_eval():
+        nodes = SparseMatrix.from_dense(features, backend=backend) if sparse_features else features
+        return jax.device_put(_assemble(graph, nodes, padded, backend, np))
+
+
+def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, xp: Any) -> Graph:
+    """`xp` is NumPy on the host and `jax.numpy` under a trace."""
+    num_nodes, num_edges = nodes.shape[0], len(graph.senders)
+    n_node, n_edge = xp.asarray(graph.n_node, np.int32), xp.asarray(graph.n_edge, np.int32)
+    every_node = xp.arange(num_nodes, dtype=np.int32)
+    receivers = xp.concatenate([xp.asarray(graph.receivers, np.int32), every_node])
+    senders = xp.concatenate([xp.asarray(graph.senders, np.int32), every_node])
+    index, order = SparseIndex.from_coordinates(
+        receivers, senders, (num_nodes, num_nodes), backend=backend
+    )
+    order = xp.asarray(order)
+    links = receivers != senders
+    node_mask = xp.ones(num_nodes, bool)
+    if padded:
+        # jraph pads with one graph that holds all spare nodes, then with empty ones.
+        node_mask = every_node < xp.max(xp.where(n_node > 0, xp.cumsum(n_node) - n_node, 0))
+        links = links & node_mask[receivers] & node_mask[senders]
+    links = links[order]
+    if xp is np:
+        slots = np.empty(len(order), np.int32)
+        slots[order] = np.arange(len(order), dtype=np.int32)
+        # Every row has its loop's slot, so none is empty, as `reduceat` requires.
+        starts = np.asarray(index.indptr)[:-1]
+        degree = np.add.reduceat(links, starts, dtype=np.int32).astype(np.float32)
+    else:
+        slots = jnp.argsort(order).astype(jnp.int32)
+        degree = row_sum(index, links.astype(jnp.float32))
+    return Graph(
+        nodes=nodes,
+        index=index,
+        links=links,
+        loops=order >= num_edges,
+        degree=degree,
+        mean_degree=mean_degree(degree, node_mask, n_node),
+        node_mask=node_mask,
+        origin=Origin(slots[:num_edges], graph.edges, graph.globals, n_node, n_edge),
+    )

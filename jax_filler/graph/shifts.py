@@ -1,0 +1,124 @@
+"""Removing and adding edges. Both directions of an edge always go together."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_filler.errors import InputError, check_positive, check_rate
+from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.preparation import prepare
+from jax_filler.ops import bits
+
+
+def drop_edges(
+    graph: GraphLike,
+    rate: float | jax.Array,
+    *,
+    key: jax.Array,
+    touching: jax.Array | np.ndarray | None = None,
+) -> Graph:
+    """Removes the share `rate` of the edges, chosen at random. No shape changes.
+
+    With the same key, a higher rate removes the same edges and more.
+
+    Args:
+        graph: directed or not.
+        rate: between 0 and 1. It may be traced.
+        key: decides which edges go.
+        touching: `[nodes]`; if given, only edges with an end at such a node count and can go.
+    """
+    check_rate("The share of edges to drop", rate)
+    graph = prepare(graph)
+    if touching is not None and (touching.shape != (graph.num_nodes,) or touching.dtype != bool):
+        raise InputError(f"`touching` must be a boolean mask over the {graph.num_nodes} nodes.")
+    changed = _drop_share(graph, jnp.float32(rate), key, touching)
+    return dataclasses.replace(graph, **changed)
+
+
+def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
+    """DropEdge for a training step: each edge goes with probability `rate`, on its own."""
+    draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
+    return graph.with_links(graph.links & bits.survives(draws, rate))
+
+
+def add_edges(graph: GraphLike, share: float, *, key: jax.Array) -> Graph:
+    """Adds undirected edges between random unlinked nodes, `share` times as many as there are.
+
+    The arrays grow, so this runs on the host. The new edges come last, with zero edge features.
+    """
+    check_positive("The share of edges to add", share, or_zero=True)
+    graph = prepare(graph)
+    if len(graph.whole.n_node) != 1:
+        raise InputError("add_edges takes a single graph, neither batched nor padded.")
+    plain = dataclasses.replace(graph, nodes=jnp.zeros((graph.num_nodes, 0))).to_graphs_tuple()
+    count = round(share * np.count_nonzero(graph.links) / 2)
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(bits.as_key(key))))
+    low, high = _unlinked_pairs(rng, plain.senders, plain.receivers, graph.node_mask, count)
+    grown = prepare(
+        plain._replace(
+            senders=np.concatenate([plain.senders, low, high]),
+            receivers=np.concatenate([plain.receivers, high, low]),
+            edges=jax.tree.map(lambda values: _append_zeros(values, 2 * count), plain.edges),
+            n_edge=plain.n_edge + 2 * count,
+        ),
+        backend=graph.index.backend,
+    )
+    grown = dataclasses.replace(grown, nodes=graph.nodes, node_mask=graph.node_mask)
+    return grown.with_links(grown.links)
+
+
+def drop_among(graph: Graph, among: jax.Array, rate: float | jax.Array, key: jax.Array) -> Graph:
+    """Removes the share `rate` of the links marked in `among`, a mask over the slots."""
+    draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
+    quota = jnp.round(rate * among.sum(dtype=jnp.int32)).astype(jnp.int32)
+
+    # Bisection finds the quantile in 32 passes; XLA's sort takes many times longer.
+    def refine(position: jax.Array, threshold: jax.Array) -> jax.Array:
+        raised = threshold | (jnp.uint32(2**31) >> position.astype(jnp.uint32))
+        return jnp.where((among & (draws < raised)).sum() <= quota, raised, threshold)
+
+    threshold = lax.fori_loop(0, 32, refine, jnp.uint32(0))
+    return graph.with_links(graph.links & ~(among & ((draws < threshold) | (rate >= 1))))
+
+
+@jax.jit
+def _drop_share(
+    graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | None
+) -> dict[str, jax.Array]:
+    """Returns only the fields that change: `jit` would copy the others."""
+    among = graph.links
+    if touching is not None:
+        among &= touching[graph.index.rows] | touching[graph.index.cols]
+    graph = drop_among(graph, among, rate, key)
+    return {"links": graph.links, "degree": graph.degree, "mean_degree": graph.mean_degree}
+
+
+def _unlinked_pairs(
+    rng: np.random.Generator,
+    senders: np.ndarray,
+    receivers: np.ndarray,
+    node_mask: jax.Array,
+    count: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    size, nodes = len(node_mask), np.flatnonzero(node_mask)
+
+    def encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        codes = np.minimum(first, second).astype(np.int64) * size + np.maximum(first, second)
+        return codes[first != second]
+
+    taken = np.unique(encode(senders, receivers))
+    free = len(nodes) * (len(nodes) - 1) // 2 - len(taken)
+    if count > free:
+        raise InputError(f"Cannot add {count} edges: only {free} pairs of nodes are unlinked.")
+    chosen = np.zeros(0, np.int64)
+    while len(chosen) < count:
+        drawn = encode(*rng.choice(nodes, (2, 2 * count)))
+        chosen = np.union1d(chosen, drawn[~np.isin(drawn, taken)])
+    return np.divmod(rng.permutation(chosen)[:count], size)
+
+
+def _append_zeros(values: np.ndarray, count: int) -> np.ndarray:
+    return np.concatenate([values, np.zeros((count, *values.shape[1:]), values.dtype)])

@@ -1,0 +1,1 @@
+"""The methods that harden a trained model."""

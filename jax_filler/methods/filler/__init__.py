@@ -1,0 +1,7 @@
+"""FILLER: a linear term at each aggregation that fills in for missing edges."""
+
+from jax_filler.methods.filler.fit import factorise_features, fit_filler
+from jax_filler.methods.filler.report import FillerReport, LayerReport
+from jax_filler.methods.filler.step import filler_step
+
+__all__ = ["FillerReport", "LayerReport", "factorise_features", "filler_step", "fit_filler"]

@@ -1,0 +1,158 @@
+"""The architectures of both papers. The defaults are those of the FILLER paper."""
+
+from typing import Any
+
+import flax.linen as nn
+
+from jax_filler.errors import InputError, check_choice, check_positive, check_rate
+from jax_filler.models.base import GNN
+from jax_filler.models.layers import (
+    GATLayer,
+    GCNLayer,
+    GINLayer,
+    GraphLayer,
+    HopLayer,
+    LinearLayer,
+    SAGELayer,
+)
+
+NORMALISATIONS = ("symmetric", "mean")
+
+
+class GCN(GNN):
+    """Graph convolutional network (Kipf and Welling, 2017): `z = Â h W + b`.
+
+    Attributes:
+        normalisation: `Â` is `D^-1/2 (A + I) D^-1/2` (`"symmetric"`) or `D^-1 (A + I)` (`"mean"`).
+    """
+
+    normalisation: str = "symmetric"
+
+    def __post_init__(self) -> None:
+        check_choice("normalisation", self.normalisation, NORMALISATIONS)
+        super().__post_init__()
+
+    @nn.nowrap
+    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        return GCNLayer(normalisation=self.normalisation, **common)
+
+
+class SGC(GCN):
+    """Simplified graph convolution (Wu et al., 2019): a linear map to the classes, then hops.
+
+    Each hop is a layer. There are `len(hidden) + 1`; the widths and the activation play no part.
+
+    Attributes:
+        separate_linear: whether the linear map is a layer of its own, not part of the first hop.
+    """
+
+    dropout: float = 0.0
+    separate_linear: bool = False
+
+    @nn.nowrap
+    def make_layers(self) -> list[GraphLayer]:
+        common: dict[str, Any] = {"features": self.num_classes, "dtype": self.compute_dtype}
+        hop = {"normalisation": self.normalisation, "skip": self.skip, **common}
+        first = LinearLayer(**common) if self.separate_linear else GCNLayer(**hop)
+        return [first, *(HopLayer(**hop) for _ in range(len(self.hidden) + self.separate_linear))]
+
+
+class SAGE(GNN):
+    """GraphSAGE (Hamilton et al., 2017): `z = mean(neighbours) W + h B + b`.
+
+    `B` is a linear skip already, so `skip` adds nothing.
+
+    Attributes:
+        include_self: whether the node itself counts in the mean.
+    """
+
+    include_self: bool = False
+
+    @nn.nowrap
+    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        return SAGELayer(include_self=self.include_self, **common)
+
+
+class GAT(GNN):
+    """Graph attention network (Veličković et al., 2018): `z = attention(A + I) h W + b`.
+
+    Attributes:
+        heads: into how many heads each hidden width is divided.
+        output_heads: how many heads the last layer averages.
+        attention_dropout: the rate on the attention coefficients.
+        negative_slope: of the leaky ReLU in the attention logits.
+    """
+
+    heads: int = 8
+    output_heads: int = 1
+    attention_dropout: float = 0.3
+    negative_slope: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("heads", self.heads)
+        check_positive("output_heads", self.output_heads)
+        check_rate("attention_dropout", self.attention_dropout, below_one=True)
+        if any(width % self.heads for width in self.hidden):
+            raise InputError(
+                f"GAT divides each hidden width among its {self.heads} heads, but hidden is "
+                f"{self.hidden}. Change the widths or the number of heads."
+            )
+
+    @nn.nowrap
+    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        return GATLayer(
+            heads=self.output_heads if is_last else self.heads,
+            average_heads=is_last,
+            attention_dropout=self.attention_dropout,
+            negative_slope=self.negative_slope,
+            **common,
+        )
+
+
+class GIN(GNN):
+    """Graph isomorphism network (Xu et al., 2019): `z = MLP(A h + (1 + epsilon) h)`.
+
+    Attributes:
+        mlp_depth: the number of linear maps in each layer's MLP.
+        mlp_ratio: the MLP's inner width, as a multiple of its output's.
+        epsilon: its value, or its initial value if it is trained.
+        train_epsilon: whether each layer learns its own.
+    """
+
+    mlp_depth: int = 2
+    mlp_ratio: int = 2
+    epsilon: float = 0.0
+    train_epsilon: bool = True
+
+    def __post_init__(self) -> None:
+        check_positive("mlp_depth", self.mlp_depth)
+        check_positive("mlp_ratio", self.mlp_ratio)
+        super().__post_init__()
+
+    @nn.nowrap
+    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        return GINLayer(
+            mlp_hidden=(self.mlp_ratio * common["features"],) * (self.mlp_depth - 1),
+            epsilon=self.epsilon,
+            train_epsilon=self.train_epsilon,
+            **common,
+        )
+
+
+class MLP(GNN):
+    """A multi-layer perceptron on the features alone: `z = h W + b`."""
+
+    @nn.nowrap
+    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        return LinearLayer(**common)
+
+
+ARCHITECTURES: dict[str, type[GNN]] = {
+    "gcn": GCN,
+    "sage": SAGE,
+    "sgc": SGC,
+    "gat": GAT,
+    "gin": GIN,
+    "mlp": MLP,
+}

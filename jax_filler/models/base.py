@@ -1,0 +1,140 @@
+"""What the built-in models share: a stack of layers, dropout, and the corrections."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+
+from jax_filler.core import Corrector, Hook, Layer, Params, run_layers
+from jax_filler.errors import InputError, check_choice, check_rate
+from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph.features import dropout
+from jax_filler.models.layers import GraphLayer
+from jax_filler.ops.bits import named_key
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": nn.relu,
+    "elu": nn.elu,
+    "gelu": lambda z: nn.gelu(z, approximate=False),
+    "leaky_relu": nn.leaky_relu,
+    "sigmoid": nn.sigmoid,
+    "silu": nn.silu,
+    "tanh": nn.tanh,
+}
+DTYPES = ("float32", "bfloat16")
+
+
+class GNN(nn.Module):
+    """A node classifier: `model.apply(params, graph)` gives logits `[nodes, classes]`.
+
+    Attributes:
+        hidden: the widths of the hidden layers. The model has one layer more.
+        num_classes: the width of the last layer.
+        activation: after each hidden layer; a function, or a name, which can also be saved.
+        dropout: the rate on the input of each layer but the first.
+        input_dropout: the rate on the features.
+        skip: whether each layer adds a bias-free linear map of its input.
+        layer_norm: whether LayerNorm comes before each activation.
+        dtype: `"bfloat16"` rounds the factors of products. Sums and weights stay float32.
+    """
+
+    hidden: Sequence[int]
+    num_classes: int
+    activation: str | Callable[[jax.Array], jax.Array] = "relu"
+    dropout: float = 0.5
+    input_dropout: float = 0.0
+    skip: bool = False
+    layer_norm: bool = False
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hidden, Sequence):
+            raise InputError(f"hidden must list the hidden widths, as in ({self.hidden},).")
+        self.hidden = tuple(int(width) for width in self.hidden)  # hashable, for `jit`
+        self.num_classes = int(self.num_classes)
+        if min((*self.hidden, self.num_classes)) < 1:
+            raise InputError(
+                f"Widths must be 1 or more, but hidden is {self.hidden} and num_classes is "
+                f"{self.num_classes}."
+            )
+        if not callable(self.activation):
+            check_choice("activation", self.activation, ACTIVATIONS)
+        self.dtype = getattr(self.dtype, "__name__", self.dtype)
+        check_choice("dtype", self.dtype, DTYPES)
+        check_rate("dropout", self.dropout, below_one=True)
+        check_rate("input_dropout", self.input_dropout, below_one=True)
+        super().__post_init__()
+
+    @nn.nowrap
+    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def make_layers(self) -> list[GraphLayer]:
+        activation = self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
+        common = {"skip": self.skip, "dtype": self.compute_dtype}
+        hidden = {"activation": activation, "layer_norm": self.layer_norm, **common}
+        return [
+            *(self.make_layer(False, features=width, **hidden) for width in self.hidden),
+            self.make_layer(True, features=self.num_classes, **common),
+        ]
+
+    @property
+    def compute_dtype(self) -> str | None:
+        return None if self.dtype == "float32" else self.dtype
+
+    def setup(self) -> None:
+        self.layer = self.make_layers()
+
+    def __call__(
+        self, graph: GraphLike, *, key: jax.Array | None = None, hook: Hook | None = None
+    ) -> jax.Array:
+        """A `key` turns dropout on. A `hook` takes over each aggregation and its corrections."""
+        graph = prepare(graph)
+        self._check_width(graph)
+        return run_layers(self._bound_layers(key), graph, hook or Corrector(self.variables))
+
+    @nn.nowrap
+    def forward(
+        self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
+    ) -> Any:
+        return self.apply(params, graph, key=key, hook=hook)
+
+    @nn.nowrap
+    def layers(self, params: Params, key: jax.Array | None = None) -> list[Layer]:
+        """The layers as pure `aggregate` and `update` functions, with these weights."""
+        return self.bind(params)._bound_layers(key)
+
+    @nn.nowrap
+    def full_precision(self) -> Self:
+        return dataclasses.replace(self, dtype="float32")
+
+    @nn.nowrap
+    def _bound_layers(self, key: jax.Array | None) -> list[Layer]:
+        rates = [self.input_dropout] + [self.dropout] * (len(self.layer) - 1)
+        return [_as_layer(layer, rate, key) for layer, rate in zip(self.layer, rates, strict=True)]
+
+    @nn.nowrap
+    def _check_width(self, graph: Graph) -> None:
+        first = self.variables.get("params", {}).get("layer_0", {})
+        kernel = first.get("kernel", first.get("kernel_0"))
+        if kernel is not None and kernel.ndim == 2 and len(kernel) != graph.nodes.shape[1]:
+            raise InputError(
+                f"The model was trained on {len(kernel)} features per node, but this graph has "
+                f"{graph.nodes.shape[1]}."
+            )
+
+
+def _as_layer(layer: GraphLayer, rate: float, key: jax.Array | None) -> Layer:
+    name = str(layer.name)
+    if key is None:
+        merged = layer.aggregate if layer.has_skip else None
+        return Layer(name, layer.aggregate, layer.update, layer.reads_graph, merged)
+
+    def aggregate(graph: Graph, h: Features) -> jax.Array:
+        h = dropout(named_key(key, f"{name} input"), h, rate)
+        return layer.aggregate(graph, h, key=named_key(key, f"{name} attention"))
+
+    return Layer(name, aggregate, layer.update, layer.reads_graph)

@@ -1,0 +1,212 @@
+"""The layers of the built-in models. Each `aggregate` equals the PyG layer that it names."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph.features import linear
+from jax_filler.ops import SparseMatrix, attention, bits
+
+# A multiply-add costs about this many times more in a sparse product than in a dense one.
+_SPARSE_COST = 10
+
+# PyG's initialisers, with which the published figures were made.
+_glorot = nn.initializers.glorot_uniform()
+_zeros = nn.initializers.zeros_init()
+
+
+def _torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
+    bound = max(fan_in, 1) ** -0.5
+    return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+
+class GraphLayer(nn.Module):
+    """`h = update(aggregate(graph, h), h)`. A subclass defines `combine`.
+
+    Attributes:
+        features: the output's width.
+        activation: applied by `update`; none in a model's last layer.
+        skip: whether `aggregate` adds a bias-free linear map of the node's own input.
+        layer_norm: whether `update` normalises before the activation.
+        dtype: to which the factors of products are rounded. Sums stay float32.
+    """
+
+    features: int
+    activation: Callable[[jax.Array], jax.Array] | None = None
+    skip: bool = False
+    layer_norm: bool = False
+    dtype: Any = None
+
+    reads_graph: ClassVar[bool] = True
+    always_skips: ClassVar[bool] = False
+
+    @property
+    def has_skip(self) -> bool:
+        return self.skip or self.always_skips
+
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        raise NotImplementedError
+
+    @nn.compact
+    def aggregate(
+        self,
+        graph: GraphLike,
+        h: Features,
+        merge: jax.Array | None = None,
+        *,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        """`[receivers, features]`. A layer with a skip adds `merge` to the skip's kernel."""
+        graph = prepare(graph)
+        z = self.combine(graph, h, key)
+        if self.has_skip:
+            shape = h.shape[1], self.features
+            kernel = self.param("self_kernel", _torch_uniform(shape[0]), shape)
+            z = z + graph.own_linear(h, kernel if merge is None else kernel + merge, self.dtype)
+        return z.astype(jnp.promote_types(z.dtype, jnp.float32))
+
+    @nn.compact
+    def update(self, z: jax.Array, h: Features) -> jax.Array:
+        if self.layer_norm:
+            z = nn.LayerNorm(epsilon=1e-5, name="norm")(z)
+        return z if self.activation is None else self.activation(z)
+
+    def __call__(self, graph: GraphLike, h: Features) -> jax.Array:
+        return self.update(self.aggregate(graph, h), h)
+
+
+def normalised_adjacency(graph: Graph, normalisation: str) -> jax.Array:
+    """The slots of `D^-1/2 (A + I) D^-1/2` (symmetric) or of `D^-1 (A + I)` (mean)."""
+    weights, degree = graph.link_weights(loop=1.0), graph.degree + 1
+    if normalisation == "mean":
+        return weights / graph.own(degree)[graph.index.rows]
+    root = jax.lax.rsqrt(degree)
+    return weights * graph.own(root)[graph.index.rows] * root[graph.index.cols]
+
+
+def convolve(
+    graph: Graph, weights: jax.Array, h: Features, kernel: jax.Array, dtype: Any
+) -> jax.Array:
+    """`A h W`, multiplied in the cheaper order."""
+    (width, features), (receivers, senders) = kernel.shape, graph.index.shape
+    if graph.targets is not None:
+        senders = receivers  # row blocks share one product `h W`
+    per_column = _SPARSE_COST * len(graph.links)
+    gather_first = (per_column + receivers * features) * width
+    multiply_first = (per_column + senders * width) * features
+    if isinstance(h, SparseMatrix) or multiply_first < gather_first:
+        return graph.propagate(weights, linear(h, kernel, dtype))
+    return linear(graph.propagate(weights, h if dtype is None else h.astype(dtype)), kernel, dtype)
+
+
+class GCNLayer(GraphLayer):
+    """`GCNConv`: `Â h W + b`, where `Â` is `A + I`, normalised."""
+
+    normalisation: str = "symmetric"
+
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        kernel = self.param("kernel", _glorot, (h.shape[1], self.features))
+        weights = normalised_adjacency(graph, self.normalisation)
+        z = convolve(graph, weights, h, kernel, self.dtype)
+        return z + self.param("bias", _zeros, (self.features,))
+
+
+class HopLayer(GraphLayer):
+    """One hop of `SGConv`, without weights: `Â h`."""
+
+    normalisation: str = "symmetric"
+
+    def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
+        return graph.propagate(normalised_adjacency(graph, self.normalisation), h)
+
+
+class SAGELayer(GraphLayer):
+    """`SAGEConv`: `mean(neighbours) W + h B + b`. The mean of no neighbours is zero."""
+
+    include_self: bool = False
+
+    always_skips: ClassVar[bool] = True
+
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        initialiser = _torch_uniform(h.shape[1])
+        kernel = self.param("kernel", initialiser, (h.shape[1], self.features))
+        count = jnp.maximum(graph.own(graph.degree) + self.include_self, 1)
+        weights = graph.link_weights(loop=float(self.include_self)) / count[graph.index.rows]
+        z = convolve(graph, weights, h, kernel, self.dtype)
+        return z + self.param("bias", initialiser, (self.features,))
+
+
+class GATLayer(GraphLayer):
+    """`GATConv`: attention over the neighbours and the node itself.
+
+    The heads share `features` between them, or with `average_heads` each has all of them.
+    """
+
+    heads: int = 1
+    average_heads: bool = False
+    attention_dropout: float = 0.0
+    negative_slope: float = 0.2
+
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        shape = self.heads, self.features if self.average_heads else self.features // self.heads
+        kernel = self.param("kernel", _glorot, (h.shape[1], shape[0] * shape[1]))
+        values = linear(h, kernel, self.dtype)
+
+        def scores(name: str, rows: jax.Array) -> jax.Array:
+            # As a block-diagonal product: XLA is slow at sums over a short last axis.
+            vectors = self.param(name, _glorot, shape)
+            blocks = vectors[:, :, None] * jnp.eye(self.heads, dtype=vectors.dtype)[:, None, :]
+            return rows @ blocks.reshape(-1, self.heads)
+
+        coefficients = attention(
+            graph.index,
+            graph.link_weights(loop=1.0),
+            scores("receiver_attention", graph.own(values)),
+            scores("sender_attention", values),
+            negative_slope=self.negative_slope,
+        )
+        if key is not None:
+            coefficients = bits.dropout(key, coefficients, self.attention_dropout)
+        z = graph.propagate(coefficients, values.reshape(len(values), *shape))
+        z = z.mean(axis=1) if self.average_heads else z.reshape(len(z), self.features)
+        return z + self.param("bias", _zeros, (self.features,))
+
+
+class GINLayer(GraphLayer):
+    """`GINConv`: `MLP(A h + (1 + epsilon) h)`, with ReLU after each of the `mlp_hidden` widths."""
+
+    mlp_hidden: tuple[int, ...] = ()
+    epsilon: float = 0.0
+    train_epsilon: bool = True
+
+    def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
+        epsilon: Any = self.epsilon
+        if self.train_epsilon:
+            epsilon = self.param("epsilon", nn.initializers.constant(self.epsilon), ())
+        for position, features in enumerate((*self.mlp_hidden, self.features)):
+            initialiser = _torch_uniform(h.shape[1])
+            kernel = self.param(f"kernel_{position}", initialiser, (h.shape[1], features))
+            if position == 0:
+                # The first map commutes with the sum, which keeps sparse features sparse.
+                h = linear(h, kernel, self.dtype)
+                h = graph.propagate(graph.link_weights(), h) + (1 + epsilon) * graph.own(h)
+            else:
+                h = linear(nn.relu(h), kernel, self.dtype)
+            h = h + self.param(f"bias_{position}", initialiser, (features,))
+        return h
+
+
+class LinearLayer(GraphLayer):
+    """`h W + b`, without the graph."""
+
+    reads_graph: ClassVar[bool] = False
+
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        initialiser = _torch_uniform(h.shape[1])
+        kernel = self.param("kernel", initialiser, (h.shape[1], self.features))
+        z = graph.own_linear(h, kernel, self.dtype)
+        return z + self.param("bias", initialiser, (self.features,))

@@ -1,0 +1,59 @@
+"""Takes the work that does not change out of a loop's body.
+
+XLA leaves it in. It is much of a GNN's epoch: edge normalisation, the aggregation of fixed
+features, and every product of a frozen model.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+Result = TypeVar("Result")
+
+# Storing these would turn an expression that fuses for free into an array to read.
+_FREE = frozenset({"broadcast_in_dim", "iota"})
+
+
+def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[..., Result]:
+    """Evaluates now all of `body` that depends only on what it closes over.
+
+    Returns a function equal to `body`, for arguments shaped like `example`, that does the rest.
+    """
+    traced, result_shape = jax.make_jaxpr(body, return_shape=True)(*example)
+    jaxpr = traced.jaxpr
+    known = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    free: set[Any] = set()
+    remaining = []
+    for equation in jaxpr.eqns:
+        inputs = [var for var in equation.invars if not isinstance(var, Literal)]
+        if equation.effects or not all(var in known for var in inputs):
+            remaining.append(equation)
+            continue
+        _evaluate(equation, known)
+        if equation.primitive.name in _FREE or all(var in free for var in inputs):
+            free.update(equation.outvars)
+            remaining.append(equation)
+
+    def rest(*arguments: Any) -> Result:
+        values = known | dict(zip(jaxpr.invars, jax.tree.leaves(arguments), strict=True))
+        for equation in remaining:
+            _evaluate(equation, values)
+        results = [_read(var, values) for var in jaxpr.outvars]
+        return jax.tree.unflatten(jax.tree.structure(result_shape), results)
+
+    return rest
+
+
+def _evaluate(equation: JaxprEqn, values: dict[Any, Any]) -> None:
+    primitive = equation.primitive
+    operands = [_read(var, values) for var in equation.invars]
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    results = results if primitive.multiple_results else [results]
+    values.update(zip(equation.outvars, results, strict=True))
+
+
+def _read(var: Any, values: dict[Any, Any]) -> Any:
+    return var.val if isinstance(var, Literal) else values[var]

@@ -1,0 +1,89 @@
+"""What a loss is computed on, checked on the host."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.core import Params
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph, GraphLike, Split, prepare
+
+
+class Task(NamedTuple):
+    """The data of a training run. Test labels are not in it.
+
+    With several seeds the graph is shared, and all else has a leading seed axis.
+
+    Attributes:
+        graph: the prepared graph.
+        labels: `[nodes]`; -1 on every node that neither trains nor validates.
+        train: `[nodes]`, the nodes whose labels the loss may read.
+        validation: `[nodes]`, the nodes that decide when to stop.
+        params: the weights that training starts from or builds on, if any.
+    """
+
+    graph: Graph
+    labels: Any
+    train: Any
+    validation: Any
+    params: Any = None
+
+
+def make_task(
+    graph: GraphLike,
+    labels: ArrayLike,
+    split: Split,
+    seeds: tuple[int, ...],
+    params: Params | None = None,
+) -> Task:
+    """Checks the input of a run. `seeds` is the shape of its keys: `()` or `(count,)`."""
+    graph = prepare(graph)
+    if len(seeds) > 1 or 0 in seeds:
+        raise InputError(f"Pass one key or a list of keys, not an array of shape {seeds}.")
+    labels = check_labels(labels, graph.num_nodes)
+    train, validation = (
+        check_mask(f"split.{name}", getattr(split, name), labels, graph, seeds)
+        for name in ("train", "validation")
+    )
+    if seeds and params is not None:
+        check_seed_axis(params, seeds[0])
+    known = np.where(train | validation, labels, -1).astype(np.int32)
+    return Task(graph, known, train, validation, params)
+
+
+def check_labels(labels: ArrayLike, num_nodes: int) -> np.ndarray:
+    labels = np.asarray(labels)
+    if labels.shape != (num_nodes,) or not np.issubdtype(labels.dtype, np.integer):
+        raise InputError(
+            f"labels must hold an integer class for each of the {num_nodes} nodes (-1 if "
+            f"unknown), but is {labels.dtype} of shape {labels.shape}."
+        )
+    return labels.astype(np.int64)
+
+
+def check_mask(
+    name: str, mask: ArrayLike, labels: np.ndarray, graph: Graph, seeds: tuple[int, ...] = ()
+) -> np.ndarray:
+    """A non-empty mask of labelled nodes, without padding, and with one row per seed."""
+    mask, shape = np.asarray(mask), (*seeds, graph.num_nodes)
+    if mask.dtype != bool or mask.shape not in (shape, shape[-1:]):
+        raise InputError(
+            f"{name} must be a boolean mask of shape {shape}, but is {mask.dtype} of shape "
+            f"{mask.shape}."
+        )
+    mask = np.broadcast_to(mask & np.asarray(graph.node_mask), shape)
+    if not mask.any(axis=-1).all():
+        raise InputError(f"{name} is empty. It needs at least one labelled node.")
+    if (unlabelled := mask & (labels < 0)).any():
+        raise InputError(f"{name} includes node {np.argwhere(unlabelled)[0, -1]}, without a label.")
+    return mask
+
+
+def check_seed_axis(params: Params, count: int) -> None:
+    if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(params)):
+        raise InputError(
+            f"With {count} keys, every array in params needs a leading axis of {count} seeds, "
+            "as `train` gives it for the same keys."
+        )
