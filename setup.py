@@ -30,7 +30,7 @@ def kernels() -> list[Extension]:
         depends=sorted(header.as_posix() for header in SOURCES.glob("*.h")),
         language="c++",
         extra_compile_args=[
-            *("-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"),
+            *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"),
             *("-isystem", str(Path(jaxlib.submodule_search_locations[0], "include"))),
         ],
         # Loaded with ctypes and free of Python's API, so one file serves every Python.

@@ -6,10 +6,16 @@
 #include <cstdint>
 #include <memory>
 
-#include "problems.h"
-#ifndef JF_AHEAD
-#define JF_AHEAD 2048
+#ifdef __x86_64__
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // A false alarm in GCC 12's own header.
 #endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "problems.h"
 
 #define JF_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

@@ -1,6 +1,8 @@
-// Every kernel, for the instruction set whose namespace includes this file.
+// Every kernel, for the instruction set whose namespace includes this file. The order matters.
 #include "vectors.h"
-// The rest need the vectors.
+
+#include "blocks.h"
+
 #include "attention.h"
 #include "dots.h"
 #include "product.h"

@@ -15,10 +15,7 @@ namespace jax_filler {
 namespace ffi = xla::ffi;
 
 // Work is counted in rough processor cycles. A thread is woken only for this much of it.
-#ifndef JF_CYCLES
-#define JF_CYCLES 100000
-#endif
-constexpr int64_t kCyclesPerThread = JF_CYCLES;
+constexpr int64_t kCyclesPerThread = 50'000;
 constexpr int64_t kCyclesPerPart = 25'000;
 constexpr int64_t kMaxPartsPerThread = 32;
 
@@ -52,7 +49,9 @@ ffi::Future InParallel(ffi::ThreadPool& pool, int64_t cycles, Work work) {
       done.CountDown(guarded(part, parts));
     }
   };
-  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule(decltype(take_parts)(take_parts));
+  for (int64_t helper = 1; helper < threads; ++helper) {
+    pool.Schedule(decltype(take_parts)(take_parts));
+  }
   take_parts();
   return future;
 }

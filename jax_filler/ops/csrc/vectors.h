@@ -2,6 +2,8 @@
 // Included once for each instruction set, inside its namespace, where kLanes is the widest L.
 
 #define JF_INLINE inline __attribute__((always_inline))
+// Keeps a hot loop out of its caller, whose variables would crowd its registers.
+#define JF_APART static __attribute__((noinline))
 #define JF_UNROLL _Pragma("GCC unroll 16")
 
 // One or two floats ride in a vector of four, since compilers handle shorter ones badly.
@@ -50,6 +52,11 @@ JF_INLINE Vec<L> Load(const Bf16* from) {
   } else {
     HalfBits<L> halves;
     __builtin_memcpy(&halves, from, sizeof halves);
+#ifdef __x86_64__
+    // GCC would widen each half of the vector by itself.
+    if constexpr (L == 8) return (Vec<L>)((Bits<L>)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+    if constexpr (L == 16) return (Vec<L>)((Bits<L>)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#endif
     return (Vec<L>)(__builtin_convertvector(halves, Bits<L>) << 16);
   }
 }
@@ -112,13 +119,13 @@ JF_INLINE Vec<L> ExpOfNegative(Vec<L> x) {
   return Select<L>(x < Splat<L>(-87.0f), Vec<L>{}, series * power);
 }
 
-template <class T>
-JF_INLINE void Prefetch(const T* from, int64_t count) {
+template <int kCount, class T>
+JF_INLINE void Prefetch(const T* from) {
   const char* bytes = reinterpret_cast<const char*>(from);
-  const int64_t size = count * sizeof(T);
-  for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at);
-  if (size % 64) __builtin_prefetch(bytes + size - 1);
+  constexpr int kSize = kCount * sizeof(T);
+  JF_UNROLL for (int at = 0; at < kSize; at += 64) __builtin_prefetch(bytes + at);
+  if (kCount > 1) __builtin_prefetch(bytes + kSize - 1);  // Rows need not start on a cache line.
 }
 
 // Smaller operands stay in the near caches, where prefetching only costs.
-constexpr int64_t kPrefetchAboveBytes = 1 << 20;
+constexpr int64_t kPrefetchAboveBytes = 4 << 20;
