@@ -3,6 +3,7 @@
 import shutil
 import sys
 import zipfile
+from os.path import isfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,14 +23,18 @@ def download(source: Source, folder: Path) -> None:
     files = source.layouts[0].files
     if source.archive is None:
         for file in files:
-            if not (folder / file).is_file():
+            if not isfile(folder / file):
                 _fetch(source.base_url + file, folder / file)
         return
     archive = folder / source.archive
-    if not archive.is_file():
-        _fetch(source.base_url + source.archive, archive)
-    unpack(archive, files, folder)
-    archive.unlink(missing_ok=True)
+    if isfile(archive):  # Put there by the user, and so left there.
+        unpack(archive, files, folder)
+        return
+    _fetch(source.base_url + source.archive, archive)
+    try:
+        unpack(archive, files, folder)
+    finally:
+        archive.unlink(missing_ok=True)
 
 
 def unpack(archive: Path, files: tuple[str, ...], folder: Path) -> None:

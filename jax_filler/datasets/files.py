@@ -1,6 +1,7 @@
 """Reading and writing files so that a failure is clear and leaves nothing behind."""
 
 import os
+import textwrap
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,7 +43,8 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:  # Pickle, zip, gzip and JSON parsers share no narrower base.
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        cause = impostor(path) or f"damaged or of another format ({type(error).__name__}: {error})"
+        detail = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+        cause = impostor(path) or f"damaged or of another format ({detail})"
         raise InputError(f"{path} is {cause}. Replace it with a fresh copy.") from error
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from os.path import isdir, isfile  # Unlike Path's, they pass over what may not be read.
 from pathlib import Path
 
 from jax_filler.datasets.catalogue import Layout, Source
@@ -14,7 +15,7 @@ def find_files(root: Path, name: str, source: Source) -> tuple[Path, Layout] | N
     """The first folder under `root` that has all the files of one layout."""
     for folder in _folders(root, name, source):
         for layout in source.layouts:
-            if all((folder / file).is_file() for file in layout.files):
+            if all(isfile(folder / file) for file in layout.files):
                 return folder, layout
     return None
 
@@ -24,14 +25,14 @@ def find_archive(root: Path, name: str, source: Source) -> Path | None:
     if source.archive is None:
         return None
     paths = (folder / source.archive for folder in _folders(root, name, source))
-    return next((path for path in paths if path.is_file()), None)
+    return next((path for path in paths if isfile(path)), None)
 
 
 def describe_missing(root: Path, name: str, source: Source) -> str:
     """What the most nearly complete folder lacks."""
     files = source.layouts[0].files
     lacking = {
-        folder: [file for file in files if not (folder / file).is_file()]
+        folder: [file for file in files if not isfile(folder / file)]
         for folder in (root, *_folders(root, name, source))
     }
     folder = min(lacking, key=lambda folder: len(lacking[folder]))
@@ -49,7 +50,7 @@ def _folders(root: Path, name: str, source: Source) -> Iterator[Path]:
             children = []
         for names in (own_names, _SHARED_FOLDERS):
             for child in children:
-                if _plain(child.name) in names and child.is_dir():
+                if _plain(child.name) in names and isdir(child):
                     yield from walk(child, depth + 1)
         yield folder
 

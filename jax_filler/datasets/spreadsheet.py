@@ -55,7 +55,7 @@ def write_text_csv(
 
 def plain_text(cell: str) -> str:
     """A cell without surrounding space, and without the marks that kept it text."""
-    text = cell.strip()
+    text = cell.rstrip("\0").strip()  # Fixed-width exports pad with NULs.
     if not text.isascii():
         text = unicodedata.normalize("NFC", text.strip(_INVISIBLE).strip())
     if text.startswith("'") and _NEEDS_APOSTROPHE.match(text):

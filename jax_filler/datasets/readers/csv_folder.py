@@ -21,6 +21,7 @@ _SUFFIXES = (".csv", ".tsv", ".txt")
 FILE_NAMES = tuple(stem + suffix for stem in ("nodes", "edges") for suffix in _SUFFIXES)
 _NODE_HEADINGS = {"id": {"id", "nodeid"}, "label": {"label"}, "split": {"split"}}
 _EDGE_HEADINGS = {"source": {"source", "src", "from"}, "target": {"target", "dst", "to"}}
+_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _PARTS = {
     **dict.fromkeys(["train", "training"], 0),
     **dict.fromkeys(["validation", "valid", "val", "dev"], 1),
@@ -37,18 +38,29 @@ def read(path: Path, *, require_labels: bool) -> RawGraph:
     """
     nodes_path, edges_path = _find(path, "nodes"), _find(path, "edges")
     notes: list[str] = []
-    with open_table(nodes_path, _NODE_HEADINGS, ["id"], notes) as table:
-        if require_labels and "label" not in table.roles:
+    with open_table(nodes_path, _NODE_HEADINGS, ["id"], notes) as nodes:
+        if require_labels and "label" not in nodes.roles:
             raise InputError(
-                f"{nodes_path}, row {table.header_row}: there is no column 'label', only "
-                f"{listed(table.header)}. Give that name to the column of classes."
+                f"{nodes_path}, row {nodes.header_row}: there is no column 'label', only "
+                f"{listed(nodes.header)}. Give that name to the column of classes."
             )
-        raw, node_of = _read_nodes(table, notes)
-    with open_table(edges_path, _EDGE_HEADINGS, list(_EDGE_HEADINGS), notes) as table:
-        raw.sources, raw.targets = _read_edges(table, node_of, nodes_path.name)
-        if ignored := [table.header[column] for column in table.others]:
+        raw, row_of = _read_nodes(nodes, notes)
+    node_of = {node_id: node for node, node_id in enumerate(raw.node_ids or ())}
+    with open_table(edges_path, _EDGE_HEADINGS, list(_EDGE_HEADINGS), notes) as edges:
+        raw.sources, raw.targets = _read_edges(edges, node_of, nodes_path.name)
+        if ignored := [edges.header[column] for column in edges.others]:
             columns = counted(len(ignored), "column")
             notes.append(f"Ignored {columns} of {edges_path.name}: {listed(ignored)}.")
+
+    last_id, last_row = row_of.popitem()
+    if loose(last_id).rstrip(":") in _TOTALS and not (
+        node_of[last_id] in raw.sources or node_of[last_id] in raw.targets
+    ):
+        problem = (
+            f"{quoted(last_id)} comes last and has no edges, like a row of totals. Delete the row, "
+            "or move it up if it is a node."
+        )
+        raise nodes.error(last_row, nodes.roles["id"], problem)
     return raw
 
 
@@ -67,7 +79,7 @@ def _find(path: Path, stem: str) -> Path:
 
 
 def _read_nodes(table: Table, notes: list[str]) -> tuple[RawGraph, dict[str, int]]:
-    """A graph without edges, and the node of each id."""
+    """A graph without edges, and the row of each id."""
     numbers = NumberColumns(table, _feature_columns(table, notes), notes)
     row_of: dict[str, int] = {}
     label_codes: dict[str, int] = {}
@@ -94,9 +106,12 @@ def _read_nodes(table: Table, notes: list[str]) -> tuple[RawGraph, dict[str, int
         texts = [plain_text(cell) for cell in label_codes]
         class_of, raw.class_names = number_classes(set(texts), notes)
         raw.labels = np.array([class_of[text] for text in texts])[np.asarray(codes)[order]]
+        sizes = np.bincount(raw.labels[raw.labels >= 0])
+        if rare := [raw.class_names[label] for label in np.flatnonzero(sizes == 1).tolist()]:
+            notes.append(f"These labels occur only once, and may be typos: {listed(rare)}.")
     if parts:
         raw.splits = [Split(*(np.asarray(parts)[order] == part for part in range(3)))]
-    return raw, dict(zip(node_ids, range(len(node_ids)), strict=True))
+    return raw, row_of
 
 
 def _natural_argsort(ids: Sequence[str]) -> np.ndarray:

@@ -12,6 +12,7 @@ from jax_filler.errors import InputError
 _MARK_NAMES = {".": "point", ",": "comma"}
 _OTHER_MARK = {".": ",", ",": "."}
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_TO_ASCII = str.maketrans("\u2212\uff0b\uff0c\uff0d\uff0e", "-+,-.")  # Minus, and full-width signs.
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+([{mark}]\d*)?")
@@ -49,7 +50,7 @@ class NumberColumns:
             for index, text in enumerate(texts):
                 row, column = divmod(index, len(self.columns))
                 cell = _Cell(text.strip(), batch.rows[row], self.columns[column])
-                if self._mark is None and _EITHER_WAY.fullmatch(_with_ascii_minus(cell.text)):
+                if self._mark is None and _EITHER_WAY.fullmatch(_ascii_signs(cell.text)):
                     self._waiting.append((cell, values, index))
                 else:
                     values[index] = self._parse(cell)
@@ -86,7 +87,7 @@ class NumberColumns:
     def _parse(self, cell: _Cell) -> float:
         if cell.text.lower() in _TRUTH_VALUES:
             return _TRUTH_VALUES[cell.text.lower()]
-        text = _with_ascii_minus(cell.text)
+        text = _ascii_signs(cell.text)
         if self._mark is None:
             marks = [mark for mark in ".," if _number(text, mark) is not None]
             if len(marks) == 1:
@@ -142,8 +143,8 @@ class NumberColumns:
         return self._table.error(cell.row, cell.column, problem)
 
 
-def _with_ascii_minus(text: str) -> str:
-    return text.replace("\u2212", "-")
+def _ascii_signs(text: str) -> str:
+    return text if text.isascii() else text.translate(_TO_ASCII)
 
 
 def _number(text: str, mark: str) -> float | None:

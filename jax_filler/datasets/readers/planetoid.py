@@ -62,7 +62,10 @@ def read(
     if len(first_features) != len(first_labels) or not (
         len(test_features) == len(test_labels) == len(test_nodes)
     ):
-        raise InputError(f"The Planetoid files in {allx.parent} disagree on the number of nodes.")
+        names = ", ".join(path.name for path in (allx, ally, tx, ty, test_index))
+        raise InputError(
+            f"In {allx.parent}, {names} disagree on the number of nodes. Fetch them again."
+        )
 
     nodes = np.concatenate([np.arange(len(first_features)), test_nodes])
     limits.check_feature_shape(test_index, num_nodes, first_features.shape[1])
