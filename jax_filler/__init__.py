@@ -6,6 +6,7 @@ from jax_filler.errors import FitError, InputError
 from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare
 from jax_filler.methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
 from jax_filler.methods.filler import FillerReport, factorise_features, filler_step, fit_filler
+from jax_filler.storage import Saved, load, save
 from jax_filler.training import History, train
 from jax_filler.version import __version__
 
@@ -15,6 +16,7 @@ __all__ = [
     "Graph",
     "History",
     "InputError",
+    "Saved",
     "Split",
     "__version__",
     "add_edges",
@@ -25,8 +27,10 @@ __all__ = [
     "filler_step",
     "fit_buffer",
     "fit_filler",
+    "load",
     "models",
     "prepare",
+    "save",
     "train",
     "train_with_buffer",
     "with_zero_buffer",

@@ -1,0 +1,60 @@
+"""What the commands share: exit statuses, one-line errors, and the compilation cache."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import jax
+
+from jax_filler.datasets.files import cache_folder
+from jax_filler.errors import FitError, InputError
+
+BAD_INPUT = 2
+# A shell reports a process that a signal ended as 128 plus the signal's number.
+INTERRUPTED = 130
+CLOSED_PIPE = 141
+
+
+def run_command(main: Callable[[], None]) -> int:
+    """Runs a command and returns its exit status. Only a bug ends in a traceback."""
+    try:
+        cache_compilations()
+        main()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more on exit, which would fail in the same way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except (InputError, FitError, OSError) as error:
+        print(f"error: {_one_line(error)}", file=sys.stderr)
+        return BAD_INPUT
+    return 0
+
+
+def cache_compilations() -> None:
+    """Keeps compiled programs for the next run. JAX's own environment variables come first."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        try:
+            folder = cache_folder() / "compiled"
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
+            return
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    # A run compiles many small programs, which JAX's thresholds would leave out.
+    for threshold in ("min_compile_time_secs", "min_entry_size_bytes"):
+        setting = f"jax_persistent_cache_{threshold}"
+        if setting.upper() not in os.environ:
+            jax.config.update(setting, 0)
+
+
+def _one_line(error: Exception) -> str:
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        place = "" if error.filename is None else f"{error.filename}: "
+        message = f"{place}{error.strerror}."
+    return " ".join(line.strip() for line in message.splitlines())

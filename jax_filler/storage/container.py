@@ -1,0 +1,82 @@
+"""The file itself: named arrays, a JSON description, a version and a checksum."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jax_filler.datasets.files import reading, replacing
+from jax_filler.errors import InputError
+
+FORMAT_VERSION = 1
+_VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"
+
+
+def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    """After a failure or a power cut, `path` is either the old file or the whole new one."""
+    text = json.dumps(contents, separators=(",", ":"))
+    metadata = {_VERSION: str(FORMAT_VERSION), _CONTENTS: text, _CHECKSUM: digest(arrays, text)}
+    try:
+        data = safetensors.numpy.save(dict(arrays), metadata)
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+    _sync_folder(path.parent)
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The description and the arrays. safetensors checks the header against the file's size."""
+    with reading(path):
+        path.open("rb").close()  # Python's errors name the cause; those of safetensors do not.
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata)
+            names = file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+        if digest(arrays, metadata[_CONTENTS]) != metadata[_CHECKSUM]:
+            raise InputError(
+                f"{path} is damaged: it does not match its checksum. Replace it with a fresh copy."
+            )
+        return json.loads(metadata[_CONTENTS]), arrays
+
+
+def digest(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
+    """SHA-256 of `text`, and of each array's name, dtype, shape and bytes."""
+    hashed = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        hashed.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        hashed.update(array.reshape(-1).view(np.uint8).data)
+    return hashed.hexdigest()
+
+
+def _check_version(path: Path, metadata: Mapping[str, str]) -> None:
+    if _VERSION not in metadata:
+        raise InputError(
+            f"{path} is a safetensors file, but `jax_filler.save` did not write it. For weights "
+            "from PyTorch Geometric, use `jax_filler.adapters.from_pyg`."
+        )
+    if (version := int(metadata[_VERSION])) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, but this jax_filler reads up to version "
+            f"{FORMAT_VERSION}. Upgrade jax_filler."
+        )
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes the rename last. Windows and some network drives cannot, and the file is whole."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

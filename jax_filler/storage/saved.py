@@ -1,0 +1,203 @@
+"""What a file holds: weights, corrections, and all it takes to run a built-in model again."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_filler.core import Model, without_correction
+from jax_filler.datasets import FeatureTransform
+from jax_filler.datasets.files import reading
+from jax_filler.datasets.wording import listed
+from jax_filler.errors import InputError
+from jax_filler.models import ARCHITECTURES, GNN
+from jax_filler.models.base import ACTIVATIONS
+from jax_filler.storage import container, trees
+from jax_filler.version import __version__
+
+_BASE, _CORRECTIONS = "base", "corrections"
+_STATISTICS = ("mean", "std")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Saved:
+    """What `load` returns. Whatever `save` was not given is None.
+
+    Attributes:
+        model: the built-in model.
+        params: the base weights with their corrections.
+        preprocessing: to apply to the features before the model.
+        class_names: a name for each column of the logits.
+        feature_names: a name for each column of the features.
+    """
+
+    model: GNN | None
+    params: Any = dataclasses.field(repr=False)
+    preprocessing: FeatureTransform | None
+    class_names: tuple[str, ...] | None
+    feature_names: tuple[str, ...] | None = dataclasses.field(repr=False)
+
+
+def save(
+    path: str | os.PathLike[str],
+    params: Any,
+    *,
+    model: Model | None = None,
+    preprocessing: FeatureTransform | None = None,
+    class_names: Sequence[str] | None = None,
+    feature_names: Sequence[str] | None = None,
+    correction_only: bool = False,
+) -> None:
+    """Writes one safetensors file, atomically.
+
+    Args:
+        path: the file. Missing folders are made.
+        params: any pytree of arrays, with or without corrections.
+        model: a built-in model, whose architecture is then saved too.
+        preprocessing: what was applied to the features before training.
+        class_names: a name for each class.
+        feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
+        correction_only: whether to save, in place of the base weights, only their fingerprint.
+
+    Raises:
+        InputError: if something cannot be saved, or the file cannot be written.
+    """
+    base, corrections = _split(params)
+    if correction_only and not corrections:
+        raise InputError("These params have no correction to save. Fit one first.")
+    contents: dict[str, Any] = {
+        "written_by": __version__,
+        "model": None if model is None else _describe_model(model),
+        "preprocessing": None if preprocessing is None else preprocessing.kind,
+        "class_names": _names("class_names", class_names),
+        "feature_names": _names("feature_names", feature_names),
+    }
+    if isinstance(model, GNN) and class_names is not None and len(class_names) != model.num_classes:
+        raise InputError(
+            f"The model has {model.num_classes} classes, but class_names has {len(class_names)}."
+        )
+    stored, arrays = trees.flatten(base, _BASE)
+    if not arrays:
+        raise InputError(f"params must be a pytree of arrays, but is a {type(params).__name__}.")
+    if correction_only:
+        contents["base_fingerprint"], arrays = container.digest(arrays), {}
+    else:
+        contents[_BASE] = stored._asdict()
+    if corrections:
+        stored, correction_arrays = trees.flatten(_plain(corrections), _CORRECTIONS)
+        contents[_CORRECTIONS] = stored._asdict()
+        arrays |= correction_arrays
+    for name in _STATISTICS:
+        if (values := getattr(preprocessing, name, None)) is not None:
+            arrays[f"preprocessing/{name}"] = np.asarray(values, order="C")
+    container.write(Path(path).expanduser(), contents, arrays)
+
+
+def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) -> Saved:
+    """Reads a file that `save` wrote. No code in it is run.
+
+    Args:
+        path: the file.
+        base: for a correction that was saved alone, the params that it was fitted on. It takes the
+            place of any corrections in them.
+        like: params of the same structure and shapes, whose values do not matter. It is needed
+            where they were in containers other than dicts, lists and tuples.
+
+    Raises:
+        InputError: if the file is missing, damaged or too new, or does not fit `base` or `like`.
+    """
+    path = Path(path).expanduser()
+    contents, arrays = container.read(path)
+    with reading(path):
+        if _BASE not in contents:
+            params = _checked_base(base, contents["base_fingerprint"], path)
+        elif base is not None:
+            raise InputError(f"{path} has base weights of its own. Leave out `base`.")
+        else:
+            stored = trees.StoredTree(**contents[_BASE])
+            params = trees.unflatten(stored, arrays, _BASE, path, _split(like)[0])
+        if _CORRECTIONS in contents:
+            stored = trees.StoredTree(**contents[_CORRECTIONS])
+            params = {**params, _CORRECTIONS: trees.unflatten(stored, arrays, _CORRECTIONS, path)}
+        kind, classes, features = (
+            contents[field] for field in ("preprocessing", "class_names", "feature_names")
+        )
+        statistics = {name: arrays.get(f"preprocessing/{name}") for name in _STATISTICS}
+        return Saved(
+            model=contents["model"] and _build_model(path, **contents["model"]),
+            params=params,
+            preprocessing=kind and FeatureTransform(kind, **statistics),
+            class_names=None if classes is None else tuple(classes),
+            feature_names=None if features is None else tuple(features),
+        )
+
+
+def _split(params: Any) -> tuple[Any, Any]:
+    if isinstance(params, Mapping) and _CORRECTIONS in params:
+        return without_correction(params), params[_CORRECTIONS]
+    return params, None
+
+
+def _plain(tree: Any) -> Any:
+    return {key: _plain(node) for key, node in tree.items()} if isinstance(tree, Mapping) else tree
+
+
+def _checked_base(base: Any, fingerprint: str, path: Path) -> Any:
+    if base is None:
+        raise InputError(
+            f"{path} holds a correction alone. Load it with `jax_filler.load(path, base=params)`, "
+            "where `params` are the weights that it was fitted on."
+        )
+    base = _split(base)[0]
+    if container.digest(trees.flatten(base, _BASE)[1]) != fingerprint:
+        raise InputError(
+            f"The correction in {path} was fitted on other base weights than these. Pass those "
+            "weights, or fit a correction for these."
+        )
+    return base
+
+
+def _names(what: str, names: Sequence[str] | None) -> list[str] | None:
+    if isinstance(names, str):
+        raise InputError(f"{what} must be a list of names, but is one string.")
+    return None if names is None else [str(name) for name in names]
+
+
+def _settings_of(architecture: type[GNN]) -> list[str]:
+    fields = dataclasses.fields(architecture)
+    return [field.name for field in fields if field.name not in ("parent", "name")]
+
+
+def _describe_model(model: Model) -> dict[str, Any]:
+    names = {architecture: name for name, architecture in ARCHITECTURES.items()}
+    if not isinstance(model, GNN) or type(model) not in names:
+        raise InputError(
+            f"Only a built-in model's architecture can be saved, not a {type(model).__name__}. "
+            "Leave out `model`, and use your own code with the loaded params."
+        )
+    settings = {name: getattr(model, name) for name in _settings_of(type(model))}
+    if callable(model.activation):
+        known = [name for name, function in ACTIVATIONS.items() if function is model.activation]
+        if not known:
+            raise InputError(
+                "The model's activation is a function, which a file cannot hold. Give it by name "
+                f"({', '.join(ACTIVATIONS)}), or leave out `model`."
+            )
+        settings["activation"] = known[0]
+    # A setting may be a NumPy or JAX scalar, which JSON does not know.
+    settings = {name: np.asarray(value).tolist() for name, value in settings.items()}
+    return {"architecture": names[type(model)], "settings": settings}
+
+
+def _build_model(path: Path, architecture: str, settings: dict[str, Any]) -> GNN:
+    known = ARCHITECTURES.get(architecture)
+    unknown = [architecture] if known is None else sorted(settings.keys() - _settings_of(known))
+    if known is None or unknown:
+        raise InputError(
+            f"The model in {path} uses {listed(unknown)}, which this jax_filler does not know. "
+            "Upgrade jax_filler."
+        )
+    return known(**settings)
