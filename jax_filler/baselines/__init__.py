@@ -1,0 +1,13 @@
+"""The methods that the Aggregation Buffer's paper compares with. See docs/baselines.md."""
+
+from jax_filler.baselines.dropping import train_dropedge, train_dropmessage, train_dropnode
+from jax_filler.baselines.glnn import train_glnn
+from jax_filler.baselines.tuneup import train_tuneup
+
+__all__ = [
+    "train_dropedge",
+    "train_dropmessage",
+    "train_dropnode",
+    "train_glnn",
+    "train_tuneup",
+]

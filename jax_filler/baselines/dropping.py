@@ -1,0 +1,123 @@
+"""Training with randomly dropped edges, nodes or messages."""
+
+import dataclasses
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_filler.baselines.messages import with_message_dropout
+from jax_filler.core import Model, Params, Site, uncorrected
+from jax_filler.errors import InputError, check_rate
+from jax_filler.graph import Features, Graph, GraphLike, Split, thin_edges
+from jax_filler.ops import SparseMatrix, bits
+from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training.losses import cross_entropy
+from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
+
+
+def train_dropedge(
+    model: Model,
+    graph: GraphLike,
+    labels: ArrayLike,
+    split: Split,
+    *,
+    key: jax.Array,
+    rate: float = 0.5,
+    **options: Unpack[LoopOptions],
+) -> tuple[Params, History]:
+    """`train` with DropEdge (Rong et al., 2020), on top of the model's own dropout.
+
+    In each step every edge goes with probability `rate`, and degrees are counted anew.
+    """
+    check_rate("rate", rate)
+    return _DropEdge(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
+
+
+def train_dropnode(
+    model: Model,
+    graph: GraphLike,
+    labels: ArrayLike,
+    split: Split,
+    *,
+    key: jax.Array,
+    rate: float = 0.5,
+    **options: Unpack[LoopOptions],
+) -> tuple[Params, History]:
+    """`train` with DropNode (Feng et al., 2020) in place of the model's own dropout.
+
+    Each row of each aggregation's input is zeroed with probability `rate`, and the others are
+    rescaled. Edges and degrees stay.
+    """
+    check_rate("rate", rate, below_one=True)
+    return _DropNode(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
+
+
+def train_dropmessage(
+    model: Model,
+    graph: GraphLike,
+    labels: ArrayLike,
+    split: Split,
+    *,
+    key: jax.Array,
+    rate: float = 0.5,
+    **options: Unpack[LoopOptions],
+) -> tuple[Params, History]:
+    """`train` with DropMessage (Fang et al., 2023) in place of the model's own dropout.
+
+    Each entry of each edge's message is zeroed with probability `rate`, and the others are
+    rescaled. This builds an array of edges by width, which no other method does.
+    """
+    check_rate("rate", rate, below_one=True)
+    return _DropMessage(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
+
+
+def drop_rows(key: jax.Array, h: Features, rate: float) -> Features:
+    """Dropout of whole rows, the same for the sparse and the dense form."""
+    if isinstance(h, SparseMatrix):
+        return h.with_values(bits.dropout(key, h.values, rate, h.index.rows))
+    return bits.dropout(key, h, rate, jnp.arange(len(h))[:, None])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dropping(ModelObjective):
+    rate: float
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.model, "init"):
+            raise InputError(
+                "This baseline trains from fresh weights, which the model cannot make."
+            )
+
+    def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        logits = self.logits(self.merge(weights, None), task.graph, key)
+        return cross_entropy(logits, task.labels, task.train), {}
+
+
+class _DropEdge(_Dropping):
+    def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
+        thinned = thin_edges(graph, self.rate, bits.named_key(key, "edges"))
+        return self.model.forward(params, thinned, uncorrected, key)
+
+
+class _DropNode(_Dropping):
+    def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
+        def hook(site: Site) -> jax.Array:
+            rate = self.rate if site.reads_graph else 0
+            h = drop_rows(bits.named_key(key, site.name), site.h, rate)
+            return site.aggregate(site.graph, h)
+
+        return self.model.forward(params, graph, hook)
+
+
+class _DropMessage(_Dropping):
+    def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
+        def hook(site: Site) -> jax.Array:
+            lossy = with_message_dropout(site.graph, self.rate, bits.named_key(key, site.name))
+            return site.aggregate(lossy, site.h)
+
+        return self.model.forward(params, graph, hook)

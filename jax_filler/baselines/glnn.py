@@ -1,0 +1,59 @@
+"""GLNN: an MLP distilled from a GNN."""
+
+import dataclasses
+from typing import Any, Unpack
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_filler.core import Model, Params, uncorrected
+from jax_filler.errors import InputError
+from jax_filler.graph import GraphLike, Split
+from jax_filler.models import MLP
+from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training.losses import kl_divergence
+from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
+
+
+def train_glnn(
+    model: Model,
+    params: Params,
+    graph: GraphLike,
+    labels: ArrayLike,
+    split: Split,
+    *,
+    student: MLP,
+    key: jax.Array,
+    **options: Unpack[LoopOptions],
+) -> tuple[Params, History]:
+    """Fits `student` to the predictions of `model` (Zhang et al., 2022), and returns its params.
+
+    The loss is the mean over all nodes of `KL(model || student)`. Labels serve only to stop, on
+    validation accuracy. The other arguments and the options are `train`'s.
+    """
+    if not isinstance(student, MLP):
+        raise InputError(f"student must be a jax_filler.models.MLP, not {type(student).__name__}.")
+    return _Distil(student, model).fit(params, graph, labels, split, key, BASE_OPTIONS | options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Distil(ModelObjective):
+    """`model` is the student, and the task's params are the teacher's."""
+
+    teacher: Model
+
+    def init(self, task: Task, key: jax.Array) -> Any:
+        return self.model.init(key, task.graph)["params"]
+
+    def merge(self, weights: Any, params: Params | None) -> Params:
+        return {"params": weights}
+
+    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        target = self.teacher.apply(task.params, task.graph)
+        if target.shape[1] != self.model.num_classes:
+            raise InputError(
+                f"The student has {self.model.num_classes} classes, but the model has "
+                f"{target.shape[1]}."
+            )
+        logits = self.model.forward(self.merge(weights, None), task.graph, uncorrected, key)
+        return kl_divergence(target, logits, task.graph.node_mask), {}

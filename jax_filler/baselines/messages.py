@@ -1,0 +1,60 @@
+"""A graph that drops entries of its messages: the only code that builds one row per edge."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.ops import SparseIndex, bits, spmm
+
+
+def with_message_dropout(graph: Graph, rate: float, key: jax.Array) -> Graph:
+    """`graph`, with dropout on the `[slots, width]` messages of every `propagate`."""
+    if graph.index.transposed is None:
+        raise InputError("DropMessage needs a whole graph, but got a block of one.")
+    fields = {field.name: getattr(graph, field.name) for field in dataclasses.fields(Graph)}
+    return _LossyGraph(**fields, key=key, rate=rate)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _LossyGraph(Graph):
+    key: jax.Array
+    rate: float = dataclasses.field(metadata={"static": True})
+
+    def propagate(self, weights: jax.Array, values: jax.Array) -> jax.Array:
+        messages = bits.dropout(self.key, _send(self.index, values), self.rate)
+        return _receive(self.index, weights[..., None] * messages).astype(values.dtype)
+
+
+# Each of the two is the other's transpose. XLA fuses the gathers with the dropout, and the sums
+# run as sparse products, where `segment_sum` and a gather's own gradient would scatter.
+@jax.custom_vjp
+def _send(index: SparseIndex, values: jax.Array) -> jax.Array:
+    return values[index.cols]
+
+
+@jax.custom_vjp
+def _receive(index: SparseIndex, messages: jax.Array) -> jax.Array:
+    return _sum_runs(index.indptr, jnp.arange(index.nnz), messages)
+
+
+def _send_backward(index: SparseIndex, cotangent: jax.Array) -> tuple[None, jax.Array]:
+    assert index.transposed is not None
+    return None, _sum_runs(index.transposed.indptr, index.transposed.order, cotangent)
+
+
+def _sum_runs(indptr: jax.Array, slots: jax.Array, messages: jax.Array) -> jax.Array:
+    """Row `i` is the sum of the messages at `slots[indptr[i] : indptr[i + 1]]`."""
+    runs = SparseIndex.from_csr(indptr, slots, (len(indptr) - 1, len(slots)))
+    sums = spmm(runs, jnp.ones(len(slots)), jax.lax.collapse(messages, 1))
+    return sums.reshape(len(sums), *messages.shape[1:])
+
+
+_send.defvjp(lambda index, values: (_send(index, values), index), _send_backward)
+_receive.defvjp(
+    lambda index, messages: (_receive(index, messages), index),
+    lambda index, cotangent: (None, cotangent[index.rows]),
+)

@@ -1,0 +1,53 @@
+"""TUNEUP: a second stage of training, on predicted labels and fewer edges."""
+
+import dataclasses
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_filler.core import Corrector, Model, Params
+from jax_filler.errors import check_rate
+from jax_filler.graph import GraphLike, Split, thin_edges
+from jax_filler.ops.bits import named_key
+from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training.losses import cross_entropy
+from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
+
+
+def train_tuneup(
+    model: Model,
+    params: Params,
+    graph: GraphLike,
+    labels: ArrayLike,
+    split: Split,
+    *,
+    key: jax.Array,
+    rate: float = 0.5,
+    **options: Unpack[LoopOptions],
+) -> tuple[Params, History]:
+    """Goes on training `params` by TUNEUP (Hu et al., 2022).
+
+    The model as given labels every node that has an edge and is not a training node. All weights
+    then train on these and the true labels, under DropEdge at `rate` and the model's own dropout.
+    The other arguments and the options are `train`'s.
+    """
+    check_rate("rate", rate)
+    return _TuneUp(model, rate).fit(params, graph, labels, split, key, BASE_OPTIONS | options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _TuneUp(ModelObjective):
+    rate: float
+
+    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        graph, params = task.graph, self.merge(weights, task.params)
+        # These do not depend on `weights`, so the loop computes them outside its body.
+        predicted = self.model.apply(task.params, graph).argmax(axis=1)
+        labels = jnp.where(task.train, task.labels, predicted)
+        labelled = task.train | (graph.node_mask & (graph.degree > 0))
+
+        thinned = thin_edges(graph, self.rate, named_key(key, "edges"))
+        logits = self.model.forward(params, thinned, Corrector(params), key)
+        return cross_entropy(logits, labels, labelled), {}
