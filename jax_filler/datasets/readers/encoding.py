@@ -32,7 +32,7 @@ codecs.register_error(_WESTERN_FALLBACK, _as_western)
 
 
 def open_text(path: Path, notes: list[str]) -> TextIO:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM, or else Windows-1252 and so Latin-1."""
+    """Unicode, told by its BOM or its zero bytes, or else Windows-1252 and so Latin-1."""
     with path.open("rb") as file:
         start = file.read(256)
     for magic, kind in _NOT_TEXT.items():
