@@ -2,9 +2,11 @@
 
 from jax_filler.baselines.dropping import train_dropedge, train_dropmessage, train_dropnode
 from jax_filler.baselines.glnn import train_glnn
+from jax_filler.baselines.graphpatcher import fit_graphpatcher
 from jax_filler.baselines.tuneup import train_tuneup
 
 __all__ = [
+    "fit_graphpatcher",
     "train_dropedge",
     "train_dropmessage",
     "train_dropnode",
