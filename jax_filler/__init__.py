@@ -1,21 +1,24 @@
 """Repair a trained graph neural network for graphs whose edges change."""
 
 from jax_filler import datasets, models
-from jax_filler.core import without_correction
+from jax_filler.checkpoints import Checkpoints
+from jax_filler.core import in_blocks, without_correction
 from jax_filler.errors import FitError, InputError
-from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare
+from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare, replicate
 from jax_filler.methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
 from jax_filler.methods.filler import FillerReport, factorise_features, filler_step, fit_filler
 from jax_filler.storage import Saved, load, save
-from jax_filler.training import History, train
+from jax_filler.training import History, NeighborSampling, join_hosts, train
 from jax_filler.version import __version__
 
 __all__ = [
+    "Checkpoints",
     "FillerReport",
     "FitError",
     "Graph",
     "History",
     "InputError",
+    "NeighborSampling",
     "Saved",
     "Split",
     "__version__",
@@ -27,9 +30,12 @@ __all__ = [
     "filler_step",
     "fit_buffer",
     "fit_filler",
+    "in_blocks",
+    "join_hosts",
     "load",
     "models",
     "prepare",
+    "replicate",
     "save",
     "train",
     "train_with_buffer",

@@ -1,5 +1,6 @@
 """The model contract, the hook at each aggregation, and the corrections that it adds."""
 
+from jax_filler.core.blocks import in_blocks
 from jax_filler.core.contract import (
     Hook,
     Layer,
@@ -29,6 +30,7 @@ __all__ = [
     "Site",
     "SiteShape",
     "corrections_of",
+    "in_blocks",
     "list_sites",
     "predict",
     "run_layers",

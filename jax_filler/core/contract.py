@@ -83,8 +83,8 @@ class LayeredModel(Model, Protocol):
 def run_layers(layers: Sequence[Layer], graph: Graph, hook: Hook) -> jax.Array:
     """The forward pass of a stack of layers."""
     inputs: tuple[Any, ...] = (graph.nodes,)
-    for layer in layers:
-        z = hook(Site(layer.name, layer.aggregate, graph, inputs, layer.reads_graph, layer.merged))
+    for layer, block in zip(layers, graph.for_layers(len(layers)), strict=True):
+        z = hook(Site(layer.name, layer.aggregate, block, inputs, layer.reads_graph, layer.merged))
         inputs += (layer.update(z, inputs[-1]),)
     return inputs[-1]
 

@@ -3,6 +3,7 @@
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
+from jax_filler.graph.sharding import replicate
 from jax_filler.graph.shifts import add_edges, drop_edges, thin_edges
 from jax_filler.graph.split import Split
 
@@ -14,5 +15,6 @@ __all__ = [
     "add_edges",
     "drop_edges",
     "prepare",
+    "replicate",
     "thin_edges",
 ]

@@ -1,5 +1,7 @@
 """Operations on node features, whether they are stored dense or sparse."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -30,9 +32,18 @@ def keep_rows(h: Features, mask: jax.Array) -> Features:
     return jnp.where(mask[:, None], h, 0)
 
 
-def dropout(key: jax.Array, h: Features, rate: float) -> Features:
-    """Dropout that gives the same result for the sparse and the dense form."""
-    if not isinstance(h, SparseMatrix):
+def dropout(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = None) -> Any:
+    """Dropout that gives the same result for the sparse and the dense form.
+
+    With `ids`, the rows of `h` are dropped as those rows of a larger matrix would be.
+    """
+
+    def positions(rows: jax.Array, cols: jax.Array) -> jax.Array:
+        return rows.astype(jnp.uint32) * h.shape[1] + cols.astype(jnp.uint32)
+
+    if isinstance(h, SparseMatrix):
+        rows = h.index.rows if ids is None else ids[h.index.rows]
+        return h.with_values(bits.dropout(key, h.values, rate, positions(rows, h.index.cols)))
+    if ids is None:
         return bits.dropout(key, h, rate)
-    positions = h.index.rows.astype(jnp.uint32) * h.shape[1] + h.index.cols.astype(jnp.uint32)
-    return h.with_values(bits.dropout(key, h.values, rate, positions))
+    return bits.dropout(key, h, rate, positions(ids[:, None], jnp.arange(h.shape[1])))

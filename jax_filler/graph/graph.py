@@ -1,6 +1,7 @@
 """The prepared graph that layers compute on."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -46,6 +47,8 @@ class Graph:
         origin: the caller's edge order and data. A block has none.
         targets: `[receivers]`, their positions among the senders, unless they come first there.
         link_scale: `[receivers]`, how many links each sampled link stands for.
+        sender_ids: `[senders]`, their numbers in the whole graph, where those differ.
+        slot_ids: `[slots]`, likewise. Dropout goes by these, so a block drops what the whole does.
     """
 
     nodes: Features
@@ -58,6 +61,8 @@ class Graph:
     origin: Origin | None = None
     targets: jax.Array | None = None
     link_scale: jax.Array | None = None
+    sender_ids: jax.Array | None = None
+    slot_ids: jax.Array | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -70,6 +75,10 @@ class Graph:
         if self.origin is None:
             raise TypeError("This needs a whole graph, but got a block of one.")
         return self.origin
+
+    def for_layers(self, count: int) -> Sequence["Graph"]:
+        """What each layer of a stack computes on. A sample has another block for each."""
+        return [self] * count
 
     def own(self, values: jax.Array) -> jax.Array:
         """The receivers' rows of an array over the senders."""

@@ -10,6 +10,7 @@ from jax import lax
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
+from jax_filler.graph.sample import Sample
 from jax_filler.ops import bits
 
 
@@ -40,6 +41,8 @@ def drop_edges(
 
 def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
     """DropEdge for a training step: each edge goes with probability `rate`, on its own."""
+    if isinstance(graph, Sample):
+        return graph.thinned(rate, key)
     draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
     return graph.with_links(graph.links & bits.survives(draws, rate))
 

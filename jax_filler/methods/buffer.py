@@ -125,6 +125,8 @@ def buffer_loss(
 
 @dataclasses.dataclass(frozen=True)
 class _BufferSettings(ModelObjective):
+    batches_over = "all"
+
     edge_rate: float
     dropout: float
     balance: float
@@ -212,7 +214,8 @@ def _with_dropout(corrector: Corrector, key: jax.Array, rate: float) -> Hook:
             return corrector(site)
 
         def aggregate(graph: Graph, h: Features) -> jax.Array:
-            return site.aggregate(graph, features.dropout(named_key(key, site.name), h, rate))
+            h = features.dropout(named_key(key, site.name), h, rate, graph.sender_ids)
+            return site.aggregate(graph, h)
 
         return corrector(site._replace(aggregate=aggregate, merged=None))
 

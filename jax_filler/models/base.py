@@ -134,7 +134,7 @@ def _as_layer(layer: GraphLayer, rate: float, key: jax.Array | None) -> Layer:
         return Layer(name, layer.aggregate, layer.update, layer.reads_graph, merged)
 
     def aggregate(graph: Graph, h: Features) -> jax.Array:
-        h = dropout(named_key(key, f"{name} input"), h, rate)
+        h = dropout(named_key(key, f"{name} input"), h, rate, graph.sender_ids)
         return layer.aggregate(graph, h, key=named_key(key, f"{name} attention"))
 
     return Layer(name, aggregate, layer.update, layer.reads_graph)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler.graph import Features, Graph, GraphLike, prepare
-from jax_filler.graph.features import linear
-from jax_filler.ops import SparseMatrix, attention, bits
+from jax_filler.graph.features import dropout, linear
+from jax_filler.ops import SparseMatrix, attention
 
 # A multiply-add costs about this many times more in a sparse product than in a dense one.
 _SPARSE_COST = 10
@@ -170,7 +170,7 @@ class GATLayer(GraphLayer):
             negative_slope=self.negative_slope,
         )
         if key is not None:
-            coefficients = bits.dropout(key, coefficients, self.attention_dropout)
+            coefficients = dropout(key, coefficients, self.attention_dropout, graph.slot_ids)
         z = graph.propagate(coefficients, values.reshape(len(values), *shape))
         z = z.mean(axis=1) if self.average_heads else z.reshape(len(z), self.features)
         return z + self.param("bias", _zeros, (self.features,))

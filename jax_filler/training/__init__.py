@@ -1,6 +1,8 @@
 """One early-stopping loop for every loss, mapped over seeds."""
 
+from jax_filler.training.batching import NeighborSampling
 from jax_filler.training.driver import History, LoopOptions, Progress, optimise
+from jax_filler.training.hosts import join_hosts
 from jax_filler.training.loop import Metrics, Objective, Schedule
 from jax_filler.training.supervised import Supervised, train
 from jax_filler.training.task import Task, make_task
@@ -9,11 +11,13 @@ __all__ = [
     "History",
     "LoopOptions",
     "Metrics",
+    "NeighborSampling",
     "Objective",
     "Progress",
     "Schedule",
     "Supervised",
     "Task",
+    "join_hosts",
     "make_task",
     "optimise",
     "train",

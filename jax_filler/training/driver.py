@@ -1,6 +1,7 @@
 """Drives compiled chunks of the loop from the host: checks, progress and errors."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
@@ -9,14 +10,20 @@ import jax
 import numpy as np
 import optax
 
-from jax_filler.errors import FitError, check_positive
+from jax_filler.errors import FitError, InputError, check_positive
+from jax_filler.graph.sample import Neighbours
+from jax_filler.graph.sharding import Devices, from_first_host, to_host
 from jax_filler.ops.bits import as_key
 from jax_filler.training import seeds
+from jax_filler.training.batching import Batched, NeighborSampling, check_batching
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam, is_running
+from jax_filler.training.placement import Placement
+from jax_filler.training.resuming import Resumption, Store, describe_optimizer, digest
 from jax_filler.training.task import Task
 
-# Each chunk repeats the hoisted work once, so slow epochs still get several to a chunk.
-_CHUNK_SECONDS, _MIN_CHUNK = 1.0, 5
+# Each chunk repeats the hoisted work once, so slow epochs still get several to a chunk, unless
+# that would hold up progress and checkpoints for long.
+_CHUNK_SECONDS, _SEVERAL_EPOCHS, _LONGEST_SECONDS = 1.0, 5, 20.0
 
 
 class Progress(NamedTuple):
@@ -36,11 +43,15 @@ class LoopOptions(TypedDict, total=False):
         optimizer: any optax optimizer, in place of Adam and the two above.
         max_epochs: the most epochs to run.
         patience: stop after this many epochs without a better validation score.
-        parallel_seeds: how many seeds `vmap` runs at once; 1 runs them one after another. By
-            default 1 on a CPU, and elsewhere as many as fit in memory.
+        parallel_seeds: how many seeds `vmap` runs at once on each device; 1 runs them one after
+            another. By default 1 on a CPU, and elsewhere as many as fit in memory.
         progress: called with a `Progress` after each compiled chunk of epochs.
         track_robustness: a DropEdge rate. The history gains `validation_robustness`, the KL
             divergence of the predictions on the thinned graph from those on the intact one.
+        batching: a `NeighborSampling`. By default each epoch is one step on the whole graph.
+        devices: a list of devices, of this host or of several. A batch of keys is spread over
+            them; with `batching` and fewer keys than devices, each batch of nodes is.
+        checkpoint: a `Checkpoints`, with which the same call resumes an interrupted run.
     """
 
     learning_rate: float
@@ -51,6 +62,9 @@ class LoopOptions(TypedDict, total=False):
     parallel_seeds: int | None
     progress: Callable[[Progress], None] | None
     track_robustness: float | None
+    batching: NeighborSampling | None
+    devices: Devices | None
+    checkpoint: Store | None
 
 
 @jax.tree_util.register_dataclass
@@ -86,28 +100,87 @@ def optimise(
     patience: int = 100,
     parallel_seeds: int | None = None,
     progress: Callable[[Progress], None] | None = None,
+    batching: NeighborSampling | None = None,
+    devices: Devices | None = None,
+    checkpoint: Store | None = None,
 ) -> tuple[Any, History]:
     """The weights with the best validation score, and the history. See `LoopOptions`."""
     check_positive("learning_rate", learning_rate)
     check_positive("weight_decay", weight_decay, or_zero=True)
     check_positive("max_epochs", max_epochs)
     check_positive("patience", patience)
+    if parallel_seeds is not None:
+        check_positive("parallel_seeds", parallel_seeds)
+    if checkpoint is not None and not hasattr(checkpoint, "every_seconds"):
+        raise InputError(f"checkpoint must be jax_filler.Checkpoints(folder), not {checkpoint!r}.")
     schedule = Schedule(optimizer or adam(learning_rate, weight_decay), max_epochs, patience)
     key = as_key(key)
-    if key.ndim == 0:
-        return _result(_run(objective, schedule, task, key, progress))
+    placement = Placement.of(devices, key.size, has_batches=batching is not None)
+    if batching is not None:
+        check_batching(objective, batching)
+        task = task._replace(neighbours=Neighbours.of(task.graph))
+    graph, neighbours = placement.put((task.graph, task.neighbours))
+    task = task._replace(graph=graph, neighbours=neighbours)
 
-    if parallel_seeds is None:
-        parallel_seeds = seeds.default_parallel_seeds(objective, task, key)
-    check_positive("parallel_seeds", parallel_seeds)
-    size, finished = min(parallel_seeds, len(key)), []
-    for first in range(0, len(key), size):
-        # The last chunk repeats a seed to keep its size, so nothing compiles twice.
-        chunk = first if size == 1 else np.minimum(np.arange(first, first + size), len(key) - 1)
-        state = _run(objective, schedule, seeds.take_task(task, chunk), key[chunk], progress)
-        state = state._replace(weights=None, optimizer_state=None)
-        finished += [state] if size == 1 else [seeds.take_seeds(state, i) for i in range(size)]
-    return _result(seeds.stack_seeds(finished[: len(key)]))
+    def planned(task: Task, key: jax.Array) -> Objective:
+        if batching is None:
+            return objective
+        return Batched.of(objective, batching, task, key, placement)
+
+    size = _group_size(planned, task, key, placement, parallel_seeds)
+
+    def settings() -> dict[str, Any]:
+        return {
+            "objective": objective,
+            "optimizer": f"Adam at rate {learning_rate:g} with decay {weight_decay:g}"
+            if optimizer is None
+            else describe_optimizer(optimizer),
+            "max_epochs": max_epochs,
+            "patience": patience,
+            "batching": batching,
+            "key": digest(key),
+            "number of seeds at once": size,
+            "graph": digest(task.graph),
+            "labelling or split": digest((task.labels, task.train, task.validation)),
+            "starting point": digest(task.params),
+        }
+
+    resumption = Resumption(checkpoint, settings, placement.hosts)
+
+    def run(task: Task, key: jax.Array) -> LoopState:
+        return _run(planned(task, key), schedule, task, key, placement, resumption, progress)
+
+    if key.ndim == 0:
+        state = run(task, key)
+    else:
+        finished = []
+        for first in range(0, len(key), size):
+            # The last group repeats a seed to keep its size, so nothing compiles twice.
+            group = first if size == 1 else np.minimum(np.arange(first, first + size), len(key) - 1)
+            state = run(seeds.take_task(task, group), key[group])
+            finished += [state] if size == 1 else [seeds.take_seeds(state, i) for i in range(size)]
+        state = seeds.stack_seeds(finished[: len(key)])
+    resumption.close()
+    return _result(state)
+
+
+def _group_size(
+    planned: Callable[[Task, jax.Array], Objective],
+    task: Task,
+    key: jax.Array,
+    placement: Placement,
+    parallel_seeds: int | None,
+) -> int:
+    """How many seeds run at once, on all devices together."""
+    if key.size == 1 or placement.batches is not None:
+        return 1
+    each = math.ceil(len(key) / placement.lanes)
+    if parallel_seeds is None and jax.default_backend() == "cpu":
+        parallel_seeds = 1
+    elif parallel_seeds is None:
+        fitting = seeds.default_parallel_seeds(planned(task, key), task, key[:each])
+        parallel_seeds = int(from_first_host(np.int32(fitting), placement.hosts))
+    return placement.lanes * min(parallel_seeds, each)
 
 
 def _run(
@@ -115,29 +188,40 @@ def _run(
     schedule: Schedule,
     task: Task,
     key: jax.Array,
+    placement: Placement,
+    resumption: Resumption,
     progress: Callable[[Progress], None] | None,
 ) -> LoopState:
-    task = jax.device_put(task)
-    state = seeds.start(objective, schedule, task, key)
-    until, chunk = 0, _MIN_CHUNK
-    while True:
-        until, began = until + chunk, time.perf_counter()
-        state = seeds.advance(objective, schedule, task, key, state, until)
-        status = jax.device_get(
-            state._replace(weights=None, optimizer_state=None, best_weights=None)
-        )
+    """One seed or a group of them, to its end. Only the best weights are kept, on the host."""
+    task, key = placement.put((task, key))
+    state = resumption.restore(seeds.start(objective, schedule, task, key, mesh=placement.seeds))
+    status, chunk = _status(state), 1
+    while (running := is_running(schedule, status)).any():
+        until, began = max(int(status.epoch[running].max()), 0) + chunk, time.perf_counter()
+        state = seeds.advance(objective, schedule, task, key, state, until, mesh=placement.seeds)
+        status = _status(state)
         if status.diverged.any():
             epoch = max(status.epoch[status.diverged].min(), 1)
             raise FitError(
                 f"The loss stopped being finite at epoch {epoch}. "
                 "Lower the learning rate, or scale the features down."
             )
+        chunk = min(_next_chunk((time.perf_counter() - began) / chunk), schedule.max_epochs)
+        chunk = int(from_first_host(np.int32(chunk), placement.hosts))
+        resumption.advanced(state)
         if progress is not None:
             progress(_progress(status, schedule))
-        if not is_running(schedule, status).any():
-            return state
-        fitting = int(chunk * _CHUNK_SECONDS / (time.perf_counter() - began))
-        chunk = min(max(fitting, _MIN_CHUNK), schedule.max_epochs)
+    resumption.finished(state)
+    return status._replace(best_weights=to_host(state.best_weights))
+
+
+def _status(state: LoopState) -> LoopState:
+    return to_host(state._replace(weights=None, optimizer_state=None, best_weights=None))
+
+
+def _next_chunk(epoch_seconds: float) -> int:
+    several = min(_SEVERAL_EPOCHS, int(_LONGEST_SECONDS / epoch_seconds))
+    return max(int(_CHUNK_SECONDS / epoch_seconds), several, 1)
 
 
 def _progress(status: LoopState, schedule: Schedule) -> Progress:
@@ -155,4 +239,5 @@ def _result(state: LoopState) -> tuple[Any, History]:
         name: np.where(ran, np.asarray(values)[..., 1 : epochs.max() + 1], np.float32("nan"))
         for name, values in state.history.items()
     }
-    return state.best_weights, History(epochs, np.asarray(state.best_epoch), metrics)
+    history = History(epochs, np.asarray(state.best_epoch), metrics)
+    return jax.device_put(state.best_weights), history

@@ -13,6 +13,7 @@ from jax_filler.ops.bits import named_key
 from jax_filler.ops.hoist import hoist_invariants
 
 Metrics = dict[str, jax.Array]
+Gradient = tuple[tuple[jax.Array, Metrics], Any]  # as `value_and_grad` gives it, with `has_aux`
 
 
 class Objective:
@@ -42,6 +43,9 @@ class Objective:
     ) -> tuple[jax.Array, Metrics]:
         """`loss`, for one of `batches`."""
         raise NotImplementedError
+
+    def batch_gradient(self, weights: Any, task: Any, batch: Any, key: jax.Array) -> Gradient:
+        return jax.value_and_grad(self.batch_loss, has_aux=True)(weights, task, batch, key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,9 +159,9 @@ def _run_epoch(
     optimizer_state: Any,
     key: jax.Array,
 ) -> tuple[Any, Any, Metrics, Metrics]:
-    def step(carry: tuple[Any, Any], loss: Any) -> tuple[tuple[Any, Any], Metrics]:
+    def step(carry: tuple[Any, Any], derived: Gradient) -> tuple[tuple[Any, Any], Metrics]:
         weights, optimizer_state = carry
-        (value, metrics), gradient = jax.value_and_grad(loss, has_aux=True)(weights)
+        (value, metrics), gradient = derived
         updates, optimizer_state = schedule.optimizer.update(gradient, optimizer_state, weights)
         return (optax.apply_updates(weights, updates), optimizer_state), {"loss": value, **metrics}
 
@@ -165,11 +169,12 @@ def _run_epoch(
     if batches is None:
         # Validating the weights from before the step lets XLA share all that precedes the
         # first dropout between the two passes: usually the whole first layer.
-        carry, trained = step(carry, lambda weights: objective.loss(weights, task, key))
+        derived = jax.value_and_grad(objective.loss, has_aux=True)(weights, task, key)
+        carry, trained = step(carry, derived)
         return *carry, trained, objective.validate(weights, task)
 
     def batch_step(carry: tuple[Any, Any], drawn: Any) -> tuple[tuple[Any, Any], Metrics]:
-        return step(carry, lambda weights: objective.batch_loss(weights, task, *drawn))
+        return step(carry, objective.batch_gradient(carry[0], task, *drawn))
 
     keys = jax.random.split(key, len(jax.tree.leaves(batches)[0]))
     carry, trained = lax.scan(batch_step, carry, (batches, keys))

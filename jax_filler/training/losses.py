@@ -3,9 +3,13 @@
 import jax
 import jax.numpy as jnp
 
+from jax_filler.graph.sharding import sum_over_devices
+
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
-    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(dtype=jnp.float32), 1)
+    """Where devices share a batch, the mean is over all of it."""
+    total = sum_over_devices(jnp.where(mask, values, 0).sum())
+    return total / jnp.maximum(sum_over_devices(mask.sum(dtype=jnp.float32)), 1)
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:

@@ -2,27 +2,31 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from jax_filler.graph.sharding import SPLIT, WHOLE, is_key
 from jax_filler.training import loop
 from jax_filler.training.loop import LoopState, Objective, Schedule
 from jax_filler.training.task import Task
 
-_SEED_AXES = Task(graph=None, labels=0, train=0, validation=0, params=0)  # type: ignore[arg-type]
+_SEED_AXES = Task(None, labels=0, train=0, validation=0, params=0)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def start(objective: Objective, schedule: Schedule, task: Task, key: jax.Array) -> LoopState:
-    """`loop.start` for one key or a batch of them."""
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="mesh")
+def start(
+    objective: Objective, schedule: Schedule, task: Task, key: jax.Array, mesh: Mesh | None = None
+) -> LoopState:
+    """`loop.start` for one key or a batch of them, which a `mesh` spreads over its devices."""
     run = functools.partial(loop.start, objective, schedule)
-    return (jax.vmap(run, (_SEED_AXES, 0)) if key.ndim else run)(task, key)
+    return _over_seeds(run, (_SEED_AXES, 0), key, mesh)(task, key)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="mesh")
 def advance(
     objective: Objective,
     schedule: Schedule,
@@ -30,25 +34,55 @@ def advance(
     key: jax.Array,
     state: LoopState,
     until: int,
+    mesh: Mesh | None = None,
 ) -> LoopState:
-    """`loop.advance` for one key or a batch of them. A seed that has stopped stays as it is."""
+    """`loop.advance`, likewise. A seed that has stopped stays as it is."""
     run = functools.partial(loop.advance, objective, schedule)
-    return (jax.vmap(run, (_SEED_AXES, 0, 0, None)) if key.ndim else run)(task, key, state, until)
+    return _over_seeds(run, (_SEED_AXES, 0, 0, None), key, mesh)(task, key, state, until)
+
+
+def _over_seeds(
+    run: Callable[..., LoopState], axes: Any, key: jax.Array, mesh: Mesh | None
+) -> Callable[..., LoopState]:
+    if key.ndim == 0:
+        return run
+    if mesh is None:
+        return jax.vmap(run, axes)
+
+    def by_axis(shared: Any, per_seed: Any, *trees: Any) -> Any:
+        def apply(axis: int | None, *parts: Any) -> Any:
+            return (shared if axis is None else per_seed)(*parts)
+
+        return jax.tree.map(apply, axes, *trees, is_leaf=lambda axis: axis is None)
+
+    def only_seed(*arguments: Any) -> LoopState:
+        first = functools.partial(jax.tree.map, lambda leaf: leaf[0])
+        state = run(*by_axis(lambda tree: tree, first, arguments))
+        return jax.tree.map(lambda leaf: leaf[None], state)
+
+    # The devices exchange nothing, so there is nothing for `check_vma` to check.
+    return jax.shard_map(
+        only_seed if len(key) == mesh.size else jax.vmap(run, axes),
+        mesh=mesh,
+        in_specs=by_axis(lambda: WHOLE, lambda: SPLIT),
+        out_specs=SPLIT,
+        check_vma=False,
+    )
 
 
 def take_seeds(tree: Any, seeds: int | np.ndarray) -> Any:
     """One seed, or several, of a pytree with a leading seed axis."""
 
     def take(leaf: Any) -> Any:
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         # On the host, since indexing a device array compiles a program for each shape.
-        return leaf[seeds] if is_key else np.asarray(np.asarray(leaf)[seeds])
+        return leaf[seeds] if is_key(leaf) else np.asarray(np.asarray(leaf)[seeds])
 
     return jax.tree.map(take, tree)
 
 
 def take_task(task: Task, seeds: int | np.ndarray) -> Task:
-    return Task(task.graph, *take_seeds(tuple(task[1:]), seeds))
+    own = take_seeds(task._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
+    return own._replace(graph=task.graph, neighbours=task.neighbours)
 
 
 def stack_seeds(trees: Sequence[Any]) -> Any:

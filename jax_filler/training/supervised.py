@@ -1,7 +1,7 @@
 """Training a model on its labels."""
 
 import dataclasses
-from typing import Any, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 import jax
 from jax.typing import ArrayLike
@@ -18,7 +18,13 @@ from jax_filler.training.task import Task, make_task
 
 @dataclasses.dataclass(frozen=True)
 class ModelObjective(Objective):
-    """An objective whose weights are a part of a model's params: by default, the base weights."""
+    """An objective whose weights are a part of a model's params: by default, the base weights.
+
+    Setting `batches_over` says that `loss` also runs on a task whose graph is a `Sample`, and over
+    which nodes an epoch's batches go. Such a loss takes its means with `training.losses`.
+    """
+
+    batches_over: ClassVar[Literal["train", "all"] | None] = None
 
     model: Any
     track_robustness: float | None = dataclasses.field(default=None, kw_only=True)
@@ -73,6 +79,8 @@ class ModelObjective(Objective):
 @dataclasses.dataclass(frozen=True)
 class Supervised(ModelObjective):
     """Cross-entropy on the training nodes, with the model's own dropout."""
+
+    batches_over = "train"
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
         params = self.merge(weights, task.params)

@@ -14,7 +14,7 @@ from jax_filler.graph import Graph, GraphLike, Split, prepare
 class Task(NamedTuple):
     """The data of a training run. Test labels are not in it.
 
-    With several seeds the graph is shared, and all else has a leading seed axis.
+    With several seeds the graph and its neighbours are shared, and all else has a leading seed axis.
 
     Attributes:
         graph: the prepared graph.
@@ -22,6 +22,7 @@ class Task(NamedTuple):
         train: `[nodes]`, the nodes whose labels the loss may read.
         validation: `[nodes]`, the nodes that decide when to stop.
         params: the weights that training starts from or builds on, if any.
+        neighbours: the graph's `Neighbours`, if batches are sampled.
     """
 
     graph: Graph
@@ -29,6 +30,7 @@ class Task(NamedTuple):
     train: Any
     validation: Any
     params: Any = None
+    neighbours: Any = None
 
 
 def make_task(

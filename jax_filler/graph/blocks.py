@@ -1,0 +1,105 @@
+"""Cutting a graph into blocks of consecutive receivers, all of one shape."""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_filler.graph.graph import Graph
+from jax_filler.ops import SparseIndex
+
+# Room for more rows than the average block has, so that most blocks fill their slots.
+_SPARE_ROWS = 1.1
+
+
+@dataclasses.dataclass(frozen=True)
+class RowBlocks:
+    """Where an index is cut. It holds for every graph with that index, whatever its links.
+
+    Attributes:
+        bounds: block `i` has the receivers from `bounds[i]` up to `bounds[i + 1]`.
+        rows: the most receivers in a block. Every block is padded to it.
+        slots: the most slots in a block, likewise.
+        total_slots: of the whole index.
+    """
+
+    bounds: tuple[int, ...]
+    rows: int
+    slots: int
+    total_slots: int
+
+    @classmethod
+    def cut(cls, indptr: np.ndarray, max_slots: int, multiple_of: int = 1) -> Self:
+        """Blocks of at most `max_slots`, or of the longest row's, since no row is divided."""
+        indptr = np.asarray(indptr, np.int64)
+        num_nodes, total = len(indptr) - 1, int(indptr[-1])
+        fewest = _round_up(max(math.ceil(total / max_slots), 1), multiple_of)
+        longest = int(np.diff(indptr).max(initial=1))
+        # With one row to spare, the slots alone never call for more than the fewest blocks.
+        slots = max(min(max_slots, math.ceil(total / fewest) + longest), longest)
+        rows = math.ceil(_SPARE_ROWS * num_nodes / fewest)
+        bounds = [0]
+        while (start := bounds[-1]) < num_nodes:
+            fitting = int(np.searchsorted(indptr, indptr[start] + slots, side="right")) - 1
+            bounds.append(min(start + rows, fitting))
+        bounds += [num_nodes] * (-(len(bounds) - 1) % multiple_of)
+        sizes = (int(np.diff(ends).max(initial=0)) for ends in (bounds, indptr[bounds]))
+        return cls(tuple(bounds), next(sizes), next(sizes), total)
+
+    @property
+    def count(self) -> int:
+        return len(self.bounds) - 1
+
+    def spans(self) -> jax.Array:
+        """`[blocks, 2]`: each block's first receiver, and the one after its last."""
+        spans = np.stack([self.bounds[:-1], self.bounds[1:]], axis=1).astype(np.int32)
+        # XLA would otherwise fold all that follows from them, slowly, while it compiles.
+        return jax.lax.optimization_barrier(jnp.asarray(spans))
+
+    def block(self, graph: Graph, span: jax.Array) -> Graph:
+        """One of `spans` as a block. Its senders are all the nodes."""
+        start, end = span
+        receivers = jnp.minimum(start + jnp.arange(self.rows + 1, dtype=jnp.int32), end)
+        indptr = graph.index.indptr[receivers]
+        slots = indptr[0] + jnp.arange(self.slots, dtype=jnp.int32)
+        is_real = slots < indptr[-1]
+
+        def window(values: jax.Array) -> jax.Array:
+            return jnp.take(values, slots, mode="clip")
+
+        index = SparseIndex.from_csr(
+            jnp.minimum(indptr - indptr[0], self.slots),
+            window(graph.index.cols),
+            (self.rows, graph.num_nodes),
+            rows=jnp.clip(window(graph.index.rows) - start, 0, self.rows - 1),
+        )
+        targets = jnp.minimum(receivers[:-1], graph.num_nodes - 1)
+        return dataclasses.replace(
+            graph,
+            index=dataclasses.replace(index, backend=graph.index.backend),
+            links=window(graph.links) & is_real,
+            loops=window(graph.loops) & is_real,
+            node_mask=graph.node_mask[targets] & (receivers[:-1] < end),
+            origin=None,
+            targets=targets,
+            slot_ids=slots,
+        )
+
+    def join(self, graph: Graph, parts: jax.Array) -> jax.Array:
+        """`[blocks, rows, width] -> [nodes, width]`, without the padding.
+
+        All NaN for a graph of the same sizes whose rows do not fit these blocks.
+        """
+        starts, ends = self.spans().T
+        shifts = jnp.arange(self.count, dtype=jnp.int32) * self.rows - starts
+        shifts = jnp.repeat(shifts, ends - starts, total_repeat_length=graph.num_nodes)
+        positions = jnp.arange(graph.num_nodes, dtype=jnp.int32) + shifts
+        fits = (graph.index.indptr[ends] - graph.index.indptr[starts] <= self.slots).all()
+        return jnp.where(fits, jnp.take(jax.lax.collapse(parts, 0, 2), positions, 0), jnp.nan)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple

@@ -1,0 +1,166 @@
+"""Drawing neighbours uniformly and without replacement, on the device and in fixed shapes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_filler.graph.features import Features
+from jax_filler.graph.graph import Graph
+from jax_filler.graph.sample import Neighbours, Sample, link_scale
+from jax_filler.ops import SparseIndex, SparseMatrix, bits
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The shapes of a sample. Hop 0 leads from the batch to its neighbours, for the last layer.
+
+    What a node draws depends on the key, the hop and the node alone. So its logits do not depend
+    on the rest of its batch, nor on how the batch is divided among devices.
+
+    Attributes:
+        fanout: for each hop, the most links that a node draws.
+        room: for each hop, the most distinct nodes after it.
+        row_entries: the most non-zero features of a node, where they are stored sparse.
+    """
+
+    fanout: tuple[int, ...]
+    room: tuple[int, ...]
+    row_entries: int
+
+    @classmethod
+    def of(
+        cls, graph: Graph, neighbours: Neighbours, fanout: Sequence[int], batch_size: int
+    ) -> Self:
+        """With room for any batch."""
+        most = int(np.diff(neighbours.starts).max())
+        fanout = tuple(min(links, most) for links in fanout)
+        features = graph.nodes
+        entries = np.diff(features.index.indptr).max() if isinstance(features, SparseMatrix) else 0
+        return cls(fanout, most_nodes(fanout, batch_size, graph.num_nodes), int(entries))
+
+    def sample(
+        self, graph: Graph, neighbours: Neighbours, batch: jax.Array, key: jax.Array
+    ) -> tuple[Sample, jax.Array]:
+        """The sample, and the nodes that each hop reached. It is void if they exceed `room`.
+
+        `batch` lists distinct nodes, and then -1 for padding.
+        """
+        nodes, count = jnp.maximum(batch, 0), (batch >= 0).sum(dtype=jnp.int32)
+        blocks, counts = [], []
+        for hop, (fanout, room) in enumerate(zip(self.fanout, self.room, strict=True)):
+            hop_key = bits.named_key(key, f"hop {hop}")
+            block, nodes, reached = _hop(graph, neighbours, nodes, count, fanout, room, hop_key)
+            count = jnp.minimum(reached, room)
+            blocks.append(block)
+            counts.append(reached)
+        features = _take_rows(graph.nodes, nodes, count, self.row_entries)
+        last, *others = (dataclasses.replace(block, nodes=features) for block in blocks)
+        sample = Sample(
+            **vars(last),
+            earlier=tuple(reversed(others)),
+            neighbours=neighbours,
+            senders_by_slot=graph.index.cols,
+        )
+        return sample, jnp.stack(counts)
+
+
+def most_nodes(fanout: Sequence[int], batch_size: int, num_nodes: int) -> tuple[int, ...]:
+    """How many distinct nodes a batch can reach with each hop."""
+    sizes = [batch_size]
+    for links in fanout:
+        sizes.append(max(min(sizes[-1] * (links + 1), num_nodes), batch_size))
+    return tuple(sizes[1:])
+
+
+def _hop(
+    graph: Graph,
+    neighbours: Neighbours,
+    receivers: jax.Array,
+    count: jax.Array,
+    fanout: int,
+    room: int,
+    key: jax.Array,
+) -> tuple[Graph, jax.Array, jax.Array]:
+    """The block of the first `count` receivers, its senders, and how many those are."""
+    rows = jnp.arange(len(receivers), dtype=jnp.int32)
+    is_real, degree = rows < count, neighbours.count(receivers)
+    slots = neighbours.slot(receivers, _draw_ranks(key, receivers, degree, fanout))
+    links = is_real[:, None] & (jnp.arange(fanout) < degree[:, None])
+
+    nobody = graph.num_nodes
+    drawn = jnp.where(links, graph.index.cols[slots], nobody)
+    met = jnp.concatenate([jnp.where(is_real, receivers, nobody), drawn.ravel()])
+    senders, reached, places = _distinct(met, nobody, room)
+
+    def with_loop(of_links: jax.Array, of_loop: jax.Array | bool) -> jax.Array:
+        return jnp.column_stack([of_links, jnp.broadcast_to(of_loop, rows.shape)]).ravel()
+
+    index = SparseIndex.from_csr(
+        jnp.minimum(jnp.arange(len(rows) + 1), count) * (fanout + 1),
+        with_loop(jnp.where(links, places[len(rows) :].reshape(links.shape), 0), rows),
+        (len(rows), room),
+        rows=jnp.repeat(rows, fanout + 1),
+    )
+    block = Graph(
+        nodes=graph.nodes,
+        index=dataclasses.replace(index, backend=graph.index.backend),
+        links=with_loop(links, False),
+        loops=with_loop(jnp.zeros_like(links), is_real),
+        degree=graph.degree[senders],
+        mean_degree=graph.mean_degree[senders] if graph.mean_degree.ndim else graph.mean_degree,
+        node_mask=is_real & graph.node_mask[receivers],
+        link_scale=link_scale(graph.degree[receivers], with_loop(links, False)),
+        sender_ids=senders,
+        # A node's loop is the last slot of its row.
+        slot_ids=with_loop(slots, graph.index.indptr[receivers + 1] - 1),
+    )
+    return block, senders, reached
+
+
+def _draw_ranks(key: jax.Array, nodes: jax.Array, degree: jax.Array, fanout: int) -> jax.Array:
+    """`[nodes, fanout]`: distinct ranks below each degree, by Floyd's algorithm, or all of them."""
+
+    def draw(turn: jax.Array, ranks: jax.Array) -> jax.Array:
+        highest = jnp.maximum(degree - fanout, 0) + turn
+        random = bits.pair_bits(key, nodes, -1 - turn)
+        rank = (random % (highest + 1).astype(jnp.uint32)).astype(jnp.int32)
+        # With too few links every lower rank is taken, so turn `i` gives rank `i`.
+        return ranks.at[turn].set(jnp.where((ranks == rank).any(axis=0), highest, rank))
+
+    none = jnp.broadcast_to(jnp.full_like(degree, -1), (fanout, len(nodes)))
+    return (lax.fori_loop(jnp.int32(0), jnp.int32(fanout), draw, none) if fanout else none).T
+
+
+def _distinct(nodes: jax.Array, nobody: int, room: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The distinct nodes in order of appearance, their number, and each entry's place among them.
+
+    A table over all nodes takes the place of a sort, which XLA does many times more slowly.
+    """
+    positions = jnp.arange(len(nodes), dtype=jnp.int32)
+    first = jnp.full(nobody + 1, len(nodes), jnp.int32).at[nodes].min(positions)[nodes]
+    is_new = (first == positions) & (nodes != nobody)
+    places = jnp.cumsum(is_new, dtype=jnp.int32) - 1
+    distinct = (
+        jnp.zeros(room, jnp.int32).at[jnp.where(is_new, places, room)].set(nodes, mode="drop")
+    )
+    return distinct, places[-1] + 1, jnp.minimum(places[first], room - 1)
+
+
+def _take_rows(h: Features, nodes: jax.Array, count: jax.Array, row_entries: int) -> Features:
+    """The rows of `nodes`, of which the first `count` are distinct and the rest is padding."""
+    if not isinstance(h, SparseMatrix):
+        return jnp.take(h, nodes, axis=0, mode="clip")
+    starts = h.index.indptr[nodes]
+    lengths = jnp.where(jnp.arange(len(nodes)) < count, h.index.indptr[nodes + 1] - starts, 0)
+    indptr = jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
+    entries = jnp.arange(min(h.index.nnz, len(nodes) * row_entries), dtype=jnp.int32)
+    index = SparseIndex.from_csr(indptr, entries, (len(nodes), h.shape[1]))
+    sources = entries + (starts - indptr[:-1])[index.rows]
+    cols, values = (jnp.take(array, sources, mode="clip") for array in (h.index.cols, h.values))
+    index = dataclasses.replace(index, cols=cols, backend=h.index.backend)
+    return SparseMatrix(index, jnp.where(entries < indptr[-1], values, 0))

@@ -1,0 +1,234 @@
+"""Training on batches of nodes with sampled neighbourhoods."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from jax_filler.core.blocks import check_layered, in_blocks
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.graph.sample import Neighbours, Sample
+from jax_filler.graph.sampling import Sampler
+from jax_filler.graph.sharding import SPLIT, WHOLE, sum_over_devices
+from jax_filler.ops.bits import named_key
+from jax_filler.training.loop import Gradient, Metrics, Objective
+from jax_filler.training.placement import Placement
+from jax_filler.training.seeds import take_task
+from jax_filler.training.task import Task
+
+# A second, smaller shape is compiled only where it leaves out this many rows of padding.
+_WORTH_A_SHAPE = 8192
+_TRIAL_BATCHES, _SPARE_ROOM = 3, 1.05
+
+
+@dataclasses.dataclass(frozen=True)
+class NeighborSampling:
+    """Trains on batches of nodes, each with a random part of its neighbourhood.
+
+    Neighbours are drawn uniformly and without replacement, anew for each layer and step. Each
+    stands for `degree / drawn` of them. Validation uses all edges.
+
+    Attributes:
+        fanout: the most neighbours that a node draws, for each layer that reads the graph. The
+            first number is for the nodes of the batch, the second for their neighbours, and so on.
+        batch_size: the most nodes in a batch. An epoch's nodes are dealt evenly over its batches.
+    """
+
+    fanout: Sequence[int] = (15, 10, 5)
+    batch_size: int = 1024
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.fanout, Sequence) and all(map(_is_count, self.fanout))):
+            raise InputError(
+                "fanout must list a whole number of 1 or more for each layer, as in (15, 10, 5), "
+                f"but is {self.fanout!r}."
+            )
+        if not _is_count(self.batch_size):
+            raise InputError(
+                f"batch_size must be a whole number of 1 or more, but is {self.batch_size!r}."
+            )
+        object.__setattr__(self, "fanout", tuple(int(links) for links in self.fanout))
+        object.__setattr__(self, "batch_size", int(self.batch_size))
+
+    def by_hop(self, reads_graph: Sequence[bool]) -> tuple[int, ...]:
+        """A fan-out for each layer, from the last: 0 for one that does not read the graph."""
+        depth = sum(reads_graph)
+        if depth not in (0, len(self.fanout)):
+            raise InputError(
+                f"The model has {depth} layers that read the graph, but the fan-out "
+                f"{self.fanout} has {len(self.fanout)} numbers. Give one for each."
+            )
+        numbers = iter(self.fanout)
+        return tuple(next(numbers) if reads else 0 for reads in reversed(reads_graph))
+
+
+def check_batching(objective: Any, batching: object) -> None:
+    if not isinstance(batching, NeighborSampling):
+        raise InputError(f"batching must be a NeighborSampling or None, but is {batching!r}.")
+    if getattr(objective, "batches_over", None) is None:
+        raise InputError(
+            f"The loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
+            "cannot train on sampled batches. Train it without batching."
+        )
+    check_layered(objective.model, "Neighbour sampling")
+
+
+@dataclasses.dataclass(frozen=True)
+class Batched(Objective):
+    """A `ModelObjective` whose loss sees a sample in place of the graph.
+
+    Attributes:
+        objective: the original, with its model `in_blocks`.
+        steps: the batches in an epoch.
+        batch_size: their length, padding included.
+        sampler: with room for any batch, or for any device's part of one.
+        snug: with room for most, and far less padding to compute on.
+        mesh: the devices that share each batch.
+    """
+
+    objective: Any
+    steps: int
+    batch_size: int
+    sampler: Sampler
+    snug: Sampler | None
+    mesh: Mesh | None
+
+    @classmethod
+    def of(
+        cls,
+        objective: Any,
+        sampling: NeighborSampling,
+        task: Task,
+        key: jax.Array,
+        placement: Placement,
+    ) -> Self:
+        """Chooses the shapes, on the host, for one seed or for a group that runs at once."""
+        mesh, vmapped = placement.batches, key.size > placement.lanes
+        fanout = sampling.by_hop(_reads_graph(objective, take_task(task, 0) if key.ndim else task))
+        members = np.atleast_2d(_members(objective, task))
+        count, parts = int(members.sum(axis=1).max()), 1 if mesh is None else mesh.size
+        steps = math.ceil(count / sampling.batch_size)
+        part = math.ceil(count / (steps * parts))
+        sampler = Sampler.of(task.graph, task.neighbours, fanout, part)
+        # Under `vmap`, a choice between two shapes would compute both.
+        snug = None if vmapped else _snug(sampler, task, np.flatnonzero(members[0]), part)
+        devices = None if mesh is None else list(mesh.devices)
+        model = in_blocks(objective.model, task.graph, devices=devices)
+        objective = dataclasses.replace(objective, model=model)
+        return cls(objective, steps, part * parts, sampler, snug, mesh)
+
+    @property
+    def stop_on(self) -> str:  # type: ignore[override]
+        return self.objective.stop_on
+
+    @property
+    def higher_is_better(self) -> bool:  # type: ignore[override]
+        return self.objective.higher_is_better
+
+    def init(self, task: Task, key: jax.Array) -> Any:
+        return self.objective.init(task, key)
+
+    def validate(self, weights: Any, task: Task) -> Metrics:
+        return self.objective.validate(weights, task)
+
+    def batches(self, task: Task, key: jax.Array) -> jax.Array:
+        """`[steps, batch_size]`: the nodes in random order, and -1 at the end of a short batch."""
+        members = _members(self.objective, task)
+        nodes = jnp.where(members, jnp.arange(len(members), dtype=jnp.int32), -1)
+        *_, nodes = lax.sort((~members, jax.random.bits(key, nodes.shape), nodes), num_keys=2)
+        size = self.steps * self.batch_size
+        nodes = jnp.pad(nodes, (0, max(size - len(nodes), 0)), constant_values=-1)[:size]
+        return nodes.reshape(self.batch_size, self.steps).T
+
+    def batch_loss(
+        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        sample, _ = _draw(self.sampler, task, batch, key)
+        return self._loss_on(weights, task, batch, key, sample)
+
+    def batch_gradient(
+        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+    ) -> Gradient:
+        gradient: Any = self._gradient_on_device
+        if self.mesh is not None:
+            specs = (WHOLE, WHOLE, SPLIT, WHOLE)
+            gradient = jax.shard_map(gradient, mesh=self.mesh, in_specs=specs, out_specs=WHOLE)
+        return gradient(weights, task, batch, key)
+
+    def _gradient_on_device(
+        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+    ) -> Gradient:
+        with_full_room = functools.partial(super().batch_gradient, weights, task, batch, key)
+        if self.snug is None:
+            return with_full_room()
+        sample, reached = _draw(self.snug, task, batch, key)
+        overflows = sum_over_devices((reached > np.array(self.snug.room)).sum())
+        gradient = jax.value_and_grad(self._loss_on, has_aux=True)
+        # Both shapes hold the same draws, so the choice changes only the rounding.
+        return lax.cond(
+            overflows > 0, with_full_room, lambda: gradient(weights, task, batch, key, sample)
+        )
+
+    def _loss_on(
+        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array, sample: Sample
+    ) -> tuple[jax.Array, Metrics]:
+        part = task._replace(
+            graph=sample,
+            labels=task.labels[batch],
+            train=task.train[batch] & sample.node_mask,
+            validation=task.validation[batch] & sample.node_mask,
+        )
+        return self.objective.loss(weights, part, key)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _members(objective: Any, task: Task) -> Any:
+    return task.train if objective.batches_over == "train" else task.graph.node_mask
+
+
+def _reads_graph(objective: Any, task: Task) -> list[bool]:
+    reads: list[bool] = []
+
+    def list_layers(task: Task) -> None:
+        params = objective.merge(objective.init(task, jax.random.key(0)), task.params)
+        reads.extend(layer.reads_graph for layer in objective.model.layers(params))
+
+    jax.eval_shape(list_layers, task)
+    return reads
+
+
+def _draw(sampler: Sampler, task: Task, batch: jax.Array, key: jax.Array) -> tuple[Sample, Any]:
+    return sampler.sample(task.graph, task.neighbours, batch, named_key(key, "neighbours"))
+
+
+def _snug(sampler: Sampler, task: Task, nodes: np.ndarray, size: int) -> Sampler | None:
+    """A sampler with the room that trial batches needed, if that is much less."""
+    if sum(sampler.room) < _WORTH_A_SHAPE:
+        return None
+    rng = np.random.default_rng(0)
+    trials = [rng.choice(nodes, size, replace=False) for _ in range(_TRIAL_BATCHES)]
+    reached = np.max(
+        [_reach(sampler, task.graph, task.neighbours, np.int32(batch)) for batch in trials], axis=0
+    )
+    # In coarse steps, so that other splits of the same graph mostly share the compilation.
+    coarse = np.ceil(2 ** (np.ceil(8 * np.log2(_SPARE_ROOM * reached)) / 8))
+    room = tuple(int(rows) for rows in np.minimum(coarse, sampler.room))
+    saved = sum(sampler.room) - sum(room)
+    return dataclasses.replace(sampler, room=room) if saved >= _WORTH_A_SHAPE else None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _reach(sampler: Sampler, graph: Graph, neighbours: Neighbours, batch: jax.Array) -> jax.Array:
+    return sampler.sample(graph, neighbours, batch, jax.random.key(0))[1]

@@ -1,0 +1,49 @@
+"""Which devices run which seeds."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from jax_filler.graph.sharding import Devices, mesh_of, replicate
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """How a run uses its devices. At most one of `seeds` and `batches` is set.
+
+    Attributes:
+        hosts: all the devices given, over which the hosts agree on what to do next.
+        used: those that get the task; None for the default device.
+        seeds: the devices, if each runs its own seeds.
+        batches: the devices, if they share each batch of one seed.
+    """
+
+    hosts: Mesh | None
+    used: Devices | None
+    seeds: Mesh | None = None
+    batches: Mesh | None = None
+
+    @classmethod
+    def of(cls, devices: Devices | None, num_seeds: int, has_batches: bool) -> Self:
+        mesh = mesh_of(devices)
+        if devices is None or mesh is None:
+            return cls(None, None)
+        if has_batches and num_seeds < mesh.size:
+            return cls(mesh, devices, batches=mesh)
+        if min(num_seeds, mesh.size) == 1:
+            # There is nothing to divide, so each host computes the result for itself.
+            own = [device for device in devices if device.process_index == jax.process_index()]
+            return cls(mesh, own[:1])
+        # Every host has to take part in a program that any of them runs.
+        used = devices if mesh.is_multi_process else devices[:num_seeds]
+        return cls(mesh, used, seeds=mesh_of(used))
+
+    @property
+    def lanes(self) -> int:
+        """How many devices run seeds of their own."""
+        return 1 if self.seeds is None else self.seeds.size
+
+    def put(self, tree: Any) -> Any:
+        return replicate(tree, self.used)
