@@ -118,22 +118,27 @@ class GIN(GNN):
         mlp_ratio: the MLP's inner width, as a multiple of its output's.
         epsilon: its value, or its initial value if it is trained.
         train_epsilon: whether each layer learns its own.
+        mlp_width: one inner width for all layers, in place of `mlp_ratio`.
     """
 
     mlp_depth: int = 2
     mlp_ratio: int = 2
     epsilon: float = 0.0
     train_epsilon: bool = True
+    mlp_width: int | None = None
 
     def __post_init__(self) -> None:
         check_positive("mlp_depth", self.mlp_depth)
         check_positive("mlp_ratio", self.mlp_ratio)
+        if self.mlp_width is not None:
+            check_positive("mlp_width", self.mlp_width)
         super().__post_init__()
 
     @nn.nowrap
     def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+        width = self.mlp_width or self.mlp_ratio * common["features"]
         return GINLayer(
-            mlp_hidden=(self.mlp_ratio * common["features"],) * (self.mlp_depth - 1),
+            mlp_hidden=(width,) * (self.mlp_depth - 1),
             epsilon=self.epsilon,
             train_epsilon=self.train_epsilon,
             **common,
