@@ -73,29 +73,11 @@ class SparseIndex:
           The index, and `order [nnz]`: entry `k` of the index is input `order[k]`.
         """
         check_choice("back end", backend, BACKENDS)
-        n_rows, n_cols = shape = _checked_shape(shape)
-        traced = isinstance(rows, jax.core.Tracer) or isinstance(cols, jax.core.Tracer)
-        as_array, sort = (jnp.asarray, _sort_traced) if traced else (np.asarray, _sort_on_host)
-        row_ids = _checked_ids("row", as_array(rows), n_rows)
-        col_ids = _checked_ids("column", as_array(cols), n_cols)
-        if row_ids.shape != col_ids.shape:
-            raise InputError(f"There are {len(row_ids)} row ids but {len(col_ids)} column ids.")
-
-        indptr, col_ids, order = sort(row_ids, col_ids, n_rows)
-        if traced:
-            row_ids = row_ids[order]
-        else:
-            row_ids = np.repeat(np.arange(n_rows, dtype=np.int32), np.diff(indptr))
-        transposed = Transposed(*sort(col_ids, row_ids, n_cols))
-
-        buckets = None
-        if not traced and _wants_buckets(backend):
-            buckets = (
-                Buckets.build(indptr, col_ids),
-                Buckets.build(transposed.indptr, transposed.rows, transposed.order),
-            )
-        index = cls(indptr, row_ids, col_ids, shape, backend, transposed, buckets)
-        return jax.tree.map(jnp.asarray, (index, order))
+        leaves, tree = jax.tree.flatten(_sorted_index(rows, cols, shape, backend))
+        # One at a time, so that a large index is never held twice.
+        for position in range(len(leaves)):
+            leaves[position] = jnp.asarray(leaves[position])
+        return jax.tree.unflatten(tree, leaves)
 
     @classmethod
     def from_csr(
@@ -127,6 +109,33 @@ class SparseIndex:
         if rows.shape != cols.shape:
             raise InputError(f"rows has shape {rows.shape}, but cols has shape {cols.shape}.")
         return cls(indptr, rows, cols, shape)
+
+
+def _sorted_index(
+    rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int], backend: str
+) -> tuple[SparseIndex, Any]:
+    n_rows, n_cols = shape = _checked_shape(shape)
+    traced = isinstance(rows, jax.core.Tracer) or isinstance(cols, jax.core.Tracer)
+    as_array, sort = (jnp.asarray, _sort_traced) if traced else (np.asarray, _sort_on_host)
+    row_ids = _checked_ids("row", as_array(rows), n_rows)
+    col_ids = _checked_ids("column", as_array(cols), n_cols)
+    if row_ids.shape != col_ids.shape:
+        raise InputError(f"There are {len(row_ids)} row ids but {len(col_ids)} column ids.")
+
+    indptr, col_ids, order = sort(row_ids, col_ids, n_rows)
+    if traced:
+        row_ids = row_ids[order]
+    else:
+        row_ids = np.repeat(np.arange(n_rows, dtype=np.int32), np.diff(indptr))
+    transposed = Transposed(*sort(col_ids, row_ids, n_cols))
+
+    buckets = None
+    if not traced and _wants_buckets(backend):
+        buckets = (
+            Buckets.build(indptr, col_ids),
+            Buckets.build(transposed.indptr, transposed.rows, transposed.order),
+        )
+    return SparseIndex(indptr, row_ids, col_ids, shape, backend, transposed, buckets), order
 
 
 def _wants_buckets(backend: str) -> bool:

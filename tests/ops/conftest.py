@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -73,3 +74,12 @@ def random_index():
 def normal():
     rng = np.random.default_rng(0)
     return lambda *shape: rng.standard_normal(shape, np.float32)
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """On arrays this small, optimising the machine code is most of a test's time."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
