@@ -69,7 +69,7 @@ class Checkpoints:
             groups = _checkpointer().restore(latest / "state")["groups"]
             return [
                 [
-                    np.asarray(arrays[str(i)] if str(i) in arrays else [], dtype).reshape(shape)
+                    np.asarray(arrays.get(str(i), []), dtype).reshape(shape)
                     for i, (shape, dtype) in enumerate(run["arrays"])
                 ]
                 for arrays in groups

@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph.graph import Graph, GraphLike
@@ -78,12 +77,16 @@ def drop_among(graph: Graph, among: jax.Array, rate: float | jax.Array, key: jax
     draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
     quota = jnp.round(rate * among.sum(dtype=jnp.int32)).astype(jnp.int32)
 
-    # Bisection finds the quantile in 32 passes; XLA's sort takes many times longer.
-    def refine(position: jax.Array, threshold: jax.Array) -> jax.Array:
-        raised = threshold | (jnp.uint32(2**31) >> position.astype(jnp.uint32))
-        return jnp.where((among & (draws < raised)).sum() <= quota, raised, threshold)
-
-    threshold = lax.fori_loop(0, 32, refine, jnp.uint32(0))
+    # Two histograms find the quantile, 16 bits at a time; XLA's sort takes many times longer.
+    threshold, undecided = jnp.uint32(0), among
+    for shift in (16, 0):
+        digits = ((draws >> shift) & 0xFFFF).astype(jnp.int32)
+        bins = jnp.where(undecided, digits, 2**16)
+        counts = jnp.zeros(2**16, jnp.int32).at[bins].add(1, mode="drop")
+        below = (jnp.cumsum(counts) <= quota)[:-1]
+        threshold |= below.sum(dtype=jnp.uint32) << shift
+        quota -= jnp.where(below, counts[:-1], 0).sum(dtype=jnp.int32)
+        undecided &= draws >> shift == threshold >> shift
     return graph.with_links(graph.links & ~(among & ((draws < threshold) | (rate >= 1))))
 
 

@@ -18,7 +18,7 @@ _BLOCK_ROWS = 2048
 
 
 class SvdFactor(NamedTuple):
-    """`H = Q_1 ... Q_n U diag(singular) Vᵀ`; each `Q` is block-diagonal, `[blocks, rows, width]`."""
+    """`H = Q_1 ... Q_n U diag(singular) Vᵀ`, with block-diagonal `Q`s `[blocks, rows, width]`."""
 
     bases: tuple[jax.Array, ...]
     u: jax.Array
@@ -41,6 +41,10 @@ class SvdFactor(NamedTuple):
     def kept(self) -> jax.Array:
         # Negated, so that the NaN of a failed SVD reaches the solution and is noticed.
         return ~(self.singular <= CUTOFF * self.singular[0])
+
+    @property
+    def solver(self) -> str:
+        return "svd"
 
     @property
     def rank(self) -> jax.Array:

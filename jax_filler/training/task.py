@@ -14,7 +14,7 @@ from jax_filler.graph import Graph, GraphLike, Split, prepare
 class Task(NamedTuple):
     """The data of a training run. Test labels are not in it.
 
-    With several seeds the graph and its neighbours are shared, and all else has a leading seed axis.
+    With several seeds the graph and its neighbours are shared; all else has a leading seed axis.
 
     Attributes:
         graph: the prepared graph.
