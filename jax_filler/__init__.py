@@ -4,9 +4,11 @@ from jax_filler import datasets, models
 from jax_filler.checkpoints import Checkpoints
 from jax_filler.core import in_blocks, without_correction
 from jax_filler.errors import FitError, InputError
+from jax_filler.evaluation import Stage, evaluate, stage
 from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare, replicate
 from jax_filler.methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
 from jax_filler.methods.filler import FillerReport, factorise_features, filler_step, fit_filler
+from jax_filler.methods.tuning import TuningReport, tune_filler
 from jax_filler.storage import Saved, load, save
 from jax_filler.training import History, NeighborSampling, join_hosts, train
 from jax_filler.version import __version__
@@ -21,11 +23,14 @@ __all__ = [
     "NeighborSampling",
     "Saved",
     "Split",
+    "Stage",
+    "TuningReport",
     "__version__",
     "add_edges",
     "buffer_loss",
     "datasets",
     "drop_edges",
+    "evaluate",
     "factorise_features",
     "filler_step",
     "fit_buffer",
@@ -37,8 +42,10 @@ __all__ = [
     "prepare",
     "replicate",
     "save",
+    "stage",
     "train",
     "train_with_buffer",
+    "tune_filler",
     "with_zero_buffer",
     "without_correction",
 ]

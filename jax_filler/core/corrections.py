@@ -4,11 +4,11 @@
 
 They lie beside the base weights, as `{"params": ..., "corrections": {site: {kind: arrays}}}`.
 
-| Kind     | Arrays                                   | Scale                          |
-|----------|------------------------------------------|--------------------------------|
-| `filler` | `kernel`, `graph_exponent`               | `(1 + mean degree)^-exponent`  |
-| `filler` | `kernel`, `node_exponent`                | `(1 + degree)^-exponent`       |
-| `buffer` | `kernel_0`, ..., one per input; `bias`   | `1 / (1 + degree)`             |
+| Kind     | Arrays                                | Scale                                         |
+|----------|---------------------------------------|-----------------------------------------------|
+| `filler` | `kernel`, `exponent`                  | `(1 + mean_degree)^-exponent`                 |
+| `filler` | `kernel`, `exponent`, `degree_weight` | `(1 + weight mean_degree degree)^-exponent` |
+| `buffer` | `kernel_0`, ..., one per input; `bias`| `1 / (1 + degree)`                            |
 """
 
 import functools
@@ -73,12 +73,20 @@ class Corrector:
 
 def filler_scale(filler: Arrays, graph: Graph) -> jax.Array:
     """`[receivers, 1]`, or a scalar where it is one number for all."""
-    if "node_exponent" in filler:
-        degree, exponent = graph.degree, filler["node_exponent"]
-    else:
-        degree, exponent = graph.mean_degree, filler["graph_exponent"]
-    scale = (1 + degree) ** -lax.stop_gradient(exponent)
+    degree = graph.mean_degree
+    if "degree_weight" in filler:
+        degree = lax.stop_gradient(filler["degree_weight"]) * degree * graph.degree
+    scale = (1 + degree) ** -lax.stop_gradient(filler["exponent"])
     return scale if scale.ndim == 0 else graph.own(scale)[:, None]
+
+
+def scale_filler(params: Params, strength: float) -> Params:
+    """`params` with their FILLER term multiplied by `strength`."""
+    fillers = {
+        name: {**filler, "kernel": strength * filler["kernel"]}
+        for name, filler in corrections_of(params, FILLER).items()
+    }
+    return with_correction(params, FILLER, fillers)
 
 
 def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:

@@ -19,6 +19,9 @@ class Factor(Protocol):
     """A matrix `H [rows, width]`, ready for least squares. It is a pytree."""
 
     @property
+    def solver(self) -> str: ...
+
+    @property
     def rank(self) -> jax.Array | None:
         """How many directions of `H` the solution uses, if the solver knows."""
         ...

@@ -36,6 +36,10 @@ class IterativeFactor(NamedTuple):
         return cls(h, (h**2).sum(axis=0))
 
     @property
+    def solver(self) -> str:
+        return "iterative"
+
+    @property
     def rank(self) -> None:
         return None
 

@@ -42,6 +42,10 @@ class GradientFactor(NamedTuple):
     h: Features
 
     @property
+    def solver(self) -> str:
+        return "gradient"
+
+    @property
     def rank(self) -> None:
         return None
 

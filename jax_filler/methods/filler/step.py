@@ -15,6 +15,10 @@ from jax_filler.methods.filler.gradient import GradientFactor
 
 SOLVERS = (*linalg.SOLVERS, "gradient")
 
+# On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
+# falls as the graph thins, since then even a node with edges has lost most of its own.
+_INTACT_DEGREE_WEIGHT = 2.0
+
 
 def filler_step(
     model: Model,
@@ -47,7 +51,10 @@ def with_zero_filler(
     model: Model, params: Params, graph: Graph, *, local: bool, exponent: float
 ) -> Params:
     """`params` with a FILLER correction that changes nothing yet."""
-    setting = {"node_exponent" if local else "graph_exponent": np.float32(exponent)}
+    setting = {"exponent": np.float32(exponent)}
+    if local:
+        mean = np.sum(np.asarray(graph.degree)) / max(np.count_nonzero(graph.node_mask), 1)
+        setting["degree_weight"] = np.float32(_INTACT_DEGREE_WEIGHT / (mean or 1))
     zeros = {
         site.name: {"kernel": np.zeros((site.input_widths[-1], site.width), np.float32), **setting}
         for site in list_sites(model, params, graph)
@@ -59,18 +66,14 @@ def add_steps(
     params: Params, steps: Mapping[str, jax.Array], step_size: float | jax.Array
 ) -> Params:
     """The terms of all iterations are linear, so they add up in one matrix."""
-    fillers = {
-        name: {**filler, "kernel": filler["kernel"] + step_size * steps[name]}
-        for name, filler in corrections_of(params, FILLER).items()
+    fillers = corrections_of(params, FILLER)
+    stepped = {
+        name: {**fillers[name], "kernel": fillers[name]["kernel"] + step_size * step}
+        for name, step in steps.items()
     }
-    return with_correction(params, FILLER, fillers)
-
-
-def choose_solver(solver: str, width: int) -> str:
-    check_choice("solver", solver, SOLVERS)
-    return solver if solver == "gradient" else linalg.choose_solver(solver, width)
+    return with_correction(params, FILLER, fillers | stepped)
 
 
 def factorise(h: Features, solver: str) -> linalg.Factor:
-    solver = choose_solver(solver, h.shape[1])
+    check_choice("solver", solver, SOLVERS)
     return GradientFactor(h) if solver == "gradient" else linalg.factorise(h, solver)

@@ -1,0 +1,41 @@
+"""Groups of nodes by degree and by homophily, on the intact graph."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jax_filler.graph import Graph
+
+GROUPS = ("all", "head", "tail", "homophilous", "heterophilous")
+
+
+class NodeTraits(NamedTuple):
+    """For each node, its degree and the share of its labelled neighbours that have its label.
+
+    The node counts as its own neighbour.
+    """
+
+    degree: np.ndarray
+    homophily: np.ndarray
+
+    @classmethod
+    def of(cls, graph: Graph, labels: np.ndarray) -> Self:
+        labels, index = labels.astype(np.int32), graph.index
+        senders = labels[np.asarray(index.cols)]
+        counted = (np.asarray(graph.links) | np.asarray(graph.loops)) & (senders >= 0)
+        agreeing = counted & (senders == labels[np.asarray(index.rows)])
+        same, total = (
+            np.add.reduceat(slots, np.asarray(index.indptr)[:-1], dtype=np.int32)
+            for slots in (agreeing, counted)
+        )
+        return cls(np.asarray(graph.degree), same / np.maximum(total, 1))
+
+    def groups(self, scored: np.ndarray) -> dict[str, np.ndarray]:
+        """The ids of the `scored` nodes, and of their top and bottom third by each trait."""
+        nodes = np.flatnonzero(scored)
+        third = max(len(nodes) // 3, 1)
+        members = [nodes]
+        for trait in self:
+            ranked = nodes[np.argsort(trait[nodes], kind="stable")]
+            members += [ranked[-third:], ranked[:third]]
+        return dict(zip(GROUPS, members, strict=True))

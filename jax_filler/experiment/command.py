@@ -1,0 +1,108 @@
+"""One experiment, from parsed flags to tables and files."""
+
+import argparse
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+
+import jax
+import numpy as np
+
+from jax_filler import datasets, ops
+from jax_filler.errors import InputError, check_choice, check_positive
+from jax_filler.experiment.execution import Execution
+from jax_filler.experiment.flags import given_settings
+from jax_filler.experiment.folder import ResultFolder, data_digest, default_path
+from jax_filler.experiment.presets import resolve
+from jax_filler.experiment.progress import Reporter, wrap
+from jax_filler.experiment.results import SeedResult
+from jax_filler.experiment.runner import run_seeds
+from jax_filler.experiment.settings import Settings
+from jax_filler.experiment.setup import Setup
+from jax_filler.experiment.tables import format_results, validation_warnings
+from jax_filler.version import __version__
+
+
+def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedResult]]:
+    """Checks all that it can before it writes anything."""
+    given = given_settings(arguments)
+    source = Settings(**given).dataset
+    devices = _choose_devices(arguments)
+    is_first_host = jax.process_index() == 0
+    with Reporter(quiet=arguments.quiet or not is_first_host) as reporter:
+        dataset = datasets.load(source, data_dir=arguments.data_dir)
+        settings, digest = resolve(given, dataset), data_digest(dataset)
+        setup = Setup(settings, dataset, arguments.backend)
+        del dataset  # the preprocessed copy is enough
+        folder = ResultFolder(
+            arguments.out or default_path(setup.name, settings, digest), writes=is_first_host
+        )
+        execution = Execution(
+            settings,
+            folder,
+            reporter,
+            devices,
+            arguments.parallel_seeds,
+            arguments.checkpoint_seconds,
+        )
+        setup.trial(0)
+        environment = _environment(setup, devices)
+        folder.claim(setup.name, settings, digest, environment)
+        if is_first_host:
+            print(_header(setup, environment), end="\n\n", flush=True)
+        results = run_seeds(setup, execution)
+    if is_first_host:
+        print(format_results(settings, results), end="\n\n")
+        for warning in validation_warnings(settings, results):
+            Reporter().say(f"Warning: {warning}")
+        _save_plots(setup, folder, results)
+        print(f"Results, plots and models are in {folder.path}")
+    return settings, results
+
+
+def _choose_devices(arguments: argparse.Namespace) -> Sequence[jax.Device]:
+    check_choice("back end", arguments.backend, ops.BACKENDS)
+    check_positive("--checkpoint-seconds", arguments.checkpoint_seconds, or_zero=True)
+    for name in ("parallel_seeds", "devices"):
+        if getattr(arguments, name) is not None:
+            check_positive("--" + name.replace("_", "-"), getattr(arguments, name))
+    devices = jax.devices()
+    if (arguments.devices or 0) > len(devices):
+        raise InputError(f"--devices is {arguments.devices}, but JAX finds {len(devices)}.")
+    return devices[: arguments.devices]
+
+
+def _environment(setup: Setup, devices: Sequence[jax.Device]) -> dict[str, str]:
+    return {
+        "device": f"{len(devices)} x {devices[0].device_kind}",
+        "sparse_product": ops.describe_backend(setup.graph.index),
+        "jax_filler": __version__,
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")},
+    }
+
+
+def _header(setup: Setup, environment: dict[str, str]) -> str:
+    settings, dataset = setup.settings, setup.dataset
+    nodes, features = np.shape(dataset.graph.nodes)
+    batching = "the whole graph" if settings.batching == "full" else "sampled batches"
+    lines = [
+        f"{setup.name}: {nodes:,} nodes, {len(dataset.graph.senders):,} directed edges, "
+        f"{features:,} features, {dataset.num_classes} classes.",
+        *dataset.notes,
+        f"{settings.model.upper()} with hidden widths {list(settings.hidden)}, {settings.protocol} "
+        f"protocol, trained on {batching} (--batching {settings.batching}).",
+        f"Running on {environment['device']}. Sparse product: {environment['sparse_product']}.",
+    ]
+    if dataset.stand_in:
+        lines.append("These features are stand-ins: the accuracy below is not the real dataset's.")
+    return "\n".join(map(wrap, lines))
+
+
+def _save_plots(setup: Setup, folder: ResultFolder, results: Sequence[SeedResult]) -> None:
+    from jax_filler.experiment import plots  # slow to import, so the tables come first
+
+    figure = plots.accuracy_figure(setup.name, setup.settings, results)
+    plots.save_figure(figure, folder.path / "accuracy.png")
+    if results[0].terms:
+        plots.save_figure(plots.terms_figure(results[0]), folder.path / "terms.png")

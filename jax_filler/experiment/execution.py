@@ -1,0 +1,73 @@
+"""How an experiment runs on this machine. Nothing here changes a result beyond rounding."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_filler.checkpoints import Checkpoints
+from jax_filler.core import Model, in_blocks
+from jax_filler.core.blocks import MAX_SLOTS
+from jax_filler.experiment.folder import ResultFolder
+from jax_filler.experiment.progress import Reporter
+from jax_filler.experiment.settings import Settings
+from jax_filler.graph import Graph, replicate
+from jax_filler.linalg import Factor
+from jax_filler.methods.filler import factorise_features
+from jax_filler.models import GNN
+from jax_filler.training import NeighborSampling
+
+
+@dataclasses.dataclass
+class Execution:
+    settings: Settings
+    folder: ResultFolder
+    reporter: Reporter
+    devices: Sequence[Any]
+    parallel_seeds: int | None
+    checkpoint_seconds: float
+    _factorised: tuple[object, Factor] | None = None
+
+    def seed_groups(self) -> list[range]:
+        """The seeds that train together, and are written together when they end."""
+        count, size = self.settings.seeds, len(self.devices)
+        if (
+            self.settings.scenario in ("restoration", "new-nodes")
+            or self.settings.batching != "full"
+        ):
+            size = 1  # each seed has a graph of its own, or its batches are spread instead
+        elif self.parallel_seeds is not None:
+            size *= self.parallel_seeds
+        elif jax.default_backend() != "cpu":
+            size = count
+        return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+    def batching(self) -> dict[str, Any]:
+        if self.settings.batching == "full":
+            return {}
+        return {"batching": NeighborSampling(self.settings.fanout, self.settings.batch_size)}
+
+    def loop_options(self, seeds: Sequence[int], run: str) -> dict[str, Any]:
+        label = f"seed {seeds[0]}" if len(seeds) == 1 else f"seeds {seeds[0]} to {seeds[-1]}"
+        return {
+            "parallel_seeds": self.parallel_seeds,
+            "progress": self.reporter.epochs(f"{label}, {run}"),
+            "devices": self.devices,
+            "checkpoint": Checkpoints(
+                self.folder.checkpoint_path(seeds, run), self.checkpoint_seconds
+            ),
+        }
+
+    def for_inference(self, model: Model, graph: Graph) -> tuple[Model, Graph]:
+        """The model and graph to fit FILLER and to predict with: in blocks, if the graph is large."""
+        is_large = self.settings.batching != "full" or len(graph.links) > MAX_SLOTS
+        if not (is_large and isinstance(model, GNN)):
+            return model, graph
+        return in_blocks(model, graph, devices=self.devices), replicate(graph, self.devices)
+
+    def features_factor(self, graph: Graph) -> Factor:
+        """One factorisation serves all seeds and methods that see the same features."""
+        if self._factorised is None or self._factorised[0] is not graph.nodes:
+            self._factorised = graph.nodes, factorise_features(graph, solver=self.settings.solver)
+        return self._factorised[1]

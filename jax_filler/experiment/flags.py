@@ -1,0 +1,112 @@
+"""The command line of `python -m jax_filler.run`."""
+
+import argparse
+import dataclasses
+import types
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jax_filler.datasets import NAMES
+from jax_filler.errors import InputError
+from jax_filler.experiment.settings import Settings, flag
+from jax_filler.ops import BACKENDS
+from jax_filler.version import __version__
+
+_DESCRIPTION = f"""Trains a graph neural network, hardens it, and prints its accuracy before and
+after as the graph shifts. Every setting comes from the protocol's preset for the dataset, unless
+a flag gives it. Lists are separated by commas. Datasets: {", ".join(NAMES)}."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Settings that are not given are absent from the result, so that the preset can fill them."""
+    parser = _Parser(
+        prog="python -m jax_filler.run",
+        usage="%(prog)s [options]",
+        description=_DESCRIPTION,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"jax_filler {__version__}")
+    sections: dict[str, Any] = {}
+    for field in dataclasses.fields(Settings):
+        section, text, check = (field.metadata[key] for key in ("section", "help", "check"))
+        if section not in sections:
+            sections[section] = parser.add_argument_group(section)
+        if isinstance(check, tuple):
+            text += f": {', '.join(check)}"
+        sections[section].add_argument(
+            flag(field.name),
+            default=argparse.SUPPRESS,
+            help=text.replace("%", "%%"),
+            **_reader(field.type),
+        )
+
+    add = parser.add_argument_group(
+        "files and machines (these change no result beyond rounding)"
+    ).add_argument
+    add("--data-dir", type=Path, metavar="DIR", help="searched before anything is downloaded")
+    add("--out", type=Path, metavar="DIR", help="for the results; the same command resumes there")
+    add("--quiet", action="store_true", help="show no progress")
+    add(
+        "--backend",
+        default="auto",
+        metavar="NAME",
+        help=f"of the sparse product: {', '.join(BACKENDS)}",
+    )
+    add(
+        "--parallel-seeds",
+        type=int,
+        metavar="N",
+        help="how many vmap runs at once; 1 maps them in turn",
+    )
+    add("--devices", type=int, metavar="N", help="how many to use; by default all")
+    add(
+        "--checkpoint-seconds",
+        type=float,
+        default=60.0,
+        metavar="S",
+        help="between checkpoints of a long training",
+    )
+    add("--no-memory-check", action="store_true", help="start even if the job seems too large")
+    add("--distributed", action="store_true", help="run as one of several hosts")
+    add("--coordinator", metavar="HOST:PORT", help="of host 0, where JAX cannot detect it")
+    add("--num-processes", type=int, metavar="N", help="the number of hosts, likewise")
+    add("--process-id", type=int, metavar="I", help="this host's number, likewise")
+    return parser
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(Settings)}
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    if "methods" in given:  # `base` is always there
+        given["methods"] = tuple(
+            method for method in dict.fromkeys(given["methods"]) if method != "base"
+        )
+    return given
+
+
+def _reader(annotation: Any) -> dict[str, Any]:
+    """How argparse reads a field of this type."""
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    names = {int: "N", float: "X", str: "NAME"}
+    if typing.get_origin(annotation) is tuple:
+        element = typing.get_args(annotation)[0]
+        return {"type": _list_of(element), "metavar": f"{names[element]},..."}
+    return {"type": annotation, "metavar": names[annotation]}
+
+
+def _list_of(element: type) -> Callable[[str], tuple[Any, ...]]:
+    def read(text: str) -> tuple[Any, ...]:
+        return tuple(element(part.strip()) for part in text.split(",") if part.strip())
+
+    read.__name__ = f"list of {element.__name__}"  # argparse names it in its message
+    return read

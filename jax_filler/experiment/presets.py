@@ -1,0 +1,109 @@
+"""Each paper's preprocessing, splits and settings, by dataset."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jax_filler.datasets import NAMES, Dataset
+from jax_filler.errors import check_choice
+from jax_filler.evaluation import LEVELS
+from jax_filler.experiment.settings import Settings
+
+# Between Physics, the largest of the FILLER paper's small graphs, and Flickr.
+LARGE_FROM_NODES = 50_000
+
+_CITATION = ("cora", "citeseer", "pubmed")
+_CO_PURCHASE = ("photo", "computers")
+_CO_AUTHOR = ("cs", "physics")
+_LARGE = ("flickr", "arxiv", "reddit")
+_PAPER_FANOUT = (15, 10, 5)
+
+
+class _BufferRow(NamedTuple):
+    width: int
+    learning_rate: float
+    weight_decay: float
+    dropout: float
+    normalisation: str
+    edge_rate: float
+    buffer_dropout: float
+    balance: float
+
+
+_BUFFER_ROWS = {
+    "cora": _BufferRow(512, 1e-2, 5e-4, 0.5, "symmetric", 0.5, 0.7, 0.5),
+    "citeseer": _BufferRow(512, 1e-2, 5e-4, 0.7, "symmetric", 0.2, 0.7, 1.0),
+    "pubmed": _BufferRow(512, 1e-2, 5e-4, 0.7, "symmetric", 0.2, 0.0, 0.5),
+    "wikics": _BufferRow(512, 1e-2, 5e-4, 0.3, "mean", 0.2, 0.5, 0.5),
+    "photo": _BufferRow(512, 1e-2, 5e-4, 0.5, "symmetric", 0.5, 0.0, 1.0),
+    "computers": _BufferRow(512, 1e-2, 5e-4, 0.3, "symmetric", 0.5, 0.2, 0.5),
+    "cs": _BufferRow(256, 1e-3, 5e-4, 0.2, "symmetric", 0.2, 0.7, 0.1),
+    "physics": _BufferRow(64, 1e-3, 5e-5, 0.5, "symmetric", 0.2, 0.7, 1.0),
+    "arxiv": _BufferRow(512, 1e-2, 5e-5, 0.5, "mean", 0.5, 0.0, 0.5),
+    "actor": _BufferRow(64, 1e-3, 5e-4, 0.7, "symmetric", 0.5, 0.2, 0.5),
+    "chameleon": _BufferRow(256, 1e-2, 5e-4, 0.2, "symmetric", 0.7, 0.2, 0.1),
+    "squirrel": _BufferRow(256, 1e-2, 5e-4, 0.2, "symmetric", 0.7, 0.0, 0.1),
+}
+
+
+def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
+    """The protocol's settings for this dataset, with the `given` ones in their place."""
+    chosen = Settings(**given)
+    if chosen.preset is not None:
+        check_choice("preset", chosen.preset, NAMES)
+    # A file that happens to be called cora.npz is still the user's own graph.
+    name = chosen.preset or (dataset.name if chosen.dataset.lower() in NAMES else "")
+    is_large = name in _LARGE if name else len(dataset.labels) >= LARGE_FROM_NODES
+    depth = len(chosen.hidden) + 1 if "hidden" in given else None
+
+    preset: dict[str, Any] = {
+        "levels": LEVELS[chosen.scenario],
+        "split": "own" if dataset.own_splits else "stratified",
+        "batching": "neighbor" if name == "reddit" else "full",
+    }
+    preset |= (_filler if chosen.protocol == "filler" else _buffer)(name, chosen.model, is_large)
+    if chosen.model == "sgc":
+        preset |= {"dropout": 0.0, "buffer_dropout": 0.0}
+    if chosen.protocol == "buffer" and chosen.model == "gat":
+        preset["input_dropout"] = given.get("dropout", preset["dropout"])
+    if name == "demo":
+        preset["seeds"] = 5
+    depth = depth or len(preset.get("hidden", chosen.hidden)) + 1
+    preset["fanout"] = (_PAPER_FANOUT + _PAPER_FANOUT[-1:] * depth)[:depth]
+    return Settings(**(preset | dict(given)))
+
+
+def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:
+    if is_large:
+        return {
+            "hidden": (256, 256),
+            "learning_rate": 0.003,
+            "weight_decay": 0.0,
+            "max_epochs": 200,
+            "patience": 50,
+            "normalisation": "mean",
+            "seeds": 5,
+        }
+    if name in _CITATION:
+        return {"largest_component": True, "split": "citation"}
+    if name in _CO_AUTHOR:
+        return {"largest_component": True, "split": "per-class", "features": "binarise"}
+    if name in _CO_PURCHASE:
+        for_gin = {"learning_rate": 0.003, "features": "row-normalise"} if model == "gin" else {}
+        return {"largest_component": True, "split": "per-class", **for_gin}
+    return {}
+
+
+def _buffer(name: str, model: str, is_large: bool) -> dict[str, Any]:
+    row = _BUFFER_ROWS.get(name, _BUFFER_ROWS["arxiv" if is_large else "cora"])._asdict()
+    preset = {"methods": ("buffer",), "hidden": (row.pop("width"),), "max_epochs": 10_000, **row}
+    if name in (*_CITATION, *_CO_PURCHASE, *_CO_AUTHOR, "wikics"):
+        preset["split"] = "stratified"
+    if name in _CITATION:
+        preset["features"] = "row-normalise"
+    elif name == "arxiv":
+        preset["features"] = "standardise"
+    elif name == "actor":
+        preset["own_splits"] = 5
+    elif name in ("chameleon", "squirrel"):
+        preset |= {"skip": True, "layer_norm": True}
+    return preset

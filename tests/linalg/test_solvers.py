@@ -1,0 +1,76 @@
+import jax
+import numpy as np
+import pytest
+
+from jax_filler import InputError
+from jax_filler.linalg import SVD_MAX_WIDTH, choose_solver, factorise
+from jax_filler.ops import SparseMatrix
+
+SOLVERS = ["svd", "iterative"]
+
+
+@jax.jit(static_argnums=2)
+def solve(h, targets, solver, ridge=0.0, guess=None):
+    factor = factorise(h, solver)
+    return factor.solve(targets, ridge, guess), factor.rank
+
+
+def problem(rows, width, density=1.0):
+    rng = np.random.default_rng(rows + width)
+    h = rng.normal(size=(rows, width)) * (rng.random((rows, width)) < density)
+    return h.astype(np.float32), rng.normal(size=(rows, 3)).astype(np.float32)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("shape", [(5000, 6), (50, 30), (20, 60)], ids=["tall", "square", "wide"])
+def test_equals_the_float64_pseudoinverse_and_ridge(solver, shape):
+    h, targets = problem(*shape, density=0.3)
+    h64, stored = h.astype(np.float64), SparseMatrix.from_dense(h)
+    expected = np.linalg.pinv(h64) @ targets
+    np.testing.assert_allclose(solve(stored, targets, solver, 0.0)[0], expected, atol=2e-3)
+    gram = h64.T @ h64
+    damped = gram + 0.5 * np.linalg.eigvalsh(gram).mean() * np.eye(shape[1])
+    expected = np.linalg.solve(damped, h64.T @ targets)
+    np.testing.assert_allclose(solve(stored, targets, solver, 0.5)[0], expected, atol=2e-4)
+
+
+def test_tall_input_keeps_every_direction():
+    rng = np.random.default_rng(0)
+    h = np.maximum(rng.normal(size=(169_343, 32)) + 1, 0).astype(np.float32)
+    weights = rng.normal(size=(32, 4)).astype(np.float32)
+    solution, rank = solve(h, h @ weights, "svd")
+    assert rank == 32
+    np.testing.assert_allclose(solution, weights, atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_zero_repeated_and_tiny_columns_give_the_best_fit(solver):
+    h, targets = problem(200, 8)
+    best = h[:, :5] @ np.linalg.lstsq(h[:, :5].astype(np.float64), targets)[0]
+    h[:, 5], h[:, 6], h[:, 7] = 0, h[:, 0], 1e-12 * h[:, 1]
+    solution, rank = solve(h, targets, solver)
+    assert rank == (5 if solver == "svd" else None)
+    np.testing.assert_allclose(h @ solution, best, atol=1e-3)
+    assert np.abs(solution).max() < 1
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_zero_matrix_gives_zero(solver):
+    h, targets = problem(200, 8)
+    np.testing.assert_array_equal(solve(0 * h, targets, solver)[0], 0)
+
+
+@pytest.mark.parametrize("factor", [0.0, -3.0, 1.0])
+def test_a_guess_does_not_change_the_solution(factor):
+    h, targets = problem(200, 8)
+    expected = np.linalg.lstsq(h.astype(np.float64), targets)[0]
+    guess = (factor * expected + 0.01).astype(np.float32)
+    np.testing.assert_allclose(solve(h, targets, "iterative", 0.0, guess)[0], expected, atol=1e-4)
+
+
+def test_wide_input_takes_the_iterative_solver():
+    assert choose_solver("auto", SVD_MAX_WIDTH) == "svd"
+    assert choose_solver("auto", 3703) == "iterative"  # Citeseer, whose SVD a TPU compiles slowly
+    assert choose_solver("svd", 10_000) == "svd"
+    with pytest.raises(InputError, match="Unknown solver 'qr'"):
+        choose_solver("qr", 10)
