@@ -1,6 +1,6 @@
 """Repair a trained graph neural network for graphs whose edges change."""
 
-from jax_filler import datasets, models
+from jax_filler import adapters, datasets, models
 from jax_filler.checkpoints import Checkpoints
 from jax_filler.core import in_blocks, without_correction
 from jax_filler.errors import FitError, InputError
@@ -26,6 +26,7 @@ __all__ = [
     "Stage",
     "TuningReport",
     "__version__",
+    "adapters",
     "add_edges",
     "buffer_loss",
     "datasets",

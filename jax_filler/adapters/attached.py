@@ -1,0 +1,140 @@
+"""The user's own model, as a `Model` that every method accepts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler.adapters.padding import PaddedFeatures, with_spare_row
+from jax_filler.adapters.program import Values, Variable
+from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
+from jax_filler.core import Corrector, Hook, Params, Site, SiteShape
+from jax_filler.errors import InputError
+from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph.features import dense
+
+
+def nest(weights: Any, state: Any = None) -> Params:
+    """One level deeper than the user's own code expects, so that it fails on hardened params."""
+    return {"params": {"original": weights}} | ({"state": state} if jax.tree.leaves(state) else {})
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class AttachedModel:
+    """What an adapter returns. It runs on whole graphs only. Print it to see its sites.
+
+    Its params are `{"params": {"original": weights}, "state": ..., "corrections": ...}`, where
+    `state` holds what is not trained, such as running statistics.
+
+    Attributes:
+        sites: each aggregation's name and widths, in the order in which they run.
+        num_classes: the width of the logits.
+    """
+
+    _run: Run
+    _restore: Callable[[Any, Any], Any]
+    sites: tuple[SiteShape, ...] = ()
+    num_classes: int = 0
+
+    def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
+        """Logits `[nodes, classes]`, with the corrections in `params`."""
+        _weights_and_state(params)  # Before `jit` can fail on them less clearly.
+        return _apply(self, params, prepare(graph))
+
+    def forward(
+        self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
+    ) -> jax.Array:
+        """Logits with `hook(site)` in place of each aggregation. A `key` is for dropout."""
+        return _Pass(self, params, graph, key).run(hook)
+
+    def original(self, params: Params) -> Any:
+        """The base weights in the form that the adapter was given, without any correction."""
+        return self._restore(*_weights_and_state(params))
+
+    def _trace(self, params: Params, graph: Graph, key: jax.Array | None = None) -> Trace:
+        def run(arrays: Any, padded: Any, key: jax.Array | None) -> Any:
+            return self._run(self._restore(*arrays), padded, key)
+
+        return trace_model(run, _weights_and_state(params), graph, key)
+
+    def __repr__(self) -> str:
+        sites = (f"\n  {s.name}: {s.input_widths[-1]} -> {s.width}" for s in self.sites)
+        return f"AttachedModel with {self.num_classes} classes and the sites{''.join(sites)}"
+
+
+# Inlined, so that a training loop can lift a frozen model's products out of its body.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _apply(model: AttachedModel, params: Params, graph: Graph) -> jax.Array:
+    return model.forward(params, graph, Corrector(params))
+
+
+def _weights_and_state(params: Params) -> tuple[Any, Any]:
+    weights = params.get("params") if isinstance(params, Mapping) else None
+    if not isinstance(weights, Mapping) or "original" not in weights:
+        raise InputError("Pass the params that the adapter returned, not the model's own.")
+    return weights["original"], params.get("state")
+
+
+class _Pass:
+    """One forward pass. It runs the model's program up to each site, and asks the hook."""
+
+    def __init__(
+        self, model: AttachedModel, params: Params, graph: Graph, key: jax.Array | None
+    ) -> None:
+        self._model, self._params, self._graph, self._key = model, params, graph, key
+        self._trace = model._trace(params, graph, key)
+        self._values = self._trace.inputs(_weights_and_state(params), graph, key)
+        names = [site.name for site in self._trace.sites]
+        if unknown := sorted(params.get("corrections", {}).keys() - set(names)):
+            raise InputError(
+                f"The params have a correction for {unknown[0]!r}, but this model's sites are "
+                f"{', '.join(names)}. Attach it with the sites that the correction was fitted on."
+            )
+
+    def run(self, hook: Hook) -> jax.Array:
+        trace, inputs = self._trace, ()
+        for position, site in enumerate(trace.sites):
+            if site.source is trace.features:
+                h = self._graph.nodes
+            else:
+                h = _real_rows(trace, site.source, self._values)
+            inputs += (h,)
+            aggregate = functools.partial(self._aggregate, position, h)
+            z = hook(Site(site.name, aggregate, self._graph, inputs))
+            self._values[site.output] = _padded_like(z, site.output)
+        return _real_rows(trace, trace.logits, self._values)
+
+    def _aggregate(self, position: int, own_h: Features, graph: Graph, h: Features) -> jax.Array:
+        """The site's result for `h` on `graph`. Earlier sites keep the outputs of this pass."""
+        trace, values = self._trace, self._values
+        if graph is not self._graph:
+            if not trace.fits(graph):
+                trace = self._model._trace(self._params, graph, self._key)
+            values = trace.inputs(_weights_and_state(self._params), graph, self._key)
+            for earlier, here in zip(self._trace.sites[:position], trace.sites, strict=False):
+                values[here.output] = self._values[earlier.output]
+        site = trace.sites[position]
+        if graph is not self._graph or h is not own_h:
+            stale = trace.program.reached_from(site.entries)
+            values = {variable: v for variable, v in values.items() if variable not in stale}
+            values |= dict.fromkeys(site.entries, _as_input(h, site, trace))
+        return _real_rows(trace, site.result, values)
+
+
+def _real_rows(trace: Trace, variable: Variable, values: Values) -> jax.Array:
+    """Without the spare row, with attention heads side by side, and in float32 at least."""
+    rows = trace.program.evaluate(variable, values)[:-1]
+    return rows.reshape(len(rows), -1).astype(jnp.promote_types(rows.dtype, jnp.float32))
+
+
+def _padded_like(rows: jax.Array, variable: Variable) -> jax.Array:
+    return with_spare_row(rows).reshape(variable.shape).astype(variable.dtype)
+
+
+def _as_input(h: Features, site: TracedSite, trace: Trace) -> Any:
+    if site.source is trace.features:
+        return PaddedFeatures(h)
+    return _padded_like(dense(h), site.source)

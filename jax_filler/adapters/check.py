@@ -1,0 +1,216 @@
+"""The check on attaching. Each fault that it finds would otherwise give wrong logits in silence."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+
+from jax_filler.adapters.attached import AttachedModel
+from jax_filler.adapters.marks import culprit, marks_inside, node_array
+from jax_filler.adapters.program import Variable
+from jax_filler.adapters.tracing import Trace
+from jax_filler.core import Corrector, Params, Site, list_sites, uncorrected, with_correction
+from jax_filler.core.corrections import FILLER
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph, GraphLike, prepare, thin_edges
+
+# The user's own call, from the weights in their own form and a plain tuple.
+Reference = Callable[[Any, jraph.GraphsTuple], Any]
+
+_TURN_DROPOUT_OFF = (
+    "Turn dropout off in what you attach (deterministic=True, model.eval() in NNX, "
+    "eqx.nn.inference_mode in Equinox); `train_apply` is the place for it."
+)
+_FIXED_SIZE = (
+    "fails when the number of nodes or edges changes. It must take both from the graph that it is "
+    "given, and so can keep no cached adjacency and no weights per node or edge."
+)
+# How Linen, Haiku and Equinox say that dropout lacks its key. They share no class of error.
+_LACKS_KEY = re.compile("needs PRNG|non-None PRNGKey|requires a key")
+
+
+def checked(
+    model: AttachedModel,
+    params: Params,
+    graph: GraphLike,
+    reference: Reference,
+    check_fired: Callable[[list[str]], None] = lambda names: None,
+) -> tuple[AttachedModel, Params]:
+    """The model with its sites listed, once they are known to work, and its params."""
+    graph = prepare(graph)
+    own = jax.jit(functools.partial(_own_logits, model, reference))
+    # First, so that a fault in the user's own call comes out as it is.
+    try:
+        expected = np.asarray(own(params, graph.to_graphs_tuple()))
+    except Exception as error:
+        if _LACKS_KEY.search(str(error)):
+            _explained(model._trace, params, graph)  # Fails too, but can name the site.
+        raise
+    if not np.isfinite(expected[np.asarray(graph.node_mask)[: len(expected)]]).all():
+        raise InputError("The model's own logits on this graph are not finite. Check its weights.")
+
+    trace = _explained(model._trace, params, graph)
+    for step in trace.program.steps:
+        for name in marks_inside(step.equation):
+            raise InputError(
+                f"Site {name!r} never fires, because it lies inside JAX's "
+                f"`{step.equation.primitive.name}`. Move it out of that branch, loop or rule."
+            )
+    check_fired([site.name for site in trace.sites])
+    _check_program(trace, model._trace(params, graph))
+    sites = list_sites(model, params, graph)
+    model = dataclasses.replace(model, sites=sites, num_classes=expected.shape[1])
+
+    zeros = {
+        site.name: {
+            "kernel": np.zeros((site.input_widths[-1], site.width), np.float32),
+            "exponent": np.float32(1),
+        }
+        for site in sites
+    }
+    zeroed, tolerance = with_correction(params, FILLER, zeros), _tolerance(trace)
+    logits, findings = jax.device_get(_probe(model, zeroed, graph))
+    for site in sites:
+        _check_site(site.name, *findings[site.name], has_links=np.any(np.asarray(graph.links)))
+    _compare(logits, expected, graph, tolerance, "this graph")
+
+    thinned = dataclasses.replace(graph, **_thin(graph))
+    expected = np.asarray(_explained(own, params, thinned.to_graphs_tuple()))
+    logits = np.asarray(_probe(model, zeroed, thinned)[0])
+    _compare(logits, expected, graph, tolerance, "this graph with half of its edges")
+    return model, params
+
+
+def _own_logits(
+    model: AttachedModel, reference: Reference, params: Params, graph: jraph.GraphsTuple
+) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        logits = node_array(reference(model.original(params), graph), "The model")
+    if logits.ndim != 2 or len(logits) != np.shape(graph.nodes)[0]:
+        raise InputError(
+            f"The model must give logits [nodes, classes], but gives {list(logits.shape)} for "
+            f"{np.shape(graph.nodes)[0]} nodes."
+        )
+    return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+
+
+def _explained(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs a model that has just worked at another size, or that has just lacked a key."""
+    try:
+        return function(*arguments)
+    except InputError:
+        raise
+    except Exception as error:  # Each framework has errors of its own for a wrong shape.
+        if _LACKS_KEY.search(str(error)):
+            raise InputError(f"{culprit(error)} is still random. {_TURN_DROPOUT_OFF}") from error
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"{culprit(error)} {_FIXED_SIZE} ({cause})") from error
+
+
+def _check_program(trace: Trace, again: Trace) -> None:
+    if not trace.sites:
+        raise InputError(
+            "The model has no site. Name its aggregating layers in `sites`, or wrap each in "
+            "`jax_filler.adapters.site`."
+        )
+    program, ends = trace.program, (trace.graph.senders, trace.graph.receivers)
+    differing = _differing_constants(trace, again)
+
+    def reads(target: Variable, known: Iterable[Variable] = ()) -> set[Variable]:
+        steps = program.steps_for(target, known)
+        return {target, *(variable for step in steps for variable in step.inputs)}
+
+    def check_fixed(what: str, variables: set[Variable]) -> None:
+        has_key = any(jnp.issubdtype(v.dtype, jax.dtypes.prng_key) for v in variables)
+        if has_key or variables & differing:
+            raise InputError(f"{what} is still random. {_TURN_DROPOUT_OFF}")
+
+    for site in trace.sites:
+        inside = reads(site.result, site.entries)
+        check_fixed(f"The input of site {site.name!r}", reads(site.source))
+        check_fixed(f"Site {site.name!r}", inside)
+        if inside.isdisjoint(ends):
+            raise _ignores_graph(site.name)
+    used = reads(trace.logits)
+    check_fixed(f"The model after site {trace.sites[-1].name!r}", used)
+    for site in reversed(trace.sites):
+        if site.output not in used:
+            raise InputError(f"The logits do not depend on site {site.name!r}. Leave it out.")
+        used |= reads(site.result)
+
+
+def _differing_constants(first: Trace, second: Trace) -> set[Variable]:
+    """Draws from NumPy's or Python's generator are constants, but other ones in each trace."""
+    pairs = zip(first.program.constants.items(), second.program.constants.values(), strict=False)
+    return {
+        variable
+        for (variable, one), other in pairs
+        if one is not other
+        and jnp.issubdtype(variable.dtype, jnp.number) | jnp.issubdtype(variable.dtype, jnp.bool_)
+        and np.asarray(one).tobytes() != np.asarray(other).tobytes()
+    }
+
+
+def _ignores_graph(name: str) -> InputError:
+    return InputError(
+        f"Site {name!r} ignores the edges that it is given. Is it an aggregating layer, and does "
+        "it keep no cached adjacency?"
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _probe(model: AttachedModel, params: Params, graph: Graph) -> tuple[jax.Array, dict[str, Any]]:
+    """The logits, and for each site whether it changes, and whether it is finite, without edges."""
+    corrector, isolated, findings = Corrector(params), graph.without_edges(), {}
+    real = graph.node_mask[:, None]
+
+    def hook(site: Site) -> jax.Array:
+        z, alone = uncorrected(site), site.aggregate(isolated, site.h)
+        findings[site.name] = (z != alone).any(where=real), jnp.isfinite(alone).all(where=real)
+        return corrector.add_to(z, site)
+
+    with jax.default_matmul_precision("highest"):
+        return model.forward(params, graph, hook), findings
+
+
+@jax.jit
+def _thin(graph: Graph) -> dict[str, Any]:
+    thinned = thin_edges(graph, 0.5, jax.random.key(0))
+    return {"links": thinned.links, "degree": thinned.degree, "mean_degree": thinned.mean_degree}
+
+
+def _check_site(name: str, changes: bool, is_finite: bool, has_links: Any) -> None:
+    if not is_finite:
+        raise InputError(
+            f"Site {name!r} is not finite on a node without edges. If it divides by the degree, "
+            "divide by jnp.maximum(degree, 1)."
+        )
+    if has_links and not changes:
+        raise _ignores_graph(name)
+
+
+def _tolerance(trace: Trace) -> float:
+    """Relative to the largest logit, by the coarsest floats that the model computes in."""
+    dtypes = {variable.dtype for step in trace.program.steps for variable in step.outputs}
+    steps = (float(jnp.finfo(t).eps) for t in dtypes if jnp.issubdtype(t, jnp.floating))
+    return max(1e-4, 8 * max(steps, default=0))
+
+
+def _compare(
+    logits: np.ndarray, expected: np.ndarray, graph: Graph, tolerance: float, where: str
+) -> None:
+    real = np.asarray(graph.node_mask)
+    difference = np.abs(logits[real] - expected[real]).max()
+    if not difference <= tolerance * np.abs(expected[real]).max():
+        raise InputError(
+            f"With a zero correction, the logits on {where} differ from the model's own by up to "
+            f"{difference:.3g}. Dropped edges point at one padding node, which a statistic over "
+            "all nodes or edges takes in. Let batch normalisation use its running statistics, "
+            "pool by `n_node` and `n_edge`, or do this in an `update` of `from_layers`."
+        )

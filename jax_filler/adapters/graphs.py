@@ -1,0 +1,147 @@
+"""Graphs of other libraries as `jraph.GraphsTuple`s. Edges stay as they are given."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jraph
+import numpy as np
+import scipy.sparse
+
+from jax_filler.adapters.tensors import to_numpy
+from jax_filler.errors import InputError
+from jax_filler.graph.checks import check_shapes, check_values
+
+
+def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
+    """The graph of a PyG `Data` or `Batch`, without its labels and masks.
+
+    `edge_attr` or `edge_weight` becomes `edges`; if there are both, a dict under those names.
+    """
+    if hasattr(data, "node_types"):
+        raise InputError("This is a heterogeneous graph. Pass its `to_homogeneous()`.")
+    for name in ("x", "edge_index"):
+        if getattr(data, name, None) is None:
+            raise InputError(f"Expected a PyG Data object with `{name}`, but there is none.")
+    ends = to_numpy(data.edge_index)
+    if ends.ndim != 2 or len(ends) != 2:
+        raise InputError(f"edge_index must have the shape [2, edges], but has {list(ends.shape)}.")
+    edges = {
+        name: to_numpy(values)
+        for name in ("edge_attr", "edge_weight")
+        if (values := getattr(data, name, None)) is not None
+    }
+    for name, values in edges.items():
+        if values.shape[:1] != ends.shape[1:]:
+            raise InputError(
+                f"There are {ends.shape[1]} edges, but {name} is {list(values.shape)}."
+            )
+    graph = _checked_graph(
+        data.x, *ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
+    )
+    if getattr(data, "ptr", None) is None:
+        return graph
+    starts = to_numpy(data.ptr)
+    owner = np.searchsorted(starts, ends[0], side="right") - 1
+    if (np.diff(owner) < 0).any():
+        raise InputError("The edges of a Batch must be listed graph by graph: sort edge_index.")
+    n_edge = np.bincount(owner, minlength=len(starts) - 1)
+    return graph._replace(n_node=np.diff(starts).astype(np.int32), n_edge=n_edge.astype(np.int32))
+
+
+def graph_from_scipy(adjacency: Any, features: Any) -> jraph.GraphsTuple:
+    """The graph in which each non-zero `adjacency[i, j]` is an edge from `i` to `j`.
+
+    Args:
+        adjacency: `[nodes, nodes]`, sparse or dense. Its values become `edges`, `[edges, 1]`.
+        features: `[nodes, features]`, sparse or dense.
+    """
+    features = to_numpy(features)
+    shape = list(np.shape(adjacency))
+    if features.ndim != 2 or shape != [len(features)] * 2:
+        raise InputError(
+            "adjacency must be [nodes, nodes] and features [nodes, features], but they are "
+            f"{shape} and {list(features.shape)}."
+        )
+    matrix = scipy.sparse.csr_array(adjacency, dtype=np.float32, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    entries = matrix.tocoo()
+    return _checked_graph(features, entries.row, entries.col, entries.data[:, None])
+
+
+def graph_from_networkx(
+    network: Any, features: Any, *, edge_features: str | Sequence[str] = ()
+) -> jraph.GraphsTuple:
+    """A NetworkX graph, with its nodes in the order of `list(network)`.
+
+    Args:
+        network: of any kind. Undirected edges go both ways, and parallel ones count each.
+        features: the name of a node attribute, several names, or an array `[nodes, features]`.
+        edge_features: the edge attributes that become `edges`, such as `"weight"`.
+    """
+    if not hasattr(network, "is_directed") or not hasattr(network, "adj"):
+        raise InputError(f"Expected a NetworkX graph, but got {type(network).__name__}.")
+    rows = {node: row for row, node in enumerate(network)}
+    if isinstance(features, str) or (
+        isinstance(features, list | tuple) and all(isinstance(name, str) for name in features)
+    ):
+        features = _attributes("Node", network.nodes(data=True), features)
+    features = to_numpy(features)
+    if features.shape[:1] != (len(rows),):
+        raise InputError(
+            f"The graph has {len(rows)} nodes, but features is {list(features.shape)}."
+        )
+    links = list(network.edges(data=True))
+    if not network.is_directed():
+        links += [(second, first, data) for first, second, data in links if first != second]
+    ends = np.array([(rows[first], rows[second]) for first, second, _ in links], np.int64)
+    edges = None
+    if edge_features:
+        edges = _attributes("Edge", (((u, v), data) for u, v, data in links), edge_features)
+    return _checked_graph(features, *ends.reshape(-1, 2).T, edges)
+
+
+def _attributes(
+    what: str, items: Iterable[tuple[Hashable, Mapping[str, Any]]], names: str | Sequence[str]
+) -> np.ndarray:
+    """A row for each item, with the named numbers or vectors side by side."""
+    names = [names] if isinstance(names, str) else list(names)
+    rows: list[list[np.ndarray]] = []
+    for item, data in items:
+        row = []
+        for position, name in enumerate(names):
+            if data.get(name) is None:
+                raise InputError(f"{what} {item!r} has no attribute {name!r}.")
+            try:
+                row.append(to_numpy(data[name]).astype(np.float32).reshape(-1))
+            except (TypeError, ValueError):
+                raise InputError(f"{what} {item!r}: {name!r} is not numeric.") from None
+            if rows and len(row[-1]) != len(rows[0][position]):
+                raise InputError(
+                    f"{what} {item!r}: {name!r} has {len(row[-1])} values, but "
+                    f"{len(rows[0][position])} elsewhere."
+                )
+        rows.append(row)
+    if not rows or not names:
+        return np.zeros((len(rows), len(names)), np.float32)
+    return np.stack([np.concatenate(row) for row in rows])
+
+
+def _checked_graph(features: Any, senders: Any, receivers: Any, edges: Any) -> jraph.GraphsTuple:
+    nodes = to_numpy(features)
+    if nodes.dtype.kind not in "biuf":
+        raise InputError(f"The features must be numbers, but are {nodes.dtype}.")
+    with np.errstate(over="ignore"):
+        nodes = nodes.astype(np.float32, copy=False)
+    graph = jraph.GraphsTuple(
+        nodes=nodes,
+        edges=edges,
+        senders=senders,
+        receivers=receivers,
+        globals=None,
+        n_node=np.array(nodes.shape[:1], np.int32),
+        n_edge=np.array([len(senders)], np.int32),
+    )
+    check_shapes(graph)
+    check_values(graph, nodes)  # before int32 can wrap a bad id around
+    return graph._replace(senders=senders.astype(np.int32), receivers=receivers.astype(np.int32))

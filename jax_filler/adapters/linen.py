@@ -1,0 +1,58 @@
+"""Flax Linen."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jraph
+from flax.core import unfreeze
+
+from jax_filler.adapters.attached import AttachedModel, nest
+from jax_filler.adapters.check import checked
+from jax_filler.adapters.functions import Function, call_with
+from jax_filler.adapters.selection import Selection, Sites
+from jax_filler.core import Params
+from jax_filler.errors import InputError
+from jax_filler.graph import GraphLike
+
+
+def from_linen(
+    model: nn.Module | Function,
+    variables: Mapping[str, Any],
+    graph: GraphLike,
+    *,
+    sites: Sites = (),
+    train_apply: Function | None = None,
+) -> tuple[AttachedModel, Params]:
+    """Attaches to an unmodified Linen model.
+
+    Args:
+        model: a module that is called on a `GraphsTuple`, or any function
+            `(variables, graph) -> logits` that applies one, without dropout. It may be jitted.
+        variables: all collections. Those besides `params` are never trained.
+        graph: a graph on which the result is checked.
+        sites: the aggregating submodules, by path (`"block/conv"`) or by class.
+        train_apply: `(variables, graph, key) -> logits`, with dropout. `train` uses it.
+
+    Returns and raises what `from_apply` does.
+    """
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise InputError('variables must hold all collections, as in {"params": ...}.')
+    apply = model.apply if isinstance(model, nn.Module) else model
+    selection = Selection(sites)
+
+    def mark(method: Function, args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if context.method_name != "__call__" or module.scope is None:
+            return method(*args, **kwargs)
+        return selection.call("/".join(module.path), module, method, args, kwargs)
+
+    def run(variables: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+        with nn.intercept_methods(mark):
+            return call_with(apply, train_apply, (variables,), graph, key)
+
+    others = unfreeze(dict(variables))
+    params = nest(others.pop("params"), others)
+    attached = AttachedModel(run, lambda weights, state: {"params": weights, **(state or {})})
+    return checked(attached, params, graph, apply, selection.check_fired)

@@ -1,0 +1,113 @@
+"""Marking where a site begins and ends, so that it can be found in the traced model.
+
+A mark is the identity. One that stays behind in a cache of the user's changes no result.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import JaxprEqn
+
+from jax_filler.errors import InputError
+
+INPUT, OUTPUT = "jax_filler.input", "jax_filler.output"
+_NOTE = "Raised in site "
+
+
+def site(name: str, layer: Callable[..., Any]) -> Callable[..., Any]:
+    """`layer`, marked as an aggregation to correct. It computes exactly what it did before.
+
+    Use it where no module can be named, as for the closure of `jraph.GraphConvolution`. Every
+    adapter finds these marks.
+
+    Args:
+        name: the site's key in `params["corrections"]`.
+        layer: takes the node states, as an array or in a `GraphsTuple`, among any other arguments.
+            It returns new ones, as an array, in a `GraphsTuple` or first in a tuple.
+    """
+    if not isinstance(name, str) or not name or not callable(layer):
+        raise InputError("A site is a name and a function, as in site('conv1', layer).")
+    return functools.partial(call_marked, name, layer)
+
+
+def call_marked(name: str, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Which of the marked arguments holds the node states is decided later, from the trace."""
+    args, kwargs = _mark_inputs((args, kwargs), f"{INPUT} {name}")
+    try:
+        result = layer(*args, **kwargs)
+    except Exception as error:
+        error.add_note(f"{_NOTE}{name!r}")
+        raise
+    return _mark_output(result, name)
+
+
+def culprit(error: Exception) -> str:
+    """The subject of a message about `error`: the site that raised it, or else the model."""
+    notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_NOTE)]
+    return f"Site {notes[0].removeprefix(_NOTE)}" if notes else "The model"
+
+
+def read_mark(equation: JaxprEqn) -> tuple[str, str] | None:
+    """`INPUT` or `OUTPUT` and the site's name, if the equation is a mark."""
+    if equation.primitive.name != "name":
+        return None
+    kind, _, name = str(equation.params["name"]).partition(" ")
+    return (kind, name) if kind in (INPUT, OUTPUT) else None
+
+
+def marks_inside(equation: JaxprEqn) -> Iterator[str]:
+    """The names of the sites in the equation's branches or body, at any depth."""
+    for value in equation.params.values():
+        for body in value if isinstance(value, tuple) else (value,):
+            for inner in getattr(body, "eqns", ()):
+                if mark := read_mark(inner):
+                    yield mark[1]
+                yield from marks_inside(inner)
+
+
+def node_array(result: Any, source: str) -> jax.Array:
+    """The node states in what a layer or a model returns."""
+    if isinstance(result, jraph.GraphsTuple):
+        result = result.nodes
+    elif type(result) in (tuple, list) and result:
+        return node_array(result[0], source)
+    if not _is_table(result):
+        shape = f" {result.dtype}{list(result.shape)}" if hasattr(result, "dtype") else ""
+        raise InputError(
+            f"{source} must return floats [nodes, width], alone, as the nodes of a GraphsTuple or "
+            f"first in a tuple. It returned {type(result).__name__}{shape}."
+        )
+    return jnp.asarray(result)
+
+
+def _is_table(value: Any) -> bool:
+    return (
+        isinstance(value, jax.Array | np.ndarray)
+        and value.ndim >= 2
+        and jnp.issubdtype(value.dtype, jnp.floating)
+    )
+
+
+def _mark_inputs(value: Any, label: str) -> Any:
+    # Not `jax.tree.map`, which would copy arguments that have state, such as `nnx.Rngs`.
+    if isinstance(value, jraph.GraphsTuple):
+        return value._replace(nodes=_mark_inputs(value.nodes, label))
+    if type(value) in (tuple, list):
+        return type(value)(_mark_inputs(item, label) for item in value)
+    if type(value) is dict:
+        return {key: _mark_inputs(item, label) for key, item in value.items()}
+    is_traced = isinstance(value, jax.core.Tracer)
+    return checkpoint_name(value, label) if is_traced and _is_table(value) else value
+
+
+def _mark_output(result: Any, name: str) -> Any:
+    if type(result) in (tuple, list) and result:
+        return type(result)([_mark_output(result[0], name), *result[1:]])
+    z = checkpoint_name(node_array(result, f"Site {name!r}"), f"{OUTPUT} {name}")
+    return result._replace(nodes=z) if isinstance(result, jraph.GraphsTuple) else z

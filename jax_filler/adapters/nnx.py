@@ -1,0 +1,72 @@
+"""Flax NNX."""
+
+from typing import Any
+
+import jax
+import jraph
+
+from jax_filler.adapters.arrays import split_floats
+from jax_filler.adapters.attached import AttachedModel, nest
+from jax_filler.adapters.check import checked
+from jax_filler.adapters.functions import Function, call_model, call_with
+from jax_filler.adapters.selection import Selection, Sites
+from jax_filler.core import Params
+from jax_filler.errors import InputError
+from jax_filler.graph import GraphLike
+
+
+def from_nnx(
+    model: Any,
+    graph: GraphLike,
+    *,
+    sites: Sites = (),
+    apply: Function = call_model,
+    train_apply: Function | None = None,
+) -> tuple[AttachedModel, Params]:
+    """Attaches to a copy of an NNX model. Call its `eval()` first.
+
+    Args:
+        model: the trained module. Only its `nnx.Param`s are ever trained.
+        graph: a graph on which the result is checked.
+        sites: the aggregating submodules, by path (`"convs/0"`) or by class.
+        apply: `(model, graph) -> logits`; by default `model(graph)`. It may be jitted.
+        train_apply: `(model, graph, key) -> logits`, with dropout. `train` uses it.
+
+    Returns and raises what `from_apply` does.
+    """
+    from flax import nnx
+
+    if not isinstance(model, nnx.Module):
+        raise InputError(f"Expected an nnx.Module, but got {type(model).__name__}.")
+    selection = Selection(sites)
+    definition, *parts = nnx.split(model, nnx.Param, ...)
+    (weights, with_weights), (state, with_state) = (
+        split_floats(nnx.to_pure_dict(part)) for part in parts
+    )
+    marked_classes = {
+        path: _marked_class(name, module, selection)
+        for path, module in nnx.iter_modules(model)
+        if selection.includes(name := "/".join(map(str, path)), module)
+    }
+
+    def restore(weights: Any, state: Any) -> Any:
+        return nnx.merge(definition, with_weights(weights), with_state(state))
+
+    def run(copy: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+        for path, module in list(nnx.iter_modules(copy)):
+            if path in marked_classes:
+                # A wrapper would hide the module's attributes, and move its variables.
+                object.__setattr__(module, "__class__", marked_classes[path])
+        return call_with(apply, train_apply, (copy,), graph, key)
+
+    attached = AttachedModel(run, restore)
+    return checked(attached, nest(weights, state), graph, apply, selection.check_fired)
+
+
+def _marked_class(path: str, module: Any, selection: Selection) -> type:
+    own: Any = type(module)
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return selection.call(path, self, own.__call__, (self, *args), kwargs)
+
+    return type(own)(own.__name__, (own,), {"__call__": call})

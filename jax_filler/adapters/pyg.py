@@ -1,0 +1,250 @@
+"""Models trained in PyTorch Geometric, as built-in models."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from jax_filler import models
+from jax_filler.adapters.pyg_layers import CONVERTERS, Converted, Tensors
+from jax_filler.adapters.tensors import to_numpy
+from jax_filler.core import Params, predict
+from jax_filler.datasets.files import reading
+from jax_filler.datasets.names import natural_order
+from jax_filler.datasets.wording import listed
+from jax_filler.errors import InputError
+from jax_filler.graph import GraphLike
+
+# Options that leave no trace in the weights, and the values that the built-in layers have.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "GCNConv": {"aggr": ("add", "sum"), "improved": (False,), "normalize": (True,)},
+    "SAGEConv": {"aggr": ("mean",), "normalize": (False,)},
+    "GATConv": {"aggr": ("add", "sum")},
+    "GINConv": {"aggr": ("add", "sum")},
+}
+_COMMON_OPTIONS = {"flow": ("source_to_target",), "add_self_loops": (True,)}
+_GIN_PARTS = {"Linear", "ReLU", "BatchNorm1d", "Dropout", "Identity", "ModuleList"}
+
+
+def from_pyg(
+    weights: Any,
+    *,
+    layers: Sequence[str] | None = None,
+    activation: str | Callable[[jax.Array], jax.Array] = "relu",
+    check: tuple[GraphLike, Any] | None = None,
+    **settings: Any,
+) -> tuple[models.GNN, Params]:
+    """A built-in model with the weights of a stack of GCNConv, SAGEConv, GATConv or GINConv.
+
+    The kind of layer, the widths and the heads are read from the weights. Any weight that the
+    built-in model has no place for is refused.
+
+    Args:
+        weights: a torch module, its state dict, or the path of a safetensors file.
+        layers: the layers' names in the order in which they run, if neither their numbers nor
+            their widths tell it.
+        activation: between the layers. Weights do not record it.
+        check: a graph and PyG's logits on it. It catches all that weights do not record.
+        **settings: for the built-in model, such as `dropout` or GAT's `negative_slope`.
+
+    Raises:
+        InputError: if the built-in model cannot equal the original, or fails the `check`.
+    """
+    remaining = _read(weights)
+    found = _convert(remaining)
+    if not found:
+        raise InputError("The weights have no GCNConv, SAGEConv, GATConv or GINConv layer.")
+    if remaining:
+        raise InputError(
+            f"The built-in models have no place for {listed(remaining)}. They are plain stacks of "
+            "GCNConv, SAGEConv, GATConv or GINConv layers."
+        )
+    if len({layer.kind for layer in found.values()}) > 1:
+        kinds = ", ".join(f"{layer.name!r} is a {layer.kind}" for layer in found.values())
+        raise InputError(f"A built-in model has layers of one kind, but {kinds}.")
+    stack = _in_order(found, layers)
+    if hasattr(weights, "get_submodule"):
+        settings = _module_settings(weights, stack) | settings
+    architecture, inferred = _ARCHITECTURES[stack[0].kind](stack)
+    *hidden, classes = (layer.widths[1] for layer in stack)
+    inferred |= {"hidden": tuple(hidden), "num_classes": classes, "layer_norm": False}
+    if fixed := inferred.keys() & settings.keys():
+        raise InputError(f"The weights decide {listed(sorted(fixed))}. Leave that out.")
+    model = architecture(activation=activation, **inferred, **settings)
+    arrays = {f"layer_{position}": layer.weights for position, layer in enumerate(stack)}
+    params = jax.device_put({"params": arrays})
+    if check is not None:
+        with jax.default_matmul_precision("highest"):
+            _compare(np.asarray(predict(model, params, check[0])), to_numpy(check[1]))
+    return model, params
+
+
+def _read(weights: Any) -> dict[str, np.ndarray]:
+    if isinstance(weights, str | os.PathLike):
+        path = Path(weights).expanduser()
+        if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
+            raise InputError(
+                f"{path} is a pickle, which is not read here. Pass "
+                "torch.load(path, weights_only=True), or save it as safetensors."
+            )
+        with reading(path):
+            path.open("rb").close()  # Python's errors name the cause; those of safetensors do not.
+            weights = safetensors.numpy.load_file(path)
+    elif hasattr(weights, "state_dict"):
+        weights = weights.state_dict()
+    if not isinstance(weights, Mapping):
+        raise InputError(
+            f"Expected a module, a state dict or a path, not {type(weights).__name__}."
+        )
+    arrays = {}
+    for name, values in weights.items():
+        try:
+            arrays[str(name)] = to_numpy(values).astype(np.float32)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"{name!r} is not a tensor with values. Of a checkpoint, pass only the state dict."
+            ) from None
+        if not np.isfinite(arrays[str(name)]).all():
+            raise InputError(f"{name!r} is not finite.")
+    return arrays
+
+
+def _convert(remaining: dict[str, np.ndarray]) -> dict[str, Converted]:
+    """Takes the weights of every layer that it knows out of `remaining`."""
+    found: dict[str, Converted] = {}
+    for ending, convert in CONVERTERS.items():
+        for key in [key for key in remaining if f".{key}".endswith(f".{ending}")]:
+            name = key.removesuffix(ending).removesuffix(".")
+            # `lin.weight` with `lin.bias` is a Linear, and a name met twice has an option we lack.
+            is_linear = ending == "lin.weight" and f"{key.removesuffix('weight')}bias" in remaining
+            if name not in found and not is_linear and (name or not found):
+                found[name] = convert(Tensors(name, remaining))
+    return found
+
+
+def _in_order(found: dict[str, Converted], names: Sequence[str] | None) -> list[Converted]:
+    if names is not None and sorted(names) != sorted(found):
+        raise InputError(f"`layers` must name each of {listed(found)} once.")
+    if names is None and len({re.sub(r"\d+", "", name) for name in found}) == 1:
+        names = sorted(found, key=natural_order)
+    stack = _chain(list(found.values())) if names is None else [found[name] for name in names]
+    for first, second in pairwise(stack):
+        if first.widths[1] != second.widths[0]:
+            raise InputError(
+                f"{first.name!r} gives {first.widths[1]} features, but {second.name!r} takes "
+                f"{second.widths[0]}. Each layer must feed the next; `layers` gives their order."
+            )
+    return stack
+
+
+def _chain(rest: list[Converted]) -> list[Converted]:
+    """The order that the widths dictate. That of the keys is no guide: a file sorts them."""
+    stack, names = [], [layer.name for layer in rest]
+    while rest:
+        starts = [a for a in rest if all(a is b or a.widths[0] != b.widths[1] for b in rest)]
+        if len(starts) != 1:
+            raise InputError(f"In which order do {listed(names)} run? Pass it as `layers`.")
+        stack += starts
+        rest = [layer for layer in rest if layer is not starts[0]]
+    return stack
+
+
+def _module_settings(module: Any, stack: Sequence[Converted]) -> dict[str, Any]:
+    """A module, unlike its state dict, shows the options of its layers."""
+    slopes = set()
+    for layer in stack:
+        conv = module.get_submodule(layer.name)
+        if layer.kind not in (cls.__name__ for cls in type(conv).__mro__):
+            raise InputError(f"{layer.name!r} is a {type(conv).__name__}, not a {layer.kind}.")
+        for option, allowed in (_OPTIONS[layer.kind] | _COMMON_OPTIONS).items():
+            if (value := getattr(conv, option, allowed[0])) not in allowed:
+                raise InputError(
+                    f"{layer.name!r} has {option}={value!r}, but the built-in layer has "
+                    f"{allowed[0]!r}."
+                )
+        if layer.kind == "GINConv":
+            parts = {type(part).__name__ for part in conv.nn.modules() if not [*part.children()]}
+            if others := sorted(parts - _GIN_PARTS):
+                raise InputError(
+                    f"The network in {layer.name!r} has a {others[0]}, but the built-in GIN's has "
+                    "only linear maps and ReLU."
+                )
+        if layer.kind == "GATConv":
+            slopes.add(conv.negative_slope)
+    if len(slopes) > 1:
+        raise InputError("The layers differ in negative_slope, but the built-in GAT has one.")
+    return {"negative_slope": slopes.pop()} if slopes else {}
+
+
+def _gat(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
+    *hidden, last = (layer.weights["sender_attention"].shape for layer in stack)
+    heads = hidden[0][0] if hidden else 1
+    for layer, shape in zip(stack, hidden, strict=False):
+        if shape != (heads, layer.widths[1] / heads):
+            raise InputError(
+                "The built-in GAT concatenates the same number of heads in each hidden layer, "
+                f"but {layer.name!r} does not."
+            )
+    if last[1] != stack[-1].widths[1]:
+        raise InputError(
+            f"The built-in GAT averages the last heads, but {stack[-1].name!r} concatenates them."
+        )
+    skip = any("self_kernel" in layer.weights for layer in stack)
+    for layer in stack if skip else ():
+        layer.weights.setdefault("self_kernel", np.zeros(layer.widths, np.float32))
+    return models.GAT, {"heads": heads, "output_heads": last[0], "skip": skip}
+
+
+def _gin(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
+    depths = {sum(name.startswith("kernel") for name in layer.weights) for layer in stack}
+    if len(depths) > 1:
+        raise InputError("The layers' networks differ in depth, but the built-in GIN's do not.")
+    depth = depths.pop()
+    settings = {"mlp_depth": depth, "mlp_ratio": 1, "mlp_width": None}
+    settings |= {"train_epsilon": True, "skip": False}
+    inner = [
+        (layer, i, len(layer.weights[f"bias_{i}"])) for layer in stack for i in range(depth - 1)
+    ]
+    ratios = {width / layer.widths[1] for layer, _, width in inner}
+    if len(ratios) == 1 and (ratio := ratios.pop()).is_integer():
+        settings["mlp_ratio"] = int(ratio)
+    elif inner:
+        # Units with zero weights change nothing, so narrower networks fit in the widest.
+        widest = settings["mlp_width"] = max(width for _, _, width in inner)
+        for layer, i, width in inner:
+            weights, more = layer.weights, (0, widest - width)
+            weights[f"kernel_{i}"] = np.pad(weights[f"kernel_{i}"], ((0, 0), more))
+            weights[f"bias_{i}"] = np.pad(weights[f"bias_{i}"], more)
+            weights[f"kernel_{i + 1}"] = np.pad(weights[f"kernel_{i + 1}"], (more, (0, 0)))
+    return models.GIN, settings
+
+
+_ARCHITECTURES: dict[str, Callable[..., tuple[type[models.GNN], dict[str, Any]]]] = {
+    "GCNConv": lambda stack: (models.GCN, {"skip": False, "normalisation": "symmetric"}),
+    "SAGEConv": lambda stack: (models.SAGE, {"include_self": False}),
+    "GATConv": _gat,
+    "GINConv": _gin,
+}
+
+
+def _compare(logits: np.ndarray, expected: np.ndarray) -> None:
+    if logits.shape != expected.shape:
+        raise InputError(f"The logits are {list(logits.shape)}, but PyG's {list(expected.shape)}.")
+
+    # Many PyG models end in a log-softmax, which shifts each row.
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values - values.mean(axis=1, keepdims=True) if values.shape[1] > 1 else values
+
+    difference = np.abs(centred(logits) - centred(expected)).max()
+    if not difference <= 1e-4 * max(np.abs(centred(expected)).max(), 1):
+        raise InputError(
+            f"The logits differ from PyG's by up to {difference:.3g}. Check the activation, that "
+            "the PyG model was in eval mode, and that it has no skips, edge weights or options "
+            "that its weights do not show."
+        )

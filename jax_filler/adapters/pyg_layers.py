@@ -1,0 +1,166 @@
+"""The weights of one PyG layer, as those of the built-in layer that equals it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from jax_filler.errors import InputError
+
+_BATCH_NORM_EPSILON = 1e-5  # torch's default. A state dict does not record it.
+
+
+@dataclasses.dataclass
+class Converted:
+    """A layer's weights under our names.
+
+    Attributes:
+        name: the layer's prefix in the state dict.
+        kind: the PyG class.
+        weights: as the built-in layer names and shapes them.
+        widths: of the input and of the output.
+    """
+
+    name: str
+    kind: str
+    weights: dict[str, np.ndarray]
+    widths: tuple[int, int]
+
+
+class Tensors:
+    """One layer's part of a state dict. What is taken is removed, so the rest can be refused."""
+
+    def __init__(self, layer: str, remaining: dict[str, np.ndarray]) -> None:
+        self.layer, self._remaining = layer, remaining
+        self._prefix = f"{layer}." if layer else ""
+
+    def names(self) -> list[str]:
+        keys = self._remaining
+        return [key.removeprefix(self._prefix) for key in keys if key.startswith(self._prefix)]
+
+    def take(self, name: str, *shape: int | None) -> np.ndarray:
+        """None in `shape` stands for any length."""
+        if name not in self:
+            raise InputError(f"The weights lack {self._prefix + name!r}.")
+        values = self._remaining.pop(self._prefix + name)
+        if values.ndim != len(shape) or any(
+            length not in (None, found) or not found
+            for length, found in zip(shape, values.shape, strict=True)
+        ):
+            wanted = ", ".join("any" if length is None else str(length) for length in shape)
+            raise InputError(
+                f"{self._prefix + name!r} has the shape {list(values.shape)}, not [{wanted}]."
+            )
+        return values
+
+    def take_or_zeros(self, name: str, *shape: int) -> np.ndarray:
+        return self.take(name, *shape) if name in self else np.zeros(shape, np.float32)
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._remaining
+
+
+def _gcn(tensors: Tensors) -> Converted:
+    kernel = tensors.take("lin.weight", None, None).T
+    weights = {"kernel": kernel, "bias": tensors.take_or_zeros("bias", kernel.shape[1])}
+    return Converted(tensors.layer, "GCNConv", weights, kernel.shape)
+
+
+def _sage(tensors: Tensors) -> Converted:
+    kernel = tensors.take("lin_l.weight", None, None).T
+    weights = {
+        "kernel": kernel,
+        "bias": tensors.take_or_zeros("lin_l.bias", kernel.shape[1]),
+        "self_kernel": tensors.take_or_zeros("lin_r.weight", *kernel.T.shape).T,
+    }
+    return Converted(tensors.layer, "SAGEConv", weights, kernel.shape)
+
+
+def _gat(tensors: Tensors) -> Converted:
+    sender = tensors.take("att_src", 1, None, None)[0]
+    if "lin_src.weight" in tensors:  # Before PyG 2.5, one map was stored under two names.
+        kernel = tensors.take("lin_src.weight", sender.size, None)
+        is_shared = "lin_dst.weight" not in tensors  # safetensors stores shared tensors once
+        if not is_shared and not np.array_equal(kernel, tensors.take("lin_dst.weight", None, None)):
+            raise InputError(f"{tensors.layer!r} is bipartite, but the built-in GAT is not.")
+    else:
+        name = "lin_dst.weight" if "lin_dst.weight" in tensors else "lin.weight"
+        kernel = tensors.take(name, sender.size, None)
+    weights = {
+        "kernel": kernel.T,
+        "sender_attention": sender,
+        "receiver_attention": tensors.take("att_dst", 1, *sender.shape)[0],
+    }
+    # Only the bias or the residual tells whether the heads are concatenated or averaged.
+    width = sender.size
+    if "res.weight" in tensors:
+        weights["self_kernel"] = tensors.take("res.weight", None, kernel.shape[1]).T
+        width = weights["self_kernel"].shape[1]
+    elif "bias" not in tensors and len(sender) > 1:
+        raise InputError(
+            f"{tensors.layer!r} has several heads and no bias, so its weights do not tell whether "
+            "the heads are averaged. Add a zero 'bias' as wide as its output."
+        )
+    weights["bias"] = (
+        tensors.take("bias", None) if "bias" in tensors else np.zeros(width, np.float32)
+    )
+    return Converted(tensors.layer, "GATConv", weights, (kernel.shape[1], len(weights["bias"])))
+
+
+def _gin(tensors: Tensors) -> Converted:
+    weights, widths = {"epsilon": tensors.take("eps", 1)[0, ...]}, []
+    for position, (linear, norm) in enumerate(_gin_mlp(tensors)):
+        kernel = tensors.take(f"{linear}.weight", None, widths[-1] if widths else None).T
+        bias = tensors.take_or_zeros(f"{linear}.bias", kernel.shape[1])
+        if f"{norm}.running_var" in tensors:
+            kernel, bias = _fold_batch_norm(tensors, norm, kernel, bias)
+        weights |= {f"kernel_{position}": kernel, f"bias_{position}": bias}
+        widths += kernel.shape
+    return Converted(tensors.layer, "GINConv", weights, (widths[0], widths[-1]))
+
+
+def _gin_mlp(tensors: Tensors) -> list[tuple[str, str]]:
+    """The name of each linear map, and the name that a batch normalisation after it would have."""
+    if "nn.weight" in tensors:
+        return [("nn", "")]
+    count = len(tensors.names())
+    if "nn.lins.0.weight" in tensors:  # PyG's own MLP
+        found = [i for i in range(count) if f"nn.lins.{i}.weight" in tensors]
+        return [(f"nn.lins.{i}", f"nn.norms.{i}.module") for i in found]
+    found = sorted(
+        int(parts[1])
+        for name in tensors.names()
+        if len(parts := name.split(".")) == 3
+        and parts[::2] == ["nn", "weight"]
+        and parts[1].isdecimal()
+        and f"nn.{parts[1]}.running_var" not in tensors
+    )
+    after = [i + 1 + (f"nn.{i + 1}.running_var" in tensors) for i in found]
+    if not found or not set(after).isdisjoint(found):
+        raise InputError(
+            f"The network in {tensors.layer!r} must be a Linear, PyG's MLP, or a Sequential of "
+            "Linears with a ReLU between each two."
+        )
+    return [(f"nn.{i}", f"nn.{i + 1}") for i in found]
+
+
+def _fold_batch_norm(
+    tensors: Tensors, norm: str, kernel: np.ndarray, bias: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """With its running statistics, a batch normalisation is part of the linear map before it."""
+    width = len(bias)
+    scale = (tensors.take(f"{norm}.running_var", width) + _BATCH_NORM_EPSILON) ** -0.5
+    if f"{norm}.weight" in tensors:
+        scale = scale * tensors.take(f"{norm}.weight", width)
+    tensors.take_or_zeros(f"{norm}.num_batches_tracked")
+    centred = bias - tensors.take(f"{norm}.running_mean", width)
+    return kernel * scale, centred * scale + tensors.take_or_zeros(f"{norm}.bias", width)
+
+
+# By the key that gives each kind away. A GAT has a `lin.weight` too, so the order matters.
+CONVERTERS: Mapping[str, Callable[[Tensors], Converted]] = {
+    "eps": _gin,
+    "att_src": _gat,
+    "lin_l.weight": _sage,
+    "lin.weight": _gcn,
+}

@@ -1,0 +1,155 @@
+"""Tracing a marked model, and finding its sites in the trace."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jraph
+
+from jax_filler.adapters.marks import INPUT, node_array, read_mark
+from jax_filler.adapters.padding import PaddedFeatures, padded_tuple
+from jax_filler.adapters.program import Program, Step, Values, Variable
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+
+# From the user's weights, a tuple and a dropout key or None, to whatever the model returns.
+Run = Callable[[Any, jraph.GraphsTuple, jax.Array | None], Any]
+
+
+class TracedSite(NamedTuple):
+    """A site's variables.
+
+    Attributes:
+        name: with `#2`, `#3` and so on for later calls of the same layer.
+        source: the node states as the model passes them.
+        entries: the same as the layer receives them, once for each argument that holds them.
+        result: what the layer returns.
+        output: what the model goes on with. No step computes it: the hook does.
+    """
+
+    name: str
+    source: Variable
+    entries: list[Variable]
+    result: Variable
+    output: Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A model's program for one shape of graph."""
+
+    program: Program
+    sites: list[TracedSite]
+    graph: jraph.GraphsTuple  # of variables
+    others: list[Variable]
+    shapes: Any
+
+    @property
+    def features(self) -> Any:
+        return self.graph.nodes
+
+    @property
+    def logits(self) -> Variable:
+        return self.program.outputs[0]
+
+    def fits(self, graph: Graph) -> bool:
+        return _shapes(graph) == self.shapes
+
+    def inputs(self, weights: Any, graph: Graph, key: jax.Array | None) -> Values:
+        padded: Any = padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes))  # type: ignore[arg-type]
+        variables = [*jax.tree.leaves(self.graph), *self.others]
+        given = zip(variables, jax.tree.leaves((padded, weights, key)), strict=True)
+        return self.program.constants | dict(given)
+
+
+def trace_model(run: Run, weights: Any, graph: Graph, key: jax.Array | None) -> Trace:
+    rows = graph.num_nodes + 1
+    nodes: Any = jax.ShapeDtypeStruct((rows, graph.nodes.shape[1]), graph.nodes.dtype)
+    padded = jax.eval_shape(padded_tuple, graph)._replace(nodes=nodes)
+
+    def logits(padded: jraph.GraphsTuple, weights: Any, key: jax.Array | None) -> jax.Array:
+        # A jitted function would answer from its cache, without marks. This also unrolls scans.
+        with jax.disable_jit():
+            return node_array(run(weights, padded, key), "The model")
+
+    program = Program(jax.make_jaxpr(logits)(padded, weights, key))
+    shape = program.outputs[0].shape
+    if len(shape) != 2 or shape[0] != rows:
+        raise InputError(
+            f"The model must give logits [nodes, classes], but gives {list(shape)} for {rows} "
+            "nodes, of which one is padding."
+        )
+    structure = jax.tree.structure(padded)
+    variables = structure.unflatten(program.inputs[: structure.num_leaves])
+    sites = _cut_at_sites(program, variables.nodes)
+    return Trace(program, sites, variables, program.inputs[structure.num_leaves :], _shapes(graph))
+
+
+def _shapes(graph: Graph) -> Any:
+    leaves, structure = jax.tree.flatten(graph.whole)
+    return structure, [(jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves]
+
+
+def _cut_at_sites(program: Program, features: Variable) -> list[TracedSite]:
+    """Also removes from the program the step from each site's result to its output."""
+    marks = [(step, mark) for step in program.steps if (mark := read_mark(step.equation))]
+    ends = {id(step) for step, (kind, _) in marks if kind != INPUT}
+    program.steps = [step for step in program.steps if id(step) not in ends]
+
+    sites: list[TracedSite] = []
+    calls: Counter[str] = Counter()
+    arguments: list[Step] = []
+    current = None
+    for step, (kind, layer) in marks:
+        if current not in (None, layer):
+            raise InputError(f"Site {layer!r} lies inside site {current!r}. Choose one of the two.")
+        if kind == INPUT:
+            current = layer
+            arguments.append(step)
+            continue
+        calls[layer] += 1
+        name = layer if calls[layer] == 1 else f"{layer}#{calls[layer]}"
+        result, output = step.inputs[0], step.outputs[0]
+        if result.shape[0] != features.shape[0]:
+            raise InputError(
+                f"Site {name!r} must return a row for each node, but returns {list(result.shape)} "
+                f"for {features.shape[0]} nodes, of which one is padding."
+            )
+        states = [features, *(site.output for site in sites)]
+        source = _node_states(program, name, arguments, result, states)
+        entries = [argument.outputs[0] for argument in arguments if argument.inputs[0] is source]
+        sites.append(TracedSite(name, source, entries, result, output))
+        current, arguments = None, []
+    return sites
+
+
+def _node_states(
+    program: Program,
+    name: str,
+    arguments: Sequence[Step],
+    result: Variable,
+    states: Sequence[Variable],
+) -> Variable:
+    """The first argument that the layer reads and that comes from the latest of the `states`.
+
+    That rules out weights, a dense adjacency, a tuple's stale `nodes` and an initial residual.
+    """
+    read = {id(step) for step in program.steps_for(result)}
+    candidates = [
+        step.inputs[0]
+        for step in arguments
+        if id(step) in read and step.inputs[0].shape[0] == result.shape[0]
+    ]
+    if not candidates:
+        raise InputError(
+            f"Site {name!r} reads no node states [nodes, width] from its arguments. Pass them as "
+            "an array or as the nodes of a GraphsTuple."
+        )
+    if len(set(candidates)) > 1:
+        for state in reversed(states):
+            reached = program.reached_from([state])
+            if later := [candidate for candidate in candidates if candidate in reached]:
+                return later[0]
+    return candidates[0]
