@@ -37,51 +37,68 @@ def lay_out(lengths: jax.Array, size: int) -> Runs:
 
 
 def make_block(
-    rows: Runs, senders: jax.Array, links: jax.Array, loops: jax.Array, degree: jax.Array
+    indptr: jax.Array,
+    rows: jax.Array,
+    cols: jax.Array,
+    links: jax.Array,
+    loops: jax.Array,
+    degree: jax.Array,
 ) -> Graph:
-    """The block with one run of slots for each receiver. Receivers come first among the senders."""
-    shape = len(rows.complete), len(degree)
-    cols = jnp.where(rows.used, senders, 0)
+    """A block whose receivers come first among its senders. `degree` has an entry per sender."""
+    shape = len(indptr) - 1, len(degree)
     return Graph(
         nodes=jnp.zeros((len(degree), 0)),
-        index=SparseIndex.from_csr(rows.indptr, cols, shape, rows=rows.owner),
-        links=links & rows.used,
-        loops=loops & rows.used,
+        index=SparseIndex.from_csr(indptr, cols, shape, rows=rows),
+        links=links,
+        loops=loops,
         degree=degree,
         mean_degree=jnp.float32(0),
-        node_mask=rows.complete,
+        node_mask=jnp.ones(shape[0], bool),
     )
 
 
-class Rows(NamedTuple):
-    """The rows `ids` of a table; by default, all of them."""
+class Rows:
+    """A table, or the rows `ids` of another `Rows`, that multiplies by each kernel only once.
 
-    table: Features
-    ids: jax.Array | None = None
+    XLA would merge repeated products too, but not the products that their gradients take.
+    """
+
+    def __init__(self, source: "Features | Rows", ids: jax.Array | None = None) -> None:
+        self._source: Any = source
+        self._ids = ids
+        self._products: dict[int, tuple[Any, jax.Array]] = {}
 
     @property
-    def size(self) -> int:
-        return self.table.shape[0] if self.ids is None else len(self.ids)
+    def shape(self) -> tuple[int, int]:
+        count, width = self._source.shape
+        return count if self._ids is None else len(self._ids), width
 
-    def take(self, ids: jax.Array) -> "Rows":
-        return Rows(self.table, ids if self.ids is None else self.ids[ids])
+    @property
+    def is_sparse(self) -> bool:
+        return (
+            isinstance(self._source, SparseMatrix) if self._ids is None else self._source.is_sparse
+        )
 
     def values(self) -> Any:
         """The rows of a dense table."""
-        table: Any = self.table
-        return table if self.ids is None else table[self.ids]
+        return self._source if self._ids is None else self._source.values()[self._ids]
 
-    def times(self, kernel: Any) -> jax.Array:
-        if isinstance(self.table, SparseMatrix):
-            return Rows(self.table @ kernel, self.ids).values()
-        return self.values() @ kernel
+    def __matmul__(self, kernel: Any) -> jax.Array:
+        if id(kernel) not in self._products:
+            if self.is_sparse and self._ids is not None:
+                product = (self._source @ kernel)[self._ids]
+            else:
+                product = self.values() @ kernel
+            # The entry keeps `kernel` alive, so that no other array can take its id.
+            self._products[id(kernel)] = kernel, product
+        return self._products[id(kernel)][1]
 
 
 class StackedRows(SparseMatrix):
     """Parts of feature tables, one below the other, without building the stack.
 
     A layer only multiplies a sparse input by its kernels. Doing so part by part keeps features
-    sparse, and lets XLA compute each part's product once, however many stacks hold it.
+    sparse, and computes each part's product once, however many stacks hold it.
     """
 
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -89,10 +106,10 @@ class StackedRows(SparseMatrix):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return sum(part.size for part in self.parts), self.parts[0].table.shape[1]
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
 
     def __matmul__(self, kernel: Any) -> jax.Array:
-        return jnp.concatenate([part.times(kernel).astype(kernel.dtype) for part in self.parts])
+        return jnp.concatenate([(part @ kernel).astype(kernel.dtype) for part in self.parts])
 
 
 def stack(parts: Sequence[Rows], *, features: bool) -> Features:

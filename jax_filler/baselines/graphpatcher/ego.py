@@ -73,7 +73,8 @@ class EgoGraphs(NamedTuple):
         slots = jnp.minimum(indptr[nodes][rows.owner] + rows.offset, last)
         senders = position[core.owner[rows.owner], cols[slots]]
         degree = jnp.concatenate([graph.degree[nodes], graph.degree])
-        block = make_block(rows, senders, graph.links[slots], graph.loops[slots], degree)
+        links, loops = rows.used & graph.links[slots], rows.used & graph.loops[slots]
+        block = make_block(rows.indptr, rows.owner, senders, links, loops, degree)
 
         complete = core.complete & rows.complete[core.indptr[1:] - 1]
         own = position[jnp.arange(len(anchors)), anchors]
@@ -93,7 +94,7 @@ class EgoGraphs(NamedTuple):
         degree = jnp.concatenate([row_sum(index, links), self.block.degree[size:]])
         block = dataclasses.replace(self.block, links=links, degree=degree)
 
-        inputs = [whole.inputs[0].take(self.nodes)]
+        inputs = [Rows(whole.inputs[0], self.nodes)]
         for position, layer in enumerate(whole.layers[:-1]):
             h = stack([inputs[-1], whole.inputs[position]], features=position == 0)
             inputs.append(Rows(layer.update(layer.aggregate(block, h), h)))

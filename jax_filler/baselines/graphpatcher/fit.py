@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.baselines.graphpatcher.ego import Capacity, EgoGraphs
 from jax_filler.baselines.graphpatcher.model import PatchedModel
+from jax_filler.baselines.graphpatcher.scene import Anchors
 from jax_filler.core import LayeredModel, Params, list_sites
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, Split, prepare, thin_edges
@@ -121,7 +122,7 @@ class _Patching(ModelObjective):
         frozen, encoder = self.patched.scenes(self.merge(weights, task.params), task.graph)
 
         def target(drawn: tuple[jax.Array, jax.Array]) -> jax.Array:
-            return egos.scene(frozen, egos.survivors(*drawn)).output(egos.anchors)
+            return Anchors(egos.scene(frozen, egos.survivors(*drawn)), egos.anchors).output()
 
         # One entry for each target: the stage that aims at it, and its share of that stage's loss.
         counts = [self.draws] * (len(self.rates) - 1) + [1]

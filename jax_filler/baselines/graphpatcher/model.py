@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_filler.baselines.graphpatcher.scene import Scene
+from jax_filler.baselines.graphpatcher.scene import Anchors, Scene
 from jax_filler.core import LayeredModel, Params
 from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.models import GCN
@@ -58,22 +58,20 @@ class PatchedModel:
         self, generator: Any, frozen: Scene, encoder: Scene, anchors: jax.Array, count: int
     ) -> jax.Array:
         """`[count, anchors, classes]`: the logits after each patch. Earlier ones are detached."""
+        predicted, encoded = Anchors(frozen, anchors, count), Anchors(encoder, anchors, count)
         earlier: list[jax.Array] = []
         logits = []
         for _ in range(count):
-            patch = self.generate(generator, encoder, anchors, earlier)
-            logits.append(frozen.output(anchors, [*earlier, patch]))
+            patch = self.generate(generator, encoded, earlier)
+            logits.append(predicted.output([*earlier, patch]))
             earlier.append(lax.stop_gradient(patch))
         return jnp.stack(logits)
 
-    def generate(
-        self, generator: Any, encoder: Scene, anchors: jax.Array, earlier: Sequence[jax.Array]
-    ) -> jax.Array:
+    def generate(self, generator: Any, encoded: Anchors, earlier: Sequence[jax.Array]) -> jax.Array:
         """`[anchors, features]`: an MLP of the encoder's output and the anchor's own features."""
-        h = jax.nn.relu(encoder.output(anchors, earlier))
+        h = jax.nn.relu(encoded.output(earlier))
         first, *others = generator["decoder"]
-        own = encoder.inputs[0].take(anchors).times(first["feature_kernel"])
-        h = h @ first["kernel"] + own + first["bias"]
+        h = h @ first["kernel"] + encoded.features @ first["feature_kernel"] + first["bias"]
         for layer in others:
             h = jax.nn.relu(h) @ layer["kernel"] + layer["bias"]
         return h

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_filler.baselines.graphpatcher.blocks import Rows, lay_out, make_block, stack
 from jax_filler.core import Layer
@@ -32,49 +33,63 @@ class Scene(NamedTuple):
 
     @classmethod
     def of_whole(cls, graph: Graph, layers: Sequence[Layer]) -> "Scene":
-        inputs = [graph.nodes]
-        for layer in layers[:-1]:
-            inputs.append(layer.update(layer.aggregate(graph, inputs[-1]), inputs[-1]))
-        return cls(graph, layers, [Rows(h) for h in inputs], graph.index.nnz)
+        # The first layer always runs, so that its products are stored outside any later loop.
+        inputs = [Rows(graph.nodes)]
+        for position, layer in enumerate(layers):
+            h = stack(inputs[-1:], features=position == 0)
+            inputs.append(Rows(layer.update(layer.aggregate(graph, h), h)))
+        return cls(graph, layers, inputs[:-1], graph.index.nnz)
 
-    def output(self, anchors: jax.Array, patches: Sequence[jax.Array] = ()) -> jax.Array:
-        """`[anchors, width]`, each anchor on its own, with its row of each of the `patches`."""
-        own = [self.inputs[0].take(anchors), *map(Rows, patches)]
-        with_patches, anchors_only = self._stars(anchors, len(patches))
-        for position, layer in enumerate(self.layers):
-            h = stack([*own, self.inputs[position]], features=position == 0)
-            star = anchors_only if position == len(self.layers) - 1 else with_patches
-            own = [Rows(layer.update(layer.aggregate(star, h), h))]
+
+class Anchors:
+    """Some nodes of a scene, each on its own, with room for `room` patches."""
+
+    def __init__(self, scene: Scene, nodes: jax.Array, room: int = 0) -> None:
+        self.features = Rows(scene.inputs[0], nodes)
+        self._scene, graph = scene, scene.graph
+        self._degree = graph.degree[nodes]
+
+        # An anchor's row has a slot for each patch that it may get, and then its own slots.
+        first = graph.index.indptr[nodes]
+        lengths = graph.index.indptr[nodes + 1] - first + room
+        self._rows = rows = lay_out(lengths, scene.anchor_slots + room * len(nodes))
+        slots = jnp.clip(first[rows.owner] + rows.offset - room, 0, graph.index.nnz - 1)
+        own = rows.used & (rows.offset >= room)
+        self._links, self._loops = own & graph.links[slots], own & graph.loops[slots]
+        self._senders = graph.index.cols[slots]
+
+    def output(self, patches: Sequence[jax.Array] = ()) -> jax.Array:
+        """`[anchors, width]`, with each anchor's row of each of the `patches` attached to it."""
+        *hidden, last = self._scene.layers
+        anchors_only, with_patches = self._blocks(len(patches))
+        own = [self.features, *map(Rows, patches)]
+        for position, layer in enumerate((*hidden, last)):
+            h = stack([*own, self._scene.inputs[position]], features=position == 0)
+            block = with_patches if position < len(hidden) else anchors_only
+            own = [Rows(layer.update(layer.aggregate(block, h), h))]
         return own[0].values()
 
-    def _stars(self, anchors: jax.Array, patches: int) -> tuple[Graph, Graph]:
+    def _blocks(self, patches: int) -> tuple[Graph, Graph]:
         """Blocks whose senders are the anchors, their patches, and then the scene's nodes.
 
-        The first computes the anchors and the patches, the second the anchors alone.
+        The first computes the anchors alone, the second also the patches.
         """
-        graph, count = self.graph, len(anchors)
+        rows, graph, count = self._rows, self._scene.graph, len(self._degree)
         added = patches * count
-        first = graph.index.indptr[anchors]
-        lengths = graph.index.indptr[anchors + 1] - first + patches
         degree = jnp.concatenate(
-            [graph.degree[anchors] + patches, jnp.zeros(added), graph.own(graph.degree)]
+            [self._degree + patches, jnp.zeros(added), graph.own(graph.degree)]
         )
+        from_patch = rows.used & (rows.offset < patches)
+        senders = jnp.where(self._links, count + added + self._senders, rows.owner)
+        senders = jnp.where(from_patch, count * (rows.offset + 1) + rows.owner, senders)
+        slots = rows.owner, senders, self._links | from_patch, self._loops
 
-        def star(patch_rows: int) -> Graph:
-            # An anchor's row has its patches, then its own slots. A patch's row is just its loop.
-            rows = lay_out(
-                jnp.pad(lengths, (0, patch_rows), constant_values=1),
-                self.anchor_slots + added + patch_rows,
-            )
-            of_anchor = rows.owner < count
-            from_patch = of_anchor & (rows.offset < patches)
-            slots = first[jnp.minimum(rows.owner, count - 1)] + rows.offset - patches
-            slots = jnp.clip(slots, 0, graph.index.nnz - 1)
-            loops = ~from_patch & (~of_anchor | graph.loops[slots])
-            links = from_patch | (of_anchor & graph.links[slots])
-            senders = jnp.where(links, count + added + graph.index.cols[slots], rows.owner)
-            senders = jnp.where(from_patch, count * (rows.offset + 1) + rows.owner, senders)
-            return make_block(rows, senders, links, loops, degree)
-
-        anchors_only = star(0)
-        return star(added) if added else anchors_only, anchors_only
+        # A patch's row is just its loop. The unused slots stay with the last anchor, masked.
+        ids, true = count + np.arange(added, dtype=np.int32), np.ones(added, bool)
+        indptr = jnp.append(rows.indptr[:-1], len(senders) + np.arange(added + 1, dtype=np.int32))
+        extended = [jnp.append(*pair) for pair in zip(slots, (ids, ids, ~true, true), strict=True)]
+        receivers, senders, links, loops = extended
+        return (
+            make_block(rows.indptr, *slots, degree),
+            make_block(indptr, receivers, senders, links, loops, degree),
+        )
