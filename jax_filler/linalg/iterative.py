@@ -12,6 +12,8 @@ from jax_filler.ops import SparseMatrix
 # On the gradient's norm, relative to its norm at zero.
 TOLERANCE = 1e-4
 MAX_STEPS = 200
+# Scaled up without a limit, a column of mere rounding errors would get a huge weight.
+_SMALLEST_COLUMN = 1e-4
 
 
 class _State(NamedTuple):
@@ -55,7 +57,8 @@ class IterativeFactor(NamedTuple):
         # Scaling the columns speeds convergence, but of many exact solutions it would pick another
         # than the pseudoinverse's. So it is left out where rows are too few to fix the solution.
         is_unique = (h.shape[0] >= h.shape[1]) | (damping > 0)
-        scaling = jnp.where(is_unique, _ratio(1.0, self.diagonal + damping), 1.0)[:, None]
+        sizes = jnp.maximum(self.diagonal, _SMALLEST_COLUMN * self.diagonal.mean()) + damping
+        scaling = jnp.where(is_unique, _ratio(1.0, sizes), 1.0)[:, None]
 
         def curvature(direction: jax.Array, image: jax.Array) -> jax.Array:
             return _dots(image, image) + damping * _dots(direction, direction)
