@@ -37,6 +37,8 @@ def in_blocks(
     check_layered(model, "in_blocks")
     check_positive("max_slots", max_slots)
     mesh = mesh_of(devices)
+    if mesh is not None and mesh.size == 1:
+        mesh = None
     indptr = np.asarray(prepare(graph).index.indptr)
     blocks = RowBlocks.cut(indptr, int(max_slots), 1 if mesh is None else mesh.size)
     return InBlocks(model.model if isinstance(model, InBlocks) else model, blocks, mesh)

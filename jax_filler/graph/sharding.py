@@ -37,8 +37,8 @@ def mesh_of(devices: Devices | None) -> Mesh | None:
 def replicate(tree: Any, devices: Devices | None) -> Any:
     """A graph, or any pytree, with a copy on each device. Every host must pass the same values."""
     mesh = mesh_of(devices)
-    if mesh is None:
-        return jax.device_put(tree)
+    if mesh is None or mesh.size == 1:
+        return jax.device_put(tree, None if mesh is None else mesh.devices[0])
     return jax.tree.map(lambda leaf: place(leaf, NamedSharding(mesh, WHOLE)), tree)
 
 

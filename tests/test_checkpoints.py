@@ -1,0 +1,158 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jax_filler as jf
+from jax_filler.models import GCN
+from jax_filler.training import driver
+from jax_filler.training.resuming import describe_optimizer
+from tests import toy
+from tests.training.two_hosts import MODEL, OPTIONS, SAMPLING
+
+KEY = jax.random.key(0)
+KEYS = jax.random.split(KEY, 3)
+
+
+class Killed(Exception):
+    pass
+
+
+def train(key=KEY, model=MODEL, problem=None, **options):
+    params, history = jf.train(model, *problem or toy.problem(), key=key, **OPTIONS | options)
+    return params, jax.tree.map(np.nan_to_num, history)
+
+
+def interrupted(chunks, **options):
+    reports = []
+
+    def count(progress):
+        reports.append(progress)
+        if len(reports) == chunks:
+            raise Killed
+
+    with pytest.raises(Killed):
+        train(progress=count, **options)
+    return reports[-1].epoch
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return jf.Checkpoints(tmp_path / "run", every_seconds=0)
+
+
+@pytest.fixture(scope="module")
+def first_epoch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first_epoch")
+    interrupted(1, checkpoint=jf.Checkpoints(folder, every_seconds=0))
+    return folder
+
+
+@pytest.fixture
+def begun(checkpoint, first_epoch):
+    shutil.copytree(first_epoch, checkpoint.folder)
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    "options", [{"batching": SAMPLING}, {"key": KEYS}], ids=["batches", "seeds"]
+)
+def test_a_run_killed_twice_ends_bit_for_bit_as_an_undisturbed_one(checkpoint, options):
+    assert interrupted(1, checkpoint=checkpoint, **options) == 1
+    assert interrupted(1, checkpoint=checkpoint, **options) == 2
+    if "key" in options:
+        interrupted(3, checkpoint=checkpoint, **options)  # in a later seed
+    expected = train(**options)
+    toy.assert_same(train(checkpoint=checkpoint, **options), expected)
+    assert len(list(checkpoint.folder.iterdir())) == 1
+
+    reports = []
+    toy.assert_same(train(checkpoint=checkpoint, progress=reports.append, **options), expected)
+    assert not reports, "a finished run should not train again"
+
+
+def test_a_short_run_writes_nothing_and_needs_no_orbax(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    toy.assert_same(train(checkpoint=jf.Checkpoints(tmp_path / "run", 1e6)), train())
+    assert not list(tmp_path.iterdir())
+
+
+def test_importing_the_package_leaves_orbax_out():
+    code = "import sys, jax_filler; sys.exit('orbax.checkpoint' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_another_run_is_refused_and_overwrites_nothing(begun):
+    graph, labels, split = toy.problem()
+    others = {
+        "objective": {"model": GCN((), toy.CLASSES, input_dropout=0.3)},
+        "optimizer": {"learning_rate": 0.02},
+        "patience": {"patience": 5},
+        "batching": {"batching": SAMPLING},
+        "key": {"key": jax.random.key(1)},
+        "graph": {"problem": (graph.without_edges(), labels, split)},
+        "labelling or split": {"problem": (graph, labels[::-1], split)},
+        "starting point": {"params": toy.random_params(MODEL)},
+    }
+    for name, options in others.items():
+        with pytest.raises(jf.InputError, match=f"another run: its {name} is"):
+            train(checkpoint=begun, **options)
+    assert interrupted(1, checkpoint=begun) == 2
+
+
+def test_the_callers_optimizers_are_told_apart():
+    assert describe_optimizer(optax.sgd(0.1)) == describe_optimizer(optax.sgd(0.1))
+    assert describe_optimizer(optax.sgd(0.1)) != describe_optimizer(optax.sgd(0.2))
+
+
+def test_a_half_written_checkpoint_is_passed_over(begun):
+    shutil.copytree(begun.folder / "checkpoint-1", begun.folder / "checkpoint-partial")
+    shutil.rmtree(begun.folder / "checkpoint-partial" / "state")
+    assert interrupted(1, checkpoint=begun) == 2
+    assert [path.name for path in begun.folder.iterdir()] == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("room", [0, 2000], ids=["at once", "within orbax"])
+def test_a_failed_write_keeps_the_last_checkpoint(begun, room):
+    resource = pytest.importorskip("resource")
+    large = [[np.random.default_rng(0).random(10_000)]]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.warns(RuntimeWarning, match="No checkpoint could be written"):
+            begun.save({}, large)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in begun.folder.iterdir()] == ["checkpoint-1"]
+    assert interrupted(1, checkpoint=begun) == 2
+
+
+def test_other_shapes_a_newer_format_and_damage_are_named(begun):
+    run = json.loads((begun.folder / "checkpoint-1" / "run.json").read_text())
+    begun.save(run["settings"], [[np.zeros(3), np.zeros((0, 2))]])
+    with pytest.raises(jf.InputError, match="other shapes"):
+        train(checkpoint=begun)
+    latest = begun.folder / "checkpoint-2"
+    shutil.rmtree(latest / "state")
+    with pytest.raises(jf.InputError, match="damaged"):
+        train(checkpoint=begun)
+    (latest / "run.json").write_text(json.dumps(run | {"format": 2}))
+    with pytest.raises(jf.InputError, match="format 2"):
+        train(checkpoint=begun)
+
+
+def test_a_file_or_a_bare_path_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(jf.InputError, match="is a file"):
+        jf.Checkpoints(tmp_path / "file" / "run")
+    with pytest.raises(jf.InputError, match=r"Checkpoints\(folder\)"):
+        train(checkpoint=tmp_path)
+
+
+def test_slow_epochs_come_one_at_a_time():
+    assert [driver._next_chunk(seconds) for seconds in (0.01, 2, 120)] == [100, 5, 1]
