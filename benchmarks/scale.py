@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("shares", nargs="*", type=float, default=[0.1, 1.0])
     parser.add_argument("--model", choices=["sage", "gcn", "sgc", "gat"], default="sage")
     parser.add_argument("--steps", type=int, default=20, help="sampled steps at the full size")
-    parser.add_argument("--iterations", type=int, default=5, help="of the FILLER fit")
+    parser.add_argument("--iterations", type=int, default=2, help="of the fit; the paper has 5")
     options = parser.parse_args()
     totals = []
     for share in options.shares:
