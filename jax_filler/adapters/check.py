@@ -15,8 +15,7 @@ from jax_filler.adapters.attached import AttachedModel
 from jax_filler.adapters.marks import culprit, marks_inside, node_array
 from jax_filler.adapters.program import Variable
 from jax_filler.adapters.tracing import Trace
-from jax_filler.core import Corrector, Params, Site, list_sites, uncorrected, with_correction
-from jax_filler.core.corrections import FILLER
+from jax_filler.core import Params, Site, list_sites, uncorrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare, thin_edges
 
@@ -67,22 +66,15 @@ def checked(
     sites = list_sites(model, params, graph)
     model = dataclasses.replace(model, sites=sites, num_classes=expected.shape[1])
 
-    zeros = {
-        site.name: {
-            "kernel": np.zeros((site.input_widths[-1], site.width), np.float32),
-            "exponent": np.float32(1),
-        }
-        for site in sites
-    }
-    zeroed, tolerance = with_correction(params, FILLER, zeros), _tolerance(trace)
-    logits, findings = jax.device_get(_probe(model, zeroed, graph))
+    tolerance = _tolerance(trace)
+    logits, findings = jax.device_get(_probe(model, params, graph))
     for site in sites:
         _check_site(site.name, *findings[site.name], has_links=np.any(np.asarray(graph.links)))
     _compare(logits, expected, graph, tolerance, "this graph")
 
     thinned = dataclasses.replace(graph, **_thin(graph))
     expected = np.asarray(_explained(own, params, thinned.to_graphs_tuple()))
-    logits = np.asarray(_probe(model, zeroed, thinned)[0])
+    logits = np.asarray(_probe(model, params, thinned)[0])
     _compare(logits, expected, graph, tolerance, "this graph with half of its edges")
     return model, params
 
@@ -166,14 +158,13 @@ def _ignores_graph(name: str) -> InputError:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _probe(model: AttachedModel, params: Params, graph: Graph) -> tuple[jax.Array, dict[str, Any]]:
-    """The logits, and for each site whether it changes, and whether it is finite, without edges."""
-    corrector, isolated, findings = Corrector(params), graph.without_edges(), {}
-    real = graph.node_mask[:, None]
+    """Zero-corrected logits, and whether each site changes, and is finite, without edges."""
+    isolated, real, findings = graph.without_edges(), graph.node_mask[:, None], {}
 
     def hook(site: Site) -> jax.Array:
         z, alone = uncorrected(site), site.aggregate(isolated, site.h)
         findings[site.name] = (z != alone).any(where=real), jnp.isfinite(alone).all(where=real)
-        return corrector.add_to(z, site)
+        return z + graph.own_linear(site.h, jnp.zeros((site.h.shape[1], z.shape[1]), z.dtype))
 
     with jax.default_matmul_precision("highest"):
         return model.forward(params, graph, hook), findings

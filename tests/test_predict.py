@@ -1,0 +1,100 @@
+import csv
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jax_filler as jf
+from jax_filler import console, predict
+from jax_filler.datasets import FeatureTransform
+
+KERNEL, FILLER = np.float32([[2, -1], [-1, 1]]), np.float32([[0, 3], [1, 0]])
+PARAMS = {
+    "params": {"layer_0": {"kernel": KERNEL, "bias": np.zeros(2, "f")}},
+    "corrections": {"layer_0": {"filler": {"kernel": FILLER, "exponent": np.float32(1)}}},
+}
+SAVED = {
+    "model": jf.models.GCN(hidden=(), num_classes=2),
+    "preprocessing": FeatureTransform("standardise", np.float32([1, 2]), np.float32([2, 4])),
+    "class_names": ["=cat", "dog"],
+    "feature_names": ["height", "Body Weight"],
+}
+ARGUMENTS = ["--model", "model.safetensors", "--dataset", "graph", "--out", "out.csv"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """A model, and an unlabelled graph with other columns in another order."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(console, "cache_compilations", lambda: None)
+    jf.save("model.safetensors", PARAMS, **SAVED)
+    (tmp_path / "graph").mkdir()
+    nodes = "id,body_weight,age,height\n007,2,1,9\n=A1,14,1,1\nNA,6,1,-3\n"
+    (tmp_path / "graph/nodes.csv").write_text(nodes)
+    (tmp_path / "graph/edges.csv").write_text("source,target\n007,NA\n")
+    return tmp_path
+
+
+def run(arguments=ARGUMENTS):
+    return console.run_command(lambda: predict.main(arguments))
+
+
+def test_command_equals_the_model_by_hand_and_caches_its_compilations(folder):
+    environment = {name: v for name, v in os.environ.items() if "COMPILATION_CACHE" not in name}
+    environment["JAX_FILLER_CACHE"] = str(folder / "cache")
+    environment["PYTHONPATH"] = os.path.dirname(os.path.dirname(jf.__file__))
+    command = [sys.executable, "-m", "jax_filler.predict", *ARGUMENTS]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "not trained on: 'age'" in done.stderr
+    assert any((folder / "cache/compiled").iterdir())
+
+    x = (np.array([[9, 2], [1, 14], [-3, 6]]) - [1, 2]) / [2, 4]
+    logits = np.array([[0.5, 0, 0.5], [0, 1, 0], [0.5, 0, 0.5]]) @ x @ KERNEL
+    logits += x @ FILLER / (1 + 2 / 3)
+    shares = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    with open("out.csv", newline="") as file:
+        rows = {row["id"]: row for row in csv.DictReader(file)}
+    assert len(rows) == 3
+    assert {row["label"] for row in rows.values()} == {"'=cat", "dog"}
+    for node, expected in zip(["'007", "'=A1", "NA"], shares, strict=True):
+        assert rows[node]["label"] == ["'=cat", "dog"][expected.argmax()]
+        assert float(rows[node]["confidence"]) == pytest.approx(expected.max(), abs=1e-5)
+
+
+def test_without_names_nodes_and_classes_are_numbers(folder):
+    jf.save("model.safetensors", PARAMS, model=SAVED["model"])
+    np.savez("graph.npz", x=np.float32([[0, 1], [1, 0], [1, 0]]), edge_index=np.array([[1], [2]]))
+    assert run([*ARGUMENTS, "--dataset", "graph.npz"]) == 0
+    assert [line[:3] for line in (folder / "out.csv").read_text().split()[1:]] == [
+        "0,1",
+        "1,0",
+        "2,0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("params", "saved", "arguments", "message"),
+    [
+        (PARAMS, {"feature_names": ["height", "width"]}, [], "lacks 1 feature column"),
+        (PARAMS, {"feature_names": None, "preprocessing": None}, [], "on 2 features, not 3"),
+        (PARAMS, {"model": None}, [], "no architecture"),
+        (PARAMS, {"correction_only": True}, [], "a correction alone"),
+        (PARAMS, {"model": jf.models.SAGE((), 2)}, [], "do not fit its architecture"),
+        (jax.tree.map(lambda w: np.stack([w] * 3), PARAMS), {}, [], "weights of 3 seeds"),
+        (jax.tree.map(lambda w: w * np.nan, PARAMS), {}, [], "are not finite"),
+        (PARAMS, {}, ["--model", "absent"], "Cannot read absent"),
+        (PARAMS, {}, ["--out", "graph/nodes.csv"], "would overwrite"),
+        (PARAMS, {}, ["--out", "model.safetensors"], "would overwrite"),
+        (PARAMS, {}, ["--out", "graph"], "is a folder"),
+    ],
+)
+def test_bad_input_ends_in_one_message(folder, capsys, params, saved, arguments, message):
+    jf.save("model.safetensors", params, **SAVED | saved)
+    assert run([*ARGUMENTS, *arguments]) == 2
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line.startswith("error: ")
+    assert message in last_line
+    assert not (folder / "out.csv").exists()
