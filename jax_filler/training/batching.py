@@ -114,13 +114,13 @@ class Batched(Objective):
         """Chooses the shapes, on the host, for one seed or for a group that runs at once."""
         mesh, vmapped = placement.batches, key.size > placement.lanes
         fanout = sampling.by_hop(_reads_graph(objective, take_task(task, 0) if key.ndim else task))
-        members = np.atleast_2d(_members(objective, task))
-        count, parts = int(members.sum(axis=1).max()), 1 if mesh is None else mesh.size
+        members = max(map(np.flatnonzero, np.atleast_2d(_members(objective, task))), key=len)
+        count, parts = len(members), 1 if mesh is None else mesh.size
         steps = math.ceil(count / sampling.batch_size)
         part = math.ceil(count / (steps * parts))
         sampler = Sampler.of(task.graph, task.neighbours, fanout, part)
         # Under `vmap`, a choice between two shapes would compute both.
-        snug = None if vmapped else _snug(sampler, task, np.flatnonzero(members[0]), part)
+        snug = None if vmapped else _snug(sampler, task, members, part)
         devices = None if mesh is None else list(mesh.devices)
         model = in_blocks(objective.model, task.graph, devices=devices)
         objective = dataclasses.replace(objective, model=model)

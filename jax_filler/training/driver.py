@@ -132,7 +132,7 @@ def optimise(
     def settings() -> dict[str, Any]:
         return {
             "objective": objective,
-            "optimizer": f"Adam at rate {learning_rate:g} with decay {weight_decay:g}"
+            "optimizer": f"Adam at rate {float(learning_rate)} with decay {float(weight_decay)}"
             if optimizer is None
             else describe_optimizer(optimizer),
             "max_epochs": max_epochs,

@@ -7,19 +7,25 @@ from typing import Any
 import jax
 import psutil
 
-from jax_filler.core.blocks import MAX_SLOTS
 from jax_filler.graph.sampling import most_nodes
+from jax_filler.models import GAT, GCN, GIN, GNN, SGC
 from jax_filler.training.batching import NeighborSampling
 
+# The figures come from XLA's buffer plans and from resident peaks on a CPU; see docs/scale.md.
 _FLOAT = 4
-# Python, JAX and the compiler's work space.
-_RUNTIME = 700 * 10**6
-# The caller's edge list and the prepared graph; then what is added for a while.
-_HELD_PER_SLOT, _PREPARING_PER_SLOT, _NEIGHBOURS_PER_SLOT = 30, 20, 4
+_RUNTIME = 800 * 10**6  # Python, JAX and the compiler
+
+# Bytes for each slot, of which an edge and a node each have one.
+_PREPARED, _EDGE_LIST, _PREPARING, _DROPPING, _NEIGHBOURS = 22, 8, 26, 17, 4
+_WEIGHTS, _WEIGHTS_WITH_BUFFER, _PER_HEAD = 4, 36, 12
+
+# Floats alive at the peak, for each entry of each layer's output.
+_TRAINING = {GCN: 3.0, GAT: 4.0, GIN: 9.5, GNN: 5.0}
+_MORE_WITH_BUFFER, _FITTING = 6.0, 5.3
 
 
 def estimate_bytes(
-    model: Any,
+    model: GNN,
     *,
     nodes: int,
     edges: int,
@@ -27,6 +33,7 @@ def estimate_bytes(
     batching: NeighborSampling | None = None,
     buffer: bool = False,
     parallel_seeds: int = 1,
+    device: Any = None,
 ) -> int:
     """The peak memory on one device of preparing a graph, training, fitting FILLER and evaluating.
 
@@ -38,15 +45,47 @@ def estimate_bytes(
         batching: as for `train`. With it, the fit and the evaluation count as run `in_blocks`.
         buffer: whether an Aggregation Buffer is trained too.
         parallel_seeds: how many seeds the device trains at once.
+        device: by default the first. On a CPU, what the host holds counts as well.
     """
-    slots = nodes + edges
-    widths = [features, *model.hidden, model.num_classes]
-    held = _RUNTIME + _HELD_PER_SLOT * slots + 2 * _FLOAT * nodes * features
-    training = _FLOAT * nodes * 6 * sum(widths[1:]) + 4 * slots * len(widths)
+    slots, feature_bytes = nodes + edges, _FLOAT * nodes * features
+    held = _PREPARED * slots + feature_bytes
+    # The fit holds the features' orthogonal factor, and a copy while it makes it.
+    fitting = 2 * feature_bytes + _FLOAT * _FITTING * nodes * sum(_widths(model))
+    training = parallel_seeds * _step_bytes(model, nodes, slots, features, batching, buffer)
+    stages = [fitting, _DROPPING * slots, training + (_NEIGHBOURS * slots if batching else 0)]
+    if (device or jax.local_devices()[0]).platform == "cpu":
+        held += _RUNTIME + _EDGE_LIST * slots + feature_bytes
+        stages.append(_PREPARING * slots)
+    return int(held + max(stages))
+
+
+def _widths(model: GNN) -> list[int]:
+    hidden = [model.num_classes] * len(model.hidden) if isinstance(model, SGC) else model.hidden
+    return [*hidden, model.num_classes]
+
+
+def _step_bytes(
+    model: GNN,
+    nodes: int,
+    slots: int,
+    features: int,
+    batching: NeighborSampling | None,
+    buffer: bool,
+) -> float:
+    widths = _widths(model)
+    receivers, gathered = [nodes] * len(widths), 0
     if batching is not None:
-        rows = most_nodes(batching.fanout, batching.batch_size, nodes)
-        training = _FLOAT * rows[-1] * sum(widths) + _NEIGHBOURS_PER_SLOT * slots + MAX_SLOTS
-    return held + max(_PREPARING_PER_SLOT * slots, parallel_seeds * training * (1 + buffer))
+        fanout, batch = batching.by_hop([True] * len(widths)), min(batching.batch_size, nodes)
+        *reached, gathered = most_nodes(fanout, batch, nodes)
+        receivers = [*reversed(reached), batch]
+        slots = receivers[0] * (fanout[-1] + 1)
+    copies = next(count for kind, count in _TRAINING.items() if isinstance(model, kind))
+    outputs = sum(rows * width for rows, width in zip(receivers, widths, strict=True))
+    floats = (copies + buffer * _MORE_WITH_BUFFER) * outputs + (gathered + receivers[0]) * features
+    per_slot = _WEIGHTS_WITH_BUFFER if buffer else _WEIGHTS
+    if isinstance(model, GAT):
+        per_slot = max(per_slot, _PER_HEAD * (model.heads * len(model.hidden) + model.output_heads))
+    return _FLOAT * floats + per_slot * slots
 
 
 def available_bytes(device: Any = None) -> int:

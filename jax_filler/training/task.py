@@ -51,8 +51,10 @@ def make_task(
     )
     if seeds and params is not None:
         check_seed_axis(params, seeds[0])
-    known = np.where(train | validation, labels, -1).astype(np.int32)
-    return Task(graph, known, train, validation, params)
+    known = np.where(train | validation, labels, -1)
+    if known.max() > np.iinfo(np.int32).max:
+        raise InputError(f"labels has the class {known.max()}. Number the classes from 0.")
+    return Task(graph, known.astype(np.int32), train, validation, params)
 
 
 def check_labels(labels: ArrayLike, num_nodes: int) -> np.ndarray:
