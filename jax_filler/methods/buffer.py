@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Unpack
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -116,7 +117,9 @@ def buffer_loss(
     `frozen` is the model without its buffer and without dropout, and passes no gradient.
     Differentiate with respect to `params["corrections"]` to keep the base weights fixed.
     """
+    _check_settings(edge_rate, dropout, balance)
     graph = prepare(graph)
+    chex.assert_shape(train_mask, (graph.num_nodes,))
     base = without_correction(params, BUFFER)
     frozen = lax.stop_gradient(model.forward(base, graph, Corrector(base)))
     logits, robustness = _buffered_passes(model, params, graph, key, edge_rate, dropout)
@@ -132,9 +135,7 @@ class _BufferSettings(ModelObjective):
     balance: float
 
     def __post_init__(self) -> None:
-        check_rate("edge_rate", self.edge_rate)
-        check_rate("dropout", self.dropout, below_one=True)
-        check_positive("balance", self.balance, or_zero=True)
+        _check_settings(self.edge_rate, self.dropout, self.balance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,6 +175,13 @@ class _JointBuffer(_BufferSettings):
             self.model, weights, task.graph, key, self.edge_rate, self.dropout
         )
         return _balanced(cross_entropy(logits, task.labels, task.train), robustness, self.balance)
+
+
+def _check_settings(edge_rate: float, dropout: float, balance: float) -> None:
+    check_rate("edge_rate", edge_rate)
+    check_rate("dropout", dropout, below_one=True)
+    if not isinstance(balance, jax.core.Tracer):
+        check_positive("balance", balance, or_zero=True)
 
 
 def _balanced(bias: jax.Array, robustness: jax.Array, balance: float) -> tuple[jax.Array, Metrics]:

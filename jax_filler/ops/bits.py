@@ -5,18 +5,22 @@ integer hash of each entry's position: a few instructions that XLA fuses into th
 They are the same on every device, and for the sparse and the dense form of a matrix.
 """
 
+import math
 import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+
+from jax_filler.errors import InputError
 
 _GOLDEN, _FIRST, _SECOND = (np.uint32(m) for m in (0x9E3779B1, 0x7FEB352D, 0x846CA68B))
 
 
 def as_key(key: jax.Array) -> jax.Array:
     """A typed key, also for the raw arrays of `jax.random.PRNGKey`."""
+    if not hasattr(key, "dtype"):
+        raise InputError(f"key must be a JAX key, such as jax.random.key(0), but is {key!r}.")
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     return key if typed else jax.random.wrap_key_data(key)
 
@@ -30,10 +34,12 @@ def named_key(key: jax.Array, name: str) -> jax.Array:
     return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(key))
 
 
-def position_bits(key: jax.Array, positions: jax.Array) -> jax.Array:
-    """A uint32 for each position, whose high bits are uniform."""
-    first, second = _words(key)
-    bits = positions.astype(jnp.uint32) * _GOLDEN + first
+def position_bits(key: jax.Array, *terms: jax.Array) -> jax.Array:
+    """A uint32 for each position, the sum of `terms`. Its high bits are uniform."""
+    bits, second = _words(key)
+    # The key goes in first: XLA would lift a table of all positions out of a loop, and store it.
+    for term in terms:
+        bits = term.astype(jnp.uint32) * _GOLDEN + bits
     bits = ((bits ^ (bits >> 16)) * _FIRST) ^ second
     return (bits ^ (bits >> 15)) * _SECOND
 
@@ -58,9 +64,15 @@ def dropout(
     """
     if rate == 0:
         return values
-    if positions is None:
-        positions = lax.iota(jnp.uint32, values.size).reshape(values.shape)
-    return jnp.where(survives(position_bits(key, positions), rate), values * (1 / (1 - rate)), 0)
+    terms = _offsets(values.shape) if positions is None else [positions]
+    return jnp.where(survives(position_bits(key, *terms), rate), values * (1 / (1 - rate)), 0)
+
+
+def _offsets(shape: tuple[int, ...]) -> list[jax.Array]:
+    """For each axis a thin array. Broadcast and summed, they number the entries row by row."""
+    ranges = jnp.indices(shape, jnp.uint32, sparse=True)
+    strides = (np.uint32(math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape)))
+    return [steps * stride for steps, stride in zip(ranges, strides, strict=True)]
 
 
 def _words(key: jax.Array) -> tuple[jax.Array, jax.Array]:
