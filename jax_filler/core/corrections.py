@@ -14,6 +14,7 @@ They lie beside the base weights, as `{"params": ..., "corrections": {site: {kin
 import functools
 from collections.abc import Mapping
 
+import chex
 import jax
 from jax import lax
 
@@ -35,7 +36,7 @@ class Corrector:
 
     def __init__(self, params: Params) -> None:
         self._corrections: Mapping[str, Mapping[str, Arrays]] = params.get("corrections", {})
-        self._products: dict[tuple[int, int], tuple[Features, Graph, jax.Array]] = {}
+        self._products: dict[tuple[int, ...], tuple[Features, Graph, jax.Array]] = {}
         for kinds in self._corrections.values():
             for kind in kinds:
                 check_choice("kind of correction", kind, KINDS)
@@ -57,17 +58,23 @@ class Corrector:
             z = z + filler_scale(filler, graph) * self._product(graph, site.h, filler["kernel"])
         if BUFFER in kinds and BUFFER in present:
             # A sum of products is the product of the concatenation, without building it.
-            term = present[BUFFER]["bias"]
-            for position, h in enumerate(site.inputs):
-                term = term + self._product(graph, h, present[BUFFER][f"kernel_{position}"])
+            buffer, (features, *hidden) = present[BUFFER], site.inputs
+            term = self._product(graph, features, buffer["kernel_0"], buffer["bias"])
+            for position, h in enumerate(hidden, 1):
+                term = term + self._product(graph, h, buffer[f"kernel_{position}"])
             z = z + (1 / (1 + graph.own(graph.degree)))[:, None] * term
         return z
 
-    def _product(self, graph: Graph, h: Features, kernel: jax.Array) -> jax.Array:
+    def _product(
+        self, graph: Graph, h: Features, kernel: jax.Array, bias: jax.Array | None = None
+    ) -> jax.Array:
+        chex.assert_shape(kernel, (h.shape[1], None))
         # The entry keeps `h` alive, so that no other array can take its id.
-        known = self._products.get((id(h), id(kernel)))
+        ids = id(h), id(kernel), id(bias)
+        known = self._products.get(ids)
         if known is None or known[1].index is not graph.index:
-            known = self._products[id(h), id(kernel)] = h, graph, graph.own_linear(h, kernel)
+            product = graph.own_linear(h, kernel)
+            known = self._products[ids] = h, graph, product if bias is None else product + bias
         return known[2]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_filler.ops import SparseMatrix, bits
+from jax_filler.ops import SparseMatrix, bits, tall
 
 Features = jax.Array | SparseMatrix
 
@@ -17,10 +17,10 @@ def dense(h: Features) -> jax.Array:
 
 def linear(h: Features, kernel: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """`h @ kernel`. With a `dtype` the factors are rounded to it, and the sums stay float32."""
-    if dtype is None:
-        return h @ kernel
     if isinstance(h, SparseMatrix):
-        return h @ kernel.astype(dtype)
+        return h @ (kernel if dtype is None else kernel.astype(dtype))
+    if dtype is None:
+        return tall.matmul(h, kernel)
     product = jnp.dot(h.astype(dtype), kernel.astype(dtype), preferred_element_type=jnp.float32)
     return product.astype(dtype)
 

@@ -160,7 +160,7 @@ class GATLayer(GraphLayer):
             # As a block-diagonal product: XLA is slow at sums over a short last axis.
             vectors = self.param(name, _glorot, shape)
             blocks = vectors[:, :, None] * jnp.eye(self.heads, dtype=vectors.dtype)[:, None, :]
-            return rows @ blocks.reshape(-1, self.heads)
+            return linear(rows, blocks.reshape(-1, self.heads))
 
         coefficients = attention(
             graph.index,

@@ -4,10 +4,11 @@ XLA leaves it in. It is much of a GNN's epoch: edge normalisation, the aggregati
 features, and every product of a frozen model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 Result = TypeVar("Result")
@@ -25,13 +26,19 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
     jaxpr = traced.jaxpr
     known = dict(zip(jaxpr.constvars, traced.consts, strict=True))
     free: set[Any] = set()
+    evaluated: dict[Hashable, Sequence[Any]] = {}
     remaining = []
     for equation in jaxpr.eqns:
         inputs = [var for var in equation.invars if not isinstance(var, Literal)]
         if equation.effects or not all(var in known for var in inputs):
             remaining.append(equation)
             continue
-        _evaluate(equation, known)
+        # Two passes over the same inputs must get the same arrays, not equal ones: XLA cannot
+        # see from inside the loop that they are equal, and would repeat all that follows.
+        signature = _signature(equation, known)
+        if signature not in evaluated:
+            evaluated[signature] = _evaluate(equation, known)
+        known.update(zip(equation.outvars, evaluated[signature], strict=True))
         if equation.primitive.name in _FREE or all(var in free for var in inputs):
             free.update(equation.outvars)
             remaining.append(equation)
@@ -39,20 +46,33 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
     def rest(*arguments: Any) -> Result:
         values = known | dict(zip(jaxpr.invars, jax.tree.leaves(arguments), strict=True))
         for equation in remaining:
-            _evaluate(equation, values)
+            values.update(zip(equation.outvars, _evaluate(equation, values), strict=True))
         results = [_read(var, values) for var in jaxpr.outvars]
         return jax.tree.unflatten(jax.tree.structure(result_shape), results)
 
     return rest
 
 
-def _evaluate(equation: JaxprEqn, values: dict[Any, Any]) -> None:
+def _signature(equation: JaxprEqn, values: dict[Any, Any]) -> Hashable:
+    """Equal only for equations that give the same result."""
+    operands = tuple(
+        (var.aval, np.asarray(var.val).tobytes()) if isinstance(var, Literal) else id(values[var])
+        for var in equation.invars
+    )
+    signature = equation.primitive, operands, tuple(equation.params.items())
+    try:
+        hash(signature)
+    except TypeError:
+        return object()
+    return signature
+
+
+def _evaluate(equation: JaxprEqn, values: dict[Any, Any]) -> Sequence[Any]:
     primitive = equation.primitive
     operands = [_read(var, values) for var in equation.invars]
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    results = results if primitive.multiple_results else [results]
-    values.update(zip(equation.outvars, results, strict=True))
+    return results if primitive.multiple_results else [results]
 
 
 def _read(var: Any, values: dict[Any, Any]) -> Any:

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-_HANDLERS = ("spmm", "sddmm", "attention", "attention_gradient", "row_sums", "transpose")
+_HANDLERS = (
+    *("spmm", "sddmm", "attention", "attention_gradient", "row_sums", "transpose"),
+    *("tall_product", "transposed_product"),
+)
 
 
 class Library(NamedTuple):

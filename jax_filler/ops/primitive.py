@@ -38,7 +38,7 @@ class SparsePrimitive:
 
     def __call__(self, index: SparseIndex, *operands: Any, **params: Any) -> Sequence[jax.Array]:
         leaves, tree = jax.tree.flatten(index)
-        return self._primitive.bind(*_vary_together([*leaves, *operands]), tree=tree, **params)
+        return self._primitive.bind(*vary_together([*leaves, *operands]), tree=tree, **params)
 
     def def_jvp(self, rule: Rule) -> Rule:
         """Registers `rule(index, primals, tangents) -> (results, their tangents)`."""
@@ -111,12 +111,18 @@ class SparsePrimitive:
             backend = choose_backend(index, on_cpu, heads=operands[-1].shape[1])
             return jax.tree.leaves(getattr(backend, self._name)(index, *operands, **params))
 
-        # Derivatives are settled by now, so the back ends need not know of `shard_map`.
-        def plain(avals: Sequence[Any]) -> list[Any]:
-            return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+        return lower_with(compute, ctx, values)
 
-        ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
-        return mlir.lower_fun(compute, multiple_results=True)(ctx, *values)
+
+def lower_with(compute: Rule, ctx: Any, values: Sequence[Any]) -> Any:
+    """Lowers a primitive as the JAX function `compute`."""
+
+    # Derivatives are settled by now, so the back ends need not know of `shard_map`.
+    def plain(avals: Sequence[Any]) -> list[Any]:
+        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+    return mlir.lower_fun(compute, multiple_results=True)(ctx, *values)
 
 
 def fold_into_heads(array: jax.Array, axis: int | None, size: int) -> jax.Array:
@@ -137,7 +143,7 @@ def _split(tree: Any, args: Sequence[Any]) -> tuple[SparseIndex, Sequence[Any]]:
     return jax.tree.unflatten(tree, args[: tree.num_leaves]), args[tree.num_leaves :]
 
 
-def _vary_together(args: Sequence[Any]) -> list[Any]:
+def vary_together(args: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, marks every operand as varying over the axes that any one does.
 
     The cast's transpose is the sum over devices that the gradient of a replicated operand needs.

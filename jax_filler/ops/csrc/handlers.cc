@@ -204,6 +204,39 @@ ffi::Future Transpose(Ids indptr, Ids cols, ffi::Result<Ids> col_indptr, ffi::Re
   return Finished();
 }
 
+ffi::Future MultiplyTall(ffi::ThreadPool pool, int32_t lanes, Table x, Table kernel,
+                         ffi::Result<Table> out) {
+  const int64_t rows = Size(x), depth = Size(x, 1), width = Size(kernel, 1);
+  if (!HasShape(kernel, {depth, width}) || !HasShape(*out, {rows, width})) return Mismatch();
+  PreferHugePages(*out);
+  const TallProduct p = {x.typed_data(), kernel.typed_data(), out->typed_data(), depth, width};
+  // Each part copies the kernel, which takes as long as multiplying some tens of rows.
+  constexpr int64_t kRowsPerPart = 256;
+  return InParallel(pool, rows * (depth + 8) * (width + 8) / 16, rows / kRowsPerPart + 1,
+                    [lanes, p, rows](int64_t part, int64_t parts) {
+                      Dispatch(lanes, p, rows * part / parts, rows * (part + 1) / parts);
+                    });
+}
+
+// One sum for each of the equal groups of rows that `out` has room for. The caller adds them, so
+// the rounding does not depend on the number of threads.
+ffi::Future MultiplyTransposed(ffi::ThreadPool pool, int32_t lanes, Table x, Table y,
+                               ffi::Result<ffi::BufferR3<ffi::F32>> out) {
+  const int64_t rows = Size(x), depth = Size(x, 1), width = Size(y, 1), groups = Size(*out);
+  const int64_t stride = (width + 15) / 16 * 16;
+  if (!HasShape(y, {rows, width}) || !HasShape(*out, {groups, depth, stride})) return Mismatch();
+  const TransposedProduct p = {x.typed_data(), y.typed_data(), out->typed_data(),
+                               depth,          width,          stride};
+  return InParallel(pool, rows * (depth + 8) * (width + 8) / 16, groups,
+                    [lanes, p, rows, groups](int64_t part, int64_t parts) {
+                      for (int64_t group = part; group < groups; group += parts) {
+                        TransposedProduct own = p;
+                        own.out += group * p.depth * p.stride;
+                        Dispatch(lanes, own, rows * group / groups, rows * (group + 1) / groups);
+                      }
+                    });
+}
+
 auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("lanes"); }
 
 }  // namespace
@@ -237,6 +270,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_filler_transpose_v1, Transpose,
     ffi::Ffi::Bind().Arg<Ids>().Arg<Ids>().Ret<Ids>().Ret<Ids>().Ret<Ids>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_filler_tall_product_v1, MultiplyTall,
+                              Threaded().Arg<Table>().Arg<Table>().Ret<Table>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_filler_transposed_product_v1, MultiplyTransposed,
+    Threaded().Arg<Table>().Arg<Table>().Ret<ffi::BufferR3<ffi::F32>>());
 
 #pragma GCC visibility pop
 

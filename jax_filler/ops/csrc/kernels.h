@@ -6,3 +6,4 @@
 #include "attention.h"
 #include "dots.h"
 #include "product.h"
+#include "tall.h"

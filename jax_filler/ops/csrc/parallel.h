@@ -29,7 +29,7 @@ inline ffi::Future Finished(ffi::Error error = ffi::Error::Success()) {
 // Calls `work(part, parts)` for every part. The caller takes parts too and never waits, so a busy
 // or slow pool delays nothing and cannot deadlock.
 template <class Work>
-ffi::Future InParallel(ffi::ThreadPool& pool, int64_t cycles, Work work) {
+ffi::Future InParallel(ffi::ThreadPool& pool, int64_t cycles, int64_t most_parts, Work work) {
   const auto guarded = [work](int64_t part, int64_t parts) {
     try {
       work(part, parts);
@@ -38,10 +38,11 @@ ffi::Future InParallel(ffi::ThreadPool& pool, int64_t cycles, Work work) {
       return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory in a sparse kernel");
     }
   };
-  const int64_t threads = std::min(pool.num_threads(), cycles / kCyclesPerThread);
+  const int64_t threads = std::min({pool.num_threads(), cycles / kCyclesPerThread, most_parts});
   if (threads < 2) return Finished(guarded(0, 1));
 
-  const int64_t parts = std::min(cycles / kCyclesPerPart, threads * kMaxPartsPerThread);
+  const int64_t parts =
+      std::min({cycles / kCyclesPerPart, threads * kMaxPartsPerThread, most_parts});
   ffi::CountDownPromise done(parts);
   ffi::Future future(done);
   auto take_parts = [=, next = std::make_shared<std::atomic<int64_t>>(0)]() mutable {
@@ -54,6 +55,11 @@ ffi::Future InParallel(ffi::ThreadPool& pool, int64_t cycles, Work work) {
   }
   take_parts();
   return future;
+}
+
+template <class Work>
+ffi::Future InParallel(ffi::ThreadPool& pool, int64_t cycles, Work work) {
+  return InParallel(pool, cycles, INT64_MAX, work);
 }
 
 // The first row of a part, such that parts have about as many entries plus rows. The search is

@@ -81,4 +81,21 @@ struct RowSums {
   int64_t heads;
 };
 
+// out [rows, width] = x [rows, depth] @ kernel [depth, width].
+struct TallProduct {
+  const float* x;
+  const float* kernel;
+  float* out;
+  int64_t depth, width;
+};
+
+// out [depth, width] = x [rows, depth]^T @ y [rows, width]. Rows of `out` are `stride` apart, and
+// padded to whole vectors.
+struct TransposedProduct {
+  const float* x;
+  const float* y;
+  float* out;
+  int64_t depth, width, stride;
+};
+
 }  // namespace jax_filler
