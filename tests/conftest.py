@@ -23,3 +23,15 @@ def cora():
     if not folder or not (Path(folder) / "ind.cora.graph").exists():
         pytest.skip("needs Cora's files in the folder that JAX_FILLER_DATA names")
     return jf.datasets.load("cora")
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """Halves the time of tests on tiny graphs, nearly all of which goes on compiling."""
+    flag = "jax_disable_most_optimizations"
+    before = jax.config.values.get(flag)
+    if before is not None:
+        jax.config.update(flag, True)
+    yield
+    if before is not None:
+        jax.config.update(flag, before)

@@ -98,10 +98,10 @@ def _attention(counts, values, receiver, sender, slope):
 def _corrections(kinds, a, inputs):
     term, degree = 0.0, a.sum(axis=1, keepdims=True)
     if filler := kinds.get("filler"):
-        if "node_exponent" in filler:
-            scale = (1 / (degree + 1)) ** filler["node_exponent"]
-        else:
-            scale = (len(a) / (len(a) + a.sum())) ** filler["graph_exponent"]
+        scale = len(a) / (len(a) + a.sum())
+        if "degree_weight" in filler:
+            scale = 1 / (1 + filler["degree_weight"] * degree.mean() * degree)
+        scale = scale ** filler["exponent"]
         term = term + scale * inputs[-1] @ filler["kernel"]
     if buffer := kinds.get("buffer"):
         kernel = np.vstack([buffer[f"kernel_{position}"] for position in range(len(inputs))])

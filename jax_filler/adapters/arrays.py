@@ -21,7 +21,8 @@ def split_floats(tree: Any) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]
 
     def rebuild(arrays: Mapping[str, Any] | None) -> Any:
         given = arrays or {}
-        return structure.unflatten(given[name] if v is None else v for name, v in rest.items())
+        filled = [given[name] if leaf is None else leaf for name, leaf in rest.items()]
+        return jax.tree.unflatten(structure, filled)
 
     return floats, rebuild
 

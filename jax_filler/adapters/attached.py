@@ -95,7 +95,8 @@ class _Pass:
             )
 
     def run(self, hook: Hook) -> jax.Array:
-        trace, inputs = self._trace, ()
+        trace = self._trace
+        inputs: tuple[Features, ...] = ()
         for position, site in enumerate(trace.sites):
             if site.source is trace.features:
                 h = self._graph.nodes

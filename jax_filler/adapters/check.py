@@ -68,8 +68,9 @@ def checked(
 
     tolerance = _tolerance(trace)
     logits, findings = jax.device_get(_probe(model, params, graph))
+    has_links = bool(np.asarray(graph.links).any())
     for site in sites:
-        _check_site(site.name, *findings[site.name], has_links=np.any(np.asarray(graph.links)))
+        _check_site(site.name, has_links, *findings[site.name])
     _compare(logits, expected, graph, tolerance, "this graph")
 
     thinned = dataclasses.replace(graph, **_thin(graph))
@@ -176,7 +177,7 @@ def _thin(graph: Graph) -> dict[str, Any]:
     return {"links": thinned.links, "degree": thinned.degree, "mean_degree": thinned.mean_degree}
 
 
-def _check_site(name: str, changes: bool, is_finite: bool, has_links: Any) -> None:
+def _check_site(name: str, has_links: bool, changes: bool, is_finite: bool) -> None:
     if not is_finite:
         raise InputError(
             f"Site {name!r} is not finite on a node without edges. If it divides by the degree, "

@@ -85,13 +85,10 @@ class _Marked:
 def _mark_sites(node: Any, selection: Selection, *path: str) -> Any:
     """A copy of the pytree in which each chosen submodule or function is `_Marked`."""
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    copy = (
-        node
-        if jax.tree_util.treedef_is_leaf(structure)
-        else structure.unflatten(
-            _mark_sites(child, selection, *path, jax.tree_util.keystr(key, simple=True))
-            for key, child in children
-        )
-    )
+    copy = node
+    if not jax.tree_util.treedef_is_leaf(structure):
+        named = ((jax.tree_util.keystr(key, simple=True), child) for key, child in children)
+        marked = [_mark_sites(child, selection, *path, part) for part, child in named]
+        copy = jax.tree.unflatten(structure, marked)
     name = "/".join(path)
     return _Marked(copy, name) if callable(node) and selection.includes(name, node) else copy

@@ -36,7 +36,7 @@ def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
                 f"There are {ends.shape[1]} edges, but {name} is {list(values.shape)}."
             )
     graph = _checked_graph(
-        data.x, *ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
+        data.x, ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
     )
     if getattr(data, "ptr", None) is None:
         return graph
@@ -66,7 +66,7 @@ def graph_from_scipy(adjacency: Any, features: Any) -> jraph.GraphsTuple:
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     entries = matrix.tocoo()
-    return _checked_graph(features, entries.row, entries.col, entries.data[:, None])
+    return _checked_graph(features, np.stack(entries.coords), entries.data[:, None])
 
 
 def graph_from_networkx(
@@ -98,7 +98,7 @@ def graph_from_networkx(
     edges = None
     if edge_features:
         edges = _attributes("Edge", (((u, v), data) for u, v, data in links), edge_features)
-    return _checked_graph(features, *ends.reshape(-1, 2).T, edges)
+    return _checked_graph(features, ends.reshape(-1, 2).T, edges)
 
 
 def _attributes(
@@ -127,8 +127,8 @@ def _attributes(
     return np.stack([np.concatenate(row) for row in rows])
 
 
-def _checked_graph(features: Any, senders: Any, receivers: Any, edges: Any) -> jraph.GraphsTuple:
-    nodes = to_numpy(features)
+def _checked_graph(features: Any, ends: np.ndarray, edges: Any) -> jraph.GraphsTuple:
+    nodes, (senders, receivers) = to_numpy(features), ends
     if nodes.dtype.kind not in "biuf":
         raise InputError(f"The features must be numbers, but are {nodes.dtype}.")
     with np.errstate(over="ignore"):

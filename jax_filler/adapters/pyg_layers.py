@@ -108,7 +108,8 @@ def _gat(tensors: Tensors) -> Converted:
 
 
 def _gin(tensors: Tensors) -> Converted:
-    weights, widths = {"epsilon": tensors.take("eps", 1)[0, ...]}, []
+    weights = {"epsilon": tensors.take("eps", 1).reshape(())}
+    widths: list[int] = []
     for position, (linear, norm) in enumerate(_gin_mlp(tensors)):
         kernel = tensors.take(f"{linear}.weight", None, widths[-1] if widths else None).T
         bias = tensors.take_or_zeros(f"{linear}.bias", kernel.shape[1])

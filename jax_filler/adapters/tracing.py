@@ -58,7 +58,7 @@ class Trace:
         return _shapes(graph) == self.shapes
 
     def inputs(self, weights: Any, graph: Graph, key: jax.Array | None) -> Values:
-        padded: Any = padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes))  # type: ignore[arg-type]
+        padded = padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes))
         variables = [*jax.tree.leaves(self.graph), *self.others]
         given = zip(variables, jax.tree.leaves((padded, weights, key)), strict=True)
         return self.program.constants | dict(given)
@@ -81,10 +81,10 @@ def trace_model(run: Run, weights: Any, graph: Graph, key: jax.Array | None) -> 
             f"The model must give logits [nodes, classes], but gives {list(shape)} for {rows} "
             "nodes, of which one is padding."
         )
-    structure = jax.tree.structure(padded)
-    variables = structure.unflatten(program.inputs[: structure.num_leaves])
+    leaves, structure = jax.tree.flatten(padded)
+    variables = jax.tree.unflatten(structure, program.inputs[: len(leaves)])
     sites = _cut_at_sites(program, variables.nodes)
-    return Trace(program, sites, variables, program.inputs[structure.num_leaves :], _shapes(graph))
+    return Trace(program, sites, variables, program.inputs[len(leaves) :], _shapes(graph))
 
 
 def _shapes(graph: Graph) -> Any:

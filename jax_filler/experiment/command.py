@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_filler import datasets, ops
 from jax_filler.errors import InputError, check_choice, check_positive
+from jax_filler.experiment.capacity import check_memory
 from jax_filler.experiment.execution import Execution
 from jax_filler.experiment.flags import given_settings
 from jax_filler.experiment.folder import ResultFolder, data_digest, default_path
@@ -20,6 +21,7 @@ from jax_filler.experiment.runner import run_seeds
 from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.setup import Setup
 from jax_filler.experiment.tables import format_results, validation_warnings
+from jax_filler.training import join_hosts
 from jax_filler.version import __version__
 
 
@@ -45,7 +47,9 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
             arguments.parallel_seeds,
             arguments.checkpoint_seconds,
         )
-        setup.trial(0)
+        if not arguments.no_memory_check:
+            check_memory(setup, arguments.parallel_seeds)
+        _check_start(setup)
         environment = _environment(setup, devices)
         folder.claim(setup.name, settings, digest, environment)
         if is_first_host:
@@ -66,10 +70,23 @@ def _choose_devices(arguments: argparse.Namespace) -> Sequence[jax.Device]:
     for name in ("parallel_seeds", "devices"):
         if getattr(arguments, name) is not None:
             check_positive("--" + name.replace("_", "-"), getattr(arguments, name))
+    address = arguments.coordinator, arguments.num_processes, arguments.process_id
+    if arguments.distributed or address != (None, None, None):
+        if arguments.devices is not None:
+            raise InputError("Several hosts use all their devices. Leave out --devices.")
+        join_hosts(*address)
     devices = jax.devices()
     if (arguments.devices or 0) > len(devices):
         raise InputError(f"--devices is {arguments.devices}, but JAX finds {len(devices)}.")
     return devices[: arguments.devices]
+
+
+def _check_start(setup: Setup) -> None:
+    """Builds the graph and the first split, so that their errors leave no folder behind."""
+    settings = setup.settings
+    setup.trial(0)
+    if settings.batching == "neighbor" and len(settings.fanout) != len(settings.hidden) + 1:
+        raise InputError(f"--fanout needs a number for each of {len(settings.hidden) + 1} layers.")
 
 
 def _environment(setup: Setup, devices: Sequence[jax.Device]) -> dict[str, str]:

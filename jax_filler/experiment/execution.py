@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_filler.checkpoints import Checkpoints
 from jax_filler.core import Model, in_blocks
@@ -13,10 +14,13 @@ from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.progress import Reporter
 from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, replicate
+from jax_filler.graph.sharding import from_first_host, mesh_of
 from jax_filler.linalg import Factor
 from jax_filler.methods.filler import factorise_features
 from jax_filler.models import GNN
 from jax_filler.training import NeighborSampling
+
+_BLOCKS_WORTH_CUTTING = 8
 
 
 @dataclasses.dataclass
@@ -60,14 +64,24 @@ class Execution:
         }
 
     def for_inference(self, model: Model, graph: Graph) -> tuple[Model, Graph]:
-        """The model and graph to fit FILLER and to predict with: in blocks, if the graph is large."""
-        is_large = self.settings.batching != "full" or len(graph.links) > MAX_SLOTS
-        if not (is_large and isinstance(model, GNN)):
+        """The model and graph to fit FILLER and predict with: in blocks, if the graph is large."""
+        if not (isinstance(model, GNN) and self._needs_blocks(graph)):
             return model, graph
         return in_blocks(model, graph, devices=self.devices), replicate(graph, self.devices)
 
     def features_factor(self, graph: Graph) -> Factor:
         """One factorisation serves all seeds and methods that see the same features."""
         if self._factorised is None or self._factorised[0] is not graph.nodes:
-            self._factorised = graph.nodes, factorise_features(graph, solver=self.settings.solver)
+            self._factorised = None  # frees the last one first
+            placed = replicate(graph, self.devices) if self._needs_blocks(graph) else graph
+            self._factorised = graph.nodes, factorise_features(placed, solver=self.settings.solver)
         return self._factorised[1]
+
+    def as_first_host(self, values: np.ndarray) -> np.ndarray:
+        """What the host that writes passed, so that all hosts take the same steps."""
+        return from_first_host(values, mesh_of(self.devices))
+
+    def _needs_blocks(self, graph: Graph) -> bool:
+        """To share the work between devices, or to bound the scratch memory of one."""
+        most_slots = MAX_SLOTS * (1 if len(self.devices) > 1 else _BLOCKS_WORTH_CUTTING)
+        return self.settings.batching != "full" or len(graph.links) > most_slots

@@ -51,6 +51,8 @@ class ResultFolder:
         self, name: str, settings: Settings, digest: str, environment: Mapping[str, str]
     ) -> None:
         """Makes the folder this experiment's, unless it holds the work of another."""
+        if not self.writes:
+            return
         manifest = self.path / "settings.json"
         has_work = any((self.path / entry).exists() for entry in _OURS)
         if has_work and not manifest.exists():
@@ -126,7 +128,7 @@ class ResultFolder:
             for group, values in groups.items()
             for level, value in zip(settings.levels, values, strict=True)
         ]
-        if self.writes:
+        if self.writes and rows:
             columns = dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
             write_text_csv(self.path / "results.csv", columns)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_filler import baselines
+from jax_filler.baselines.graphpatcher.fit import PATCHER_OPTIONS
 from jax_filler.core import Model, Params
 from jax_filler.experiment.execution import Execution
 from jax_filler.experiment.setup import Setup, Trial, build_model, seed_key
@@ -159,12 +160,14 @@ class SeedGroup:
         return Fitted(self.setup.model, params, choices=choices)
 
     def _graphpatcher(self, params: Params, trial: Trial) -> Fitted:
-        seed = trial.seed
+        seed, most = trial.seed, self.settings.max_epochs
+        short: dict[str, Any] = {"max_epochs": most} if most < PATCHER_OPTIONS["max_epochs"] else {}
         arguments = self.setup.model, params, self.graph, self.setup.labels, trial.split
         return Fitted(
             *baselines.fit_graphpatcher(
                 *arguments,
                 key=seed_key(seed, "method"),
+                **short,
                 progress=self.execution.reporter.epochs(f"seed {seed}, graphpatcher"),
             )
         )

@@ -19,32 +19,40 @@ _TERMS = {"bias": "validation_loss", "robustness": "validation_robustness"}
 
 
 def run_seeds(setup: Setup, execution: Execution) -> list[SeedResult]:
-    """The results of all seeds. Those in the folder are read; each new one is written at once."""
-    settings, folder = setup.settings, execution.folder
-    results = folder.finished()
+    """The results of all seeds. Those in the folder are read; each new one is written at once.
+
+    A host that does not write returns only those that it took part in.
+    """
+    settings, folder, reporter = setup.settings, execution.folder, execution.reporter
+    results = folder.finished() if folder.writes else {}
+    finished = execution.as_first_host(np.isin(np.arange(settings.seeds), list(results)))
     if results:
-        execution.reporter.say(f"Resuming: {len(results)} of {settings.seeds} seeds are finished.")
+        reporter.say(f"Resuming: {len(results)} of {settings.seeds} seeds are finished.")
+
+    def in_order() -> list[SeedResult]:
+        return [results[seed] for seed in sorted(results)]
+
     # The groups do not depend on what is finished, so a resumed run computes just the same.
     for seeds in execution.seed_groups():
-        if all(seed in results for seed in seeds):
+        if finished[seeds].all():
             continue
         began = time.monotonic()
         group = SeedGroup(setup, [setup.trial(seed) for seed in seeds], execution)
         fitted = {method: group.fit(method) for method in ("base", *settings.methods)}
         for position, trial in enumerate(group.trials):
-            if trial.seed not in results:
+            if not finished[trial.seed]:
                 own = {method: rows[position] for method, rows in fitted.items()}
                 results[trial.seed] = _score(setup, trial, own, execution)
                 _save_models(setup, trial, own, execution)
                 folder.add(results[trial.seed])
-        folder.write_table(setup.name, settings, [results[seed] for seed in sorted(results)])
-        execution.reporter.say(
-            f"Finished {len(results)} of {settings.seeds} seeds ({time.monotonic() - began:.1f} s)."
-        )
-    ordered = [results[seed] for seed in range(settings.seeds)]
-    folder.write_table(setup.name, settings, ordered)
-    folder.clear_scratch()
-    return ordered
+        folder.write_table(setup.name, settings, in_order())
+        folder.clear_scratch()
+        seconds = time.monotonic() - began
+        reporter.say(f"Finished {len(results)} of {settings.seeds} seeds ({seconds:.1f} s).")
+    if finished.all():  # the last run may have been cut off just before these
+        folder.write_table(setup.name, settings, in_order())
+        folder.clear_scratch()
+    return in_order()
 
 
 def _score(

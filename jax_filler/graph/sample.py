@@ -34,7 +34,7 @@ class Neighbours(NamedTuple):
         del present
         return cls(*jax.device_put((starts, slots)))
 
-    def count(self, nodes: jax.Array) -> jax.Array:  # type: ignore[override]
+    def degree(self, nodes: jax.Array) -> jax.Array:
         return self.starts[nodes + 1] - self.starts[nodes]
 
     def slot(self, nodes: jax.Array, ranks: jax.Array) -> jax.Array:
@@ -77,14 +77,14 @@ class Sample(Graph):
         Counting every degree anew would cost a pass over all edges. So as many of a node's links
         are looked at as the largest fan-out, and its other links count by their expectation.
         """
-        blocks = (*self.earlier, self)
+        blocks: Sequence[Graph] = (*self.earlier, self)
         nodes: Any = blocks[0].sender_ids
         ranks = jnp.arange(max(block.index.nnz // block.num_nodes for block in blocks) - 1)
 
         def survives(receivers: jax.Array, slots: jax.Array) -> jax.Array:
             return bits.survives(bits.pair_bits(key, self.senders_by_slot[slots], receivers), rate)
 
-        count = self.neighbours.count(nodes)
+        count = self.neighbours.degree(nodes)
         seen = survives(nodes[:, None], self.neighbours.slot(nodes, ranks))
         seen &= ranks < count[:, None]
         left = seen.sum(axis=1) + (1 - rate) * jnp.maximum(count - len(ranks), 0)

@@ -88,7 +88,7 @@ def _hop(
 ) -> tuple[Graph, jax.Array, jax.Array]:
     """The block of the first `count` receivers, its senders, and how many those are."""
     rows = jnp.arange(len(receivers), dtype=jnp.int32)
-    is_real, degree = rows < count, neighbours.count(receivers)
+    is_real, degree = rows < count, neighbours.degree(receivers)
     slots = neighbours.slot(receivers, _draw_ranks(key, receivers, degree, fanout))
     links = is_real[:, None] & (jnp.arange(fanout) < degree[:, None])
 

@@ -67,7 +67,7 @@ def to_host(tree: Any) -> Any:
         gathered = _gather([leaves[i] for i in remote], leaves[remote[0]].sharding.mesh)
         for position, leaf in zip(remote, gathered, strict=True):
             leaves[position] = leaf
-    return structure.unflatten(jax.device_get(leaves))
+    return jax.tree.unflatten(structure, jax.device_get(leaves))
 
 
 def from_first_host(tree: Any, mesh: Mesh | None) -> Any:

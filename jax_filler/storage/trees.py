@@ -114,7 +114,7 @@ def _fill(like: Any, leaves: Mapping[str, Any], root: str, path: Path) -> Any:
         found, expected = (getattr(side[name], "shape", ()) for side in (leaves, template))
         if found != expected:
             raise InputError(f"{name} has the shape {found} in {path}, but {expected} in `like`.")
-    return jax.tree.structure(like).unflatten((template | dict(leaves)).values())
+    return jax.tree.unflatten(jax.tree.structure(like), (template | dict(leaves)).values())
 
 
 def _is_key(leaf: Any) -> bool:
@@ -123,7 +123,7 @@ def _is_key(leaf: Any) -> bool:
 
 def _on_device(array: np.ndarray, generator: str | None) -> Any:
     if generator is not None:
-        return jax.random.wrap_key_data(array, impl=generator)
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=generator)
     # Unless it is told otherwise, JAX would round 64 bits to 32.
     fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     return jax.device_put(array) if fits else array

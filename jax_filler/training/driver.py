@@ -225,8 +225,9 @@ def _next_chunk(epoch_seconds: float) -> int:
 
 
 def _progress(status: LoopState, schedule: Schedule) -> Progress:
+    epochs = np.asarray(status.epoch)[..., None]
     latest = {
-        name: float(np.take_along_axis(values, status.epoch[..., None], axis=-1).mean())
+        name: float(np.take_along_axis(np.asarray(values), epochs, axis=-1).mean())
         for name, values in status.history.items()
     }
     return Progress(int(status.epoch.max()), schedule.max_epochs, latest)

@@ -65,7 +65,7 @@ class Resumption:
                 "Use another folder, or delete it to start again."
             )
         saved = from_first_host(list(saved), self._hosts)
-        return structure.unflatten(map(_put_like, saved, leaves))
+        return jax.tree.unflatten(structure, map(_put_like, saved, leaves))
 
     def advanced(self, state: LoopState) -> None:
         """Saves, if it is time."""
@@ -142,5 +142,5 @@ def _leaves(state: LoopState) -> list[np.ndarray]:
 def _put_like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
     array: Any = saved
     if is_key(fresh):
-        array = jax.random.wrap_key_data(saved, impl=jax.random.key_impl(fresh))
+        array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(fresh))
     return place(array, fresh.sharding) if fresh.committed else jax.device_put(array)

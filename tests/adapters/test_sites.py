@@ -55,6 +55,21 @@ def test_layers_see_what_jraph_would_pad(graph, rate):
     np.testing.assert_array_equal(found.globals[:2], plain.globals)
 
 
+def test_declared_padding_and_a_graph_without_edges(graph, weighted_mean):
+    def conv(weights, graph, h):
+        return (h + weighted_mean(h, graph.senders, graph.receivers, graph.edges)) @ weights
+
+    weights, padded = draw(5, 3), jf.prepare(jraph.pad_with_graphs(graph, 20, 64), padded=True)
+    model, params = adapters.from_layers({"conv": conv}, weights, padded)
+    empty = graph._replace(
+        senders=graph.senders[:0],
+        receivers=graph.receivers[:0],
+        edges=graph.edges[:0],
+        n_edge=np.int32([0]),
+    )
+    np.testing.assert_allclose(model.apply(params, empty), graph.nodes @ weights, atol=1e-5)
+
+
 def test_jraph_closures_with_sparse_features(graph, sparser):
     weights = {"w1": draw(5, 4), "w2": draw(4, 3), "query": draw(6, 1)}
 

@@ -99,13 +99,14 @@ def test_a_rate_perturbs_by_dropping_edges():
     toy.assert_same(by_rate, by_function)
 
 
-@pytest.mark.parametrize(("solver", "tolerance"), [("iterative", 2e-3), ("gradient", 0.05)])
-def test_other_solvers_agree_with_the_svd(solver, tolerance):
-    expected, _ = jf.fit_filler(MODEL, PARAMS, GRAPH, ridge=0.1)
+@pytest.mark.parametrize("solver", ["iterative", "gradient"])
+def test_other_solvers_agree_with_the_svd(solver):
+    expected, reference = jf.fit_filler(MODEL, PARAMS, GRAPH, ridge=0.1)
     hardened, report = jf.fit_filler(MODEL, PARAMS, GRAPH, ridge=0.1, solver=solver)
     assert {layer.solver for layer in report.layers.values()} == {solver}
-    empty = GRAPH.without_edges()
-    toy.assert_close(predict(MODEL, hardened, empty), predict(MODEL, expected, empty), tolerance)
+    toy.assert_close(kernels(hardened)[0], kernels(expected)[0], 2e-3)
+    # Rarely active units leave the second layer's weights loose, but not how well they fit.
+    toy.assert_close(report.layers["layer_1"].gap, reference.layers["layer_1"].gap, 0.01)
 
 
 def test_the_pure_step_iterates_to_the_same_weights_and_composes():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import chex
 import jax
 import numpy as np
 
@@ -67,6 +68,8 @@ def add_steps(
 ) -> Params:
     """The terms of all iterations are linear, so they add up in one matrix."""
     fillers = corrections_of(params, FILLER)
+    for name, step in steps.items():
+        chex.assert_equal_shape([step, fillers[name]["kernel"]])
     stepped = {
         name: {**fillers[name], "kernel": fillers[name]["kernel"] + step_size * step}
         for name, step in steps.items()

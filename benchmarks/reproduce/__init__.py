@@ -1,0 +1,1 @@
+"""Reruns the papers' tables, and sets each cell beside the published figure."""

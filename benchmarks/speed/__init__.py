@@ -1,0 +1,1 @@
+"""Our speed and memory beside PyG's and DGL's: `python -m benchmarks.speed`."""

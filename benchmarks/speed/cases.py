@@ -1,0 +1,129 @@
+"""The cases that time one piece of work again and again, and their targets."""
+
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed import floors
+from benchmarks.speed.bench import Bench
+from benchmarks.speed.fastest import FASTEST_ON_CPU
+from benchmarks.speed.report import Outcome, Target
+
+ARCHITECTURES = ("gcn", "sage", "sgc", "gin", "gat")
+_LIBRARIES = ("PyG", "DGL")
+_BUFFER_WIDTH, _BUFFER_DROPOUT = 512, 0.7
+
+
+def product(bench: Bench, width: int) -> Outcome:
+    graph = bench.graph("arxiv")
+    common = _common(bench, graph.path)
+    found = {"ours": bench.run("ours:product", width=width, **common)}
+    for library in _LIBRARIES:
+        case = f"product-{width}"
+        found |= _at_fastest(bench, case, library, "product:product", library=library, **common)
+    floor = floors.product(graph.size, width).seconds(bench.machine)
+    targets = [*_speedup(found, _LIBRARIES, 1), *agreement(found)]
+    return Outcome(f"Sparse product of width {width}", graph.label, found, targets, floor)
+
+
+def epoch(
+    bench: Bench,
+    name: str,
+    architecture: str,
+    hidden: list[int],
+    times: float,
+    memory: bool = False,
+) -> Outcome:
+    graph, case = bench.graph(name), f"{name}-{architecture}"
+    common = {"architecture": architecture, **_common(bench, graph.path)}
+    found = {"ours": bench.run("ours:epoch", hidden=hidden, **common)}
+    for library in _LIBRARIES:
+        found |= _at_fastest(bench, case, library, "network:epoch", library=library, **common)
+    targets = _speedup(found, _LIBRARIES, times)
+    if memory and (peers := [found[peer]["peak_bytes"] for peer in _LIBRARIES if peer in found]):
+        share = found["ours"]["peak_bytes"] / min(peers)
+        targets.append(Target("memory over the leanest peer's", share, "at most", 1))
+    floor = floors.epoch(graph.size, architecture, hidden).seconds(bench.machine)
+    title = f"{architecture.upper()} epoch, hidden widths {hidden}"
+    return Outcome(title, graph.label, found, targets + agreement(found), floor)
+
+
+def buffer_epoch(bench: Bench) -> Outcome:
+    graph = bench.graph("cora")
+    common = {"dropout": _BUFFER_DROPOUT, **_common(bench, graph.path)}
+    found = {"ours": bench.run("ours:buffer_epoch", width=_BUFFER_WIDTH, **common)}
+    targets = []
+    for name, cached, times in (("PyG plain", False, 15), ("PyG cached", True, 4)):
+        found |= _at_fastest(bench, "buffer", name, "buffer:epoch", cached=cached, **common)
+        targets += _speedup(found, (name,), times)
+    floor = floors.buffer_epoch(graph.size, _BUFFER_WIDTH).seconds(bench.machine)
+    title = f"Buffer epoch, GCN of width {_BUFFER_WIDTH}"
+    return Outcome(title, graph.label, found, targets + agreement(found), floor)
+
+
+def filler_fit(bench: Bench) -> Outcome:
+    graph, setting = bench.graph("cora"), FASTEST_ON_CPU["filler-fit", "PyG"]
+    common = _common(bench, graph.path)
+    found = {"ours": bench.run("ours:filler_fit", hidden=[64], **common)}
+    if peer := bench.run_peer("PyG", "filler:fit", setting=setting, **common):
+        found["PyG"] = {**peer, "setting": setting}
+    floor = floors.filler_fit(graph.size, "sage", [64], 5).seconds(bench.machine)
+    # Two SVDs in float32 differ by more than two products do.
+    return Outcome("FILLER fit, SAGE", graph.label, found, agreement(found, 1e-2), floor)
+
+
+def inference(bench: Bench) -> Outcome:
+    graph = bench.graph("cora")
+    times = bench.run(
+        "ours:inference",
+        graph=graph.path,
+        architectures=ARCHITECTURES,
+        hidden=[64],
+        budget=bench.budget,
+    )
+    floor = floors.inference(graph.size, "gcn", [64]).seconds(bench.machine)
+    outcome = Outcome("Inference (the floor is GCN's)", graph.label, {}, [], floor)
+    for architecture in ARCHITECTURES:
+        name, (plain, hardened) = architecture.upper(), times[architecture]
+        outcome.contenders[name] = {"seconds": plain}
+        outcome.contenders[f"{name} with FILLER"] = {"seconds": hardened}
+        limit = 1.1 if architecture == "sage" else 1.5
+        outcome.targets.append(
+            Target(f"{name}, with over without", hardened / plain, "at most", limit)
+        )
+    return outcome
+
+
+def _common(bench: Bench, graph: str) -> dict[str, Any]:
+    return {"graph": graph, "reference": bench.file("reference.npz"), "budget": bench.budget}
+
+
+def _at_fastest(
+    bench: Bench, case: str, name: str, target: str, **arguments: Any
+) -> dict[str, dict[str, Any]]:
+    """The peer's result by its name, or nothing. The search has a process of its own."""
+    peer, choice = name.split()[0], {"setting": FASTEST_ON_CPU[case, name]}
+    if bench.search or bench.machine.platform != "cpu":
+        brief = {**arguments, "budget": bench.budget / 4}
+        if not (search := bench.run_peer(peer, target, setting=None, **brief)):
+            return {}
+        choice = {"setting": search["setting"], "tried": search["tried"]}
+    found = bench.run_peer(peer, target, setting=choice["setting"], **arguments)
+    return {name: found | choice} if found else {}
+
+
+def _speedup(found: dict[str, Any], peers: tuple[str, ...], times: float) -> list[Target]:
+    seconds = {peer: found[peer]["seconds"] for peer in peers if peer in found}
+    if not seconds:
+        return []
+    best = min(seconds, key=seconds.__getitem__)
+    ratio = seconds[best] / found["ours"]["seconds"]
+    return [Target(f"times faster than {best}", ratio, "at least", times)]
+
+
+def agreement(found: dict[str, Any], limit: float = 1e-4) -> list[Target]:
+    differences = [result["difference"] for result in found.values() if "difference" in result]
+    if not differences:
+        return []
+    largest = float(np.max(differences))  # unlike `max`, it keeps a NaN
+    return [Target("relative difference of outputs", largest, "at most", limit, is_check=True)]

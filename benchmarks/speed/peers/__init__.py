@@ -1,0 +1,1 @@
+"""The same work in PyTorch. Nothing here imports JAX."""
