@@ -63,6 +63,8 @@ class Model(Protocol):
         """Logits `[nodes, classes]`, with the corrections in `params`."""
         ...
 
+    def __hash__(self) -> int: ...
+
 
 class Layer(NamedTuple):
     """A layer with its weights bound: `h = update(aggregate(graph, h), h)`."""

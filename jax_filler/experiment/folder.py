@@ -89,7 +89,7 @@ class ResultFolder:
                 raise InputError(
                     f"{self.path} was written by a newer jax_filler. Upgrade to read it."
                 )
-            fields = {
+            fields: dict[str, Any] = {
                 k: tuple(v) if isinstance(v, list) else v for k, v in content["settings"].items()
             }
             return content | {"settings": Settings(**fields)}

@@ -29,7 +29,7 @@ _DROPPING = {
 class Fitted:
     """A method's model for one seed, with what it chose without test nodes."""
 
-    model: Model
+    model: Any  # GraphPatcher's can only be applied
     params: Params
     history: History | None = None
     choices: Mapping[str, float] = dataclasses.field(default_factory=dict)

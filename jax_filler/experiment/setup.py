@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_filler import datasets, models
@@ -49,7 +50,8 @@ def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
         np.random.SeedSequence([seed, _KEY_USES.index(use)]).generate_state(2)
         for seed in np.ravel(seeds)
     ]
-    return jax.random.wrap_key_data(np.reshape(words, (*np.shape(seeds), 2)), impl="threefry2x32")
+    data = jnp.asarray(np.reshape(words, (*np.shape(seeds), 2)))
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 class Setup:

@@ -55,7 +55,7 @@ def prepare(
         features = np.asarray(graph.nodes, np.float32)
     check_values(graph, features)
     if sparse_features is None:
-        sparse_features = np.count_nonzero(features) < SPARSE_BELOW * features.size
+        sparse_features = int(np.count_nonzero(features)) < SPARSE_BELOW * features.size
     # A tuple that a jitted function closes over is concrete, and must stay so here.
     with jax.ensure_compile_time_eval():
         nodes = SparseMatrix.from_dense(features, backend=backend) if sparse_features else features
@@ -80,6 +80,8 @@ def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, 
         node_mask = every_node < xp.max(xp.where(n_node > 0, xp.cumsum(n_node) - n_node, 0))
         links = links & node_mask[receivers] & node_mask[senders]
     links = links[order]
+    slots: Any
+    degree: Any
     if xp is np:
         slots = np.empty(len(order), np.int32)
         slots[order] = np.arange(len(order), dtype=np.int32)

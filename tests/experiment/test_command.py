@@ -43,7 +43,7 @@ def test_prints_and_writes_what_the_saved_models_score(command, tiny, tmp_path):
         saved = jf.load(tmp_path / "models" / f"2-{method}.safetensors")
         predicted = np.argmax(predict(saved.model, saved.params, graph.without_edges()), axis=1)
         assert scores[method][2] == pytest.approx(
-            (predicted == labels)[split.test].mean(), abs=1e-6
+            float((predicted == labels)[split.test].mean()), abs=1e-6
         )
     assert f"{100 * scores['base'].mean():.1f} ± {100 * scores['base'].std():.1f}" in out
     p_value = scipy.stats.ttest_rel(scores["filler-local"], scores["base"]).pvalue
