@@ -1,8 +1,18 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
-import jax
 import pytest
+
+# Nearly all of the tests' time goes on compiling for tiny graphs, and these cut it to a third.
+# They are set before JAX loads, and as variables, so that subprocesses get them too.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# OpenBLAS's threads spin, so an SVD all but stops while another worker has a core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -23,15 +33,3 @@ def cora():
     if not folder or not (Path(folder) / "ind.cora.graph").exists():
         pytest.skip("needs Cora's files in the folder that JAX_FILLER_DATA names")
     return jf.datasets.load("cora")
-
-
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """Halves the time of tests on tiny graphs, nearly all of which goes on compiling."""
-    flag = "jax_disable_most_optimizations"
-    before = jax.config.values.get(flag)
-    if before is not None:
-        jax.config.update(flag, True)
-    yield
-    if before is not None:
-        jax.config.update(flag, before)

@@ -2,8 +2,8 @@ import ast
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
-ORDER = """version errors ops graph linalg core models adapters training evaluation methods
-baselines datasets storage checkpoints experiment console run predict __init__""".split()  # noqa: SIM905
+ORDER = """version errors ops graph linalg core models training evaluation methods
+baselines datasets adapters storage checkpoints experiment console run predict __init__""".split()  # noqa: SIM905
 
 
 def imports():

@@ -14,8 +14,6 @@ import jax_filler as jf
 from jax_filler.datasets import FeatureTransform
 from jax_filler.storage import container
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SAMPLES = Path(__file__).parent / "samples"
 WEIGHTS = {"params": {"layer_0": {"kernel": np.arange(6, dtype=np.float32).reshape(2, 3)}}}
 CORRECTIONS = {"a/b": {"filler": {"kernel": np.ones((2, 3), "f"), "new_setting": np.float32(2)}}}

@@ -21,6 +21,10 @@ Arguments come in the order `model, params, graph, labels, split`, and all other
 A `graph` is a `jraph.GraphsTuple` or a prepared `Graph`. A batch of keys gives results with a
 leading seed axis.
 """
+_INTERNAL_MEMBERS = {
+    *("Checkpoints.load", "Checkpoints.save", "NeighborSampling.by_hop"),
+    *("Graph.whole", "Graph.for_layers", "Graph.own_linear"),
+}
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:(?: +.*)?\n)+)", re.MULTILINE)
 
 
@@ -47,7 +51,7 @@ def _entry(name: str, member: Any) -> str:
     if isinstance(definition, ast.FunctionDef):
         return "\n".join([*lines, _code(_call(name, definition)), text.rstrip() + "\n"])
     fields = [
-        node.target.id + (f"={ast.unparse(node.value)}" if node.value else "")
+        node.target.id + (f"={ast.unparse(default)}" if (default := _default(node)) else "")
         for node in definition.body
         if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_")
     ]
@@ -59,8 +63,15 @@ def _entry(name: str, member: Any) -> str:
         f"- `{_call(node.name, node)}`: {ast.get_docstring(node).splitlines()[0]}"
         for node in definition.body
         if isinstance(node, ast.FunctionDef) and node.name[0] != "_" and ast.get_docstring(node)
+        if f"{name}.{node.name}" not in _INTERNAL_MEMBERS
     ]
     return "\n".join([*lines, *(["Members:\n", *methods, ""] if methods else [])])
+
+
+def _default(field: ast.AnnAssign) -> ast.expr | None:
+    if isinstance(field.value, ast.Call) and ast.unparse(field.value.func) == "dataclasses.field":
+        return next((word.value for word in field.value.keywords if word.arg == "default"), None)
+    return field.value
 
 
 def _call(name: str, function: ast.FunctionDef) -> str:

@@ -47,9 +47,10 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
             arguments.parallel_seeds,
             arguments.checkpoint_seconds,
         )
+        _check_fanout(settings)
         if not arguments.no_memory_check:
             check_memory(setup, arguments.parallel_seeds)
-        _check_start(setup)
+        setup.trial(0)  # so that a bad graph or split leaves no folder behind
         environment = _environment(setup, devices)
         folder.claim(setup.name, settings, digest, environment)
         if is_first_host:
@@ -81,10 +82,7 @@ def _choose_devices(arguments: argparse.Namespace) -> Sequence[jax.Device]:
     return devices[: arguments.devices]
 
 
-def _check_start(setup: Setup) -> None:
-    """Builds the graph and the first split, so that their errors leave no folder behind."""
-    settings = setup.settings
-    setup.trial(0)
+def _check_fanout(settings: Settings) -> None:
     if settings.batching == "neighbor" and len(settings.fanout) != len(settings.hidden) + 1:
         raise InputError(f"--fanout needs a number for each of {len(settings.hidden) + 1} layers.")
 

@@ -7,11 +7,6 @@ import pytest
 import jax_filler as jf
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick(quick_compilation):
-    """All of these tests spend their time on compiling."""
-
-
 @pytest.fixture(scope="session")
 def graph():
     """Directed, weighted and unsorted, with a self loop, a repeated edge and an isolated node."""

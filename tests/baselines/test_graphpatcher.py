@@ -15,8 +15,6 @@ from jax_filler.models import GCN, MLP, SAGE, SGC
 from tests import dense_reference as dense
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 MODELS = {**toy.FIVE, "sgc": SGC((8,), toy.CLASSES, separate_linear=True)}
 SMALL = {"width": 16, "rates": (0.9, 0.5), "draws": 2, "batch_size": 16, "max_patches": 2}

@@ -18,8 +18,6 @@ from jax_filler.ops import SparseMatrix, bits
 from tests import dense_reference as dense
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 STANDING_STILL = {"optimizer": optax.set_to_zero(), "max_epochs": 8}
 DROPPING = {

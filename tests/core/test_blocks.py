@@ -10,7 +10,6 @@ from jax_filler.graph.blocks import RowBlocks
 from jax_filler.linalg import factorise
 from jax_filler.models import GAT, SAGE
 from tests import dense_reference, toy
-from tests.compiling import quick_jit
 
 KEY = jax.random.key(0)
 PLAIN = toy.random_graph(nodes=40, edges=160, directed=True)
@@ -62,9 +61,7 @@ def test_four_devices_give_one_devices_gradient():
     params = toy.random_params(model)
 
     def gradient(model):
-        return quick_jit(jax.grad(lambda p, graph: (model.apply(p, graph) ** 2).sum()))(
-            params, GRAPH
-        )
+        return jax.jit(jax.grad(lambda p, graph: (model.apply(p, graph) ** 2).sum()))(params, GRAPH)
 
     blocked = jf.in_blocks(model, GRAPH, devices=jax.devices(), max_slots=30)
     toy.assert_close(gradient(blocked), gradient(model))
@@ -73,10 +70,10 @@ def test_four_devices_give_one_devices_gradient():
 def test_four_devices_share_the_qr():
     rng = np.random.default_rng(0)
     h, targets = np.float32(rng.normal(size=(9000, 5))), np.float32(rng.normal(size=(9000, 2)))
-    factor = quick_jit(factorise)(jf.replicate(h, jax.devices()))
+    factor = jax.jit(factorise)(jf.replicate(h, jax.devices()))
     assert factor.bases[0].addressable_shards[0].data.shape[0] == len(factor.bases[0]) // 4
     expected = np.linalg.lstsq(np.float64(h), np.float64(targets))[0]
-    toy.assert_close(quick_jit(lambda f, t: f.solve(t))(factor, targets), expected, 1e-6)
+    toy.assert_close(jax.jit(lambda f, t: f.solve(t))(factor, targets), expected, 1e-6)
 
 
 def test_gats_scratch_does_not_grow_with_the_edges():
@@ -85,7 +82,7 @@ def test_gats_scratch_does_not_grow_with_the_edges():
     def scratch(edges, wrap):
         ends = np.random.default_rng(0).integers(200, size=(2, edges))
         graph = jf.prepare(toy.graph_of(*ends, toy.features(200)))
-        lowered = quick_jit(wrap(graph).apply).lower(toy.random_params(model), graph)
+        lowered = jax.jit(wrap(graph).apply).lower(toy.random_params(model), graph)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     small, large = (

@@ -15,8 +15,6 @@ from jax_filler.models import GCN, MLP, SGC
 from tests import dense_reference as dense
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 PLAIN = toy.random_graph(directed=True)
 
 

@@ -8,8 +8,6 @@ import jax_filler as jf
 from jax_filler.ops import SparseMatrix
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 PATH = toy.path()
 
 

@@ -13,7 +13,6 @@ from jax_filler.graph.features import dense
 from jax_filler.graph.sample import Neighbours
 from jax_filler.graph.sampling import Sampler
 from tests import toy
-from tests.compiling import quick_jit
 
 DRAWS = 4000
 PLAIN = toy.random_graph(nodes=24, edges=200, directed=True)
@@ -38,7 +37,7 @@ def drawn():
         return sample, reached, thin_edges(sample, 0.5, key)
 
     keys = jax.random.split(jax.random.key(1), DRAWS)
-    return jax.device_get(quick_jit(lambda keys: jax.lax.map(draw, keys))(keys))
+    return jax.device_get(jax.jit(lambda keys: jax.lax.map(draw, keys))(keys))
 
 
 def senders_of(block, row):

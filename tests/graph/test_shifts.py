@@ -7,8 +7,6 @@ import jax_filler as jf
 from jax_filler.graph import thin_edges
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 RING = toy.ring(50)
 

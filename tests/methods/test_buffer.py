@@ -13,8 +13,6 @@ from jax_filler.ops.bits import named_key
 from tests import dense_reference as dense
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MODEL, KEYS = toy.FIVE["gcn"], jax.random.split(jax.random.key(0))
 KEY = KEYS[0]
 OPTIONS = {"max_epochs": 25, "patience": 25, "learning_rate": 0.02}

@@ -6,8 +6,6 @@ import pytest
 from jax_filler.core import predict
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.fixture(scope="module")
 def pyg():

@@ -12,8 +12,6 @@ from jax_filler.models.base import ACTIVATIONS
 from tests import dense_reference as dense
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 each_of_five = pytest.mark.parametrize("model", toy.FIVE.values(), ids=toy.FIVE)
 

@@ -9,8 +9,6 @@ from scipy import stats
 from jax_filler.graph import features
 from jax_filler.ops import SparseMatrix, bits
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 SIZE = 2**16
 

@@ -3,14 +3,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 
 import jax_filler as jf
 from jax_filler.ops.hoist import hoist_invariants
 from tests import toy
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 GRAPH = toy.random_graph()
 KERNEL, STATE = toy.features(6, seed=1), {"h": toy.features(20, seed=2), "steps": np.int32(0)}

@@ -13,7 +13,6 @@ from jax_filler.training.batching import Batched
 from jax_filler.training.placement import Placement
 from jax_filler.training.supervised import ModelObjective
 from tests import toy
-from tests.compiling import quick_jit
 
 KEY = jax.random.key(0)
 GRAPH, LABELS, SPLIT = toy.problem()
@@ -34,9 +33,9 @@ def one_batch(batched, mask):
 def assert_whole_graph_gradient(objective, weights, graph, params=None):
     batched, task = planned(objective, EVERYTHING, graph, params)
     batch = one_batch(batched, task.train if params is None else graph.node_mask)
-    whole = quick_jit(jax.value_and_grad(objective.loss, has_aux=True))(weights, task, KEY)
+    whole = jax.jit(jax.value_and_grad(objective.loss, has_aux=True))(weights, task, KEY)
     assert min(np.abs(leaf).max() for leaf in jax.tree.leaves(whole)) > 1e-4
-    toy.assert_close(quick_jit(batched.batch_gradient)(weights, task, batch, KEY), whole, 1e-5)
+    toy.assert_close(jax.jit(batched.batch_gradient)(weights, task, batch, KEY), whole, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_so_does_the_buffer_with_its_dropedge_on_a_graph_with_hidden_nodes():
 
 def test_an_epoch_deals_each_training_node_once_and_evenly():
     batched, task = planned(Supervised(GCN((8,), 3)), jf.NeighborSampling((2, 2), batch_size=5))
-    deal = quick_jit(batched.batches)
+    deal = jax.jit(batched.batches)
     batches = np.asarray(deal(task, KEY))
     assert sorted(batches[batches >= 0]) == list(np.flatnonzero(SPLIT.train))
     assert list((batches >= 0).sum(axis=1)) == [5, 5, 4, 4]
@@ -77,7 +76,7 @@ def test_four_devices_give_one_devices_gradient_whether_or_not_a_batch_fits_the_
     one, task = planned(Supervised(model), sampling)
     four, _ = planned(Supervised(model), sampling, devices=jax.devices())
     four = dataclasses.replace(four, snug=dataclasses.replace(four.sampler, room=(5, 12)))
-    alone, shared = quick_jit(one.batch_gradient), quick_jit(four.batch_gradient)
+    alone, shared = jax.jit(one.batch_gradient), quick_jit(four.batch_gradient)
     task = task._replace(train=np.ones(60, bool), labels=np.int32(LABELS))
     # Three nodes on each of three devices. Those from 50 on are isolated, and so take no room.
     fitting, overflowing = [0, 50, 51, 1, 52, 53, 2, 54, 55], [0, 50, 51, *range(1, 7)]

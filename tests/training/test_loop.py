@@ -10,8 +10,6 @@ import pytest
 from jax_filler.training import Objective, Schedule, loop, make_task, optimise
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 TARGETS = np.float32([[1.0, -2.0], [3.0, -1.0]])
 VALIDATION_TARGET = np.float32([1.0, -1.0])

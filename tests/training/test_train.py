@@ -10,8 +10,6 @@ from jax_filler.training.seeds import seeds_that_fit
 from tests import dense_reference as dense
 from tests import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MODEL, KEYS = toy.FIVE["gcn"], jax.random.split(jax.random.key(0), 3)
 NODES = np.arange(60)
 
