@@ -10,7 +10,7 @@ from benchmarks.speed.fastest import FASTEST_ON_CPU
 from benchmarks.speed.report import Outcome, Target
 
 ARCHITECTURES = ("gcn", "sage", "sgc", "gin", "gat")
-_LIBRARIES = ("PyG", "DGL")
+LIBRARIES = ("PyG", "DGL")
 _BUFFER_WIDTH, _BUFFER_DROPOUT = 512, 0.7
 
 
@@ -18,11 +18,11 @@ def product(bench: Bench, width: int) -> Outcome:
     graph = bench.graph("arxiv")
     common = _common(bench, graph.path)
     found = {"ours": bench.run("ours:product", width=width, **common)}
-    for library in _LIBRARIES:
+    for library in LIBRARIES:
         case = f"product-{width}"
         found |= _at_fastest(bench, case, library, "product:product", library=library, **common)
     floor = floors.product(graph.size, width).seconds(bench.machine)
-    targets = [*_speedup(found, _LIBRARIES, 1), *agreement(found)]
+    targets = [*_speedup(found, LIBRARIES, 1), *agreement(found)]
     return Outcome(f"Sparse product of width {width}", graph.label, found, targets, floor)
 
 
@@ -37,10 +37,10 @@ def epoch(
     graph, case = bench.graph(name), f"{name}-{architecture}"
     common = {"architecture": architecture, **_common(bench, graph.path)}
     found = {"ours": bench.run("ours:epoch", hidden=hidden, **common)}
-    for library in _LIBRARIES:
+    for library in LIBRARIES:
         found |= _at_fastest(bench, case, library, "network:epoch", library=library, **common)
-    targets = _speedup(found, _LIBRARIES, times)
-    if memory and (peers := [found[peer]["peak_bytes"] for peer in _LIBRARIES if peer in found]):
+    targets = _speedup(found, LIBRARIES, times)
+    if memory and (peers := [found[peer]["peak_bytes"] for peer in LIBRARIES if peer in found]):
         share = found["ours"]["peak_bytes"] / min(peers)
         targets.append(Target("memory over the leanest peer's", share, "at most", 1))
     floor = floors.epoch(graph.size, architecture, hidden).seconds(bench.machine)
@@ -62,11 +62,15 @@ def buffer_epoch(bench: Bench) -> Outcome:
 
 
 def filler_fit(bench: Bench) -> Outcome:
-    graph, setting = bench.graph("cora"), FASTEST_ON_CPU["filler-fit", "PyG"]
+    graph = bench.graph("cora")
     common = _common(bench, graph.path)
     found = {"ours": bench.run("ours:filler_fit", hidden=[64], **common)}
-    if peer := bench.run_peer("PyG", "filler:fit", setting=setting, **common):
-        found["PyG"] = {**peer, "setting": setting}
+    for library in LIBRARIES:
+        setting = FASTEST_ON_CPU["cora-sage", library]
+        if peer := bench.run_peer(
+            library, "filler:fit", library=library, setting=setting, **common
+        ):
+            found[library] = {**peer, "setting": setting}
     floor = floors.filler_fit(graph.size, "sage", [64], 5).seconds(bench.machine)
     # Two SVDs in float32 differ by more than two products do.
     return Outcome("FILLER fit, SAGE", graph.label, found, agreement(found, 1e-2), floor)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.bench import Bench
+from benchmarks.speed.cases import LIBRARIES
 from benchmarks.speed.fastest import FASTEST_ON_CPU
 from benchmarks.speed.report import Outcome, Target
 
@@ -18,24 +19,25 @@ def experiment(bench: Bench) -> Outcome:
     flags = *graph.flags, "--model", "sage", "--methods", "filler", "--seeds", str(_SEEDS)
     found = {f"ours, {state} cache": _command(bench, cache, *flags) for state in ("cold", "warm")}
     outcome = Outcome(f"{_SEEDS} seeds of SAGE with FILLER, whole process", graph.label, found)
-    setting = FASTEST_ON_CPU["experiment", "PyG"]
-    peer = bench.run_peer(
-        "PyG", "filler:experiment", graph=graph.path, seeds=_SEEDS, width=64, setting=setting
-    )
-    if peer:
-        ours = found["ours, warm cache"]
-        found["PyG"] = {**peer, "seconds": peer["wall_seconds"], "setting": setting}
-        with Path(ours.pop("folder"), "results.csv").open(encoding="utf-8") as file:
-            rows = [row for row in csv.DictReader(file) if row["group"] == "all"]
-        ours["accuracy"] = [
-            statistics.mean(float(row["accuracy"]) for row in rows if row["method"] == method)
-            for method in ("base", "filler")
-        ]
+    ours = found["ours, warm cache"]
+    with Path(ours["folder"], "results.csv").open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["group"] == "all"]
+    ours["accuracy"] = [
+        statistics.mean(float(row["accuracy"]) for row in rows if row["method"] == method)
+        for method in ("base", "filler")
+    ]
+    for library in LIBRARIES:
+        setting = FASTEST_ON_CPU["cora-sage", library]
+        work = {"graph": graph.path, "seeds": _SEEDS, "width": 64, "setting": setting}
+        if not (peer := bench.run_peer(library, "filler:experiment", library=library, **work)):
+            continue
+        found[library] = {**peer, "seconds": peer["wall_seconds"], "setting": setting}
+        ratio = peer["wall_seconds"] / ours["seconds"]
         gap = max(abs(a - b) for a, b in zip(ours["accuracy"], peer["accuracy"], strict=True))
         outcome.targets += [
-            Target("times faster, warm", peer["wall_seconds"] / ours["seconds"], "at least", 8),
+            Target(f"times faster than {library}, warm", ratio, "at least", 8),
             # The two draw their own splits, weights and edges.
-            Target("points between the mean accuracies", 100 * gap, "at most", 3),
+            Target(f"points from {library}'s mean accuracy", 100 * gap, "at most", 3),
         ]
     for run in found.values():
         run.pop("folder", None)

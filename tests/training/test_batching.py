@@ -76,7 +76,7 @@ def test_four_devices_give_one_devices_gradient_whether_or_not_a_batch_fits_the_
     one, task = planned(Supervised(model), sampling)
     four, _ = planned(Supervised(model), sampling, devices=jax.devices())
     four = dataclasses.replace(four, snug=dataclasses.replace(four.sampler, room=(5, 12)))
-    alone, shared = jax.jit(one.batch_gradient), quick_jit(four.batch_gradient)
+    alone, shared = jax.jit(one.batch_gradient), jax.jit(four.batch_gradient)
     task = task._replace(train=np.ones(60, bool), labels=np.int32(LABELS))
     # Three nodes on each of three devices. Those from 50 on are isolated, and so take no room.
     fitting, overflowing = [0, 50, 51, 1, 52, 53, 2, 54, 55], [0, 50, 51, *range(1, 7)]

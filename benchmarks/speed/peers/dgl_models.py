@@ -42,9 +42,13 @@ def graph_of(edges: Tensor, nodes: int) -> Any:
 
 
 def build(architecture: str, data: Data, weights: Sequence[Arrays], setting: Setting) -> Network:
-    graph = graph_of(data.edges if architecture in ("sage", "gin") else data.looped(), len(data.x))
     readers = feature_readers(data, setting, len(weights))
     stack = [_layer(architecture, *pair) for pair in zip(weights, readers, strict=True)]
+    return on_graph(architecture, stack, data, setting)
+
+
+def on_graph(architecture: str, stack: Sequence[Any], data: Data, setting: Setting) -> Network:
+    graph = graph_of(data.edges if architecture in ("sage", "gin") else data.looped(), len(data.x))
     return Network(stack, lambda layer, h: layer(graph, h).flatten(1), setting)
 
 

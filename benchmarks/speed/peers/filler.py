@@ -1,8 +1,8 @@
-"""FILLER on PyG's SAGE with `torch.linalg.pinv`: one fit, and the whole experiment."""
+"""FILLER on a peer's SAGE with `torch.linalg.pinv`: one fit, and the whole experiment."""
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,16 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from benchmarks.speed.peers import pyg_models
-from benchmarks.speed.peers.network import Network, by_layer, epochs_of
+from benchmarks.speed.peers.network import Network, by_layer, epochs_of, models_of
 from benchmarks.speed.peers.settings import Setting
 from benchmarks.speed.peers.tensors import DEVICE, Data, difference, tensor, timed
 
 _CUTOFF, _STEP_SIZE, _ITERATIONS = 1e-5, 0.2, 5
 _MAX_EPOCHS, _PATIENCE, _LEVELS = 1000, 100, (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+# The trained layers on another graph.
+Moved = Callable[[Data], Network]
 
 
 def pseudoinverse(graph: str, inverse: str) -> dict[str, Any]:
@@ -28,19 +31,25 @@ def pseudoinverse(graph: str, inverse: str) -> dict[str, Any]:
     return {"seconds": seconds}
 
 
-def fit(graph: str, reference: str, budget: float, setting: Setting) -> dict[str, Any]:
+def fit(
+    library: str, graph: str, reference: str, budget: float, setting: Setting
+) -> dict[str, Any]:
     data, arrays = Data.read(graph), dict(np.load(reference))
-    network, kernels = pyg_models.build("sage", data, by_layer(arrays), setting), []
+    network, kernels = models_of(library).build("sage", data, by_layer(arrays), setting), []
+    moved = _mover(library, network, setting)
 
     def run() -> None:
-        kernels[:] = _fit(network, data, torch.linalg.pinv(data.x, rtol=_CUTOFF), setting)
+        kernels[:] = _fit(network, moved, data, torch.linalg.pinv(data.x, rtol=_CUTOFF))
 
     seconds = timed(run, budget)
-    logits = _predict(network, data._replace(edges=data.edges[:, :0]), kernels, setting)
+    edgeless = data._replace(edges=data.edges[:, :0])
+    logits = _predict(moved(edgeless), edgeless, kernels)
     return {"seconds": seconds, "difference": difference(logits, arrays["output"])}
 
 
-def experiment(graph: str, seeds: int, width: int, setting: Setting) -> dict[str, Any]:
+def experiment(
+    library: str, graph: str, seeds: int, width: int, setting: Setting
+) -> dict[str, Any]:
     """The mean test accuracy before and after FILLER, over the seeds and the levels of removal."""
     torch.set_flush_denormal(True)
     whole = _largest_component(Data.read(graph))
@@ -51,21 +60,23 @@ def experiment(graph: str, seeds: int, width: int, setting: Setting) -> dict[str
         torch.manual_seed(seed)
         data = _split(whole, rng)
         weights = [_initial_weights(*widths[i : i + 2], rng) for i in range(2)]
-        network = _trained(pyg_models.build("sage", data, weights, setting), data)
-        kernels = _fit(network, data, inverse, setting)
+        network = _trained(models_of(library).build("sage", data, weights, setting), data)
+        moved = _mover(library, network, setting)
+        kernels = _fit(network, moved, data, inverse)
         pairs = data.edges.min(0).values * len(data.x) + data.edges.max(0).values
         pair_of = pairs.unique(return_inverse=True)[1]
         draws = torch.rand(len(pairs), device=DEVICE)[pair_of]
         for level in _LEVELS:
             shifted = data._replace(edges=data.edges[:, draws >= level])
-            both = (_predict(network, shifted, own, setting) for own in ([], kernels))
+            on_shifted = moved(shifted)
+            both = (_predict(on_shifted, shifted, own) for own in ([], kernels))
             scores.append([_accuracy(logits, data) for logits in both])
     return {"accuracy": np.mean(scores, axis=0).tolist()}
 
 
 @torch.no_grad()
-def _fit(network: Network, data: Data, inverse: Tensor, setting: Setting) -> list[Tensor]:
-    isolated = _on(network, data._replace(edges=data.edges[:, :0]), setting)
+def _fit(network: Network, moved: Moved, data: Data, inverse: Tensor) -> list[Tensor]:
+    isolated = moved(data._replace(edges=data.edges[:, :0]))
     kernels: list[Any] = [None] * len(network.layers)
     for _ in range(_ITERATIONS):
         h = data.x
@@ -80,17 +91,17 @@ def _fit(network: Network, data: Data, inverse: Tensor, setting: Setting) -> lis
 
 
 @torch.no_grad()
-def _predict(network: Network, data: Data, kernels: Sequence[Tensor], setting: Setting) -> Tensor:
-    shifted, h = _on(network, data, setting), data.x
+def _predict(network: Network, data: Data, kernels: Sequence[Tensor]) -> Tensor:
+    h = data.x
     for position, layer in enumerate(network.layers):
         h = h.relu() if position else h
-        z = shifted.convolve(layer, h)
+        z = network.convolve(layer, h)
         h = z + _scale(data) * (h @ kernels[position]) if kernels else z
     return h
 
 
-def _on(network: Network, data: Data, setting: Setting) -> Network:
-    return pyg_models.on_graph("sage", list(network.layers), data, setting)
+def _mover(library: str, network: Network, setting: Setting) -> Moved:
+    return lambda data: models_of(library).on_graph("sage", list(network.layers), data, setting)
 
 
 def _scale(data: Data) -> float:

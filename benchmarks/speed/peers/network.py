@@ -44,6 +44,11 @@ def _between_layers(z: Tensor, training: bool) -> Tensor:
     return functional.dropout(z.relu(), 0.5, training)
 
 
+def models_of(library: str) -> Any:
+    """The module with the library's `options`, `build` and `on_graph`."""
+    return importlib.import_module(f"benchmarks.speed.peers.{library.lower()}_models")
+
+
 def by_layer(arrays: Arrays, root: str = "params") -> list[dict[str, np.ndarray]]:
     """Our weights, from their saved names."""
     prefixes = (f"{root}/layer_{position}/" for position in itertools.count())
@@ -92,7 +97,7 @@ def epoch(
     setting: Setting | None,
 ) -> dict[str, Any]:
     """Without a `setting`, finds the fastest."""
-    peer = importlib.import_module(f"benchmarks.speed.peers.{library.lower()}_models")
+    peer = models_of(library)
     data, arrays = Data.read(graph), dict(np.load(reference))
 
     def measure(setting: Setting) -> dict[str, Any]:
