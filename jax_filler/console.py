@@ -1,5 +1,6 @@
 """What the commands share: exit statuses, one-line errors, and the compilation cache."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ CLOSED_PIPE = 141
 def run_command(main: Callable[[], None]) -> int:
     """Runs a command and returns its exit status. Only a bug ends in a traceback."""
     try:
+        tune_process()
         cache_compilations()
         main()
         sys.stdout.flush()
@@ -32,6 +34,16 @@ def run_command(main: Callable[[], None]) -> int:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         return BAD_INPUT
     return 0
+
+
+def tune_process() -> None:
+    """Settings for a whole process, which a library must leave to its caller."""
+    # The collector would walk all of JAX's modules again and again while a model is traced.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # After each factorisation OpenBLAS's threads would spin for 2^26 cycles on the cores that XLA
+    # needs. It reads this when JAX first loads it.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
 
 
 def cache_compilations() -> None:

@@ -22,7 +22,8 @@ def command(capsys):
 
     def call(*flags):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("jax_filler.console.cache_compilations", lambda: None)
+            for setup in ("tune_process", "cache_compilations"):
+                patch.setattr(f"jax_filler.console.{setup}", lambda: None)
             status = run.main([str(flag) for flag in flags])
         return status, *capsys.readouterr()
 
