@@ -105,5 +105,5 @@ def _buffer(name: str, model: str, is_large: bool) -> dict[str, Any]:
     elif name == "actor":
         preset["own_splits"] = 5
     elif name in ("chameleon", "squirrel"):
-        preset |= {"skip": True, "layer_norm": True}
+        preset |= {"skip": model != "sgc", "layer_norm": True}
     return preset

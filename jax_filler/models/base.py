@@ -13,9 +13,10 @@ from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout
 from jax_filler.models.layers import GraphLayer
 from jax_filler.ops.bits import named_key
+from jax_filler.ops.relu import relu
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": nn.relu,
+    "relu": relu,
     "elu": nn.elu,
     "gelu": lambda z: nn.gelu(z, approximate=False),
     "leaky_relu": nn.leaky_relu,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout, linear
 from jax_filler.ops import SparseMatrix, attention
+from jax_filler.ops.relu import relu
 
 # A multiply-add costs about this many times more in a sparse product than in a dense one.
 _SPARSE_COST = 10
@@ -98,7 +99,10 @@ def convolve(
     per_column = _SPARSE_COST * len(graph.links)
     gather_first = (per_column + receivers * features) * width
     multiply_first = (per_column + senders * width) * features
-    if isinstance(h, SparseMatrix) or multiply_first < gather_first:
+    # In a tie, gathered features are computed once for all epochs, but a gathered hidden state is
+    # one more array to keep for the gradient.
+    is_tied = multiply_first == gather_first and h is not graph.nodes
+    if isinstance(h, SparseMatrix) or multiply_first < gather_first or is_tied:
         return graph.propagate(weights, linear(h, kernel, dtype))
     return linear(graph.propagate(weights, h if dtype is None else h.astype(dtype)), kernel, dtype)
 
@@ -195,7 +199,7 @@ class GINLayer(GraphLayer):
                 h = linear(h, kernel, self.dtype)
                 h = graph.propagate(graph.link_weights(), h) + (1 + epsilon) * graph.own(h)
             else:
-                h = linear(nn.relu(h), kernel, self.dtype)
+                h = linear(relu(h), kernel, self.dtype)
             h = h + self.param(f"bias_{position}", initialiser, (features,))
         return h
 

@@ -13,7 +13,7 @@ import numpy as np
 
 _HANDLERS = (
     *("spmm", "sddmm", "attention", "attention_gradient", "row_sums", "transpose"),
-    *("tall_product", "transposed_product"),
+    *("tall_product", "transposed_product", "store"),
 )
 
 
@@ -36,9 +36,9 @@ def load() -> Library:
     return _load_from(Path(__file__).parent)
 
 
-def kernel(name: str, results: Any) -> Callable[..., Any]:
+def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:
     """The custom call `name`, whose results have the given shapes and dtypes."""
-    return jax.ffi.ffi_call(_symbol(name), results)
+    return jax.ffi.ffi_call(_symbol(name), results, input_output_aliases=aliases)
 
 
 def _symbol(name: str) -> str:

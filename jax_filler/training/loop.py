@@ -15,6 +15,9 @@ from jax_filler.ops.hoist import hoist_invariants
 Metrics = dict[str, jax.Array]
 Gradient = tuple[tuple[jax.Array, Metrics], Any]  # as `value_and_grad` gives it, with `has_aux`
 
+# On a graph with an array this large, an epoch's two passes run in turn, to save memory.
+_LARGE_ARRAY = 1 << 22
+
 
 class Objective:
     """What the loop minimises. Subclasses are frozen dataclasses, so `jit` can cache on them."""
@@ -151,6 +154,17 @@ def _lead(objective: Objective, task: Any, key: jax.Array) -> int:
     return int(jax.eval_shape(lambda: objective.batches(task, key)) is None)
 
 
+def _after(metrics: Metrics, key: jax.Array) -> jax.Array:
+    """The same key, unless the run has diverged, but known only once `metrics` are.
+
+    XLA would run the two passes side by side, and hold the arrays of both at once.
+    """
+    diverged = jnp.isnan(jnp.stack(list(metrics.values()))).any()
+    return jax.random.wrap_key_data(
+        jax.random.key_data(key) + diverged, impl=jax.random.key_impl(key)
+    )
+
+
 def _run_epoch(
     objective: Objective,
     schedule: Schedule,
@@ -169,9 +183,12 @@ def _run_epoch(
     if batches is None:
         # Validating the weights from before the step lets XLA share all that precedes the
         # first dropout between the two passes: usually the whole first layer.
+        validated = objective.validate(weights, task)
+        if any(jnp.size(leaf) >= _LARGE_ARRAY for leaf in jax.tree.leaves(task)):
+            key = _after(validated, key)
         derived = jax.value_and_grad(objective.loss, has_aux=True)(weights, task, key)
         carry, trained = step(carry, derived)
-        return *carry, trained, objective.validate(weights, task)
+        return *carry, trained, validated
 
     def batch_step(carry: tuple[Any, Any], drawn: Any) -> tuple[tuple[Any, Any], Metrics]:
         return step(carry, objective.batch_gradient(carry[0], task, *drawn))

@@ -237,6 +237,9 @@ ffi::Future MultiplyTransposed(ffi::ThreadPool pool, int32_t lanes, Table x, Tab
                     });
 }
 
+// Its result is its argument, in place. XLA cannot see that, and so has to store the array.
+ffi::Error KeepStored(ffi::AnyBuffer, ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
+
 auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("lanes"); }
 
 }  // namespace
@@ -277,6 +280,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_filler_tall_product_v1, MultiplyTall,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_filler_transposed_product_v1, MultiplyTransposed,
     Threaded().Arg<Table>().Arg<Table>().Ret<ffi::BufferR3<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_filler_store_v1, KeepStored,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop
 

@@ -1,0 +1,44 @@
+"""A ReLU whose gradient keeps one byte an entry.
+
+XLA on a CPU computes the mask anew in the backward pass, and for that keeps every product that
+was summed into the input: on a large graph a third of the memory. It removes optimisation barriers
+before it fuses, so the mask goes through a native call that does nothing.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jax_filler.ops import library
+from jax_filler.ops.primitive import lower_with
+
+# Below this, the further pass costs more than the memory is worth.
+_MIN_SIZE = 1 << 23
+
+
+def relu(z: jax.Array) -> jax.Array:
+    """`jax.nn.relu`, in values and in derivatives."""
+    mesh = jax.typeof(z).sharding.mesh
+    # XLA cannot partition a custom call.
+    if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE or not mesh.empty:
+        return jax.nn.relu(z)
+    return jnp.where(_stored.bind(z <= 0), 0, z)
+
+
+def _lower(on_cpu: bool, ctx: Any, mask: Any) -> Any:
+    is_exported = ctx.module_context.lowering_parameters.for_export
+    if not on_cpu or is_exported or not library.native_available():
+        return [mask]
+    return lower_with(lambda x: [library.kernel("store", x, aliases={0: 0})(x)], ctx, [mask])
+
+
+_stored = Primitive("stored")
+_stored.def_abstract_eval(lambda mask: mask)
+_stored.def_impl(lambda mask: mask)
+batching.defvectorized(_stored)
+mlir.register_lowering(_stored, functools.partial(_lower, False))
+mlir.register_lowering(_stored, functools.partial(_lower, True), "cpu")
