@@ -1,5 +1,6 @@
 """The results as text that fits 80 columns."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from jax_filler.evaluation.statistics import paired_p_value, spread
 from jax_filler.experiment.results import SeedResult, accuracies
 from jax_filler.experiment.settings import Settings
 
-_COLUMNS, _LABEL_WIDTH, _CELL_WIDTH = 5, 12, 13
+_LINE_WIDTH, _LABEL_WIDTH, _CELL_WIDTH = 80, 12, 13
 _CORRECTIONS = ("filler", "filler-local", "buffer")
 
 
@@ -77,15 +78,22 @@ def _compare(subject: str, columns: Sequence[str], values: Mapping[str, np.ndarr
 
 
 def _table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> str:
+    widths = [
+        max(_CELL_WIDTH, *(len(cell) + 1 for cell in cells))
+        for cells in zip(columns, *rows.values(), strict=True)
+    ]
+    divisions = (np.array_split(range(len(columns)), parts) for parts in itertools.count(1))
+    shown = next(
+        parts
+        for parts in divisions
+        if all(_LABEL_WIDTH + sum(widths[i] for i in part) <= _LINE_WIDTH for part in parts)
+    )
     lines = [title]
-    for first in range(0, len(columns), _COLUMNS):
-        shown = slice(first, first + _COLUMNS)
-        widths = [
-            max(_CELL_WIDTH, *(len(cell) + 1 for cell in cells))
-            for cells in zip(columns[shown], *(row[shown] for row in rows.values()), strict=True)
-        ]
+    for part in shown:
         for label, cells in {"": columns, **rows}.items():
-            lines.append(label.ljust(_LABEL_WIDTH) + "".join(map(str.rjust, cells[shown], widths)))
+            lines.append(
+                label.ljust(_LABEL_WIDTH) + "".join(cells[i].rjust(widths[i]) for i in part)
+            )
     return "\n".join(lines)
 
 
