@@ -76,6 +76,9 @@ def _choose_devices(arguments: argparse.Namespace) -> Sequence[jax.Device]:
         if arguments.devices is not None:
             raise InputError("Several hosts use all their devices. Leave out --devices.")
         join_hosts(*address)
+        if jax.default_backend() == "cpu":
+            # On jax 0.12 a collective that was read from the cache never returns.
+            jax.config.update("jax_enable_compilation_cache", False)
     devices = jax.devices()
     if (arguments.devices or 0) > len(devices):
         raise InputError(f"--devices is {arguments.devices}, but JAX finds {len(devices)}.")
