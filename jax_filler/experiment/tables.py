@@ -65,7 +65,7 @@ def _compare(subject: str, columns: Sequence[str], values: Mapping[str, np.ndarr
     def gain(column: np.ndarray, reference: np.ndarray) -> str:
         p_value = paired_p_value(column, reference)
         test = " (<.001)" if p_value < 0.001 else f" ({p_value:.3f})"
-        return f"{(column - reference).mean():+.1f}" + (test if several else "")
+        return f"{(column - reference).mean():+z.1f}" + (test if several else "")
 
     means = {method: list(map(mean, table.T)) for method, table in values.items()}
     gains = {m: list(map(gain, table.T, base.T)) for m, table in values.items() if m != "base"}
