@@ -97,7 +97,7 @@ def _beside(results: Results, cell: Cell, values: np.ndarray | None = None) -> s
 
 
 def _signed(difference: float) -> str:
-    return f"{round(difference, 1) + 0.0:+.1f}"
+    return f"{difference:+z.1f}"
 
 
 def _stars(measured: Measured) -> str:

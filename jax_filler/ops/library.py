@@ -29,6 +29,11 @@ def native_available() -> bool:
     return load().lanes > 0
 
 
+def can_lower(ctx: Any) -> bool:
+    """Whether a program may call the kernels. An exported one may be loaded where they are not."""
+    return not ctx.module_context.lowering_parameters.for_export and native_available()
+
+
 def load() -> Library:
     """Loads the kernels on the first call, unless `JAX_FILLER_NATIVE` is 0."""
     if os.environ.get("JAX_FILLER_NATIVE") == "0":

@@ -30,8 +30,7 @@ def relu(z: jax.Array) -> jax.Array:
 
 
 def _lower(on_cpu: bool, ctx: Any, mask: Any) -> Any:
-    is_exported = ctx.module_context.lowering_parameters.for_export
-    if not on_cpu or is_exported or not library.native_available():
+    if not (on_cpu and library.can_lower(ctx)):
         return [mask]
     return lower_with(lambda x: [library.kernel("store", x, aliases={0: 0})(x)], ctx, [mask])
 

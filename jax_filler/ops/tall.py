@@ -97,9 +97,7 @@ def _batch(operands: Any, axes: Any, *, transpose: bool) -> tuple[jax.Array, int
 
 
 def _lower(on_cpu: bool, ctx: Any, *values: Any, transpose: bool) -> Any:
-    # An exported program may be loaded where the kernels are not.
-    is_exported = ctx.module_context.lowering_parameters.for_export
-    compute = _natively if on_cpu and library.native_available() and not is_exported else _by_xla
+    compute = _natively if on_cpu and library.can_lower(ctx) else _by_xla
     return lower_with(lambda x, y: [compute(x, y, transpose=transpose)], ctx, values)
 
 
