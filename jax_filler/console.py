@@ -1,19 +1,21 @@
 """What the commands share: exit statuses, one-line errors, and the compilation cache."""
 
 import gc
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
 
 import jax
 
-from jax_filler.datasets.files import cache_folder
 from jax_filler.errors import FitError, InputError
+from jax_filler.files import cache_folder
 
 BAD_INPUT = 2
 # A shell reports a process that a signal ended as 128 plus the signal's number.
 INTERRUPTED = 130
 CLOSED_PIPE = 141
+CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
 
 
 def run_command(main: Callable[[], None]) -> int:
@@ -44,6 +46,14 @@ def tune_process() -> None:
     # After each factorisation OpenBLAS's threads would spin for 2^26 cycles on the cores that XLA
     # needs. It reads this when JAX first loads it.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+    # On a GPU this records the training loop as one command buffer. XLA reads it when it starts.
+    flags = os.environ.get("XLA_FLAGS", "")
+    if _has_cuda() and "xla_gpu_enable_command_buffer" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {CAPTURE_LOOPS}".strip()
+
+
+def _has_cuda() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 def cache_compilations() -> None:

@@ -2,7 +2,7 @@ import ast
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
-ORDER = """version errors ops graph linalg core models training evaluation methods
+ORDER = """version errors files ops graph linalg core models training evaluation methods
 baselines datasets adapters storage checkpoints experiment console run predict __init__""".split()  # noqa: SIM905
 
 

@@ -15,10 +15,10 @@ from jax_filler import models
 from jax_filler.adapters.pyg_layers import CONVERTERS, Converted, Tensors
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.core import Params, predict
-from jax_filler.datasets.files import reading
 from jax_filler.datasets.names import natural_order
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
+from jax_filler.files import reading
 from jax_filler.graph import GraphLike
 
 # Options that leave no trace in the weights, and the values that the built-in layers have.

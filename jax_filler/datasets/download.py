@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from jax_filler.datasets.catalogue import Source
 from jax_filler.datasets.checksums import SHA256
-from jax_filler.datasets.files import impostor, reading, replacing
 from jax_filler.errors import InputError
+from jax_filler.files import impostor, reading, replacing
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -10,9 +10,9 @@ from jax_filler.datasets.cache import CacheEntry
 from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.download import download, unpack
-from jax_filler.datasets.files import cache_folder, reading
 from jax_filler.datasets.readers import csv_folder, npz
 from jax_filler.errors import InputError, check_choice
+from jax_filler.files import cache_folder, reading
 
 
 def load(

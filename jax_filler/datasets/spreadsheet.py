@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_filler.datasets.files import replacing
 from jax_filler.errors import InputError
+from jax_filler.files import replacing
 
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"

@@ -54,7 +54,7 @@ def evaluate(
     check_choice("group", group, GROUPS)
     graph = prepare(graph)
     labels = check_labels(labels, graph.num_nodes)
-    test = check_mask("split.test", split.test, labels, graph)
+    test = check_mask("split.test", split.test, labels, graph.node_mask)
     if isinstance(scenario, str):
         if scenario in ("restoration", "new-nodes"):
             raise InputError(

@@ -50,6 +50,8 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
         _check_fanout(settings)
         if not arguments.no_memory_check:
             check_memory(setup, arguments.parallel_seeds)
+        if arguments.backend == "auto":
+            setup.kept_backends = _kept_backends(execution, digest)
         setup.trial(0)  # so that a bad graph or split leaves no folder behind
         environment = _environment(setup, devices)
         folder.claim(setup.name, settings, digest, environment)
@@ -90,10 +92,26 @@ def _check_fanout(settings: Settings) -> None:
         raise InputError(f"--fanout needs a number for each of {len(settings.hidden) + 1} layers.")
 
 
+def _kept_backends(execution: Execution, digest: str) -> dict[str, str]:
+    """A resumed run keeps the back ends that it began with on this device, and so its rounding."""
+    if jax.process_count() > 1:  # nothing is timed, and only the first host sees the folder
+        return {}
+    before = execution.folder.environment_of(execution.settings, digest)
+    if before.get("device") != _describe(execution.devices):
+        return {}
+    prefix = "backend_of_"
+    return {key.removeprefix(prefix): name for key, name in before.items() if prefix in key}
+
+
+def _describe(devices: Sequence[jax.Device]) -> str:
+    return f"{len(devices)} x {devices[0].device_kind}"
+
+
 def _environment(setup: Setup, devices: Sequence[jax.Device]) -> dict[str, str]:
     return {
-        "device": f"{len(devices)} x {devices[0].device_kind}",
+        "device": _describe(devices),
         "sparse_product": ops.describe_backend(setup.graph.index),
+        **{f"backend_of_{part}": name for part, name in setup.backends.items()},
         "jax_filler": __version__,
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")},

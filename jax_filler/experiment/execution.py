@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_filler.checkpoints import Checkpoints
@@ -19,6 +18,7 @@ from jax_filler.linalg import Factor
 from jax_filler.methods.filler import factorise_features
 from jax_filler.models import GNN
 from jax_filler.training import NeighborSampling
+from jax_filler.training.grouping import group_size
 
 _BLOCKS_WORTH_CUTTING = 8
 
@@ -35,16 +35,9 @@ class Execution:
 
     def seed_groups(self) -> list[range]:
         """The seeds that train together, and are written together when they end."""
-        count, size = self.settings.seeds, len(self.devices)
-        if (
-            self.settings.scenario in ("restoration", "new-nodes")
-            or self.settings.batching != "full"
-        ):
-            size = 1  # each seed has a graph of its own, or its batches are spread instead
-        elif self.parallel_seeds is not None:
-            size *= self.parallel_seeds
-        elif jax.default_backend() != "cpu":
-            size = count
+        count, size = self.settings.seeds, 1  # sampled batches are spread over the devices instead
+        if self.settings.batching == "full":
+            size = group_size(count, len(self.devices), self.parallel_seeds)
         return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
     def batching(self) -> dict[str, Any]:

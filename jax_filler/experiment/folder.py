@@ -21,10 +21,10 @@ from typing import Any
 import numpy as np
 
 from jax_filler.datasets import Dataset, write_text_csv
-from jax_filler.datasets.files import reading, replacing
 from jax_filler.errors import InputError
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.settings import Settings, flag
+from jax_filler.files import reading, replacing
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -93,6 +93,13 @@ class ResultFolder:
                 k: tuple(v) if isinstance(v, list) else v for k, v in content["settings"].items()
             }
             return content | {"settings": Settings(**fields)}
+
+    def environment_of(self, settings: Settings, digest: str) -> dict[str, str]:
+        """In which this experiment began, if the folder holds it."""
+        if not (self.path / "settings.json").is_file():
+            return {}
+        stored = self.manifest()
+        return {} if _differences(stored, settings, digest) else stored["environment"]
 
     def finished(self) -> dict[int, SeedResult]:
         results = {}

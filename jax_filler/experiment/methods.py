@@ -1,4 +1,4 @@
-"""Each row of the results, made for a group of seeds that share a training graph."""
+"""Each row of the results, made for a group of seeds."""
 
 import dataclasses
 import functools
@@ -42,7 +42,6 @@ class SeedGroup:
         self.setup, self.settings = setup, setup.settings
         self.trials, self.execution = trials, execution
         self.seeds = [trial.seed for trial in trials]
-        self.graph = trials[0].stage.training_graph
 
     @functools.cached_property
     def base(self) -> list[Fitted]:
@@ -100,10 +99,11 @@ class SeedGroup:
         single = len(self.seeds) == 1
         join: Any = (lambda trees: trees[0]) if single else stack_seeds
         start = [join([base.params for base in self.base])] if from_base else []
+        graphs = [trial.stage.training_graph for trial in self.trials]
         params, history = function(
             model,
             *start,
-            self.graph,
+            graphs[0] if single else graphs,
             self.setup.labels,
             join([trial.split for trial in self.trials]),
             key=seed_key(
@@ -141,11 +141,11 @@ class SeedGroup:
         options |= {
             "local": method == "filler-local",
             "key": seed_key(seed, "method"),
-            "factor": self.execution.features_factor(self.graph),
+            "factor": self.execution.features_factor(trial.stage.training_graph),
         }
         if options["local"] and settings.scenario == "new-nodes":
             options["expect"] = "new-nodes"
-        model, graph = self.execution.for_inference(self.setup.model, self.graph)
+        model, graph = self.execution.for_inference(self.setup.model, trial.stage.training_graph)
         choices = {}
         if settings.tune:
             arguments = model, params, graph, self.setup.labels, trial.split
@@ -162,7 +162,13 @@ class SeedGroup:
     def _graphpatcher(self, params: Params, trial: Trial) -> Fitted:
         seed, most = trial.seed, self.settings.max_epochs
         short: dict[str, Any] = {"max_epochs": most} if most < PATCHER_OPTIONS["max_epochs"] else {}
-        arguments = self.setup.model, params, self.graph, self.setup.labels, trial.split
+        arguments = (
+            self.setup.model,
+            params,
+            trial.stage.training_graph,
+            self.setup.labels,
+            trial.split,
+        )
         return Fitted(
             *baselines.fit_graphpatcher(
                 *arguments,

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jax_filler.datasets.files import replacing
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.experiment.results import SeedResult, accuracies
 from jax_filler.experiment.settings import METHODS, Settings
+from jax_filler.files import replacing
 
 _MARKERS = "osD^vP<>Xph"
 

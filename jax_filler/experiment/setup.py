@@ -16,6 +16,7 @@ from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
 from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, Split, prepare
+from jax_filler.ops import SparseMatrix
 
 # The buffer's authors define these backbones differently from the FILLER paper.
 _BUFFER_FORMS: dict[str, dict[str, Any]] = {
@@ -58,7 +59,8 @@ class Setup:
     """A dataset under a protocol."""
 
     def __init__(self, settings: Settings, dataset: Dataset, backend: str = "auto") -> None:
-        self.settings, self._backend = settings, backend
+        self.settings, self.backend = settings, backend
+        self.kept_backends: dict[str, str] = {}  # of the run that this one resumes
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
@@ -79,7 +81,23 @@ class Setup:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return self._prepare(self.transform)
+        graph = self.dataset.graph
+        graph = graph._replace(nodes=self.transform(np.asarray(graph.nodes)))
+        if not (kept := self.kept_backends):
+            return prepare(graph, backend=self.backend)
+        prepared = prepare(graph, backend="segment")
+        if isinstance(nodes := prepared.nodes, SparseMatrix):
+            nodes = SparseMatrix(nodes.index.with_backend(kept["features"]), nodes.values)
+        index = prepared.index.with_backend(kept["edges"])
+        return dataclasses.replace(prepared, nodes=nodes, index=index)
+
+    @property
+    def backends(self) -> dict[str, str]:
+        """What `auto` chose, for the graph and for sparse features."""
+        nodes, chosen = self.graph.nodes, {"edges": self.graph.index.backend}
+        return chosen | (
+            {"features": nodes.index.backend} if isinstance(nodes, SparseMatrix) else {}
+        )
 
     @functools.cached_property
     def traits(self) -> NodeTraits:
@@ -95,14 +113,8 @@ class Setup:
             # Not even the features' statistics may know of the new nodes.
             features = np.asarray(self.dataset.graph.nodes)
             transform = FeatureTransform.fit(transform.kind, features, rows=~drawn.scored)
-            drawn = draw(self._prepare(transform))
+            drawn = draw(dataclasses.replace(self.graph, nodes=jnp.asarray(transform(features))))
         return Trial(seed, split, drawn, transform)
-
-    def _prepare(self, transform: FeatureTransform) -> Graph:
-        graph = self.dataset.graph
-        return prepare(
-            graph._replace(nodes=transform(np.asarray(graph.nodes))), backend=self._backend
-        )
 
     def _split(self, seed: int) -> Split:
         kind = self.settings.split

@@ -1,5 +1,6 @@
 """Checks on the host, before JAX can clamp a bad id or round it to int32."""
 
+import jax
 import jraph
 import numpy as np
 
@@ -24,6 +25,11 @@ def check_shapes(graph: jraph.GraphsTuple) -> None:
             "graph.senders and graph.receivers must both have the shape [edges], but have "
             f"{senders} and {receivers}."
         )
+    for name in ("senders", "receivers"):
+        ids = getattr(graph, name)
+        dtype = ids.dtype if isinstance(ids, jax.Array) else np.asarray(ids).dtype
+        if senders[0] and not np.issubdtype(dtype, np.integer):
+            raise InputError(f"graph.{name} must hold integer node ids, but holds {dtype}.")
     if senders[0] + shape[0] > MAX_SLOTS:
         raise InputError(f"A graph can have at most {MAX_SLOTS:,} nodes and edges together.")
 
@@ -54,8 +60,6 @@ def check_values(graph: jraph.GraphsTuple, features: np.ndarray) -> None:
 def _check_ids(name: str, ids: np.ndarray, num_nodes: int) -> None:
     if not ids.size:
         return
-    if not np.issubdtype(ids.dtype, np.integer):
-        raise InputError(f"graph.{name} must hold integer node ids, but holds {ids.dtype}.")
     if ids.min() < 0 or ids.max() >= num_nodes:
         edge = np.flatnonzero((ids < 0) | (ids >= num_nodes))[0]
         raise InputError(

@@ -1,5 +1,6 @@
 """From a `jraph.GraphsTuple` to a `Graph`."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -27,7 +28,8 @@ def prepare(
 
     Edges are used as given: nothing is symmetrised, and a repeated edge counts each time.
     Self loops are ignored, because each layer adds the one that its definition asks for.
-    Under a trace the same is built without the checks on values, anew on every call.
+    Under a trace the same is built anew on every call. Nothing can be raised there, so a node id
+    out of range turns all features and degrees into NaN.
 
     Args:
         graph: a tuple with dense `[nodes, features]` in `nodes`. A `Graph` is returned as it is.
@@ -49,7 +51,7 @@ def prepare(
     if padded and len(graph.n_node) < 2:
         raise InputError("padded=True, but there is no padding graph: use jraph.pad_with_graphs.")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(graph)):
-        return _assemble(graph, jnp.asarray(graph.nodes, jnp.float32), padded, backend, jnp)
+        return _prepare_traced(graph, padded, backend)
 
     with np.errstate(over="ignore"):
         features = np.asarray(graph.nodes, np.float32)
@@ -60,6 +62,13 @@ def prepare(
     with jax.ensure_compile_time_eval():
         nodes = SparseMatrix.from_dense(features, backend=backend) if sparse_features else features
         return jax.device_put(_assemble(graph, nodes, padded, backend, np))
+
+
+def _prepare_traced(graph: jraph.GraphsTuple, padded: bool, backend: str) -> Graph:
+    ids = jnp.concatenate([jnp.asarray(graph.senders), jnp.asarray(graph.receivers)])
+    poison = jnp.where(((ids >= 0) & (ids < graph.nodes.shape[0])).all(), jnp.float32(1), jnp.nan)
+    built = _assemble(graph, poison * jnp.asarray(graph.nodes, jnp.float32), padded, backend, jnp)
+    return dataclasses.replace(built, degree=poison * built.degree)
 
 
 def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, xp: Any) -> Graph:

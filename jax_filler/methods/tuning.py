@@ -88,7 +88,7 @@ def tune_filler(
         raise InputError("strengths needs at least one value.")
     whole, key = prepare(graph), as_key(key)
     classes = check_labels(labels, whole.num_nodes)
-    masks = check_mask("split.validation", split.validation, classes, whole, key.shape)
+    masks = check_mask("split.validation", split.validation, classes, whole.node_mask, key.shape)
 
     def tune(params: Params, key: jax.Array, validation: np.ndarray) -> tuple[Params, TuningReport]:
         options = {"local": local, "expect": expect, "key": named_key(key, "fit"), **fit_options}

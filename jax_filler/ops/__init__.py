@@ -1,8 +1,7 @@
 """Sparse products and attention, as JAX primitives with one back end for each kind of device."""
 
-from jax_filler.ops.backends import describe_backend
+from jax_filler.ops.backends import describe_backend, native_available
 from jax_filler.ops.index import BACKENDS, SparseIndex
-from jax_filler.ops.library import native_available
 from jax_filler.ops.matrix import SparseMatrix
 from jax_filler.ops.product import row_sum, sddmm, spmm
 from jax_filler.ops.softmax import attention

@@ -1,4 +1,8 @@
-"""Rows grouped by length and padded, so that summing them takes gathers and no scatter."""
+"""Rows cut into tiles of one length, so that summing them takes gathers and no scatter.
+
+A program that reads this layout has the same size for every graph: one loop sums the tiles, and a
+second adds up those of long rows.
+"""
 
 from __future__ import annotations
 
@@ -7,42 +11,62 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-# Each bucket is a few kernels to compile. At this ratio a graph has about ten, and padding
-# less than doubles the entries.
-_GROWTH = 2
+_LONGEST_TILE = 64
+_FAN_IN, _MERGES_AT_ONCE = 4, 2048
+_NOTHING = np.iinfo(np.int32).max
 
 
 class Buckets(NamedTuple):
-    """The rows of a matrix in groups of equal padded length.
+    """The tiles of a matrix. Each tile's sum has a place in a table, and then each merge's.
+
+    The tiles are the last axis, because a TPU pads that one to 128. Padding is `2^31 - 1`.
 
     Attributes:
-      entries: For each bucket `[rows in it, length]`, positions in the index. Padding is `nnz`.
-      sources: For each bucket the same shape, the columns of those entries. Padding is `2^31 - 1`.
-      slots: `[n_rows]`, each row's place when the buckets are laid end to end. Empty rows share
-        the place after the last.
+      entries: `[length, tiles]`, positions in the index.
+      sources: `[length, tiles]`, the columns of those entries.
+      merges: `[steps, 4, merges in a step]`, the places that each merge adds up. A step reads only
+        what was written before it.
+      slots: `[n_rows]`, the place of each row's sum. An empty row's is padding.
     """
 
-    entries: tuple[jax.Array, ...]
-    sources: tuple[jax.Array, ...]
+    entries: jax.Array
+    sources: jax.Array
+    merges: jax.Array
     slots: jax.Array
 
     @classmethod
     def build(cls, indptr: Any, cols: Any, order: Any = None) -> Buckets:
-        """Groups CSR rows on the host. `order` gives the entries' positions, if not their own."""
-        lengths = np.diff(indptr)
-        slots: Any = np.full(len(lengths), np.count_nonzero(lengths), np.int32)
-        entries, sources = [], []
-        placed, above, up_to = 0, 0, 1
-        while above < lengths.max(initial=0):
-            members = np.flatnonzero((lengths > above) & (lengths <= up_to))
-            if len(members):
-                offsets = np.arange(lengths[members].max(), dtype=np.int32)
-                real = offsets < lengths[members, None]
-                positions = np.where(real, indptr[members, None] + offsets, 0)
-                stored = positions if order is None else order[positions]
-                entries.append(np.where(real, stored, len(cols)).astype(np.int32))
-                sources.append(np.where(real, cols[positions], np.iinfo(np.int32).max))
-                slots[members] = placed + np.arange(len(members))
-                placed += len(members)
-            above, up_to = up_to, up_to * _GROWTH
-        return cls(tuple(entries), tuple(sources), slots)  # type: ignore[arg-type]
+        """Cuts CSR rows on the host. `order` gives the entries' positions, if not their own."""
+        counts = np.diff(indptr)
+        # No longer than the mean row, so that padding less than doubles the entries.
+        mean = int(indptr[-1] // max(np.count_nonzero(counts), 1))
+        length = min(1 << max(mean.bit_length() - 1, 0), _LONGEST_TILE)
+        positions, starts, counts = _cut(indptr[:-1], counts, length)
+
+        def listed(values: Any) -> Any:
+            return np.append(values, np.int32(_NOTHING)).take(positions, mode="clip")
+
+        slots = np.where(counts > 0, starts, _NOTHING)
+        levels, placed, at_once = [], positions.shape[1], 0
+        while len(long := np.flatnonzero(counts > 1)):
+            level, starts, counts[long] = _cut(slots[long], counts[long], _FAN_IN)
+            slots[long] = placed + starts
+            at_once = at_once or min(-(-level.shape[1] // _FAN_IN), _MERGES_AT_ONCE)
+            spare = (0, 0), (0, -level.shape[1] % at_once)
+            levels.append(np.pad(level, spare, constant_values=_NOTHING))
+            placed += levels[-1].shape[1]
+        merges = np.hstack([np.zeros((_FAN_IN, 0), np.int32), *levels])
+        merges = merges.reshape(_FAN_IN, -1, at_once or 1).swapaxes(0, 1)
+        entries = positions if order is None else listed(order)
+        return cls(entries, listed(cols), merges, slots.astype(np.int32))  # type: ignore[arg-type]
+
+
+def _cut(starts: Any, counts: Any, length: int) -> tuple[Any, Any, Any]:
+    """Cuts runs of places into tiles `[length, tiles]`. Also gives each run's first, and number."""
+    tiles = -(-counts // length)
+    first = np.cumsum(tiles) - tiles
+    run = np.repeat(np.arange(len(counts)), tiles)
+    done = ((np.arange(len(run)) - first[run]) * length).astype(np.int32)
+    offsets = done + np.arange(length, dtype=np.int32)[:, None]
+    places = np.where(offsets < counts[run], starts[run].astype(np.int32) + offsets, _NOTHING)
+    return places, first, tiles

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError, check_choice
 from jax_filler.ops.buckets import Buckets
 
-BACKENDS = ("auto", "native", "csr", "segment", "bucketed", "dense")
+BACKENDS = ("auto", "native", "csr", "cuda", "segment", "bucketed", "dense")
 _MAX_SIZE = np.iinfo(np.int32).max
 
 
@@ -43,7 +43,7 @@ class SparseIndex:
       cols: `[nnz]`, the column of each entry.
       shape: `(n_rows, n_cols)`.
       backend: One of `BACKENDS`.
-      transposed: The same entries by column. Without it, transposed products scatter.
+      transposed: The same entries by column. Without it, transposed products sort or scatter.
       buckets: The layouts by row and by column that the bucketed back end reads.
     """
 
@@ -66,18 +66,44 @@ class SparseIndex:
     ) -> tuple[SparseIndex, jax.Array]:
         """Sorts coordinates by row, stably.
 
-        Concrete coordinates are checked, and sorted on the host in linear time. Traced ones are
-        sorted under the trace, unchecked, and get no buckets.
+        Concrete coordinates are checked, and sorted on the host in linear time; on an accelerator,
+        `"auto"` then becomes the back end that is fastest there. Traced ones are sorted under the
+        trace, clamped in place of a check, and get no buckets.
 
         Returns:
           The index, and `order [nnz]`: entry `k` of the index is input `order[k]`.
         """
         check_choice("back end", backend, BACKENDS)
-        leaves, tree = jax.tree.flatten(_sorted_index(rows, cols, shape, backend))
+        leaves, tree = jax.tree.flatten(_sorted_index(rows, cols, shape))
         # One at a time, so that a large index is never held twice.
         for position in range(len(leaves)):
             leaves[position] = jnp.asarray(leaves[position])
-        return jax.tree.unflatten(tree, leaves)
+        index, order = jax.tree.unflatten(tree, leaves)
+        return index.with_backend(backend), order
+
+    def with_backend(self, backend: str) -> SparseIndex:
+        """The same pattern for another of `BACKENDS`."""
+        # The back ends are defined on this class, so they cannot be imported before it.
+        from jax_filler.ops.tuning import settle
+
+        check_choice("back end", backend, BACKENDS)
+        if isinstance(self.cols, jax.core.Tracer):
+            return dataclasses.replace(self, backend=backend)
+        backend = settle(self) if backend == "auto" else backend
+        buckets = None
+        if backend == "bucketed":
+            by_row, by_column = jax.device_get(((self.indptr, self.cols), self.by_column()))
+            buckets = jax.device_put((Buckets.build(*by_row), Buckets.build(*by_column)))
+        return dataclasses.replace(self, backend=backend, buckets=buckets)
+
+    def by_column(self) -> Transposed:
+        """The stored transpose, or one sorted on the spot, which XLA shares among its users."""
+        if self.transposed is not None:
+            return self.transposed
+        is_real, n_cols = jnp.arange(self.nnz) < self.indptr[-1], self.shape[1]
+        keys = jnp.where(is_real, jnp.clip(self.cols, 0, n_cols - 1), n_cols)
+        indptr, rows, order = _sort_traced(keys, self.rows, n_cols + 1)
+        return Transposed(indptr[:-1], rows, order)
 
     @classmethod
     def from_csr(
@@ -112,7 +138,7 @@ class SparseIndex:
 
 
 def _sorted_index(
-    rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int], backend: str
+    rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int]
 ) -> tuple[SparseIndex, Any]:
     n_rows, n_cols = shape = _checked_shape(shape)
     traced = isinstance(rows, jax.core.Tracer) or isinstance(cols, jax.core.Tracer)
@@ -128,18 +154,7 @@ def _sorted_index(
     else:
         row_ids = np.repeat(np.arange(n_rows, dtype=np.int32), np.diff(indptr))
     transposed = Transposed(*sort(col_ids, row_ids, n_cols))
-
-    buckets = None
-    if not traced and _wants_buckets(backend):
-        buckets = (
-            Buckets.build(indptr, col_ids),
-            Buckets.build(transposed.indptr, transposed.rows, transposed.order),
-        )
-    return SparseIndex(indptr, row_ids, col_ids, shape, backend, transposed, buckets), order
-
-
-def _wants_buckets(backend: str) -> bool:
-    return backend == "bucketed" or (backend == "auto" and jax.default_backend() == "tpu")
+    return SparseIndex(indptr, row_ids, col_ids, shape, transposed=transposed), order
 
 
 def _checked_shape(shape: tuple[int, int]) -> tuple[int, int]:
@@ -156,7 +171,9 @@ def _checked_ids(name: str, ids: Any, size: int) -> Any:
         )
     if ids.size >= _MAX_SIZE:
         raise InputError(f"A sparse matrix holds under 2^31 entries, but got {ids.size}.")
-    if isinstance(ids, np.ndarray) and ids.size:
+    if not isinstance(ids, np.ndarray):
+        return jnp.clip(ids, 0, max(size - 1, 0)).astype(np.int32)
+    if ids.size:
         for extreme in (ids.min(), ids.max()):
             if not 0 <= extreme < size:
                 raise InputError(f"The {name} id {extreme} is outside 0 to {size - 1}.")

@@ -1,15 +1,14 @@
-"""Loads the optional C++ kernels, and makes sure that this jaxlib accepts them."""
+"""Loads the optional C++ kernels, and registers them with XLA."""
 
-import concurrent.futures
 import ctypes
 import functools
 import os
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 _HANDLERS = (
     *("spmm", "sddmm", "attention", "attention_gradient", "row_sums", "transpose"),
@@ -22,16 +21,7 @@ class Library(NamedTuple):
 
     lanes: int
     problem: str = ""
-
-
-def native_available() -> bool:
-    """Whether the native CPU kernels are built, turned on and accepted by this jaxlib."""
-    return load().lanes > 0
-
-
-def can_lower(ctx: Any) -> bool:
-    """Whether a program may call the kernels. An exported one may be loaded where they are not."""
-    return not ctx.module_context.lowering_parameters.for_export and native_available()
+    checksum: int = 0
 
 
 def load() -> Library:
@@ -61,24 +51,11 @@ def _load_from(folder: Path) -> Library:
         handlers = {name: getattr(library, name) for name in map(_symbol, _HANDLERS)}
     except (OSError, AttributeError):
         return Library(0, "not loadable")
-    try:
-        # JAX's traces and contexts are thread-local, so a new thread is outside the caller's.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            works = thread.submit(_register_and_probe, handlers, lanes).result()
-    except (RuntimeError, ValueError):
-        works = False
-    return Library(lanes) if works else Library(0, "rejected by this jaxlib")
-
-
-def _register_and_probe(handlers: dict[str, Any], lanes: int) -> bool:
     # With the back end already started, a refusal is raised here and cannot break its start.
-    cpu = jax.local_devices(backend="cpu")[0]
-    for name, handler in handlers.items():
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-
-    # A handler that is too new can register and fail only when called.
-    indptr, cols, no_order = (np.array(ids, np.int32) for ids in ([0, 1], [0], []))
-    values, x = np.full((1, 1), 2, np.float32), np.full((1, 1, 1), 3, np.float32)
-    product = kernel("spmm", jax.ShapeDtypeStruct(x.shape, x.dtype))
-    with jax.default_device(cpu):
-        return product(indptr, cols, no_order, values, x, lanes=np.int32(lanes)).item() == 6
+    jax.local_devices(backend="cpu")
+    try:
+        for name, handler in handlers.items():
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    except (RuntimeError, ValueError):
+        return Library(0, "rejected by this jaxlib")
+    return Library(lanes, checksum=zlib.crc32(path.read_bytes()))

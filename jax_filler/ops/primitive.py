@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_filler.ops.backends import choose_backend
+from jax_filler.ops.backends import PLATFORMS, Segment, choose_backend
 from jax_filler.ops.index import SparseIndex
 
 Rule = Callable[..., Sequence[Any]]
+Chooser = Callable[..., Segment]
 
 
 class SparsePrimitive:
@@ -33,8 +34,7 @@ class SparsePrimitive:
         self._primitive.def_abstract_eval(self._abstract_eval)
         self._primitive.def_impl(self._run_eagerly)
         self._compiled = functools.lru_cache(maxsize=256)(self._compile)
-        mlir.register_lowering(self._primitive, functools.partial(self._lower, False))
-        mlir.register_lowering(self._primitive, functools.partial(self._lower, True), "cpu")
+        lower_by_platform(self._primitive, self._compute)
 
     def __call__(self, index: SparseIndex, *operands: Any, **params: Any) -> Sequence[jax.Array]:
         leaves, tree = jax.tree.flatten(index)
@@ -103,26 +103,30 @@ class SparsePrimitive:
         with jax.disable_jit(False):
             return self._compiled(**params)(*args)
 
-    def _lower(self, on_cpu: bool, ctx: Any, *values: Any, tree: Any, **params: Any) -> Any:
-        def compute(*args: jax.Array) -> Sequence[jax.Array]:
-            if any(arg.size == 0 for arg in args):
-                return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
-            index, operands = _split(tree, args)
-            backend = choose_backend(index, on_cpu, heads=operands[-1].shape[1])
-            return jax.tree.leaves(getattr(backend, self._name)(index, *operands, **params))
-
-        return lower_with(compute, ctx, values)
+    def _compute(self, choose: Chooser, *args: jax.Array, tree: Any, **params: Any) -> Any:
+        index, operands = _split(tree, args)
+        if 0 in (index.nnz, *index.shape, *(operand.size for operand in operands)):
+            return [jnp.zeros(*result) for result in self._results(index, *operands, **params)]
+        backend = choose(index, operands[-1].shape[1])
+        return jax.tree.leaves(getattr(backend, self._name)(index, *operands, **params))
 
 
-def lower_with(compute: Rule, ctx: Any, values: Sequence[Any]) -> Any:
-    """Lowers a primitive as the JAX function `compute`."""
+def lower_by_platform(primitive: Primitive, compute: Rule) -> None:
+    """Lowers it as `compute(choose, *operands, **params)`; `choose` gives a platform's back end."""
 
     # Derivatives are settled by now, so the back ends need not know of `shard_map`.
     def plain(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
-    return mlir.lower_fun(compute, multiple_results=True)(ctx, *values)
+    def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+        # An exported program may be loaded where the kernels are not.
+        portable = ctx.module_context.lowering_parameters.for_export
+        choose = functools.partial(choose_backend, platform, portable=portable)
+        ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+        return mlir.lower_fun(lambda *args: compute(choose, *args, **params))(ctx, *values)
+
+    for platform in PLATFORMS:
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
 
 
 def fold_into_heads(array: jax.Array, axis: int | None, size: int) -> jax.Array:

@@ -5,16 +5,12 @@ was summed into the input: on a large graph a third of the memory. It removes op
 before it fuses, so the mask goes through a native call that does nothing.
 """
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 
-from jax_filler.ops import library
-from jax_filler.ops.primitive import lower_with
+from jax_filler.ops.primitive import lower_by_platform
 
 # Below this, the further pass costs more than the memory is worth.
 _MIN_SIZE = 1 << 23
@@ -29,15 +25,8 @@ def relu(z: jax.Array) -> jax.Array:
     return jnp.where(_stored.bind(z <= 0), 0, z)
 
 
-def _lower(on_cpu: bool, ctx: Any, mask: Any) -> Any:
-    if not (on_cpu and library.can_lower(ctx)):
-        return [mask]
-    return lower_with(lambda x: [library.kernel("store", x, aliases={0: 0})(x)], ctx, [mask])
-
-
 _stored = Primitive("stored")
 _stored.def_abstract_eval(lambda mask: mask)
 _stored.def_impl(lambda mask: mask)
 batching.defvectorized(_stored)
-mlir.register_lowering(_stored, functools.partial(_lower, False))
-mlir.register_lowering(_stored, functools.partial(_lower, True), "cpu")
+lower_by_platform(_stored, lambda choose, mask: [choose().stored(mask)])

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jax_filler.datasets.files import reading, replacing
 from jax_filler.errors import InputError
+from jax_filler.files import reading, replacing
 
 FORMAT_VERSION = 1
 _VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"

@@ -10,9 +10,9 @@ import numpy as np
 
 from jax_filler.core import Model, without_correction
 from jax_filler.datasets import FeatureTransform
-from jax_filler.datasets.files import reading
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
+from jax_filler.files import reading
 from jax_filler.models import ARCHITECTURES, GNN
 from jax_filler.models.base import ACTIVATIONS
 from jax_filler.storage import container, trees

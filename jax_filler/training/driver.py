@@ -1,7 +1,6 @@
 """Drives compiled chunks of the loop from the host: checks, progress and errors."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
@@ -13,9 +12,11 @@ import optax
 from jax_filler.errors import FitError, InputError, check_positive
 from jax_filler.graph.sample import Neighbours
 from jax_filler.graph.sharding import Devices, from_first_host, to_host
+from jax_filler.ops import backends
 from jax_filler.ops.bits import as_key
-from jax_filler.training import seeds
+from jax_filler.training import memory, seeds
 from jax_filler.training.batching import Batched, NeighborSampling, check_batching
+from jax_filler.training.grouping import group_size
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam, is_running
 from jax_filler.training.placement import Placement
 from jax_filler.training.resuming import Resumption, Store, describe_optimizer, digest
@@ -113,11 +114,17 @@ def optimise(
         check_positive("parallel_seeds", parallel_seeds)
     if checkpoint is not None and not hasattr(checkpoint, "every_seconds"):
         raise InputError(f"checkpoint must be jax_filler.Checkpoints(folder), not {checkpoint!r}.")
-    schedule = Schedule(optimizer or adam(learning_rate, weight_decay), max_epochs, patience)
+    # An epoch of batches is long enough that a look at the condition costs nothing.
+    stride = backends.this_platform().loop_stride if batching is None else 1
+    schedule = Schedule(
+        optimizer or adam(learning_rate, weight_decay), max_epochs, patience, stride
+    )
     key = as_key(key)
     placement = Placement.of(devices, key.size, has_batches=batching is not None)
     if batching is not None:
         check_batching(objective, batching)
+        if task.variation is not None:
+            raise InputError("Sampled batches need one graph for all seeds. Train them in turn.")
         task = task._replace(neighbours=Neighbours.of(task.graph))
     graph, neighbours = placement.put((task.graph, task.neighbours))
     task = task._replace(graph=graph, neighbours=neighbours)
@@ -127,7 +134,14 @@ def optimise(
             return objective
         return Batched.of(objective, batching, task, key, placement)
 
-    size = _group_size(planned, task, key, placement, parallel_seeds)
+    def share_of_memory(size: int) -> float:
+        group = np.minimum(np.arange(size), len(key) - 1)
+        own = seeds.take_task(task, group), key[group]
+        return _share_of_memory(planned(*own), schedule, *own, placement)
+
+    size = 1
+    if key.size > 1 and placement.batches is None:
+        size = group_size(len(key), placement.lanes, parallel_seeds, share_of_memory)
 
     def settings() -> dict[str, Any]:
         return {
@@ -140,7 +154,7 @@ def optimise(
             "batching": batching,
             "key": digest(key),
             "number of seeds at once": size,
-            "graph": digest(task.graph),
+            "graph": digest((task.graph, task.variation)),
             "labelling or split": digest((task.labels, task.train, task.validation)),
             "starting point": digest(task.params),
         }
@@ -164,23 +178,17 @@ def optimise(
     return _result(state)
 
 
-def _group_size(
-    planned: Callable[[Task, jax.Array], Objective],
-    task: Task,
-    key: jax.Array,
-    placement: Placement,
-    parallel_seeds: int | None,
-) -> int:
-    """How many seeds run at once, on all devices together."""
-    if key.size == 1 or placement.batches is not None:
-        return 1
-    each = math.ceil(len(key) / placement.lanes)
-    if parallel_seeds is None and jax.default_backend() == "cpu":
-        parallel_seeds = 1
-    elif parallel_seeds is None:
-        fitting = seeds.default_parallel_seeds(planned(task, key), task, key[:each])
-        parallel_seeds = int(from_first_host(np.int32(fitting), placement.hosts))
-    return placement.lanes * min(parallel_seeds, each)
+def _share_of_memory(
+    objective: Objective, schedule: Schedule, task: Task, key: jax.Array, placement: Placement
+) -> float:
+    """By the compiler's own figure. The run then finds the program compiled."""
+    free = memory.free_bytes()
+    if free is None:
+        return 0.0
+    task, key = placement.put((task, key))
+    state = seeds.start(objective, schedule, task, key, mesh=placement.seeds)
+    lowered = seeds.advance.lower(objective, schedule, task, key, state, 1, mesh=placement.seeds)
+    return float(from_first_host(np.float32(memory.share_of(lowered, free)), placement.hosts))
 
 
 def _run(
@@ -195,9 +203,9 @@ def _run(
     """One seed or a group of them, to its end. Only the best weights are kept, on the host."""
     task, key = placement.put((task, key))
     state = resumption.restore(seeds.start(objective, schedule, task, key, mesh=placement.seeds))
-    status, chunk = _status(state), 1
+    status, chunk = _status(state), schedule.stride
     while (running := is_running(schedule, status)).any():
-        until, began = max(int(status.epoch[running].max()), 0) + chunk, time.perf_counter()
+        until, began = max(int(status.epoch[running].max()) + chunk, 1), time.perf_counter()
         state = seeds.advance(objective, schedule, task, key, state, until, mesh=placement.seeds)
         status = _status(state)
         if status.diverged.any():
@@ -207,7 +215,7 @@ def _run(
                 "Lower the learning rate, or scale the features down."
             )
         chunk = min(_next_chunk((time.perf_counter() - began) / chunk), schedule.max_epochs)
-        chunk = int(from_first_host(np.int32(chunk), placement.hosts))
+        chunk = int(from_first_host(np.int32(chunk + -chunk % schedule.stride), placement.hosts))
         resumption.advanced(state)
         if progress is not None:
             progress(_progress(status, schedule))

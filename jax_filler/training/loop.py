@@ -11,12 +11,10 @@ from jax import lax
 
 from jax_filler.ops.bits import named_key
 from jax_filler.ops.hoist import hoist_invariants
+from jax_filler.ops.ordering import after
 
 Metrics = dict[str, jax.Array]
 Gradient = tuple[tuple[jax.Array, Metrics], Any]  # as `value_and_grad` gives it, with `has_aux`
-
-# On a graph with an array this large, an epoch's two passes run in turn, to save memory.
-_LARGE_ARRAY = 1 << 22
 
 
 class Objective:
@@ -53,9 +51,12 @@ class Objective:
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
+    """`stride` epochs run between two looks at whether to stop. It changes no result."""
+
     optimizer: optax.GradientTransformation
     max_epochs: int
     patience: int
+    stride: int = 1
 
 
 @functools.lru_cache(maxsize=64)
@@ -146,23 +147,20 @@ def advance(
             history=history,
         )
 
-    return lax.while_loop(lambda s: is_running(schedule, s) & (s.epoch < until), body, state)
+    def goes_on(state: LoopState) -> jax.Array:
+        return is_running(schedule, state) & (state.epoch < until)
+
+    def unless_stopped(_: jax.Array, state: LoopState) -> LoopState:
+        return jax.tree.map(functools.partial(jnp.where, goes_on(state)), body(state), state)
+
+    # The host need not wait for a loop whose count is known.
+    stride = functools.partial(lax.fori_loop, 0, schedule.stride, unless_stopped)
+    return lax.while_loop(goes_on, body if schedule.stride == 1 else stride, state)
 
 
 def _lead(objective: Objective, task: Any, key: jax.Array) -> int:
     """By how many epochs the steps run ahead of validation; see `_run_epoch`."""
     return int(jax.eval_shape(lambda: objective.batches(task, key)) is None)
-
-
-def _after(metrics: Metrics, key: jax.Array) -> jax.Array:
-    """The same key, unless the run has diverged, but known only once `metrics` are.
-
-    XLA would run the two passes side by side, and hold the arrays of both at once.
-    """
-    diverged = jnp.isnan(jnp.stack(list(metrics.values()))).any()
-    return jax.random.wrap_key_data(
-        jax.random.key_data(key) + diverged, impl=jax.random.key_impl(key)
-    )
 
 
 def _run_epoch(
@@ -184,8 +182,7 @@ def _run_epoch(
         # Validating the weights from before the step lets XLA share all that precedes the
         # first dropout between the two passes: usually the whole first layer.
         validated = objective.validate(weights, task)
-        if any(jnp.size(leaf) >= _LARGE_ARRAY for leaf in jax.tree.leaves(task)):
-            key = _after(validated, key)
+        key = after(validated, key, task)
         derived = jax.value_and_grad(objective.loss, has_aux=True)(weights, task, key)
         carry, trained = step(carry, derived)
         return *carry, trained, validated

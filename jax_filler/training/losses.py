@@ -1,15 +1,10 @@
 """Losses and scores, each averaged over the nodes of a mask."""
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jax_filler.graph.sharding import sum_over_devices
-
-# XLA is slow at reductions over a short last axis, so up to this many classes they are spelled out.
-_FEW_CLASSES = 16
+from jax_filler.ops.classes import negative_log_likelihood
 
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -19,37 +14,7 @@ def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
-    return masked_mean(_negative_log_likelihood(logits, labels), mask)
-
-
-@jax.custom_jvp
-def _negative_log_likelihood(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    if logits.shape[1] > _FEW_CLASSES:
-        own: Any = jnp.where(_one_hot(labels, logits), logits, 0).sum(axis=1)
-    else:
-        columns = enumerate(jnp.unstack(logits, axis=1))
-        own = sum(jnp.where(labels == label, column, 0) for label, column in columns)
-    return _log_sum_exp(logits) - own
-
-
-@_negative_log_likelihood.defjvp
-def _likelihood_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    logits, labels = primals
-    slope = jnp.exp(logits - _log_sum_exp(logits)[:, None]) - _one_hot(labels, logits)
-    return _negative_log_likelihood(logits, labels), (slope * tangents[0]).sum(axis=1)
-
-
-def _log_sum_exp(logits: jax.Array) -> jax.Array:
-    if logits.shape[1] > _FEW_CLASSES:
-        return jax.nn.logsumexp(logits, axis=1)
-    columns = jnp.unstack(logits, axis=1)
-    largest = functools.reduce(jnp.maximum, columns)
-    return largest + jnp.log(sum(jnp.exp(column - largest) for column in columns))
-
-
-def _one_hot(labels: jax.Array, logits: jax.Array) -> jax.Array:
-    # A comparison, not a gather: that one's gradient would be a scatter, which is slow on CPU.
-    return labels[:, None] == jnp.arange(logits.shape[1])
+    return masked_mean(negative_log_likelihood(logits, labels), mask)
 
 
 def kl_divergence(target: jax.Array, logits: jax.Array, mask: jax.Array) -> jax.Array:

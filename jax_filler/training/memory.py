@@ -13,6 +13,7 @@ from jax_filler.training.batching import NeighborSampling
 
 # The figures come from XLA's buffer plans and from resident peaks on a CPU; see docs/scale.md.
 _FLOAT = 4
+_USABLE = 0.85  # of free memory, which is not all in one piece
 _RUNTIME = 800 * 10**6  # Python, JAX and the compiler
 
 # Bytes for each slot, of which an edge and a node each have one.
@@ -86,6 +87,32 @@ def _step_bytes(
     if isinstance(model, GAT):
         per_slot = max(per_slot, _PER_HEAD * (model.heads * len(model.hidden) + model.output_heads))
     return _FLOAT * floats + per_slot * slots
+
+
+def compiled_bytes(program: jax.stages.Compiled) -> int:
+    """What a program needs on each device beside its arguments, by the compiler's own plan."""
+    plan = program.memory_analysis()
+    assert plan is not None
+    return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+
+
+def share_of(program: jax.stages.Lowered, free: int) -> float:
+    """How much of the `free` bytes the program would take. Above 1 it does not fit."""
+    try:
+        return compiled_bytes(program.compile()) / max(_USABLE * free, 1)
+    except jax.errors.JaxRuntimeError as error:
+        # A TPU's compiler refuses a program that is too large, and gives no plan.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return 2.0
+
+
+def free_bytes() -> int | None:
+    """On the first device, if it tells."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" not in statistics:
+        return None
+    return statistics["bytes_limit"] - statistics["bytes_in_use"]
 
 
 def available_bytes(device: Any = None) -> int:

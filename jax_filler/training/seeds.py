@@ -1,7 +1,6 @@
 """Running several seeds as one program."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax_filler.training import loop
 from jax_filler.training.loop import LoopState, Objective, Schedule
 from jax_filler.training.task import Task
 
-_SEED_AXES = Task(None, labels=0, train=0, validation=0, params=0)  # type: ignore[arg-type]
+_SEED_AXES = Task(None, labels=0, train=0, validation=0, params=0, variation=0)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="mesh")
@@ -22,7 +21,10 @@ def start(
     objective: Objective, schedule: Schedule, task: Task, key: jax.Array, mesh: Mesh | None = None
 ) -> LoopState:
     """`loop.start` for one key or a batch of them, which a `mesh` spreads over its devices."""
-    run = functools.partial(loop.start, objective, schedule)
+
+    def run(task: Task, key: jax.Array) -> LoopState:
+        return loop.start(objective, schedule, task.of_one_seed(), key)
+
     return _over_seeds(run, (_SEED_AXES, 0), key, mesh)(task, key)
 
 
@@ -37,7 +39,10 @@ def advance(
     mesh: Mesh | None = None,
 ) -> LoopState:
     """`loop.advance`, likewise. A seed that has stopped stays as it is."""
-    run = functools.partial(loop.advance, objective, schedule)
+
+    def run(task: Task, *rest: Any) -> LoopState:
+        return loop.advance(objective, schedule, task.of_one_seed(), *rest)
+
     return _over_seeds(run, (_SEED_AXES, 0, 0, None), key, mesh)(task, key, state, until)
 
 
@@ -88,34 +93,3 @@ def take_task(task: Task, seeds: int | np.ndarray) -> Task:
 def stack_seeds(trees: Sequence[Any]) -> Any:
     """Pytrees of one structure as one, with a leading seed axis."""
     return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *trees))
-
-
-def default_parallel_seeds(objective: Objective, task: Task, key: jax.Array) -> int:
-    """How many of the seeds to run at once.
-
-    One on a CPU, where a batch is no faster per seed and must wait for its slowest. Elsewhere
-    as many as fit in the device's memory, in chunks of equal size.
-    """
-    statistics = jax.local_devices()[0].memory_stats()
-    if jax.default_backend() == "cpu" or not statistics:
-        return 1
-    free = statistics["bytes_limit"] - statistics["bytes_in_use"]
-    return seeds_that_fit(len(key), step_bytes(objective, take_task(task, 0), key[0]), free)
-
-
-def seeds_that_fit(count: int, bytes_per_seed: int, free_bytes: int) -> int:
-    chunks = math.ceil(count / max(free_bytes // max(bytes_per_seed, 1), 1))
-    return math.ceil(count / chunks)
-
-
-def step_bytes(objective: Objective, task: Task, key: jax.Array) -> int:
-    """A generous estimate of one seed's memory: every array of its loss, as if none were fused."""
-
-    def loss(task: Task, key: jax.Array) -> Any:
-        weights, batches = objective.init(task, key), objective.batches(task, key)
-        if batches is None:
-            return objective.loss(weights, task, key)
-        return objective.batch_loss(weights, task, jax.tree.map(lambda b: b[0], batches), key)
-
-    equations = jax.make_jaxpr(loss)(task, key).eqns
-    return sum(4 * var.aval.size for equation in equations for var in equation.outvars)

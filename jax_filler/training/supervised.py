@@ -54,7 +54,7 @@ class ModelObjective(Objective):
     def fit(
         self,
         params: Params | None,
-        graph: GraphLike,
+        graph: GraphLike | list[GraphLike],
         labels: ArrayLike,
         split: Split,
         key: jax.Array,
@@ -93,7 +93,7 @@ BASE_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=1e-3, max_epochs=100
 
 def train(
     model: Model,
-    graph: GraphLike,
+    graph: GraphLike | list[GraphLike],
     labels: ArrayLike,
     split: Split,
     *,
@@ -105,7 +105,8 @@ def train(
 
     Args:
         model: for example `jax_filler.models.GCN`.
-        graph: a `jraph.GraphsTuple` or a prepared `Graph`.
+        graph: a `jraph.GraphsTuple` or a prepared `Graph`. With a batch of keys, also a list with
+            a graph for each, all made from one by `drop_edges` or `without_nodes`.
         labels: `[nodes]`, integer classes. Those of test nodes are never read.
         split: boolean masks `[nodes]`, or `[seeds, nodes]`.
         key: for the initial weights and dropout. A batch of keys trains a model for each, and

@@ -115,3 +115,20 @@ def test_hidden_nodes_lose_their_features_edges_and_weight(sparse):
     np.testing.assert_array_equal(graph.node_mask, ~hidden)
     np.testing.assert_array_equal(graph.to_graphs_tuple().nodes, plain.nodes * ~hidden[:, None])
     toy.assert_close(graph.mean_degree, expected.sum() / 15)
+
+
+@pytest.mark.parametrize("end", ["senders", "receivers"])
+@pytest.mark.parametrize("name", [*toy.FIVE, "mlp"])
+def test_an_id_out_of_range_gives_nan_under_a_trace(name, end):
+    model = toy.FIVE.get(name) or jf.models.MLP((8,), toy.CLASSES)
+    params, graph = toy.random_params(model), toy.path()
+    apply = jax.jit(lambda graph: model.apply(params, jf.prepare(graph, backend="csr")))
+    assert np.isfinite(apply(graph)).all()
+    for wrong in (4, -1, 200_000_000, -(2**31)):
+        ids = np.r_[wrong, getattr(graph, end)[1:]]
+        assert np.isnan(apply(graph._replace(**{end: ids}))).all()
+
+
+def test_ids_that_are_no_integers_are_refused_under_a_trace():
+    with pytest.raises(jf.InputError, match="must hold integer node ids"):
+        jax.jit(jf.prepare)(toy.path()._replace(senders=np.float32([0.5, 1, 1, 2])))

@@ -1,8 +1,15 @@
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 from jax_filler import ops
+from jax_filler.ops import backends, cuda, tuning
+from jax_filler.ops.backends import Cuda, checking
 
 
 class Reference:
@@ -83,3 +90,59 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="session")
+def cuda_library(tmp_path_factory):
+    if not (compiler := shutil.which("g++") or shutil.which("clang++")):
+        pytest.skip("needs a C++ compiler")
+    path, source = tmp_path_factory.mktemp("cuda") / "kernels.so", Path(__file__).parent
+    flags = (
+        "-std=c++17",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-Wno-unknown-pragmas",
+        f"-I{cuda.SOURCE.parent}",
+    )
+    subprocess.run([compiler, *flags, source / "cuda_on_cpu.cc", "-o", path], check=True)
+    return ctypes.PyDLL(str(path))  # it keeps the GIL, which guards the loops' counters
+
+
+@pytest.fixture
+def cuda_on_cpu(cuda_library, monkeypatch):
+    """Every launch runs the kernel's own source as loops, on memory that starts as NaN."""
+
+    def launch(name, threads, result, *operands):
+        def run(*arrays):
+            size = int(np.prod(result.shape))
+            out = np.full(size + 64, np.nan, result.dtype)
+            arrays = [*map(np.array, arrays), out]
+            pointers = (ctypes.c_void_p * 8)(*(array.ctypes.data for array in arrays))
+            blocks = -(-threads // cuda.BLOCK)
+            cuda_library.run(getattr(cuda_library, name), blocks, cuda.BLOCK, pointers)
+            assert np.isnan(np.float32(out[size:])).all(), f"{name} wrote past its result"
+            return out[:size].reshape(result.shape)
+
+        return jax.pure_callback(run, result, *operands)
+
+    monkeypatch.setattr(cuda, "launch", launch)
+    return Cuda()
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch, tmp_path):
+    """Gives the CPU these back ends, and has `auto` treat it as a device that it has never seen."""
+
+    def forget():
+        checking._failure.cache_clear()
+        tuning._settled.clear()
+        jax.clear_caches()
+
+    def install(*own):
+        monkeypatch.setitem(backends.PLATFORMS, "cpu", backends.Platform(own))
+        forget()
+
+    monkeypatch.setenv("JAX_FILLER_CACHE", str(tmp_path))
+    yield install
+    forget()

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from jax_filler import ops
-from jax_filler.ops.backends import choose_backend, segment
+from jax_filler.ops.backends import PLATFORMS, Bucketed, Platform, Segment
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-NAMED = [name for name in ops.BACKENDS if name != "auto"]
+NAMED = [name for name in ops.BACKENDS if name not in ("auto", "cuda")]
 # shape, entries, heads, width
 CASES = [((13, 9), 61, 1, 7), ((6, 11), 23, 3, 5), ((4, 3), 0, 2, 3)]
 
@@ -67,11 +67,26 @@ def test_values_and_gradients(backend, seed, random_index, reference, normal):
     check_attention(index, reference(index), normal, heads)
 
 
-@pytest.mark.parametrize("name", ["segment", "bucketed"])
-def test_work_that_outgrows_the_scratch(name, monkeypatch, random_index, reference, normal):
-    monkeypatch.setattr(segment, "_CPU_SCRATCH", 50)
-    index = random_index(4, (30, 25), 47, name)
+@pytest.mark.parametrize("kind", [Segment, Bucketed])
+@pytest.mark.parametrize("form", [(50,), (None,), (3000, 128)], ids=["CPU", "GPU", "TPU"])
+def test_chunks_as_on_each_platform(kind, form, monkeypatch, random_index, reference, normal):
+    monkeypatch.setitem(PLATFORMS, "cpu", Platform((kind(*form),), is_accelerator=False))
+    index = random_index(4, (30, 25), 97, kind.name)
     check_products(index, reference(index), normal, 2, 3)
+    check_attention(index, reference(index), normal, 2)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tiles_of_rows_of_any_length(seed, monkeypatch, reference, normal):
+    monkeypatch.setattr("jax_filler.ops.buckets._MERGES_AT_ONCE", 3)
+    rng = np.random.default_rng(seed)
+    rows = np.repeat(
+        np.arange(90), rng.choice([0, 1, 2, 9, 400], 90, p=[0.3, 0.4, 0.2, 0.07, 0.03])
+    )
+    cols = rng.integers(0, 7, len(rows))
+    index, _ = ops.SparseIndex.from_coordinates(rows, cols, (90, 7), backend="bucketed")
+    values, x = normal(index.nnz, 1), normal(7, 1, 2)
+    assert_close(ops.spmm(index, values, x), reference(index).spmm(values, x), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["native", "csr", "segment", "dense"])
@@ -150,16 +165,21 @@ def test_export_for_accelerators(name, random_index, normal):
     assert ("dot_general" in used) == (name == "dense")
 
 
-def test_the_rule_of_auto(random_index, monkeypatch):
-    thin, filled = random_index(0, (200, 200), 100), random_index(0, (200, 200), 1000)
-    assert choose_backend(thin, on_cpu=True).name == ("native" if ops.native_available() else "csr")
-    assert choose_backend(thin, on_cpu=False).name == "segment"
-    assert choose_backend(filled, on_cpu=False).name == "dense"
-    assert choose_backend(filled, on_cpu=False, heads=1000).name == "segment"
+def test_the_tiled_program_is_as_large_for_any_degrees(normal):
+    def operations(rows):
+        index, _ = ops.SparseIndex.from_coordinates(
+            rows, rows[::-1], (500, 500), backend="bucketed"
+        )
+        traced = jax.jit(gat_gradient).trace(index, normal(4000), normal(500, 2, 4))
+        return sorted(
+            re.findall(
+                r"stablehlo\.(gather|while)", traced.lower(lowering_platforms=("tpu",)).as_text()
+            )
+        )
 
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    on_tpu = random_index(0, (200, 200), 100)
-    assert ops.describe_backend(on_tpu) == ops.describe_backend() == "degree-bucketed gathers"
+    assert operations(np.arange(4000) % 100) == operations(
+        np.int32(500 * np.linspace(0, 0.99, 4000) ** 6)
+    )
 
 
 def test_timing_the_back_ends(random_index):

@@ -58,6 +58,6 @@ def test_rows_are_recovered_from_csr_under_a_trace():
 def test_buckets_less_than_double_the_entries(random_index):
     index = random_index(0, (300, 200), 5000, "bucketed")
     for layout in index.buckets:
-        entries = np.concatenate([np.ravel(bucket) for bucket in layout.entries])
+        entries = np.ravel(layout.entries)
         assert len(entries) < 2 * index.nnz
         np.testing.assert_array_equal(np.sort(entries[entries < index.nnz]), range(index.nnz))

@@ -10,6 +10,7 @@ import pytest
 
 from jax_filler import ops
 from jax_filler.ops import library
+from jax_filler.ops.backends import Csr, native
 
 needs_native = pytest.mark.skipif(
     "not ops.native_available()", reason="the native kernels are not built, or are turned off"
@@ -25,17 +26,19 @@ def test_the_switch_leaves_jaxlibs_kernel(monkeypatch):
 
 
 def test_a_missing_or_damaged_library_is_no_error(tmp_path):
-    assert library._load_from.__wrapped__(tmp_path) == (0, "not built")
+    assert library._load_from.__wrapped__(tmp_path) == library.Library(0, "not built")
     (tmp_path / "_kernels.so").write_text("not a library")
-    assert library._load_from.__wrapped__(tmp_path) == (0, "not loadable")
+    assert library._load_from.__wrapped__(tmp_path) == library.Library(0, "not loadable")
 
 
 @needs_native
-def test_a_handler_that_fails_when_called_is_rejected(monkeypatch):
-    real = library.kernel
-    monkeypatch.setattr(library, "kernel", lambda name, results: real("unknown", results))
-    outcome = library._load_from.__wrapped__(Path(library.__file__).parent)
-    assert outcome == (0, "rejected by this jaxlib")
+def test_a_handler_that_fails_when_called_is_rejected(monkeypatch, as_accelerator):
+    as_accelerator(native.Native(), Csr())
+    monkeypatch.setattr(
+        native, "kernel", lambda _, *rest, **more: library.kernel("unknown", *rest, **more)
+    )
+    with pytest.warns(RuntimeWarning, match="'native' back end failed"):
+        assert not ops.native_available()
 
 
 @needs_native

@@ -21,7 +21,7 @@ SHAPES = [
 def native(request):
     if library.load().lanes < request.param:
         pytest.skip(f"no native kernels for vectors of {request.param} floats here")
-    return Native(True, request.param)
+    return Native(lanes=request.param)
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (jnp.bfloat16, 2**-8)])

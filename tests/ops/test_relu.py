@@ -39,7 +39,7 @@ def test_what_saves_memory_on_large_graphs_changes_no_weight(monkeypatch):
         model = jf.models.SAGE(hidden=(8, 8), num_classes=toy.CLASSES)
         return jf.train(model, *toy.problem(), key=jax.random.key(0), max_epochs=5)[0]
 
-    monkeypatch.setattr("jax_filler.training.loop._LARGE_ARRAY", 1)
+    monkeypatch.setattr("jax_filler.ops.ordering._LARGE_ARRAY", 1)
     frugal = trained()
     monkeypatch.undo()
     toy.assert_close(frugal, trained(), 1e-5)

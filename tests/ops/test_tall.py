@@ -1,5 +1,7 @@
 """The dense product of a tall matrix, against float64 NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 from jax_filler.ops import library, tall
+from jax_filler.ops.backends import Native
 
 # (rows, depth, width): every remainder of a tile's rows and of a panel's columns.
 SHAPES = [
@@ -16,14 +19,14 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_both_kernels_on_every_vector_size(lanes, normal, monkeypatch):
+def test_both_kernels_on_every_vector_size(lanes, normal):
     if library.load().lanes < lanes:
         pytest.skip(f"no native kernels for vectors of {lanes} floats here")
-    monkeypatch.setattr(library, "load", lambda: library.Library(lanes))
+    multiply = functools.partial(Native(lanes=lanes).tall_product, precision=None)
     cases = [(normal(n, k), normal(k, c), normal(n, c)) for n, k, c in SHAPES]
 
     def both(x, kernel, y):
-        return tall._natively(x, kernel, transpose=False), tall._natively(x, y, transpose=True)
+        return multiply(x, kernel, transpose=False), multiply(x, y, transpose=True)
 
     results = jax.jit(lambda cases: [both(*case) for case in cases])(cases)
     for (x, kernel, y), (product, transposed) in zip(cases, results, strict=True):

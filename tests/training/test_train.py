@@ -6,7 +6,6 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.models import GCN
-from jax_filler.training.seeds import seeds_that_fit
 from tests import dense_reference as dense
 from tests import toy
 
@@ -76,10 +75,6 @@ def test_a_seed_does_not_depend_on_its_neighbour():
     first, _ = train(key=KEYS[:2], parallel_seeds=2)
     second, _ = train(key=KEYS[::2], parallel_seeds=2)
     toy.assert_same(toy.seed_of(first, 0), toy.seed_of(second, 0))
-
-
-def test_seeds_are_cut_into_equal_chunks_that_fit():
-    assert [seeds_that_fit(10, 100, free) for free in (0, 250, 900, 5000)] == [1, 2, 5, 10]
 
 
 def test_a_diverging_loss_is_an_error():

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.files import reading
 from jax_filler.errors import InputError
+from jax_filler.files import reading
 
 _BEST_DEFLATE_RATIO = 1032
 

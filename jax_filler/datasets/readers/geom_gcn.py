@@ -6,8 +6,8 @@ import numpy as np
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.files import reading
 from jax_filler.datasets.readers.arrays import open_archive
+from jax_filler.files import reading
 from jax_filler.graph.split import Split
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.files import reading
 from jax_filler.datasets.readers.arrays import csr_coordinates, mask_of, open_archive, read_npy
+from jax_filler.files import reading
 from jax_filler.graph.split import Split
 
 

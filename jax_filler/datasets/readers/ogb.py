@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.files import reading
 from jax_filler.datasets.readers.arrays import mask_of
+from jax_filler.files import reading
 from jax_filler.graph.split import Split
 
 FILES = (

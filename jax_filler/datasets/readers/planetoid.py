@@ -9,10 +9,10 @@ import numpy as np
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.files import reading
 from jax_filler.datasets.readers.arrays import mask_of
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
+from jax_filler.files import reading
 from jax_filler.graph.split import Split
 
 PARTS = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")

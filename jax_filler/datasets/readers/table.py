@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.files import impostor, reading
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.readers.encoding import open_text
 from jax_filler.datasets.spreadsheet import plain_text
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
+from jax_filler.files import impostor, reading
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50

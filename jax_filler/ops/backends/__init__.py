@@ -1,52 +1,91 @@
-"""The back ends of the sparse primitives, and the rule that picks one (see docs/kernels.md)."""
+"""The back ends of each platform, and the rule that picks one (see docs/kernels.md)."""
+
+from typing import NamedTuple
 
 import jax
 
-from jax_filler.ops import library
+from jax_filler.ops.backends import checking
 from jax_filler.ops.backends.bucketed import Bucketed
 from jax_filler.ops.backends.csr import Csr
+from jax_filler.ops.backends.cuda import Cuda
 from jax_filler.ops.backends.dense import Dense
 from jax_filler.ops.backends.native import Native
 from jax_filler.ops.backends.segment import Segment
 from jax_filler.ops.index import SparseIndex
 
-_MAX_DENSE_CELLS = 1 << 24
-_MAX_CELLS_PER_ENTRY = 64
+
+class Platform(NamedTuple):
+    """What the package does differently on one kind of device.
+
+    Attributes:
+        backends: in order of preference.
+        is_accelerator: whether `auto` times them, and seeds are vmapped. On a CPU the first is
+            always the fastest, and a batch of seeds is no faster for each.
+        loop_stride: how many steps a loop should take between two looks at its condition. On a
+            GPU each look makes the host wait for the device.
+    """
+
+    backends: tuple[Segment, ...]
+    is_accelerator: bool = True
+    loop_stride: int = 1
 
 
-def choose_backend(index: SparseIndex | None, on_cpu: bool, heads: int = 1) -> Segment:
-    """The back end that `index` names if that can run, or else the one that `auto` picks."""
-    name = "auto" if index is None else index.backend
-    has_buckets = index is not None and index.buckets is not None
-    if name == "segment":
-        return Segment(on_cpu)
-    if name == "dense":
-        return Dense(on_cpu)
-    if name == "bucketed" and has_buckets:
-        return Bucketed(on_cpu)
-    if on_cpu:
-        lanes = 0 if name == "csr" else library.load().lanes
-        return Native(on_cpu, lanes) if lanes else Csr(on_cpu)
-    if index is not None and fits_dense(index, heads) and _is_well_filled(index):
-        return Dense()
-    return Bucketed() if has_buckets else Segment()
+# A CPU wants its scratch in the cache; an accelerator wants few, large kernels.
+_CACHE, _LARGE, _TPU_LANES = 1 << 16, 1 << 26, 128
+_GPU = (Segment(), Bucketed(_LARGE), Dense())
+
+PLATFORMS: dict[str | None, Platform] = {
+    "cpu": Platform(
+        tuple(kind(_CACHE) for kind in (Native, Csr, Segment, Bucketed, Dense)),
+        is_accelerator=False,
+    ),
+    "cuda": Platform((Cuda(), *_GPU), loop_stride=8),
+    "rocm": Platform(_GPU, loop_stride=8),
+    "tpu": Platform(tuple(kind(_LARGE, _TPU_LANES) for kind in (Bucketed, Segment, Dense))),
+    None: Platform((Segment(_LARGE), Bucketed(_LARGE), Dense())),
+}
+
+
+def default_platform() -> str | None:
+    """The key in `PLATFORMS` of JAX's default device."""
+    name = jax.default_backend()
+    if name == "gpu":
+        name = "cuda" if checking.device_of("cuda") else "rocm"
+    return name if name in PLATFORMS else None
+
+
+def this_platform() -> Platform:
+    return PLATFORMS[default_platform()]
+
+
+def choose_backend(
+    platform: str | None,
+    index: SparseIndex | None = None,
+    heads: int = 1,
+    *,
+    portable: bool = False,
+) -> Segment:
+    """The back end that `index` names if that can run, or else the platform's first that can."""
+    named = "auto" if index is None else index.backend
+    return next(
+        backend
+        for backend in sorted(PLATFORMS[platform].backends, key=lambda own: own.name != named)
+        if (backend.is_portable or not portable)
+        and (index is None or backend.suits(index, heads))
+        and checking.problem(backend, platform) is None
+    )
 
 
 def describe_backend(index: SparseIndex | None = None) -> str:
     """A short phrase for what runs `index`, or a large graph, on JAX's default device."""
-    platform = jax.default_backend()
-    if index is None and platform == "tpu":
-        return Bucketed().description
-    backend = choose_backend(index, platform == "cpu")
-    if backend.name == "csr" and (index is None or index.backend != "csr"):
-        return f"{backend.description} (native kernel {library.load().problem})"
+    platform = default_platform()
+    backend, first = choose_backend(platform, index), PLATFORMS[platform].backends[0]
+    is_asked_for = index is None or index.backend in ("auto", first.name)
+    if is_asked_for and (problem := checking.problem(first, platform)):
+        return f"{backend.description} ({first.name} kernel {problem})"
     return backend.description
 
 
-def fits_dense(index: SparseIndex, heads: int = 1) -> bool:
-    """Whether the matrix is small enough to write out."""
-    return index.shape[0] * index.shape[1] * heads <= _MAX_DENSE_CELLS
-
-
-def _is_well_filled(index: SparseIndex) -> bool:
-    return index.shape[0] * index.shape[1] <= _MAX_CELLS_PER_ENTRY * index.nnz
+def native_available() -> bool:
+    """Whether the native CPU kernels are built, turned on, and give the right results here."""
+    return isinstance(choose_backend("cpu"), Native)

@@ -1,11 +1,12 @@
-"""Padded gathers over rows of like length: no scatter, and so the same bits on every run."""
+"""Gathers over tiles of one shape: no scatter, and so the same bits on every run."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_filler.ops.backends.segment import Segment, take
+from jax_filler.ops.backends.segment import Chunk, Segment, take
 from jax_filler.ops.buckets import Buckets
 from jax_filler.ops.index import SparseIndex
 
@@ -17,52 +18,71 @@ class Bucketed(Segment):
 
     @property
     def description(self) -> str:
-        return "degree-bucketed gathers"
+        return "gathers over tiles"
+
+    def suits(self, index: SparseIndex, heads: int = 1) -> bool:
+        return index.buckets is not None
 
     def spmm(
         self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
-        def sum_row(entries: jax.Array, sources: jax.Array) -> jax.Array:
-            terms = take(values, entries)[..., None] * take(x, sources).astype(values.dtype)
-            real = (entries < index.nnz)[:, None, None]
-            return jnp.sum(jnp.where(real, terms, 0), axis=0).astype(x.dtype)
+        # Heads lie side by side: as an axis of their own, a TPU would pad each of them.
+        flat = lax.collapse(x, 1)
 
-        return self._each_row(_layout(index, transpose), sum_row, x[0].size, 0)
+        def terms(entries: jax.Array, sources: jax.Array) -> jax.Array:
+            weights = jnp.repeat(take(values, entries), x.shape[2], axis=-1)
+            return weights * take(flat, sources).astype(values.dtype)
+
+        sums = self._reduce(index, transpose, terms, flat.shape[1], values.dtype, jnp.sum, 0)
+        return sums.astype(x.dtype).reshape(len(sums), *x.shape[1:])
 
     def sum_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
-        return self._reduce(_layout(index, False), values, jnp.sum, 0)
+        return self._reduce_values(index, False, values, jnp.sum, 0)
 
     def max_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
-        return self._reduce(_layout(index, False), values, jnp.max, -jnp.inf)
+        return self._reduce_values(index, False, values, jnp.max, -jnp.inf)
 
     def sum_cols(self, index: SparseIndex, values: jax.Array) -> jax.Array:
-        return self._reduce(_layout(index, True), values, jnp.sum, 0)
+        return self._reduce_values(index, True, values, jnp.sum, 0)
+
+    def _reduce_values(
+        self,
+        index: SparseIndex,
+        transpose: bool,
+        values: jax.Array,
+        reduce: Callable[..., jax.Array],
+        empty: float,
+    ) -> jax.Array:
+        def terms(entries: jax.Array, _: jax.Array) -> jax.Array:
+            return take(values, entries)
+
+        return self._reduce(index, transpose, terms, values.shape[1], values.dtype, reduce, empty)
 
     def _reduce(
-        self, layout: Buckets, values: jax.Array, reduce: Callable[..., jax.Array], identity: float
+        self,
+        index: SparseIndex,
+        transpose: bool,
+        terms: Callable[[jax.Array, jax.Array], jax.Array],
+        width: int,
+        dtype: jnp.dtype,
+        reduce: Callable[..., jax.Array],
+        empty: float,
     ) -> jax.Array:
-        def reduce_row(entries: jax.Array, _: jax.Array) -> jax.Array:
-            real = (entries < len(values))[:, None]
-            return reduce(jnp.where(real, take(values, entries), identity), axis=0)
+        """`[rows, width]`: for each row, `reduce` over its `terms(entries, sources)`."""
+        assert index.buckets is not None
+        layout: Buckets = index.buckets[transpose]
+        (length, tiles), (steps, _, at_once) = layout.entries.shape, layout.merges.shape
 
-        return self._each_row(layout, reduce_row, values.shape[1], identity)
+        def sum_tiles(table: jax.Array, chunk: Chunk) -> jax.Array:
+            entries, sources = chunk.of(layout.entries, 1), chunk.of(layout.sources, 1)
+            real = jnp.where((entries < index.nnz)[..., None], terms(entries, sources), empty)
+            return lax.dynamic_update_slice_in_dim(table, reduce(real, axis=0), chunk.start, 0)
 
-    def _each_row(
-        self, layout: Buckets, function: Callable[..., jax.Array], width: int, empty: float
-    ) -> jax.Array:
-        """Applies `function(entries, sources)` to as many rows at once as fit the scratch."""
-        parts = []
-        for bucket in zip(layout.entries, layout.sources, strict=True):
-            n_rows, length = bucket[0].shape
-            at_once = max(self.scratch // (length * width), 1)
-            if at_once >= n_rows:
-                parts.append(jax.vmap(function)(*bucket))
-            else:
-                parts.append(jax.lax.map(lambda row: function(*row), bucket, batch_size=at_once))
-        parts.append(jnp.full((1, *parts[0].shape[1:]), empty, parts[0].dtype))
-        return take(jnp.concatenate(parts), layout.slots)
+        def merge(step: jax.Array, table: jax.Array) -> jax.Array:
+            merged = reduce(take(table, layout.merges[step]), axis=0)
+            return lax.dynamic_update_slice_in_dim(table, merged, tiles + step * at_once, 0)
 
-
-def _layout(index: SparseIndex, transpose: bool) -> Buckets:
-    assert index.buckets is not None
-    return index.buckets[transpose]
+        # Padding is clamped to the last place, which nothing writes.
+        table = jnp.full((tiles + steps * at_once + 1, width), empty, dtype)
+        table = self.over_chunks(tiles, length * max(width, self.padded_width), sum_tiles, table)
+        return take(lax.fori_loop(0, steps, merge, table) if steps else table, layout.slots)

@@ -11,6 +11,7 @@ class Csr(Segment):
     """The product on jaxlib's kernel, one head at a time. All else takes segment sums."""
 
     name = "csr"
+    is_portable = False
 
     @property
     def description(self) -> str:
@@ -28,9 +29,8 @@ class Csr(Segment):
                 return super().spmm(index, values, x, transpose=True)
             indptr, cols, order = index.transposed
             values, shape = take(values, order), (shape[1], shape[0])
-        if index.transposed is None:
-            # The kernel trusts its index, and this one was never checked.
-            indptr, cols = jnp.clip(indptr, 0, index.nnz), jnp.clip(cols, 0, shape[1] - 1)
+        # The kernel trusts its index, and one that was built under a trace was never checked.
+        indptr, cols = jnp.clip(indptr, 0, index.nnz), jnp.clip(cols, 0, shape[1] - 1)
 
         def one_head(head: tuple[jax.Array, jax.Array]) -> jax.Array:
             matrix = sparse.BCSR((head[0], cols, indptr), shape=shape)

@@ -8,6 +8,7 @@ from jax_filler.ops.index import SparseIndex
 
 # The default would round float32 to bfloat16 on TPU, and the back ends would disagree.
 _PRECISION = jax.lax.Precision.HIGHEST
+_MAX_CELLS = 1 << 28
 
 
 class Dense(Segment):
@@ -18,6 +19,9 @@ class Dense(Segment):
     @property
     def description(self) -> str:
         return "dense products"
+
+    def suits(self, index: SparseIndex, heads: int = 1) -> bool:
+        return index.shape[0] * index.shape[1] * heads <= _MAX_CELLS
 
     def spmm(
         self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool

@@ -4,35 +4,48 @@ The others derive from it, and replace what they do better.
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jax_filler.ops.index import SparseIndex
 
-# Elements of the entries-by-features array that exist at once. A CPU wants them in its cache; an
-# accelerator wants few, large kernels.
-_CPU_SCRATCH = 1 << 16
-_ACCELERATOR_SCRATCH = 1 << 26
-
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """The primitives' computations. Arrays have a head axis, and none is empty."""
+    """The primitives' computations. Arrays have a head axis, and none is empty.
+
+    Attributes:
+        scratch: how many elements of an entries-by-features array may exist at once. None where
+            XLA fuses the gather into its consumer, so that there is no such array.
+        padded_width: to which the device pads the last axis of an array.
+    """
 
     name: ClassVar[str] = "segment"
+    is_portable: ClassVar[bool] = True  # free of custom calls, and so fit for export
+    is_ours: ClassVar[bool] = False  # runs this package's kernels, which are checked before use
 
-    on_cpu: bool = False
+    scratch: int | None = None
+    padded_width: int = 1
 
     @property
     def description(self) -> str:
         return "sorted segment sums"
 
-    @property
-    def scratch(self) -> int:
-        return _CPU_SCRATCH if self.on_cpu else _ACCELERATOR_SCRATCH
+    def absence(self) -> str | None:
+        """Why it is not installed, if that is an ordinary state."""
+        return None
+
+    def build(self) -> str | None:
+        """Identifies all that its results depend on, where that can be known."""
+        return None
+
+    def suits(self, index: SparseIndex, heads: int = 1) -> bool:
+        return True
 
     def spmm(
         self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
@@ -40,7 +53,7 @@ class Segment:
         n_out = index.shape[int(transpose)]
         stored = index.transposed if transpose else None
 
-        def add_chunk(out: jax.Array, chunk: _Chunk) -> jax.Array:
+        def add_chunk(out: jax.Array, chunk: Chunk) -> jax.Array:
             if stored is not None:
                 order = chunk.of(stored.order)
                 targets, sources = take(index.cols, order), chunk.of(stored.rows)
@@ -61,19 +74,17 @@ class Segment:
             )
 
         zeros = jnp.zeros((n_out, *x.shape[1:]), values.dtype)
-        return self._over_chunks(index.nnz, x[0].size, add_chunk, zeros).astype(x.dtype)
+        return self.over_chunks(index.nnz, self._size(x), add_chunk, zeros).astype(x.dtype)
 
     def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
         dtype = jnp.promote_types(a.dtype, jnp.float32)
 
-        def write_chunk(out: jax.Array, chunk: _Chunk) -> jax.Array:
+        def dots(chunk: Chunk) -> jax.Array:
             left, right = take(a, chunk.of(index.rows)), take(b, chunk.of(index.cols))
-            dots = jnp.sum(left.astype(dtype) * right.astype(dtype), axis=-1)
-            dots = jnp.where(chunk.positions[:, None] < index.indptr[-1], dots, 0)
-            return jax.lax.dynamic_update_slice_in_dim(out, dots, chunk.start, 0)
+            sums = jnp.sum(left.astype(dtype) * right.astype(dtype), axis=-1)
+            return jnp.where(chunk.positions[:, None] < index.indptr[-1], sums, 0)
 
-        zeros = jnp.zeros((index.nnz, a.shape[1]), dtype)
-        return self._over_chunks(index.nnz, a[0].size, write_chunk, zeros)
+        return self._each_entry(dots, (index.nnz, a.shape[1]), dtype, self._size(a))
 
     def attention(
         self,
@@ -85,11 +96,11 @@ class Segment:
         slope: float,
     ) -> jax.Array:
         live = (weights > 0) & is_real(index)[:, None]
-        scores = _add_ends(index, row_scores, col_scores)
-        logits = jnp.where(live, jnp.where(scores > 0, scores, slope * scores), -jnp.inf)
-        peaks = take(self.max_rows(index, logits), index.rows)
+        scores = self.add_ends(index, row_scores, col_scores)
+        logits = jnp.where(live, leaky(scores, slope), -jnp.inf)
+        peaks = self.spread((self.max_rows(index, logits), index.rows))
         shares = jnp.where(live, weights * jnp.exp(logits - peaks), 0)
-        totals = take(self.sum_rows(index, shares), index.rows)
+        totals = self.spread((self.sum_rows(index, shares), index.rows))
         return jnp.where(live, shares / totals, 0)
 
     def attention_tangent(
@@ -103,8 +114,8 @@ class Segment:
         *,
         slope: float,
     ) -> jax.Array:
-        d_scores = _add_ends(index, d_row_scores, d_col_scores)
-        rising = _add_ends(index, row_scores, col_scores) > 0
+        d_scores = self.add_ends(index, d_row_scores, d_col_scores)
+        rising = self.add_ends(index, row_scores, col_scores) > 0
         return self._through_softmax(index, alpha, jnp.where(rising, d_scores, slope * d_scores))
 
     def attention_cotangent(
@@ -118,7 +129,7 @@ class Segment:
         slope: float,
     ) -> tuple[jax.Array, jax.Array]:
         d_logits = self._through_softmax(index, alpha, d_alpha)
-        rising = _add_ends(index, row_scores, col_scores) > 0
+        rising = self.add_ends(index, row_scores, col_scores) > 0
         d_scores = jnp.where(rising, d_logits, slope * d_logits)
         return self.sum_rows(index, d_scores), self.sum_cols(index, d_scores)
 
@@ -135,28 +146,72 @@ class Segment:
         cols = jnp.where(is_real(index), index.cols, index.shape[1])
         return jax.ops.segment_sum(values, cols, index.shape[1])
 
+    def tall_product(
+        self, x: jax.Array, y: jax.Array, *, transpose: bool, precision: str | None
+    ) -> jax.Array:
+        return jnp.matmul(x.T if transpose else x, y, precision=precision)
+
+    def stored(self, mask: jax.Array) -> jax.Array:
+        return mask
+
+    def spread(self, *parts: tuple[jax.Array, jax.Array]) -> jax.Array:
+        """`[nnz, H]`: for each entry, the sum over the parts `(table [n, H], ids)` of its rows."""
+
+        def rows(chunk: Chunk) -> jax.Array:
+            return functools.reduce(jnp.add, (take(table, chunk.of(ids)) for table, ids in parts))
+
+        table, ids = parts[0]
+        if self.padded_width == 1 or table.shape[1] == 1:
+            return rows(Chunk(0, 0, len(ids)))
+        return self._each_entry(rows, (len(ids), table.shape[1]), table.dtype, self._size(table))
+
+    def add_ends(self, index: SparseIndex, by_row: jax.Array, by_col: jax.Array) -> jax.Array:
+        return self.spread((by_row, index.rows), (by_col, index.cols))
+
+    def over_chunks(
+        self,
+        count: int,
+        width: int,
+        step: Callable[[jax.Array, "Chunk"], jax.Array],
+        out: jax.Array,
+    ) -> jax.Array:
+        """Folds `step` over equal chunks of `count` items, each of `width` elements of scratch."""
+        if self.scratch is None or jax.export.is_symbolic_dim(count):
+            return step(out, Chunk(0, 0, count))
+        size = -(-count // min(-(-count * width // self.scratch), count))
+        if size == count:
+            return step(out, Chunk(0, 0, count))
+
+        def body(k: jax.Array, out: jax.Array) -> jax.Array:
+            return step(out, Chunk(jnp.minimum(k * size, count - size), k * size, size))
+
+        return jax.lax.fori_loop(0, -(-count // size), body, out)
+
+    def _each_entry(
+        self, of: Callable[["Chunk"], jax.Array], shape: tuple[int, int], dtype: Any, width: int
+    ) -> jax.Array:
+        """`[nnz, H]`. Where the last axis is padded, only a chunk ever has the heads there."""
+        axis = int(self.padded_width > 1)
+
+        def write(out: jax.Array, chunk: Chunk) -> jax.Array:
+            part = jnp.moveaxis(of(chunk), 0, axis)
+            return jax.lax.dynamic_update_slice_in_dim(out, part, chunk.start, axis)
+
+        zeros = jnp.moveaxis(jnp.zeros(shape, dtype), 0, axis)
+        return jnp.moveaxis(self.over_chunks(shape[0], width, write, zeros), axis, 0)
+
+    def _size(self, array: jax.Array) -> int:
+        """The elements that one row of `array` takes on the device."""
+        return math.prod(array.shape[1:-1]) * max(array.shape[-1], self.padded_width)
+
     def _through_softmax(self, index: SparseIndex, alpha: jax.Array, d: jax.Array) -> jax.Array:
         """Multiplies by the softmax's Jacobian, which is symmetric."""
         weighted = alpha * d
-        return weighted - alpha * take(self.sum_rows(index, weighted), index.rows)
-
-    def _over_chunks(
-        self, nnz: int, width: int, step: Callable[[jax.Array, "_Chunk"], jax.Array], out: jax.Array
-    ) -> jax.Array:
-        """Folds `step` over equal chunks of the entries that each fit the scratch."""
-        count = min(-(-nnz * width // self.scratch), nnz)
-        size = -(-nnz // count)
-        if count == 1:
-            return step(out, _Chunk(0, 0, size))
-
-        def body(k: jax.Array, out: jax.Array) -> jax.Array:
-            return step(out, _Chunk(jnp.minimum(k * size, nnz - size), k * size, size))
-
-        return jax.lax.fori_loop(0, -(-nnz // size), body, out)
+        return weighted - alpha * self.spread((self.sum_rows(index, weighted), index.rows))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunk:
+class Chunk:
     """`size` entries from `start`. The last chunk reaches back, so it is new only from `new`."""
 
     start: jax.Array | int
@@ -171,8 +226,8 @@ class _Chunk:
     def is_new(self) -> jax.Array:
         return self.positions >= self.new
 
-    def of(self, array: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(array, self.start, self.size)
+    def of(self, array: jax.Array, axis: int = 0) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
 
 
 def take(array: jax.Array, ids: jax.Array) -> jax.Array:
@@ -189,5 +244,9 @@ def _row_ids(index: SparseIndex) -> jax.Array:
     return jnp.where(is_real(index), index.rows, index.shape[0])
 
 
-def _add_ends(index: SparseIndex, by_row: jax.Array, by_col: jax.Array) -> jax.Array:
-    return take(by_row, index.rows) + take(by_col, index.cols)
+def leaky(scores: jax.Array, slope: float) -> jax.Array:
+    return jnp.where(scores > 0, scores, slope * scores)
+
+
+def has_kernel_dtype(array: jax.Array) -> bool:
+    return array.dtype in (jnp.float32, jnp.bfloat16)

@@ -11,7 +11,7 @@ from jax_filler.errors import InputError
 
 
 def cache_folder() -> Path:
-    """Where downloads and parsed datasets are kept."""
+    """Where downloads, parsed datasets and what was measured on a device are kept."""
     if chosen := os.environ.get("JAX_FILLER_CACHE"):
         return Path(chosen).expanduser()
     from platformdirs import user_cache_path
