@@ -1,16 +1,33 @@
 """Repair a trained graph neural network for graphs whose edges change."""
 
-from jax_filler import adapters, datasets, models
+from jax_filler import adapters, baselines, datasets, models
 from jax_filler.checkpoints import Checkpoints
-from jax_filler.core import in_blocks, without_correction
+from jax_filler.core import (
+    Kind,
+    Site,
+    SiteShape,
+    corrections_of,
+    describe_corrections,
+    in_blocks,
+    list_sites,
+    register_kind,
+    with_correction,
+    without_correction,
+)
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import Stage, evaluate, stage
 from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare, replicate
 from jax_filler.methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
-from jax_filler.methods.filler import FillerReport, factorise_features, filler_step, fit_filler
+from jax_filler.methods.filler import (
+    FillerReport,
+    factorise_features,
+    filler_step,
+    fit_filler,
+    with_zero_filler,
+)
 from jax_filler.methods.tuning import TuningReport, tune_filler
 from jax_filler.storage import Saved, load, save
-from jax_filler.training import History, NeighborSampling, join_hosts, train
+from jax_filler.training import History, LoopOptions, NeighborSampling, join_hosts, train
 from jax_filler.version import __version__
 
 __all__ = [
@@ -20,16 +37,23 @@ __all__ = [
     "Graph",
     "History",
     "InputError",
+    "Kind",
+    "LoopOptions",
     "NeighborSampling",
     "Saved",
+    "Site",
+    "SiteShape",
     "Split",
     "Stage",
     "TuningReport",
     "__version__",
     "adapters",
     "add_edges",
+    "baselines",
     "buffer_loss",
+    "corrections_of",
     "datasets",
+    "describe_corrections",
     "drop_edges",
     "evaluate",
     "factorise_features",
@@ -38,15 +62,19 @@ __all__ = [
     "fit_filler",
     "in_blocks",
     "join_hosts",
+    "list_sites",
     "load",
     "models",
     "prepare",
+    "register_kind",
     "replicate",
     "save",
     "stage",
     "train",
     "train_with_buffer",
     "tune_filler",
+    "with_correction",
     "with_zero_buffer",
+    "with_zero_filler",
     "without_correction",
 ]

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.methods.buffer import _Buffer
-from jax_filler.methods.filler import iteration, step
+from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.training import loop, seeds
 from jax_filler.training.supervised import Supervised
 from jax_filler.training.task import make_task
@@ -88,15 +87,16 @@ class TestOnEachPlatform:
     @pytest.mark.parametrize("architecture", ARCHITECTURES)
     def test_inference_with_both_corrections_and_the_local_fit(self, platform, architecture):
         (model, params), (_, graph) = model_and_params(architecture), demo(platform)
-        params = step.with_zero_filler(model, params, graph, local=True, exponent=1.0)
+        params = jf.with_zero_filler(model, params, graph, local=True, exponent=1.0)
         params = jf.with_zero_buffer(model, params, graph)
 
         def run(params, graph):
-            gaps = iteration.measure_isolated_gaps(model, params, graph)
-            return model.apply(params, graph), [gap.target for gap in gaps.values()]
+            return model.apply(params, graph), jf.filler_step(model, params, graph)
 
         text = exported(platform, run, params, graph)
-        assert ("stablehlo.scatter" in text) == (platform == "cuda")
+        assert "HIGHEST" in text
+        inference = exported(platform, model.apply, params, graph)
+        assert ("stablehlo.scatter" in inference) == (platform == "cuda")
 
 
 def test_cpu_kernels_are_in_a_cpu_program_alone():

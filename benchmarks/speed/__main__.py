@@ -27,12 +27,16 @@ QUICK: dict[str, Case] = {
     **{f"cora-{name}": _epoch("cora", name, [64], 6) for name in ("gcn", "sage", "sgc", "gin")},
     **{f"{graph}-gat": _epoch(graph, "gat", [64], 3) for graph in ("cora", "photo")},
     "buffer": cases.buffer_epoch,
-    "filler-fit": cases.filler_fit,
+    "filler-fit": partial(cases.filler_fit, name="cora", hidden=[64], times=4),
     "inference": cases.inference,
 }
 CASES: dict[str, Case] = {
     **QUICK,
     **{f"arxiv-{name}": _epoch("arxiv", name, [256, 256], 3) for name in ("gcn", "sage")},
+    "arxiv-fit": partial(cases.filler_fit, name="arxiv", hidden=[256, 256], times=3),
+    "fit-in-passes": cases.fit_in_passes,
+    "cora-tricks": partial(cases.cpu_tricks, name="cora", hidden=[64]),
+    "arxiv-tricks": partial(cases.cpu_tricks, name="arxiv", hidden=[256, 256]),
     "experiment": whole_runs.experiment,
     "demo": whole_runs.demo,
     "arxiv-memory": partial(whole_runs.memory, protocol="filler", gigabytes=6),

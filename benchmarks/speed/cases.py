@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.speed import floors
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.fastest import FASTEST_ON_CPU
+from benchmarks.speed.peers.settings import COMPILED_ACTIVATIONS
 from benchmarks.speed.report import Outcome, Target
 
 ARCHITECTURES = ("gcn", "sage", "sgc", "gin", "gat")
@@ -61,19 +62,51 @@ def buffer_epoch(bench: Bench) -> Outcome:
     return Outcome(title, graph.label, found, targets + agreement(found), floor)
 
 
-def filler_fit(bench: Bench) -> Outcome:
-    graph = bench.graph("cora")
+def filler_fit(bench: Bench, name: str, hidden: list[int], times: float) -> Outcome:
+    graph = bench.graph(name)
     common = _common(bench, graph.path)
-    found = {"ours": bench.run("ours:filler_fit", hidden=[64], **common)}
+    found = {"ours": bench.run("ours:filler_fit", hidden=hidden, **common)}
     for library in LIBRARIES:
-        setting = FASTEST_ON_CPU["cora-sage", library]
+        # The fit has no activations to compile.
+        setting = [
+            own for own in FASTEST_ON_CPU[f"{name}-sage", library] if own != COMPILED_ACTIVATIONS
+        ]
         if peer := bench.run_peer(
             library, "filler:fit", library=library, setting=setting, **common
         ):
             found[library] = {**peer, "setting": setting}
-    floor = floors.filler_fit(graph.size, "sage", [64], 5).seconds(bench.machine)
-    # Two SVDs in float32 differ by more than two products do.
-    return Outcome("FILLER fit, SAGE", graph.label, found, agreement(found, 1e-2), floor)
+    floor = floors.filler_fit(graph.size, "sage", hidden, 5).seconds(bench.machine)
+    # Two solvers in float32 differ by more than two products do.
+    targets = [*_speedup(found, LIBRARIES, times), *agreement(found, 1e-2)]
+    return Outcome(f"FILLER fit, SAGE, hidden widths {hidden}", graph.label, found, targets, floor)
+
+
+def fit_in_passes(bench: Bench) -> Outcome:
+    graph = bench.graph("arxiv")
+    found = bench.run(
+        "solvers:in_forward_passes", graph=graph.path, hidden=[256, 256], budget=bench.budget
+    )
+    targets = [
+        Target("the fit in forward passes", found["fit"] / found["forward"], "at most", 25),
+        Target("nodes that agree with a float64 fit", found["agreement"], "at least", 0.995, True),
+    ]
+    times = {name: {"seconds": found[name]} for name in ("forward", "fit")}
+    return Outcome("FILLER fit, GCN, hidden widths [256, 256]", graph.label, times, targets)
+
+
+def cpu_tricks(bench: Bench, name: str, hidden: list[int]) -> Outcome:
+    graph = bench.graph(name)
+    found = bench.run(
+        "tricks:each_switched_off", graph=graph.path, hidden=hidden, budget=bench.budget
+    )
+    (_, (seconds, size)), *others = found["variants"].items()
+    outcome = Outcome("A GCN epoch with one CPU trick switched off", graph.label, {})
+    for variant, (own_seconds, own_size) in found["variants"].items():
+        outcome.contenders[variant] = {"seconds": own_seconds, "peak_bytes": own_size}
+    for variant, (own_seconds, own_size) in others:
+        cost = max(own_seconds / seconds, own_size / size)
+        outcome.targets.append(Target(f"{variant}, time or scratch", cost, "at least", 1.05))
+    return outcome
 
 
 def inference(bench: Bench) -> Outcome:

@@ -1,37 +1,36 @@
 """Our side of the cases on least squares: wide features, and very many rows."""
 
+import dataclasses
 import time
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jraph
 import numpy as np
+import scipy.sparse
 
 import jax_filler as jf
 from benchmarks.speed.ours import Result, load
+from benchmarks.speed.timing import median_seconds
 from jax_filler import linalg
-from jax_filler.core import predict
+from jax_filler.core import Model, Params, predict
+from jax_filler.linalg.svd import CUTOFF
 
 _REMOVED = (0.0, 0.5, 0.75, 1.0)
 
 
-class _Pseudoinverse(NamedTuple):
-    """A `Factor` made of a peer's SVD."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Pseudoinverse(linalg.Factor):
+    """Made of a peer's SVD."""
+
+    solver = "svd"
 
     inverse: jax.Array
 
-    @property
-    def solver(self) -> str:
-        return "svd"
-
-    @property
-    def rank(self) -> None:
-        return None
-
-    def solve(
-        self, targets: jax.Array, ridge: float | jax.Array = 0.0, guess: jax.Array | None = None
-    ) -> jax.Array:
-        return jnp.matmul(self.inverse, targets, precision="highest")
+    def attempt(self, targets: jax.Array, ridge: Any, guess: jax.Array | None) -> linalg.Solution:
+        return linalg.Solution(self.inverse @ targets)
 
 
 def wide_fit(graph: str, hidden: list[int], inverse: str | None) -> Result:
@@ -44,15 +43,63 @@ def wide_fit(graph: str, hidden: list[int], inverse: str | None) -> Result:
     result = {"seconds": time.perf_counter() - began}
     if inverse is None:
         return result
-    exact, _ = jf.fit_filler(
-        model, params, prepared, factor=_Pseudoinverse(jnp.asarray(np.load(inverse)))
+    factor = dataclasses.replace(
+        jf.factorise_features(prepared),
+        inner=_Pseudoinverse(jnp.asarray(np.load(inverse))),
+        scales=jnp.ones(prepared.nodes.shape[1]),
     )
+    exact, _ = jf.fit_filler(model, params, prepared, factor=factor)
+    return {**result, "agreement": _agreement(model, fitted, exact, prepared)}
+
+
+def in_forward_passes(graph: str, hidden: list[int], budget: float) -> Result:
+    """A GCN's fit beside its forward pass, and how often it predicts what a float64 fit does."""
+    model, prepared, data = load(graph, "gcn", hidden)
+    options = {"learning_rate": 0.003, "weight_decay": 0.0, "max_epochs": 20}
+    params, _ = jf.train(model, prepared, data.labels, data.split, key=jax.random.key(0), **options)
+    fits = []
+    forward, fit = median_seconds(
+        lambda: [predict(model, params, prepared).block_until_ready() for _ in range(5)],
+        lambda: fits.append(jf.fit_filler(model, params, prepared)[0]),
+        budget=budget,
+    )
+    exact = jf.with_correction(params, "filler", _float64_fit(params, data.graph))
+    return {
+        "forward": forward / 5,
+        "fit": fit,
+        "agreement": _agreement(model, fits[0], exact, prepared),
+    }
+
+
+def _float64_fit(params: Params, graph: jraph.GraphsTuple) -> dict[str, Any]:
+    """The paper's algorithm for a GCN, in SciPy. Only its result is rounded to float32."""
+    count, layers = len(graph.nodes), jax.tree.map(np.float64, jax.device_get(params["params"]))
+    edges = np.ones(len(graph.senders)), (graph.receivers, graph.senders)
+    adjacency = scipy.sparse.csr_array(edges, (count, count)) + scipy.sparse.eye_array(count)
+    root = scipy.sparse.diags_array(adjacency.sum(axis=1) ** -0.5)
+    scale, adjacency = count / adjacency.sum(), root @ adjacency @ root
+    kernels = {name: np.zeros_like(layer["kernel"]) for name, layer in layers.items()}
+    for _ in range(5):
+        h = np.asarray(graph.nodes, np.float64)
+        for name, layer in layers.items():
+            alone, term = h @ layer["kernel"], h @ kernels[name]
+            z = adjacency @ alone + scale * term
+            inverse = np.linalg.pinv(h.T @ h, rcond=CUTOFF**2, hermitian=True)
+            kernels[name] += 0.2 * inverse @ (h.T @ (z - alone - term))
+            h = np.maximum(z + layer["bias"], 0)
+    return {
+        name: {"kernel": np.float32(w), "exponent": np.float32(1)} for name, w in kernels.items()
+    }
+
+
+def _agreement(model: Model, first: Params, second: Params, graph: jf.Graph) -> float:
+    """The lowest share of nodes with the same class, over the levels of removal."""
     shares = []
     for rate in _REMOVED:
-        shifted = jf.drop_edges(prepared, rate, key=key)
-        first, second = (predict(model, own, shifted).argmax(axis=1) for own in (fitted, exact))
-        shares.append(float((first == second).mean()))
-    return {**result, "agreement": min(shares)}
+        shifted = jf.drop_edges(graph, rate, key=jax.random.key(0))
+        one, other = (predict(model, own, shifted).argmax(axis=1) for own in (first, second))
+        shares.append(float(np.mean(np.asarray(one == other))))
+    return min(shares)
 
 
 def solution_errors(rows: list[int], width: int) -> Result:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax_filler.adapters.padding import PaddedFeatures, with_spare_row
 from jax_filler.adapters.program import Values, Variable
 from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
-from jax_filler.core import Corrector, Hook, Params, Site, SiteShape
+from jax_filler.core import Hook, Params, Site, SiteShape, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
@@ -68,7 +68,7 @@ class AttachedModel:
 # Inlined, so that a training loop can lift a frozen model's products out of its body.
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _apply(model: AttachedModel, params: Params, graph: Graph) -> jax.Array:
-    return model.forward(params, graph, Corrector(params))
+    return corrected(model, params, graph)
 
 
 def _weights_and_state(params: Params) -> tuple[Any, Any]:
@@ -87,12 +87,6 @@ class _Pass:
         self._model, self._params, self._graph, self._key = model, params, graph, key
         self._trace = model._trace(params, graph, key)
         self._values = self._trace.inputs(_weights_and_state(params), graph, key)
-        names = [site.name for site in self._trace.sites]
-        if unknown := sorted(params.get("corrections", {}).keys() - set(names)):
-            raise InputError(
-                f"The params have a correction for {unknown[0]!r}, but this model's sites are "
-                f"{', '.join(names)}. Attach it with the sites that the correction was fitted on."
-            )
 
     def run(self, hook: Hook) -> jax.Array:
         trace = self._trace

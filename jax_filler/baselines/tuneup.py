@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_filler.core import Corrector, Model, Params
+from jax_filler.core import Model, Params, corrected
 from jax_filler.errors import check_rate
 from jax_filler.graph import GraphLike, Split, thin_edges
 from jax_filler.ops.bits import named_key
@@ -49,5 +49,5 @@ class _TuneUp(ModelObjective):
         labelled = task.train | (graph.node_mask & (graph.degree > 0))
 
         thinned = thin_edges(graph, self.rate, named_key(key, "edges"))
-        logits = self.model.forward(params, thinned, Corrector(params), key)
+        logits = corrected(self.model, params, thinned, key)
         return cross_entropy(logits, labels, labelled), {}

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_precision
-from jax_filler.core.corrections import Corrector
+from jax_filler.core.corrections import corrected
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.graph.blocks import RowBlocks
@@ -83,7 +83,7 @@ class InBlocks:
         return self.model.forward(params, graph, in_blocks, key)
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        return self.forward(params, prepare(graph), Corrector(params))
+        return corrected(self, params, prepare(graph))
 
     def _in_blocks(self, layer: Layer | Site, params: Params, key: jax.Array | None) -> Any:
         if not layer.reads_graph:

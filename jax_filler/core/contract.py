@@ -39,6 +39,22 @@ class Site(NamedTuple):
         return self.inputs[-1]
 
 
+class SiteShape(NamedTuple):
+    """A site that can take a correction.
+
+    Attributes:
+        name: the layer's name.
+        input_widths: of the inputs of all layers up to this one.
+        width: of its output.
+        reads_features: whether its input is the graph's own features.
+    """
+
+    name: str
+    input_widths: tuple[int, ...]
+    width: int
+    reads_features: bool = False
+
+
 Hook = Callable[[Site], jax.Array]
 
 

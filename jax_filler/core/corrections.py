@@ -1,99 +1,136 @@
-"""The terms that the methods add to an aggregation, and their place in the params.
-
-    z = aggregate(graph, h) + scale(graph) * (inputs @ kernel + bias)
+"""Corrections: terms that methods add to a model, and their place in the params.
 
 They lie beside the base weights, as `{"params": ..., "corrections": {site: {kind: arrays}}}`.
-
-| Kind     | Arrays                                | Scale                                         |
-|----------|---------------------------------------|-----------------------------------------------|
-| `filler` | `kernel`, `exponent`                  | `(1 + mean_degree)^-exponent`                 |
-| `filler` | `kernel`, `exponent`, `degree_weight` | `(1 + weight mean_degree degree)^-exponent` |
-| `buffer` | `kernel_0`, ..., one per input; `bias`| `1 / (1 + degree)`                            |
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import ClassVar, TypeVar
 
-import chex
 import jax
-from jax import lax
 
-from jax_filler.core.contract import Model, Params, Site, uncorrected
-from jax_filler.errors import check_choice
-from jax_filler.graph import Features, Graph, GraphLike, prepare
-
-FILLER, BUFFER = "filler", "buffer"
-KINDS = (FILLER, BUFFER)
+from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
+from jax_filler.errors import InputError, check_choice
+from jax_filler.graph import Graph, GraphLike, prepare
 
 Arrays = Mapping[str, jax.Array]
+OUTPUT = "output"
+
+
+class Kind:
+    """One kind of correction. Subclass it, and pass the class to `register_kind`.
+
+    Its arrays must be floats, since a string breaks `jit` and an integer breaks `grad`.
+
+    Attributes:
+        name: its key in params and in files. The kinds at one site apply in the order of these.
+        at_output: whether it changes the model's output, as the site `"output"`, in place of an
+            aggregation. That site's input is the features.
+    """
+
+    name: ClassVar[str]
+    at_output: ClassVar[bool] = False
+
+    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
+        """The corrected `value [receivers, width]`. Pure."""
+        raise NotImplementedError
+
+    def check(self, arrays: Arrays, site: SiteShape) -> bool:
+        """Whether the arrays have the names and shapes that this site needs."""
+        return True
+
+    def describe(self, arrays: Arrays) -> str:
+        """A short phrase for people."""
+        return self.name
+
+    def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
+        """`K`, if it only adds `h @ K` on this graph. A layer with a skip takes that for free."""
+        return None
+
+
+KINDS: dict[str, Kind] = {}
+KindClass = TypeVar("KindClass", bound=type[Kind])
+
+
+def register_kind(kind: KindClass) -> KindClass:
+    """A class decorator. From then on, every model applies corrections of this `Kind`.
+
+    Defining a class again, as a notebook does, replaces it. Another class's name is refused.
+    """
+    known = type(KINDS.get(kind.name, kind()))
+    if (known.__module__, known.__name__) != (kind.__module__, kind.__name__):
+        raise InputError(f"The name {kind.name!r} belongs to {known.__module__}.{known.__name__}.")
+    KINDS[kind.name] = kind()
+    return kind
 
 
 class Corrector:
-    """The hook that adds the corrections in `params`. Make one for each trace.
-
-    Passes that share a corrector also share its products of the features, in both directions.
-    """
+    """The hook that adds the corrections in `params`. `finish` adds those at the output."""
 
     def __init__(self, params: Params) -> None:
-        self._corrections: Mapping[str, Mapping[str, Arrays]] = params.get("corrections", {})
-        self._products: dict[tuple[int, ...], tuple[Features, Graph, jax.Array]] = {}
-        for kinds in self._corrections.values():
-            for kind in kinds:
-                check_choice("kind of correction", kind, KINDS)
+        self._sites: Mapping[str, Mapping[str, Arrays]] = params.get("corrections", {})
+        self._met: dict[str, None] = {}
+        for kinds in self._sites.values():
+            for name in kinds:
+                check_choice("kind of correction", name, KINDS)
 
     def __call__(self, site: Site) -> jax.Array:
-        filler = self._corrections.get(site.name, {}).get(FILLER)
-        if filler is not None and site.merged is not None:
-            scale = filler_scale(filler, site.graph)
-            if scale.ndim == 0:
-                z = site.merged(site.graph, site.h, scale * filler["kernel"])
-                return self.add_to(z, site, kinds=(BUFFER,))
-        return self.add_to(uncorrected(site), site)
+        if not site.reads_graph:
+            return uncorrected(site)
+        self._met[site.name] = None
+        present = self._at(site.name, output=False)
+        if present and site.merged is not None:
+            (kind, arrays), *others = present
+            _check(kind, arrays, site, jax.eval_shape(lambda: uncorrected(site)).shape[1])
+            if (kernel := kind.as_kernel(arrays, site.graph)) is not None:
+                return _applied(others, site, site.merged(site.graph, site.h, kernel))
+        return _applied(present, site, uncorrected(site))
 
-    def add_to(self, z: jax.Array, site: Site, kinds: tuple[str, ...] = KINDS) -> jax.Array:
-        """`z` plus the site's corrections."""
-        present, graph = self._corrections.get(site.name, {}), site.graph
-        if FILLER in kinds and FILLER in present:
-            filler = present[FILLER]
-            z = z + filler_scale(filler, graph) * self._product(graph, site.h, filler["kernel"])
-        if BUFFER in kinds and BUFFER in present:
-            # A sum of products is the product of the concatenation, without building it.
-            buffer, (features, *hidden) = present[BUFFER], site.inputs
-            term = self._product(graph, features, buffer["kernel_0"], buffer["bias"])
-            for position, h in enumerate(hidden, 1):
-                term = term + self._product(graph, h, buffer[f"kernel_{position}"])
-            z = z + (1 / (1 + graph.own(graph.degree)))[:, None] * term
-        return z
+    def finish(self, graph: Graph, outputs: jax.Array) -> jax.Array:
+        """The corrected outputs of a pass. Raises if that never met a site with a correction."""
+        for name, kinds in self._sites.items():
+            for kind in kinds:
+                if name not in ((OUTPUT,) if KINDS[kind].at_output else self._met):
+                    raise InputError(
+                        f"The params have a {kind} correction for {name!r}, but this model's sites "
+                        f"are {', '.join((*self._met, OUTPUT))}. Was it fitted on another model?"
+                    )
+        site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,))
+        return _applied(self._at(OUTPUT, output=True), site, outputs)
 
-    def _product(
-        self, graph: Graph, h: Features, kernel: jax.Array, bias: jax.Array | None = None
-    ) -> jax.Array:
-        chex.assert_shape(kernel, (h.shape[1], None))
-        # The entry keeps `h` alive, so that no other array can take its id.
-        ids = id(h), id(kernel), id(bias)
-        known = self._products.get(ids)
-        if known is None or known[1].index is not graph.index:
-            product = graph.own_linear(h, kernel)
-            known = self._products[ids] = h, graph, product if bias is None else product + bias
-        return known[2]
+    def _at(self, site: str, output: bool) -> list[tuple[Kind, Arrays]]:
+        kinds = sorted(self._sites.get(site, {}).items())
+        return [(KINDS[name], arrays) for name, arrays in kinds if KINDS[name].at_output == output]
 
 
-def filler_scale(filler: Arrays, graph: Graph) -> jax.Array:
-    """`[receivers, 1]`, or a scalar where it is one number for all."""
-    degree = graph.mean_degree
-    if "degree_weight" in filler:
-        degree = lax.stop_gradient(filler["degree_weight"]) * degree * graph.degree
-    scale = (1 + degree) ** -lax.stop_gradient(filler["exponent"])
-    return scale if scale.ndim == 0 else graph.own(scale)[:, None]
+def _applied(corrections: list[tuple[Kind, Arrays]], site: Site, value: jax.Array) -> jax.Array:
+    for kind, arrays in corrections:
+        _check(kind, arrays, site, value.shape[1])
+        value = kind.apply(arrays, site, value)
+    return value
 
 
-def scale_filler(params: Params, strength: float) -> Params:
-    """`params` with their FILLER term multiplied by `strength`."""
-    fillers = {
-        name: {**filler, "kernel": strength * filler["kernel"]}
-        for name, filler in corrections_of(params, FILLER).items()
-    }
-    return with_correction(params, FILLER, fillers)
+def _check(kind: Kind, arrays: Arrays, site: Site, width: int) -> None:
+    shape = SiteShape(site.name, tuple(h.shape[1] for h in site.inputs), width)
+    if not kind.check(arrays, shape):
+        found = ", ".join(f"{name} {list(jax.typeof(a).shape)}" for name, a in arrays.items())
+        raise InputError(
+            f"The {kind.name} correction at {site.name!r} holds {found}, which does not fit a site "
+            f"from width {shape.input_widths[-1]} to {width}. Was it fitted on another model?"
+        )
+
+
+def corrected(
+    model: Model,
+    params: Params,
+    graph: Graph,
+    key: jax.Array | None = None,
+    around: Callable[[Hook, Site], jax.Array] = lambda hook, site: hook(site),
+) -> jax.Array:
+    """A pass with all corrections. `around` may change each site, or what the hook gives for it."""
+    corrector = Corrector(params)
+    outputs = model.forward(params, graph, functools.partial(around, corrector), key)
+    return corrector.finish(graph, outputs)
 
 
 def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:
@@ -102,8 +139,15 @@ def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:
     return {site: kinds[kind] for site, kinds in sites.items() if kind in kinds}
 
 
+def describe_corrections(params: Params) -> str:
+    """A line for each correction in `params`, with its site."""
+    Corrector(params)
+    sites = params.get("corrections", {}).items()
+    return "\n".join(f"{s}: {KINDS[k].describe(a)}" for s, kinds in sites for k, a in kinds.items())
+
+
 def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) -> Params:
-    """`params` with this correction in place of an earlier one of its kind."""
+    """`params` with these arrays for each site, in place of an earlier correction of that kind."""
     params = without_correction(params, kind)
     sites = dict(params.get("corrections", {}))
     for site, arrays in by_site.items():
@@ -112,7 +156,7 @@ def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) ->
 
 
 def without_correction(params: Params, kind: str | None = None) -> Params:
-    """`params` without the `"filler"` or the `"buffer"` correction; by default, without both."""
+    """`params` without the correction of this kind, such as `"filler"`; by default, without any."""
     base = {name: value for name, value in params.items() if name != "corrections"}
     if kind is None:
         return base

@@ -1,34 +1,18 @@
 """Finding a model's aggregations, without running it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from jax_filler.core.contract import Model, Params, Site, uncorrected
+from jax_filler.core.contract import Model, Params, Site, SiteShape, uncorrected
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph
+from jax_filler.graph import Graph, GraphLike, prepare
 
 
-class SiteShape(NamedTuple):
-    """An aggregation that can take a correction.
-
-    Attributes:
-        name: the layer's name.
-        input_widths: of the inputs of all layers up to this one.
-        width: of its output.
-        reads_features: whether its input is the graph's own features.
-    """
-
-    name: str
-    input_widths: tuple[int, ...]
-    width: int
-    reads_features: bool
-
-
-def list_sites(model: Model, params: Params, graph: Graph) -> tuple[SiteShape, ...]:
-    """The sites that read the graph, in the order in which they run."""
-    leaves, structure = jax.tree.flatten((params, graph))
+def list_sites(model: Model, params: Params, graph: GraphLike) -> tuple[SiteShape, ...]:
+    """The aggregations that can take a correction, in the order in which they run."""
+    leaves, structure = jax.tree.flatten((params, prepare(graph)))
     shapes = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
     return _trace_sites(model, structure, shapes)
 

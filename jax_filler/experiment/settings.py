@@ -7,7 +7,7 @@ from typing import Any
 from jax_filler.datasets.preprocessing import FEATURE_TRANSFORMS
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.evaluation import LEVELS
-from jax_filler.methods.filler.step import SOLVERS
+from jax_filler.methods.filler.factors import SOLVERS
 from jax_filler.models.architectures import NORMALISATIONS
 from jax_filler.models.base import ACTIVATIONS, DTYPES
 

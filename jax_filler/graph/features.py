@@ -25,6 +25,31 @@ def linear(h: Features, kernel: jax.Array, dtype: DTypeLike | None = None) -> ja
     return product.astype(dtype)
 
 
+def transposed_linear(h: Features, rows: jax.Array) -> jax.Array:
+    """`h.T @ rows`."""
+    if isinstance(h, SparseMatrix):
+        return h.transposed_matmul(rows)
+    return tall.matmul(h, rows, transpose=True)
+
+
+def column_squares(h: Features) -> jax.Array:
+    """The diagonal of `h.T @ h`."""
+    if isinstance(h, SparseMatrix):
+        return h.with_values(h.values**2).transposed_matmul(jnp.ones(h.shape[0], h.dtype))
+    return (h**2).sum(axis=0)
+
+
+def checksum(h: Features) -> jax.Array:
+    """A uint32 of the entries and their places, the same for the sparse and the dense form."""
+    if isinstance(h, SparseMatrix):
+        values, rows, cols = h.values, h.index.rows, h.index.cols
+    else:
+        values, (rows, cols) = h, jnp.indices(h.shape, jnp.uint32, sparse=True)
+    words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values).astype("float32"), "uint32")
+    places = rows.astype(jnp.uint32) * h.shape[1] + cols.astype(jnp.uint32)
+    return jnp.where(values == 0, 0, bits.mix(bits.mix(places) + words)).sum(dtype=jnp.uint32)
+
+
 def keep_rows(h: Features, mask: jax.Array) -> Features:
     """`h` with zeros in the rows where `mask` is false, whatever they held."""
     if isinstance(h, SparseMatrix):

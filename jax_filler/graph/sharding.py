@@ -82,6 +82,14 @@ def from_first_host(tree: Any, mesh: Mesh | None) -> Any:
     return jax.tree.map(lambda rows: rows[0], to_host(jax.tree.map(one_a_device, tree)))
 
 
+def shared_by_rows(matrix: jax.Array) -> jax.Array:
+    """The devices that `in_blocks` or `replicate` put `matrix` on each work on some of its rows."""
+    mesh = jax.typeof(matrix).sharding.mesh
+    if AXIS not in mesh.auto_axes:
+        return matrix
+    return jax.lax.with_sharding_constraint(matrix, NamedSharding(mesh, SPLIT))
+
+
 def sum_over_devices(value: jax.Array) -> jax.Array:
     """Where each device holds a part of a batch, the sum of their values. Elsewhere, `value`."""
     varies = AXIS in jax.typeof(value).manual_axis_type.varying

@@ -1,5 +1,15 @@
 """Least squares: factorise a matrix once, then solve for many targets."""
 
-from jax_filler.linalg.factor import SOLVERS, SVD_MAX_WIDTH, Factor, choose_solver, factorise
+from jax_filler.linalg.factor import Factor, Solution
+from jax_filler.linalg.ridge import choose_ridge
+from jax_filler.linalg.solvers import SOLVERS, SVD_MAX_WIDTH, choose_solver, factorise
 
-__all__ = ["SOLVERS", "SVD_MAX_WIDTH", "Factor", "choose_solver", "factorise"]
+__all__ = [
+    "SOLVERS",
+    "SVD_MAX_WIDTH",
+    "Factor",
+    "Solution",
+    "choose_ridge",
+    "choose_solver",
+    "factorise",
+]

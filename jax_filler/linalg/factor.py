@@ -1,50 +1,45 @@
-"""The interface that all solvers share, and the choice between them."""
+"""The interface that all solvers share."""
 
-from typing import Protocol
+from typing import ClassVar, NamedTuple
 
 import jax
 
-from jax_filler.errors import check_choice
-from jax_filler.graph import Features
-from jax_filler.linalg.iterative import IterativeFactor
-from jax_filler.linalg.svd import SvdFactor
-
-SOLVERS = ("auto", "svd", "iterative")
-
-# An SVD's cost grows with the cube of the width, and near 4,096 it compiles for minutes on a TPU.
-SVD_MAX_WIDTH = 3000
+Ridge = float | jax.Array
 
 
-class Factor(Protocol):
-    """A matrix `H [rows, width]`, ready for least squares. It is a pytree."""
+class Solution(NamedTuple):
+    """`weights [width, outputs]`, and whether an iterative solver reached its tolerance."""
 
-    @property
-    def solver(self) -> str: ...
+    weights: jax.Array
+    converged: jax.Array | bool = True
+
+
+class Factor:
+    """A matrix `H [rows, width]`, ready for least squares. Subclasses are pytrees."""
+
+    solver: ClassVar[str]
 
     @property
     def rank(self) -> jax.Array | None:
         """How many directions of `H` the solution uses, if the solver knows."""
-        ...
+        return None
+
+    def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
+        """`solve`, for a subclass to define. It may count on products at full precision."""
+        raise NotImplementedError
+
+    def solution(
+        self, targets: jax.Array, ridge: Ridge = 0.0, guess: jax.Array | None = None
+    ) -> Solution:
+        with jax.default_matmul_precision("highest"):
+            return self.attempt(targets, ridge, guess)
 
     def solve(
-        self, targets: jax.Array, ridge: float | jax.Array = 0.0, guess: jax.Array | None = None
+        self, targets: jax.Array, ridge: Ridge = 0.0, guess: jax.Array | None = None
     ) -> jax.Array:
         """The `W [width, outputs]` that minimises `|H W - targets|² + ridge m |W|²`.
 
         `m` is the mean eigenvalue of `HᵀH`, so `ridge` does not depend on the features' scale.
         A `guess`, right up to a factor for each column, saves an iterative solver its steps.
         """
-        ...
-
-
-def choose_solver(solver: str, width: int) -> str:
-    """Resolves `"auto"`. The rule is the same on every device."""
-    check_choice("solver", solver, SOLVERS)
-    if solver != "auto":
-        return solver
-    return "svd" if width <= SVD_MAX_WIDTH else "iterative"
-
-
-def factorise(h: Features, solver: str = "auto") -> Factor:
-    """Does the work that depends on `h` alone. Pure, and at full precision on every device."""
-    return (SvdFactor if choose_solver(solver, h.shape[1]) == "svd" else IterativeFactor).of(h)
+        return self.solution(targets, ridge, guess).weights

@@ -1,5 +1,8 @@
-"""Least squares by conjugate gradients (CGLS), which only multiplies by `H` and its transpose."""
+"""Least squares by conjugate gradients, which only multiplies by `H` and its transpose."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -7,13 +10,65 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_filler.graph import Features
-from jax_filler.ops import SparseMatrix
+from jax_filler.graph.features import column_squares, linear, transposed_linear
+from jax_filler.linalg.factor import Factor, Ridge, Solution
 
 # On the gradient's norm, relative to its norm at zero.
 TOLERANCE = 1e-4
 MAX_STEPS = 200
 # Scaled up without a limit, a column of mere rounding errors would get a huge weight.
 _SMALLEST_COLUMN = 1e-4
+# A residual that the matrix shrinks by this much lies in its null space, and is left.
+_NULL = 1e-4
+
+Operator = Callable[[jax.Array], jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IterativeFactor(Factor):
+    """`H` itself, and the diagonal of `HᵀH`."""
+
+    solver = "iterative"
+
+    h: Features
+    diagonal: jax.Array
+
+    @classmethod
+    def of(cls, h: Features) -> Self:
+        return cls(h, column_squares(h))
+
+    def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
+        h, mean = self.h, self.diagonal.mean()
+        damping = ridge * mean
+        # Scaling the columns speeds convergence, but of many exact solutions it would pick another
+        # than the pseudoinverse's. So it is left out where rows are too few to fix the solution.
+        is_unique = (h.shape[0] >= h.shape[1]) | (damping > 0)
+        sizes = jnp.where(is_unique, jnp.maximum(self.diagonal, _SMALLEST_COLUMN * mean), mean)
+        sizes = jnp.where(self.diagonal > 0, sizes, 0) + damping
+        scale = jnp.sqrt(_ratio(1.0, lax.stop_gradient(sizes)))[:, None]
+
+        def normal(scaled: jax.Array) -> jax.Array:
+            weights = scale * scaled
+            return scale * (transposed_linear(h, linear(h, weights)) + damping * weights)
+
+        right = scale * transposed_linear(h, targets)
+        start = jnp.zeros_like(right)
+        if guess is not None:
+            start = _ratio(guess, scale)
+            start = lax.stop_gradient(
+                start * _ratio(_dots(start, right), _dots(start, normal(start)))
+            )
+        # Derivatives are further solves, since a loop of unknown length has no gradient.
+        solved, converged = lax.custom_linear_solve(
+            normal,
+            right,
+            solve=functools.partial(_solve, start=start, is_solvable=True),
+            transpose_solve=functools.partial(_solve, start=0 * start, is_solvable=False),
+            symmetric=True,
+            has_aux=True,
+        )
+        return Solution(scale * solved, converged)
 
 
 class _State(NamedTuple):
@@ -21,75 +76,43 @@ class _State(NamedTuple):
     solution: jax.Array
     residual: jax.Array
     direction: jax.Array
-    progress: jax.Array  # for each column, the squared norm of the preconditioned gradient
+    image: jax.Array  # of the direction
+    size: jax.Array  # of the residual; 0 for a column that has ended
 
 
-class IterativeFactor(NamedTuple):
-    """`H` itself, and the diagonal of `HᵀH`."""
+def _solve(
+    operator: Operator, right: jax.Array, *, start: jax.Array, is_solvable: bool
+) -> tuple[jax.Array, jax.Array]:
+    """For a positive semidefinite operator with a diagonal near 1, each column on its own.
 
-    h: Features
-    diagonal: jax.Array
+    A gradient may have no exact solution, and conjugate gradients would then diverge. So it takes
+    conjugate residuals, which differ only in the inner product.
+    """
+    goal = TOLERANCE**2 * _dots(right, right)
 
-    @classmethod
-    def of(cls, h: Features) -> Self:
-        if isinstance(h, SparseMatrix):
-            ones = jnp.ones((h.shape[0], 1), h.dtype)
-            return cls(h, h.with_values(h.values**2).transposed_matmul(ones)[:, 0])
-        return cls(h, (h**2).sum(axis=0))
+    def turn(state: _State) -> _State:
+        image, left = operator(state.residual), _dots(state.residual, state.residual)
+        # A column that has ended rests: further steps would only amplify rounding.
+        goes_on = left > goal
+        if not is_solvable:
+            goes_on &= _dots(image, image) > _NULL**2 * left
+        size = jnp.where(goes_on, left if is_solvable else _dots(state.residual, image), 0)
+        kept = _ratio(size, state.size)
+        direction, image = state.residual + kept * state.direction, image + kept * state.image
+        length = _ratio(size, _dots(direction if is_solvable else image, image))
+        solution, residual = state.solution + length * direction, state.residual - length * image
+        return _State(state.step + 1, solution, residual, direction, image, size)
 
-    @property
-    def solver(self) -> str:
-        return "iterative"
-
-    @property
-    def rank(self) -> None:
-        return None
-
-    def solve(
-        self, targets: jax.Array, ridge: float | jax.Array = 0.0, guess: jax.Array | None = None
-    ) -> jax.Array:
-        with jax.default_matmul_precision("highest"):
-            return self._solve(targets, ridge * self.diagonal.mean(), guess)
-
-    def _solve(self, targets: jax.Array, damping: jax.Array, guess: jax.Array | None) -> jax.Array:
-        h = self.h
-        backward = h.transposed_matmul if isinstance(h, SparseMatrix) else lambda y: h.T @ y
-        # Scaling the columns speeds convergence, but of many exact solutions it would pick another
-        # than the pseudoinverse's. So it is left out where rows are too few to fix the solution.
-        is_unique = (h.shape[0] >= h.shape[1]) | (damping > 0)
-        sizes = jnp.maximum(self.diagonal, _SMALLEST_COLUMN * self.diagonal.mean()) + damping
-        scaling = jnp.where(is_unique, _ratio(1.0, sizes), 1.0)[:, None]
-
-        def curvature(direction: jax.Array, image: jax.Array) -> jax.Array:
-            return _dots(image, image) + damping * _dots(direction, direction)
-
-        def descent(solution: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
-            gradient = backward(residual) - damping * solution
-            return scaling * gradient, _dots(scaling * gradient, gradient)
-
-        def step(state: _State) -> _State:
-            image = h @ state.direction
-            length = _ratio(state.progress, curvature(state.direction, image))
-            # A column that has converged rests: further steps would only amplify rounding.
-            length = jnp.where(state.progress > goal, length, 0)
-            solution = state.solution + length * state.direction
-            residual = state.residual - length * image
-            downhill, progress = descent(solution, residual)
-            direction = downhill + _ratio(progress, state.progress) * state.direction
-            direction = jnp.where(progress > goal, direction, 0)
-            return _State(state.step + 1, solution, residual, direction, progress)
-
-        solution, residual = jnp.zeros((h.shape[1], targets.shape[1]), targets.dtype), targets
-        goal = TOLERANCE**2 * descent(solution, residual)[1]
-        if guess is not None:
-            image = h @ guess
-            factor = _ratio(_dots(image, targets), curvature(guess, image))
-            solution, residual = factor * guess, targets - factor * image
-        return lax.while_loop(
-            lambda state: (state.step < MAX_STEPS) & (state.progress > goal).any(),
-            step,
-            _State(jnp.int32(0), solution, residual, *descent(solution, residual)),
-        ).solution
+    zeros, residual = jnp.zeros_like(right), right - operator(start)
+    # A start that is no better than none is dropped, as it is for a derivative.
+    is_better = _dots(residual, residual) < _dots(right, right)
+    start, residual = jnp.where(is_better, start, 0), jnp.where(is_better, residual, right)
+    end = lax.while_loop(
+        lambda state: (state.step < MAX_STEPS) & (state.size > 0).any(),
+        turn,
+        _State(jnp.int32(0), start, residual, zeros, zeros, jnp.ones_like(goal)),
+    )
+    return end.solution, (_dots(end.residual, end.residual) <= goal).all()
 
 
 def _dots(first: jax.Array, second: jax.Array) -> jax.Array:

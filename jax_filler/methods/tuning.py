@@ -8,15 +8,22 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, predict, without_correction
-from jax_filler.core.corrections import FILLER, scale_filler
+from jax_filler.core import (
+    Model,
+    Params,
+    corrections_of,
+    predict,
+    with_correction,
+    without_correction,
+)
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.graph import GraphLike, Split, prepare
 from jax_filler.methods.filler import FillerReport, fit_filler
 from jax_filler.methods.filler.fit import EXPECTATIONS
-from jax_filler.methods.per_seed import for_each_seed
+from jax_filler.methods.filler.step import Filler
 from jax_filler.ops.bits import as_key, named_key
+from jax_filler.training.seeds import for_each_seed
 from jax_filler.training.task import check_labels, check_mask
 
 
@@ -100,7 +107,7 @@ def tune_filler(
         graphs = [rehearsal.graph_at(level) for level in LEVELS[expect]]
 
         def accuracy(strength: float) -> np.ndarray:
-            scaled = scale_filler(trial, strength)
+            scaled = _scaled(trial, strength)
             predicted = np.stack([np.asarray(predict(model, scaled, g)).argmax(1) for g in graphs])
             return (predicted == classes)[:, rehearsal.scored].mean(axis=1)
 
@@ -108,9 +115,15 @@ def tune_filler(
         floor = table[0.0][0] - max_loss_points / 100 - 1e-9
         allowed = [strength for strength, row in table.items() if row[0] >= floor]
         best = max(allowed, key=lambda strength: table[strength][1:].mean())
-        return scale_filler(fitted, best), TuningReport(best, LEVELS[expect], table, report)
+        return _scaled(fitted, best), TuningReport(best, LEVELS[expect], table, report)
 
     if key.ndim:
         return for_each_seed(lambda params, key, seed: tune(params, key, masks[seed]), params, key)
     tuned, report = tune(params, key, masks)
-    return (tuned if report.strength else without_correction(params, FILLER)), report
+    return (tuned if report.strength else without_correction(params, Filler.name)), report
+
+
+def _scaled(params: Params, strength: float) -> Params:
+    fillers = corrections_of(params, Filler.name).items()
+    scaled = {name: {**own, "kernel": strength * own["kernel"]} for name, own in fillers}
+    return with_correction(params, Filler.name, scaled)

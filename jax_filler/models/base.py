@@ -92,10 +92,18 @@ class GNN(nn.Module):
     def __call__(
         self, graph: GraphLike, *, key: jax.Array | None = None, hook: Hook | None = None
     ) -> jax.Array:
-        """A `key` turns dropout on. A `hook` takes over each aggregation and its corrections."""
+        """A `key`, or Flax's `rngs={"dropout": key}`, turns dropout on.
+
+        A `hook` takes over each aggregation, and all corrections.
+        """
         graph = prepare(graph)
         self._check_width(graph)
-        return run_layers(self._bound_layers(key), graph, hook or Corrector(self.variables))
+        if key is None and self.has_rng("dropout") and not self.is_initializing():
+            key = self.make_rng("dropout")
+        if hook is not None:
+            return run_layers(self._bound_layers(key), graph, hook)
+        corrector = Corrector(self.variables)
+        return corrector.finish(graph, run_layers(self._bound_layers(key), graph, corrector))
 
     @nn.nowrap
     def forward(

@@ -30,7 +30,7 @@ def named_key(key: jax.Array, name: str) -> jax.Array:
     key = as_key(key)
     words = jax.random.key_data(key)
     salt = np.arange(1, words.shape[-1] + 1, dtype=np.uint32) * np.uint32(zlib.crc32(name.encode()))
-    mixed = _mix(_mix(words ^ salt) + words[..., ::-1] * _GOLDEN)
+    mixed = mix(mix(words ^ salt) + words[..., ::-1] * _GOLDEN)
     return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(key))
 
 
@@ -47,7 +47,7 @@ def position_bits(key: jax.Array, *terms: jax.Array) -> jax.Array:
 def pair_bits(key: jax.Array, senders: jax.Array, receivers: jax.Array) -> jax.Array:
     """A uniform uint32 for each edge, the same for both of its directions."""
     low, high = jnp.minimum(senders, receivers), jnp.maximum(senders, receivers)
-    return _mix(_mix(position_bits(key, low)) + high.astype(jnp.uint32) * _GOLDEN)
+    return mix(mix(position_bits(key, low)) + high.astype(jnp.uint32) * _GOLDEN)
 
 
 def survives(bits: jax.Array, rate: float | jax.Array) -> jax.Array:
@@ -77,11 +77,11 @@ def _offsets(shape: tuple[int, ...]) -> list[jax.Array]:
 
 def _words(key: jax.Array) -> tuple[jax.Array, jax.Array]:
     words = jax.random.key_data(as_key(key))
-    first = _mix(_mix(words[0] + _GOLDEN) ^ words[-1])
-    return first, _mix(first + words[0] + _GOLDEN)
+    first = mix(mix(words[0] + _GOLDEN) ^ words[-1])
+    return first, mix(first + words[0] + _GOLDEN)
 
 
-def _mix(bits: jax.Array) -> jax.Array:
+def mix(bits: jax.Array) -> jax.Array:
     bits = (bits ^ (bits >> 16)) * _FIRST
     bits = (bits ^ (bits >> 15)) * _SECOND
     return bits ^ (bits >> 16)

@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jax_filler.core import Params
+from jax_filler.errors import InputError
 from jax_filler.graph.sharding import SPLIT, WHOLE, is_key
 from jax_filler.training import loop
 from jax_filler.training.loop import LoopState, Objective, Schedule
-from jax_filler.training.task import Task
+from jax_filler.training.task import Task, check_seed_axis
+
+Report = TypeVar("Report")
 
 _SEED_AXES = Task(None, labels=0, train=0, validation=0, params=0, variation=0)  # type: ignore[arg-type]
 
@@ -93,3 +97,14 @@ def take_task(task: Task, seeds: int | np.ndarray) -> Task:
 def stack_seeds(trees: Sequence[Any]) -> Any:
     """Pytrees of one structure as one, with a leading seed axis."""
     return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *trees))
+
+
+def for_each_seed(
+    fit: Callable[[Params, jax.Array, int], tuple[Params, Report]], params: Params, keys: jax.Array
+) -> tuple[Params, list[Report]]:
+    """Calls a quick `fit(params, key, position)` for each seed in turn, and stacks the params."""
+    if keys.ndim != 1 or not len(keys):
+        raise InputError(f"Pass one key or a list of keys, not an array of shape {keys.shape}.")
+    check_seed_axis(params, len(keys))
+    fits = [fit(take_seeds(params, seed), keys[seed], seed) for seed in range(len(keys))]
+    return stack_seeds([fitted for fitted, _ in fits]), [report for _, report in fits]

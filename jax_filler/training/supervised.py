@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Corrector, Model, Params
+from jax_filler.core import Model, Params, corrected
 from jax_filler.errors import InputError, check_rate
 from jax_filler.graph import GraphLike, Split, thin_edges
 from jax_filler.ops.bits import as_key
@@ -84,7 +84,7 @@ class Supervised(ModelObjective):
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
         params = self.merge(weights, task.params)
-        logits = self.model.forward(params, task.graph, Corrector(params), key)
+        logits = corrected(self.model, params, task.graph, key)
         return cross_entropy(logits, task.labels, task.train), {}
 
 

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -74,3 +76,71 @@ def test_wide_input_takes_the_iterative_solver():
     assert choose_solver("svd", 10_000) == "svd"
     with pytest.raises(InputError, match="Unknown solver 'qr'"):
         choose_solver("qr", 10)
+
+
+def test_wide_sparse_input_iterates_only_with_rows_to_spare():
+    assert choose_solver("auto", 1433, sparse_rows=2485) == "iterative"  # Cora
+    assert choose_solver("auto", 1433, sparse_rows=1500) == "svd"
+    assert choose_solver("auto", 500, sparse_rows=19_717) == "svd"
+
+
+def conditioned(rows, singular, seed=0):
+    rng = np.random.default_rng(seed)
+    left, right = (
+        np.linalg.qr(rng.normal(size=(n, len(singular))))[0] for n in (rows, len(singular))
+    )
+    return np.float32((left * singular) @ right.T), rng.normal(size=(rows, 3)).astype(np.float32)
+
+
+@pytest.mark.parametrize("rows", [200, 20_000, 300_000])
+@pytest.mark.parametrize("unit", [1e-12, 1.0, 1e12])
+def test_the_cutoff_depends_on_neither_the_row_count_nor_the_unit(rows, unit):
+    h, targets = conditioned(rows, unit * np.r_[np.geomspace(1, 4e-5, 20), 2e-6, 1e-7, 0, 0])
+    solution, rank = solve(h, targets, "svd")
+    assert rank == 20
+    expected = np.float64(h) @ (np.linalg.pinv(np.float64(h), rcond=1e-5) @ targets)
+    assert np.linalg.norm(np.float64(h) @ solution - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_a_tall_matrix_is_factorised_without_a_tall_decomposition():
+    program = str(jax.make_jaxpr(lambda h: factorise(h, "svd"))(np.ones((5000, 8), np.float32)))
+    decompositions = [
+        line for line in program.splitlines() if re.search(r"= (svd|eigh|qr)\b", line)
+    ]
+    assert len(decompositions) >= 2
+    assert not any("5000" in line for line in decompositions)
+
+
+def test_the_iterative_solver_says_whether_it_converged():
+    easy, hard = (conditioned(600, np.geomspace(1, least, 300)) for least in (0.3, 1e-4))
+    assert factorise(easy[0], "iterative").solution(easy[1]).converged
+    assert not factorise(hard[0], "iterative").solution(hard[1]).converged
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("ridge", [0.0, 0.3])
+def test_gradients_equal_differences_in_float64_also_with_dead_columns(solver, ridge):
+    h, targets = problem(60, 6)
+    h[:, 4:] = 0
+    rng = np.random.default_rng(1)
+    d_h, d_targets, weights = (rng.normal(size=shape) for shape in ((60, 6), (60, 3), (6, 3)))
+    d_h[:, 4:] = 0
+
+    def exact(step):
+        moved = h + step * d_h
+        gram = moved.T @ moved
+        damped = np.linalg.pinv(gram + ridge * np.trace(gram) / 6 * np.eye(6))
+        return (weights * (damped @ moved.T @ (targets + step * d_targets))).sum()
+
+    def ours(step):
+        return (weights * solve(h + step * d_h, targets + step * d_targets, solver, ridge)[0]).sum()
+
+    expected = (exact(1e-6) - exact(-1e-6)) / 2e-6
+    assert jax.grad(ours)(0.0) == pytest.approx(expected, rel=2e-3)
+    assert jax.jvp(ours, (0.0,), (1.0,))[1] == pytest.approx(expected, rel=2e-3)
+
+
+def test_the_iterative_gradient_where_rows_do_not_fix_the_solution():
+    h, targets = problem(20, 60)
+    gradient = jax.grad(lambda targets: solve(h, targets, "iterative")[0].sum())(targets)
+    np.testing.assert_allclose(gradient[:, 0], np.linalg.pinv(np.float64(h)).sum(axis=0), atol=2e-3)

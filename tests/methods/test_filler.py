@@ -7,6 +7,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.core import corrections_of, predict
+from jax_filler.methods.filler.step import Filler
 from jax_filler.models import GCN, MLP, SAGE, SGC
 from tests import dense_reference, toy
 
@@ -177,8 +178,8 @@ def test_c1_recovery_and_c2_stability(seed, local):
     hardened, _ = jf.fit_filler(MODEL, PARAMS, GRAPH, local=local)
     shifts = [jf.drop_edges(GRAPH, rate, key=jax.random.key(seed)) for rate in (0, 0.05, 0.5, 1)]
     sites = [jf.core.Site("layer_0", None, graph, (graph.nodes,)) for graph in shifts]
-    terms = [np.asarray(jf.core.Corrector(hardened).add_to(0.0, site)) for site in sites]
     filler = hardened["corrections"]["layer_0"]["filler"]
+    terms = [np.asarray(Filler().apply(filler, site, 0.0)) for site in sites]
     toy.assert_close(terms[-1], X @ filler["kernel"] + filler.get("bias", 0))  # C1
     assert (np.diff([np.linalg.norm(term) for term in terms]) > 0).all()  # C2
 

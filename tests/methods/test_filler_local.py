@@ -4,7 +4,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.core import corrections_of, predict
-from jax_filler.methods.filler.ridge import choose_ridge
+from jax_filler.linalg import choose_ridge
 from jax_filler.models import SAGE, SGC
 from tests import dense_reference, toy
 from tests.methods.test_filler import GRAPH, NO_EDGES, A, X, aggregate, kernels

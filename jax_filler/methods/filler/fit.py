@@ -1,24 +1,60 @@
-"""`fit_filler`: its options, and their checks."""
+"""FILLER for users: one step, and the fit, which checks its input, loops over it and reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jax_filler.core import Model, Params, list_sites
-from jax_filler.errors import InputError, check_choice, check_positive, check_rate
+from jax_filler.core import Model, Params, corrections_of, list_sites, with_correction
+from jax_filler.errors import FitError, InputError, check_choice, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
 from jax_filler.graph.features import keep_rows
-from jax_filler.linalg import Factor
-from jax_filler.methods.filler import step
-from jax_filler.methods.filler.iteration import Fit
-from jax_filler.methods.filler.report import FillerReport
-from jax_filler.methods.per_seed import for_each_seed
+from jax_filler.linalg import SVD_MAX_WIDTH, Factor, choose_ridge
+from jax_filler.methods.filler.factors import SOLVERS, FeaturesFactor, identity
+from jax_filler.methods.filler.report import FillerReport, LayerReport, Measures
+from jax_filler.methods.filler.step import Filler, Gap, iterate, visit_gaps, with_zero_filler
 from jax_filler.ops.bits import as_key
+from jax_filler.ops.hoist import hoist_invariants
+from jax_filler.training.seeds import for_each_seed
 
 EXPECTATIONS = ("removal", "new-nodes")
 
+_STEP_SIZE, _ITERATIONS = {False: 0.2, True: 1.0}, {False: 5, True: 1}  # by `local`
+
 Perturbation = float | Callable[[Graph, jax.Array], GraphLike]
+
+
+def filler_step(
+    model: Model,
+    params: Params,
+    graph: GraphLike,
+    *,
+    local: bool | None = None,
+    step_size: float | jax.Array | None = None,
+    ridge: float | jax.Array = 0.0,
+    solver: str = "auto",
+    perturbed: Sequence[GraphLike] | None = None,
+    factor: Factor | None = None,
+) -> Params:
+    """One iteration of `fit_filler`, with the same arguments and defaults.
+
+    It is pure, for your own `jit`, `vmap` and `grad`, and so checks no value: a `factor` of other
+    features gives NaN. It goes on from the FILLER correction in `params`, whose structure it keeps,
+    or else starts one from zero. For a `scan` or `fori_loop`, begin with `with_zero_filler`.
+    `perturbed` lists graphs whose mean aggregation takes the place of the one without edges.
+    """
+    graph = prepare(graph)
+    if not corrections_of(params, Filler.name):
+        params = with_zero_filler(model, params, graph, local=bool(local))
+    if local not in (None, _is_local(params)):
+        raise InputError(f"local={local}, but params holds the other version's correction.")
+    size: Any = _STEP_SIZE[_is_local(params)] if step_size is None else step_size
+    if (features := _checked_type(factor, graph)) is not None:
+        size = jnp.where((features.identity == identity(graph)).all(), size, jnp.nan)
+    others = None if perturbed is None else [prepare(other) for other in perturbed]
+    return iterate(model, params, graph, others, size, ridge, solver, features)[0]
 
 
 def fit_filler(
@@ -63,7 +99,8 @@ def fit_filler(
         ridge: on the first layer, as a multiple of the mean eigenvalue of `HᵀH`. By default 0,
             unless `expect` has it chosen.
         solver: `"svd"`; `"iterative"`, for wide and sparse input; `"gradient"`, which trains `W`
-            with Adam; or `"auto"`, the SVD up to a width of 3,000 and iterative beyond.
+            with Adam; or `"auto"`. That iterates beyond a width of 3,000. It also does for sparse
+            features from 1,025 on, with half as many nodes again, if that converges.
         perturbation: in place of no edges, the share of them to remove at random, or a function
             `(graph, key) -> graph`. It needs a `key`, and does not go with `local`.
         draws: how many perturbed graphs each iteration averages.
@@ -74,17 +111,18 @@ def fit_filler(
         The params, and a `FillerReport`; for a batch of keys, a list of them.
 
     Raises:
-        InputError: for a bad option, or a layer that ignores the graph that it is given.
+        InputError: for a bad option, a `factor` of other features, or a layer that ignores the
+            graph that it is given.
         FitError: if a layer's output is not finite.
     """
     graph = prepare(graph)
-    step_size = (1.0 if local else 0.2) if step_size is None else step_size
-    iterations = (1 if local else 5) if iterations is None else iterations
+    step_size = _STEP_SIZE[local] if step_size is None else step_size
+    iterations = _ITERATIONS[local] if iterations is None else iterations
     for name, value in {"step_size": step_size, "iterations": iterations, "draws": draws}.items():
         check_positive(name, value)
     check_positive("exponent", exponent, or_zero=True)
     check_positive("ridge", ridge or 0.0, or_zero=True)
-    check_choice("solver", solver, step.SOLVERS)
+    check_choice("solver", solver, SOLVERS)
     check_choice("expectation", expect, EXPECTATIONS)
     if expect == "new-nodes" and not local:
         raise InputError("The paper's scale cannot single out a new node. Pass local=True too.")
@@ -92,20 +130,39 @@ def fit_filler(
         ridge = 0.0
     _check_perturbation(perturbation, local, key)
 
+    features = _checked_type(factor, graph)
+    if features is not None and not np.array_equal(features.identity, identity(graph)):
+        raise InputError(_OTHER_FEATURES)
+
     def fit(params: Params, key: Any, seed: int = 0) -> tuple[Params, FillerReport]:
-        nonlocal factor
+        nonlocal features
         sites = list_sites(model, params, graph)
-        if factor is None and sites[0].reads_features:
-            factor = factorise_features(graph, solver=solver)
-        key = jax.random.key(0) if key is None and ridge is None else key
-        run = Fit(model, graph, sites, local, solver, ridge, factor, key)
-        params = step.with_zero_filler(model, params, graph, local=local, exponent=exponent)
-        return run.iterate(
-            params,
-            iterations,
-            step_size,
-            lambda i: _draw_graphs(graph, perturbation, draws, key, i),
-        )
+        if features is None and sites[0].reads_features:
+            features = _factorise_features(graph, solver)
+        params = zero = with_zero_filler(model, params, graph, local=local, exponent=exponent)
+        chosen = ridge
+        if chosen is None:
+            chosen = choose_ridge(
+                *_first_problem(model, zero, graph), jax.random.key(0) if key is None else key
+            )
+        # Graphs that are drawn on the host take a call for each iteration.
+        course, count = [], iterations if perturbation == 1 else 1
+        for done in range(0, iterations, count):
+            perturbed = _draw_graphs(graph, perturbation, draws, key, done)
+            settings = step_size, chosen, solver, features, count
+            fillers, *found = _loop(model, params, graph, perturbed, *settings)
+            params = with_correction(params, Filler.name, fillers)
+            course.append(found)
+        layers = _report(sites, graph, chosen, jax.device_get(course))
+        first = layers[sites[0].name]
+        if (solver, first.solver, first.converged) == (
+            "auto",
+            "iterative",
+            False,
+        ) and first.width <= SVD_MAX_WIDTH:
+            features = _factorise_features(graph, "svd")
+            return fit(zero, key)
+        return params, FillerReport(layers)
 
     if key is None or as_key(key).ndim == 0:
         return fit(params, key)
@@ -120,9 +177,92 @@ def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:
     return _factorise_features(prepare(graph), solver)
 
 
-@jax.jit(static_argnums=1)
-def _factorise_features(graph: Graph, solver: str) -> Factor:
-    return step.factorise(keep_rows(graph.nodes, graph.node_mask), solver)
+_factorise_features = jax.jit(FeaturesFactor.of, static_argnums=1)
+_OTHER_FEATURES = "`factor` must come from `factorise_features`, for these very nodes and features."
+
+
+def _checked_type(factor: Factor | None, graph: Graph) -> FeaturesFactor | None:
+    if factor is None or (
+        isinstance(factor, FeaturesFactor) and len(factor.scales) == graph.nodes.shape[1]
+    ):
+        return factor
+    raise InputError(_OTHER_FEATURES)
+
+
+def _is_local(params: Params) -> bool:
+    return any("degree_weight" in own for own in corrections_of(params, Filler.name).values())
+
+
+def _gaps(model: Model, params: Params, graph: Graph, perturbed: Any) -> dict[str, Gap]:
+    gaps: dict[str, Gap] = {}
+    visit_gaps(model, params, graph, perturbed, lambda gap: gaps.update({gap.site.name: gap}))
+    return gaps
+
+
+@jax.jit(static_argnums=0)
+def _first_problem(model: Model, params: Params, graph: Graph) -> tuple[Any, jax.Array]:
+    gap = next(iter(_gaps(model, params, graph, None).values()))
+    return keep_rows(gap.site.h, graph.node_mask), gap.target
+
+
+@jax.jit(static_argnums=(0, 6, 8))
+def _loop(
+    model: Model,
+    params: Params,
+    graph: Graph,
+    perturbed: Sequence[Graph] | None,
+    step_size: float,
+    ridge: float,
+    solver: str,
+    features: FeaturesFactor | None,
+    count: int,
+) -> tuple[Any, Any, Any]:
+    """The correction after `count` steps, what each of them found, and the measures at the end."""
+
+    def step(fillers: Any) -> tuple[Any, Any]:
+        before = with_correction(params, Filler.name, fillers)
+        after, solved = iterate(model, before, graph, perturbed, step_size, ridge, solver, features)
+        # A local step meets each gap only once it has changed the layers before.
+        gaps = _gaps(model, before, graph, None) if _is_local(params) else {}
+        found = {
+            name: {factor.solver: (Measures.of(gaps.get(name, gap)), factor.rank, converged)}
+            for name, (gap, factor, converged) in solved.items()
+        }
+        return corrections_of(after, Filler.name), found
+
+    # What no iteration changes, above all the first layer's aggregations, is computed once.
+    fillers = corrections_of(params, Filler.name)
+    body = hoist_invariants(step, fillers) if count > 1 else step
+    fillers, found = jax.lax.scan(lambda fillers, _: body(fillers), fillers, length=count)
+    last = _gaps(model, with_correction(params, Filler.name, fillers), graph, perturbed)
+    return fillers, found, {name: Measures.of(gap) for name, gap in last.items()}
+
+
+def _report(
+    sites: Sequence[Any], graph: Graph, ridge: float, course: Any
+) -> dict[str, LayerReport]:
+    """Raises if the measures show a fault."""
+    layers = {}
+    for site in sites:
+        steps = jax.tree.map(
+            lambda *parts: np.concatenate(parts), *(f[site.name] for f, _ in course)
+        )
+        ((solver, (measures, ranks, converged)),) = steps.items()
+        gap, stability, robustness, output = np.c_[np.array(measures), course[-1][1][site.name]]
+        if not (finite := np.isfinite(gap + output)).all():
+            cause = "Lower the step size" if finite[0] else "Check its weights and its input"
+            raise FitError(f"The output of layer {site.name!r} is not finite. {cause}.")
+        if gap[0] == 0 and output[0] > 0 and np.asarray(graph.degree).any():
+            raise InputError(
+                f"Layer {site.name!r} gives the same output on the perturbed graph, so it does "
+                "not read the edges that it is given. Does it keep a cached adjacency?"
+            )
+        rank, own_ridge = None if ranks is None else int(ranks[-1]), 0.0 if layers else ridge
+        curves = gap / (gap[0] or 1), stability, robustness
+        layers[site.name] = LayerReport(
+            solver, site.input_widths[-1], rank, own_ridge, *curves, bool(converged.all())
+        )
+    return layers
 
 
 def _check_perturbation(perturbation: Perturbation, local: bool, key: jax.Array | None) -> None:

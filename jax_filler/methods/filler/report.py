@@ -1,8 +1,42 @@
 """What a FILLER fit did."""
 
 import dataclasses
+from typing import NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jax_filler.methods.filler.step import Gap
+
+# The cosines are only reported, and over all rows of a large graph cost as much as the fit.
+_MOST_ROWS = 1 << 14
+
+
+class Measures(NamedTuple):
+    """Scalars of one site; see `LayerReport`."""
+
+    gap: jax.Array
+    stability: jax.Array
+    robustness: jax.Array
+    output: jax.Array  # the norm of the aggregation itself
+
+    @classmethod
+    def of(cls, gap: Gap) -> Self:
+        mask = gap.site.graph.node_mask
+        rows = slice(None, None, -(-len(mask) // _MOST_ROWS))
+
+        def cosine(first: jax.Array, second: jax.Array) -> jax.Array:
+            norms = jnp.linalg.norm(first[rows], axis=1) * jnp.linalg.norm(second[rows], axis=1)
+            cosines = (first[rows] * second[rows]).sum(axis=1) / jnp.where(norms > 0, norms, 1)
+            return cosines.mean(where=mask[rows])
+
+        return cls(
+            gap=jnp.linalg.norm(gap.target * gap.scale),
+            stability=cosine(gap.original, gap.intact),
+            robustness=cosine(gap.goal, gap.shifted),
+            output=jnp.linalg.norm(jnp.where(mask[rows, None], gap.goal[rows], 0)),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +52,8 @@ class LayerReport:
         stability: on the intact graph, the mean cosine between a node's aggregation with and
             without the corrections.
         robustness: the mean cosine between its corrected aggregations on the two graphs.
+            Both cosines are over at most 16,384 evenly spaced nodes.
+        converged: whether an iterating solver reached its tolerance in every iteration.
     """
 
     solver: str
@@ -27,6 +63,7 @@ class LayerReport:
     gap: np.ndarray
     stability: np.ndarray
     robustness: np.ndarray
+    converged: bool = True
 
     @property
     def remaining_gap(self) -> float:
@@ -46,6 +83,6 @@ class FillerReport:
             rank = "-" if layer.rank is None else layer.rank
             lines.append(
                 f"{name:<{pad}}  {layer.solver:<9} {layer.width:>7} {rank:>7} {layer.ridge:>7.3g}"
-                f" {layer.remaining_gap:>9.1%}"
+                f" {layer.remaining_gap:>9.1%}{'' if layer.converged else '  not converged'}"
             )
         return "\n".join(lines)

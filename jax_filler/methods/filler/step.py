@@ -1,82 +1,164 @@
-"""One iteration of FILLER, as a pure function."""
+"""FILLER's equations, numbered as in its paper, and one iteration of them as a pure function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import chex
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import lax
 
-from jax_filler import linalg
-from jax_filler.core import Model, Params, corrections_of, list_sites, with_correction
-from jax_filler.core.corrections import FILLER
-from jax_filler.errors import check_choice
-from jax_filler.graph import Features, Graph, GraphLike, prepare
-from jax_filler.methods.filler.gap import measure_gaps
-from jax_filler.methods.filler.gradient import GradientFactor
-
-SOLVERS = (*linalg.SOLVERS, "gradient")
+from jax_filler import core
+from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph.features import keep_rows
+from jax_filler.linalg import Factor
+from jax_filler.methods.filler.factors import FeaturesFactor, factorise
 
 # On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
 # falls as the graph thins, since then even a node with edges has lost most of its own.
 _INTACT_DEGREE_WEIGHT = 2.0
 
 
-def filler_step(
-    model: Model,
-    params: Params,
-    graph: GraphLike,
-    *,
-    step_size: float | jax.Array = 0.2,
-    ridge: float | jax.Array = 0.0,
-    solver: str = "auto",
-    perturbed: Sequence[GraphLike] | None = None,
-) -> Params:
-    """One iteration at every layer: `W += step_size pinv(H) (AGG(H, A) - AGG(H, no edges))`.
+@core.register_kind
+class Filler(core.Kind):
+    """ER-Advanced: `z = AGG(H, A) + h_D(H W, A)`, where `h_D` multiplies by `scale`."""
 
-    It is pure, for your own `jit`, `vmap` and `grad`, and so checks no value. It goes on from the
-    FILLER correction in `params`, or starts the paper's from zero. `perturbed` lists graphs whose
-    mean aggregation takes the place of the one without edges. See `fit_filler` for the rest.
-    """
-    graph = prepare(graph)
-    if not corrections_of(params, FILLER):
-        params = with_zero_filler(model, params, graph, local=False, exponent=1.0)
-    others = None if perturbed is None else [prepare(other) for other in perturbed]
-    steps = {
-        name: factorise(gap.h, solver).solve(gap.target, ridge)
-        for name, gap in measure_gaps(model, params, graph, others).items()
-    }
-    return add_steps(params, steps, step_size)
+    name = "filler"
+
+    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
+        return value + scale(arrays, site.graph) * site.graph.own_linear(site.h, arrays["kernel"])
+
+    def check(self, arrays: Arrays, site: SiteShape) -> bool:
+        shapes = {name: jnp.shape(arrays[name]) for name in arrays if name != "degree_weight"}
+        return shapes == {"kernel": (site.input_widths[-1], site.width), "exponent": ()}
+
+    def describe(self, arrays: Arrays) -> str:
+        return "filler-local" if "degree_weight" in arrays else "filler"
+
+    def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
+        factor = scale(arrays, graph)
+        return None if factor.ndim else factor * arrays["kernel"]
+
+
+def scale(arrays: Arrays, graph: Graph) -> jax.Array:
+    """`(|V| / sum of A + I)^n`, or the local version's `[receivers, 1]` by each node's degree."""
+    degree = graph.mean_degree
+    if "degree_weight" in arrays:
+        degree = lax.stop_gradient(arrays["degree_weight"]) * degree * graph.degree
+    factor = (1 + degree) ** -lax.stop_gradient(arrays["exponent"])
+    return factor if factor.ndim == 0 else graph.own(factor)[:, None]
 
 
 def with_zero_filler(
-    model: Model, params: Params, graph: Graph, *, local: bool, exponent: float
+    model: Model, params: Params, graph: GraphLike, *, local: bool = False, exponent: float = 1.0
 ) -> Params:
-    """`params` with a FILLER correction that changes nothing yet."""
-    setting = {"exponent": np.float32(exponent)}
+    """`params` with a FILLER correction that changes nothing yet: the start of `filler_step`."""
+    graph, setting = prepare(graph), {"exponent": jnp.float32(exponent)}
     if local:
-        mean = np.sum(np.asarray(graph.degree)) / max(np.count_nonzero(graph.node_mask), 1)
-        setting["degree_weight"] = np.float32(_INTACT_DEGREE_WEIGHT / (mean or 1))
+        mean = graph.degree.sum() / jnp.maximum(graph.node_mask.sum(dtype=jnp.float32), 1)
+        setting["degree_weight"] = _INTACT_DEGREE_WEIGHT / jnp.where(mean > 0, mean, 1)
     zeros = {
-        site.name: {"kernel": np.zeros((site.input_widths[-1], site.width), np.float32), **setting}
-        for site in list_sites(model, params, graph)
+        site.name: {"kernel": jnp.zeros((site.input_widths[-1], site.width), "float32"), **setting}
+        for site in core.list_sites(model, params, graph)
     }
-    return with_correction(params, FILLER, jax.device_put(zeros))
+    return core.with_correction(params, Filler.name, zeros)
 
 
-def add_steps(
-    params: Params, steps: Mapping[str, jax.Array], step_size: float | jax.Array
-) -> Params:
-    """The terms of all iterations are linear, so they add up in one matrix."""
-    fillers = corrections_of(params, FILLER)
-    for name, step in steps.items():
-        chex.assert_equal_shape([step, fillers[name]["kernel"]])
-    stepped = {
-        name: {**fillers[name], "kernel": fillers[name]["kernel"] + step_size * step}
-        for name, step in steps.items()
-    }
-    return with_correction(params, FILLER, fillers | stepped)
+class Gap(NamedTuple):
+    """What a site loses to the perturbation, in Eq. 4: `site.h @ W` should give `target`."""
+
+    site: Site
+    original: jax.Array  # the aggregation on the intact graph, without FILLER
+    intact: jax.Array  # with it
+    goal: jax.Array
+    shifted: jax.Array
+    scale: jax.Array | float = 1.0  # on the perturbed graphs, which the wrapper h_R divides out
+
+    @property
+    def target(self) -> jax.Array:
+        return keep_rows((self.goal - self.shifted) / self.scale, self.site.graph.node_mask)  # type: ignore[return-value]
 
 
-def factorise(h: Features, solver: str) -> linalg.Factor:
-    check_choice("solver", solver, SOLVERS)
-    return GradientFactor(h) if solver == "gradient" else linalg.factorise(h, solver)
+def visit_gaps(
+    model: Model,
+    params: Params,
+    graph: Graph,
+    perturbed: Sequence[Graph] | None,
+    visit: Callable[[Gap], jax.Array | None],
+) -> None:
+    """Algorithm 1: shows `visit` each site's gap. It may return a change to the site's `W`.
+
+    The paper's version reads all gaps from one pass on the intact graph. The local one runs without
+    edges, so each layer gets the input that a cut-off node has, after the changes before it.
+    """
+    fillers, intact = core.corrections_of(params, Filler.name), {}
+    is_local = any("degree_weight" in arrays for arrays in fillers.values())
+    if is_local and perturbed is not None:
+        raise InputError("filler-local always fits on the graph without edges: perturb nothing.")
+    graphs = perturbed or [graph.without_edges()]
+
+    def on_intact(others: Hook, site: Site) -> jax.Array:
+        original, arrays = others(site), fillers[site.name]
+        term = graph.own_linear(site.h, arrays["kernel"])
+        z = original + scale(arrays, graph) * term
+        intact[site.name] = original, z
+        if is_local:
+            return original
+        shrunk = _mean([scale(arrays, other) for other in graphs])
+        expected = _mean([others(site._replace(graph=other)) for other in graphs])  # Eq. 3
+        visit(Gap(site, original, z, z, expected + shrunk * term, shrunk))
+        return z
+
+    def without_edges(others: Hook, site: Site) -> jax.Array:
+        original, z = intact[site.name]
+        alone = others(site) + graph.own_linear(site.h, fillers[site.name]["kernel"])
+        change = visit(Gap(site, original, z, original, alone))
+        return alone if change is None else alone + graph.own_linear(site.h, change)
+
+    def run(on: Graph, hook: Callable[[Hook, Site], jax.Array]) -> None:
+        def around(others: Hook, site: Site) -> jax.Array:
+            return hook(others, site) if site.name in fillers else others(site)
+
+        rest = core.without_correction(params, Filler.name)
+        core.corrected(core.at_full_precision(model), rest, on, around=around)
+
+    with jax.default_matmul_precision("highest"):
+        jax.eval_shape(lambda: core.corrected(model, params, graph))  # checks the sites and shapes
+        run(graph, on_intact)
+        if is_local:
+            run(graphs[0], without_edges)
+
+
+def iterate(
+    model: Model,
+    params: Params,
+    graph: Graph,
+    perturbed: Sequence[Graph] | None,
+    step_size: float | jax.Array,
+    ridge: float | jax.Array,
+    solver: str,
+    features: FeaturesFactor | None,
+) -> tuple[Params, dict[str, tuple[Gap, Factor, Any]]]:
+    """Algorithm 2. Also gives each site's gap and factor, and whether its solver converged."""
+    fillers, solved = core.corrections_of(params, Filler.name), {}
+
+    def close(gap: Gap) -> jax.Array:
+        name, h = gap.site.name, gap.site.h
+        if h is graph.nodes:
+            factor: Factor = features or FeaturesFactor.of(graph, solver)
+        else:
+            factor = factorise(keep_rows(h, graph.node_mask), solver)
+        kernel = fillers[name]["kernel"]
+        step, converged = factor.solution(gap.target, 0.0 if solved else ridge, kernel)  # Eq. 5
+        solved[name] = gap, factor, converged
+        # The terms of all iterations are linear, so they add up in one matrix.
+        fillers[name] = {**fillers[name], "kernel": kernel + step_size * step}
+        return step_size * step
+
+    visit_gaps(model, params, graph, perturbed, close)
+    return core.with_correction(params, Filler.name, fillers), solved
+
+
+def _mean(arrays: Sequence[jax.Array]) -> jax.Array:
+    return sum(arrays[1:], arrays[0]) / len(arrays)

@@ -7,6 +7,7 @@ import numpy as np
 from jax_filler.graph import Features
 from jax_filler.graph.features import keep_rows
 from jax_filler.linalg.iterative import IterativeFactor
+from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.ops import bits
 
 # In mean eigenvalues of `HᵀH`, from the strongest: each solution starts the next.
@@ -33,6 +34,7 @@ def choose_ridge(h: Features, target: jax.Array, key: jax.Array) -> float:
 def _held_out_error(
     h: Features, target: jax.Array, ridge: float, guess: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
+    h = scale_columns(h, column_scales(h))
     fitted = bits.survives(bits.position_bits(key, jnp.arange(len(target))), HELD_OUT_SHARE)
     factor = IterativeFactor.of(keep_rows(h, fitted))
     solution = factor.solve(jnp.where(fitted[:, None], target, 0), ridge, guess)

@@ -1,0 +1,76 @@
+"""The programs that the command compiles, with its own settings for the dataset."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jax_filler as jf
+from jax_filler.datasets import Dataset
+from jax_filler.experiment.presets import resolve
+from jax_filler.experiment.setup import build_model
+from jax_filler.methods.buffer.fit import _Buffer
+from jax_filler.training import Objective, Schedule, Supervised, loop, make_task, seeds
+
+
+class Program(NamedTuple):
+    """`epochs` is how many one turn of its loop runs, or 0 if it does not train."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    epochs: int = 0
+
+
+@dataclasses.dataclass
+class Programs:
+    """For one dataset and architecture, as a platform with this `stride` runs them."""
+
+    dataset: Dataset
+    graph: jf.Graph
+    preset: str
+    architecture: str
+    stride: int
+    protocol: str = "filler"
+
+    def __post_init__(self) -> None:
+        given = {"preset": self.preset, "model": self.architecture, "protocol": self.protocol}
+        self.settings = resolve(given, self.dataset)
+        self.model = build_model(self.settings, self.dataset.num_classes, self.architecture)
+        shapes = jax.eval_shape(self.model.init, jax.random.key(0), self.graph)
+        self.params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+    def train(self, count: int) -> Program:
+        return self._loop(Supervised(self.model), count, None, self.settings.weight_decay)
+
+    def buffer(self, count: int) -> Program:
+        settings = self.settings
+        objective = _Buffer(
+            self.model, settings.edge_rate, settings.buffer_dropout, settings.balance
+        )
+        return self._loop(objective, count, self.params, 0.0)
+
+    def inference(self, count: int) -> Program:
+        hardened = jf.with_zero_filler(self.model, self.params, self.graph, local=True)
+        return Program(self.model.apply, (hardened, self.graph))
+
+    def filler(self, count: int, local: bool = False) -> Program:
+        """One iteration, with the features' factorisation."""
+        step = functools.partial(jf.filler_step, self.model, local=local)
+        return Program(step, (self.params, self.graph))
+
+    def filler_local(self, count: int) -> Program:
+        return self.filler(count, local=True)
+
+    def _loop(self, objective: Objective, count: int, params: Any, decay: float) -> Program:
+        settings, axis = self.settings, () if count == 1 else (count,)
+        optimizer = loop.adam(settings.learning_rate, decay)
+        schedule = Schedule(optimizer, settings.max_epochs, settings.patience, self.stride)
+        params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, axis + leaf.shape), params)
+        task = make_task(self.graph, self.dataset.labels, self.dataset.split, axis, params)
+        key = jax.random.split(jax.random.key(0), axis)
+        state = jax.eval_shape(functools.partial(seeds.start, objective, schedule), task, key)
+        advance = functools.partial(seeds.advance, objective, schedule)
+        return Program(advance, (task, key, state, 10), self.stride)

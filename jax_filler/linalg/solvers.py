@@ -1,0 +1,35 @@
+"""The choice between the solvers."""
+
+import jax
+
+from jax_filler.errors import check_choice
+from jax_filler.graph import Features
+from jax_filler.linalg.factor import Factor
+from jax_filler.linalg.iterative import IterativeFactor
+from jax_filler.linalg.svd import factorise_by_svd
+from jax_filler.ops import SparseMatrix
+
+SOLVERS = ("auto", "svd", "iterative")
+
+# An SVD's cost grows with the cube of the width, and near 4,096 it compiles for minutes on a TPU.
+SVD_MAX_WIDTH = 3000
+# From this width on, an SVD takes many times as long as iterating on a sparse matrix.
+_WIDE = 1024
+# With fewer rows for each column, iterating is slow to reach the SVD's solution.
+_WELL_DETERMINED = 1.5
+
+
+def choose_solver(solver: str, width: int, sparse_rows: int = 0) -> str:
+    """Resolves `"auto"`, the same on every device. `sparse_rows` is 0 for a dense matrix."""
+    check_choice("solver", solver, SOLVERS)
+    if solver != "auto":
+        return solver
+    agrees = width > _WIDE and sparse_rows >= _WELL_DETERMINED * width
+    return "iterative" if agrees or width > SVD_MAX_WIDTH else "svd"
+
+
+def factorise(h: Features, solver: str = "auto") -> Factor:
+    """Does the work that depends on `h` alone. Pure, and at full precision on every device."""
+    chosen = choose_solver(solver, h.shape[1], h.shape[0] * isinstance(h, SparseMatrix))
+    with jax.default_matmul_precision("highest"):
+        return factorise_by_svd(h) if chosen == "svd" else IterativeFactor.of(h)

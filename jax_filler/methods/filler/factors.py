@@ -1,0 +1,98 @@
+"""The factors that FILLER solves with, beside those of `linalg`."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler import linalg
+from jax_filler.errors import check_choice
+from jax_filler.graph import Features, Graph
+from jax_filler.graph.features import checksum, column_squares, keep_rows
+from jax_filler.linalg import Factor, Solution
+from jax_filler.linalg.units import column_scales, scale_columns
+from jax_filler.training import Metrics, Objective, Schedule, loop
+
+SOLVERS = (*linalg.SOLVERS, "gradient")
+# The paper gives the rate and the patience. It stops on the training loss.
+_RATE, _PATIENCE, _MAX_EPOCHS = 0.01, 10, 1000
+
+
+def factorise(h: Features, solver: str) -> Factor:
+    check_choice("solver", solver, SOLVERS)
+    return _GradientFactor(h) if solver == "gradient" else linalg.factorise(h, solver)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FeaturesFactor(Factor):
+    """Of a graph's features, in whatever units. It knows them again by their `identity`."""
+
+    inner: Factor
+    scales: jax.Array
+    identity: jax.Array
+
+    @classmethod
+    def of(cls, graph: Graph, solver: str) -> Self:
+        h = keep_rows(graph.nodes, graph.node_mask)
+        scales = column_scales(h)
+        return cls(factorise(scale_columns(h, scales), solver), scales, identity(graph))
+
+    @property
+    def solver(self) -> str:  # type: ignore[override]
+        return self.inner.solver
+
+    @property
+    def rank(self) -> jax.Array | None:
+        return self.inner.rank
+
+    def attempt(self, targets: jax.Array, ridge: Any, guess: jax.Array | None) -> Solution:
+        scales = self.scales[:, None]
+        found = self.inner.attempt(targets, ridge, None if guess is None else guess / scales)
+        return found._replace(weights=scales * found.weights)
+
+
+@jax.jit
+def identity(graph: Graph) -> jax.Array:
+    sizes = jnp.array(graph.nodes.shape, jnp.uint32)
+    return jnp.append(sizes, checksum(keep_rows(graph.nodes, graph.node_mask)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _GradientFactor(Factor):
+    """Least squares by Adam, as in the paper's Appendix C."""
+
+    solver = "gradient"
+
+    h: Features
+
+    def attempt(self, targets: jax.Array, ridge: Any, guess: jax.Array | None) -> Solution:
+        problem = _Problem(self.h, targets, ridge * column_squares(self.h).mean())
+        schedule = Schedule(loop.adam(_RATE), _MAX_EPOCHS, _PATIENCE)
+        run = _SquaredError(), schedule, problem, jax.random.key(0)  # nothing is drawn
+        end = loop.advance(*run, loop.start(*run), _MAX_EPOCHS)
+        return Solution(end.best_weights, end.epoch < _MAX_EPOCHS)
+
+
+class _Problem(NamedTuple):
+    h: Features
+    targets: jax.Array
+    damping: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _SquaredError(Objective):
+    stop_on = "error"
+    higher_is_better = False
+
+    def init(self, task: _Problem, key: jax.Array) -> jax.Array:
+        return jnp.zeros((task.h.shape[1], task.targets.shape[1]), task.targets.dtype)
+
+    def loss(self, weights: jax.Array, task: _Problem, key: Any) -> tuple[jax.Array, Metrics]:
+        error = ((task.h @ weights - task.targets) ** 2).sum() + task.damping * (weights**2).sum()
+        return error / task.targets.size, {}
+
+    def validate(self, weights: jax.Array, task: _Problem) -> Metrics:
+        return {"error": self.loss(weights, task, None)[0]}
