@@ -17,6 +17,7 @@ from jax_filler.core import (
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import Stage, evaluate, stage
 from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare, replicate
+from jax_filler.heads import TaskOptions
 from jax_filler.methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
 from jax_filler.methods.filler import (
     FillerReport,
@@ -45,6 +46,7 @@ __all__ = [
     "SiteShape",
     "Split",
     "Stage",
+    "TaskOptions",
     "TuningReport",
     "__version__",
     "adapters",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 
+from jax_filler import unstable
 from jax_filler.errors import FitError, InputError
 from jax_filler.files import cache_folder
 
@@ -58,7 +59,7 @@ def _has_cuda() -> bool:
 
 def cache_compilations() -> None:
     """Keeps compiled programs for the next run. JAX's own environment variables come first."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if unstable.setting("jax_compilation_cache_dir") is None:
         try:
             folder = cache_folder() / "compiled"
             folder.mkdir(parents=True, exist_ok=True)

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
+
+from jax_filler.unstable import is_traced
 
 
 class InputError(ValueError):
@@ -26,7 +27,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def check_rate(name: str, rate: ArrayLike, *, below_one: bool = False) -> None:
     """Raises unless `rate` lies in 0..1. A traced rate has no value yet, and passes."""
-    if isinstance(rate, jax.core.Tracer):
+    if is_traced(rate):
         return
     value = np.asarray(rate)
     if not np.all((value >= 0) & (value < 1 if below_one else value <= 1)):

@@ -1,4 +1,4 @@
-"""`python -m jax_filler.predict`: label the nodes of a graph with a saved model."""
+"""`python -m jax_filler.predict`: what a saved model says of the nodes of a graph."""
 
 import argparse
 import sys
@@ -8,16 +8,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 from jax_filler import core, datasets, storage
 from jax_filler.console import run_command
+from jax_filler.core.corrections import UNITS
 from jax_filler.core.paths import named_leaves
 from jax_filler.datasets.readers.csv_folder import FILE_NAMES
 from jax_filler.datasets.wording import counted, listed
-from jax_filler.errors import InputError
+from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, prepare
+from jax_filler.heads import head_named
 from jax_filler.models import GNN
+from jax_filler.predictions import FORMS, Predicted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -30,13 +32,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{options.model} has weights but no architecture. Save a built-in model with "
             "`jax_filler.save(path, params, model=model)`."
         )
-    data = datasets.load(options.dataset, data_dir=options.data_dir, require_labels=False)
+    head = head_named(saved.task or ("regression" if UNITS in saved.params else "multiclass"))
+    if (form := options.write or head.forms[0]) not in head.forms:
+        raise InputError(
+            f"A model for the task {head.name!r} gives {' or '.join(head.forms)}, not {form}."
+        )
+    check_positive("--top-k", options.top_k)
+    data = _load_as_in_training(options, saved)
     features = datasets.match_features(data, saved.feature_names)
     for note in (*data.notes, *_feature_notes(data, saved)):
         print(note, file=sys.stderr)
     if saved.preprocessing is not None:
         features = saved.preprocessing(features)
-    graph = prepare(data.graph._replace(nodes=features))
+    graph = prepare(data.graph._replace(nodes=features), weights=data.graph.edges is not None)
     _check_weights(options.model, saved.model, saved.params, graph)
 
     logits = np.asarray(core.predict(saved.model, saved.params, graph))
@@ -46,18 +54,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"The logits of node {ids[int(finite.argmin())]!r} are not finite. Check the size of "
             "its and its neighbours' features, and the model's weights."
         )
-    names = saved.class_names or range(logits.shape[1])
-    confidence = softmax(logits.astype(np.float64), axis=1).max(axis=1).round(6)
-    labels = [names[label] for label in logits.argmax(axis=1).tolist()]
-    datasets.write_text_csv(out, {"id": ids, "label": labels, "confidence": confidence.tolist()})
+    found = Predicted(head, np.float64(logits), graph, ids, saved.class_names, options.top_k)
+    datasets.write_text_csv(out, FORMS[form](found))
     print(f"Wrote predictions for {counted(len(ids), 'node')} to {out}.", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m jax_filler.predict",
-        description="Writes each node's id, predicted label and confidence. The graph's nodes and "
-        "edges may have changed since training. Feature columns are matched by name.",
+        description="Writes a model's predictions for each node. The graph's nodes and edges may "
+        "have changed since training. Feature columns are matched by name, and the edges' weights "
+        "and directions are treated as they were in training.",
     )
     add = parser.add_argument
     add("--model", required=True, type=Path, metavar="FILE", help="a saved model (.safetensors)")
@@ -68,8 +75,26 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder with nodes.csv and edges.csv, an .npz file or a benchmark's name",
     )
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
+    add("--write", choices=FORMS, help="by default labels, values or links, as the task has it")
+    add("--top-k", type=int, default=10, metavar="K", help="links for each node (default: 10)")
+    add("--weight-column", metavar="NAME", help="of the edges' weights, if its name has changed")
     add("--data-dir", metavar="DIR", help="searched for a benchmark's files before a download")
     return parser
+
+
+def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
+    if options.weight_column and not saved.weight_column:
+        raise InputError(f"{options.model} was trained without weights. Leave out --weight-column.")
+    # Read as for links, which need no labels, unless columns named like labels are features.
+    has_such = any(name.lower().startswith("label_") for name in saved.feature_names or ())
+    return datasets.load(
+        options.dataset,
+        data_dir=options.data_dir,
+        require_labels=False,
+        task=None if has_such else "link",
+        weight_column=options.weight_column or saved.weight_column,
+        directed=saved.directed,
+    )
 
 
 def _check_out(out: Path, model: Path, dataset: Path) -> None:

@@ -2,6 +2,8 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,9 +12,9 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.models import GCN
-from jax_filler.training import driver
-from jax_filler.training.resuming import describe_optimizer
+from jax_filler.training import chunks as chunking
 from tests import toy
+from tests.samples import make_checkpoints
 from tests.training.two_hosts import MODEL, OPTIONS, SAMPLING
 
 KEY = jax.random.key(0)
@@ -97,6 +99,8 @@ def test_another_run_is_refused_and_overwrites_nothing(begun):
         "key": {"key": jax.random.key(1)},
         "graph": {"problem": (graph.without_edges(), labels, split)},
         "labelling or split": {"problem": (graph, labels[::-1], split)},
+        "stopping rule": {"metric": "macro-f1"},
+        "metric and class weights": {"class_weights": "balanced"},
         "starting point": {"params": toy.random_params(MODEL)},
     }
     for name, options in others.items():
@@ -105,16 +109,66 @@ def test_another_run_is_refused_and_overwrites_nothing(begun):
     assert interrupted(1, checkpoint=begun) == 2
 
 
-def test_the_callers_optimizers_are_told_apart():
-    assert describe_optimizer(optax.sgd(0.1)) == describe_optimizer(optax.sgd(0.1))
-    assert describe_optimizer(optax.sgd(0.1)) != describe_optimizer(optax.sgd(0.2))
+def by_layer(rate):
+    return optax.multi_transform({"all": optax.adam(rate)}, {"layer_0": "all"})
+
+
+def attached(rate):
+    def apply(weights, graph, key=None):
+        h = (
+            graph.nodes
+            if key is None
+            else graph.nodes * jax.random.bernoulli(key, rate, graph.nodes.shape)
+        )
+        return jf.adapters.site("conv", conv)(h @ weights, graph)
+
+    def conv(h, graph):
+        return h + jax.ops.segment_sum(h[graph.senders], graph.receivers, len(h))
+
+    model, params = jf.adapters.from_apply(
+        apply, np.ones((6, 3), "f"), toy.problem().graph, train_apply=apply
+    )
+    return {"model": model, "params": params}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("optimizer", lambda x: {"optimizer": by_layer(x)}),
+        ("optimizer", lambda x: {"optimizer": optax.chain(optax.scale(np.full(3, -x, "f")))}),
+        ("model", lambda x: {"model": GCN((4,), 3, activation=lambda z: jax.nn.leaky_relu(z, x))}),
+        ("model", attached),
+        ("metric", lambda x: {"metric": lambda y, p: (p[np.arange(len(y)), y] ** x).mean()}),
+    ],
+    ids=["within multi_transform", "in an array", "activation", "attached", "metric"],
+)
+def test_the_users_own_functions_are_told_apart(checkpoint, name, options):
+    interrupted(1, checkpoint=checkpoint, **options(0.1))
+    with pytest.raises(jf.InputError, match=f"its {name} is another function"):
+        train(checkpoint=checkpoint, **options(0.2))
+    assert interrupted(1, checkpoint=checkpoint, **options(0.1)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Other versions wrote this checkpoint")
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", make_checkpoints.RUNS)
+def test_a_sample_of_each_format_resumes(tmp_path, version, name):
+    folder = shutil.copytree(
+        Path(make_checkpoints.__file__).with_name(f"checkpoints-{version}") / name, tmp_path / name
+    )
+    reports, run = [], make_checkpoints.RUNS[name]
+    resumed = run(checkpoint=jf.Checkpoints(folder, 0), progress=reports.append)
+    assert reports[0].epoch == 2
+    toy.assert_close(resumed[0], run()[0])
+    assert [path.name[:10] for path in folder.iterdir()] == ["jax_filler"]
 
 
 def test_a_half_written_checkpoint_is_passed_over(begun):
-    shutil.copytree(begun.folder / "checkpoint-1", begun.folder / "checkpoint-partial")
-    shutil.rmtree(begun.folder / "checkpoint-partial" / "state")
+    half = begun.folder / "jax_filler_2.orbax-checkpoint-tmp"
+    shutil.copytree(begun.folder / "jax_filler_1", half)
+    shutil.rmtree(half / "state")
     assert interrupted(1, checkpoint=begun) == 2
-    assert [path.name for path in begun.folder.iterdir()] == ["checkpoint-2"]
+    assert [path.name for path in begun.folder.iterdir()] == ["jax_filler_2"]
 
 
 @pytest.mark.parametrize("room", [0, 2000], ids=["at once", "within orbax"])
@@ -125,24 +179,24 @@ def test_a_failed_write_keeps_the_last_checkpoint(begun, room):
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.warns(RuntimeWarning, match="No checkpoint could be written"):
-            begun.save({}, large)
+            begun.save(SimpleNamespace(settings={}, code={}), large)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.name for path in begun.folder.iterdir()] == ["checkpoint-1"]
+    assert [path.name for path in begun.folder.iterdir()] == ["jax_filler_1"]
     assert interrupted(1, checkpoint=begun) == 2
 
 
 def test_other_shapes_a_newer_format_and_damage_are_named(begun):
-    run = json.loads((begun.folder / "checkpoint-1" / "run.json").read_text())
-    begun.save(run["settings"], [[np.zeros(3), np.zeros((0, 2))]])
+    run = json.loads((begun.folder / "jax_filler_1" / "run" / "metadata").read_text())
+    begun.save(SimpleNamespace(**run), [[np.zeros(3), np.zeros((0, 2))]])
     with pytest.raises(jf.InputError, match="other shapes"):
         train(checkpoint=begun)
-    latest = begun.folder / "checkpoint-2"
+    latest = begun.folder / "jax_filler_2"
     shutil.rmtree(latest / "state")
     with pytest.raises(jf.InputError, match="damaged"):
         train(checkpoint=begun)
-    (latest / "run.json").write_text(json.dumps(run | {"format": 2}))
-    with pytest.raises(jf.InputError, match="format 2"):
+    (latest / "run" / "metadata").write_text(json.dumps(run | {"format": 3}))
+    with pytest.raises(jf.InputError, match="format 3"):
         train(checkpoint=begun)
 
 
@@ -155,4 +209,4 @@ def test_a_file_or_a_bare_path_is_refused(tmp_path):
 
 
 def test_slow_epochs_come_one_at_a_time():
-    assert [driver._next_chunk(seconds) for seconds in (0.01, 2, 120)] == [100, 5, 1]
+    assert [chunking.next_chunk(seconds) for seconds in (0.01, 2, 120)] == [100, 5, 1]

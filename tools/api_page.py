@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax_filler as jf
-from jax_filler import baselines
-from jax_filler.training import LoopOptions
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRODUCTION = """# API
@@ -22,20 +20,18 @@ A `graph` is a `jraph.GraphsTuple` or a prepared `Graph`. A batch of keys gives 
 leading seed axis.
 """
 _INTERNAL_MEMBERS = {
-    *("Checkpoints.load", "Checkpoints.save", "NeighborSampling.by_hop"),
-    *("Graph.whole", "Graph.for_layers", "Graph.own_linear"),
+    *("Checkpoints.load", "Checkpoints.save", "Checkpoints.resumption", "NeighborSampling.by_hop"),
+    *("Graph.whole", "Graph.for_layers", "Graph.own_linear", "Graph.link_fields"),
 }
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:(?: +.*)?\n)+)", re.MULTILINE)
 
 
 def render() -> str:
-    modules = (jf, jf.models, jf.datasets, jf.adapters, baselines, jf.ops)
+    modules = (jf, jf.models, jf.datasets, jf.adapters, jf.baselines, jf.ops)
     parts = [INTRODUCTION]
     for module in modules:
         parts.append(f"## {module.__name__}\n")
         members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
-        if module is jf:
-            members["LoopOptions"] = LoopOptions
         for name, member in members.items():
             if callable(member):
                 parts.append(_entry(name, member))

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_filler.adapters.padding import PaddedFeatures, with_spare_row
+from jax_filler.adapters.marks import node_array
+from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare_row
 from jax_filler.adapters.program import Values, Variable
 from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
 from jax_filler.core import Hook, Params, Site, SiteShape, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
-from jax_filler.graph.features import dense
+from jax_filler.graph.features import are_exact_integers, dense
 
 
 def nest(weights: Any, state: Any = None) -> Params:
@@ -38,6 +39,7 @@ class AttachedModel:
     _restore: Callable[[Any, Any], Any]
     sites: tuple[SiteShape, ...] = ()
     num_classes: int = 0
+    _feature_type: str | None = None  # in which the model must get its features, if not as floats
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """Logits `[nodes, classes]`, with the corrections in `params`."""
@@ -48,14 +50,34 @@ class AttachedModel:
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> jax.Array:
         """Logits with `hook(site)` in place of each aggregation. A `key` is for dropout."""
-        return _Pass(self, params, graph, key).run(hook)
+        logits = _Pass(self, params, graph, key).run(hook)
+        if self._feature_type is None:
+            return logits
+        return jnp.where(are_exact_integers(dense(graph.nodes)), logits, jnp.nan)
 
     def original(self, params: Params) -> Any:
         """The base weights in the form that the adapter was given, without any correction."""
         return self._restore(*_weights_and_state(params))
 
+    def _own_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any]:
+        """The user's own part of a training pass, and its argument. It tells two models apart."""
+        nodes = jax.ShapeDtypeStruct(
+            (graph.num_nodes + 1, graph.nodes.shape[1]), self._feature_type or "float32"
+        )
+        given = (
+            _weights_and_state(params),
+            jax.eval_shape(padded_tuple, graph)._replace(nodes=nodes),
+        )
+
+        def run(given: Any) -> jax.Array:
+            return node_array(self._run(self._restore(*given[0]), given[1], jax.random.key(0)), "")
+
+        return run, given
+
     def _trace(self, params: Params, graph: Graph, key: jax.Array | None = None) -> Trace:
         def run(arrays: Any, padded: Any, key: jax.Array | None) -> Any:
+            if self._feature_type is not None:
+                padded = padded._replace(nodes=padded.nodes.astype(self._feature_type))
             return self._run(self._restore(*arrays), padded, key)
 
         return trace_model(run, _weights_and_state(params), graph, key)

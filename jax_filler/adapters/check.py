@@ -1,5 +1,6 @@
 """The check on attaching. Each fault that it finds would otherwise give wrong logits in silence."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -18,6 +19,7 @@ from jax_filler.adapters.tracing import Trace
 from jax_filler.core import Params, Site, list_sites, uncorrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare, thin_edges
+from jax_filler.graph.features import EXACT_INTEGERS, are_exact_integers, dense
 
 # The user's own call, from the weights in their own form and a plain tuple.
 Reference = Callable[[Any, jraph.GraphsTuple], Any]
@@ -43,6 +45,27 @@ def checked(
 ) -> tuple[AttachedModel, Params]:
     """The model with its sites listed, once they are known to work, and its params."""
     graph = prepare(graph)
+    if graph.feature_type is None:
+        return _checked(model, params, graph, reference, check_fired)
+    # As floats, features stay sparse and can be a site's input. But they cannot be looked up.
+    with contextlib.suppress(Exception):  # each framework has its own, and the next try raises it
+        return _checked(model, params, graph, reference, check_fired)
+    if not are_exact_integers(dense(graph.nodes)):
+        raise InputError(
+            f"Integer features that a model looks up must be below {EXACT_INTEGERS:,}, since they "
+            "are kept as float32. Number them from 0."
+        )
+    model = dataclasses.replace(model, _feature_type=graph.feature_type)
+    return _checked(model, params, graph, reference, check_fired)
+
+
+def _checked(
+    model: AttachedModel,
+    params: Params,
+    graph: Graph,
+    reference: Reference,
+    check_fired: Callable[[list[str]], None],
+) -> tuple[AttachedModel, Params]:
     own = jax.jit(functools.partial(_own_logits, model, reference))
     # First, so that a fault in the user's own call comes out as it is.
     try:
@@ -173,8 +196,7 @@ def _probe(model: AttachedModel, params: Params, graph: Graph) -> tuple[jax.Arra
 
 @jax.jit
 def _thin(graph: Graph) -> dict[str, Any]:
-    thinned = thin_edges(graph, 0.5, jax.random.key(0))
-    return {"links": thinned.links, "degree": thinned.degree, "mean_degree": thinned.mean_degree}
+    return thin_edges(graph, 0.5, jax.random.key(0)).link_fields()
 
 
 def _check_site(name: str, has_links: bool, changes: bool, is_finite: bool) -> None:

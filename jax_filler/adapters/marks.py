@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import jraph
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import JaxprEqn
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
 
 INPUT, OUTPUT = "jax_filler.input", "jax_filler.output"
@@ -53,7 +53,7 @@ def culprit(error: Exception) -> str:
     return f"Site {notes[0].removeprefix(_NOTE)}" if notes else "The model"
 
 
-def read_mark(equation: JaxprEqn) -> tuple[str, str] | None:
+def read_mark(equation: unstable.Equation) -> tuple[str, str] | None:
     """`INPUT` or `OUTPUT` and the site's name, if the equation is a mark."""
     if equation.primitive.name != "name":
         return None
@@ -61,7 +61,7 @@ def read_mark(equation: JaxprEqn) -> tuple[str, str] | None:
     return (kind, name) if kind in (INPUT, OUTPUT) else None
 
 
-def marks_inside(equation: JaxprEqn) -> Iterator[str]:
+def marks_inside(equation: unstable.Equation) -> Iterator[str]:
     """The names of the sites in the equation's branches or body, at any depth."""
     for value in equation.params.values():
         for body in value if isinstance(value, tuple) else (value,):
@@ -102,7 +102,7 @@ def _mark_inputs(value: Any, label: str) -> Any:
         return type(value)(_mark_inputs(item, label) for item in value)
     if type(value) is dict:
         return {key: _mark_inputs(item, label) for key, item in value.items()}
-    is_traced = isinstance(value, jax.core.Tracer)
+    is_traced = unstable.is_traced(value)
     return checkpoint_name(value, label) if is_traced and _is_table(value) else value
 
 

@@ -9,13 +9,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
 
+from jax_filler import unstable
 from jax_filler.adapters.marks import read_mark
 from jax_filler.adapters.padding import PaddedFeatures
 
-# Calls that mean the same when their body is written out. Rematerialisation is lost by that.
-_CALLS = frozenset({"jit", "closed_call", "checkpoint", "remat2"})
 _MATRIX_PRODUCT = (((1,), (0,)), ((), ()))
 
 
@@ -31,7 +29,7 @@ Values = dict[Variable, Any]
 
 
 class Step(NamedTuple):
-    equation: JaxprEqn
+    equation: unstable.Equation
     inputs: list[Variable]
     outputs: list[Variable]
 
@@ -76,12 +74,11 @@ class Program:
             scope[var] = self._constant(var, value)
 
         def read(var: Any) -> Variable:
-            return self._constant(var, var.val) if isinstance(var, Literal) else scope[var]
+            return self._constant(var, var.val) if unstable.is_literal(var) else scope[var]
 
         for equation in jaxpr.eqns:
             operands = [read(var) for var in equation.invars]
-            if equation.primitive.name in _CALLS:
-                body = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+            if (body := unstable.called_body(equation)) is not None:
                 outputs = self._add(body, operands)
             elif _changes_nothing(equation):
                 outputs = operands
@@ -101,7 +98,7 @@ def _variable(var: Any) -> Variable:
     return Variable(getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", np.dtype(object)))
 
 
-def _changes_nothing(equation: JaxprEqn) -> bool:
+def _changes_nothing(equation: unstable.Equation) -> bool:
     """Such a step would hide that a site reads the features themselves."""
     return (
         equation.primitive.name in ("convert_element_type", "copy")
@@ -109,7 +106,7 @@ def _changes_nothing(equation: JaxprEqn) -> bool:
     )
 
 
-def _run(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def _run(equation: unstable.Equation, operands: list[Any]) -> Sequence[Any]:
     if read_mark(equation):
         return operands
     primitive, params = equation.primitive, equation.params
@@ -121,9 +118,7 @@ def _run(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         and all(_variable(v).dtype == np.float32 for v in (*equation.invars, *equation.outvars))
     ):
         return [operands[0].times(operands[1], params["precision"])]
-    with equation.ctx.manager:
-        results = primitive.bind(*map(_array, operands), **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+    return unstable.evaluate(equation, map(_array, operands))
 
 
 def _array(value: Any) -> Any:

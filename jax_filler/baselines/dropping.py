@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_filler.baselines.messages import with_message_dropout
-from jax_filler.core import Model, Params, Site, uncorrected
+from jax_filler.core import Hook, Model, Params, Site, corrected
 from jax_filler.errors import InputError, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, Split, thin_edges
 from jax_filler.ops import SparseMatrix, bits
 from jax_filler.training import History, LoopOptions, Metrics, Task
-from jax_filler.training.losses import cross_entropy
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
@@ -94,30 +93,30 @@ class _Dropping(ModelObjective):
         raise NotImplementedError
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        logits = self.logits(self.merge(weights, None), task.graph, key)
-        return cross_entropy(logits, task.labels, task.train), {}
+        logits = self.logits(self.merge(weights, task.params), task.graph, key)
+        return self.head.training_loss(logits, task, key), {}
 
 
 class _DropEdge(_Dropping):
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
         thinned = thin_edges(graph, self.rate, bits.named_key(key, "edges"))
-        return self.model.forward(params, thinned, uncorrected, key)
+        return corrected(self.model, params, thinned, key)
 
 
 class _DropNode(_Dropping):
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
-        def hook(site: Site) -> jax.Array:
+        def hook(_: Hook, site: Site) -> jax.Array:
             rate = self.rate if site.reads_graph else 0
             h = drop_rows(bits.named_key(key, site.name), site.h, rate)
             return site.aggregate(site.graph, h)
 
-        return self.model.forward(params, graph, hook)
+        return corrected(self.model, params, graph, around=hook)
 
 
 class _DropMessage(_Dropping):
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
-        def hook(site: Site) -> jax.Array:
+        def hook(_: Hook, site: Site) -> jax.Array:
             lossy = with_message_dropout(site.graph, self.rate, bits.named_key(key, site.name))
             return site.aggregate(lossy, site.h)
 
-        return self.model.forward(params, graph, hook)
+        return corrected(self.model, params, graph, around=hook)

@@ -6,12 +6,12 @@ from typing import Any, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, uncorrected
+from jax_filler.core import Model, Params, corrected
+from jax_filler.core.corrections import UNITS
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, Split
 from jax_filler.models import MLP
 from jax_filler.training import History, LoopOptions, Metrics, Task
-from jax_filler.training.losses import kl_divergence
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
@@ -28,8 +28,8 @@ def train_glnn(
 ) -> tuple[Params, History]:
     """Fits `student` to the predictions of `model` (Zhang et al., 2022), and returns its params.
 
-    The loss is the mean over all nodes of `KL(model || student)`. Labels serve only to stop, on
-    validation accuracy. The other arguments and the options are `train`'s.
+    The loss is the mean over all nodes of the task's divergence, for classes
+    `KL(model || student)`. Labels serve only to stop. The other arguments are `train`'s.
     """
     if not isinstance(student, MLP):
         raise InputError(f"student must be a jax_filler.models.MLP, not {type(student).__name__}.")
@@ -46,7 +46,7 @@ class _Distil(ModelObjective):
         return self.model.init(key, task.graph)["params"]
 
     def merge(self, weights: Any, params: Params | None) -> Params:
-        return {"params": weights}
+        return {"params": weights} | ({UNITS: params[UNITS]} if params and UNITS in params else {})
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
         target = self.teacher.apply(task.params, task.graph)
@@ -55,5 +55,5 @@ class _Distil(ModelObjective):
                 f"The student has {self.model.num_classes} classes, but the model has "
                 f"{target.shape[1]}."
             )
-        logits = self.model.forward(self.merge(weights, None), task.graph, uncorrected, key)
-        return kl_divergence(target, logits, task.graph.node_mask), {}
+        logits = corrected(self.model, self.merge(weights, task.params), task.graph, key)
+        return self.head.divergence(target, logits, task.graph.node_mask, task.statistics), {}

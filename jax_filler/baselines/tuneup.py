@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jax_filler.core import Model, Params, corrected
 from jax_filler.errors import check_rate
 from jax_filler.graph import GraphLike, Split, thin_edges
+from jax_filler.heads.classes import for_classes
 from jax_filler.ops.bits import named_key
 from jax_filler.training import History, LoopOptions, Metrics, Task
-from jax_filler.training.losses import cross_entropy
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
@@ -42,12 +42,13 @@ class _TuneUp(ModelObjective):
     rate: float
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        head = for_classes(self.head, "TUNEUP")
         graph, params = task.graph, self.merge(weights, task.params)
         # These do not depend on `weights`, so the loop computes them outside its body.
-        predicted = self.model.apply(task.params, graph).argmax(axis=1)
+        predicted = head.decide(self.model.apply(task.params, graph))
         labels = jnp.where(task.train, task.labels, predicted)
         labelled = task.train | (graph.node_mask & (graph.degree > 0))
 
         thinned = thin_edges(graph, self.rate, named_key(key, "edges"))
         logits = corrected(self.model, params, thinned, key)
-        return cross_entropy(logits, labels, labelled), {}
+        return head.loss(logits, labels, labelled, task.statistics), {}

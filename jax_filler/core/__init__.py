@@ -25,7 +25,7 @@ from jax_filler.core.corrections import (
     with_correction,
     without_correction,
 )
-from jax_filler.core.sites import list_sites
+from jax_filler.core.sites import list_sites, output_width
 
 __all__ = [
     "Arrays",
@@ -44,6 +44,7 @@ __all__ = [
     "describe_corrections",
     "in_blocks",
     "list_sites",
+    "output_width",
     "predict",
     "register_kind",
     "run_layers",

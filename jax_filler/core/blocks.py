@@ -9,10 +9,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
+from jax_filler import unstable
 from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_precision
 from jax_filler.core.corrections import corrected
 from jax_filler.errors import InputError, check_positive
-from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph import Block, Graph, GraphLike, prepare
 from jax_filler.graph.blocks import RowBlocks
 from jax_filler.graph.sharding import SPLIT, WHOLE, Devices, mesh_of
 from jax_filler.ops.hoist import hoist_invariants
@@ -101,7 +102,7 @@ class InBlocks:
         return layer._replace(aggregate=wrapped("aggregate"), merged=merged)
 
     def _over_blocks(self, aggregate: Callable[..., jax.Array], graph: Graph, *rest: Any) -> Any:
-        if graph.origin is None:  # a block already
+        if isinstance(graph, Block):
             return aggregate(graph, *rest)
         blocks = self.blocks
         if (graph.num_nodes, graph.index.nnz) != (blocks.bounds[-1], blocks.total_slots):
@@ -120,7 +121,7 @@ class InBlocks:
             return lax.map(one, spans)
 
         # Under a `shard_map`, as with a seed on each device, the devices are taken already.
-        if self.mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
+        if self.mesh is None or unstable.is_under_shard_map():
             return blocks.join(graph, over(blocks.spans(), graph, rest))
         specs, whole = (SPLIT, WHOLE, WHOLE), NamedSharding(self.mesh, WHOLE)
         shared = jax.shard_map(over, mesh=self.mesh, in_specs=specs, out_specs=SPLIT)

@@ -15,6 +15,8 @@ from jax_filler.graph import Graph, GraphLike, prepare
 
 Arrays = Mapping[str, jax.Array]
 OUTPUT = "output"
+# The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
+UNITS = "units"
 
 
 class Kind:
@@ -69,6 +71,7 @@ class Corrector:
 
     def __init__(self, params: Params) -> None:
         self._sites: Mapping[str, Mapping[str, Arrays]] = params.get("corrections", {})
+        self._units = jax.lax.stop_gradient(params.get(UNITS))
         self._met: dict[str, None] = {}
         for kinds in self._sites.values():
             for name in kinds:
@@ -95,6 +98,8 @@ class Corrector:
                         f"The params have a {kind} correction for {name!r}, but this model's sites "
                         f"are {', '.join((*self._met, OUTPUT))}. Was it fitted on another model?"
                     )
+        if self._units is not None:
+            outputs = outputs * self._units["scale"] + self._units["offset"]
         site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,))
         return _applied(self._at(OUTPUT, output=True), site, outputs)
 

@@ -37,3 +37,16 @@ def _trace_sites(model: Model, structure: Any, shapes: tuple[Any, ...]) -> tuple
             f"No layer of {type(model).__name__} reads the graph, so there is nothing to correct."
         )
     return tuple(found)
+
+
+def output_width(model: Any, params: Params | None, graph: Graph, seed_axes: int = 0) -> int:
+    """How many outputs the model gives for each node."""
+    if hasattr(model, "num_classes"):
+        return model.num_classes
+
+    def outputs(params: Any) -> jax.Array:
+        if params is None:
+            return model.apply(model.init(jax.random.key(0), graph), graph)
+        return model.apply(jax.tree.map(lambda leaf: leaf[(0,) * seed_axes], params), graph)
+
+    return jax.eval_shape(outputs, params).shape[1]

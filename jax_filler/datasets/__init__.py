@@ -7,12 +7,14 @@ from jax_filler.datasets.names import match_features, unused_features
 from jax_filler.datasets.preprocessing import FeatureTransform, largest_component
 from jax_filler.datasets.splits import per_class_split, stratified_split
 from jax_filler.datasets.spreadsheet import write_text_csv
+from jax_filler.datasets.tasks import link_split
 
 __all__ = [
     "NAMES",
     "Dataset",
     "FeatureTransform",
     "largest_component",
+    "link_split",
     "load",
     "match_features",
     "per_class_split",

@@ -9,16 +9,18 @@ import numpy as np
 from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
-from jax_filler.datasets.edges import symmetrise
-from jax_filler.datasets.splits import complete_split, stratified_split
+from jax_filler.datasets.edges import simplify
+from jax_filler.datasets.splits import complete_split, strata, stratified_split
+from jax_filler.datasets.tasks import CLASS_TASKS
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
+from jax_filler.heads import head_named
 
 
 @dataclass
 class RawGraph:
-    """A graph as its files have it. Edges and labels are integers of any width."""
+    """A graph as its files have it. Edges and classes are integers of any width."""
 
     features: np.ndarray
     sources: np.ndarray
@@ -29,23 +31,34 @@ class RawGraph:
     class_names: Sequence[str] | None = None
     feature_names: Sequence[str] | None = None
     notes: list[str] = field(default_factory=list)
+    weights: np.ndarray | None = None
+    task: str | None = None
 
 
-def assemble(name: str, raw: RawGraph, where: object, *, require_labels: bool = True) -> Dataset:
+def assemble(
+    name: str, raw: RawGraph, where: object, *, require_labels: bool = True, directed: bool = False
+) -> Dataset:
     """Checks and tidies `raw`. Errors name `where` as the culprit."""
     features = _checked_features(raw.features, where)
     _check_edges(raw.sources, raw.targets, len(features), where)
-    labels = _checked_labels(raw.labels, len(features), where)
-    num_classes = len(raw.class_names) if raw.class_names else int(labels.max()) + 1
+    if raw.task in CLASS_TASKS or raw.labels is None:
+        labels = _checked_labels(raw.labels, len(features), where)
+        num_classes = len(raw.class_names) if raw.class_names else int(labels.max()) + 1
+    else:
+        labels = _checked_table(raw.labels, str(raw.task), len(features), where)
+        num_classes = labels.shape[1]
     for split in raw.splits:
         _check_split(split, len(features), where)
-    senders, receivers, edge_notes = symmetrise(raw.sources, raw.targets)
+    weights = _checked_weights(raw, where)
+    senders, receivers, weights, edge_notes = simplify(raw.sources, raw.targets, weights, directed)
+    require_labels &= raw.task != "link"
     notes = [*raw.notes, *edge_notes]
     if not len(senders):
         notes.append("The graph has no edges.")
 
     try:
-        _check_enough_classes(labels)
+        if labels.ndim == 1:
+            _check_enough_classes(labels)
         split, own_splits, split_notes = usable_splits(raw.splits, labels)
         notes += split_notes if require_labels else []
     except InputError as error:
@@ -54,7 +67,7 @@ def assemble(name: str, raw: RawGraph, where: object, *, require_labels: bool = 
         split, own_splits = Split(*np.zeros((3, len(labels)), bool)), ()
     return Dataset(
         name=name,
-        graph=single_graph(features, senders, receivers),
+        graph=single_graph(features, senders, receivers, weights),
         labels=labels,
         split=split,
         num_classes=num_classes,
@@ -63,6 +76,7 @@ def assemble(name: str, raw: RawGraph, where: object, *, require_labels: bool = 
         class_names=raw.class_names or None,
         feature_names=raw.feature_names,
         notes=tuple(notes),
+        task=raw.task,
     )
 
 
@@ -70,7 +84,7 @@ def usable_splits(
     given: Sequence[Split], labels: np.ndarray
 ) -> tuple[Split, tuple[Split, ...], list[str]]:
     """`Dataset.split`, `Dataset.own_splits`, and notes."""
-    notes = []
+    labels, notes = strata(labels), []
     if unlabelled := np.sum(labels == UNLABELLED):
         notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")
     completed = [complete_split(split, labels) for split in given if np.any(split)]
@@ -124,6 +138,27 @@ def _checked_labels(labels: np.ndarray | None, num_nodes: int, where: object) ->
         )
     limits.check_limit(where, "classes", int(labels.max()) + 1, limits.MAX_CLASSES)
     return np.maximum(labels.astype(np.int64), UNLABELLED).astype(np.int32)
+
+
+def _checked_table(labels: np.ndarray, task: str, num_nodes: int, where: object) -> np.ndarray:
+    try:
+        return head_named(task).checked(labels, num_nodes).astype(np.float32)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _checked_weights(raw: RawGraph, where: object) -> np.ndarray | None:
+    if raw.weights is None:
+        return None
+    with np.errstate(over="ignore"):
+        weights = raw.weights.astype(np.float32)
+    if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
+        edge, ids = int(wrong.argmax()), raw.node_ids or range(len(raw.features))
+        raise InputError(
+            f"{where}: the edge from {ids[raw.sources[edge]]!r} to {ids[raw.targets[edge]]!r} has "
+            f"the weight {raw.weights[edge]:g}. Weights must be finite, and 0 or more."
+        )
+    return weights
 
 
 def _check_enough_classes(labels: np.ndarray) -> None:

@@ -23,10 +23,10 @@ _SPARSE_BELOW = 0.1
 class CacheEntry:
     """The cached form of a dataset, for its source files as they are now."""
 
-    def __init__(self, name: str, sources: Sequence[Path]) -> None:
+    def __init__(self, name: str, sources: Sequence[Path], directed: bool = False) -> None:
         self._name = name
         place = hashlib.sha256(bytes(sources[0].resolve())).hexdigest()[:16]
-        self._path = cache_folder() / "parsed" / f"{name}-{place}.npz"
+        self._path = cache_folder() / "parsed" / f"{name}-{place}{'-directed' * directed}.npz"
         # The change time also catches a copy that keeps the size and the modification time.
         states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, sources)]
         self._stamp = repr((FORMAT_VERSION, __version__, states))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jraph
 import numpy as np
 
+from jax_filler.datasets.wording import counted
 from jax_filler.graph.split import Split
 
 UNLABELLED = -1
@@ -13,22 +14,25 @@ UNLABELLED = -1
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A node-classification task. Every array is NumPy's.
+    """A graph and what is to be predicted on it. Every array is NumPy's.
 
     Attributes:
         name: The benchmark's name, or that of the user's file or folder.
         graph: Dense float32 `nodes`, and int32 edges in both directions, without repeats or self
-            loops, sorted by receiver and then by sender.
-        labels: `[nodes]` int32, with -1 for an unlabelled node.
+            loops, sorted by receiver and then by sender. If weights were asked for they are its
+            `edges`, and if directions were, no reverse is added.
+        labels: `[nodes]` int32, with -1 for an unlabelled node. For a multilabel task or a
+            regression, `[nodes, columns]` float32 with NaN for gaps.
         split: The first of `own_splits`, or else a stratified 10/10/80% split with seed 0.
-        num_classes: Every label is below this.
+        num_classes: Every class is below this; or the number of columns of `labels`.
         own_splits: The splits that were published or given by the user, if any.
         node_ids: A name for each node, where the files have them.
-        class_names: A name for each class, where the files have them.
+        class_names: A name for each class or column of `labels`, where the files have them.
         feature_names: A name for each column of `graph.nodes`, where the files have them.
         stand_in: Whether a `STAND_IN.txt` lies beside the files, which marks them as synthetic:
             accuracy on them is not the benchmark's.
         notes: What loading changed or ignored, a sentence each.
+        task: What the labels were read for. None for classes, unless a task was asked for.
     """
 
     name: str
@@ -42,22 +46,31 @@ class Dataset:
     feature_names: Sequence[str] | None = None
     stand_in: bool = False
     notes: tuple[str, ...] = ()
+    task: str | None = None
+
+    @property
+    def outputs_phrase(self) -> str:
+        what = {"multilabel": "label", "regression": "target"}.get(str(self.task), "class")
+        return "" if self.task == "link" else f", {counted(self.num_classes, what)}"
 
     def __repr__(self) -> str:
         features, senders, _ = graph_arrays(self.graph)
         return (
             f"Dataset({self.name!r}: {features.shape[0]:,} nodes, {len(senders):,} directed edges, "
-            f"{features.shape[1]:,} features, {self.num_classes:,} classes)"
+            f"{features.shape[1]:,} features{self.outputs_phrase})"
         )
 
 
 def single_graph(
-    features: np.ndarray, senders: np.ndarray, receivers: np.ndarray
+    features: np.ndarray,
+    senders: np.ndarray,
+    receivers: np.ndarray,
+    weights: np.ndarray | None = None,
 ) -> jraph.GraphsTuple:
-    """One unpadded graph without edge features."""
+    """One unpadded graph with no other edge features than `weights`."""
     return jraph.GraphsTuple(
         nodes=features,
-        edges=None,
+        edges=weights,
         senders=senders,
         receivers=receivers,
         globals=None,

@@ -1,4 +1,4 @@
-"""From edges as a file lists them to a simple undirected graph."""
+"""From edges as a file lists them to a simple graph."""
 
 import numpy as np
 
@@ -34,15 +34,7 @@ def symmetrise(
     senders, receivers = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
     for block in row_blocks(keys):
         senders[block], receivers[block] = keys[block] & _LOW_HALF, keys[block] >> 32
-
-    notes = []
-    if loops:
-        notes.append(f"Dropped {counted(loops, 'self loop')}.")
-    if repeats := len(sources) - loops - distinct:
-        notes.append(f"Dropped {counted(repeats, 'repeated edge')}.")
-    if one_way := len(keys) - distinct:
-        notes.append(f"Symmetrised the graph: added the reverse of {counted(one_way, 'edge')}.")
-    return senders, receivers, notes
+    return senders, receivers, _notes(loops, len(sources) - loops - distinct, len(keys) - distinct)
 
 
 def _pack_without_loops(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -67,3 +59,44 @@ def _drop_repeats(sorted_keys: np.ndarray) -> np.ndarray:
         sorted_keys[filled : filled + len(kept)] = kept
         filled += len(kept)
     return sorted_keys[:filled]
+
+
+def simplify(
+    sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, directed: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, list[str]]:
+    """Like `symmetrise`, but with `weights`, or keeping directions. That takes more memory."""
+    if weights is None and not directed:
+        senders, receivers, notes = symmetrise(sources, targets)
+        return senders, receivers, None, notes
+    values = np.ones(len(sources), np.float32) if weights is None else weights
+    kept, loops = (sources != targets) & (values > 0), int(np.sum(sources == targets))
+    sources, targets, values = (
+        sources[kept].astype(np.int64),
+        targets[kept].astype(np.int64),
+        values[kept],
+    )
+    keys = targets << 32 | sources
+    distinct = len(np.unique(keys))
+    if not directed:
+        keys, values = np.r_[keys, sources << 32 | targets], np.r_[values, values]
+    order = np.argsort(keys)
+    keys, starts = np.unique(keys[order], return_index=True)
+    largest, least = (own.reduceat(values[order], starts) for own in (np.maximum, np.minimum))
+    notes = _notes(loops, len(sources) - distinct, len(keys) - distinct)
+    if zeros := np.sum(~kept) - loops:
+        notes.append(f"Dropped {counted(zeros, 'edge')} of weight 0.")
+    if unequal := np.sum(largest != least) // (1 if directed else 2):
+        notes.append(f"Kept the largest weight of {counted(unequal, 'edge')} listed with several.")
+    senders, receivers = (keys & _LOW_HALF).astype(np.int32), (keys >> 32).astype(np.int32)
+    return senders, receivers, None if weights is None else largest, notes
+
+
+def _notes(loops: int, repeats: int, one_way: int) -> list[str]:
+    notes = []
+    if loops:
+        notes.append(f"Dropped {counted(loops, 'self loop')}.")
+    if repeats:
+        notes.append(f"Dropped {counted(repeats, 'repeated edge')}.")
+    if one_way:
+        notes.append(f"Symmetrised the graph: added the reverse of {counted(one_way, 'edge')}.")
+    return notes

@@ -11,8 +11,10 @@ from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.download import download, unpack
 from jax_filler.datasets.readers import csv_folder, npz
+from jax_filler.datasets.tasks import CLASS_TASKS, Wanted
 from jax_filler.errors import InputError, check_choice
 from jax_filler.files import cache_folder, reading
+from jax_filler.heads import HEADS
 
 
 def load(
@@ -20,8 +22,11 @@ def load(
     *,
     data_dir: str | os.PathLike[str] | None = None,
     require_labels: bool = True,
+    task: str | None = None,
+    weight_column: str | None = None,
+    directed: bool = False,
 ) -> Dataset:
-    """Loads a whole graph, symmetrised, with its features as published.
+    """Loads a whole graph, by default symmetrised, with its features as published.
 
     Args:
         name_or_path: One of `NAMES`, an `.npz` file, or a folder with `nodes.csv` and `edges.csv`.
@@ -29,44 +34,61 @@ def load(
             to. The default is `$JAX_FILLER_DATA`.
         require_labels: If False, the user's graph may have too few labels to train on, or none.
             The masks of its `split` are then empty.
+        task: What the labels are for, where they leave doubt. `"link"` needs none.
+        weight_column: The column of `edges.csv`, or the array of an `.npz`, with the edges'
+            weights. They become `graph.edges`, for `prepare(graph, weights=True)`.
+        directed: Whether to keep the edges' directions, from source to target.
 
     Raises:
         InputError: If the files cannot be found, fetched or understood.
     """
     given = os.fspath(name_or_path)
+    if task is not None:
+        check_choice("task", task, HEADS)
     if isinstance(name_or_path, str) and (name := given.lower()) in NAMES:
+        if weight_column is not None or task not in (*CLASS_TASKS, "link"):
+            lacking = (
+                "edge weights" if weight_column is not None else f"labels for the task {task!r}"
+            )
+            raise InputError(f"{name} has one class for each node, and no {lacking}.")
         if name == "demo":
-            return assemble(name, demo.generate(), name)
-        return _load_benchmark(name, _data_folder(data_dir))
+            dataset = assemble(name, demo.generate(), name, directed=directed)
+        else:
+            dataset = _load_benchmark(name, _data_folder(data_dir), directed)
+        return replace(
+            dataset, task=task, class_names=None if task == "link" else dataset.class_names
+        )
     path = Path(os.path.expanduser(given))
     if not given or not os.path.exists(path):
         if isinstance(name_or_path, str) and path.name == given and not path.suffix:
             check_choice("dataset", given, (*NAMES, "or the path of an .npz or a CSV folder"))
         raise InputError(f"There is no file or folder {path}.")
     with reading(path):
-        return _load_own(path, require_labels)
+        return _load_own(path, Wanted(require_labels, task, weight_column), directed)
 
 
-def _load_own(path: Path, require_labels: bool) -> Dataset:
+def _load_own(path: Path, wanted: Wanted, directed: bool) -> Dataset:
     folder = path if path.is_dir() else path.parent
     if path.is_dir() or path.name.lower() in csv_folder.FILE_NAMES:
-        name, raw = folder.resolve().name, csv_folder.read(path, require_labels=require_labels)
+        name, raw = folder.resolve().name, csv_folder.read(path, wanted)
     elif path.suffix.lower() == ".npz":
-        name, raw = path.stem, npz.read(path)
+        name, raw = path.stem, npz.read(path, wanted)
     else:
         raise InputError(f"{path} is neither an .npz nor a folder with nodes.csv and edges.csv.")
-    return _mark_stand_in(assemble(name, raw, path, require_labels=require_labels), folder)
+    return _mark_stand_in(
+        assemble(name, raw, path, require_labels=wanted.labels, directed=directed), folder
+    )
 
 
-def _load_benchmark(name: str, data_folder: Path | None) -> Dataset:
+def _load_benchmark(name: str, data_folder: Path | None, directed: bool) -> Dataset:
     folder, layout = _obtain(name, data_folder)
     paths = [folder / file for file in layout.files]
-    entry = CacheEntry(name, paths)
+    entry = CacheEntry(name, paths, directed)
     dataset = entry.read()
     if dataset is None:
         where = paths[0] if len(paths) == 1 else folder
         with reading(where):
-            dataset = assemble(name, layout.read(*paths), where)
+            dataset = assemble(name, layout.read(*paths), where, directed=directed)
         entry.write(dataset)
     if len(dataset.labels) != SOURCES[name].num_nodes:
         note = (

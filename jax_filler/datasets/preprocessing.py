@@ -35,13 +35,19 @@ def largest_component(dataset: Dataset) -> Dataset:
     position = (np.cumsum(kept) - 1).astype(np.int32)
     inside, rows = kept[receivers], np.flatnonzero(kept).tolist()
     labels, ids = dataset.labels[kept], dataset.node_ids
-    split, own_splits, split_notes = usable_splits(
-        [Split(*(mask[kept] for mask in split)) for split in dataset.own_splits], labels
+    weights = None if dataset.graph.edges is None else np.asarray(dataset.graph.edges)[inside]
+    split, *given = (
+        Split(*(mask[kept] for mask in own)) for own in (dataset.split, *dataset.own_splits)
+    )
+    split, own_splits, split_notes = (
+        (split, (), []) if dataset.task == "link" else usable_splits(given, labels)
     )
     note = f"Kept the largest component: {kept.sum():,} of {counted(len(kept), 'node')}."
     return replace(
         dataset,
-        graph=single_graph(features[kept], position[senders[inside]], position[receivers[inside]]),
+        graph=single_graph(
+            features[kept], position[senders[inside]], position[receivers[inside]], weights
+        ),
         labels=labels,
         split=split,
         own_splits=own_splits,

@@ -89,6 +89,11 @@ def stratified_split(
     return Split(*masks)
 
 
+def strata(labels: np.ndarray) -> np.ndarray:
+    """The classes to split by. Rows of values or flags count as one, or as unlabelled."""
+    return np.where(np.isnan(labels).all(axis=1), -1, 0) if labels.ndim == 2 else labels
+
+
 def complete_split(split: Split, labels: np.ndarray) -> tuple[Split, list[str]]:
     """Makes a given split usable, and says how.
 
@@ -151,6 +156,7 @@ def _shuffled_classes(labels: np.ndarray, rng: np.random.Generator) -> list[np.n
 
 def _checked(labels: ArrayLike) -> np.ndarray:
     labels = np.asarray(labels)
+    labels = strata(labels) if labels.dtype.kind == "f" else labels
     if labels.ndim != 1 or labels.dtype.kind not in "iu":
         raise InputError(
             f"labels must hold one integer per node, but is {labels.dtype} of shape {labels.shape}."

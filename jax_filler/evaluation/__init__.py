@@ -1,4 +1,4 @@
-"""Accuracy under edge shifts: scenarios, node groups and statistics."""
+"""Scores under edge shifts: scenarios, node groups and statistics."""
 
 from jax_filler.evaluation.evaluator import evaluate
 from jax_filler.evaluation.groups import GROUPS

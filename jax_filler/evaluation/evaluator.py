@@ -1,6 +1,7 @@
 """The before-and-after table, for any function that predicts from a graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -8,11 +9,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError, check_choice
+from jax_filler.evaluation import doubts
 from jax_filler.evaluation.groups import GROUPS, NodeTraits
-from jax_filler.evaluation.scenarios import LEVELS as DEFAULT_LEVELS
-from jax_filler.evaluation.scenarios import Stage, stage
-from jax_filler.graph import Graph, GraphLike, Split, prepare
-from jax_filler.training.task import check_labels, check_mask
+from jax_filler.evaluation.scenarios import LEVELS, Stage, stage
+from jax_filler.graph import GraphLike, Split, prepare
+from jax_filler.heads import Head, Multiclass, choose_head
+from jax_filler.heads.choice import MetricOption
+from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,62 +33,147 @@ def evaluate(
     scenario: str | Stage = "removal",
     levels: Sequence[float] | None = None,
     group: str = "all",
-    prepared: bool = False,
+    prepared: bool | None = None,
+    task: str | None = None,
+    metric: MetricOption = None,
 ) -> "pd.DataFrame":
-    """Test accuracy as the graph shifts: a row for each level, a column for each predictor.
+    """The test score as the graph shifts: a row for each level, a column for each predictor.
+
+    The table's `attrs` have the `task`, the `metric`, and as `constant` the score of always giving
+    the majority class or the mean. It warns where a predictor does no better at the first level.
 
     Args:
-        predict: a function from a graph to logits `[nodes, classes]` or to classes `[nodes]`, or
-            several by name, such as `{"before": ..., "after": ...}`. All see the same graphs.
+        predict: a function from a graph to a model's outputs `[nodes, width]`, or to classes
+            `[nodes]`; or several by name, such as `{"before": ..., "after": ...}`. All see the
+            same graphs, which for links lack every pair that is not a training pair.
         graph: the intact graph.
-        labels: `[nodes]`, integer classes.
-        split: its test nodes are scored.
+        labels: as for `train`.
+        split: its test rows are scored.
         key: decides which edges change.
         scenario: `"removal"` or `"noise"`. The other two also change what training sees: pass
             the `Stage` from `jax_filler.stage`, on whose `training_graph` you trained.
         levels: between 0 and 1; by default the scenario's.
-        group: `"all"`, or a third of the nodes: `"head"`, `"tail"`, `"homophilous"` or
-            `"heterophilous"`.
+        group: `"all"`, or a third of the nodes: `"head"`, `"tail"`, and for classes
+            `"homophilous"` or `"heterophilous"`.
         prepared: hand `predict` a `Graph`, whose shapes do not change as edges go, so that a
-            jitted `model.apply` compiles once. By default it gets a plain `jraph.GraphsTuple`.
+            jitted `model.apply` compiles once. By default it gets a plain `jraph.GraphsTuple`,
+            unless the graph is weighted.
+        task: see `TaskOptions`.
+        metric: see `TaskOptions`.
     """
     import pandas as pd
 
     check_choice("group", group, GROUPS)
+    if scenario in ("restoration", "new-nodes"):
+        raise InputError(
+            f"The scenario {scenario!r} changes the training graph too. Draw it with "
+            "jax_filler.stage, train on its training_graph, and pass it as `scenario`."
+        )
     graph = prepare(graph)
-    labels = check_labels(labels, graph.num_nodes)
-    test = check_mask("split.test", split.test, labels, graph.node_mask)
+    predictors = predict if isinstance(predict, Mapping) else {"": predict}
+    prepared = graph.weights is not None if prepared is None else prepared
+    head, checked = choose_head(labels, graph.num_nodes, None, task)
+    test = check_mask("split.test", split.test, head, checked, graph)
     if isinstance(scenario, str):
-        if scenario in ("restoration", "new-nodes"):
-            raise InputError(
-                f"The scenario {scenario!r} changes the training graph too. Draw it with "
-                "jax_filler.stage, train on its training_graph, and pass it as `scenario`."
-            )
-        scenario = stage(scenario, graph, test, key=key)
-    nodes = NodeTraits.of(graph, labels).groups(scenario.scored)[group]
-    predictors = predict if isinstance(predict, Mapping) else {"accuracy": predict}
-    levels = DEFAULT_LEVELS[scenario.name] if levels is None else levels
-
-    def row(shifted: Graph) -> dict[str, float]:
+        scenario = stage(
+            scenario, graph, nodes_owning(head, checked, test, graph.num_nodes), key=key
+        )
+    scored = scenario.scored[head.nodes_of(checked)[:, 0]] & head.known(checked)
+    scored &= head.is_by_node | test
+    groups = NodeTraits.of(graph, checked if isinstance(head, Multiclass) else None).groups(
+        scored, head.nodes_of(checked)[:, 0]
+    )
+    if group not in groups:
+        raise InputError(f"The group {group!r} needs classes, but the task is {head.name!r}.")
+    levels = LEVELS[scenario.name] if levels is None else levels
+    rows, table, attributes = groups[group], [], {}
+    for level in levels:
+        shifted = head.messages(scenario.graph_at(level), checked, ~np.asarray(split.train))
         given = shifted if prepared else shifted.to_graphs_tuple()
-        return {
-            name: (_classes(name, function(given), graph.num_nodes) == labels)[nodes].mean()
+        found = {
+            name: _array(name, function(given), graph.num_nodes)
             for name, function in predictors.items()
         }
+        if not table:
+            # Only now is it known how many outputs there are, which settles the default metric.
+            width = max((own.shape[1] for own in found.values() if own.ndim == 2), default=None)
+            head, _ = choose_head(labels, graph.num_nodes, width, task, metric)
+            targets = head.targets(checked, scored, graph)
+        outputs = {name: _as_outputs(name, own, head, checked[rows]) for name, own in found.items()}
+        table.append(
+            {
+                name or head.metric.name: head.measure(own, targets, rows)
+                for name, own in outputs.items()
+            }
+        )
+        if np.isnan(list(table[-1].values())).any():
+            check_varied("split.test", head, targets[rows])
+        if len(table) == 1:
+            seen = np.asarray(split.train) & head.known(checked)
+            seen = checked[seen] if seen.any() else checked[rows]
+            shape = next(iter(outputs.values())).shape
+            constant = doubts.constant_score(head, targets, rows, seen, shape)
+            attributes = {"task": head.name, "metric": head.metric.name, "constant": constant}
+            for doubt in _doubts(head, outputs, targets, rows, constant):
+                warnings.warn(doubt, stacklevel=2)
+    frame = pd.DataFrame(table, index=pd.Index(levels, name="level"))
+    frame.attrs.update(attributes)
+    return frame
 
-    rows = [row(scenario.graph_at(level)) for level in levels]
-    return pd.DataFrame(rows, index=pd.Index(levels, name="level"))
+
+def _doubts(
+    head: Head,
+    outputs: Mapping[str, np.ndarray],
+    targets: np.ndarray,
+    rows: np.ndarray,
+    constant: float,
+) -> Iterator[str]:
+    if uneven := doubts.uneven_classes(head, targets[rows]):
+        yield uneven
+    for name, own in outputs.items():
+        if doubts.predicts_one_class(head, own, rows):
+            yield f"{_called(name)} gives every scored node the same class."
+        elif head.metric.points_lost(constant, head.measure(own, targets, rows)) >= 0:
+            yield f"{_called(name)} does no better than a constant, which scores {constant:.3g}."
 
 
-def _classes(name: str, output: Any, num_nodes: int) -> np.ndarray:
+def _called(name: str) -> str:
+    return f"The predictor {name!r}" if name else "The predictor"
+
+
+def _array(name: str, output: Any, num_nodes: int) -> np.ndarray:
     output = np.asarray(getattr(output, "nodes", output))
-    if output.ndim == 2 and len(output) == num_nodes:
-        if np.isnan(output).any():
-            raise InputError(f"The predictor {name!r} gave NaN logits.")
-        return output.argmax(axis=1)
-    if output.shape == (num_nodes,) and np.issubdtype(output.dtype, np.integer):
-        return output
-    raise InputError(
-        f"The predictor {name!r} must give logits [{num_nodes}, classes] or integer classes "
+    if output.ndim not in (1, 2) or len(output) != num_nodes:
+        raise _unfit(name, output, num_nodes)
+    if np.isnan(output).any():
+        raise InputError(f"{_called(name)} gave NaN logits.")
+    return output
+
+
+def _as_outputs(name: str, output: np.ndarray, head: Head, labels: np.ndarray) -> np.ndarray:
+    """`[nodes, width]`, also from a vector of classes or of values."""
+    if isinstance(head, Multiclass) and output.dtype.kind in "biu" and output.size == len(output):
+        # A negative class, which is no answer, becomes one that no node has.
+        classes = output.ravel().astype(int)
+        return head.ideal(np.where(classes < 0, labels.max() + 1, classes), labels.max() + 1)
+    if output.ndim == 1 and head.name != "regression":
+        raise _unfit(name, output, len(output))
+    output = output.reshape(len(output), -1)
+    if (
+        isinstance(head, Multiclass)
+        and output.shape[1] == 1
+        and output.min() >= 0
+        and output.max() <= 1
+    ):
+        raise InputError(
+            f"{_called(name)} gave one column between 0 and 1, like probabilities. Give the logits."
+        )
+    head.check_width(labels, output.shape[1])
+    return output
+
+
+def _unfit(name: str, output: np.ndarray, num_nodes: int) -> InputError:
+    return InputError(
+        f"{_called(name)} must give logits [{num_nodes}, classes] or integer classes "
         f"[{num_nodes}], but gave {output.dtype} of shape {output.shape}."
     )

@@ -16,11 +16,13 @@ class NodeTraits(NamedTuple):
     """
 
     degree: np.ndarray
-    homophily: np.ndarray
+    homophily: np.ndarray | None = None
 
     @classmethod
-    def of(cls, graph: Graph, labels: np.ndarray) -> Self:
-        labels, index = labels.astype(np.int32), graph.index
+    def of(cls, graph: Graph, classes: np.ndarray | None) -> Self:
+        if classes is None:
+            return cls(np.asarray(graph.degree))
+        labels, index = classes.astype(np.int32), graph.index
         senders = labels[np.asarray(index.cols)]
         counted = (np.asarray(graph.links) | np.asarray(graph.loops)) & (senders >= 0)
         agreeing = counted & (senders == labels[np.asarray(index.rows)])
@@ -30,12 +32,14 @@ class NodeTraits(NamedTuple):
         )
         return cls(np.asarray(graph.degree), same / np.maximum(total, 1))
 
-    def groups(self, scored: np.ndarray) -> dict[str, np.ndarray]:
-        """The ids of the `scored` nodes, and of their top and bottom third by each trait."""
-        nodes = np.flatnonzero(scored)
-        third = max(len(nodes) // 3, 1)
-        members = [nodes]
+    def groups(self, scored: np.ndarray, owners: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """The `scored` rows, and their top and bottom third by each trait of their `owners`."""
+        rows = np.flatnonzero(scored)
+        third, members = max(len(rows) // 3, 1), [rows]
         for trait in self:
-            ranked = nodes[np.argsort(trait[nodes], kind="stable")]
-            members += [ranked[-third:], ranked[:third]]
-        return dict(zip(GROUPS, members, strict=True))
+            if trait is not None:
+                ranked = rows[
+                    np.argsort(trait[rows if owners is None else owners[rows]], kind="stable")
+                ]
+                members += [ranked[-third:], ranked[:third]]
+        return dict(zip(GROUPS, members, strict=False))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jax_filler.errors import InputError
+from jax_filler.experiment.methods import METHODS
 from jax_filler.experiment.setup import Setup
 from jax_filler.training import NeighborSampling, memory
 
@@ -18,7 +19,7 @@ def check_memory(setup: Setup, parallel_seeds: int | None) -> None:
         "nodes": nodes,
         "edges": len(setup.dataset.graph.senders),
         "features": features,
-        "buffer": any(method.startswith("buffer") for method in settings.methods),
+        "buffer": any(METHODS[method].two_passes for method in settings.methods),
         "batching": None if settings.batching == "full" else sampling,
         "parallel_seeds": min(parallel_seeds or 1, settings.seeds),
     }

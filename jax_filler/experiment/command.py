@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_filler import datasets, ops
 from jax_filler.errors import InputError, check_choice, check_positive
+from jax_filler.evaluation.doubts import uneven_classes
 from jax_filler.experiment.capacity import check_memory
 from jax_filler.experiment.execution import Execution
 from jax_filler.experiment.flags import given_settings
@@ -20,7 +21,8 @@ from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.runner import run_seeds
 from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.setup import Setup
-from jax_filler.experiment.tables import format_results, validation_warnings
+from jax_filler.experiment.tables import format_results
+from jax_filler.experiment.warnings import constant_warnings, validation_warnings
 from jax_filler.training import join_hosts
 from jax_filler.version import __version__
 
@@ -28,13 +30,15 @@ from jax_filler.version import __version__
 def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedResult]]:
     """Checks all that it can before it writes anything."""
     given = given_settings(arguments)
-    source = Settings(**given).dataset
+    chosen = Settings(**given)
+    reading = {name: getattr(chosen, name) for name in ("task", "weight_column", "directed")}
     devices = _choose_devices(arguments)
     is_first_host = jax.process_index() == 0
     with Reporter(quiet=arguments.quiet or not is_first_host) as reporter:
-        dataset = datasets.load(source, data_dir=arguments.data_dir)
+        dataset = datasets.load(chosen.dataset, data_dir=arguments.data_dir, **reading)
         settings, digest = resolve(given, dataset), data_digest(dataset)
         setup = Setup(settings, dataset, arguments.backend)
+        metric = reporter.metric = setup.head.metric
         del dataset  # the preprocessed copy is enough
         folder = ResultFolder(
             arguments.out or default_path(setup.name, settings, digest), writes=is_first_host
@@ -52,15 +56,18 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
             check_memory(setup, arguments.parallel_seeds)
         if arguments.backend == "auto":
             setup.kept_backends = _kept_backends(execution, digest)
-        setup.trial(0)  # so that a bad graph or split leaves no folder behind
+        setup.check()  # so that a bad graph or split leaves no folder behind
         environment = _environment(setup, devices)
         folder.claim(setup.name, settings, digest, environment)
         if is_first_host:
             print(_header(setup, environment), end="\n\n", flush=True)
         results = run_seeds(setup, execution)
     if is_first_host:
-        print(format_results(settings, results), end="\n\n")
-        for warning in validation_warnings(settings, results):
+        print(format_results(settings, results, metric), end="\n\n")
+        uneven, summary = uneven_classes(setup.head, setup.labels), (settings, results, metric)
+        for warning in filter(
+            None, (uneven, *constant_warnings(*summary), *validation_warnings(*summary))
+        ):
             Reporter().say(f"Warning: {warning}")
         _save_plots(setup, folder, results)
         print(f"Results, plots and models are in {folder.path}")
@@ -124,8 +131,10 @@ def _header(setup: Setup, environment: dict[str, str]) -> str:
     batching = "the whole graph" if settings.batching == "full" else "sampled batches"
     lines = [
         f"{setup.name}: {nodes:,} nodes, {len(dataset.graph.senders):,} directed edges, "
-        f"{features:,} features, {dataset.num_classes} classes.",
+        f"{features:,} features{dataset.outputs_phrase}.",
         *dataset.notes,
+        f"Task: {setup.head.name}{'' if settings.task else ' (inferred; see --task)'}, "
+        f"scored by {setup.head.metric.name}.",
         f"{settings.model.upper()} with hidden widths {list(settings.hidden)}, {settings.protocol} "
         f"protocol, trained on {batching} (--batching {settings.batching}).",
         f"Running on {environment['device']}. Sparse product: {environment['sparse_product']}.",
@@ -138,7 +147,7 @@ def _header(setup: Setup, environment: dict[str, str]) -> str:
 def _save_plots(setup: Setup, folder: ResultFolder, results: Sequence[SeedResult]) -> None:
     from jax_filler.experiment import plots  # slow to import, so the tables come first
 
-    figure = plots.accuracy_figure(setup.name, setup.settings, results)
+    figure = plots.accuracy_figure(setup.name, setup.settings, results, setup.head.metric)
     plots.save_figure(figure, folder.path / "accuracy.png")
     if results[0].terms:
         plots.save_figure(plots.terms_figure(results[0]), folder.path / "terms.png")

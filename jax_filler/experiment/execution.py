@@ -40,14 +40,14 @@ class Execution:
             size = group_size(count, len(self.devices), self.parallel_seeds)
         return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
-    def batching(self) -> dict[str, Any]:
-        if self.settings.batching == "full":
-            return {}
-        return {"batching": NeighborSampling(self.settings.fanout, self.settings.batch_size)}
+    def batching(self) -> NeighborSampling | None:
+        sampling = NeighborSampling(self.settings.fanout, self.settings.batch_size)
+        return None if self.settings.batching == "full" else sampling
 
     def loop_options(self, seeds: Sequence[int], run: str) -> dict[str, Any]:
         label = f"seed {seeds[0]}" if len(seeds) == 1 else f"seeds {seeds[0]} to {seeds[-1]}"
         return {
+            "batching": self.batching(),
             "parallel_seeds": self.parallel_seeds,
             "progress": self.reporter.epochs(f"{label}, {run}"),
             "devices": self.devices,
@@ -57,7 +57,7 @@ class Execution:
         }
 
     def for_inference(self, model: Model, graph: Graph) -> tuple[Model, Graph]:
-        """The model and graph to fit FILLER and predict with: in blocks, if the graph is large."""
+        """The model and graph to solve and predict with: in blocks, if the graph is large."""
         if not (isinstance(model, GNN) and self._needs_blocks(graph)):
             return model, graph
         return in_blocks(model, graph, devices=self.devices), replicate(graph, self.devices)

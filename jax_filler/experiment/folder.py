@@ -23,21 +23,11 @@ import numpy as np
 from jax_filler.datasets import Dataset, write_text_csv
 from jax_filler.errors import InputError
 from jax_filler.experiment.results import SeedResult
-from jax_filler.experiment.settings import Settings, flag
+from jax_filler.experiment.settings import LATER_FIELDS, Settings, flag
 from jax_filler.files import reading, replacing
 
-FORMAT_VERSION = 1
-COLUMNS = (
-    "dataset",
-    "protocol",
-    "model",
-    "method",
-    "scenario",
-    "level",
-    "group",
-    "seed",
-    "accuracy",
-)
+FORMAT_VERSION = 2
+COLUMNS = ("dataset", "protocol", "model", "method", "scenario", "level", "group", "seed")
 _OURS = ("seeds", "models", "checkpoints", "results.csv", "accuracy.png", "terms.png")
 
 
@@ -126,17 +116,19 @@ class ResultFolder:
                 for path in folder.glob(".*.part"):
                     path.unlink(missing_ok=True)
 
-    def write_table(self, name: str, settings: Settings, results: Sequence[SeedResult]) -> None:
+    def write_table(
+        self, name: str, settings: Settings, results: Sequence[SeedResult], metric: str
+    ) -> None:
         what = name, settings.protocol, settings.model
         rows = [
-            (*what, method, settings.scenario, _plain(level), group, result.seed, round(value, 6))
+            (*what, method, settings.scenario, _plain(level), group, result.seed, _cell(value))
             for result in results
             for method, groups in result.test.items()
             for group, values in groups.items()
             for level, value in zip(settings.levels, values, strict=True)
         ]
         if self.writes and rows:
-            columns = dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
+            columns = dict(zip((*COLUMNS, metric), zip(*rows, strict=True), strict=True))
             write_text_csv(self.path / "results.csv", columns)
 
     def _write_json(
@@ -158,7 +150,8 @@ class ResultFolder:
 
 def default_path(name: str, settings: Settings, digest: str) -> Path:
     """Under `runs/`. Its last part stands for all the settings that the name does not show."""
-    code = hashlib.sha256(repr((_identity(settings), digest)).encode()).hexdigest()[:6]
+    named = {k: v for k, v in _identity(settings).items() if v or k not in LATER_FIELDS}
+    code = hashlib.sha256(repr((named, digest)).encode()).hexdigest()[:6]
     parts = (
         re.sub(r"[^\w.-]+", "_", name),
         settings.protocol,
@@ -173,7 +166,8 @@ def data_digest(dataset: Dataset) -> str:
     """Tells whether the data has changed between a run and its resumption."""
     graph, checksum = dataset.graph, 0
     masks = [mask for split in dataset.own_splits for mask in split]
-    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks):
+    weights = [] if graph.edges is None else [graph.edges]
+    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks, *weights):
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return f"{checksum:08x}"
 
@@ -196,6 +190,13 @@ def _differences(stored: Mapping[str, Any], settings: Settings, digest: str) -> 
 
 def _shown(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _cell(score: float) -> float | None:
+    """Empty where the score is not defined. A small error keeps its digits."""
+    if np.isnan(score):
+        return None
+    return round(score, 6) if abs(score) >= 1e-3 else float(f"{score:.6g}")
 
 
 def _plain(level: float) -> float:

@@ -11,18 +11,25 @@ from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.experiment.results import SeedResult, accuracies
 from jax_filler.experiment.settings import METHODS, Settings
 from jax_filler.files import replacing
+from jax_filler.heads import Metric
 
 _MARKERS = "osD^vP<>Xph"
 
 
-def accuracy_figure(name: str, settings: Settings, results: Sequence[SeedResult]) -> Figure:
-    """Accuracy against the shift, with a band of one standard deviation over the seeds."""
+def accuracy_figure(
+    name: str, settings: Settings, results: Sequence[SeedResult], metric: Metric
+) -> Figure:
+    """The score against the shift, with a band of one standard deviation over the seeds."""
     figure = Figure(figsize=(6.4, 4.2))
     # Fixed margins: an automatic layout draws the figure twice, which takes longer than a fit.
     figure.subplots_adjust(left=0.11, right=0.97, bottom=0.12, top=0.92)
     axes = figure.subplots()
-    curves = {method: accuracies(results, method) for method in results[0].test}
+    curves = {
+        method: accuracies(results, method, scale=100 if metric.is_share else 1)
+        for method in results[0].test
+    }
     draw_accuracy(axes, settings.levels, curves, settings.scenario)
+    axes.set_ylabel(f"Test {metric.title}" + " (%)" * metric.is_share)
     seeds = f"{len(results)} seed{'s' * (len(results) > 1)}"
     axes.set_title(f"{settings.model.upper()} on {name}, {seeds}", parse_math=False)
     axes.legend(frameon=False, ncols=1 + (len(curves) > 6))

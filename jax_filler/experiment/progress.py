@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.text import Text
 
+from jax_filler.heads import DEFAULT_HEAD
 from jax_filler.training import Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -20,6 +21,7 @@ class Reporter:
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._quiet, self._last_line = quiet, time.monotonic()
+        self.metric = DEFAULT_HEAD.metric
         console = Console(stderr=True)
         self._status = console.status("") if console.is_terminal and not quiet else None
 
@@ -49,10 +51,11 @@ class Reporter:
     def epochs(self, label: str) -> Callable[[Progress], None]:
         """The `progress` callback of a training run that starts now."""
         self.doing(f"{label}: starting")
+        key, digits = self.metric.key, ".1%" if self.metric.is_share else ".4g"
         return lambda progress: self.doing(
             f"{label}: epoch {progress.epoch}/{progress.max_epochs}, "
             f"loss {progress.metrics['loss']:.3f}, "
-            f"validation {progress.metrics['validation_accuracy']:.1%}"
+            f"validation {progress.metrics[key]:{digits}}"
         )
 
 

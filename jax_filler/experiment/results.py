@@ -8,14 +8,16 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class SeedResult:
-    """Plain lists and dicts, as they are stored. Accuracies are shares, one for each level.
+    """Plain lists and dicts, as they are stored. There is a score for each level.
 
     Attributes:
         seed: its number.
-        test: accuracy by method and then by group.
-        validation: accuracy by method, on validation nodes under the same kind of shift.
+        test: by method and then by group.
+        validation: by method, on validation nodes under the same kind of shift.
         choices: by method, what it chose on validation nodes or held-out rows.
         terms: by method, the bias and robustness terms of each epoch, where they were tracked.
+        constant: by group, the score of the training rows' majority class or mean.
+        one_class: by method, the levels at which it gave all test nodes the same class.
     """
 
     seed: int
@@ -23,8 +25,17 @@ class SeedResult:
     validation: dict[str, list[float]]
     choices: dict[str, dict[str, float]]
     terms: dict[str, dict[str, list[float]]]
+    constant: dict[str, float] = dataclasses.field(default_factory=dict)
+    one_class: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
 
-def accuracies(results: Sequence[SeedResult], method: str, group: str = "all") -> np.ndarray:
-    """`[seeds, levels]` on test nodes, in percent."""
-    return 100 * np.array([result.test[method][group] for result in results])
+def accuracies(
+    results: Sequence[SeedResult], method: str, group: str = "all", scale: float = 100
+) -> np.ndarray:
+    """`[seeds, levels]`: the scores on test nodes, by default in percent."""
+    return scale * np.array([result.test[method][group] for result in results])
+
+
+def constants(results: Sequence[SeedResult], groups: Sequence[str], scale: float) -> np.ndarray:
+    """`[seeds, groups]`, without the seeds of a folder of format 1, which have none."""
+    return scale * np.array([[own.constant[g] for g in groups] for own in results if own.constant])

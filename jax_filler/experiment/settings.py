@@ -7,25 +7,17 @@ from typing import Any
 from jax_filler.datasets.preprocessing import FEATURE_TRANSFORMS
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.evaluation import LEVELS
+from jax_filler.experiment import methods
+from jax_filler.heads import HEADS, metrics
 from jax_filler.methods.filler.factors import SOLVERS
 from jax_filler.models.architectures import NORMALISATIONS
 from jax_filler.models.base import ACTIVATIONS, DTYPES
 
 PROTOCOLS = ("filler", "buffer")
 MODELS = ("gcn", "sage", "sgc", "gat", "gin")
-METHODS = (
-    "filler",
-    "filler-local",
-    "buffer",
-    "buffer-joint",
-    "mlp",
-    "glnn",
-    "dropedge",
-    "dropnode",
-    "dropmessage",
-    "tuneup",
-    "graphpatcher",
-)
+METHODS = tuple(methods.METHODS)
+# Where these have their defaults, an experiment is one that the first version could run.
+LATER_FIELDS = ("task", "metric", "weight_column", "directed", "class_weights")
 SPLITS = ("own", "citation", "per-class", "stratified")
 
 Check = Callable[[str, Any], None]
@@ -72,7 +64,17 @@ class Settings:
         _WHAT, "of the shift, from 0 to 1", check_rate, LEVELS["removal"]
     )
     seeds: int = _setting(_WHAT, "how many runs, with seeds from 0", check_positive, 10)
+    task: str | None = _setting(
+        _WHAT, "what to predict, if the labels leave doubt", tuple(HEADS), None
+    )
+    metric: str | None = _setting(
+        _WHAT, f"what to stop, tune and score by: {', '.join(metrics.NAMES)}", None, None
+    )
 
+    weight_column: str | None = _setting(
+        _DATA, "use this column or array as the edges' weights", None, None
+    )
+    directed: bool = _setting(_DATA, "keep the edges' directions", None, False)
     features: str = _setting(_DATA, "the features' preprocessing", FEATURE_TRANSFORMS, "none")
     largest_component: bool = _setting(_DATA, "keep only the largest component", None, False)
     split: str = _setting(
@@ -99,6 +101,9 @@ class Settings:
 
     learning_rate: float = _setting(_TRAINING, "Adam's", check_positive, 0.01)
     weight_decay: float = _setting(_TRAINING, "an L2 term in the gradient", _not_negative, 1e-3)
+    class_weights: str | None = _setting(
+        _TRAINING, "balanced, or a number for each class", None, None
+    )
     max_epochs: int = _setting(_TRAINING, "for everything that trains", check_positive, 1000)
     patience: int = _setting(_TRAINING, "epochs without gain before stopping", check_positive, 100)
     batching: str = _setting(_TRAINING, "whole graph, or sampled", ("full", "neighbor"), "full")
@@ -118,7 +123,7 @@ class Settings:
     draws: int = _setting(_PAPER, "of a perturbation below 1", check_positive, 10)
     tune: bool = _setting(_FILLER, "pick the strength on validation nodes", None, False)
     max_loss_points: float = _setting(
-        _FILLER, "intact accuracy that --tune may give up", _not_negative, 0.5
+        _FILLER, "points of the intact score that --tune may give up", _not_negative, 0.5
     )
 
     edge_rate: float = _setting(_BUFFER, "the buffer's DropEdge rate", check_rate, 0.5)

@@ -11,12 +11,18 @@ import numpy as np
 
 from jax_filler import datasets, models
 from jax_filler.datasets import Dataset, FeatureTransform
+from jax_filler.datasets.tasks import CLASS_TASKS
 from jax_filler.errors import InputError
 from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
+from jax_filler.experiment.methods import METHODS
 from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, Split, prepare
+from jax_filler.heads import Multiclass, choose_head
+from jax_filler.heads.classes import for_classes
+from jax_filler.heads.masks import nodes_owning
 from jax_filler.ops import SparseMatrix
+from jax_filler.training import make_task
 
 # The buffer's authors define these backbones differently from the FILLER paper.
 _BUFFER_FORMS: dict[str, dict[str, Any]] = {
@@ -45,6 +51,17 @@ def build_model(settings: Settings, num_classes: int, architecture: str) -> mode
     return kind(num_classes=num_classes, **fields, **form)
 
 
+def _class_weights(text: str | None) -> Any:
+    try:
+        return (
+            text if text in (None, "balanced") else [float(part) for part in str(text).split(",")]
+        )
+    except ValueError:
+        raise InputError(
+            f"--class-weights must be balanced, or numbers as in 1,4; not {text!r}."
+        ) from None
+
+
 def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
     """A key for each seed that depends on it alone, not on which other seeds or methods run."""
     words = [
@@ -64,10 +81,33 @@ class Setup:
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
-        self.labels = self.dataset.labels
-        self.model = build_model(settings, dataset.num_classes, settings.model)
-        if settings.split == "own" and not dataset.own_splits:
+        labels, self._width = self.dataset.labels, dataset.num_classes
+        if dataset.task == "link":
+            labels, self._width = (
+                datasets.link_split(self.dataset.graph, 0)[0],
+                (64, *settings.hidden)[-1],
+            )
+        self.task_options: dict[str, Any] = {
+            "task": settings.task if dataset.task in CLASS_TASKS else dataset.task,
+            "metric": settings.metric,
+            "class_weights": _class_weights(settings.class_weights),
+        }
+        self.head, self.labels = choose_head(
+            labels, len(self.dataset.labels), self._width, **self.task_options
+        )
+        self.model = self.model_of(settings.model)
+        if settings.weight_column and not self.model.uses_weights:
+            raise InputError(
+                f"--model {settings.model} cannot use weights. Leave out --weight-column."
+            )
+        for name in settings.methods:
+            if METHODS[name].needs_classes:
+                for_classes(self.head, name)
+        if settings.split == "own" and not dataset.own_splits and self.head.is_by_node:
             raise InputError(f"{dataset.name} has no split of its own. Use --split stratified.")
+
+    def model_of(self, architecture: str) -> models.GNN:
+        return build_model(self.settings, self._width, architecture)
 
     @property
     def name(self) -> str:
@@ -83,9 +123,10 @@ class Setup:
     def graph(self) -> Graph:
         graph = self.dataset.graph
         graph = graph._replace(nodes=self.transform(np.asarray(graph.nodes)))
-        if not (kept := self.kept_backends):
-            return prepare(graph, backend=self.backend)
-        prepared = prepare(graph, backend="segment")
+        kept, weighted = self.kept_backends, graph.edges is not None
+        prepared = prepare(graph, backend="segment" if kept else self.backend, weights=weighted)
+        if not kept:
+            return prepared
         if isinstance(nodes := prepared.nodes, SparseMatrix):
             nodes = SparseMatrix(nodes.index.with_backend(kept["features"]), nodes.values)
         index = prepared.index.with_backend(kept["edges"])
@@ -101,28 +142,39 @@ class Setup:
 
     @functools.cached_property
     def traits(self) -> NodeTraits:
-        return NodeTraits.of(self.graph, self.labels)
+        return NodeTraits.of(self.graph, self.labels if isinstance(self.head, Multiclass) else None)
 
     def trial(self, seed: int) -> Trial:
         split, transform = self._split(seed), self.transform
+        graph = self.head.messages(self.graph, self.labels, ~split.train)
+        test = nodes_owning(self.head, self.labels, split.test, graph.num_nodes)
         draw = functools.partial(
-            stage, self.settings.scenario, test=np.asarray(split.test), key=seed_key(seed, "shift")
+            stage, self.settings.scenario, test=test, key=seed_key(seed, "shift")
         )
-        drawn = draw(self.graph)
+        drawn = draw(graph)
         if self.settings.scenario == "new-nodes" and transform.mean is not None:
             # Not even the features' statistics may know of the new nodes.
             features = np.asarray(self.dataset.graph.nodes)
             transform = FeatureTransform.fit(transform.kind, features, rows=~drawn.scored)
-            drawn = draw(dataclasses.replace(self.graph, nodes=jnp.asarray(transform(features))))
+            drawn = draw(dataclasses.replace(graph, nodes=jnp.asarray(transform(features))))
         return Trial(seed, split, drawn, transform)
 
+    def check(self) -> None:
+        """Raises for what the first seed's training would."""
+        trial = self.trial(0)
+        make_task(
+            trial.stage.training_graph, self.labels, trial.split, (), None, self.head, self._width
+        )
+
     def _split(self, seed: int) -> Split:
-        kind = self.settings.split
+        kind, labels = self.settings.split, self.dataset.labels
+        if not self.head.is_by_node:
+            return datasets.link_split(self.dataset.graph, seed)[1]
         if kind == "own":
             splits = self.dataset.own_splits[: self.settings.own_splits]
             return splits[seed % len(splits)]
         if kind == "citation":
-            return datasets.per_class_split(self.labels, seed, validation=500, test=1000)
+            return datasets.per_class_split(labels, seed, validation=500, test=1000)
         if kind == "per-class":
-            return datasets.per_class_split(self.labels, seed)
-        return datasets.stratified_split(self.labels, seed)
+            return datasets.per_class_split(labels, seed)
+        return datasets.stratified_split(labels, seed)

@@ -1,33 +1,38 @@
 """The results as text that fits 80 columns."""
 
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jax_filler.evaluation import GROUPS
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.evaluation.statistics import paired_p_value, spread
-from jax_filler.experiment.results import SeedResult, accuracies
+from jax_filler.experiment.results import SeedResult, accuracies, constants
 from jax_filler.experiment.settings import Settings
+from jax_filler.heads import DEFAULT_HEAD, Metric
 
 _LINE_WIDTH, _LABEL_WIDTH, _CELL_WIDTH = 80, 12, 13
-_CORRECTIONS = ("filler", "filler-local", "buffer")
+_ACCURACY = DEFAULT_HEAD.metric
 
 
-def format_results(settings: Settings, results: Sequence[SeedResult]) -> str:
-    """Accuracy by level and, under the buffer's protocol, by group of nodes."""
-    methods = list(results[0].test)
+def format_results(
+    settings: Settings, results: Sequence[SeedResult], metric: Metric = _ACCURACY
+) -> str:
+    """The scores by level and, under the buffer's protocol, by group of nodes."""
+    methods, groups = list(results[0].test), list(results[0].test["base"])
     levels = [f"{100 * level:g}%" for level in settings.levels]
-    meaning = LEVEL_MEANINGS[settings.scenario]
-    by_level = {method: accuracies(results, method) for method in methods}
-    blocks = _compare(f"by share of {meaning}", levels, by_level)
+    meaning, scale = LEVEL_MEANINGS[settings.scenario], 100 if metric.is_share else 1
+    by_level = {method: accuracies(results, method, scale=scale) for method in methods}
+    constant = constants(results, ["all"] * len(levels), scale)
+    blocks = _compare(f"by share of {meaning}", levels, by_level, constant, metric)
     if settings.protocol == "buffer":
         by_group = {
-            method: np.stack([accuracies(results, method, g)[:, 0] for g in GROUPS], axis=1)
-            for method in methods
+            m: np.stack([accuracies(results, m, g, scale)[:, 0] for g in groups], axis=1)
+            for m in methods
         }
-        blocks += _compare(f"by group, {levels[0]} {meaning}", GROUPS, by_group)
+        constant = constants(results, groups, scale)
+        blocks += _compare(f"by group, {levels[0]} {meaning}", groups, by_group, constant, metric)
     if choices := _choices(results):
         blocks.append(
             "\n".join(["Chosen without test nodes (lowest to highest over seeds)", *choices])
@@ -35,45 +40,37 @@ def format_results(settings: Settings, results: Sequence[SeedResult]) -> str:
     return "\n\n".join(blocks)
 
 
-def validation_warnings(settings: Settings, results: Sequence[SeedResult]) -> list[str]:
-    """One for each correction that loses more to the base than `--tune` would allow."""
-    mean = {
-        method: 100 * np.mean([result.validation[method] for result in results], axis=0)
-        for method in results[0].validation
-    }
-    warnings = []
-    for method in (method for method in _CORRECTIONS if method in mean):
-        losses = mean["base"] - mean[method]
-        if losses.max() > settings.max_loss_points:
-            can_tune = method != "buffer" and not settings.tune
-            warnings.append(
-                f"On validation nodes {method} is {losses.max():.1f} points below the base at "
-                f"{100 * settings.levels[losses.argmax()]:g}% {LEVEL_MEANINGS[settings.scenario]}. "
-                + ("Try --tune." if can_tune else "The base model may serve you better there.")
-            )
-    return warnings
-
-
-def _compare(subject: str, columns: Sequence[str], values: Mapping[str, np.ndarray]) -> list[str]:
+def _compare(
+    subject: str,
+    columns: Sequence[str],
+    values: Mapping[str, np.ndarray],
+    constant: np.ndarray,
+    metric: Metric,
+) -> list[str]:
     """`values` are `[seeds, columns]` for each method."""
-    base = values["base"]
+    base, (digits, unit) = values["base"], (".1f", " in %") if metric.is_share else (".4g", "")
     several = len(base) > 1
 
     def mean(column: np.ndarray) -> str:
-        return f"{column.mean():.1f}" + (f" ± {spread(column):3.1f}" if several else "")
+        return f"{column.mean():z{digits}}" + (
+            f" ± {spread(column):3{digits}}" if column[1:].size else ""
+        )
 
     def gain(column: np.ndarray, reference: np.ndarray) -> str:
         p_value = paired_p_value(column, reference)
         test = " (<.001)" if p_value < 0.001 else f" ({p_value:.3f})"
-        return f"{(column - reference).mean():+z.1f}" + (test if several else "")
+        return f"{metric.sign * (column - reference).mean():+z{digits}}" + (test if several else "")
 
-    means = {method: list(map(mean, table.T)) for method, table in values.items()}
+    rows = {**values, "constant": constant}.items()
+    means = {method: list(map(mean, table.T)) for method, table in rows if table.size}
     gains = {m: list(map(gain, table.T, base.T)) for m, table in values.items() if m != "base"}
     seeds = f"mean ± sd, {len(base)} seeds" if several else "1 seed"
-    blocks = [_table(f"Test accuracy in % {subject} ({seeds})", columns, means)]
+    blocks = [_table(f"Test {metric.title}{unit} {subject} ({seeds})", columns, means)]
     if gains:
-        title = "Gain over the base in points" + (" (p of a paired t-test)" if several else "")
-        blocks.append(_table(title, columns, gains))
+        title = "Gain over the base" + (
+            " in points" if metric.is_share else f", as less {metric.title}"
+        )
+        blocks.append(_table(title + " (p of a paired t-test)" * several, columns, gains))
     return blocks
 
 
@@ -88,7 +85,7 @@ def _table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]
         for parts in divisions
         if all(_LABEL_WIDTH + sum(widths[i] for i in part) <= _LINE_WIDTH for part in parts)
     )
-    lines = [title]
+    lines = textwrap.wrap(title, _LINE_WIDTH)
     for part in shown:
         for label, cells in {"": columns, **rows}.items():
             lines.append(

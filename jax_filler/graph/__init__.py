@@ -1,5 +1,6 @@
 """Checking and preparing graphs, and changing their edges."""
 
+from jax_filler.graph.block import Block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
@@ -8,6 +9,7 @@ from jax_filler.graph.shifts import add_edges, drop_edges, thin_edges
 from jax_filler.graph.split import Split
 
 __all__ = [
+    "Block",
     "Features",
     "Graph",
     "GraphLike",

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler.graph.block import Block
 from jax_filler.graph.graph import Graph
 from jax_filler.ops import SparseIndex
 
@@ -59,7 +60,7 @@ class RowBlocks:
         # XLA would otherwise fold all that follows from them, slowly, while it compiles.
         return jax.lax.optimization_barrier(jnp.asarray(spans))
 
-    def block(self, graph: Graph, span: jax.Array) -> Graph:
+    def block(self, graph: Graph, span: jax.Array) -> Block:
         """One of `spans` as a block. Its senders are all the nodes."""
         start, end = span
         receivers = jnp.minimum(start + jnp.arange(self.rows + 1, dtype=jnp.int32), end)
@@ -77,13 +78,15 @@ class RowBlocks:
             rows=jnp.clip(window(graph.index.rows) - start, 0, self.rows - 1),
         )
         targets = jnp.minimum(receivers[:-1], graph.num_nodes - 1)
-        return dataclasses.replace(
-            graph,
+        return Block.of(
             index=dataclasses.replace(index, backend=graph.index.backend),
             links=window(graph.links) & is_real,
             loops=window(graph.loops) & is_real,
             node_mask=graph.node_mask[targets] & (receivers[:-1] < end),
-            origin=None,
+            degree=graph.degree,
+            mean_degree=graph.mean_degree,
+            weights=None if graph.weights is None else window(graph.weights),
+            strength=graph.strength,
             targets=targets,
             slot_ids=slots,
         )

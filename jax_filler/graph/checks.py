@@ -1,9 +1,12 @@
 """Checks on the host, before JAX can clamp a bad id or round it to int32."""
 
+from typing import Any
+
 import jax
 import jraph
 import numpy as np
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
 
 MAX_SLOTS = 2**31 - 1
@@ -55,6 +58,32 @@ def check_values(graph: jraph.GraphsTuple, features: np.ndarray) -> None:
             f"Feature {column} of node {node} is {features[node, column]} in float32. "
             "Replace missing and infinite features, for example by 0 or the column's mean."
         )
+
+
+def looks_like_weights(edges: Any) -> bool:
+    return getattr(edges, "shape", ())[1:] in ((), (1,)) and getattr(edges, "ndim", 0) > 0
+
+
+def checked_weights(graph: jraph.GraphsTuple, weights: Any) -> Any:
+    """`[edges]` in float32, or None."""
+    if weights is None or weights is False:
+        return None
+    name, values = ("graph.edges", graph.edges) if weights is True else ("weights", weights)
+    values = values if unstable.is_traced(values) else np.asarray(values)
+    count = len(graph.senders)
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biufV":
+        raise InputError(
+            f"{name} must hold a weight for each of the {count} edges, but is {values.dtype} of "
+            f"shape {values.shape}."
+        )
+    with np.errstate(over="ignore"):
+        values = values.ravel().astype(np.float32)
+    if not unstable.is_traced(values) and (wrong := ~(np.isfinite(values) & (values >= 0))).any():
+        raise InputError(
+            f"{name}[{wrong.argmax()}] is {values[wrong][0]} in float32, but an edge's weight must "
+            "be finite and 0 or more."
+        )
+    return values
 
 
 def _check_ids(name: str, ids: np.ndarray, num_nodes: int) -> None:

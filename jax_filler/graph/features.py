@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jax_filler.ops import SparseMatrix, bits, tall
 
 Features = jax.Array | SparseMatrix
+EXACT_INTEGERS = 2**24
 
 
 def dense(h: Features) -> jax.Array:
@@ -48,6 +49,11 @@ def checksum(h: Features) -> jax.Array:
     words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values).astype("float32"), "uint32")
     places = rows.astype(jnp.uint32) * h.shape[1] + cols.astype(jnp.uint32)
     return jnp.where(values == 0, 0, bits.mix(bits.mix(places) + words)).sum(dtype=jnp.uint32)
+
+
+def are_exact_integers(values: jax.Array) -> jax.Array:
+    """Whether these floats can be trusted to be the integers that they were made from."""
+    return ((jnp.abs(values) < EXACT_INTEGERS) & (values == jnp.rint(values))).all()
 
 
 def keep_rows(h: Features, mask: jax.Array) -> Features:

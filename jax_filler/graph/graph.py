@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_filler.graph.features import Features, dense, keep_rows, linear
+from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
+from jax_filler.graph.pairs import are_among, checked_pairs
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
 
 
@@ -33,8 +34,8 @@ class Graph:
     in-degrees. The index has a slot for each given edge, and one more for each node's own loop.
     Dropping an edge clears its slot in `links`, so no shape changes.
 
-    A *block* is a bipartite part of a graph: it computes some receivers from their senders, and
-    carries the degrees of the whole graph. Layers written with `own` work on both.
+    Layers also run on *blocks*, the bipartite parts of a graph that sampling and `in_blocks` make.
+    Those written with `own` work on both.
 
     Attributes:
         nodes: `[senders, features]`, dense or sparse.
@@ -44,11 +45,10 @@ class Graph:
         degree: `[senders]`, the number of links into each node.
         mean_degree: of the graph that each node belongs to; a scalar if there is only one.
         node_mask: `[receivers]`, false for padding and hidden nodes.
-        origin: the caller's edge order and data. A block has none.
-        targets: `[receivers]`, their positions among the senders, unless they come first there.
-        link_scale: `[receivers]`, how many links each sampled link stands for.
-        sender_ids: `[senders]`, their numbers in the whole graph, where those differ.
-        slot_ids: `[slots]`, likewise. Dropout goes by these, so a block drops what the whole does.
+        origin: the caller's edge order and data.
+        weights: `[slots]`, each edge's weight, if `prepare` was asked to use them.
+        strength: `[senders]`, with weights, their sum over the links into each node.
+        feature_type: that of the features as they were given, if they were integers or booleans.
     """
 
     nodes: Features
@@ -59,10 +59,20 @@ class Graph:
     mean_degree: jax.Array
     node_mask: jax.Array
     origin: Origin | None = None
-    targets: jax.Array | None = None
-    link_scale: jax.Array | None = None
-    sender_ids: jax.Array | None = None
-    slot_ids: jax.Array | None = None
+    _: dataclasses.KW_ONLY
+    weights: jax.Array | None = None
+    strength: jax.Array | None = None
+    feature_type: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+    # A whole graph has none of a block's places in another.
+    targets = link_scale = sender_ids = slot_ids = None
+
+    def __new__(cls, *fields: Any, **named: Any) -> Any:
+        """A block's fields make a block."""
+        from jax_filler.graph.block import OWN_FIELDS, Block
+
+        is_block = cls is Graph and (len(fields) > 8 or not OWN_FIELDS.isdisjoint(named))
+        return super().__new__(Block if is_block else cls)
 
     @property
     def num_nodes(self) -> int:
@@ -82,7 +92,7 @@ class Graph:
 
     def own(self, values: jax.Array) -> jax.Array:
         """The receivers' rows of an array over the senders."""
-        return values[: self.num_nodes] if self.targets is None else values[self.targets]
+        return values[: self.num_nodes]
 
     def own_linear(
         self, h: Features, kernel: jax.Array, dtype: DTypeLike | None = None
@@ -92,10 +102,17 @@ class Graph:
             return self.own(linear(h, kernel, dtype))
         return linear(self.own(h), kernel, dtype)
 
-    def link_weights(self, *, loop: float = 0.0) -> jax.Array:
+    def link_weights(self, *, loop: float = 0.0, weighted: bool = True) -> jax.Array:
         """`[slots]`: the adjacency matrix `A + loop I`, or a sampled block's estimate of it."""
-        weight = 1.0 if self.link_scale is None else self.link_scale[self.index.rows]
-        return jnp.where(self.links, weight, jnp.where(self.loops, loop, 0.0)).astype(jnp.float32)
+        values = self._link_values(weighted)
+        return jnp.where(self.links, values, jnp.where(self.loops, loop, 0.0)).astype(jnp.float32)
+
+    def _link_values(self, weighted: bool) -> Any:
+        return self.weights if weighted and self.weights is not None else 1.0
+
+    def weighted_degree(self) -> jax.Array:
+        """`[senders]`: the sum of the weights into each node. Without weights, the degree."""
+        return self.degree if self.strength is None else self.strength
 
     def propagate(self, weights: jax.Array, values: jax.Array) -> jax.Array:
         """For each receiver, the sum over its slots of the weight times the sender's values."""
@@ -105,16 +122,26 @@ class Graph:
         """The graph with only these links, and its degrees counted anew."""
         degree = row_sum(self.index, links.astype(jnp.float32))
         mean = mean_degree(degree, self.node_mask, self.whole.n_node)
-        return dataclasses.replace(self, links=links, degree=degree, mean_degree=mean)
+        strength = None if self.weights is None else row_sum(self.index, links * self.weights)
+        return dataclasses.replace(
+            self, links=links, degree=degree, mean_degree=mean, strength=strength
+        )
+
+    def link_fields(self) -> dict[str, Any]:
+        """All that `with_links` changes: what to return from `jit`, which would copy the rest."""
+        return {
+            name: getattr(self, name) for name in ("links", "degree", "mean_degree", "strength")
+        }
+
+    def without_links(self, pairs: ArrayLike) -> Self:
+        """The graph without the edges between `pairs [count, 2]`, both ways. Not for `jit`."""
+        pairs = checked_pairs("pairs", pairs, self.num_nodes)
+        gone = are_among(np.asarray(self.index.rows), np.asarray(self.index.cols), pairs)
+        return self.with_links(self.links & ~gone)
 
     def without_edges(self) -> Self:
         """The graph with every node isolated."""
-        return dataclasses.replace(
-            self,
-            links=jnp.zeros_like(self.links),
-            degree=jnp.zeros_like(self.degree),
-            mean_degree=jnp.zeros_like(self.mean_degree),
-        )
+        return dataclasses.replace(self, **jax.tree.map(jnp.zeros_like, self.link_fields()))
 
     def without_nodes(self, hidden: jax.Array | np.ndarray) -> Self:
         """The graph in which the `hidden` nodes are padding: no features, edges or weight."""
@@ -129,8 +156,11 @@ class Graph:
         senders, receivers = np.asarray(self.index.cols)[slots], np.asarray(self.index.rows)[slots]
         present = np.asarray(self.links)[slots] | (senders == receivers)
         owner = np.repeat(np.arange(len(origin.n_edge)), np.asarray(origin.n_edge))
+        nodes = dense(self.nodes)
+        if self.feature_type and are_exact_integers(nodes):
+            nodes = nodes.astype(self.feature_type)
         return jraph.GraphsTuple(
-            nodes=dense(self.nodes),
+            nodes=nodes,
             edges=jax.tree.map(lambda values: values[present], origin.edges),
             senders=senders[present],
             receivers=receivers[present],

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
+from jax.typing import ArrayLike
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
-from jax_filler.graph.checks import check_shapes, check_values
+from jax_filler.graph.checks import check_shapes, check_values, checked_weights
 from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum
 
@@ -23,6 +25,7 @@ def prepare(
     padded: bool = False,
     sparse_features: bool | None = None,
     backend: str = "auto",
+    weights: ArrayLike | bool | None = None,
 ) -> Graph:
     """Checks a graph and builds its index. Do it once, and pass the result around.
 
@@ -37,12 +40,15 @@ def prepare(
         sparse_features: whether to store the features sparse; by default, if under a fifth of
             them are non-zero.
         backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`.
+        weights: `[edges]`, each 0 or more, or True for those in `graph.edges`. They multiply the
+            messages of GCN, SAGE, SGC and GIN. By default every edge counts alike.
 
     Raises:
-        InputError: for node ids out of range, features that are not finite, or wrong shapes.
+        InputError: for node ids out of range, features or weights that are not finite, negative
+            weights, or wrong shapes.
     """
     if isinstance(graph, Graph):
-        if padded or sparse_features is not None or backend != "auto":
+        if padded or sparse_features is not None or backend != "auto" or weights is not None:
             raise InputError("This graph is prepared already. Pass its `to_graphs_tuple()`.")
         return graph
     if isinstance(graph, jraph.GraphsTuple) and graph.senders is None and graph.receivers is None:
@@ -50,8 +56,11 @@ def prepare(
     check_shapes(graph)
     if padded and len(graph.n_node) < 2:
         raise InputError("padded=True, but there is no padding graph: use jraph.pad_with_graphs.")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(graph)):
-        return _prepare_traced(graph, padded, backend)
+    given = (graph.nodes if isinstance(graph.nodes, jax.Array) else np.asarray(graph.nodes)).dtype
+    kind = jax.dtypes.canonicalize_dtype(given).name if given.kind in "biu" else None
+    values = checked_weights(graph, weights)
+    if any(unstable.is_traced(leaf) for leaf in jax.tree.leaves((graph, values))):
+        return _finished(_prepare_traced(graph, padded, backend), values, kind)
 
     with np.errstate(over="ignore"):
         features = np.asarray(graph.nodes, np.float32)
@@ -61,7 +70,17 @@ def prepare(
     # A tuple that a jitted function closes over is concrete, and must stay so here.
     with jax.ensure_compile_time_eval():
         nodes = SparseMatrix.from_dense(features, backend=backend) if sparse_features else features
-        return jax.device_put(_assemble(graph, nodes, padded, backend, np))
+        return _finished(jax.device_put(_assemble(graph, nodes, padded, backend, np)), values, kind)
+
+
+def _finished(graph: Graph, weights: Any, feature_type: str | None) -> Graph:
+    graph = dataclasses.replace(graph, feature_type=feature_type)
+    if weights is None:
+        return graph
+    # Under a trace a negative weight can only be answered by NaN.
+    weights = jnp.where(weights >= 0, weights, jnp.nan)
+    by_slot = jnp.ones(graph.index.nnz, jnp.float32).at[graph.whole.slots].set(weights)
+    return dataclasses.replace(graph, weights=by_slot).with_links(graph.links)
 
 
 def _prepare_traced(graph: jraph.GraphsTuple, padded: bool, backend: str) -> Graph:

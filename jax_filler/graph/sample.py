@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_filler.errors import InputError
+from jax_filler.graph.block import Block
 from jax_filler.graph.graph import Graph
 from jax_filler.ops import bits
 
@@ -44,7 +45,7 @@ class Neighbours(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sample(Graph):
+class Sample(Block):
     """The last layer's block, whose receivers are the batch, with those of the layers before it.
 
     Each block's receivers come first among its senders, and are the next block's senders. Each
@@ -57,7 +58,7 @@ class Sample(Graph):
         senders_by_slot: the columns of the whole graph's index.
     """
 
-    earlier: tuple[Graph, ...]
+    earlier: tuple[Block, ...]
     neighbours: Neighbours
     senders_by_slot: jax.Array
 
@@ -77,7 +78,7 @@ class Sample(Graph):
         Counting every degree anew would cost a pass over all edges. So as many of a node's links
         are looked at as the largest fan-out, and its other links count by their expectation.
         """
-        blocks: Sequence[Graph] = (*self.earlier, self)
+        blocks: Sequence[Block] = (*self.earlier, self)
         nodes: Any = blocks[0].sender_ids
         ranks = jnp.arange(max(block.index.nnz // block.num_nodes for block in blocks) - 1)
 
@@ -88,7 +89,8 @@ class Sample(Graph):
         seen = survives(nodes[:, None], self.neighbours.slot(nodes, ranks))
         seen &= ranks < count[:, None]
         left = seen.sum(axis=1) + (1 - rate) * jnp.maximum(count - len(ranks), 0)
-        degree = blocks[0].degree * left / jnp.maximum(count, 1)
+        share = left / jnp.maximum(count, 1)
+        degree = blocks[0].degree * share
 
         def thin(block: Any) -> Any:
             links = block.links & survives(nodes[block.index.rows], block.slot_ids)
@@ -96,6 +98,7 @@ class Sample(Graph):
                 block,
                 links=links,
                 degree=degree[: len(block.degree)],
+                strength=jax.tree.map(lambda own: own * share[: len(own)], block.strength),
                 mean_degree=(1 - rate) * block.mean_degree,
                 link_scale=link_scale(degree[: block.num_nodes], links),
             )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_filler.graph.block import Block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph
 from jax_filler.graph.sample import Neighbours, Sample, link_scale
@@ -59,9 +60,9 @@ class Sampler:
             blocks.append(block)
             counts.append(reached)
         features = _take_rows(graph.nodes, nodes, count, self.row_entries)
-        last, *others = (dataclasses.replace(block, nodes=features) for block in blocks)
+        last, *others = blocks
         sample = Sample(
-            **vars(last),
+            **vars(last) | {"nodes": features},
             earlier=tuple(reversed(others)),
             neighbours=neighbours,
             senders_by_slot=graph.index.cols,
@@ -85,7 +86,7 @@ def _hop(
     fanout: int,
     room: int,
     key: jax.Array,
-) -> tuple[Graph, jax.Array, jax.Array]:
+) -> tuple[Block, jax.Array, jax.Array]:
     """The block of the first `count` receivers, its senders, and how many those are."""
     rows = jnp.arange(len(receivers), dtype=jnp.int32)
     is_real, degree = rows < count, neighbours.degree(receivers)
@@ -106,8 +107,9 @@ def _hop(
         (len(rows), room),
         rows=jnp.repeat(rows, fanout + 1),
     )
-    block = Graph(
-        nodes=graph.nodes,
+    # A node's loop is the last slot of its row.
+    slot_ids = with_loop(slots, graph.index.indptr[receivers + 1] - 1)
+    block = Block.of(
         index=dataclasses.replace(index, backend=graph.index.backend),
         links=with_loop(links, False),
         loops=with_loop(jnp.zeros_like(links), is_real),
@@ -116,8 +118,9 @@ def _hop(
         node_mask=is_real & graph.node_mask[receivers],
         link_scale=link_scale(graph.degree[receivers], with_loop(links, False)),
         sender_ids=senders,
-        # A node's loop is the last slot of its row.
-        slot_ids=with_loop(slots, graph.index.indptr[receivers + 1] - 1),
+        slot_ids=slot_ids,
+        weights=None if graph.weights is None else graph.weights[slot_ids],
+        strength=None if graph.strength is None else graph.strength[senders],
     )
     return block, senders, reached
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
 
 # The one axis of our meshes, named so that it meets none of the caller's.
@@ -84,7 +85,7 @@ def from_first_host(tree: Any, mesh: Mesh | None) -> Any:
 
 def shared_by_rows(matrix: jax.Array) -> jax.Array:
     """The devices that `in_blocks` or `replicate` put `matrix` on each work on some of its rows."""
-    mesh = jax.typeof(matrix).sharding.mesh
+    mesh = unstable.mesh_of(matrix)
     if AXIS not in mesh.auto_axes:
         return matrix
     return jax.lax.with_sharding_constraint(matrix, NamedSharding(mesh, SPLIT))
@@ -92,7 +93,7 @@ def shared_by_rows(matrix: jax.Array) -> jax.Array:
 
 def sum_over_devices(value: jax.Array) -> jax.Array:
     """Where each device holds a part of a batch, the sum of their values. Elsewhere, `value`."""
-    varies = AXIS in jax.typeof(value).manual_axis_type.varying
+    varies = AXIS in unstable.varying_axes(value)
     return jax.lax.psum(value, AXIS) if varies else value
 
 

@@ -50,6 +50,7 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array) -> Graph:
     """Adds undirected edges between random unlinked nodes, `share` times as many as there are.
 
     The arrays grow, so this runs on the host. The new edges come last, with zero edge features.
+    In a weighted graph they have the mean weight.
     """
     check_positive("The share of edges to add", share, or_zero=True)
     graph = prepare(graph)
@@ -59,6 +60,12 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array) -> Graph:
     count = round(share * np.count_nonzero(graph.links) / 2)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(bits.as_key(key))))
     low, high = _unlinked_pairs(rng, plain.senders, plain.receivers, graph.node_mask, count)
+    weights = None
+    if graph.weights is not None:
+        slots, links = np.asarray(graph.whole.slots), np.asarray(graph.links)
+        is_loop = np.asarray(graph.index.rows == graph.index.cols)
+        weights = np.asarray(graph.weights)[slots[(links | is_loop)[slots]]]
+        weights = np.pad(weights, (0, 2 * count), "mean") if count else weights
     grown = prepare(
         plain._replace(
             senders=np.concatenate([plain.senders, low, high]),
@@ -67,8 +74,10 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array) -> Graph:
             n_edge=plain.n_edge + 2 * count,
         ),
         backend=graph.index.backend,
+        weights=weights,
     )
-    grown = dataclasses.replace(grown, nodes=graph.nodes, node_mask=graph.node_mask)
+    kept = {name: getattr(graph, name) for name in ("nodes", "node_mask", "feature_type")}
+    grown = dataclasses.replace(grown, **kept)
     return grown.with_links(grown.links)
 
 
@@ -94,12 +103,10 @@ def drop_among(graph: Graph, among: jax.Array, rate: float | jax.Array, key: jax
 def _drop_share(
     graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | None
 ) -> dict[str, jax.Array]:
-    """Returns only the fields that change: `jit` would copy the others."""
     among = graph.links
     if touching is not None:
         among &= touching[graph.index.rows] | touching[graph.index.cols]
-    graph = drop_among(graph, among, rate, key)
-    return {"links": graph.links, "degree": graph.degree, "mean_degree": graph.mean_degree}
+    return drop_among(graph, among, rate, key).link_fields()
 
 
 def _unlinked_pairs(

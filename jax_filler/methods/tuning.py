@@ -1,6 +1,7 @@
 """Choosing how much of a FILLER correction to apply, on validation nodes."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,19 +13,23 @@ from jax_filler.core import (
     Model,
     Params,
     corrections_of,
+    output_width,
     predict,
     with_correction,
     without_correction,
 )
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation import LEVELS, stage
+from jax_filler.evaluation.doubts import uneven_classes
 from jax_filler.graph import GraphLike, Split, prepare
+from jax_filler.heads import DEFAULT_HEAD, Metric, choose_head
+from jax_filler.heads.choice import MetricOption
+from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
 from jax_filler.methods.filler import FillerReport, fit_filler
 from jax_filler.methods.filler.fit import EXPECTATIONS
 from jax_filler.methods.filler.step import Filler
 from jax_filler.ops.bits import as_key, named_key
 from jax_filler.training.seeds import for_each_seed
-from jax_filler.training.task import check_labels, check_mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,19 +39,23 @@ class TuningReport:
     Attributes:
         strength: the factor on the fitted correction. At 0 the model is left as it was.
         levels: the levels of the expected shift that were tried; 0 is the intact graph.
-        accuracy: on validation nodes, `[levels]` for each strength.
+        accuracy: the score on validation nodes, `[levels]` for each strength.
         fit: the report of the fit, at strength 1.
+        metric: that of the scores.
     """
 
     strength: float
     levels: tuple[float, ...]
     accuracy: dict[float, np.ndarray]
     fit: FillerReport
+    metric: Metric = DEFAULT_HEAD.metric
 
     def __str__(self) -> str:
         lines = ["strength" + "".join(f"{level:>8.0%}" for level in self.levels)]
         for strength, row in self.accuracy.items():
-            cells = "".join(f"{value:>8.1%}" for value in row)
+            cells = "".join(
+                format(value, ">8.1%" if self.metric.is_share else ">8.4g") for value in row
+            )
             lines.append(f"{strength:<8g}{cells}" + "  chosen" * (strength == self.strength))
         return "\n".join(lines)
 
@@ -63,25 +72,30 @@ def tune_filler(
     strengths: Sequence[float] = (0.25, 0.5, 0.75, 1.0),
     local: bool = True,
     expect: str = "removal",
+    task: str | None = None,
+    metric: MetricOption = None,
     **fit_options: Any,
 ) -> tuple[Params, Any]:
     """`fit_filler`, scaled to the strength that does best on validation nodes, which may be 0.
 
     The expected shift is rehearsed on the validation nodes. Of the strengths that keep enough
-    accuracy on the intact graph, the one with the best mean over the shifted graphs wins; in a
+    of the score on the intact graph, the one with the best mean over the shifted graphs wins; in a
     tie, the weaker. Use it where edges may mislead, as on heterophilous graphs.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
         params: its trained weights.
         graph: the training graph.
-        labels: `[nodes]`. Only those of validation nodes are read.
-        split: boolean masks `[nodes]`, or `[seeds, nodes]`.
+        labels: as for `train`. Only those of validation nodes are read.
+        split: as for `train`.
         key: for the rehearsed shift. A batch of keys goes with `params` that have a seed axis.
-        max_loss_points: how many percentage points the intact graph may lose.
+        max_loss_points: how many percentage points the intact graph may lose; for a score with a
+            unit, how many percent.
         strengths: the candidates, beside 0.
         local: whether to fit `filler-local`, or the paper's version.
         expect: `"removal"`, or `"new-nodes"`, which rehearses on a fit without validation nodes.
+        task: see `TaskOptions`.
+        metric: see `TaskOptions`.
         **fit_options: passed to `fit_filler`.
 
     Returns:
@@ -93,34 +107,44 @@ def tune_filler(
         check_positive("A strength", strength, or_zero=True)
     if not strengths:
         raise InputError("strengths needs at least one value.")
-    whole, key = prepare(graph), as_key(key)
-    classes = check_labels(labels, whole.num_nodes)
-    masks = check_mask("split.validation", split.validation, classes, whole.node_mask, key.shape)
+    given, keys = prepare(graph), as_key(key)
+    width = output_width(model, params, given, keys.ndim)
+    head, checked = choose_head(labels, given.num_nodes, width, task, metric)
 
-    def tune(params: Params, key: jax.Array, validation: np.ndarray) -> tuple[Params, TuningReport]:
+    def tune(params: Params, key: jax.Array, seed: int) -> tuple[Params, TuningReport]:
+        rows = check_mask(
+            "split.validation", split.validation, head, checked, given, keys.shape, seed
+        )
+        head.check_width(checked[rows], width)
+        train = np.broadcast_to(split.train, (keys.size, len(rows)))[seed]
+        whole = head.messages(given, checked, ~train)
+        targets = head.targets(checked, rows, whole)
+        check_varied("split.validation", head, targets[rows])
+        if uneven := uneven_classes(head, targets[rows]):
+            warnings.warn(uneven, stacklevel=1)
         options = {"local": local, "expect": expect, "key": named_key(key, "fit"), **fit_options}
         fitted, report = fit_filler(model, params, whole, **options)
-        rehearsal, trial = stage(expect, whole, validation, key=key), fitted
+        nodes = nodes_owning(head, checked, rows, whole.num_nodes)
+        rehearsal, trial = stage(expect, whole, nodes, key=key), fitted
         if expect == "new-nodes":
             options.pop("factor", None)  # it belongs to the graph with those nodes
             trial, _ = fit_filler(model, params, rehearsal.training_graph, **options)
         graphs = [rehearsal.graph_at(level) for level in LEVELS[expect]]
+        scored = np.flatnonzero(rows & rehearsal.scored[head.nodes_of(checked)[:, 0]])
 
-        def accuracy(strength: float) -> np.ndarray:
-            scaled = _scaled(trial, strength)
-            predicted = np.stack([np.asarray(predict(model, scaled, g)).argmax(1) for g in graphs])
-            return (predicted == classes)[:, rehearsal.scored].mean(axis=1)
+        def scores(strength: float) -> np.ndarray:
+            outputs = (predict(model, _scaled(trial, strength), own) for own in graphs)
+            return np.array([head.measure(own, targets, scored) for own in outputs])
 
-        table = {strength: accuracy(strength) for strength in sorted({0.0, *strengths})}
-        floor = table[0.0][0] - max_loss_points / 100 - 1e-9
-        allowed = [strength for strength, row in table.items() if row[0] >= floor]
-        best = max(allowed, key=lambda strength: table[strength][1:].mean())
-        return _scaled(fitted, best), TuningReport(best, LEVELS[expect], table, report)
+        table, rule = {own: scores(own) for own in sorted({0.0, *strengths})}, head.metric
+        lost = {own: rule.points_lost(table[0.0][0], row[0]) for own, row in table.items()}
+        allowed = [own for own in table if not own or lost[own] <= max_loss_points + 1e-7]
+        best = max(allowed, key=lambda strength: rule.sign * table[strength][1:].mean())
+        return _scaled(fitted, best), TuningReport(best, LEVELS[expect], table, report, rule)
 
-    if key.ndim:
-        return for_each_seed(lambda params, key, seed: tune(params, key, masks[seed]), params, key)
-    tuned, report = tune(params, key, masks)
-    return (tuned if report.strength else without_correction(params, Filler.name)), report
+    tuned, report = for_each_seed(tune, params, keys)
+    is_unchanged = not keys.ndim and not report.strength
+    return (without_correction(params, Filler.name) if is_unchanged else tuned), report
 
 
 def _scaled(params: Params, strength: float) -> Params:

@@ -83,6 +83,8 @@ class GAT(GNN):
         negative_slope: of the leaky ReLU in the attention logits.
     """
 
+    uses_weights = False
+
     heads: int = 8
     output_heads: int = 1
     attention_dropout: float = 0.3
@@ -147,6 +149,8 @@ class GIN(GNN):
 
 class MLP(GNN):
     """A multi-layer perceptron on the features alone: `z = h W + b`."""
+
+    uses_weights = None
 
     @nn.nowrap
     def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:

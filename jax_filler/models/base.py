@@ -1,8 +1,9 @@
 """What the built-in models share: a stack of layers, dropout, and the corrections."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -10,6 +11,7 @@ import jax
 from jax_filler.core import Corrector, Hook, Layer, Params, run_layers
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph.checks import looks_like_weights
 from jax_filler.graph.features import dropout
 from jax_filler.models.layers import GraphLayer
 from jax_filler.ops.bits import named_key
@@ -28,7 +30,7 @@ DTYPES = ("float32", "bfloat16")
 
 
 class GNN(nn.Module):
-    """A node classifier: `model.apply(params, graph)` gives logits `[nodes, classes]`.
+    """`model.apply(params, graph)` gives `[nodes, num_classes]`: logits, values or embeddings.
 
     Attributes:
         hidden: the widths of the hidden layers. The model has one layer more.
@@ -40,6 +42,8 @@ class GNN(nn.Module):
         layer_norm: whether LayerNorm comes before each activation.
         dtype: `"bfloat16"` rounds the factors of products. Sums and weights stay float32.
     """
+
+    uses_weights: ClassVar[bool | None] = True  # of edges. None for a model that reads no edges
 
     hidden: Sequence[int]
     num_classes: int
@@ -98,6 +102,7 @@ class GNN(nn.Module):
         """
         graph = prepare(graph)
         self._check_width(graph)
+        self._mention_unused_weights(graph)
         if key is None and self.has_rng("dropout") and not self.is_initializing():
             key = self.make_rng("dropout")
         if hook is not None:
@@ -124,6 +129,24 @@ class GNN(nn.Module):
     def _bound_layers(self, key: jax.Array | None) -> list[Layer]:
         rates = [self.input_dropout] + [self.dropout] * (len(self.layer) - 1)
         return [_as_layer(layer, rate, key) for layer, rate in zip(self.layer, rates, strict=True)]
+
+    @nn.nowrap
+    def _own_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any] | None:
+        """The user's own part of a pass, and its argument. It tells two models apart."""
+        is_own = callable(self.activation)
+        return (self.activation, jax.ShapeDtypeStruct((2, 2), "float32")) if is_own else None  # type: ignore[return-value]
+
+    @nn.nowrap
+    def _mention_unused_weights(self, graph: Graph) -> None:
+        edges = graph.origin and graph.origin.edges
+        if self.uses_weights and graph.weights is None and looks_like_weights(edges):
+            warnings.warn(
+                "graph.edges looks like edge weights, but they are not used. To use them, pass "
+                "jax_filler.prepare(graph, weights=True) in training and afterwards.",
+                stacklevel=1,  # one place, so that Python shows it once
+            )
+        elif self.uses_weights is False and graph.weights is not None:
+            warnings.warn(f"{type(self).__name__} does not use the edges' weights.", stacklevel=1)
 
     @nn.nowrap
     def _check_width(self, graph: Graph) -> None:

@@ -82,7 +82,7 @@ class GraphLayer(nn.Module):
 
 def normalised_adjacency(graph: Graph, normalisation: str) -> jax.Array:
     """The slots of `D^-1/2 (A + I) D^-1/2` (symmetric) or of `D^-1 (A + I)` (mean)."""
-    weights, degree = graph.link_weights(loop=1.0), graph.degree + 1
+    weights, degree = graph.link_weights(loop=1.0), graph.weighted_degree() + 1
     if normalisation == "mean":
         return weights / graph.own(degree)[graph.index.rows]
     root = jax.lax.rsqrt(degree)
@@ -129,7 +129,10 @@ class HopLayer(GraphLayer):
 
 
 class SAGELayer(GraphLayer):
-    """`SAGEConv`: `mean(neighbours) W + h B + b`. The mean of no neighbours is zero."""
+    """`SAGEConv`: `mean(neighbours) W + h B + b`. The mean of no neighbours is zero.
+
+    With edge weights it is `GraphConv`'s mean: the weighted sum, over the number of neighbours.
+    """
 
     include_self: bool = False
 
@@ -168,7 +171,7 @@ class GATLayer(GraphLayer):
 
         coefficients = attention(
             graph.index,
-            graph.link_weights(loop=1.0),
+            graph.link_weights(loop=1.0, weighted=False),
             scores("receiver_attention", graph.own(values)),
             scores("sender_attention", values),
             negative_slope=self.negative_slope,

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+
+from jax_filler import unstable
 
 Result = TypeVar("Result")
 
@@ -29,7 +30,7 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
     evaluated: dict[Hashable, Sequence[Any]] = {}
     remaining = []
     for equation in jaxpr.eqns:
-        inputs = [var for var in equation.invars if not isinstance(var, Literal)]
+        inputs = [var for var in equation.invars if not unstable.is_literal(var)]
         if equation.effects or not all(var in known for var in inputs):
             remaining.append(equation)
             continue
@@ -53,10 +54,10 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
     return rest
 
 
-def _signature(equation: JaxprEqn, values: dict[Any, Any]) -> Hashable:
+def _signature(equation: unstable.Equation, values: dict[Any, Any]) -> Hashable:
     """Equal only for equations that give the same result."""
     operands = tuple(
-        (var.aval, np.asarray(var.val).tobytes()) if isinstance(var, Literal) else id(values[var])
+        (var.aval, np.asarray(var.val).tobytes()) if unstable.is_literal(var) else id(values[var])
         for var in equation.invars
     )
     signature = equation.primitive, operands, tuple(equation.params.items())
@@ -67,13 +68,9 @@ def _signature(equation: JaxprEqn, values: dict[Any, Any]) -> Hashable:
     return signature
 
 
-def _evaluate(equation: JaxprEqn, values: dict[Any, Any]) -> Sequence[Any]:
-    primitive = equation.primitive
-    operands = [_read(var, values) for var in equation.invars]
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+def _evaluate(equation: unstable.Equation, values: dict[Any, Any]) -> Sequence[Any]:
+    return unstable.evaluate(equation, [_read(var, values) for var in equation.invars])
 
 
 def _read(var: Any, values: dict[Any, Any]) -> Any:
-    return var.val if isinstance(var, Literal) else values[var]
+    return var.val if unstable.is_literal(var) else values[var]

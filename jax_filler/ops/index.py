@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 
+from jax_filler import unstable
 from jax_filler.errors import InputError, check_choice
 from jax_filler.ops.buckets import Buckets
 
@@ -87,7 +88,7 @@ class SparseIndex:
         from jax_filler.ops.tuning import settle
 
         check_choice("back end", backend, BACKENDS)
-        if isinstance(self.cols, jax.core.Tracer):
+        if unstable.is_traced(self.cols):
             return dataclasses.replace(self, backend=backend)
         backend = settle(self) if backend == "auto" else backend
         buckets = None
@@ -141,7 +142,7 @@ def _sorted_index(
     rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int]
 ) -> tuple[SparseIndex, Any]:
     n_rows, n_cols = shape = _checked_shape(shape)
-    traced = isinstance(rows, jax.core.Tracer) or isinstance(cols, jax.core.Tracer)
+    traced = unstable.is_traced(rows) or unstable.is_traced(cols)
     as_array, sort = (jnp.asarray, _sort_traced) if traced else (np.asarray, _sort_on_host)
     row_ids = _checked_ids("row", as_array(rows), n_rows)
     col_ids = _checked_ids("column", as_array(cols), n_cols)

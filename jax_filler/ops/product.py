@@ -4,17 +4,18 @@ Both are bilinear, and each one's transposes are made of the two, so derivatives
 on the same kernels. The primitives always have a head axis.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.index import SparseIndex
-from jax_filler.ops.primitive import SparsePrimitive, fold_into_heads, unfold_heads
+from jax_filler.ops.primitive import SparsePrimitive, bilinear_jvp, fold_into_heads, unfold_heads
 
 
 def spmm(
@@ -98,13 +99,7 @@ _sddmm = SparsePrimitive(
 def _def_bilinear_jvp(primitive: SparsePrimitive) -> None:
     @primitive.def_jvp
     def jvp(index: SparseIndex, primals: Any, tangents: Any, **params: Any) -> Sequence[Any]:
-        (left, right), (d_left, d_right) = primals, tangents
-        terms = [
-            primitive(index, *pair, **params)[0]
-            for pair in ((d_left, right), (left, d_right))
-            if not any(isinstance(operand, ad.Zero) for operand in pair)
-        ]
-        return primitive(index, left, right, **params), [sum(terms[1:], terms[0])]
+        return bilinear_jvp(functools.partial(primitive, index, **params), primals, tangents)
 
 
 _def_bilinear_jvp(_spmm)
@@ -116,7 +111,7 @@ def _spmm_transpose(
     index: SparseIndex, cotangents: Any, values: Any, x: Any, *, transpose: bool
 ) -> Sequence[Any]:
     (d_out,) = cotangents
-    if ad.is_undefined_primal(x):
+    if unstable.is_linear(x):
         return None, _spmm(index, values, d_out, transpose=not transpose)[0]
     return _sddmm(index, *((x, d_out) if transpose else (d_out, x)))[0], None
 
@@ -124,7 +119,7 @@ def _spmm_transpose(
 @_sddmm.def_transpose
 def _sddmm_transpose(index: SparseIndex, cotangents: Any, a: Any, b: Any) -> Sequence[Any]:
     (d_out,) = cotangents
-    if ad.is_undefined_primal(a):
+    if unstable.is_linear(a):
         return _spmm(index, d_out, b, transpose=False)[0], None
     return None, _spmm(index, d_out, a, transpose=True)[0]
 

@@ -7,10 +7,9 @@ before it fuses, so the mask goes through a native call that does nothing.
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import batching
 
-from jax_filler.ops.primitive import lower_by_platform
+from jax_filler import unstable
+from jax_filler.ops.primitive import dense_primitive
 
 # Below this, the further pass costs more than the memory is worth.
 _MIN_SIZE = 1 << 23
@@ -18,15 +17,12 @@ _MIN_SIZE = 1 << 23
 
 def relu(z: jax.Array) -> jax.Array:
     """`jax.nn.relu`, in values and in derivatives."""
-    mesh = jax.typeof(z).sharding.mesh
+    mesh = unstable.mesh_of(z)
     # XLA cannot partition a custom call.
     if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE or not mesh.empty:
         return jax.nn.relu(z)
-    return jnp.where(_stored.bind(z <= 0), 0, z)
+    return jnp.where(_stored(z <= 0)[0], 0, z)
 
 
-_stored = Primitive("stored")
-_stored.def_abstract_eval(lambda mask: mask)
-_stored.def_impl(lambda mask: mask)
-batching.defvectorized(_stored)
-lower_by_platform(_stored, lambda choose, mask: [choose().stored(mask)])
+_stored = dense_primitive("stored", lambda masks: [(masks[0].shape, masks[0].dtype)])
+_stored.def_batching(lambda masks, axes: (_stored(*masks), axes))

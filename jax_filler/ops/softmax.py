@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.backends.segment import Segment
 from jax_filler.ops.index import SparseIndex
@@ -75,7 +75,7 @@ _cotangent = SparsePrimitive("attention_cotangent", _one_a_score)
 @_attention.def_jvp
 def _attention_jvp(index: SparseIndex, primals: Any, tangents: Any, slope: float) -> Sequence[Any]:
     (alpha,) = _attention(index, *primals, slope=slope)
-    d_scores = map(ad.instantiate_zeros, tangents[1:])
+    d_scores = map(unstable.as_array, tangents[1:])
     return [alpha], _tangent(index, alpha, *primals[1:], *d_scores, slope=slope)
 
 
@@ -84,7 +84,7 @@ def _tangent_transpose(
     index: SparseIndex, cotangents: Any, *operands: Any, slope: float
 ) -> Sequence[Any]:
     d_scores = _cotangent(index, *operands[:3], *cotangents, slope=slope)
-    wanted = map(ad.is_undefined_primal, operands[3:])
+    wanted = map(unstable.is_linear, operands[3:])
     return None, None, None, *(d if w else None for d, w in zip(d_scores, wanted, strict=True))
 
 
@@ -103,7 +103,7 @@ def _portable_jvp(
     def compute(*operands: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(getattr(Segment(), method)(index, *operands, slope=slope))
 
-    return jax.jvp(compute, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+    return jax.jvp(compute, tuple(primals), tuple(map(unstable.as_array, tangents)))
 
 
 _tangent.def_jvp(functools.partial(_portable_jvp, "attention_tangent"))

@@ -11,11 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 
+from jax_filler import unstable
 from jax_filler.ops.backends import Segment
-from jax_filler.ops.primitive import lower_by_platform, vary_together
+from jax_filler.ops.primitive import bilinear_jvp, dense_primitive
 
 _MIN_ROWS = 512
 # A larger kernel leaves the near caches, and XLA's blocking wins.
@@ -27,13 +26,14 @@ _by_xla = Segment().tall_product
 def matmul(x: jax.Array, y: jax.Array, *, transpose: bool = False) -> jax.Array:
     """`x @ y` for `x [rows, depth]` and `y [depth, width]`, or `x.T @ y` for `y [rows, width]`."""
     # Read now, since the lowering runs outside the caller's context.
-    precision = jax.config.values["jax_default_matmul_precision"]
-    multiply = _product if _is_tall(x, y, transpose) else _by_xla
-    return multiply(x, y, transpose=transpose, precision=precision)
+    precision = unstable.setting("jax_default_matmul_precision")
+    if _is_tall(x, y, transpose):
+        return _product(x, y, transpose=transpose, precision=precision)[0]
+    return _by_xla(x, y, transpose=transpose, precision=precision)
 
 
 def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:
-    meshes = [jax.typeof(factor).sharding.mesh for factor in (x, y)]
+    meshes = [unstable.mesh_of(factor) for factor in (x, y)]
     return (
         x.ndim == y.ndim == 2
         and x.dtype == y.dtype == jnp.float32
@@ -46,49 +46,29 @@ def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:
     )
 
 
-def _product(x: jax.Array, y: jax.Array, **params: Any) -> jax.Array:
-    return _primitive.bind(*vary_together([x, y]), **params)
+def _shape(factors: Any, *, transpose: bool, precision: str | None) -> Sequence[Any]:
+    x, y = factors
+    return [((x.shape[int(transpose)], y.shape[1]), y.dtype)]
 
 
-def _abstract_eval(x: Any, y: Any, *, transpose: bool, precision: str | None) -> Any:
-    whole = y.sharding.update(spec=jax.sharding.PartitionSpec())
-    return y.update(shape=(x.shape[int(transpose)], y.shape[1]), weak_type=False, sharding=whole)
+def _jvp(factors: Any, tangents: Any, **params: Any) -> Sequence[Any]:
+    return bilinear_jvp(functools.partial(_product, **params), factors, tangents)
 
 
-@jax.jit(static_argnames=("transpose", "precision"))
-def _compiled(x: jax.Array, y: jax.Array, *, transpose: bool, precision: str | None) -> jax.Array:
-    return _primitive.bind(x, y, transpose=transpose, precision=precision)
-
-
-def _run_eagerly(x: jax.Array, y: jax.Array, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(x, y, **params)
-
-
-def _transpose(cotangent: Any, x: Any, y: Any, *, transpose: bool, **rest: Any) -> Sequence[Any]:
-    if isinstance(cotangent, ad.Zero):
-        return None, None
-    if ad.is_undefined_primal(y):
-        return None, _product(x, cotangent, transpose=not transpose, **rest)
+def _transpose(factors: Any, cotangents: Any, *, transpose: bool, **rest: Any) -> Sequence[Any]:
+    (x, y), (cotangent,) = factors, cotangents
+    if unstable.is_linear(y):
+        return None, *_product(x, cotangent, transpose=not transpose, **rest)
     left, right = (y, cotangent) if transpose else (cotangent, y)
-    return _product(left, right.T, transpose=False, **rest), None
+    return *_product(left, right.T, transpose=False, **rest), None
 
 
-def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
+def _batch(factors: Any, axes: Any, **params: Any) -> Sequence[Any]:
     # The batch lands between rows and columns, where the sparse product wants it.
-    return jax.vmap(functools.partial(_by_xla, **params), tuple(axes), 1)(*operands), 1
+    return [jax.vmap(functools.partial(_by_xla, **params), tuple(axes), 1)(*factors)], [1]
 
 
-_primitive = Primitive("tall_product")
-_primitive.def_abstract_eval(_abstract_eval)
-_primitive.def_impl(_run_eagerly)
-ad.defjvp(
-    _primitive,
-    lambda d_x, x, y, **params: _product(d_x, y, **params),
-    lambda d_y, x, y, **params: _product(x, d_y, **params),
-)
-ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
-lower_by_platform(
-    _primitive, lambda choose, x, y, **params: [choose().tall_product(x, y, **params)]
-)
+_product = dense_primitive("tall_product", _shape)
+_product.def_jvp(_jvp)
+_product.def_transpose(_transpose)
+_product.def_batching(_batch)

@@ -15,7 +15,7 @@ import safetensors.numpy
 from jax_filler.errors import InputError
 from jax_filler.files import reading, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"
 
 

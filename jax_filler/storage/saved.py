@@ -11,14 +11,16 @@ import numpy as np
 from jax_filler.core import Model, without_correction
 from jax_filler.datasets import FeatureTransform
 from jax_filler.datasets.wording import listed
-from jax_filler.errors import InputError
+from jax_filler.errors import InputError, check_choice
 from jax_filler.files import reading
+from jax_filler.heads import HEADS
 from jax_filler.models import ARCHITECTURES, GNN
 from jax_filler.models.base import ACTIVATIONS
 from jax_filler.storage import container, trees
 from jax_filler.version import __version__
 
 _BASE, _CORRECTIONS = "base", "corrections"
+_OF_TRAINING = ("task", "weight_column", "directed")  # not in format 1
 _STATISTICS = ("mean", "std")
 
 
@@ -32,6 +34,9 @@ class Saved:
         preprocessing: to apply to the features before the model.
         class_names: a name for each column of the logits.
         feature_names: a name for each column of the features.
+        task: what the model predicts.
+        weight_column: in which the training graph had its edges' weights.
+        directed: whether the training graph kept its edges' directions.
     """
 
     model: GNN | None
@@ -39,6 +44,9 @@ class Saved:
     preprocessing: FeatureTransform | None
     class_names: tuple[str, ...] | None
     feature_names: tuple[str, ...] | None = dataclasses.field(repr=False)
+    task: str | None = None
+    weight_column: str | None = None
+    directed: bool = False
 
 
 def save(
@@ -50,6 +58,9 @@ def save(
     class_names: Sequence[str] | None = None,
     feature_names: Sequence[str] | None = None,
     correction_only: bool = False,
+    task: str | None = None,
+    weight_column: str | None = None,
+    directed: bool = False,
 ) -> None:
     """Writes one safetensors file, atomically.
 
@@ -58,9 +69,13 @@ def save(
         params: any pytree of arrays, with or without corrections.
         model: a built-in model, whose architecture is then saved too.
         preprocessing: what was applied to the features before training.
-        class_names: a name for each class.
+        class_names: a name for each class, label or target.
         feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
         correction_only: whether to save, in place of the base weights, only their fingerprint.
+        task: `history.task`. Without it, `jax_filler.predict` takes outputs for classes' logits,
+            unless `train` made the params for a regression.
+        weight_column: if the model was trained with edge weights, where `predict` finds them.
+        directed: whether it was trained on a directed graph, which `predict` then keeps so.
 
     Raises:
         InputError: if something cannot be saved, or the file cannot be written.
@@ -74,10 +89,20 @@ def save(
         "preprocessing": None if preprocessing is None else preprocessing.kind,
         "class_names": _names("class_names", class_names),
         "feature_names": _names("feature_names", feature_names),
+        "task": task,
+        "weight_column": weight_column,
+        "directed": bool(directed),
     }
-    if isinstance(model, GNN) and class_names is not None and len(class_names) != model.num_classes:
+    if task is not None:
+        check_choice("task", task, HEADS)
+    if (
+        isinstance(model, GNN)
+        and class_names is not None
+        and len(class_names) != _columns(model, task)
+    ):
         raise InputError(
-            f"The model has {model.num_classes} classes, but class_names has {len(class_names)}."
+            f"The model has {_columns(model, task)} classes, but class_names has "
+            f"{len(class_names)}."
         )
     stored, arrays = trees.flatten(base, _BASE)
     if not arrays:
@@ -132,7 +157,12 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
             preprocessing=kind and FeatureTransform(kind, **statistics),
             class_names=None if classes is None else tuple(classes),
             feature_names=None if features is None else tuple(features),
+            **{name: contents[name] for name in _OF_TRAINING if name in contents},
         )
+
+
+def _columns(model: GNN, task: str | None) -> int:
+    return 2 if task == "binary" else model.num_classes
 
 
 def _split(params: Any) -> tuple[Any, Any]:

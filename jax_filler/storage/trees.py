@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler import unstable
 from jax_filler.core.paths import escaped, named_leaves
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
@@ -38,7 +39,7 @@ def flatten(tree: Any, root: str) -> tuple[StoredTree, dict[str, np.ndarray]]:
     """The description and the arrays, whose names start with `root`."""
     arrays, constants, keys = {}, {}, {}
     for name, leaf in named_leaves(tree, root).items():
-        if isinstance(leaf, jax.core.Tracer):
+        if unstable.is_traced(leaf):
             raise InputError("Params cannot be saved under `jit`, `grad` or `vmap`.")
         if _is_key(leaf):
             keys[name], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)

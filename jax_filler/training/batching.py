@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from numbers import Integral
@@ -30,6 +31,10 @@ _WORTH_A_SHAPE = 8192
 _TRIAL_BATCHES, _SPARE_ROOM = 3, 1.05
 
 
+class _AnyDepth(tuple[int, ...]):
+    """The default fan-out, which is cut to a model's depth or goes on with its last number."""
+
+
 @dataclasses.dataclass(frozen=True)
 class NeighborSampling:
     """Trains on batches of nodes, each with a random part of its neighbourhood.
@@ -40,10 +45,11 @@ class NeighborSampling:
     Attributes:
         fanout: the most neighbours that a node draws, for each layer that reads the graph. The
             first number is for the nodes of the batch, the second for their neighbours, and so on.
+            The default, 15, 10 and then 5, suits any number of layers.
         batch_size: the most nodes in a batch. An epoch's nodes are dealt evenly over its batches.
     """
 
-    fanout: Sequence[int] = (15, 10, 5)
+    fanout: Sequence[int] = _AnyDepth((15, 10, 5))
     batch_size: int = 1024
 
     def __post_init__(self) -> None:
@@ -56,30 +62,35 @@ class NeighborSampling:
             raise InputError(
                 f"batch_size must be a whole number of 1 or more, but is {self.batch_size!r}."
             )
-        object.__setattr__(self, "fanout", tuple(int(links) for links in self.fanout))
+        if not isinstance(self.fanout, _AnyDepth):
+            object.__setattr__(self, "fanout", tuple(int(links) for links in self.fanout))
         object.__setattr__(self, "batch_size", int(self.batch_size))
 
     def by_hop(self, reads_graph: Sequence[bool]) -> tuple[int, ...]:
         """A fan-out for each layer, from the last: 0 for one that does not read the graph."""
         depth = sum(reads_graph)
-        if depth not in (0, len(self.fanout)):
+        if depth not in (0, len(self.fanout)) and not isinstance(self.fanout, _AnyDepth):
             raise InputError(
                 f"The model has {depth} layers that read the graph, but the fan-out "
                 f"{self.fanout} has {len(self.fanout)} numbers. Give one for each."
             )
-        numbers = iter(self.fanout)
+        numbers = itertools.chain(self.fanout, itertools.cycle(self.fanout[-1:]))
         return tuple(next(numbers) if reads else 0 for reads in reversed(reads_graph))
 
 
-def check_batching(objective: Any, batching: object) -> None:
+def with_neighbours(task: Task, objective: Any, batching: object) -> Task:
+    """The task, ready for sampling. Raises if this run cannot be sampled."""
     if not isinstance(batching, NeighborSampling):
         raise InputError(f"batching must be a NeighborSampling or None, but is {batching!r}.")
-    if getattr(objective, "batches_over", None) is None:
+    if getattr(objective, "batches_over", None) is None or not objective.head.is_by_node:
         raise InputError(
-            f"The loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
+            f"This loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
             "cannot train on sampled batches. Train it without batching."
         )
+    if task.variation is not None:
+        raise InputError("Sampled batches need one graph for all seeds. Train them in turn.")
     check_layered(objective.model, "Neighbour sampling")
+    return task._replace(neighbours=Neighbours.of(task.graph))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +196,6 @@ class Batched(Objective):
             graph=sample,
             labels=task.labels[batch],
             train=task.train[batch] & sample.node_mask,
-            validation=task.validation[batch] & sample.node_mask,
         )
         return self.objective.loss(weights, part, key)
 

@@ -20,8 +20,8 @@ Gradient = tuple[tuple[jax.Array, Metrics], Any]  # as `value_and_grad` gives it
 class Objective:
     """What the loop minimises. Subclasses are frozen dataclasses, so `jit` can cache on them."""
 
-    stop_on: ClassVar[str] = "validation_accuracy"
-    higher_is_better: ClassVar[bool] = True
+    stop_on: ClassVar[str] = "validation_loss"
+    higher_is_better: ClassVar[bool] = False
 
     def init(self, task: Any, key: jax.Array) -> Any:
         """The weights to train."""

@@ -52,7 +52,7 @@ def estimate_bytes(
     held = _PREPARED * slots + feature_bytes
     # The fit holds the features' orthogonal factor, and a copy while it makes it.
     fitting = 2 * feature_bytes + _FLOAT * _FITTING * nodes * sum(_widths(model))
-    training = parallel_seeds * _step_bytes(model, nodes, slots, features, batching, buffer)
+    training = parallel_seeds * step_bytes(model, nodes, slots, features, batching, buffer)
     stages = [fitting, _DROPPING * slots, training + (_NEIGHBOURS * slots if batching else 0)]
     if (device or jax.local_devices()[0]).platform == "cpu":
         held += _RUNTIME + _EDGE_LIST * slots + feature_bytes
@@ -65,7 +65,7 @@ def _widths(model: GNN) -> list[int]:
     return [*hidden, model.num_classes]
 
 
-def _step_bytes(
+def step_bytes(
     model: GNN,
     nodes: int,
     slots: int,

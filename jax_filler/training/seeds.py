@@ -2,22 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jax_filler.core import Params
-from jax_filler.errors import InputError
 from jax_filler.graph.sharding import SPLIT, WHOLE, is_key
 from jax_filler.training import loop
 from jax_filler.training.loop import LoopState, Objective, Schedule
 from jax_filler.training.task import Task, check_seed_axis
 
-Report = TypeVar("Report")
-
-_SEED_AXES = Task(None, labels=0, train=0, validation=0, params=0, variation=0)  # type: ignore[arg-type]
+_SEED_AXES = Task(*(None if field in ("graph", "neighbours") else 0 for field in Task._fields))  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="mesh")
@@ -100,11 +97,11 @@ def stack_seeds(trees: Sequence[Any]) -> Any:
 
 
 def for_each_seed(
-    fit: Callable[[Params, jax.Array, int], tuple[Params, Report]], params: Params, keys: jax.Array
-) -> tuple[Params, list[Report]]:
+    fit: Callable[[Params, jax.Array, int], tuple[Params, Any]], params: Params, keys: jax.Array
+) -> tuple[Params, Any]:
     """Calls a quick `fit(params, key, position)` for each seed in turn, and stacks the params."""
-    if keys.ndim != 1 or not len(keys):
-        raise InputError(f"Pass one key or a list of keys, not an array of shape {keys.shape}.")
-    check_seed_axis(params, len(keys))
+    check_seed_axis(params, keys.shape)
+    if keys.ndim == 0:
+        return fit(params, keys, 0)
     fits = [fit(take_seeds(params, seed), keys[seed], seed) for seed in range(len(keys))]
     return stack_seeds([fitted for fitted, _ in fits]), [report for _, report in fits]

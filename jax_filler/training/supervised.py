@@ -6,13 +6,15 @@ from typing import Any, ClassVar, Literal, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, corrected
-from jax_filler.errors import InputError, check_rate
-from jax_filler.graph import GraphLike, Split, thin_edges
+from jax_filler.core import Model, Params, corrected, output_width
+from jax_filler.errors import InputError
+from jax_filler.graph import GraphLike, Split, prepare, thin_edges
+from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head
 from jax_filler.ops.bits import as_key
-from jax_filler.training.driver import History, LoopOptions, optimise
+from jax_filler.training.driver import optimise
+from jax_filler.training.history import History
 from jax_filler.training.loop import Metrics, Objective
-from jax_filler.training.losses import accuracy, cross_entropy, kl_divergence
+from jax_filler.training.options import LoopOptions, check_options
 from jax_filler.training.task import Task, make_task
 
 
@@ -21,33 +23,48 @@ class ModelObjective(Objective):
     """An objective whose weights are a part of a model's params: by default, the base weights.
 
     Setting `batches_over` says that `loss` also runs on a task whose graph is a `Sample`, and over
-    which nodes an epoch's batches go. Such a loss takes its means with `training.losses`.
+    which nodes an epoch's batches go. Such a loss takes its means through the head.
     """
 
     batches_over: ClassVar[Literal["train", "all"] | None] = None
+    prefers_loss: ClassVar[bool] = False  # to stop on, unless the caller names a metric
 
     model: Any
-    track_robustness: float | None = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    track_robustness: float | None = None
+    head: Head = dataclasses.field(default=DEFAULT_HEAD, repr=False)
+    has_named_metric: bool = dataclasses.field(default=False, repr=False)
+
+    @property
+    def stop_on(self) -> str:  # type: ignore[override]
+        on_loss = self.prefers_loss and not self.has_named_metric
+        return "validation_loss" if on_loss else self.head.metric.key
+
+    @property
+    def higher_is_better(self) -> bool:  # type: ignore[override]
+        return self.stop_on != "validation_loss" and self.head.metric.higher_is_better
 
     def init(self, task: Task, key: jax.Array) -> Any:
-        return (self.model.init(key, task.graph) if task.params is None else task.params)["params"]
+        is_given = "params" in (task.params or {})
+        return (task.params if is_given else self.model.init(key, task.graph))["params"]
 
     def merge(self, weights: Any, params: Params | None) -> Params:
         """The model's whole params."""
         return {**(params or {}), "params": weights}
 
     def validate(self, weights: Any, task: Task) -> Metrics:
-        params = self.merge(weights, task.params)
-        logits = self.model.apply(params, task.graph)
-        metrics = {
-            "validation_loss": cross_entropy(logits, task.labels, task.validation),
-            "validation_accuracy": accuracy(logits, task.labels, task.validation),
-        }
+        head, params = self.head, self.merge(weights, task.params)
+        outputs = self.model.apply(params, task.graph)
+        picked = head.pick(outputs, task.labels, task.validation_rows)
+        metrics = {"validation_loss": head.loss(*picked, task.statistics)}
+        metrics[head.metric.key] = head.score(*picked)
         if self.track_robustness is not None:
             # The same edges in every epoch, so that the curve shows the model's change alone.
             thinned = thin_edges(task.graph, self.track_robustness, jax.random.key(0))
-            metrics["validation_robustness"] = kl_divergence(
-                logits, self.model.apply(params, thinned), task.validation
+            nodes = task.validation if head.is_by_node else task.graph.node_mask
+            shifted = self.model.apply(params, thinned)
+            metrics["validation_robustness"] = head.divergence(
+                outputs, shifted, nodes, task.statistics
             )
         return metrics
 
@@ -61,31 +78,33 @@ class ModelObjective(Objective):
         options: LoopOptions,
     ) -> tuple[Params, History]:
         """Checks the input, trains, and returns the whole params with the history."""
-        task = make_task(graph, labels, split, as_key(key).shape, params)
-        classes = getattr(self.model, "num_classes", None)
-        if classes is not None and task.labels.max() >= classes:
-            raise InputError(
-                f"labels has the class {task.labels.max()}, but the model has {classes} classes, "
-                "numbered from 0."
-            )
-        loop_options: dict[str, Any] = dict(options)
-        if (rate := loop_options.pop("track_robustness", None)) is not None:
-            check_rate("track_robustness", rate)
-        objective = dataclasses.replace(self, track_robustness=rate)
-        weights, history = optimise(objective, task, key, **loop_options)
-        return self.merge(weights, params), history
+        check_options(options)
+        rest: dict[str, Any] = dict(options)
+        chosen = {name: rest.pop(name, None) for name in TaskOptions.__annotations__}
+        graph = list(map(prepare, graph)) if isinstance(graph, list) else prepare(graph)
+        first: Any = graph[0] if isinstance(graph, list) and graph else graph
+        width = output_width(self.model, params, first, as_key(key).ndim)
+        head, labels = choose_head(labels, first.num_nodes, width, **chosen)
+        task = make_task(graph, labels, split, as_key(key).shape, params, head, width)
+        if params is None:
+            task = task._replace(params=head.units(task.statistics) or None)
+        own = {"head": head, "has_named_metric": chosen["metric"] is not None}
+        objective = dataclasses.replace(
+            self, track_robustness=rest.pop("track_robustness", None), **own
+        )
+        weights, history = optimise(objective, task, key, **rest)
+        return self.merge(weights, task.params), dataclasses.replace(history, task=head.name)
 
 
 @dataclasses.dataclass(frozen=True)
 class Supervised(ModelObjective):
-    """Cross-entropy on the training nodes, with the model's own dropout."""
+    """The task's loss on the training rows, with the model's own dropout."""
 
     batches_over = "train"
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        params = self.merge(weights, task.params)
-        logits = corrected(self.model, params, task.graph, key)
-        return cross_entropy(logits, task.labels, task.train), {}
+        outputs = corrected(self.model, self.merge(weights, task.params), task.graph, key)
+        return self.head.training_loss(outputs, task, key), {}
 
 
 BASE_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=1e-3, max_epochs=1000, patience=100)
@@ -101,19 +120,20 @@ def train(
     params: Params | None = None,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """Trains a node classifier, and returns the params with the best validation accuracy.
+    """Trains a model, and returns the params with the best validation score.
 
     Args:
         model: for example `jax_filler.models.GCN`.
         graph: a `jraph.GraphsTuple` or a prepared `Graph`. With a batch of keys, also a list with
             a graph for each, all made from one by `drop_edges` or `without_nodes`.
-        labels: `[nodes]`, integer classes. Those of test nodes are never read.
-        split: boolean masks `[nodes]`, or `[seeds, nodes]`.
+        labels: `[nodes]` classes or values, `[nodes, k]` flags or values, or for `task="link"`
+            pairs of nodes. Unknown ones are left out. Those of test nodes are never trained on.
+        split: boolean masks over the labels' rows, `[rows]` or `[seeds, rows]`.
         key: for the initial weights and dropout. A batch of keys trains a model for each, and
             the results get a leading seed axis.
         params: weights to go on from, in place of fresh ones.
-        **options: see `LoopOptions`. By default Adam at rate 0.01 with decay 0.001, for at most
-            1,000 epochs, with a patience of 100.
+        **options: see `TaskOptions` and `LoopOptions`. By default Adam at rate 0.01 with decay
+            0.001, for at most 1,000 epochs, with a patience of 100.
 
     Raises:
         InputError: for a bad graph, labels, split or option.

@@ -10,6 +10,11 @@ from jax.typing import ArrayLike
 from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, Split, prepare
+from jax_filler.heads import DEFAULT_HEAD, Head
+from jax_filler.heads.masks import check_mask, check_varied
+
+# Lists of rows are padded to this, so that splits of about one size share a compilation.
+_ROWS_ROUNDED_TO = 64
 
 
 class Task(NamedTuple):
@@ -19,22 +24,26 @@ class Task(NamedTuple):
 
     Attributes:
         graph: the prepared graph.
-        labels: `[nodes]`; -1 on every node that neither trains nor validates.
-        train: `[nodes]`, the nodes whose labels the loss may read.
-        validation: `[nodes]`, the nodes that decide when to stop.
+        labels: the head's targets, blank on every row that neither trains nor validates.
+        train: the rows whose labels the loss may read.
+        validation: the rows that decide when to stop.
+        validation_rows: the same as a list, padded with -1.
+        statistics: the head's, of the training rows.
         params: the weights that training starts from or builds on, if any.
-        neighbours: the graph's `Neighbours`, if batches are sampled.
         variation: where each seed has a graph of its own, the arrays that differ, by their
             position among the graph's leaves.
+        neighbours: the graph's `Neighbours`, if batches are sampled.
     """
 
     graph: Graph
     labels: Any
     train: Any
     validation: Any
+    validation_rows: Any
+    statistics: Any
     params: Any = None
-    neighbours: Any = None
     variation: Any = None
+    neighbours: Any = None
 
     def of_one_seed(self) -> Self:
         """With the seed's own graph, once the seed axis is gone."""
@@ -51,26 +60,34 @@ def make_task(
     split: Split,
     seeds: tuple[int, ...],
     params: Params | None = None,
+    head: Head = DEFAULT_HEAD,
+    width: int = 0,
 ) -> Task:
     """Checks the input of a run. `seeds` is the shape of its keys: `()` or `(count,)`."""
-    if len(seeds) > 1 or 0 in seeds:
-        raise InputError(f"Pass one key or a list of keys, not an array of shape {seeds}.")
+    check_seed_axis(params, seeds)
     if isinstance(graph, list) and (len(graph),) != seeds:
         raise InputError(f"A list of {len(graph)} graphs needs a batch of as many keys.")
-    graphs = [prepare(own) for own in (graph if isinstance(graph, list) else [graph])]
-    variation = _variation(graphs)
-    present = np.stack([own.node_mask for own in graphs]) if variation else graphs[0].node_mask
-    labels = check_labels(labels, graphs[0].num_nodes)
-    train, validation = (
-        check_mask(f"split.{name}", getattr(split, name), labels, present, seeds)
-        for name in ("train", "validation")
-    )
-    if seeds and params is not None:
-        check_seed_axis(params, seeds[0])
-    known = np.where(train | validation, labels, -1)
-    if known.max() > np.iinfo(np.int32).max:
-        raise InputError(f"labels has the class {known.max()}. Number the classes from 0.")
-    return Task(graphs[0], known.astype(np.int32), train, validation, params, None, variation)
+    count = seeds[0] if seeds else 1
+    graphs = list(map(prepare, graph)) if isinstance(graph, list) else [prepare(graph)] * count
+    labels, rows = head.checked(labels, graphs[0].num_nodes), []
+    for seed, own in enumerate(graphs):
+        train, validation = (
+            check_mask(f"split.{name}", getattr(split, name), head, labels, own, seeds, seed)
+            for name in ("train", "validation")
+        )
+        if width:
+            head.check_width(labels[train | validation], width)
+        own = graphs[seed] = head.messages(own, labels, ~train)
+        targets = head.targets(labels, train | validation, own)
+        check_varied("split.validation", head, targets[validation])
+        rows.append((targets, train, validation, head.statistics(targets, train, own, width)))
+    longest = max(validation.sum() for _, _, validation, _ in rows)
+    size, tasks = longest + -longest % _ROWS_ROUNDED_TO, []
+    for targets, train, validation, statistics in rows:
+        listed = np.r_[np.flatnonzero(validation), np.full(size, -1)][:size].astype(np.int32)
+        tasks.append((targets, train, validation, listed, statistics))
+    parts = jax.tree.map(lambda *leaves: np.stack(leaves), *tasks) if seeds else tasks[0]
+    return Task(graphs[0], *parts, params, _variation(graphs))
 
 
 def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | None:
@@ -90,37 +107,11 @@ def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | None:
     return differing or None
 
 
-def check_labels(labels: ArrayLike, num_nodes: int) -> np.ndarray:
-    labels = np.asarray(labels)
-    if labels.shape != (num_nodes,) or not np.issubdtype(labels.dtype, np.integer):
+def check_seed_axis(params: Params | None, seeds: tuple[int, ...]) -> None:
+    if len(seeds) > 1 or 0 in seeds:
+        raise InputError(f"Pass one key or a list of keys, not an array of shape {seeds}.")
+    if any(np.shape(leaf)[: len(seeds)] != seeds for leaf in jax.tree.leaves(params)):
         raise InputError(
-            f"labels must hold an integer class for each of the {num_nodes} nodes (-1 if "
-            f"unknown), but is {labels.dtype} of shape {labels.shape}."
-        )
-    return labels.astype(np.int64)
-
-
-def check_mask(
-    name: str, mask: ArrayLike, labels: np.ndarray, present: ArrayLike, seeds: tuple[int, ...] = ()
-) -> np.ndarray:
-    """A non-empty mask of labelled nodes that are `present`, with one row per seed."""
-    mask, shape = np.asarray(mask), (*seeds, len(labels))
-    if mask.dtype != bool or mask.shape not in (shape, shape[-1:]):
-        raise InputError(
-            f"{name} must be a boolean mask of shape {shape}, but is {mask.dtype} of shape "
-            f"{mask.shape}."
-        )
-    mask = np.broadcast_to(mask & np.asarray(present), shape)
-    if not mask.any(axis=-1).all():
-        raise InputError(f"{name} is empty. It needs at least one labelled node.")
-    if (unlabelled := mask & (labels < 0)).any():
-        raise InputError(f"{name} includes node {np.argwhere(unlabelled)[0, -1]}, without a label.")
-    return mask
-
-
-def check_seed_axis(params: Params, count: int) -> None:
-    if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(params)):
-        raise InputError(
-            f"With {count} keys, every array in params needs a leading axis of {count} seeds, "
-            "as `train` gives it for the same keys."
+            f"With {seeds[0]} keys, every array in params needs a leading axis of {seeds[0]} "
+            "seeds, as `train` gives it for the same keys."
         )

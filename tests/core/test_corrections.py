@@ -103,3 +103,52 @@ def test_a_hook_sees_inputs_before_dropout_and_the_layers_give_the_same_logits()
     toy.assert_same(features, PLAIN.nodes)
     toy.assert_same(hidden, np.maximum(z, 0))
     toy.assert_close(by_layers, logits)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: jf.in_blocks(model, PLAIN)])
+def test_corrections_of_another_model_are_errors_and_not_skipped(wrap):
+    model = toy.FIVE["sage"]
+    base = toy.random_params(model)
+    deeper, wider = (corrected(GCN(hidden, 3))["corrections"] for hidden in ((8, 3), (1,)))
+    for corrections, message in [
+        (deeper, "correction for 'layer_2', but this model's sites are layer_0, layer_1"),
+        (wider, "does not fit a site from width 6 to 8"),
+        ({"layer_0": {"filler": {"kernel": np.zeros((6, 8))}}}, r"holds kernel \[6, 8\], which"),
+    ]:
+        with pytest.raises(jf.InputError, match=message):
+            predict(wrap(model), {**base, "corrections": corrections}, PLAIN)
+    with pytest.raises(jf.InputError, match="correction for 'layer_2'"):
+        jf.filler_step(model, {**base, "corrections": deeper}, PLAIN)
+
+
+def test_a_kinds_name_is_not_taken_over_and_it_describes_itself():
+    with pytest.raises(jf.InputError, match="The name 'filler' belongs to"):
+        jf.register_kind(type("Mine", (jf.Kind,), {"name": "filler"}))
+    lines = jf.describe_corrections(corrected(GCN((), 3), local=True)).splitlines()
+    assert lines == ["layer_0: filler-local", "layer_0: Aggregation Buffer"]
+
+
+def test_flaxs_own_way_to_pass_a_dropout_key_turns_dropout_on():
+    model = toy.FIVE["gcn"]
+
+    @jax.jit
+    def logits(seed):
+        rngs = None if seed is None else {"dropout": jax.random.key(seed)}
+        return model.apply(toy.random_params(model), PLAIN, rngs=rngs)
+
+    toy.assert_same(logits(0), logits(0))
+    assert min(np.abs(logits(0) - logits(other)).max() for other in (1, None)) > 0.01
+
+
+def test_the_buffers_loss_passes_no_gradient_to_another_correction():
+    model = toy.FIVE["gcn"]
+
+    def loss(corrections):
+        params = {**toy.random_params(model), "corrections": corrections}
+        return jf.buffer_loss(
+            model, params, PLAIN, np.ones(len(PLAIN.nodes), bool), key=jax.random.key(0)
+        )[0]
+
+    gradient = {"corrections": jax.jit(jax.grad(loss))(corrected(model)["corrections"])}
+    assert all(leaf.any() for leaf in jax.tree.leaves(corrections_of(gradient, "buffer")))
+    assert not any(leaf.any() for leaf in jax.tree.leaves(corrections_of(gradient, "filler")))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jax_filler.datasets import blocks
-from jax_filler.datasets.edges import symmetrise
+from jax_filler.datasets.edges import simplify, symmetrise
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -34,3 +34,19 @@ def test_the_largest_ids_survive_packing():
     top = 2**31 - 1
     senders, receivers, _ = symmetrise(np.array([top], np.int32), np.array([top - 1], np.int32))
     assert (senders.tolist(), receivers.tolist()) == ([top, top - 1], [top - 1, top])
+
+
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_weights_and_directions_equal_a_dense_matrixs(seed, directed):
+    rng = np.random.default_rng(seed)
+    (sources, targets), weights = (
+        rng.integers(7, size=(2, 30)),
+        np.float32(rng.integers(4, size=30)),
+    )
+    matrix = np.zeros((7, 7))
+    np.maximum.at(matrix, (targets, sources), weights * (sources != targets))
+    matrix = matrix if directed else np.maximum(matrix, matrix.T)
+    senders, receivers, kept, _ = simplify(sources, targets, weights, directed)
+    np.testing.assert_array_equal([receivers, senders], np.nonzero(matrix))
+    np.testing.assert_array_equal(kept, matrix[receivers, senders])

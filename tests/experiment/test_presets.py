@@ -8,7 +8,8 @@ from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.settings import MODELS, PROTOCOLS, Settings
 from jax_filler.experiment.setup import Setup, build_model
-from jax_filler.experiment.tables import validation_warnings
+from jax_filler.experiment.warnings import validation_warnings
+from jax_filler.heads import DEFAULT_HEAD
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def test_stand_in_features_never_carry_the_datasets_name(demo):
 def test_a_correction_that_loses_on_validation_nodes_is_warned_of():
     validation = {"base": [0.5, 0.4], "filler": [0.5, 0.45], "filler-local": [0.5, 0.37]}
     results = [SeedResult(0, {}, validation, {}, {})]
-    (warning,) = validation_warnings(Settings(levels=(0, 1)), results)
+    (warning,) = validation_warnings(Settings(levels=(0, 1)), results, DEFAULT_HEAD.metric)
     assert "filler-local is 3.0 points below the base at 100% edges removed. Try --tune" in warning
 
 

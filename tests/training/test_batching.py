@@ -96,6 +96,14 @@ def test_a_large_sparse_graph_gets_a_snug_shape():
     assert all(2052 <= room < 2400 for room in batched.snug.room)
 
 
+def test_the_default_fanout_suits_any_depth():
+    default = jf.NeighborSampling()
+    assert default.fanout == (15, 10, 5)
+    assert [default.by_hop([True] * depth) for depth in (2, 4)] == [(15, 10), (15, 10, 5, 5)]
+    _, history = jf.train(GCN((8,), 3), *toy.problem(), key=KEY, batching=default, max_epochs=2)
+    assert history.epochs == 2
+
+
 def test_layers_that_read_no_graph_draw_nothing():
     assert jf.NeighborSampling((15, 10)).by_hop([False, True, True]) == (15, 10, 0)
     batched, _ = planned(Supervised(MLP((8,), 3)), jf.NeighborSampling())
@@ -117,7 +125,7 @@ def test_what_cannot_train_on_batches_says_why():
         init, forward, apply = model.init, model.forward, model.apply
 
     with pytest.raises(jf.InputError, match=r"2 layers.*3 numbers"):
-        jf.train(model, *toy.problem(), key=KEY, batching=jf.NeighborSampling())
+        jf.train(model, *toy.problem(), key=KEY, batching=jf.NeighborSampling((15, 10, 5)))
     with pytest.raises(jf.InputError, match="Foreign is not"):
         jf.train(Foreign(), *toy.problem(), key=KEY, batching=EVERYTHING)
     with pytest.raises(jf.InputError, match="must be a NeighborSampling"):

@@ -39,8 +39,10 @@ def test_groups_go_by_the_compiled_programs_memory(pose, monkeypatch):
         return sizes.copy()
 
     pose(is_accelerator=True)
-    sizes, planned, run, measure = [], [], driver._run, memory.compiled_bytes
-    monkeypatch.setattr(driver, "_run", lambda *given: sizes.append(given[3].size) or run(*given))
+    sizes, planned, run, measure = [], [], driver.run_group, memory.compiled_bytes
+    monkeypatch.setattr(
+        driver, "run_group", lambda *given: sizes.append(given[3].size) or run(*given)
+    )
     monkeypatch.setattr(
         memory, "compiled_bytes", lambda p: planned.append(measure(p)) or planned[-1]
     )

@@ -1,10 +1,15 @@
+import functools
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
 import jax_filler as jf
+from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.models import GAT, MLP, SAGE
-from jax_filler.training import memory
+from jax_filler.training import Schedule, Supervised, loop, make_task, memory, seeds
+from tests import toy
 
 REDDIT = {"nodes": 232_965, "edges": 114_615_892, "features": 602}
 SAMPLING = jf.NeighborSampling()
@@ -50,3 +55,28 @@ def test_limits_are_found(tmp_path, groups, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert list(memory.cgroup_limits(tmp_path)) == [1000]
+
+
+@pytest.mark.parametrize(
+    ("name", "buffer"),
+    [("gcn", False), ("sage", False), ("gat", False), ("gin", False), ("gcn", True)],
+)
+def test_the_estimate_of_a_step_is_near_the_compiled_programs(name, buffer):
+    nodes, edges, features = 70_000, 700_000, 64
+    ends = np.random.default_rng(0).integers(nodes, size=(2, edges))
+    graph = jf.prepare(toy.graph_of(*ends, np.ones((nodes, features), np.float32)))
+    model, key = jf.models.ARCHITECTURES[name]((128, 128), 20), jax.random.key(0)
+    params = jax.eval_shape(model.init, key, graph) if buffer else None
+    objective = _Buffer(model, 0.5, 0.5, 0.5) if buffer else Supervised(model)
+    part = np.arange(nodes) % 3
+    task = make_task(
+        graph, np.arange(nodes) % 20, jf.Split(*(part == k for k in range(3))), (), params
+    )
+    run = objective, Schedule(loop.adam(0.01), 10, 10)
+    state = jax.eval_shape(functools.partial(seeds.start, *run), task, key)
+    compiled = memory.compiled_bytes(seeds.advance.lower(*run, task, key, state, 10).compile())
+    assert (
+        0.8
+        < memory.step_bytes(model, nodes, nodes + edges, features, None, buffer) / compiled
+        < 1.6
+    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_filler.graph import Features, Graph
+from jax_filler.graph import Block, Features, Graph
 from jax_filler.ops import SparseIndex, SparseMatrix
 
 
@@ -46,8 +46,7 @@ def make_block(
 ) -> Graph:
     """A block whose receivers come first among its senders. `degree` has an entry per sender."""
     shape = len(indptr) - 1, len(degree)
-    return Graph(
-        nodes=jnp.zeros((len(degree), 0)),
+    return Block.of(
         index=SparseIndex.from_csr(indptr, cols, shape, rows=rows),
         links=links,
         loops=loops,

@@ -19,12 +19,13 @@ from jax_filler.baselines.graphpatcher.scene import Anchors
 from jax_filler.core import LayeredModel, Params, list_sites
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, Split, prepare, thin_edges
+from jax_filler.heads.classes import for_classes
 from jax_filler.ops.bits import as_key, named_key
 from jax_filler.ops.hoist import hoist_invariants
-from jax_filler.training import History, LoopOptions, Metrics, Task, make_task
-from jax_filler.training.losses import accuracy, cross_entropy, kl_divergence
+from jax_filler.training import History, LoopOptions, Metrics, Task
 from jax_filler.training.seeds import take_seeds
 from jax_filler.training.supervised import ModelObjective
+from jax_filler.training.task import check_seed_axis
 
 PATCHER_OPTIONS = LoopOptions(learning_rate=1e-4, weight_decay=5e-4, max_epochs=40, patience=20)
 STEPS_PER_EPOCH = 10
@@ -50,7 +51,7 @@ def fit_graphpatcher(
 ) -> tuple[PatchedModel, Params, History]:
     """Trains GraphPatcher (Ju et al., 2023), a generator of virtual neighbours, on a frozen model.
 
-    Labels serve only to stop and to choose the number of patches, both on validation accuracy.
+    Labels serve only to stop and to choose the number of patches, both by the validation metric.
 
     Args:
         model: a built-in model that reads the graph.
@@ -74,7 +75,7 @@ def fit_graphpatcher(
     """
     graph, rates = prepare(graph), tuple(map(float, rates))
     _check_settings(rates, width=width, draws=draws, batch_size=batch_size, max_patches=max_patches)
-    task = make_task(graph, labels, split, as_key(key).shape, params)
+    check_seed_axis(params, as_key(key).shape)
     _check_model(model, take_seeds(params, 0) if as_key(key).shape else params, graph)
     patched = PatchedModel(model, width, max_patches)
     objective = _Patching(
@@ -84,7 +85,7 @@ def fit_graphpatcher(
         draws,
         batch_size,
         _checked_capacity(graph, width, batch_size),
-        int(task.validation.sum(axis=-1).max()),
+        int((np.asarray(split.validation) & np.asarray(graph.node_mask)).sum(axis=-1).max()),
     )
     options = PATCHER_OPTIONS | options
     if options.get("optimizer") is None:
@@ -104,6 +105,7 @@ class _Patching(ModelObjective):
     validation_size: int
 
     def init(self, task: Task, key: jax.Array) -> Any:
+        for_classes(self.head, "GraphPatcher")
         return self.patched.init_generator(key, task.graph)
 
     def merge(self, weights: Any, params: Params | None) -> Params:
@@ -134,25 +136,28 @@ class _Patching(ModelObjective):
         kept = egos.survivors(self.rates[0], named_key(key, "start"))
         start = egos.scene(frozen, kept), egos.scene(encoder, kept)
         logits = self.patched.patch(weights, *start, egos.anchors, len(self.rates))
-        losses = jax.vmap(kl_divergence, (0, 0, None))(targets, logits[stages], egos.complete)
+        losses = jax.vmap(self.head.divergence, (0, 0, None))(
+            targets, logits[stages], egos.complete
+        )
         return (losses / np.asarray(counts)[stages]).sum(), {}
 
     def validate(self, weights: Any, task: Task) -> Metrics:
         params = self.merge(weights, task.params)
-        nodes = jnp.flatnonzero(task.validation, size=self.validation_size)
-        labels, real = task.labels[nodes], jnp.arange(len(nodes)) < task.validation.sum()
+        head, rows = self.head, task.validation_rows[: self.validation_size]
+        nodes = jnp.maximum(rows, 0)
+        labels, real = task.labels[nodes], rows >= 0
         by_count = self.patched.logits_by_count(params, task.graph, nodes)
-        accuracies = jax.vmap(accuracy, (0, None, None))(by_count, labels, real)
-        best = accuracies.argmax()
+        scores = jax.vmap(head.score, (0, None, None))(by_count, labels, real)
+        best = (head.metric.sign * scores).argmax()
         metrics = {
-            "validation_loss": cross_entropy(by_count[best], labels, real),
-            "validation_accuracy": accuracies[best],
+            "validation_loss": head.loss(by_count[best], labels, real, task.statistics),
+            head.metric.key: scores[best],
             "patches": best + 1.0,
         }
         if self.track_robustness is not None:
             thinned = thin_edges(task.graph, self.track_robustness, jax.random.key(0))
             shifted = self.patched.logits_by_count(params, thinned, nodes)[best]
-            metrics["validation_robustness"] = kl_divergence(by_count[best], shifted, real)
+            metrics["validation_robustness"] = head.divergence(by_count[best], shifted, real)
         return metrics
 
 
@@ -181,6 +186,8 @@ def _check_model(model: LayeredModel, params: Params, graph: Graph) -> None:
 
 
 def _checked_capacity(graph: Graph, width: int, batch_size: int) -> Capacity:
+    if graph.weights is not None:
+        raise InputError("GraphPatcher's virtual neighbours have no weights. Leave the edges' out.")
     if not np.any(graph.links):
         raise InputError("GraphPatcher learns by deleting neighbours, but the graph has no edges.")
     capacity = Capacity.for_batches(graph, batch_size)

@@ -9,10 +9,11 @@ import numpy as np
 from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.names import loose, natural_order
+from jax_filler.datasets.readers.label_columns import LabelColumns
 from jax_filler.datasets.readers.numbers import NumberColumns
 from jax_filler.datasets.readers.table import Batch, Table, open_table
-from jax_filler.datasets.readers.text_labels import number_classes
 from jax_filler.datasets.spreadsheet import plain_text
+from jax_filler.datasets.tasks import Wanted, unused_weights
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
@@ -30,7 +31,7 @@ _PARTS = {
 }
 
 
-def read(path: Path, *, require_labels: bool) -> RawGraph:
+def read(path: Path, wanted: Wanted) -> RawGraph:
     """`path` is the folder, or one of its two files.
 
     Nodes are put in the natural order of their ids, so that the order of rows changes nothing, not
@@ -39,18 +40,13 @@ def read(path: Path, *, require_labels: bool) -> RawGraph:
     nodes_path, edges_path = _find(path, "nodes"), _find(path, "edges")
     notes: list[str] = []
     with open_table(nodes_path, _NODE_HEADINGS, ["id"], notes) as nodes:
-        if require_labels and "label" not in nodes.roles:
-            raise InputError(
-                f"{nodes_path}, row {nodes.header_row}: there is no column 'label', only "
-                f"{listed(nodes.header)}. Give that name to the column of classes."
-            )
-        raw, row_of = _read_nodes(nodes, notes)
+        raw, row_of = _read_nodes(nodes, LabelColumns(nodes, wanted, notes), notes)
     node_of = {node_id: node for node, node_id in enumerate(raw.node_ids or ())}
     with open_table(edges_path, _EDGE_HEADINGS, list(_EDGE_HEADINGS), notes) as edges:
-        raw.sources, raw.targets = _read_edges(edges, node_of, nodes_path.name)
-        if ignored := [edges.header[column] for column in edges.others]:
-            columns = counted(len(ignored), "column")
-            notes.append(f"Ignored {columns} of {edges_path.name}: {listed(ignored)}.")
+        weights = _weight_column(edges, wanted.weight_column, notes)
+        raw.sources, raw.targets = _read_edges(edges, node_of, nodes_path.name, weights)
+        if weights is not None:
+            raw.weights = weights.finish(np.arange(len(raw.sources)))[:, 0]
 
     last_id, last_row = row_of.popitem()
     if loose(last_id).rstrip(":") in _TOTALS and not (
@@ -78,19 +74,18 @@ def _find(path: Path, stem: str) -> Path:
     )
 
 
-def _read_nodes(table: Table, notes: list[str]) -> tuple[RawGraph, dict[str, int]]:
+def _read_nodes(
+    table: Table, labels: LabelColumns, notes: list[str]
+) -> tuple[RawGraph, dict[str, int]]:
     """A graph without edges, and the row of each id."""
-    numbers = NumberColumns(table, _feature_columns(table, notes), notes)
+    numbers = NumberColumns(table, _feature_columns(table, labels.columns, notes), notes)
     row_of: dict[str, int] = {}
-    label_codes: dict[str, int] = {}
-    codes, parts = array("i"), array("b")
+    parts = array("b")
     for batch in table.batches():
         _add_ids(table, batch, row_of)
         limits.check_feature_shape(table.path, len(row_of), len(numbers.columns))
         numbers.add(batch)
-        if "label" in table.roles:
-            cells = batch.column(table.roles["label"])
-            codes.extend([label_codes.setdefault(cell, len(label_codes)) for cell in cells])
+        labels.add(batch)
         if "split" in table.roles:
             parts.extend(_parts(table, batch))
     if not row_of:
@@ -102,13 +97,7 @@ def _read_nodes(table: Table, notes: list[str]) -> tuple[RawGraph, dict[str, int
     no_edges = np.empty(0, np.int32)
     raw = RawGraph(numbers.finish(order), no_edges, no_edges, None, node_ids=node_ids, notes=notes)
     raw.feature_names = tuple(table.header[column] for column in numbers.columns)
-    if codes:
-        texts = [plain_text(cell) for cell in label_codes]
-        class_of, raw.class_names = number_classes(set(texts), notes)
-        raw.labels = np.array([class_of[text] for text in texts])[np.asarray(codes)[order]]
-        sizes = np.bincount(raw.labels[raw.labels >= 0])
-        if rare := [raw.class_names[label] for label in np.flatnonzero(sizes == 1).tolist()]:
-            notes.append(f"These labels occur only once, and may be typos: {listed(rare)}.")
+    raw.task, raw.labels, raw.class_names = labels.finish(order)
     if parts:
         raw.splits = [Split(*(np.asarray(parts)[order] == part for part in range(3)))]
     return raw, row_of
@@ -119,9 +108,9 @@ def _natural_argsort(ids: Sequence[str]) -> np.ndarray:
     return np.array(sorted(range(len(ids)), key=keys.__getitem__))
 
 
-def _feature_columns(table: Table, notes: list[str]) -> list[int]:
+def _feature_columns(table: Table, labels: list[int], notes: list[str]) -> list[int]:
     column_of: dict[str, int] = {}
-    for column in table.others:
+    for column in (column for column in table.others if column not in labels):
         name = table.header[column]
         if name.startswith("Unnamed: 0"):
             notes.append(f"Ignored {quoted(name)} in {table.path.name}: it is pandas' row index.")
@@ -154,11 +143,35 @@ def _parts(table: Table, batch: Batch) -> list[int]:
     return [part_of[cell] for cell in cells]
 
 
-def _read_edges(table: Table, node_of: dict[str, int], nodes_file: str) -> list[np.ndarray]:
+def _weight_column(table: Table, name: str | None, notes: list[str]) -> NumberColumns | None:
+    """Also notes the columns that are left."""
+    others = {column: table.header[column] for column in table.others}
+    if name is None:
+        chosen = [column for column, own in others.items() if "weight" in own.lower()]
+        notes += [unused_weights(others[column]) for column in chosen]
+    else:
+        chosen = [column for column, own in others.items() if loose(own) == loose(name)]
+        if len(chosen) != 1:
+            raise InputError(
+                f"{table.path} must have one column {name!r} for the weights, but beside its "
+                f"source and target it has {listed(others.values()) or 'none'}."
+            )
+    if ignored := [own for column, own in others.items() if column not in chosen]:
+        notes.append(
+            f"Ignored {counted(len(ignored), 'column')} of {table.path.name}: {listed(ignored)}."
+        )
+    return None if name is None else NumberColumns(table, chosen, notes, "weight")
+
+
+def _read_edges(
+    table: Table, node_of: dict[str, int], nodes_file: str, weights: NumberColumns | None
+) -> list[np.ndarray]:
     ends = {table.roles[role]: array("i") for role in _EDGE_HEADINGS}
     # Tidying every cell would be slow, and is needless for a cell that is a tidy id as it stands.
     as_written = node_of if all(plain_text(node_id) == node_id for node_id in node_of) else {}
     for batch in table.batches():
+        if weights is not None:
+            weights.add(batch)
         for column, nodes in ends.items():
             cells = batch.column(column)
             try:

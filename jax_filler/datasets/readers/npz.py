@@ -3,6 +3,7 @@
 from collections import Counter
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,30 +11,35 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.dataset import UNLABELLED
 from jax_filler.datasets.readers.arrays import Archive, csr_coordinates, csr_shape, open_archive
+from jax_filler.datasets.tasks import CLASS_TASKS, Wanted, unused_weights
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
 
 _MASK_PREFIXES = (("train",), ("val", "valid", "validation"), ("test",))
+_BENCHMARK = Wanted(task="multiclass")
 
 
-def read(path: Path) -> RawGraph:
+def read(path: Path, wanted: Wanted = _BENCHMARK) -> RawGraph:
     notes: list[str] = []
     with open_archive(path) as archive:
         features = _features(archive)
         num_nodes, num_features = features.shape
-        sources, targets = _edges(archive, num_nodes, notes)
-        labels, class_names = _labels(archive, notes)
+        sources, targets, present = _edges(archive, num_nodes, notes, wanted.weight_column)
+        weights = _weights(archive, wanted.weight_column, len(sources), notes)
+        task, labels, class_names = _labels(archive, notes, wanted)
         raw = RawGraph(
             features,
-            sources,
-            targets,
+            sources[present],
+            targets[present],
             labels,
             _splits(archive, num_nodes),
             node_ids=_names(archive, ("node_ids", "node_names"), num_nodes),
             class_names=class_names,
             feature_names=_names(archive, ("feature_names", "attr_names"), num_features),
             notes=notes,
+            weights=None if weights is None else weights[present],
+            task=task,
         )
         if plain := [key for key in archive.unread if not archive.is_pickled(key)]:
             notes.append(f"Ignored {counted(len(plain), 'array')}: {listed(plain)}.")
@@ -60,7 +66,10 @@ def _features(archive: Archive) -> np.ndarray:
     return features
 
 
-def _edges(archive: Archive, num_nodes: int, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _edges(
+    archive: Archive, num_nodes: int, notes: list[str], weight_key: str | None
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Sources, targets, and which of them are edges."""
     if key := archive.first_of("edge_index", "edges"):
         shape = archive.shape(key)
         if prod(shape) and (len(shape) != 2 or 2 not in shape):
@@ -69,7 +78,7 @@ def _edges(archive: Archive, num_nodes: int, notes: list[str]) -> tuple[np.ndarr
         ends = archive.integers(key)
         is_pair_per_row = key == "edges" if shape == (2, 2) else shape[0] != 2
         sources, targets = ends.reshape(-1, 2).T if is_pair_per_row else ends
-        return sources, targets
+        return sources, targets, slice(None)
     if "adj_indices" not in archive:
         raise _missing(archive, "edges", "'edge_index', 'edges' or 'adj_indices'")
     if (shape := csr_shape(archive, "adj_")) != (num_nodes, num_nodes):
@@ -82,18 +91,51 @@ def _edges(archive: Archive, num_nodes: int, notes: list[str]) -> tuple[np.ndarr
     present = weights != 0
     if zeros := np.sum(~present):
         notes.append(f"Dropped {counted(zeros, 'edge')} of weight 0 in 'adj_data'.")
-    if np.any(weights[present] != 1):
-        notes.append("Ignored the edge weights in 'adj_data'.")
-    return sources[present], targets[present]
+    if weight_key is None and np.any(weights[present] != 1):
+        notes.append(unused_weights("adj_data"))
+    return sources, targets, present
 
 
-def _labels(archive: Archive, notes: list[str]) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
-    key = archive.first_of("y", "labels", "node_labels")
+def _weights(archive: Archive, key: str | None, count: int, notes: list[str]) -> np.ndarray | None:
     if key is None:
-        return None, None
-    values = archive[key]
+        for name in [name for name in archive.unread if "weight" in name.lower()]:
+            if archive.shape(name) in ((count,), (count, 1)):
+                notes.append(unused_weights(name))
+                archive.unread.remove(name)
+        return None
+    if (weights := archive[key]).shape not in (
+        (count,),
+        (count, 1),
+    ) or weights.dtype.kind not in "biuf":
+        raise InputError(
+            f"{archive.where(key)} must hold a weight for each of {counted(count, 'edge')}, but is "
+            f"{weights.dtype} of shape {weights.shape}."
+        )
+    return weights.ravel()
+
+
+def _labels(
+    archive: Archive, notes: list[str], wanted: Wanted
+) -> tuple[str | None, np.ndarray | None, tuple[str, ...] | None]:
+    """The task, the labels, and the names of their classes or columns."""
+    key = archive.first_of("y", "labels", "node_labels")
+    if key is None or wanted.task == "link":
+        archive.unread = [name for name in archive.unread if name not in (key, "class_names")]
+        return wanted.task, None, None
+    values, task = archive[key], wanted.task
+    values = values[:, 0] if values.shape[1:] == (1,) else values
+    if values.dtype.kind in "biuf" and values.ndim in (1, 2):
+        task = wanted.task_of(values, archive.where(key))
+    if task not in CLASS_TASKS:
+        return task, values, _names(archive, ("class_names",), prod(values.shape[1:]))
+    return task, *_classes(archive, key, values, notes)
+
+
+def _classes(
+    archive: Archive, key: str, values: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
     if values.ndim == 2:
-        values = values[:, 0] if values.shape[1] == 1 else _from_one_hot(values, archive.where(key))
+        values = _from_one_hot(values, archive.where(key))
     if values.dtype.kind in "US":
         values = _text(values)
         return _numbered(values, values != "")
@@ -120,7 +162,7 @@ def _labels(archive: Archive, notes: list[str]) -> tuple[np.ndarray | None, tupl
 def _from_one_hot(rows: np.ndarray, where: str) -> np.ndarray:
     if not np.isin(rows, (0, 1)).all() or np.any(rows.sum(axis=1) > 1):
         raise InputError(
-            f"{where} has shape {rows.shape} and is not one-hot. A node can have only one label."
+            f"{where} has shape {rows.shape} and is not one-hot. See --task multilabel."
         )
     return np.where(rows.any(axis=1), rows.argmax(axis=1), UNLABELLED)
 

@@ -1,4 +1,4 @@
-"""Feature columns, whose decimal mark may be a point or a comma."""
+"""Columns of numbers, whose decimal mark may be a point or a comma."""
 
 import re
 from typing import NamedTuple
@@ -12,6 +12,12 @@ from jax_filler.errors import InputError
 _MARK_NAMES = {".": "point", ",": "comma"}
 _OTHER_MARK = {".": ",", ",": "."}
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+GAPS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"})
+_NEEDS = {
+    "feature": "Every node needs a number for every feature.",
+    "weight": "Every edge needs a number as its weight.",
+    "label": "For this task a label is a number, or empty.",
+}
 _TO_ASCII = str.maketrans("\u2212\uff0b\uff0c\uff0d\uff0e", "-+,-.")  # Minus, and full-width signs.
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
@@ -30,10 +36,14 @@ class NumberColumns:
     """Collects some columns of a table as float32.
 
     A file has one decimal mark, which the first cell that can be read in only one way settles.
-    Cells such as `1,234` wait for that.
+    Cells such as `1,234` wait for that. `role` is `"feature"`, `"weight"`, or `"label"`, which may
+    have gaps.
     """
 
-    def __init__(self, table: Table, columns: list[int], notes: list[str]) -> None:
+    def __init__(
+        self, table: Table, columns: list[int], notes: list[str], role: str = "feature"
+    ) -> None:
+        self._role = role
         self._table, self.columns, self._notes = table, columns, notes
         self._column_set = set(columns)
         self._blocks: list[np.ndarray] = []
@@ -85,6 +95,8 @@ class NumberColumns:
         return values if np.isfinite(values).all() else None
 
     def _parse(self, cell: _Cell) -> float:
+        if self._role == "label" and cell.text.lower() in GAPS:
+            return np.nan
         if cell.text.lower() in _TRUTH_VALUES:
             return _TRUTH_VALUES[cell.text.lower()]
         text = _ascii_signs(cell.text)
@@ -126,7 +138,7 @@ class NumberColumns:
 
     def _unreadable(self, cell: _Cell, value: float | None, fits_other_mark: bool) -> InputError:
         if not cell.text:
-            problem = "the cell is empty. Every node needs a number for every feature."
+            problem = f"the cell is empty. {_NEEDS[self._role]}"
         elif value is not None:
             problem = f"{quoted(cell.text)} is not a finite number within float32's range."
         elif fits_other_mark and self._settled_by and self._mark:
@@ -135,12 +147,20 @@ class NumberColumns:
                 f"{quoted(self._settled_by.text)} in row {self._settled_by.row}. Use one "
                 "decimal mark throughout."
             )
+        elif self._role != "feature":
+            problem = f"{quoted(cell.text)} is not a number. {_NEEDS[self._role]}"
         else:
             problem = (
                 f"{quoted(cell.text)} is not a number. Every column but id, label and split is a "
                 "feature: write numbers in it, or remove it."
             )
         return self._table.error(cell.row, cell.column, problem)
+
+
+def any_number(text: str) -> float | None:
+    """With either decimal mark. It tells what kind of thing a column holds, not its values."""
+    values = (_number(_ascii_signs(text), mark) for mark in ".,")
+    return next((value for value in values if value is not None), None)
 
 
 def _ascii_signs(text: str) -> str:

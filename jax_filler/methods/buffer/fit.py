@@ -1,6 +1,7 @@
 """Training an Aggregation Buffer: beside a frozen model, or together with a fresh one."""
 
 import dataclasses
+import functools
 from typing import Any, Unpack
 
 import jax
@@ -8,10 +9,8 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, corrections_of, with_correction, without_correction
 from jax_filler.graph import GraphLike, Split
-from jax_filler.methods.buffer import loss
-from jax_filler.methods.buffer.loss import Buffer, buffer_loss, with_zero_buffer
+from jax_filler.methods.buffer.loss import Buffer, check_settings, controlled_loss, with_zero_buffer
 from jax_filler.training import History, LoopOptions, Metrics, Task
-from jax_filler.training.losses import cross_entropy
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 BUFFER_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=0.0, max_epochs=10_000, patience=100)
@@ -20,7 +19,7 @@ BUFFER_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=0.0, max_epochs=10
 def fit_buffer(
     model: Model,
     params: Params,
-    graph: GraphLike,
+    graph: GraphLike | list[GraphLike],
     labels: ArrayLike,
     split: Split,
     *,
@@ -34,15 +33,16 @@ def fit_buffer(
 
         z_l = AGG(H_l, A) + (D + I)^-1 ([H_0, ..., H_l] W_l + b_l)
 
-    `W` and `b` start at zero and minimise `buffer_loss`. Labels serve only to stop, on validation
-    cross-entropy. An earlier buffer is replaced; a FILLER correction counts as part of the model.
+    `W` and `b` start at zero and minimise `buffer_loss`. Labels serve only to stop: on the
+    validation loss, unless a `metric` is named. An earlier buffer is replaced; other corrections
+    count as part of the model.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
         params: its trained weights. They come back unchanged, with the buffer beside them.
-        graph: the training graph.
-        labels: `[nodes]`, integer classes.
-        split: boolean masks `[nodes]`, or `[seeds, nodes]`.
+        graph: the training graph, as for `train`.
+        labels: as for `train`.
+        split: as for `train`.
         key: one key, or a batch of them for `params` with a leading seed axis.
         edge_rate: DropEdge's.
         dropout: the rate on hidden activations while the buffer trains.
@@ -60,7 +60,7 @@ def fit_buffer(
 
 def train_with_buffer(
     model: Model,
-    graph: GraphLike,
+    graph: GraphLike | list[GraphLike],
     labels: ArrayLike,
     split: Split,
     *,
@@ -72,29 +72,24 @@ def train_with_buffer(
 ) -> tuple[Params, History]:
     """Trains a fresh model and its buffer together.
 
-    With no frozen model to stay near, the bias term is the cross-entropy on the labels. The
-    arguments are `fit_buffer`'s; the options, and stopping on validation accuracy, are `train`'s.
+    With no frozen model to stay near, the bias term is the task's loss on the labels. The
+    arguments are `fit_buffer`'s; the options, and stopping on the validation metric, are `train`'s.
     """
     objective = _JointBuffer(model, edge_rate, dropout, balance)
     return objective.fit(None, graph, labels, split, key, BASE_OPTIONS | options)
 
 
 @dataclasses.dataclass(frozen=True)
-class _BufferSettings(ModelObjective):
+class _Buffer(ModelObjective):
     batches_over = "all"
+    prefers_loss = True
 
     edge_rate: float
     dropout: float
     balance: float
 
     def __post_init__(self) -> None:
-        loss.check_settings(self.edge_rate, self.dropout, self.balance)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Buffer(_BufferSettings):
-    stop_on = "validation_loss"
-    higher_is_better = False
+        check_settings(self.edge_rate, self.dropout, self.balance)
 
     def init(self, task: Task, key: jax.Array) -> Any:
         return corrections_of(with_zero_buffer(self.model, task.params, task.graph), Buffer.name)
@@ -102,31 +97,26 @@ class _Buffer(_BufferSettings):
     def merge(self, weights: Any, params: Any) -> Params:
         return with_correction(params, Buffer.name, weights)
 
-    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        return buffer_loss(
-            self.model,
-            self.merge(weights, task.params),
-            task.graph,
-            task.train,
-            key=key,
-            edge_rate=self.edge_rate,
-            dropout=self.dropout,
-            balance=self.balance,
+    def loss(
+        self, weights: Any, task: Task, key: jax.Array, bias_of: Any = None
+    ) -> tuple[jax.Array, Metrics]:
+        params, graph = self.merge(weights, task.params), task.graph
+        train = task.train if self.head.is_by_node else graph.node_mask
+        divergence = functools.partial(self.head.divergence, statistics=task.statistics)
+        settings = self.edge_rate, self.dropout, self.balance
+        return controlled_loss(
+            self.model, params, graph, train, key, divergence, *settings, bias_of
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class _JointBuffer(_BufferSettings):
+class _JointBuffer(_Buffer):
+    prefers_loss = False
+
     def init(self, task: Task, key: jax.Array) -> Params:
         return with_zero_buffer(self.model, self.model.init(key, task.graph), task.graph)
 
     def merge(self, weights: Params, params: Any) -> Params:
-        return weights
+        return {**(params or {}), **weights}
 
-    def loss(self, weights: Params, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        logits, robustness = loss.buffered_passes(
-            self.model, weights, task.graph, key, self.edge_rate, self.dropout
-        )
-        return loss.balanced(
-            cross_entropy(logits, task.labels, task.train), robustness, self.balance
-        )
+    def loss(self, weights: Any, task: Task, key: jax.Array, *_: Any) -> tuple[jax.Array, Metrics]:
+        return super().loss(weights, task, key, lambda own: self.head.training_loss(own, task, key))

@@ -1,6 +1,7 @@
 """The Aggregation Buffer's equations (Lee et al., 2025): the block g_B, and the loss L_RC."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -8,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_filler import core
+from jax_filler import core, unstable
 from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
+from jax_filler.core.corrections import UNITS
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, features, prepare, thin_edges
+from jax_filler.heads import head_named
 from jax_filler.ops.bits import named_key
 from jax_filler.training import Metrics
-from jax_filler.training.losses import kl_divergence
 
 
 @core.register_kind
@@ -68,6 +70,7 @@ def buffer_loss(
     edge_rate: float = 0.5,
     dropout: float = 0.5,
     balance: float = 0.5,
+    task: str | None = None,
 ) -> tuple[jax.Array, Metrics]:
     """The robustness-controlled loss of one step, and its two terms. Pure.
 
@@ -78,24 +81,48 @@ def buffer_loss(
     `frozen` is the model without its buffer and without dropout, and passes no gradient. Neither do
     other corrections. Train `corrections_of(params, "buffer")`, and put it back by
     `with_correction`, so that an optimizer's weight decay reaches nothing else.
+
+    `task` is by default classification, or regression for params that `train` made for that. Values
+    and embeddings have the mean squared distance in place of KL.
     """
     check_settings(edge_rate, dropout, balance)
     graph = prepare(graph)
     chex.assert_shape(train_mask, (graph.num_nodes,))
-    base = core.without_correction(params, Buffer.name)
-    frozen = lax.stop_gradient(core.corrected(model, base, graph))
-    outputs, robustness = buffered_passes(model, params, graph, key, edge_rate, dropout)
-    return balanced(kl_divergence(frozen, outputs, train_mask), robustness, balance)
+    units = params.get(UNITS)
+    head = head_named(task or ("regression" if units else "multiclass"))
+    divergence = functools.partial(head.divergence, statistics=units)
+    return controlled_loss(
+        model, params, graph, train_mask, key, divergence, edge_rate, dropout, balance
+    )
 
 
-def balanced(bias: jax.Array, robustness: jax.Array, balance: float) -> tuple[jax.Array, Metrics]:
+def controlled_loss(
+    model: Model,
+    params: Params,
+    graph: Graph,
+    train: jax.Array,
+    key: jax.Array,
+    divergence: Callable[..., jax.Array],
+    edge_rate: float,
+    dropout: float,
+    balance: float,
+    bias_of: Callable[[jax.Array], jax.Array] | None = None,
+) -> tuple[jax.Array, Metrics]:
+    """L_RC. `bias_of(outputs)` takes the place of the first term, where nothing is frozen."""
+    intact, dropped = _buffered_passes(model, params, graph, key, edge_rate, dropout)
+    if bias_of is None:
+        frozen = core.corrected(model, core.without_correction(params, Buffer.name), graph)
+        bias = divergence(lax.stop_gradient(frozen), intact, train)
+    else:
+        bias = bias_of(intact)
+    robustness = divergence(intact, dropped, graph.node_mask)
     return bias + balance * robustness, {"bias": bias, "robustness": robustness}
 
 
-def buffered_passes(
+def _buffered_passes(
     model: Model, params: Params, graph: Graph, key: jax.Array, edge_rate: float, dropout: float
 ) -> tuple[jax.Array, jax.Array]:
-    """The outputs on the intact graph, and the robustness term."""
+    """The outputs on the intact graph and under DropEdge."""
     buffers, rest = (
         core.corrections_of(params, Buffer.name),
         core.without_correction(params, Buffer.name),
@@ -120,7 +147,7 @@ def buffered_passes(
         core.corrected(model, rest, own, around=functools.partial(buffered, named_key(key, name)))
         for name, own in (("intact", graph), ("dropped", thinned))
     )
-    return intact, kl_divergence(intact, dropped, graph.node_mask)
+    return intact, dropped
 
 
 def _with_dropout(site: Site, key: jax.Array, rate: float) -> Site:
@@ -138,5 +165,5 @@ def _with_dropout(site: Site, key: jax.Array, rate: float) -> Site:
 def check_settings(edge_rate: float, dropout: float, balance: Any) -> None:
     check_rate("edge_rate", edge_rate)
     check_rate("dropout", dropout, below_one=True)
-    if not isinstance(balance, jax.core.Tracer):
+    if not unstable.is_traced(balance):
         check_positive("balance", balance, or_zero=True)

@@ -85,7 +85,6 @@ class _Problem(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _SquaredError(Objective):
     stop_on = "error"
-    higher_is_better = False
 
     def init(self, task: _Problem, key: jax.Array) -> jax.Array:
         return jnp.zeros((task.h.shape[1], task.targets.shape[1]), task.targets.dtype)

@@ -164,9 +164,7 @@ def fit_filler(
             return fit(zero, key)
         return params, FillerReport(layers)
 
-    if key is None or as_key(key).ndim == 0:
-        return fit(params, key)
-    return for_each_seed(fit, params, as_key(key))
+    return fit(params, None) if key is None else for_each_seed(fit, params, as_key(key))
 
 
 def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:

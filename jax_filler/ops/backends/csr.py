@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_filler import unstable
 from jax_filler.ops.backends.segment import Segment, take
 from jax_filler.ops.index import SparseIndex
 
@@ -20,9 +21,6 @@ class Csr(Segment):
     def spmm(
         self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
-        # Slow to import, and not needed where the native kernel is built.
-        from jax.experimental import sparse
-
         indptr, cols, shape = index.indptr, index.cols, index.shape
         if transpose:
             if index.transposed is None:
@@ -33,8 +31,10 @@ class Csr(Segment):
         indptr, cols = jnp.clip(indptr, 0, index.nnz), jnp.clip(cols, 0, shape[1] - 1)
 
         def one_head(head: tuple[jax.Array, jax.Array]) -> jax.Array:
-            matrix = sparse.BCSR((head[0], cols, indptr), shape=shape)
-            return (matrix @ head[1].astype(values.dtype)).astype(x.dtype)
+            product = unstable.csr_product(
+                head[0], cols, indptr, shape, head[1].astype(values.dtype)
+            )
+            return product.astype(x.dtype)
 
         if x.shape[1] == 1:
             return one_head((values[:, 0], x[:, 0]))[:, None]

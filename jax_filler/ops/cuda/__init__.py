@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+
+from jax_filler import unstable
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 BLOCK = 256
@@ -20,16 +21,7 @@ _PTX_VERSION = "7.0"
 
 
 def launch(name: str, threads: int, result: jax.ShapeDtypeStruct, *operands: Any) -> Any:
-    """Runs a kernel by XLA's own call of PTX, which needs no compiled launcher."""
-    grid = {"grid_x": -(-threads // BLOCK), "grid_y": 1, "grid_z": 1}
-    sizes = {**grid, "block_x": BLOCK, "block_y": 1, "block_z": 1, "shared_mem_bytes": 0}
-    return jax.ffi.ffi_call("__gpu$xla.gpu.ptx", result)(
-        *operands,
-        name=name,
-        kernel_type="ptx",
-        kernel_data=ptx(name),
-        **{size: np.int32(value) for size, value in sizes.items()},
-    )
+    return unstable.launch_ptx(name, ptx(name), -(-threads // BLOCK), BLOCK, result, *operands)
 
 
 @functools.cache

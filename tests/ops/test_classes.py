@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from jax_filler.training.losses import cross_entropy
+from jax_filler.heads import DEFAULT_HEAD
 
 
 @pytest.mark.parametrize("classes", [2, 7, 16, 17, 40])
@@ -16,6 +16,8 @@ def test_cross_entropy_and_its_gradient_equal_optaxs(classes, scale):
     def reference(logits):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(where=mask)
 
-    found = jax.jit(jax.value_and_grad(cross_entropy))(logits, np.where(mask, labels, -1), mask)
+    found = jax.jit(jax.value_and_grad(DEFAULT_HEAD.loss))(
+        logits, np.where(mask, labels, -1), mask, None
+    )
     for ours, theirs in zip(found, jax.jit(jax.value_and_grad(reference))(logits), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)

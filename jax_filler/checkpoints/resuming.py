@@ -1,0 +1,80 @@
+"""When a run saves its state, and how it takes it up again."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_filler.checkpoints.identity import Run, numbers
+from jax_filler.errors import InputError
+from jax_filler.graph.sharding import from_first_host, is_key, place, to_host
+from jax_filler.training.loop import LoopState
+
+# The leaves of a `LoopState` for each group of seeds that has begun.
+Snapshot = Sequence[Sequence[np.ndarray]]
+ADVICE = "Use another folder, or delete it to start again."
+
+
+class Resumption:
+    """One call's use of a store. Of several hosts only the first touches it, and tells the rest."""
+
+    def __init__(self, store: Any, run: Run, hosts: Mesh | None) -> None:
+        self._store, self._run, self._hosts = store, run, hosts
+        first = hosts.devices[0].process_index if hosts and hosts.is_multi_process else 0
+        self._is_keeper = jax.process_index() == first
+        try:
+            self._saved = store.load(run) if self._is_keeper else []
+        except InputError:
+            from_first_host(np.int32(-1), hosts)  # or the others would wait for ever
+            raise
+        self._saved_groups = int(from_first_host(np.int32(len(self._saved)), hosts))
+        if self._saved_groups < 0:
+            raise InputError(f"The first host refused the checkpoint in {store}.")
+        self._groups: list[Sequence[np.ndarray]] = []
+        self._in_use, self._is_behind = self._saved_groups > 0, False
+        self._saved_at = time.monotonic()
+
+    def restore(self, fresh: LoopState) -> LoopState:
+        """Begins the next group of seeds: from its saved state, or `fresh` if there is none."""
+        if (group := len(self._groups)) >= self._saved_groups:
+            self._groups.append([])
+            return fresh
+        leaves, structure = jax.tree.flatten(fresh)
+        blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in map(numbers, leaves)]
+        saved = self._saved[group] if self._is_keeper else blank
+        fits = [(a.shape, a.dtype) for a in saved] == [(a.shape, a.dtype) for a in blank]
+        if not from_first_host(fits, self._hosts):
+            raise InputError(
+                f"The checkpoint in {self._store} holds arrays of other shapes. {ADVICE}"
+            )
+        self._groups.append(from_first_host(list(saved), self._hosts))
+        return jax.tree.unflatten(structure, map(_put_like, self._groups[-1], leaves))
+
+    def advanced(self, state: LoopState, is_end: bool) -> None:
+        """Saves, if it is time."""
+        is_due = time.monotonic() - self._saved_at >= self._store.every_seconds
+        is_due, self._is_behind = from_first_host(is_due, self._hosts), True
+        if is_due or is_end:
+            self._groups[-1] = to_host([numbers(leaf) for leaf in jax.tree.leaves(state)])
+        if is_due:
+            self._save()
+
+    def close(self) -> None:
+        """A run that was long enough for a checkpoint leaves one of its end."""
+        if self._in_use and self._is_behind:
+            self._save()
+
+    def _save(self) -> None:
+        if self._is_keeper:
+            self._store.save(self._run, self._groups)
+        self._in_use, self._is_behind, self._saved_at = True, False, time.monotonic()
+
+
+def _put_like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
+    array: Any = saved
+    if is_key(fresh):
+        array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(fresh))
+    return place(array, fresh.sharding) if fresh.committed else jax.device_put(array)

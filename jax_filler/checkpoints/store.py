@@ -1,0 +1,158 @@
+"""Checkpoints on disk, which Orbax writes, completes and deletes.
+
+Format 2: `folder/jax_filler_N/` has `run/`, with the format and what tells the run from others, and
+`state/`, with the arrays.
+"""
+
+import dataclasses
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jax_filler.checkpoints import version_1
+from jax_filler.checkpoints.identity import Run
+from jax_filler.checkpoints.resuming import ADVICE, Resumption, Snapshot
+from jax_filler.errors import InputError, check_positive
+
+FORMAT = 2
+_PREFIX = "jax_filler"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoints:
+    """Pass it as `checkpoint=`, and the same call goes on where it was interrupted.
+
+    The result is that of an undisturbed run, bit for bit. A folder belongs to one call: one with
+    other settings, data, keys or functions is refused. If a checkpoint cannot be written, as on a
+    full disk, the last one stays and training goes on with a warning.
+
+    Attributes:
+        folder: made when the first checkpoint is due. It keeps the latest only.
+        every_seconds: the least time between two checkpoints. A shorter run writes none.
+    """
+
+    folder: str | os.PathLike[str]
+    every_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        check_positive("every_seconds", self.every_seconds, or_zero=True)
+        existing = next(path for path in (self._path, *self._path.parents) if path.exists())
+        if not existing.is_dir():
+            raise InputError(f"Checkpoints need a folder, but {existing} is a file.")
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def within(self, name: str) -> Self:
+        """The checkpoints of one of several runs, in a subfolder."""
+        return dataclasses.replace(self, folder=self._path / name)
+
+    def resumption(self, hosts: Any, *run: Any) -> Resumption:
+        """One call's use of the folder."""
+        return Resumption(self, Run(*run), hosts)
+
+    def load(self, run: Run) -> Snapshot:
+        """The latest complete snapshot, or an empty one. Raises if it is another run's."""
+        try:
+            if (found := self._latest(run)) is None:
+                return []
+            saved, read_state = found
+            if saved["format"] > FORMAT:
+                raise InputError(
+                    f"The checkpoint in {self} has format {saved['format']}, but this version of "
+                    f"jax_filler reads up to format {FORMAT}. Upgrade it."
+                )
+            if difference := run.difference(saved["settings"], saved["code"]):
+                raise InputError(
+                    f"The checkpoint in {self} belongs to another run: {difference}. {ADVICE}"
+                )
+            return [
+                [
+                    np.asarray(arrays.get(str(i), []), dtype).reshape(shape)
+                    for i, (shape, dtype) in enumerate(saved["arrays"])
+                ]
+                for arrays in read_state()["groups"]
+            ]
+        except InputError:
+            raise
+        except Exception as error:  # Orbax also raises the bare class
+            raise InputError(
+                f"The checkpoint in {self} is damaged ({error!r}). {ADVICE}"
+            ) from error
+
+    def save(self, run: Run, snapshot: Snapshot) -> None:
+        """Writes a checkpoint, and only then deletes the older ones."""
+        ocp, arrays = _orbax(), [(array.shape, array.dtype.name) for array in snapshot[0]]
+        saved = {"format": FORMAT, "settings": run.settings, "code": run.code, "arrays": arrays}
+        # Orbax takes no empty array.
+        groups = [{str(i): np.asarray(a) for i, a in enumerate(g) if a.size} for g in snapshot]
+        items = {"run": ocp.args.JsonSave(saved), "state": ocp.args.PyTreeSave({"groups": groups})}
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            with self._manager() as manager:
+                manager.save((manager.latest_step() or 0) + 1, args=ocp.args.Composite(**items))
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
+            cause = str(error).partition(" [")[0]
+            message = f"No checkpoint could be written to {self} ({cause}). Training goes on."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            outdated = list(self._path.glob(f"{_PREFIX}_*tmp*"))  # they would keep the disk full
+        else:
+            outdated = version_1.folders(self._path)
+        for folder in outdated:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @property
+    def _path(self) -> Path:
+        return Path(self.folder).expanduser().absolute()
+
+    def _latest(self, run: Run) -> tuple[dict[str, Any], Any] | None:
+        """Its description, and a function that reads its arrays."""
+        if any(self._path.glob(f"{_PREFIX}_*")):
+            ocp = _orbax()
+            with self._manager() as manager:
+                if (step := manager.latest_step()) is not None:
+                    saved = manager.restore(
+                        step, args=ocp.args.Composite(run=ocp.args.JsonRestore())
+                    )
+                    return saved["run"], lambda: _read(self._path / f"{_PREFIX}_{step}" / "state")
+        if older := version_1.folders(self._path):
+            return version_1.description(older[-1], run), lambda: _read(older[-1] / "state")
+        return None
+
+    def _manager(self) -> Any:
+        ocp, alone = _orbax(), _alone()
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1,
+            step_prefix=_PREFIX,
+            create=False,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,
+            multiprocessing_options=alone,
+        )
+        handlers = {
+            "run": ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+            "state": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+        }
+        return ocp.CheckpointManager(self._path, options=options, item_handlers=handlers)
+
+
+def _read(state: Path) -> Any:
+    handler = _orbax().PyTreeCheckpointHandler(multiprocessing_options=_alone())
+    return _orbax().Checkpointer(handler, multiprocessing_options=_alone()).restore(state)
+
+
+def _alone() -> Any:
+    """One process writes by itself, so Orbax must not wait for the others."""
+    process = jax.process_index()
+    return _orbax().options.MultiprocessingOptions(primary_host=process, active_processes={process})
+
+
+def _orbax() -> Any:
+    import orbax.checkpoint  # takes seconds, which short runs should not pay
+
+    return orbax.checkpoint

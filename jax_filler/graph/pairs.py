@@ -1,0 +1,31 @@
+"""Lists of pairs of nodes, on the host."""
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+
+
+def checked_pairs(name: str, pairs: ArrayLike, num_nodes: int) -> np.ndarray:
+    pairs = np.asarray(pairs)
+    if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iu":
+        raise InputError(
+            f"{name} must be node ids of shape [pairs, 2], but is {pairs.dtype} of shape "
+            f"{pairs.shape}."
+        )
+    if (outside := (pairs < 0) | (pairs >= num_nodes)).any():
+        raise InputError(
+            f"{name} has the node {pairs[outside][0]}, but there are {num_nodes} nodes."
+        )
+    return pairs.astype(np.int64)
+
+
+def codes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One integer for each pair, the same in both directions: the lower id, then the higher."""
+    return np.minimum(first, second).astype(np.int64) << 32 | np.maximum(first, second)
+
+
+def are_among(first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Whether each `(first, second)` is one of `pairs`, in either direction."""
+    known, wanted = np.append(np.sort(codes(*pairs.T)), -1), codes(first, second)
+    return known[np.searchsorted(known[:-1], wanted)] == wanted

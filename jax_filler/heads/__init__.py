@@ -1,0 +1,26 @@
+"""Tasks: for each, its labels, loss, link from outputs to predictions, divergence and metrics."""
+
+from jax_filler.heads.choice import (
+    DEFAULT_HEAD,
+    HEADS,
+    TaskOptions,
+    choose_head,
+    head_named,
+    infer_task,
+)
+from jax_filler.heads.classes import Binary, Multiclass
+from jax_filler.heads.head import Head
+from jax_filler.heads.metrics import Metric
+
+__all__ = [
+    "DEFAULT_HEAD",
+    "HEADS",
+    "Binary",
+    "Head",
+    "Metric",
+    "Multiclass",
+    "TaskOptions",
+    "choose_head",
+    "head_named",
+    "infer_task",
+]

@@ -1,0 +1,152 @@
+"""From a caller's options and labels to a head."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError, check_choice, check_positive
+from jax_filler.heads import metrics
+from jax_filler.heads.classes import Binary, Multiclass
+from jax_filler.heads.head import ClassWeights, Head
+from jax_filler.heads.links import Link
+from jax_filler.heads.metrics import Metric, UsersScore
+from jax_filler.heads.multilabel import Multilabel
+from jax_filler.heads.regression import Regression
+
+HEADS: dict[str, type[Head]] = {
+    head.name: head for head in (Multiclass, Binary, Multilabel, Regression, Link)
+}
+DEFAULT_HEAD = Multiclass(metrics.METRICS["accuracy"])
+MetricOption = str | Callable[[np.ndarray, np.ndarray], float] | None
+
+
+class TaskOptions(TypedDict, total=False):
+    """What is to be predicted, and how it is scored. See docs/tasks.md.
+
+    Attributes:
+        task: `"multiclass"`, `"binary"`, `"multilabel"`, `"regression"` or `"link"`. By default it
+            is inferred from the labels, where they leave no doubt.
+        metric: a name, or a function `(labels, predictions) -> float` on NumPy arrays, whose
+            direction is found by trying it. It decides when to stop. By default the task's.
+        class_weights: `"balanced"`, or a weight for each class in the loss. For `"multilabel"`,
+            the weight of each label's 1s.
+    """
+
+    task: str | None
+    metric: MetricOption
+    class_weights: str | Sequence[float] | None
+
+
+def infer_task(labels: ArrayLike, width: int | None = None) -> str:
+    """Raises unless the labels, with the number of a model's outputs if known, leave no doubt."""
+    labels = np.asarray(labels)
+    if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2):
+        return Multiclass.name  # whose check names the fault
+    values = labels[labels == labels]
+    if labels.dtype.kind == "f" and (values != np.rint(values)).any():
+        return Regression.name
+    is_flags = np.isin(values, (-1, 0, 1)).all()
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if is_flags and ((labels == 1).sum(axis=1) > 1).any():
+            return Multilabel.name
+        doubt = (
+            "'multilabel', or give one class for each node"
+            if is_flags
+            else "'regression' or 'link'"
+        )
+    elif labels.dtype.kind == "f" and not (is_flags and width == 1):
+        doubt = "'regression' or 'multiclass'"
+    elif values.max(initial=0) <= 1 and width in (None, 1, 2):
+        return Binary.name
+    elif width == 1:
+        doubt = "'regression', or give the model an output for each class"
+    else:
+        return Multiclass.name
+    raise InputError(
+        f"Labels that are {labels.dtype} of shape {labels.shape}, all whole numbers, fit more than "
+        f"one task. Pass task= (or --task) as {doubt}."
+    )
+
+
+def head_named(task: str, metric: str | None = None, class_weights: Any = None) -> Head:
+    """Checks that the three go together."""
+    check_choice("task", task, HEADS)
+    kind = HEADS[task]
+    name = kind.metrics[0] if metric is None else metric
+    if (found := metrics.metric_named(name)) is None:
+        if name.startswith("hits@"):
+            raise InputError(f"In hits@k, k must be a number from 1 to {metrics.RIVALS}: hits@10.")
+        check_choice("metric", name, metrics.NAMES)
+    if found is None or re.sub(r"@\d+", "@k", name) not in kind.metrics:
+        raise InputError(
+            f"The metric {name!r} does not fit the task {task!r}. Choose from: "
+            f"{', '.join(kind.metrics)}."
+        )
+    if class_weights is not None and not kind.takes_class_weights:
+        raise InputError(f"The task {task!r} has no classes to weight.")
+    return kind(found, _checked_weights(class_weights))
+
+
+def choose_head(
+    labels: ArrayLike,
+    num_nodes: int,
+    width: int | None,
+    task: str | None = None,
+    metric: MetricOption = None,
+    class_weights: Any = None,
+) -> tuple[Head, np.ndarray]:
+    """The head, and the labels in its form. `width` is the number of outputs, if known."""
+    if task is None:
+        task = infer_task(labels, width)
+        if task == Binary.name and metric is None and width != 1:
+            metric = "accuracy"  # as for any other number of classes
+    if not (metric is None or isinstance(metric, str) or callable(metric)):
+        raise InputError(f"metric must be a name or a function, but is {metric!r}.")
+    head = head_named(task, None if callable(metric) else metric, class_weights)
+    checked = head.checked(labels, num_nodes)
+    if callable(metric):
+        head = dataclasses.replace(head, metric=_users_metric(metric, head, checked, width or 0))
+    return head, checked
+
+
+def _checked_weights(weights: Any) -> ClassWeights:
+    if isinstance(weights, str):
+        check_choice("class_weights", weights, ("balanced",))
+    elif weights is not None:
+        if np.ndim(weights) != 1 or not np.any(weights):
+            raise InputError(
+                f"class_weights must list a number for each class, but is {weights!r}."
+            )
+        weights = tuple(map(float, weights))
+        for weight in weights:
+            check_positive("A class weight", weight, or_zero=True)
+    return weights
+
+
+def _users_metric(function: Any, head: Head, labels: np.ndarray, width: int) -> Metric:
+    """Its direction is the one in which it puts perfect predictions above poor ones."""
+    name = re.sub(r"\W", "", getattr(function, "__name__", "metric"))
+    targets = labels[head.known(labels)] if head.is_by_node else np.zeros((2, 3), int)
+    perfect, score = head.ideal(targets, width), UsersScore(function)
+    try:
+        good, poor = (
+            float(score(head, outputs, targets, np.ones(len(targets), bool)))
+            for outputs in (perfect, 1 - np.roll(perfect, 1, axis=0))
+        )
+    except Exception as error:  # it is the user's code
+        raise InputError(
+            f"The metric {name} fails on (labels, predictions) of the task {head.name!r}, where "
+            f"predictions are probabilities or values, not classes: {error}"
+        ) from error
+    if not abs(good - poor) > 0:
+        raise InputError(
+            f"The metric {name} gives {good:g} for perfect predictions and {poor:g} for poor ones, "
+            "so it has no direction."
+        )
+    # A name of the history's own must not be taken.
+    name = f"own_{name}" if name in ("loss", "robustness") else name
+    return Metric(name, name, score, higher_is_better=good > poor, is_share=False)

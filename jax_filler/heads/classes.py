@@ -1,0 +1,138 @@
+"""Classification: each node has one of several classes, or of two."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.heads.head import Head, check_weight_count, masked_mean
+from jax_filler.heads.metrics import Array, library_of
+from jax_filler.ops.classes import negative_log_likelihood
+
+
+@dataclasses.dataclass(frozen=True)
+class Multiclass(Head):
+    """Outputs are logits, one for each class. Labels are integers from 0, and -1 if unknown."""
+
+    name = "multiclass"
+    metrics = ("accuracy", "balanced-accuracy", "macro-f1")
+    takes_class_weights = True
+
+    def logits(self, outputs: Array) -> Array:
+        """One output is the logit of class 1 against class 0."""
+        if outputs.shape[1] > 1:
+            return outputs
+        return library_of(outputs).concatenate([0 * outputs, outputs], axis=1)
+
+    def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
+        given = np.asarray(labels)
+        if given.shape in ((num_nodes,), (num_nodes, 1)) and given.dtype.kind in "biuf":
+            labels = (
+                np.nan_to_num(given.ravel(), nan=-1) if given.dtype.kind == "f" else given.ravel()
+            )
+            if labels.max(initial=0) > np.iinfo(np.int32).max:
+                raise InputError(f"labels has the class {labels.max()}. Number the classes from 0.")
+            if given.dtype.kind != "f" or (labels == np.rint(labels)).all():
+                return np.maximum(labels.astype(np.int64), -1)
+        raise InputError(
+            f"labels must hold an integer class for each of the {num_nodes} nodes (-1 if "
+            f"unknown), but is {given.dtype} of shape {given.shape}."
+        )
+
+    def check_width(self, labels: np.ndarray, width: int) -> None:
+        if labels.max() >= width:
+            raise InputError(
+                f"labels has the class {labels.max()}, but the model has {width} classes, "
+                "numbered from 0."
+            )
+
+    def known(self, labels: np.ndarray) -> np.ndarray:
+        return labels >= 0
+
+    def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
+        return np.where(visible, labels, -1).astype(np.int32)
+
+    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
+        """The weight of each class, if any."""
+        sizes = np.bincount(targets[train], minlength=max(width, 2))
+        if self.class_weights == "balanced":
+            return np.float32(sizes.sum() / np.count_nonzero(sizes) / np.maximum(sizes, 1))
+        return self.class_weights and check_weight_count(self.class_weights, len(sizes), "classes")
+
+    def sameness(self, targets: np.ndarray) -> str | None:
+        return None if np.ptp(targets) else f"has nodes of one class only (class {targets[0]})"
+
+    def ideal(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return 8.0 * (targets[:, None] == np.arange(max(width, targets.max() + 1, 2)))
+
+    def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.log(np.bincount(targets, minlength=max(width, 2)) + 1e-9)
+
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+        weights = 1 if statistics is None else jnp.asarray(statistics)[targets]
+        return masked_mean(negative_log_likelihood(self.logits(outputs), targets), mask, weights)
+
+    def link(self, outputs: Array) -> Array:
+        logits = self.logits(outputs)
+        shares = library_of(logits).exp(logits - logits.max(axis=1, keepdims=True))
+        return shares / shares.sum(axis=1, keepdims=True)
+
+    def decide(self, outputs: Array) -> Array:
+        return self.logits(outputs).argmax(axis=1)
+
+    def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
+        """For each class: the rows that it rightly got, all that it got, and all that it has."""
+        decided, size = self.decide(outputs), self.logits(outputs).shape[1]
+        xp, length = (jnp, "length") if isinstance(decided, jax.Array) else (np, "minlength")
+        parts = (decided, mask & (decided == targets)), (decided, mask), (targets * mask, mask)
+        return [xp.bincount(ids, 1.0 * counted, **{length: size}) for ids, counted in parts]
+
+    def divergence(
+        self, first: Array, second: Array, mask: Array, statistics: Any = None
+    ) -> jax.Array:
+        """`KL(softmax(first) || softmax(second))`."""
+        log_first, log_second = (jax.nn.log_softmax(self.logits(own)) for own in (first, second))
+        return masked_mean((jnp.exp(log_first) * (log_first - log_second)).sum(axis=1), mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary(Multiclass):
+    """Two logits, or that of class 1 alone."""
+
+    name = "binary"
+    metrics = ("roc-auc", "average-precision", *Multiclass.metrics)  # type: ignore[assignment]
+
+    def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
+        labels = super().checked(labels, num_nodes)
+        if labels.max(initial=0) > 1:
+            raise InputError(
+                f"A binary task has the classes 0 and 1, but labels has {labels.max()}."
+            )
+        if labels.max(initial=0) == 1 and labels.min() == -1 and not (labels == 0).any():
+            raise InputError(
+                "labels has -1 and 1, but -1 means unknown. Number the classes 0 and 1."
+            )
+        return labels
+
+    def check_width(self, labels: np.ndarray, width: int) -> None:
+        if width > 2:
+            raise InputError(f"A binary task needs one output or two, but the model has {width}.")
+
+    def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
+        """Scores, whether each should be high, and whether it counts."""
+        logits = self.logits(outputs)
+        return logits[:, 1] - logits[:, 0], targets == 1, mask
+
+    def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return targets, self.link(outputs)[:, 1]
+
+
+def for_classes(head: Head, method: str) -> Multiclass:
+    if not isinstance(head, Multiclass):
+        raise InputError(f"{method} needs one class for each node, but the task is {head.name!r}.")
+    return head

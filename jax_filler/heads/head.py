@@ -1,0 +1,148 @@
+"""What a task is: all that training, tuning, evaluation and prediction need to know of it."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.graph.sharding import sum_over_devices
+from jax_filler.heads.metrics import Array, Metric
+
+ClassWeights = str | tuple[float, ...] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """A model gives `outputs [nodes, width]`. Labels and masks have a row for each example.
+
+    Attributes:
+        name: the task's.
+        metrics: those that fit it, the default first.
+        forms: what the `predict` command can write for it, the default first.
+        is_by_node: whether the examples are the nodes.
+        takes_class_weights: whether its loss does.
+        metric: the one that is used.
+        class_weights: `"balanced"`, or one for each class.
+    """
+
+    name: ClassVar[str]
+    metrics: ClassVar[tuple[str, ...]]
+    forms: ClassVar[tuple[str, ...]] = ("labels", "probabilities")
+    is_by_node: ClassVar[bool] = True
+    takes_class_weights: ClassVar[bool] = False
+
+    metric: Metric
+    class_weights: ClassWeights = None
+
+    # Labels, on the host
+
+    def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
+        """The labels in the head's own form. Raises `InputError` if they do not fit the task."""
+        raise NotImplementedError
+
+    def check_width(self, labels: np.ndarray, width: int) -> None:
+        """Raises `InputError` unless a model with this many outputs can give these labels."""
+        if labels.shape[1] != width:
+            raise InputError(
+                f"labels has {labels.shape[1]} columns, but the model has {width} outputs. "
+                f"For the task {self.name!r} it needs one for each."
+            )
+
+    def known(self, labels: np.ndarray) -> np.ndarray:
+        """The rows that have a label."""
+        return np.asarray(~np.isnan(labels).all(axis=1))
+
+    def nodes_of(self, labels: np.ndarray) -> np.ndarray:
+        """`[rows, k]`: the nodes that each row is about. It belongs to the first of them."""
+        return np.arange(len(labels))[:, None]
+
+    def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
+        """What `loss` and `score` read. Nothing in it tells of the rows that are not `visible`."""
+        return np.where(visible[:, None], labels, np.nan).astype(np.float32)
+
+    def messages(self, graph: Graph, labels: np.ndarray, held_out: ArrayLike) -> Graph:
+        """The graph without what would give the `held_out` rows away."""
+        return graph
+
+    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
+        """Arrays that the loss needs of the training rows as a whole."""
+        return None
+
+    def units(self, statistics: Any) -> dict[str, Any]:
+        """What a fresh model's params get, so that its outputs are in the labels' units."""
+        return {}
+
+    def sameness(self, targets: np.ndarray) -> str | None:
+        """How these rows are too much alike to tell a good model from a bad one, if they are."""
+        return None
+
+    def ideal(self, targets: np.ndarray, width: int) -> np.ndarray:
+        """What `pick` would give for a perfect model."""
+        raise NotImplementedError
+
+    def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
+        """`[width]`: the best output for these rows that is the same for every node."""
+        raise NotImplementedError
+
+    # Outputs, on the host or under a trace
+
+    def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """The arguments of `loss` and `score`, for a list of rows that is padded with -1."""
+        return outputs[rows], targets[rows], rows >= 0
+
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+        raise NotImplementedError
+
+    def training_loss(self, outputs: jax.Array, task: Any, key: jax.Array) -> jax.Array:
+        return self.loss(outputs, task.labels, task.train, task.statistics)
+
+    def score(self, outputs: Array, targets: Array, mask: Array) -> Array:
+        return self.metric.score(self, outputs, targets, mask)
+
+    def measure(self, outputs: ArrayLike, targets: np.ndarray, rows: np.ndarray) -> float:
+        """The score of a list of rows, on the host and in float64."""
+        picked, *rest = self.pick(np.asarray(outputs), targets, rows)
+        return float(self.score(np.float64(picked), *rest))
+
+    def link(self, outputs: Array) -> Array:
+        """From outputs to predictions, such as from logits to probabilities."""
+        return outputs
+
+    def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels and predictions that a user's own metric gets."""
+        return targets, self.link(outputs)
+
+    def divergence(
+        self, first: Array, second: Array, mask: Array, statistics: Any = None
+    ) -> jax.Array:
+        """Of the `second` outputs from the `first`, over some nodes. Both pass gradients."""
+        return masked_mean(((first - second) ** 2).mean(axis=1), mask)
+
+
+def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array:
+    """Where devices share a batch, the mean is over all of it."""
+    total = sum_over_devices(jnp.where(mask, weights * values, 0).sum())
+    count = sum_over_devices(jnp.where(mask, weights, 0).sum(dtype=jnp.float32))
+    return total / jnp.where(count > 0, count, 1)
+
+
+def as_table(labels: ArrayLike, num_nodes: int, what: str) -> np.ndarray:
+    """`[nodes, columns]` in float64. A vector is one column."""
+    labels = np.asarray(labels)
+    if labels.ndim not in (1, 2) or len(labels) != num_nodes or labels.dtype.kind not in "biuf":
+        raise InputError(
+            f"labels must hold {what} for each of the {num_nodes} nodes (NaN if unknown), but is "
+            f"{labels.dtype} of shape {labels.shape}."
+        )
+    return labels.reshape(num_nodes, -1).astype(np.float64)
+
+
+def check_weight_count(weights: tuple[float, ...], count: int, what: str) -> np.ndarray:
+    if len(weights) != count:
+        raise InputError(f"There are {len(weights)} class weights, but {count} {what}.")
+    return np.asarray(weights, np.float32)

@@ -1,0 +1,127 @@
+"""Link prediction: outputs are embeddings, and a pair's logit is their dot product."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.graph.pairs import are_among, checked_pairs, codes
+from jax_filler.heads.head import Head, masked_mean
+from jax_filler.heads.metrics import HITS, RIVALS, Array
+from jax_filler.heads.multilabel import sigmoid, softplus
+from jax_filler.ops import bits, sddmm
+
+_REDRAWS = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Link(Head):
+    """Labels are true links, `[pairs, 2]`. Each is scored against non-links of its first node."""
+
+    name = "link"
+    metrics = ("roc-auc", "average-precision", HITS, "mrr")
+    forms = ("links", "embeddings")
+    is_by_node = False
+
+    def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
+        pairs = checked_pairs("For the task 'link', labels", labels, num_nodes)
+        if (loops := pairs[:, 0] == pairs[:, 1]).any():
+            raise InputError(f"labels[{loops.argmax()}] links a node to itself. Leave it out.")
+        if len(np.unique(codes(*pairs.T))) < len(pairs):
+            raise InputError(
+                "labels lists a pair twice, perhaps once in each direction, so a held-out link "
+                "could be trained on. List each once, as `datasets.link_split` does."
+            )
+        return pairs
+
+    def check_width(self, labels: np.ndarray, width: int) -> None:
+        """Embeddings may have any."""
+
+    def known(self, labels: np.ndarray) -> np.ndarray:
+        return np.ones(len(labels), bool)
+
+    def nodes_of(self, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+    def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
+        """Each pair, and then nodes that are drawn from those not linked to its first."""
+        count = RIVALS if self.metric.name.startswith(("hits", "mrr")) else 1
+        pairs, nodes = labels[visible], np.flatnonzero(graph.node_mask)
+        links = np.asarray(graph.links)
+        taken = np.r_[
+            pairs, np.c_[np.asarray(graph.index.rows)[links], np.asarray(graph.index.cols)[links]]
+        ]
+        rng, rivals = np.random.default_rng(0), np.zeros((len(pairs), count), np.int32)
+        rows, columns = np.indices(rivals.shape).reshape(2, -1)
+        for _ in range(_REDRAWS):
+            rivals[rows, columns] = drawn = rng.choice(nodes, len(rows))
+            wrong = (drawn == pairs[rows, 0]) | are_among(pairs[rows, 0], drawn, taken)
+            if not wrong.any():
+                break  # otherwise a node that is linked to nearly all keeps what it drew
+            rows, columns = rows[wrong], columns[wrong]
+        targets = np.zeros((len(labels), 2 + count), np.int32)
+        targets[visible] = np.c_[pairs, rivals]
+        return targets
+
+    def messages(self, graph: Graph, labels: np.ndarray, held_out: ArrayLike) -> Graph:
+        return graph.without_links(labels[np.asarray(held_out)])
+
+    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
+        """`[slots]`: the graph's links that are trained on."""
+        ends = np.asarray(graph.index.rows), np.asarray(graph.index.cols)
+        trained = np.asarray(graph.links) & are_among(*ends, targets[train, :2])
+        if not trained.any():
+            raise InputError(
+                "Links are learnt from the training pairs that are edges of the graph, but none is."
+            )
+        return trained
+
+    def ideal(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.where(np.indices(targets[:, 1:].shape)[1] == 0, 8.0, -8.0)
+
+    def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.zeros(width)
+
+    def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """In place of outputs, the logits `[rows, 1 + rivals]` of each pair and of its rivals."""
+        own = targets[rows]
+        if isinstance(outputs, jax.Array):
+            return (outputs[own[:, :1]] * outputs[own[:, 1:]]).sum(axis=2), own, rows >= 0
+        first = outputs[own[:, 0]].astype(np.float64)  # a column at a time, to bound the memory
+        logits = [np.einsum("ij,ij->i", first, outputs[others]) for others in own[:, 1:].T]
+        return np.stack(logits, axis=1), own, rows >= 0
+
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+        return (
+            masked_mean(softplus(-outputs[:, 0]) + softplus(outputs[:, 1:]).mean(axis=1), mask) / 2
+        )
+
+    def training_loss(self, outputs: jax.Array, task: Any, key: jax.Array) -> jax.Array:
+        """Every link against a non-link: the same receiver, and a sender some way further on.
+
+        One random shift serves a whole step. Each non-link is still uniform, and their dot products
+        keep the graph's own pattern, which needs no scatter on the way back.
+        """
+        index, trained, present = task.graph.index, task.statistics, task.graph.node_mask
+        shift = jax.random.randint(bits.named_key(key, "non-links"), (), 1, len(outputs))
+        true, false = (
+            sddmm(index, outputs, own) for own in (outputs, jnp.roll(outputs, -shift, 0))
+        )
+        is_pair = jnp.roll(present, -shift)[index.cols] & (
+            (index.cols + shift) % len(outputs) != index.rows
+        )
+        return (
+            masked_mean(softplus(-true), trained) + masked_mean(softplus(false), trained & is_pair)
+        ) / 2
+
+    def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
+        counted = mask[:, None] & np.ones(2, bool)
+        return outputs[:, :2], counted & np.array([True, False]), counted
+
+    def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.tile([1, 0], len(outputs)), sigmoid(outputs[:, :2].ravel())

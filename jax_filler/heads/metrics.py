@@ -1,0 +1,195 @@
+"""Scores of a model's outputs. Each is written once, for NumPy on the host and JAX in a loop.
+
+They equal scikit-learn's, ties included. Where one is not defined, it is NaN.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # NumPy's or JAX's
+# The sampled non-links that a link is ranked among.
+RIVALS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """`score(head, outputs, targets, mask)`, over the rows of the mask.
+
+    Attributes:
+        name: as users give it.
+        title: in a table.
+        score: the function.
+        higher_is_better: its direction.
+        is_share: whether it is at most 1, and is shown in percent. Otherwise it has a unit.
+    """
+
+    name: str
+    title: str
+    score: Callable[..., Array] = dataclasses.field(repr=False)
+    higher_is_better: bool = True
+    is_share: bool = True
+
+    @property
+    def key(self) -> str:
+        """In a history."""
+        return f"validation_{self.name.replace('-', '_')}"
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    def points_lost(self, base: Array, other: Array) -> Array:
+        """Percentage points, or for a score with a unit, percent of the `base`."""
+        return 100 * self.sign * (base - other) / (1 if self.is_share else abs(base) + 1e-30)
+
+
+def library_of(*arrays: Array) -> Any:
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def _ratio(numerator: Array, denominator: Array, otherwise: float = np.nan) -> Array:
+    xp = library_of(numerator, denominator)
+    return xp.where(
+        denominator > 0, numerator / xp.where(denominator > 0, denominator, 1), otherwise
+    )
+
+
+def _mean(values: Array, mask: Array, axis: int | None = None) -> Array:
+    return _ratio(library_of(values, mask).where(mask, values, 0).sum(axis), mask.sum(axis))
+
+
+# Of decisions
+
+
+def _accuracy(head: Any, outputs: Array, targets: Array, mask: Array) -> Array:
+    return _mean(head.decide(outputs) == targets, mask)
+
+
+def _balanced_accuracy(head: Any, *picked: Array) -> Array:
+    hits, _, actual = head.counts(*picked)
+    return _mean(_ratio(hits, actual), actual > 0)
+
+
+def _macro_f1(head: Any, *picked: Array) -> Array:
+    hits, predicted, actual = head.counts(*picked)
+    return _mean(_ratio(2 * hits, predicted + actual), predicted + actual > 0)
+
+
+# Of rankings
+
+
+def _ranks(head: Any, *picked: Array) -> tuple[Array, Array, Array, Array]:
+    """The positives' and the negatives' scores in order, with the rest at infinity, and counts."""
+    scores, truth, mask = (array.ravel() for array in head.ranking(*picked))
+    xp, kinds = library_of(scores), (mask & truth, mask & ~truth)
+    positives, negatives = (_sort(xp.where(kind, scores, xp.inf)) for kind in kinds)
+    return positives, negatives, *(1.0 * kind.sum() for kind in kinds)
+
+
+def _sort(scores: Array) -> Array:
+    """As integers of the same order under JAX, which XLA sorts several times more quickly."""
+    if not isinstance(scores, jax.Array):
+        return np.sort(scores)
+    words = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32)
+    return jax.lax.sort(jnp.where(words < 0, -(words & 0x7FFFFFFF), words), is_stable=False)
+
+
+def _roc_auc(head: Any, *picked: Array) -> Array:
+    positives, negatives, count, others = _ranks(head, *picked)
+    xp = library_of(positives)
+    beaten = sum(xp.searchsorted(negatives, positives, side) / 2 for side in ("left", "right"))
+    return _mean(_ratio(xp.minimum(beaten, others), others), xp.arange(len(positives)) < count)
+
+
+def _average_precision(head: Any, *picked: Array) -> Array:
+    positives, negatives, count, others = _ranks(head, *picked)
+    xp = library_of(positives)
+    right = count - xp.searchsorted(positives, positives)
+    wrong = others - xp.searchsorted(negatives, positives)
+    return _mean(_ratio(right, right + wrong), xp.arange(len(positives)) < count)
+
+
+def _place(scores: Array) -> Array:
+    """Of each row's first score among its others, from 1. A tie counts half."""
+    own, rivals = scores[:, :1], scores[:, 1:]
+    return 1 + ((rivals > own).sum(axis=1) + (rivals >= own).sum(axis=1)) / 2
+
+
+def _mrr(head: Any, scores: Array, targets: Array, mask: Array) -> Array:
+    return _mean(1 / _place(scores), mask)
+
+
+@functools.cache
+def _hits(k: int) -> Metric:
+    return Metric(
+        f"hits@{k}", f"hits@{k}", lambda _, scores, __, mask: _mean(_place(scores) <= k, mask)
+    )
+
+
+# Of values. Each target is scored on the rows that have it, and the targets count alike.
+
+
+def _by_target(score: Callable[[Array, Array, Array], Array]) -> Callable[..., Array]:
+    def over_targets(head: Any, outputs: Array, targets: Array, mask: Array) -> Array:
+        known = mask[:, None] & (targets == targets)
+        return _mean(score(outputs - targets, targets, known), known.any(axis=0))
+
+    return over_targets
+
+
+def _r2(errors: Array, targets: Array, known: Array) -> Array:
+    variance = _mean((targets - _mean(targets, known, 0)) ** 2, known, 0)
+    return 1 - _ratio(_mean(errors**2, known, 0), variance)
+
+
+_rmse = _by_target(lambda errors, _, known: _mean(errors**2, known, 0) ** 0.5)
+_mae = _by_target(lambda errors, _, known: _mean(abs(errors), known, 0))
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("accuracy", "accuracy", _accuracy),
+        Metric("balanced-accuracy", "balanced accuracy", _balanced_accuracy),
+        Metric("macro-f1", "macro F1", _macro_f1),
+        Metric("roc-auc", "ROC-AUC", _roc_auc),
+        Metric("average-precision", "average precision", _average_precision),
+        Metric("r2", "R²", _by_target(_r2)),
+        Metric("rmse", "RMSE", _rmse, higher_is_better=False, is_share=False),
+        Metric("mae", "MAE", _mae, higher_is_better=False, is_share=False),
+        Metric("mrr", "MRR", _mrr),
+    )
+}
+HITS = "hits@k"
+NAMES = (*METRICS, HITS)
+
+
+def metric_named(name: str) -> Metric | None:
+    if (hits := re.fullmatch(r"hits@(\d+)", name)) and 1 <= int(hits[1]) <= RIVALS:
+        return _hits(int(hits[1]))
+    return METRICS.get(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class UsersScore:
+    """`function(labels, predictions)` on NumPy arrays. A compiled loop calls the host for it."""
+
+    function: Callable[[np.ndarray, np.ndarray], float]
+
+    def __call__(self, head: Any, *picked: Array) -> Array:
+        def on_host(*picked: Array) -> Any:
+            outputs, targets, mask = map(np.asarray, picked)
+            return self.function(*head.for_users(np.float64(outputs[mask]), targets[mask]))
+
+        if library_of(*picked) is np:
+            return on_host(*picked)
+        result = jax.ShapeDtypeStruct((), jnp.float32)
+        return jax.pure_callback(
+            lambda *picked: np.float32(on_host(*picked)), result, *picked, vmap_method="sequential"
+        )

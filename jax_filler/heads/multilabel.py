@@ -1,0 +1,95 @@
+"""Each node has any number of several labels."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.heads.head import Head, as_table, check_weight_count, masked_mean
+from jax_filler.heads.metrics import Array, library_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Multilabel(Head):
+    """A logit for each label. Labels are `[nodes, labels]` of 0 and 1, and NaN or -1 if unknown.
+
+    A ranking is scored over all pairs of a node and a label together: the micro average.
+    """
+
+    name = "multilabel"
+    metrics = ("average-precision", "roc-auc", "macro-f1")
+    takes_class_weights = True
+
+    def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
+        table = as_table(labels, num_nodes, "a row of 0s and 1s")
+        table[table == -1] = np.nan
+        if (wrong := ~np.isin(table, (0, 1)) & ~np.isnan(table)).any():
+            node, column = np.argwhere(wrong)[0]
+            raise InputError(
+                f"A multilabel task needs 0 or 1, but label {column} of node {node} is "
+                f"{table[node, column]:g}."
+            )
+        return table
+
+    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
+        """For each label the weight of a 1, beside 1 for a 0."""
+        if self.class_weights == "balanced":
+            zeros, ones = (np.maximum((targets[train] == own).sum(axis=0), 1) for own in (0, 1))
+            return np.float32(zeros / ones)
+        return self.class_weights and check_weight_count(self.class_weights, width, "labels")
+
+    def sameness(self, targets: np.ndarray) -> str | None:
+        is_mixed = (targets == 0).any() and (targets == 1).any()
+        return None if is_mixed else f"has one class only: every label is {np.nanmax(targets):g}"
+
+    def ideal(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.where(targets == 1, 8.0, -8.0)
+
+    def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.log(((targets == 1).sum(axis=0) + 1e-9) / ((targets == 0).sum(axis=0) + 1e-9))
+
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+        is_one = targets == 1
+        losses = softplus(jnp.where(is_one, -outputs, outputs))
+        if statistics is not None:
+            losses = jnp.where(is_one, statistics * losses, losses)
+        return masked_mean(losses, mask[:, None] & ~jnp.isnan(targets))
+
+    def link(self, outputs: Array) -> Array:
+        return sigmoid(outputs)
+
+    def decide(self, outputs: Array) -> Array:
+        return outputs > 0
+
+    def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
+        _, actual, known = self.ranking(outputs, targets, mask)
+        decided = self.decide(outputs)
+        return [(known & own).sum(axis=0) for own in (decided & actual, decided, actual)]
+
+    def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
+        return outputs, targets == 1, mask[:, None] & (targets == targets)
+
+    def divergence(
+        self, first: Array, second: Array, mask: Array, statistics: Any = None
+    ) -> jax.Array:
+        """The mean over the labels of the KL divergence of their two coins."""
+        terms = sigmoid(first) * (first - second) + softplus(second) - softplus(first)
+        return masked_mean(terms.mean(axis=1), mask)
+
+
+def sigmoid(logits: Array) -> Array:
+    return (1 + library_of(logits).tanh(logits / 2)) / 2
+
+
+@jax.custom_jvp
+def softplus(logits: jax.Array) -> jax.Array:
+    """JAX's takes two exponentials and a logarithm again for its slope."""
+    return jnp.maximum(logits, 0) + jnp.log(1 + jnp.exp(-abs(logits)))
+
+
+softplus.defjvps(lambda tangent, _, logits: tangent * sigmoid(logits))

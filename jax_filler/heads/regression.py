@@ -1,0 +1,72 @@
+"""Each node has one number or several."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.core.corrections import UNITS
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.heads.head import Head, as_table, masked_mean
+from jax_filler.heads.metrics import Array
+
+# A score squares them in float32.
+_LARGEST = 1e15
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression(Head):
+    """Outputs are in the labels' units. The loss measures each target by its own spread."""
+
+    name = "regression"
+    metrics = ("r2", "rmse", "mae")
+    forms = ("values",)
+
+    def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
+        table = as_table(labels, num_nodes, "a number, or a row of them,")
+        if (wrong := abs(table) > _LARGEST).any():
+            node, column = np.argwhere(wrong)[0]
+            raise InputError(
+                f"Target {column} of node {node} is {table[node, column]:g}, beyond {_LARGEST:g}. "
+                "Use a larger unit, and NaN for what is unknown."
+            )
+        return table
+
+    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
+        if (missing := np.isnan(targets[train]).all(axis=0)).any():
+            raise InputError(f"No training node has a value for target {missing.argmax()}.")
+        spread = np.nanstd(targets[train], axis=0, dtype=np.float64)
+        offset = self.constant(targets[train], width)
+        return {"offset": np.float32(offset), "scale": np.float32(np.where(spread > 0, spread, 1))}
+
+    def units(self, statistics: Any) -> dict[str, Any]:
+        return {UNITS: statistics}
+
+    def sameness(self, targets: np.ndarray) -> str | None:
+        for column, values in enumerate(targets.T):
+            if len(np.unique(values[~np.isnan(values)])) == 1:
+                return f"has one value only for target {column}"
+        return None
+
+    def ideal(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.nan_to_num(targets)
+
+    def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
+        return np.nanmean(targets, axis=0, dtype=np.float64)
+
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+        errors = (outputs - jnp.nan_to_num(targets)) / statistics["scale"]
+        return masked_mean(errors**2, mask[:, None] & ~jnp.isnan(targets))
+
+    def divergence(
+        self, first: Array, second: Array, mask: Array, statistics: Any = None
+    ) -> jax.Array:
+        scale = 1 if statistics is None else jax.lax.stop_gradient(statistics["scale"])
+        return super().divergence(first / scale, second / scale, mask)
+
+    def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (targets[:, 0], outputs[:, 0]) if targets.shape[1] == 1 else (targets, outputs)

@@ -1,0 +1,85 @@
+"""From a model's outputs to the columns that the `predict` command writes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from jax_filler.graph import Graph
+from jax_filler.heads import Head, Multiclass
+from jax_filler.heads.multilabel import sigmoid
+
+Columns = dict[str, Sequence[Any]]
+_CELLS_AT_ONCE = 1 << 24
+
+
+class Predicted(NamedTuple):
+    """`names` are those of the classes, labels or targets, if the model has them."""
+
+    head: Head
+    outputs: np.ndarray
+    graph: Graph
+    ids: Sequence[Any]
+    names: Sequence[str] | None
+    top_k: int
+
+    def by_column(self, table: np.ndarray, prefix: str) -> Columns:
+        # With a prefix, so that no name can be taken for `id`.
+        names = self.names or range(table.shape[1])
+        if self.names is None and len(names) == 1:
+            return {"id": self.ids, prefix: table[:, 0].tolist()}
+        columns = zip(names, table.T.tolist(), strict=True)
+        return {"id": self.ids, **{f"{prefix}_{name}": values for name, values in columns}}
+
+
+def _labels(found: Predicted) -> Columns:
+    head, outputs = found.head, found.outputs
+    if not isinstance(head, Multiclass):
+        return found.by_column((head.link(outputs) > 0.5).astype(int), "label")
+    shares = head.link(outputs)
+    names = found.names or range(shares.shape[1])
+    labels = [names[label] for label in head.decide(outputs).tolist()]
+    return {"id": found.ids, "label": labels, "confidence": shares.max(axis=1).round(6).tolist()}
+
+
+def _as_float32(values: np.ndarray) -> np.ndarray:
+    """With the digits that the model computed, and no more."""
+    return values.astype(np.float32).astype(str).astype(np.float64)
+
+
+def _links(found: Predicted) -> Columns:
+    """For each node, the likeliest of those that it has no edge with. It takes nodes² time."""
+    embeddings, index, links = (
+        np.float32(found.outputs),
+        found.graph.index,
+        np.asarray(found.graph.links),
+    )
+    count, ends = len(embeddings), (np.asarray(index.rows)[links], np.asarray(index.cols)[links])
+    linked = scipy.sparse.csr_array((np.ones(links.sum(), bool), ends), shape=(count, count))
+    linked = (linked + linked.T + scipy.sparse.eye_array(count, dtype=bool)).tocsr()
+    columns: dict[str, list[Any]] = {"id": [], "rank": [], "target": [], "probability": []}
+    step, most = max(_CELLS_AT_ONCE // count, 1), min(found.top_k, count)
+    for start in range(0, count, step):
+        logits = embeddings[start : start + step] @ embeddings.T
+        logits[linked[start : start + step].nonzero()] = -np.inf
+        best = np.sort(np.argpartition(-logits, most - 1, axis=1)[:, :most], axis=1)
+        order = np.argsort(-np.take_along_axis(logits, best, 1), axis=1, kind="stable")
+        best = np.take_along_axis(best, order, 1)
+        rows, ranks = np.nonzero(np.take_along_axis(logits, best, 1) > -np.inf)
+        columns["id"] += [found.ids[row] for row in (start + rows).tolist()]
+        columns["rank"] += (ranks + 1).tolist()
+        columns["target"] += [found.ids[node] for node in best[rows, ranks].tolist()]
+        columns["probability"] += (
+            sigmoid(np.float64(logits[rows, best[rows, ranks]])).round(6).tolist()
+        )
+    return dict(columns)
+
+
+FORMS: dict[str, Callable[[Predicted], Columns]] = {
+    "labels": _labels,
+    "probabilities": lambda p: p.by_column(p.head.link(p.outputs).round(6), "probability"),
+    "values": lambda p: p.by_column(_as_float32(p.outputs), "value"),
+    "embeddings": lambda p: p.by_column(_as_float32(p.outputs), "embedding"),
+    "links": _links,
+}

@@ -1,0 +1,61 @@
+"""Drives one group of seeds from the host, a compiled chunk of epochs at a time."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_filler.errors import FitError
+from jax_filler.graph.sharding import from_first_host, to_host
+from jax_filler.training import seeds
+from jax_filler.training.history import Progress
+from jax_filler.training.loop import LoopState, Objective, Schedule, is_running
+from jax_filler.training.placement import Placement
+from jax_filler.training.task import Task
+
+# Each chunk repeats the hoisted work once, so slow epochs still get several to a chunk, unless
+# that would hold up progress and checkpoints for long.
+_CHUNK_SECONDS, _SEVERAL_EPOCHS, _LONGEST_SECONDS = 1.0, 5, 20.0
+
+
+def run_group(
+    objective: Objective,
+    schedule: Schedule,
+    task: Task,
+    key: jax.Array,
+    placement: Placement,
+    resumption: Any,
+    progress: Callable[[Progress], None] | None,
+) -> LoopState:
+    """To its end. Only the best weights are kept, on the host. `resumption` may be None."""
+    state = seeds.start(objective, schedule, task, key, mesh=placement.seeds)
+    state = resumption.restore(state) if resumption else state
+    status, chunk = _status(state), schedule.stride
+    while (running := is_running(schedule, status)).any():
+        until, began = max(int(status.epoch[running].max()) + chunk, 1), time.perf_counter()
+        state = seeds.advance(objective, schedule, task, key, state, until, mesh=placement.seeds)
+        status = _status(state)
+        if status.diverged.any():
+            epoch = max(status.epoch[status.diverged].min(), 1)
+            raise FitError(
+                f"The loss stopped being finite at epoch {epoch}. "
+                "Lower the learning rate, or scale the features down."
+            )
+        chunk = min(next_chunk((time.perf_counter() - began) / chunk), schedule.max_epochs)
+        chunk = int(from_first_host(np.int32(chunk + -chunk % schedule.stride), placement.hosts))
+        if resumption:
+            resumption.advanced(state, is_end=not is_running(schedule, status).any())
+        if progress is not None:
+            progress(Progress.of(status, schedule.max_epochs))
+    return status._replace(best_weights=to_host(state.best_weights))
+
+
+def next_chunk(epoch_seconds: float) -> int:
+    several = min(_SEVERAL_EPOCHS, int(_LONGEST_SECONDS / epoch_seconds))
+    return max(int(_CHUNK_SECONDS / epoch_seconds), several, 1)
+
+
+def _status(state: LoopState) -> LoopState:
+    return to_host(state._replace(weights=None, optimizer_state=None, best_weights=None))

@@ -1,0 +1,104 @@
+"""Edge weights through the layers, shifts, blocks, sampling and the fit."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jax_filler as jf
+from jax_filler.core import corrections_of, predict
+from jax_filler.training import Supervised
+from tests import toy
+from tests.training.test_batching import assert_whole_graph_gradient
+
+KEY = jax.random.key(0)
+PLAIN = toy.random_graph(directed=True)
+WEIGHTS = np.random.default_rng(0).uniform(0.1, 3, len(PLAIN.senders)).astype(np.float32)
+GRAPH = jf.prepare(PLAIN._replace(edges=WEIGHTS), weights=True)
+GCN = toy.FIVE["gcn"]
+
+
+@pytest.mark.parametrize("name", ["gcn", "sage", "sgc", "gin"])
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_weighted_layers_equal_pygs_on_a_directed_graph(name, rate):
+    torch, nn = pytest.importorskip("torch"), pytest.importorskip("torch_geometric.nn")
+    options = {"mlp_depth": 1, "train_epsilon": False} if name == "gin" else {}
+    hidden = (3,) if name == "sgc" else ()
+    model = jf.models.ARCHITECTURES[name](hidden, 3, **options)
+    params, graph = toy.random_params(model), jf.drop_edges(GRAPH, rate, key=KEY)
+    own = jax.tree.map(torch.tensor, params["params"]["layer_0"])
+    if name in ("gcn", "sgc"):
+        conv = nn.GCNConv(6, 3, bias=False) if name == "gcn" else nn.SGConv(6, 3, K=2, bias=False)
+        conv.lin.weight.data = own["kernel"].T
+        params = jax.tree.map(lambda leaf: leaf * (leaf.ndim > 1), params)
+    else:
+        conv = nn.GraphConv(6, 3, aggr="mean" if name == "sage" else "add")
+        kernel, bias = (own[key + "_0" * (name == "gin")] for key in ("kernel", "bias"))
+        conv.lin_rel.weight.data, conv.lin_rel.bias.data = kernel.T, bias
+        conv.lin_root.weight.data = own.get("self_kernel", kernel).T
+    left = graph.to_graphs_tuple()
+    arrays = left.nodes, np.int64([left.senders, left.receivers]), left.edges
+    expected = conv(*(torch.tensor(np.array(array)) for array in arrays)).detach().numpy()
+    toy.assert_close(predict(model, params, graph), expected)
+
+
+def test_blocks_a_trace_and_an_array_give_the_same():
+    params = toy.random_params(GCN)
+    expected = predict(GCN, params, GRAPH)
+    assert np.abs(expected - predict(GCN, params, PLAIN)).max() > 0.01
+    toy.assert_close(predict(jf.in_blocks(GCN, GRAPH, max_slots=20), params, GRAPH), expected)
+    traced = jax.jit(lambda graph, weights: GCN.apply(params, jf.prepare(graph, weights=weights)))
+    toy.assert_close(traced(PLAIN, WEIGHTS), expected)
+    assert np.isnan(traced(PLAIN, -WEIGHTS)).any()
+
+
+def test_a_sample_of_everything_gives_the_whole_gradient():
+    plain = toy.problem().graph.to_graphs_tuple()
+    graph = jf.prepare(plain, weights=np.random.default_rng(0).uniform(0.1, 3, len(plain.senders)))
+    assert_whole_graph_gradient(Supervised(GCN), toy.random_params(GCN)["params"], graph)
+
+
+def test_a_whole_weight_fits_as_that_many_edges_do():
+    times = np.ceil(WEIGHTS).astype(int)
+    repeated = toy.graph_of(
+        np.repeat(PLAIN.senders, times), np.repeat(PLAIN.receivers, times), PLAIN.nodes
+    )
+    fits = (
+        jf.fit_filler(GCN, toy.random_params(GCN), graph, local=True)[0]
+        for graph in (jf.prepare(PLAIN, weights=times), repeated)
+    )
+    toy.assert_close(
+        *([own["kernel"] for own in corrections_of(fit, "filler").values()] for fit in fits), 1e-3
+    )
+
+
+def test_added_edges_get_the_mean_weight():
+    grown = jf.add_edges(GRAPH, 0.5, key=KEY)
+    assert grown.strength.sum() == pytest.approx(1.5 * WEIGHTS.sum(), rel=1e-5)
+    assert not GRAPH.without_edges().strength.any()
+
+
+def test_weights_that_are_not_used_are_mentioned_once():
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            jax.eval_shape(lambda: GCN.apply(toy.random_params(GCN), PLAIN._replace(edges=WEIGHTS)))
+    assert ["weights=True" in str(warning.message) for warning in seen] == [True]
+    with pytest.warns(UserWarning, match="GAT does not use"):
+        jax.eval_shape(toy.FIVE["gat"].apply, toy.random_params(toy.FIVE["gat"]), GRAPH)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (np.r_[1, -1, WEIGHTS[2:]], r"weights\[1\] is -1"),
+        (np.r_[np.nan, WEIGHTS[1:]], r"weights\[0\] is nan"),
+        (np.r_[1e300, WEIGHTS[1:]], "is inf in float32"),
+        (WEIGHTS[1:], "each of the 60 edges"),
+        (True, "graph.edges must hold a weight"),
+    ],
+)
+def test_bad_weights_are_named(weights, message):
+    with pytest.raises(jf.InputError, match=message):
+        jf.prepare(PLAIN, weights=weights)
