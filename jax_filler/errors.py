@@ -17,12 +17,14 @@ class FitError(RuntimeError):
     """Training or a fit that did not give finite weights."""
 
 
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+def check_choice(
+    name: str, value: object, choices: Collection[str], error: type[InputError] = InputError
+) -> None:
     """Raises unless `value` is one of `choices`, and suggests the nearest one."""
     if value not in choices:
         nearest = get_close_matches(str(value).lower(), list(choices), n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise InputError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+        raise error(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
 def check_rate(name: str, rate: ArrayLike, *, below_one: bool = False) -> None:

@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"The logits of node {ids[int(finite.argmin())]!r} are not finite. Check the size of "
             "its and its neighbours' features, and the model's weights."
         )
-    found = Predicted(head, np.float64(logits), graph, ids, saved.class_names, options.top_k)
+    found = Predicted(head, logits.astype(np.float64), graph, ids, saved.class_names, options.top_k)
     datasets.write_text_csv(out, FORMS[form](found))
     print(f"Wrote predictions for {counted(len(ids), 'node')} to {out}.", file=sys.stderr)
 

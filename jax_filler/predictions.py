@@ -51,7 +51,7 @@ def _as_float32(values: np.ndarray) -> np.ndarray:
 def _links(found: Predicted) -> Columns:
     """For each node, the likeliest of those that it has no edge with. It takes nodes² time."""
     embeddings, index, links = (
-        np.float32(found.outputs),
+        found.outputs.astype(np.float32),
         found.graph.index,
         np.asarray(found.graph.links),
     )

@@ -14,6 +14,7 @@ def settings(monkeypatch):
     values = {"jax_compilation_cache_dir": None}
     config = SimpleNamespace(values=values, update=values.__setitem__)
     monkeypatch.setattr(console, "jax", SimpleNamespace(config=config))
+    monkeypatch.setattr(console, "unstable", SimpleNamespace(setting=values.__getitem__))
     return values
 
 

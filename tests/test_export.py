@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
+from benchmarks import tasks
 from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.training import loop, seeds
 from jax_filler.training.supervised import Supervised
@@ -77,6 +78,19 @@ class TestOnEachPlatform:
         model, params = model_and_params(architecture)
         text = exported_loop(platform, _Buffer(model, 0.5, 0.5, 0.5), params, keys=(2,))
         assert "stablehlo.while" in text
+
+    @pytest.mark.parametrize("task", tasks.TASKS)
+    def test_each_task_for_a_batch_of_seeds(self, platform, task):
+        (data, graph), model = demo(platform), jf.models.GCN((4,), 2)
+        objective, made = tasks.problem(task, model, graph, data, (2,))
+
+        def run(task, key):
+            state = seeds.start(objective, SCHEDULE, task, key)
+            return seeds.advance(objective, SCHEDULE, task, key, state, 10).best_weights
+
+        assert "stablehlo.while" in exported(
+            platform, run, made, jax.random.split(jax.random.key(0))
+        )
 
     @pytest.mark.parametrize("solver", ["svd", "iterative"])
     def test_a_filler_iteration(self, platform, solver):

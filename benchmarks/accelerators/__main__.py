@@ -18,6 +18,7 @@ from benchmarks.accelerators import counting
 from benchmarks.accelerators.programs import Program, Programs
 from benchmarks.accelerators.targets import TARGETS, kernels_unchecked, stay_offline
 from benchmarks.speed.inputs import SIZES, generate
+from benchmarks.tasks import TASKS
 from jax_filler.console import CAPTURE_LOOPS
 from jax_filler.experiment.settings import MODELS
 from jax_filler.ops.backends import PLATFORMS
@@ -45,6 +46,7 @@ CASES = [
     *(Case("filler", model) for model in MODELS),
     *(Case("filler_local", model) for model in MODELS),
     Case("inference", "gcn"),
+    *(Case(task, "gcn", 2) for task in TASKS),
 ]
 # On arxiv. Every program of one seed must also fit in `_MOST_GIGABYTES`.
 LIMITS = {
@@ -101,7 +103,7 @@ def _run(options: argparse.Namespace, cases: Sequence[Case]) -> None:
             stride = PLATFORMS[target.platform].loop_stride
             setting = options.graph, case.model, stride, case.protocol
             programs = Programs(dataset, prepared(backend), *setting)
-            found = measure(getattr(programs, case.program)(case.seeds), target.platform, device)
+            found = measure(programs.named(case.program, case.seeds), target.platform, device)
             cells = (format(found[c], _COLUMNS[c]) if c in found else "-" for c in _COLUMNS)
             verdicts = _verdicts(name, case, found) if options.graph == "arxiv" else ()
             print(f"{case.name:<22}", *(f"{cell:>9}" for cell in cells), *verdicts, flush=True)

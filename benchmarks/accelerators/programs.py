@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 import jax_filler as jf
+from benchmarks.tasks import TASKS, problem
 from jax_filler.datasets import Dataset
 from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.setup import build_model
 from jax_filler.methods.buffer.fit import _Buffer
-from jax_filler.training import Objective, Schedule, Supervised, loop, make_task, seeds
+from jax_filler.training import Objective, Schedule, Supervised, Task, loop, make_task, seeds
 
 
 class Program(NamedTuple):
@@ -42,15 +43,26 @@ class Programs:
         shapes = jax.eval_shape(self.model.init, jax.random.key(0), self.graph)
         self.params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
+    def named(self, program: str, count: int) -> Program:
+        """A method's name, or a task's."""
+        return self.train_for(program, count) if program in TASKS else getattr(self, program)(count)
+
     def train(self, count: int) -> Program:
-        return self._loop(Supervised(self.model), count, None, self.settings.weight_decay)
+        return self._loop(
+            Supervised(self.model), self._task(count, None), self.settings.weight_decay
+        )
+
+    def train_for(self, task: str, count: int) -> Program:
+        model = self.model.clone(num_classes=1) if task == "binary" else self.model
+        made = problem(task, model, self.graph, self.dataset, () if count == 1 else (count,))
+        return self._loop(*made, self.settings.weight_decay)
 
     def buffer(self, count: int) -> Program:
         settings = self.settings
         objective = _Buffer(
             self.model, settings.edge_rate, settings.buffer_dropout, settings.balance
         )
-        return self._loop(objective, count, self.params, 0.0)
+        return self._loop(objective, self._task(count, self.params), 0.0)
 
     def inference(self, count: int) -> Program:
         hardened = jf.with_zero_filler(self.model, self.params, self.graph, local=True)
@@ -64,13 +76,15 @@ class Programs:
     def filler_local(self, count: int) -> Program:
         return self.filler(count, local=True)
 
-    def _loop(self, objective: Objective, count: int, params: Any, decay: float) -> Program:
-        settings, axis = self.settings, () if count == 1 else (count,)
+    def _task(self, count: int, params: Any) -> Task:
+        axis = () if count == 1 else (count,)
+        params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, axis + leaf.shape), params)
+        return make_task(self.graph, self.dataset.labels, self.dataset.split, axis, params)
+
+    def _loop(self, objective: Objective, task: Task, decay: float) -> Program:
+        settings, key = self.settings, jax.random.split(jax.random.key(0), task.train.shape[:-1])
         optimizer = loop.adam(settings.learning_rate, decay)
         schedule = Schedule(optimizer, settings.max_epochs, settings.patience, self.stride)
-        params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, axis + leaf.shape), params)
-        task = make_task(self.graph, self.dataset.labels, self.dataset.split, axis, params)
-        key = jax.random.split(jax.random.key(0), axis)
         state = jax.eval_shape(functools.partial(seeds.start, objective, schedule), task, key)
         advance = functools.partial(seeds.advance, objective, schedule)
         return Program(advance, (task, key, state, 10), self.stride)

@@ -35,8 +35,15 @@ CASES: dict[str, Case] = {
     **{f"arxiv-{name}": _epoch("arxiv", name, [256, 256], 3) for name in ("gcn", "sage")},
     "arxiv-fit": partial(cases.filler_fit, name="arxiv", hidden=[256, 256], times=3),
     "fit-in-passes": cases.fit_in_passes,
-    "cora-tricks": partial(cases.cpu_tricks, name="cora", hidden=[64]),
-    "arxiv-tricks": partial(cases.cpu_tricks, name="arxiv", hidden=[256, 256]),
+    "cora-tricks": partial(cases.cpu_tricks, name="cora", hidden=[64], meant="loss"),
+    "arxiv-tricks": partial(
+        cases.cpu_tricks, name="arxiv", hidden=[256, 256], meant="turn|ReLU|tall"
+    ),
+    "buffer-tricks": partial(
+        cases.cpu_tricks, name="cora", hidden=[64], meant="hoist", buffer=True
+    ),
+    "cora-tasks": partial(cases.heads, name="cora", hidden=[64]),
+    "arxiv-tasks": partial(cases.heads, name="arxiv", hidden=[256, 256]),
     "experiment": whole_runs.experiment,
     "demo": whole_runs.demo,
     "arxiv-memory": partial(whole_runs.memory, protocol="filler", gigabytes=6),

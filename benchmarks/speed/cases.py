@@ -1,5 +1,6 @@
 """The cases that time one piece of work again and again, and their targets."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -94,18 +95,40 @@ def fit_in_passes(bench: Bench) -> Outcome:
     return Outcome("FILLER fit, GCN, hidden widths [256, 256]", graph.label, times, targets)
 
 
-def cpu_tricks(bench: Bench, name: str, hidden: list[int]) -> Outcome:
+def cpu_tricks(
+    bench: Bench, name: str, hidden: list[int], meant: str, buffer: bool = False
+) -> Outcome:
+    """A trick must earn 5% where it is `meant` to, which is a pattern of their names."""
     graph = bench.graph(name)
     found = bench.run(
-        "tricks:each_switched_off", graph=graph.path, hidden=hidden, budget=bench.budget
+        "tricks:each_switched_off",
+        graph=graph.path,
+        buffer=buffer,
+        hidden=hidden,
+        budget=bench.budget,
     )
     (_, (seconds, size)), *others = found["variants"].items()
-    outcome = Outcome("A GCN epoch with one CPU trick switched off", graph.label, {})
+    outcome = Outcome(
+        f"A {'buffer' if buffer else 'GCN'} epoch with one CPU trick switched off", graph.label, {}
+    )
     for variant, (own_seconds, own_size) in found["variants"].items():
         outcome.contenders[variant] = {"seconds": own_seconds, "peak_bytes": own_size}
-    for variant, (own_seconds, own_size) in others:
+    for variant, (own_seconds, own_size) in (
+        other for other in others if re.search(meant, other[0])
+    ):
         cost = max(own_seconds / seconds, own_size / size)
         outcome.targets.append(Target(f"{variant}, time or scratch", cost, "at least", 1.05))
+    return outcome
+
+
+def heads(bench: Bench, name: str, hidden: list[int]) -> Outcome:
+    graph = bench.graph(name)
+    found = bench.run("heads:epochs", graph=graph.path, hidden=hidden, budget=bench.budget)
+    outcome = Outcome(f"A GCN epoch of each task, hidden widths {hidden}", graph.label, {})
+    for task, (plain, own) in found["tasks"].items():
+        outcome.contenders[task] = {"seconds": own, "multiclass_seconds": plain}
+        limit = 2 if task == "link" else 1.3
+        outcome.targets.append(Target(f"{task} over multiclass", own / plain, "at most", limit))
     return outcome
 
 

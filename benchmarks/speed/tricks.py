@@ -8,6 +8,7 @@ import jax
 
 from benchmarks.speed.ours import Result, load
 from benchmarks.speed.timing import median_seconds
+from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.training import Schedule, Supervised, loop, make_task, seeds
 from jax_filler.training.memory import compiled_bytes
 
@@ -22,12 +23,17 @@ _SWITCHES = {
 }
 
 
-def each_switched_off(graph: str, hidden: list[int], budget: float) -> Result:
+def each_switched_off(graph: str, hidden: list[int], buffer: bool, budget: float) -> Result:
     """Seconds and scratch bytes. A trick that does not apply to this graph is left out."""
     model, prepared, data = load(graph, "gcn", hidden)
     epochs = 4 if prepared.num_nodes > 10**5 else 100
-    run = Supervised(model), Schedule(loop.adam(0.01, 1e-3), epochs, epochs)
-    task, key = jax.device_put(make_task(prepared, data.labels, data.split, ())), jax.random.key(0)
+    objective, key = (
+        _Buffer(model, 0.5, 0.5, 0.5) if buffer else Supervised(model),
+        jax.random.key(0),
+    )
+    run = objective, Schedule(loop.adam(0.01, 1e-3), epochs, epochs)
+    frozen = jax.jit(model.init)(key, prepared) if buffer else None
+    task = jax.device_put(make_task(prepared, data.labels, data.split, (), frozen))
     arguments = task, key, seeds.start(*run, task, key), epochs - 1
     programs, texts = {}, set()
     for name, switch in {"all tricks": None, **_SWITCHES}.items():

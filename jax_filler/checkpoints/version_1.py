@@ -59,10 +59,9 @@ def _with_buckets(run: Run) -> str:
             slots[rows] = sum(map(len, entries)) + np.arange(len(rows))
             real = np.arange(lengths[rows].max()) < lengths[rows, None]
             places = np.where(real, indptr[rows, None] + np.arange(real.shape[1]), 0)
-            entries.append(
-                np.int32(np.where(real, places if order is None else order[places], len(cols)))
-            )  # type: ignore[arg-type]
-            sources.append(np.int32(np.where(real, cols[places], 2**31 - 1)))
+            stored = places if order is None else order[places]
+            entries.append(np.where(real, stored, len(cols)).astype(np.int32))
+            sources.append(np.where(real, cols[places], 2**31 - 1).astype(np.int32))
         return entries, sources, slots
 
     def as_it_was(node: Any) -> Any:

@@ -12,7 +12,7 @@ from jax_filler.errors import InputError, check_choice
 from jax_filler.evaluation import doubts
 from jax_filler.evaluation.groups import GROUPS, NodeTraits
 from jax_filler.evaluation.scenarios import LEVELS, Stage, stage
-from jax_filler.graph import GraphLike, Split, prepare
+from jax_filler.graph import Graph, GraphLike, Split, prepare
 from jax_filler.heads import Head, Multiclass, choose_head
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
@@ -71,54 +71,74 @@ def evaluate(
         )
     graph = prepare(graph)
     predictors = predict if isinstance(predict, Mapping) else {"": predict}
-    prepared = graph.weights is not None if prepared is None else prepared
     head, checked = choose_head(labels, graph.num_nodes, None, task)
-    test = check_mask("split.test", split.test, head, checked, graph)
+    drawn, rows = _scored_rows(head, checked, graph, split, scenario, group, key)
+    levels = LEVELS[drawn.name] if levels is None else levels
+
+    def predictions(level: float) -> dict[str, np.ndarray]:
+        shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
+        is_plain = graph.weights is None if prepared is None else not prepared
+        given = shifted.to_graphs_tuple() if is_plain else shifted
+        return {name: _array(name, own(given), graph.num_nodes) for name, own in predictors.items()}
+
+    def as_outputs(found: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: _as_outputs(name, own, head, checked[rows]) for name, own in found.items()}
+
+    # Only a first prediction tells how many outputs there are, which settles the default metric.
+    found = predictions(levels[0] if len(levels) else 0.0)
+    width = max((own.shape[1] for own in found.values() if own.ndim == 2), default=None)
+    head, _ = choose_head(labels, graph.num_nodes, width, task, metric)
+    first, targets = (
+        as_outputs(found),
+        head.targets(checked, np.isin(np.arange(len(checked)), rows), graph),
+    )
+    seen = np.asarray(split.train) & head.known(checked)
+    shape = graph.num_nodes, width or 1
+    constant = doubts.constant_score(
+        head, targets, rows, checked[seen if seen.any() else rows], shape
+    )
+    if np.isnan(constant):
+        check_varied("split.test", head, targets[rows])
+    for doubt in _doubts(head, first, targets, rows, constant):
+        warnings.warn(doubt, stacklevel=2)
+    table = [
+        {
+            name or head.metric.name: head.measure(own, targets, rows)
+            for name, own in outputs.items()
+        }
+        for outputs in (
+            as_outputs(predictions(level)) if k else first for k, level in enumerate(levels)
+        )
+    ]
+    frame = pd.DataFrame(table, index=pd.Index(levels, name="level"))
+    frame.attrs.update(task=head.name, metric=head.metric.name, constant=constant)
+    return frame
+
+
+def _scored_rows(
+    head: Head,
+    labels: np.ndarray,
+    graph: Graph,
+    split: Split,
+    scenario: str | Stage,
+    group: str,
+    key: jax.Array,
+) -> tuple[Stage, np.ndarray]:
+    test, owners = (
+        check_mask("split.test", split.test, head, labels, graph),
+        head.nodes_of(labels)[:, 0],
+    )
     if isinstance(scenario, str):
         scenario = stage(
-            scenario, graph, nodes_owning(head, checked, test, graph.num_nodes), key=key
+            scenario, graph, nodes_owning(head, labels, test, graph.num_nodes), key=key
         )
-    scored = scenario.scored[head.nodes_of(checked)[:, 0]] & head.known(checked)
-    scored &= head.is_by_node | test
-    groups = NodeTraits.of(graph, checked if isinstance(head, Multiclass) else None).groups(
-        scored, head.nodes_of(checked)[:, 0]
+    scored = scenario.scored[owners] & (head.known(labels) if head.is_by_node else test)
+    groups = NodeTraits.of(graph, labels if isinstance(head, Multiclass) else None).groups(
+        scored, owners
     )
     if group not in groups:
         raise InputError(f"The group {group!r} needs classes, but the task is {head.name!r}.")
-    levels = LEVELS[scenario.name] if levels is None else levels
-    rows, table, attributes = groups[group], [], {}
-    for level in levels:
-        shifted = head.messages(scenario.graph_at(level), checked, ~np.asarray(split.train))
-        given = shifted if prepared else shifted.to_graphs_tuple()
-        found = {
-            name: _array(name, function(given), graph.num_nodes)
-            for name, function in predictors.items()
-        }
-        if not table:
-            # Only now is it known how many outputs there are, which settles the default metric.
-            width = max((own.shape[1] for own in found.values() if own.ndim == 2), default=None)
-            head, _ = choose_head(labels, graph.num_nodes, width, task, metric)
-            targets = head.targets(checked, scored, graph)
-        outputs = {name: _as_outputs(name, own, head, checked[rows]) for name, own in found.items()}
-        table.append(
-            {
-                name or head.metric.name: head.measure(own, targets, rows)
-                for name, own in outputs.items()
-            }
-        )
-        if np.isnan(list(table[-1].values())).any():
-            check_varied("split.test", head, targets[rows])
-        if len(table) == 1:
-            seen = np.asarray(split.train) & head.known(checked)
-            seen = checked[seen] if seen.any() else checked[rows]
-            shape = next(iter(outputs.values())).shape
-            constant = doubts.constant_score(head, targets, rows, seen, shape)
-            attributes = {"task": head.name, "metric": head.metric.name, "constant": constant}
-            for doubt in _doubts(head, outputs, targets, rows, constant):
-                warnings.warn(doubt, stacklevel=2)
-    frame = pd.DataFrame(table, index=pd.Index(levels, name="level"))
-    frame.attrs.update(attributes)
-    return frame
+    return scenario, groups[group]
 
 
 def _doubts(

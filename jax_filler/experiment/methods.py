@@ -44,7 +44,9 @@ def _filler(group: "SeedGroup", *, local: bool) -> Any:
 
 def _buffer(group: "SeedGroup", *, joint: bool) -> Any:
     settings = group.settings
-    options = group.settings_of("edge_rate", "balance") | {"dropout": settings.buffer_dropout}
+    options: dict[str, Any] = group.settings_of("edge_rate", "balance") | {
+        "dropout": settings.buffer_dropout
+    }
     if joint:
         return group.train(train_with_buffer, **options)
     options |= {"learning_rate": settings.buffer_learning_rate, "weight_decay": 0.0}

@@ -22,8 +22,8 @@ def score(
 ) -> SeedResult:
     head, labels, split, seen = setup.head, setup.labels, trial.split, trial.stage.training_graph
     owners = head.nodes_of(labels)[:, 0]
-    scored = split.test & trial.stage.scored[owners]
-    validation = split.validation & present_rows(head, labels, seen)
+    scored = np.asarray(split.test) & trial.stage.scored[owners]
+    validation = np.asarray(split.validation) & present_rows(head, labels, seen)
     groups, targets = setup.traits.groups(scored, owners), head.targets(labels, scored, setup.graph)
     held_out = head.targets(labels, validation, seen), np.flatnonzero(validation)
     shape = seen.num_nodes, setup.model.num_classes

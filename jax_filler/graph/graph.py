@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -183,4 +183,4 @@ def mean_degree(degree: jax.Array, node_mask: jax.Array, n_node: jax.Array) -> j
     return (links / jnp.maximum(nodes, 1))[owner]
 
 
-GraphLike = Graph | jraph.GraphsTuple
+GraphLike: TypeAlias = Graph | jraph.GraphsTuple

@@ -62,7 +62,7 @@ class Sampler:
         features = _take_rows(graph.nodes, nodes, count, self.row_entries)
         last, *others = blocks
         sample = Sample(
-            **vars(last) | {"nodes": features},
+            **vars(dataclasses.replace(last, nodes=features)),
             earlier=tuple(reversed(others)),
             neighbours=neighbours,
             senders_by_slot=graph.index.cols,

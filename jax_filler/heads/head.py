@@ -142,7 +142,7 @@ def as_table(labels: ArrayLike, num_nodes: int, what: str) -> np.ndarray:
     return labels.reshape(num_nodes, -1).astype(np.float64)
 
 
-def check_weight_count(weights: tuple[float, ...], count: int, what: str) -> np.ndarray:
+def check_weight_count(weights: Any, count: int, what: str) -> np.ndarray:
     if len(weights) != count:
         raise InputError(f"There are {len(weights)} class weights, but {count} {what}.")
     return np.asarray(weights, np.float32)

@@ -85,35 +85,47 @@ def _macro_f1(head: Any, *picked: Array) -> Array:
 # Of rankings
 
 
-def _ranks(head: Any, *picked: Array) -> tuple[Array, Array, Array, Array]:
-    """The positives' and the negatives' scores in order, with the rest at infinity, and counts."""
+def _ranked(head: Any, *picked: Array) -> tuple[Array, Array, Array]:
+    """In rising order: which are positives, which negatives, and where each one's ties begin.
+
+    Among equal scores the negatives come first.
+    """
     scores, truth, mask = (array.ravel() for array in head.ranking(*picked))
-    xp, kinds = library_of(scores), (mask & truth, mask & ~truth)
-    positives, negatives = (_sort(xp.where(kind, scores, xp.inf)) for kind in kinds)
-    return positives, negatives, *(1.0 * kind.sum() for kind in kinds)
+    xp, places = library_of(scores), np.arange(len(scores))
+    if xp is np:
+        order = np.lexsort((truth, scores, ~mask))
+        scores, truth = scores[order], truth[order]
+    else:
+        # XLA sorts one array of integers many times more quickly than it sorts by a key.
+        keys = jnp.where(mask, 2 * _as_integers(scores) + truth, np.iinfo(np.int32).max)
+        scores, truth = jnp.divmod(jax.lax.sort(keys, is_stable=False), 2)
+    starts = xp.where(scores != xp.roll(scores, 1), places, 0)
+    starts = np.maximum.accumulate(starts) if xp is np else jax.lax.cummax(starts)
+    counted = places < mask.sum()
+    return counted & (truth == 1), counted & (truth == 0), starts
 
 
-def _sort(scores: Array) -> Array:
-    """As integers of the same order under JAX, which XLA sorts several times more quickly."""
-    if not isinstance(scores, jax.Array):
-        return np.sort(scores)
-    words = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32)
-    return jax.lax.sort(jnp.where(words < 0, -(words & 0x7FFFFFFF), words), is_stable=False)
+def _as_integers(scores: jax.Array) -> jax.Array:
+    """Of the same order, with a bit to spare. Sizes below 2^-90 or above 2^36 tie."""
+    sizes = jnp.clip(abs(scores.astype(jnp.float32)), 2.0**-90, 2.0**36)
+    words = jax.lax.bitcast_convert_type(sizes, jnp.int32) - np.float32(2.0**-90).view(np.int32)
+    return jnp.where(scores < 0, -words, words)
+
+
+def _before(flags: Array) -> Array:
+    return flags.cumsum() - flags
 
 
 def _roc_auc(head: Any, *picked: Array) -> Array:
-    positives, negatives, count, others = _ranks(head, *picked)
-    xp = library_of(positives)
-    beaten = sum(xp.searchsorted(negatives, positives, side) / 2 for side in ("left", "right"))
-    return _mean(_ratio(xp.minimum(beaten, others), others), xp.arange(len(positives)) < count)
+    positives, negatives, starts = _ranked(head, *picked)
+    beaten = _before(negatives)
+    return _mean(_ratio(beaten / 2 + beaten[starts] / 2, negatives.sum()), positives)
 
 
 def _average_precision(head: Any, *picked: Array) -> Array:
-    positives, negatives, count, others = _ranks(head, *picked)
-    xp = library_of(positives)
-    right = count - xp.searchsorted(positives, positives)
-    wrong = others - xp.searchsorted(negatives, positives)
-    return _mean(_ratio(right, right + wrong), xp.arange(len(positives)) < count)
+    positives, negatives, starts = _ranked(head, *picked)
+    right = positives.sum() - _before(positives)[starts]
+    return _mean(_ratio(right, (positives | negatives).sum() - starts), positives)
 
 
 def _place(scores: Array) -> Array:

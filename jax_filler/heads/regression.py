@@ -56,7 +56,7 @@ class Regression(Head):
         return np.nan_to_num(targets)
 
     def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
-        return np.nanmean(targets, axis=0, dtype=np.float64)
+        return np.asarray(np.nanmean(targets, axis=0, dtype=np.float64))
 
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         errors = (outputs - jnp.nan_to_num(targets)) / statistics["scale"]

@@ -57,7 +57,9 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
 def _signature(equation: unstable.Equation, values: dict[Any, Any]) -> Hashable:
     """Equal only for equations that give the same result."""
     operands = tuple(
-        (var.aval, np.asarray(var.val).tobytes()) if unstable.is_literal(var) else id(values[var])
+        (var.aval, np.asarray(_read(var, values)).tobytes())
+        if unstable.is_literal(var)
+        else id(values[var])
         for var in equation.invars
     )
     signature = equation.primitive, operands, tuple(equation.params.items())

@@ -48,7 +48,8 @@ def optimise(
     graph, neighbours = placement.put((task.graph, task.neighbours))
     task = task._replace(graph=graph, neighbours=neighbours)
 
-    def planned(first: int, size: int) -> tuple[Objective, Schedule, Task, jax.Array]:
+    def planned(first: int, size: int) -> Any:
+        """The objective, schedule, task and keys of a group, on its devices."""
         # The last group repeats a seed to keep its size, so nothing compiles twice.
         group = first if size == 1 else np.minimum(np.arange(first, first + size), key.size - 1)
         own = (seeds.take_task(task, group), key[group]) if key.ndim else (task, key)
@@ -73,7 +74,8 @@ def optimise(
     resumption = checkpoint and checkpoint.resumption(placement.hosts, *identity)
     ends: list[LoopState] = []
     for first in range(0, key.size, size):
-        end = run_group(*planned(first, size), placement, resumption, progress)
+        run: tuple[Objective, Schedule, Task, jax.Array] = planned(first, size)
+        end = run_group(*run, placement, resumption, progress)
         ends += [end] if size == 1 else [seeds.take_seeds(end, seed) for seed in range(size)]
     if resumption:
         resumption.close()

@@ -21,7 +21,7 @@ _PREPARED, _EDGE_LIST, _PREPARING, _DROPPING, _NEIGHBOURS = 22, 8, 26, 17, 4
 _WEIGHTS, _WEIGHTS_WITH_BUFFER, _PER_HEAD = 4, 36, 12
 
 # Floats alive at the peak, for each entry of each layer's output.
-_TRAINING = {GCN: 3.0, GAT: 4.0, GIN: 9.5, GNN: 5.0}
+_TRAINING = {GCN: 3.0, GAT: 4.0, GIN: 9.5, GNN: 4.0}
 _MORE_WITH_BUFFER, _FITTING = 6.0, 5.3
 
 

@@ -45,9 +45,13 @@ class LoopOptions(TaskOptions, total=False):
     checkpoint: Any
 
 
+class _UnknownOptionError(InputError, TypeError):
+    """Also what Python raises for a keyword that a function lacks."""
+
+
 def check_options(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
-        check_choice("option", name, LoopOptions.__annotations__)
+        check_choice("option", name, LoopOptions.__annotations__, _UnknownOptionError)
         if name in ("learning_rate", "weight_decay", "max_epochs", "patience"):
             check_positive(name, value, or_zero=name == "weight_decay")
         elif value is None:

@@ -88,7 +88,7 @@ class ModelObjective(Objective):
         task = make_task(graph, labels, split, as_key(key).shape, params, head, width)
         if params is None:
             task = task._replace(params=head.units(task.statistics) or None)
-        own = {"head": head, "has_named_metric": chosen["metric"] is not None}
+        own: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
         objective = dataclasses.replace(
             self, track_robustness=rest.pop("track_robustness", None), **own
         )

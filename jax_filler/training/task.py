@@ -51,7 +51,7 @@ class Task(NamedTuple):
             return self
         leaves, structure = jax.tree.flatten(self.graph)
         own = [self.variation.get(position, leaf) for position, leaf in enumerate(leaves)]
-        return self._replace(graph=structure.unflatten(own), variation=None)
+        return self._replace(graph=jax.tree.unflatten(structure, own), variation=None)
 
 
 def make_task(
@@ -87,7 +87,7 @@ def make_task(
         listed = np.r_[np.flatnonzero(validation), np.full(size, -1)][:size].astype(np.int32)
         tasks.append((targets, train, validation, listed, statistics))
     parts = jax.tree.map(lambda *leaves: np.stack(leaves), *tasks) if seeds else tasks[0]
-    return Task(graphs[0], *parts, params, _variation(graphs))
+    return Task(graphs[0], *parts)._replace(params=params, variation=_variation(graphs))
 
 
 def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | None:

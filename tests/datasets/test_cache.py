@@ -18,7 +18,9 @@ def file(tmp_path, arrays):
 def parses(monkeypatch):
     """Grows by one each time that source files are parsed."""
     calls, assemble = [], loading.assemble
-    monkeypatch.setattr(loading, "assemble", lambda *args: calls.append(1) or assemble(*args))
+    monkeypatch.setattr(
+        loading, "assemble", lambda *args, **named: calls.append(1) or assemble(*args, **named)
+    )
     return calls
 
 

@@ -154,7 +154,7 @@ def test_labels(load_text, cells, labels, class_names):
 @pytest.mark.parametrize(
     ("files", "note"),
     [
-        ({"edges": "source,weight,target\n7,2,NA\n"}, "Ignored 1 column of edges.csv: 'weight'."),
+        ({"edges": "source,weight,target\n7,2,NA\n"}, "To use them: --weight-column weight."),
         ({"edges": ",source,target\n0,7,NA\n"}, "Ignored column 1 of edges.csv"),
         ({"edges": "source,target,w\n7,NA\n"}, "missing last cells of 1 row"),
         ({"edges": "Links\n" + EDGES}, "Skipped 1 row above the header of edges.csv"),

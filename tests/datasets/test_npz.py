@@ -7,6 +7,7 @@ import scipy.sparse
 from numpy.lib import format as npy
 
 from jax_filler.datasets import load
+from jax_filler.datasets.tasks import unused_weights
 from jax_filler.errors import InputError
 
 PART = np.arange(12) // 4
@@ -36,7 +37,7 @@ def test_the_three_layouts_agree(load_with, arrays, contents):
     benchmark = load_with(**nothing, **adjacency, **csr_arrays("attr_", x), labels=y)
     yandex = load_with(**nothing, node_features=x, edges=edge_index.T, node_labels=y)
     assert contents(load_with()) == contents(benchmark) == contents(yandex)
-    assert "Ignored the edge weights in 'adj_data'." in benchmark.notes
+    assert unused_weights("adj_data") in benchmark.notes
     assert (yandex.name, yandex.own_splits) == ("mine", ())
 
 
@@ -83,7 +84,7 @@ def test_several_splits_as_columns_or_rows(load_with, contents):
 
 def test_what_is_not_used_is_named(load_with):
     notes = load_with(edge_weight=np.ones(12), class_names=np.array([{}, {}, {}])).notes
-    assert "Ignored 1 array: 'edge_weight'." in notes
+    assert unused_weights("edge_weight") in notes
     assert "Ignored 1 pickled array: 'class_names'." in notes
 
 
@@ -110,8 +111,8 @@ def test_no_labels_and_no_edges_for_prediction(load_with):
         ({"y": None}, "no node has a label"),
         ({"y": np.zeros(12)}, "one class"),
         ({"y": np.arange(11) % 2}, "features for 12 nodes"),
-        ({"y": np.arange(12) / 7}, "whole numbers or strings"),
-        ({"y": np.ones((12, 3))}, "only one label"),
+        ({"y": np.arange(36).reshape(12, 3)}, "--task"),
+        ({"y": np.full(12, 1e20)}, "whole numbers or strings"),
         ({"class_names": ["a", "b"]}, "only 2 names"),
         ({"node_ids": ["a"] * 12}, "'a' 12 times"),
         ({"train_mask": [0, 5, 7]}, "true or false for each"),

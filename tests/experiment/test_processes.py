@@ -49,7 +49,7 @@ def test_a_run_killed_at_several_moments_ends_as_an_undisturbed_one(start, tmp_p
     flags = ["--seeds", 3, "--methods", "filler"]
     finish(start(tmp_path / "whole", *flags))
     out = tmp_path / "killed"
-    moments = ["checkpoints/0-0/base/checkpoint-[0-9]*", "models/0-base.*", "seeds/1.json"]
+    moments = ["checkpoints/0-0/base/jax_filler_[0-9]", "models/0-base.*", "seeds/1.json"]
     for moment in moments:
         process, began = start(out, *flags, "--checkpoint-seconds", 0), time.monotonic()
         while not any(out.glob(moment)):

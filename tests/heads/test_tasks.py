@@ -38,7 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The predictor")
 def train(name, **changes):
     labels, split, width, task = TASKS[name]
     given = {
-        "model": GCN((8,), width, dropout=0.1),
+        "model": GCN((8,), width, dropout=0.1, normalisation="mean"),
         "graph": GRAPH,
         "labels": labels,
         "split": split,
@@ -48,7 +48,7 @@ def train(name, **changes):
 
 @functools.cache
 def trained(name):
-    return GCN((8,), TASKS[name][2], dropout=0.1), *train(name)
+    return GCN((8,), TASKS[name][2], dropout=0.1, normalisation="mean"), *train(name)
 
 
 @each_task

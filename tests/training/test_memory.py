@@ -76,7 +76,5 @@ def test_the_estimate_of_a_step_is_near_the_compiled_programs(name, buffer):
     state = jax.eval_shape(functools.partial(seeds.start, *run), task, key)
     compiled = memory.compiled_bytes(seeds.advance.lower(*run, task, key, state, 10).compile())
     assert (
-        0.8
-        < memory.step_bytes(model, nodes, nodes + edges, features, None, buffer) / compiled
-        < 1.6
+        1 < memory.step_bytes(model, nodes, nodes + edges, features, None, buffer) / compiled < 1.8
     )

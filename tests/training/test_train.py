@@ -94,7 +94,7 @@ def test_a_diverging_loss_is_an_error():
         ({"labels": np.where(NODES < 18, -1, NODES % 3)}, "only nodes without a label"),
         ({"labels": np.where(NODES < 18, NODES % 3, 1)}, "validation has nodes of one class only"),
         ({"learningrate": 0.1}, "Unknown option 'learningrate'. Did you mean 'learning_rate'"),
-        ({"labels": NODES / 2}, "integer class"),
+        ({"labels": NODES / 2, "task": "multiclass"}, "integer class"),
         ({"labels": np.where(NODES == 4, 2**32 + 1, 0)}, "4294967297"),
         ({"model": GCN((8,), 2)}, "the model has 2 classes"),
         ({"key": KEYS.reshape(1, 3)}, "one key or a list"),

@@ -142,9 +142,8 @@ def fit_filler(
         params = zero = with_zero_filler(model, params, graph, local=local, exponent=exponent)
         chosen = ridge
         if chosen is None:
-            chosen = choose_ridge(
-                *_first_problem(model, zero, graph), jax.random.key(0) if key is None else key
-            )
+            h, target = _first_problem(model, zero, graph)
+            chosen = choose_ridge(h, target, jax.random.key(0) if key is None else key)
         # Graphs that are drawn on the host take a call for each iteration.
         course, count = [], iterations if perturbation == 1 else 1
         for done in range(0, iterations, count):
@@ -240,7 +239,7 @@ def _report(
     sites: Sequence[Any], graph: Graph, ridge: float, course: Any
 ) -> dict[str, LayerReport]:
     """Raises if the measures show a fault."""
-    layers = {}
+    layers: dict[str, LayerReport] = {}
     for site in sites:
         steps = jax.tree.map(
             lambda *parts: np.concatenate(parts), *(f[site.name] for f, _ in course)

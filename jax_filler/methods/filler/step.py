@@ -141,7 +141,8 @@ def iterate(
     features: FeaturesFactor | None,
 ) -> tuple[Params, dict[str, tuple[Gap, Factor, Any]]]:
     """Algorithm 2. Also gives each site's gap and factor, and whether its solver converged."""
-    fillers, solved = core.corrections_of(params, Filler.name), {}
+    fillers = core.corrections_of(params, Filler.name)
+    solved: dict[str, tuple[Gap, Factor, Any]] = {}
 
     def close(gap: Gap) -> jax.Array:
         name, h = gap.site.name, gap.site.h
