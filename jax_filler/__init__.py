@@ -18,29 +18,36 @@ from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import Stage, evaluate, stage
 from jax_filler.graph import Graph, Split, add_edges, drop_edges, prepare, replicate
 from jax_filler.heads import TaskOptions
+from jax_filler.methods.backfill import BackfillReport, factorise_backfill, fit_backfill
 from jax_filler.methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
 from jax_filler.methods.filler import (
     FillerReport,
     factorise_features,
     filler_step,
     fit_filler,
+    pin_mean_degree,
     with_zero_filler,
 )
+from jax_filler.methods.harden import HardeningReport, harden
 from jax_filler.methods.tuning import TuningReport, tune_filler
+from jax_filler.serving import Predictor
 from jax_filler.storage import Saved, load, save
 from jax_filler.training import History, LoopOptions, NeighborSampling, join_hosts, train
 from jax_filler.version import __version__
 
 __all__ = [
+    "BackfillReport",
     "Checkpoints",
     "FillerReport",
     "FitError",
     "Graph",
+    "HardeningReport",
     "History",
     "InputError",
     "Kind",
     "LoopOptions",
     "NeighborSampling",
+    "Predictor",
     "Saved",
     "Site",
     "SiteShape",
@@ -58,15 +65,19 @@ __all__ = [
     "describe_corrections",
     "drop_edges",
     "evaluate",
+    "factorise_backfill",
     "factorise_features",
     "filler_step",
+    "fit_backfill",
     "fit_buffer",
     "fit_filler",
+    "harden",
     "in_blocks",
     "join_hosts",
     "list_sites",
     "load",
     "models",
+    "pin_mean_degree",
     "prepare",
     "register_kind",
     "replicate",

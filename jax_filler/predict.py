@@ -11,13 +11,12 @@ import numpy as np
 
 from jax_filler import core, datasets, storage
 from jax_filler.console import run_command
-from jax_filler.core.corrections import UNITS
 from jax_filler.core.paths import named_leaves
 from jax_filler.datasets.readers.csv_folder import FILE_NAMES
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, prepare
-from jax_filler.heads import head_named
+from jax_filler.heads import head_named, recorded_task
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted
 
@@ -32,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{options.model} has weights but no architecture. Save a built-in model with "
             "`jax_filler.save(path, params, model=model)`."
         )
-    head = head_named(saved.task or ("regression" if UNITS in saved.params else "multiclass"))
+    head = head_named(saved.task or recorded_task(saved.params) or "multiclass")
     if (form := options.write or head.forms[0]) not in head.forms:
         raise InputError(
             f"A model for the task {head.name!r} gives {' or '.join(head.forms)}, not {form}."
@@ -47,16 +46,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     graph = prepare(data.graph._replace(nodes=features), weights=data.graph.edges is not None)
     _check_weights(options.model, saved.model, saved.params, graph)
 
+    ids = data.node_ids or range(graph.num_nodes)
+    rows = np.arange(len(ids)) if options.ids is None else _rows_of(options.ids, ids)
     logits = np.asarray(core.predict(saved.model, saved.params, graph))
-    ids = data.node_ids or range(len(logits))
     if not (finite := np.isfinite(logits).all(axis=1)).all():
         raise InputError(
             f"The logits of node {ids[int(finite.argmin())]!r} are not finite. Check the size of "
             "its and its neighbours' features, and the model's weights."
         )
-    found = Predicted(head, logits.astype(np.float64), graph, ids, saved.class_names, options.top_k)
+    found = Predicted(
+        head, logits.astype(float), graph, ids, saved.class_names, options.top_k, rows
+    )
     datasets.write_text_csv(out, FORMS[form](found))
-    print(f"Wrote predictions for {counted(len(ids), 'node')} to {out}.", file=sys.stderr)
+    print(f"Wrote predictions for {counted(len(rows), 'node')} to {out}.", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -75,11 +77,21 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder with nodes.csv and edges.csv, an .npz file or a benchmark's name",
     )
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
+    add("--ids", nargs="+", metavar="ID", help="write only these nodes, in this order")
     add("--write", choices=FORMS, help="by default labels, values or links, as the task has it")
     add("--top-k", type=int, default=10, metavar="K", help="links for each node (default: 10)")
     add("--weight-column", metavar="NAME", help="of the edges' weights, if its name has changed")
     add("--data-dir", metavar="DIR", help="searched for a benchmark's files before a download")
     return parser
+
+
+def _rows_of(wanted: Sequence[str], ids: Sequence[Any]) -> np.ndarray:
+    """`a,b` stands for two ids, unless it is one."""
+    rows = {str(name): row for row, name in enumerate(ids)}
+    names = [part for own in wanted for part in ([own] if own in rows else own.split(",")) if part]
+    if unknown := [name for name in names if name not in rows]:
+        raise InputError(f"--ids has nodes that the graph lacks: {listed(unknown)}.")
+    return np.array([rows[name] for name in names], int)
 
 
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:

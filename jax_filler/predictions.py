@@ -15,7 +15,7 @@ _CELLS_AT_ONCE = 1 << 24
 
 
 class Predicted(NamedTuple):
-    """`names` are those of the classes, labels or targets, if the model has them."""
+    """`names` are those of the classes, labels or targets. Only the nodes `rows` are written."""
 
     head: Head
     outputs: np.ndarray
@@ -23,24 +23,34 @@ class Predicted(NamedTuple):
     ids: Sequence[Any]
     names: Sequence[str] | None
     top_k: int
+    rows: np.ndarray
+
+    @property
+    def own_ids(self) -> list[Any]:
+        return [self.ids[row] for row in self.rows.tolist()]
 
     def by_column(self, table: np.ndarray, prefix: str) -> Columns:
         # With a prefix, so that no name can be taken for `id`.
-        names = self.names or range(table.shape[1])
+        names, table = self.names or range(table.shape[1]), table[self.rows]
         if self.names is None and len(names) == 1:
-            return {"id": self.ids, prefix: table[:, 0].tolist()}
+            return {"id": self.own_ids, prefix: table[:, 0].tolist()}
         columns = zip(names, table.T.tolist(), strict=True)
-        return {"id": self.ids, **{f"{prefix}_{name}": values for name, values in columns}}
+        return {"id": self.own_ids, **{f"{prefix}_{name}": values for name, values in columns}}
 
 
 def _labels(found: Predicted) -> Columns:
     head, outputs = found.head, found.outputs
     if not isinstance(head, Multiclass):
         return found.by_column((head.link(outputs) > 0.5).astype(int), "label")
+    outputs = outputs[found.rows]
     shares = head.link(outputs)
     names = found.names or range(shares.shape[1])
     labels = [names[label] for label in head.decide(outputs).tolist()]
-    return {"id": found.ids, "label": labels, "confidence": shares.max(axis=1).round(6).tolist()}
+    return {
+        "id": found.own_ids,
+        "label": labels,
+        "confidence": shares.max(axis=1).round(6).tolist(),
+    }
 
 
 def _as_float32(values: np.ndarray) -> np.ndarray:
@@ -60,14 +70,15 @@ def _links(found: Predicted) -> Columns:
     linked = (linked + linked.T + scipy.sparse.eye_array(count, dtype=bool)).tocsr()
     columns: dict[str, list[Any]] = {"id": [], "rank": [], "target": [], "probability": []}
     step, most = max(_CELLS_AT_ONCE // count, 1), min(found.top_k, count)
-    for start in range(0, count, step):
-        logits = embeddings[start : start + step] @ embeddings.T
-        logits[linked[start : start + step].nonzero()] = -np.inf
+    for start in range(0, len(found.rows), step):
+        nodes = found.rows[start : start + step]
+        logits = embeddings[nodes] @ embeddings.T
+        logits[linked[nodes].nonzero()] = -np.inf
         best = np.sort(np.argpartition(-logits, most - 1, axis=1)[:, :most], axis=1)
         order = np.argsort(-np.take_along_axis(logits, best, 1), axis=1, kind="stable")
         best = np.take_along_axis(best, order, 1)
         rows, ranks = np.nonzero(np.take_along_axis(logits, best, 1) > -np.inf)
-        columns["id"] += [found.ids[row] for row in (start + rows).tolist()]
+        columns["id"] += [found.ids[row] for row in nodes[rows].tolist()]
         columns["rank"] += (ranks + 1).tolist()
         columns["target"] += [found.ids[node] for node in best[rows, ranks].tolist()]
         columns["probability"] += (

@@ -49,7 +49,8 @@ def source_flags(dataset: str, arguments: argparse.Namespace) -> list[str] | Non
 
 
 def run(experiment: Experiment, source: list[str], arguments: argparse.Namespace) -> None:
-    name, flags = experiment.name, [*source, *experiment.flags]
+    papers = "buffer" if experiment.protocol == "buffer" else "filler,filler-local"
+    name, flags = experiment.name, [*source, "--methods", papers, *experiment.flags]
     for setting in ("protocol", "model", "scenario"):
         flags += [f"--{setting}", getattr(experiment, setting)]
     if arguments.seeds is not None:

@@ -35,6 +35,7 @@ CASES: dict[str, Case] = {
     **{f"arxiv-{name}": _epoch("arxiv", name, [256, 256], 3) for name in ("gcn", "sage")},
     "arxiv-fit": partial(cases.filler_fit, name="arxiv", hidden=[256, 256], times=3),
     "fit-in-passes": cases.fit_in_passes,
+    "hardening": cases.hardening,
     "cora-tricks": partial(cases.cpu_tricks, name="cora", hidden=[64], meant="loss"),
     "arxiv-tricks": partial(
         cases.cpu_tricks, name="arxiv", hidden=[256, 256], meant="turn|ReLU|tall"

@@ -95,6 +95,24 @@ def fit_in_passes(bench: Bench) -> Outcome:
     return Outcome("FILLER fit, GCN, hidden widths [256, 256]", graph.label, times, targets)
 
 
+def hardening(bench: Bench) -> Outcome:
+    graph = bench.graph("arxiv")
+    work = {"graph": graph.path, "hidden": [256, 256], "requests": 10_000, "budget": bench.budget}
+    found = bench.run("hardening:fits_and_requests", **work)
+    passes = {name: found[name] / found["forward"] for name in ("backfill", "harden", "request")}
+    targets = [
+        Target("fit_backfill in forward passes", passes["backfill"], "at most", 20),
+        Target("harden in forward passes", passes["harden"], "at most", 120),
+        Target("gigabytes, with training", found["fit_bytes"] / 1e9, "at most", 4),
+        Target("a new node, times quicker than a pass", 1 / passes["request"], "at least", 30),
+        Target("compilations for 10,000 requests", found["compilations"], "at most", 12),
+    ]
+    times = {name: {"seconds": found[name]} for name in ("forward", *passes)}
+    times["harden"] |= {"chosen": found["chosen"], "peak_bytes": found["fit_bytes"]}
+    times["request"] |= {"peak_bytes": found["peak_bytes"]}
+    return Outcome("Hardening and serving, GCN of widths [256, 256]", graph.label, times, targets)
+
+
 def cpu_tricks(
     bench: Bench, name: str, hidden: list[int], meant: str, buffer: bool = False
 ) -> Outcome:

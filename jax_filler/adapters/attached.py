@@ -144,7 +144,7 @@ class _Pass:
 def _real_rows(trace: Trace, variable: Variable, values: Values) -> jax.Array:
     """Without the spare row, with attention heads side by side, and in float32 at least."""
     rows = trace.program.evaluate(variable, values)[:-1]
-    return rows.reshape(len(rows), -1).astype(jnp.promote_types(rows.dtype, jnp.float32))
+    return rows.reshape(rows.shape[0], -1).astype(jnp.promote_types(rows.dtype, jnp.float32))
 
 
 def _padded_like(rows: jax.Array, variable: Variable) -> jax.Array:

@@ -21,7 +21,7 @@ from jax_filler.ops import SparseMatrix
 
 def with_spare_row(rows: Any) -> jax.Array:
     rows = jnp.asarray(rows)
-    spare = rows[:1] if len(rows) else jnp.zeros((1, *rows.shape[1:]), rows.dtype)
+    spare = rows[:1] if rows.shape[0] else jnp.zeros((1, *rows.shape[1:]), rows.dtype)
     return jnp.concatenate([rows, lax.stop_gradient(spare)])
 
 
@@ -49,14 +49,14 @@ def padded_tuple(graph: Graph) -> jraph.GraphsTuple:
 
     # A stable partition by counting: XLA's sort takes many times longer.
     before = jnp.cumsum(present, dtype=jnp.int32) - present
-    given, count = jnp.arange(len(present), dtype=jnp.int32), before[-1]
+    given, count = jnp.arange(present.size, dtype=jnp.int32), before[-1]
     positions = jnp.where(present, before, count + given - before)
     order = jnp.zeros_like(given).at[positions].set(given, unique_indices=True)
 
     def ends(ids: jax.Array) -> jax.Array:
         return jnp.where(given < count, with_spare_row(ids)[order], spare_node)
 
-    totals = jnp.append(before[jnp.cumsum(origin.n_edge)], len(present))
+    totals = jnp.append(before[jnp.cumsum(origin.n_edge)], present.size)
     return jraph.GraphsTuple(
         nodes=None,
         edges=jax.tree.map(lambda values: with_spare_row(values)[order], origin.edges),

@@ -10,6 +10,7 @@ from jax_filler.core import Model, Params, corrected
 from jax_filler.core.corrections import UNITS
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, Split
+from jax_filler.heads.head import TASK
 from jax_filler.models import MLP
 from jax_filler.training import History, LoopOptions, Metrics, Task
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
@@ -46,7 +47,7 @@ class _Distil(ModelObjective):
         return self.model.init(key, task.graph)["params"]
 
     def merge(self, weights: Any, params: Params | None) -> Params:
-        return {"params": weights} | ({UNITS: params[UNITS]} if params and UNITS in params else {})
+        return {"params": weights} | {k: v for k, v in (params or {}).items() if k in (UNITS, TASK)}
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
         target = self.teacher.apply(task.params, task.graph)

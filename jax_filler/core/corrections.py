@@ -5,7 +5,7 @@ They lie beside the base weights, as `{"params": ..., "corrections": {site: {kin
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 
@@ -44,6 +44,10 @@ class Kind:
     def describe(self, arrays: Arrays) -> str:
         """A short phrase for people."""
         return self.name
+
+    def at_strength(self, arrays: Arrays, strength: Any) -> Arrays:
+        """At 0 the correction must change nothing. By default every array is scaled."""
+        return {name: strength * array for name, array in arrays.items()}
 
     def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
         """`K`, if it only adds `h @ K` on this graph. A layer with a skip takes that for free."""
@@ -172,6 +176,14 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
         if (others := {name: arrays for name, arrays in kinds.items() if name != kind})
     }
     return {**base, "corrections": sites} if sites else base
+
+
+def at_strength(params: Params, kind: str, strength: Any) -> Params:
+    """`params` with its freshly fitted correction of this kind made weaker or stronger."""
+    sites = corrections_of(params, kind).items()
+    return with_correction(
+        params, kind, {s: KINDS[kind].at_strength(a, strength) for s, a in sites}
+    )
 
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:

@@ -25,7 +25,7 @@ LEVEL_MEANINGS = {
 }
 
 _MISSING_IN_RESTORATION = 0.4
-_MOST_NEW_NODES = 0.2
+MOST_NEW_NODES = 0.2
 
 
 class Stage(NamedTuple):
@@ -77,5 +77,5 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
 def _new_nodes(test: np.ndarray, num_nodes: int, key: jax.Array) -> np.ndarray:
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     new = np.zeros_like(test)
-    new[rng.permutation(np.flatnonzero(test))[: max(int(_MOST_NEW_NODES * num_nodes), 1)]] = True
+    new[rng.permutation(np.flatnonzero(test))[: max(int(MOST_NEW_NODES * num_nodes), 1)]] = True
     return new

@@ -1,9 +1,11 @@
 """One experiment, from parsed flags to tables and files."""
 
 import argparse
+import dataclasses
 import platform
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from jax_filler import datasets, ops
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation.doubts import uneven_classes
+from jax_filler.experiment.advice import deployment_advice
 from jax_filler.experiment.capacity import check_memory
 from jax_filler.experiment.execution import Execution
 from jax_filler.experiment.flags import given_settings
@@ -23,6 +26,7 @@ from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.setup import Setup
 from jax_filler.experiment.tables import format_results
 from jax_filler.experiment.warnings import constant_warnings, validation_warnings
+from jax_filler.methods.harden.judge import FEWEST_ROWS
 from jax_filler.training import join_hosts
 from jax_filler.version import __version__
 
@@ -40,6 +44,8 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
         setup = Setup(settings, dataset, arguments.backend)
         metric = reporter.metric = setup.head.metric
         del dataset  # the preprocessed copy is enough
+        if "methods" not in given:
+            settings = setup.settings = _with_auto(setup, digest, arguments.out, reporter)
         folder = ResultFolder(
             arguments.out or default_path(setup.name, settings, digest), writes=is_first_host
         )
@@ -71,7 +77,21 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
             Reporter().say(f"Warning: {warning}")
         _save_plots(setup, folder, results)
         print(f"Results, plots and models are in {folder.path}")
+        print(deployment_advice(settings, results, metric, folder, arguments.data_dir))
     return settings, results
+
+
+def _with_auto(setup: Setup, digest: str, out: Path | None, reporter: Reporter) -> Settings:
+    """`auto` joins the protocol's rows, unless this resumes a run that began without it."""
+    settings = setup.settings
+    if ResultFolder(out or default_path(setup.name, settings, digest)).environment_of(
+        settings, digest
+    ):
+        return settings
+    if (count := np.count_nonzero(setup.split(0).validation)) < FEWEST_ROWS:
+        reporter.say(f"Left out auto, which needs {FEWEST_ROWS} validation nodes, not {count}.")
+        return settings
+    return dataclasses.replace(settings, methods=(*settings.methods, "auto"))
 
 
 def _choose_devices(arguments: argparse.Namespace) -> Sequence[jax.Device]:

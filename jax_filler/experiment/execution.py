@@ -1,7 +1,7 @@
 """How an experiment runs on this machine. Nothing here changes a result beyond rounding."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,6 @@ from jax_filler.experiment.progress import Reporter
 from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, replicate
 from jax_filler.graph.sharding import from_first_host, mesh_of
-from jax_filler.linalg import Factor
-from jax_filler.methods.filler import factorise_features
 from jax_filler.models import GNN
 from jax_filler.training import NeighborSampling
 from jax_filler.training.grouping import group_size
@@ -31,7 +29,7 @@ class Execution:
     devices: Sequence[Any]
     parallel_seeds: int | None
     checkpoint_seconds: float
-    _factorised: tuple[object, Factor] | None = None
+    _factors: dict[Any, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def seed_groups(self) -> list[range]:
         """The seeds that train together, and are written together when they end."""
@@ -62,13 +60,13 @@ class Execution:
             return model, graph
         return in_blocks(model, graph, devices=self.devices), replicate(graph, self.devices)
 
-    def features_factor(self, graph: Graph) -> Factor:
+    def factor(self, factorise: Callable[..., Any], graph: Graph, **options: Any) -> Any:
         """One factorisation serves all seeds and methods that see the same features."""
-        if self._factorised is None or self._factorised[0] is not graph.nodes:
-            self._factorised = None  # frees the last one first
+        if self._factors.get(factorise, (None,))[0] is not graph.nodes:
+            self._factors.pop(factorise, None)  # frees the last one first
             placed = replicate(graph, self.devices) if self._needs_blocks(graph) else graph
-            self._factorised = graph.nodes, factorise_features(placed, solver=self.settings.solver)
-        return self._factorised[1]
+            self._factors[factorise] = graph.nodes, factorise(placed, **options)
+        return self._factors[factorise][1]
 
     def as_first_host(self, values: np.ndarray) -> np.ndarray:
         """What the host that writes passed, so that all hosts take the same steps."""

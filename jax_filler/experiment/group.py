@@ -7,8 +7,9 @@ import numpy as np
 
 from jax_filler.core import Params
 from jax_filler.experiment.execution import Execution
+from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.methods import METHODS
-from jax_filler.experiment.setup import Setup, Trial, seed_key
+from jax_filler.experiment.setup import Setup, Trial
 from jax_filler.training import History, train
 from jax_filler.training.seeds import stack_seeds, take_seeds
 
@@ -22,6 +23,7 @@ class Fitted(NamedTuple):
     params: Params
     history: History | None = None
     choices: Mapping[str, float] = {}
+    estimates: Sequence[Any] = ()
 
 
 class SeedGroup:
@@ -29,7 +31,7 @@ class SeedGroup:
 
     def __init__(self, setup: Setup, trials: Sequence[Trial], execution: Execution) -> None:
         self.setup, self.settings, self.trials = setup, setup.settings, trials
-        self._execution, self._method = execution, "base"
+        self.execution, self._method = execution, "base"
         self.base = self.train(train)
 
     def fit(self, method: str) -> list[Fitted]:
@@ -46,7 +48,7 @@ class SeedGroup:
         seeds, model = [trial.seed for trial in self.trials], model or self.setup.model
         run = self._method + (f"-{own['rate']:g}" if "rate" in own else "")
         options = self.settings_of("learning_rate", "weight_decay", "max_epochs", "patience")
-        options |= self.setup.task_options | self._execution.loop_options(seeds, run) | own
+        options |= self.setup.task_options | self.execution.loop_options(seeds, run) | own
         if run != "base" and METHODS[self._method].compared_with in self.settings.methods:
             options["track_robustness"] = self.settings.edge_rate
         join: Any = stack_seeds if seeds[1:] else lambda trees: trees[0]
@@ -79,7 +81,7 @@ class SeedGroup:
         """Seed by seed, a function like `fit_buffer` that returns a model of its own too."""
         setup, fitted = self.setup, []
         for base, trial in zip(self.base, self.trials, strict=True):
-            progress = self._execution.reporter.epochs(f"seed {trial.seed}, {self._method}")
+            progress = self.execution.reporter.epochs(f"seed {trial.seed}, {self._method}")
             problem = base.params, trial.stage.training_graph, setup.labels, trial.split
             own = {
                 "key": seed_key(trial.seed, "method"),
@@ -89,23 +91,16 @@ class SeedGroup:
             fitted.append(Fitted(*fit(setup.model, *problem, **own, **options)))
         return fitted
 
-    def solve(self, fit: Fit, tune: Fit, options: Mapping[str, Any]) -> list[Fitted]:
-        """Seed by seed, a closed form, which `--tune` scales on validation nodes."""
-        setup, execution, fitted = self.setup, self._execution, []
+    def solve(self, fit: Fit) -> list[Fitted]:
+        """Seed by seed, a closed form `(model, params, graph, trial) -> (params, choices, ...)`."""
+        model, fitted = self.setup.model, []
         for base, trial in zip(self.base, self.trials, strict=True):
-            execution.reporter.doing(f"seed {trial.seed}, {self._method}: fitting")
-            factor = execution.features_factor(trial.stage.training_graph)
-            model, graph = execution.for_inference(setup.model, trial.stage.training_graph)
-            own, choices = {**options, "key": seed_key(trial.seed, "method"), "factor": factor}, {}
-            if self.settings.tune:
-                own |= self.settings_of("max_loss_points", "metric") | {
-                    "task": setup.task_options["task"]
-                }
-                params, tuning = tune(model, base.params, graph, setup.labels, trial.split, **own)
-                report, choices["strength"] = tuning.fit, tuning.strength
-            else:
-                params, report = fit(model, base.params, graph, **own)
-            if "expect" in options and self.settings.ridge is None:
-                choices["ridge"] = next(iter(report.layers.values())).ridge
-            fitted.append(Fitted(setup.model, params, choices=choices))
+            self.execution.reporter.doing(f"seed {trial.seed}, {self._method}: fitting")
+            placed, graph = self.execution.for_inference(model, trial.stage.training_graph)
+            params, *found = fit(placed, base.params, graph, trial)
+            fitted.append(Fitted(model, params, None, *found))
         return fitted
+
+    def tuning_options(self, trial: Trial) -> dict[str, Any]:
+        own = {"task": self.setup.task_options["task"], "key": seed_key(trial.seed, "method")}
+        return self.settings_of("max_loss_points", "metric") | own

@@ -5,8 +5,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax_filler import baselines
+from jax_filler.experiment.keys import seed_key
+from jax_filler.methods.backfill import factorise_backfill, fit_backfill
 from jax_filler.methods.buffer import fit_buffer, train_with_buffer
-from jax_filler.methods.filler import fit_filler
+from jax_filler.methods.filler import factorise_features, fit_filler
+from jax_filler.methods.harden import harden
+from jax_filler.methods.harden.repairs import REPAIRS
 from jax_filler.methods.tuning import tune_filler
 from jax_filler.training import train
 
@@ -39,7 +43,51 @@ def _filler(group: "SeedGroup", *, local: bool) -> Any:
     options = group.settings_of("ridge", "solver", *papers) | {"local": local}
     if local and group.settings.scenario == "new-nodes":
         options["expect"] = "new-nodes"
-    return group.solve(fit_filler, tune_filler, options)
+
+    def fit(model: Any, params: Any, graph: Any, trial: Any) -> Any:
+        seen, choices = trial.stage.training_graph, {}
+        factor = group.execution.factor(factorise_features, seen, solver=options["solver"])
+        own: Any = options | {"key": seed_key(trial.seed, "method"), "factor": factor}
+        if group.settings.tune:
+            own |= group.tuning_options(trial)
+            params, tuning = tune_filler(
+                model, params, graph, group.setup.labels, trial.split, **own
+            )
+            report, choices["strength"] = tuning.fit, tuning.strength
+        else:
+            params, report = fit_filler(model, params, graph, **own)
+        if "expect" in options and options["ridge"] is None:
+            choices["ridge"] = next(iter(report.layers.values())).ridge
+        return params, choices
+
+    return group.solve(fit)
+
+
+def _backfill(group: "SeedGroup") -> Any:
+    def fit(model: Any, params: Any, graph: Any, trial: Any) -> Any:
+        factor = group.execution.factor(factorise_backfill, trial.stage.training_graph)
+        params, report = fit_backfill(
+            model, params, graph, task=group.setup.head.name, factor=factor
+        )
+        return params, {"ridge": report.ridge}
+
+    return group.solve(fit)
+
+
+def _auto(group: "SeedGroup") -> Any:
+    setup, expect = (
+        group.setup,
+        "new-nodes" if group.settings.scenario == "new-nodes" else "removal",
+    )
+
+    def fit(model: Any, params: Any, graph: Any, trial: Any) -> Any:
+        options: Any = group.tuning_options(trial) | {"expect": expect}
+        params, report = harden(model, params, graph, setup.labels, trial.split, **options)
+        tried = (name for name, repair in REPAIRS.items() if not repair.needs_labels)
+        choices = {f"{name} strength": report.chosen.get(name, 0.0) for name in tried}
+        return params, choices, [list(own) for own in report.by_level.values()]
+
+    return group.solve(fit)
 
 
 def _buffer(group: "SeedGroup", *, joint: bool) -> Any:
@@ -67,6 +115,8 @@ def _graphpatcher(group: "SeedGroup") -> Any:
 
 
 METHODS = {
+    "auto": Method(_auto, repairs=True),
+    "backfill": Method(_backfill, repairs=True),
     "filler": Method(partial(_filler, local=False), repairs=True, tunes=True),
     "filler-local": Method(partial(_filler, local=True), repairs=True, tunes=True),
     "buffer": Method(

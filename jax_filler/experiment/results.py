@@ -18,6 +18,7 @@ class SeedResult:
         terms: by method, the bias and robustness terms of each epoch, where they were tracked.
         constant: by group, the score of the training rows' majority class or mean.
         one_class: by method, the levels at which it gave all test nodes the same class.
+        estimates: by method, what it expected of itself: an `Estimate` for each level it rehearsed.
     """
 
     seed: int
@@ -27,6 +28,7 @@ class SeedResult:
     terms: dict[str, dict[str, list[float]]]
     constant: dict[str, float] = dataclasses.field(default_factory=dict)
     one_class: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    estimates: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
 
 
 def accuracies(

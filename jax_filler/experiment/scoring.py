@@ -8,8 +8,9 @@ from jax_filler.core import predict
 from jax_filler.evaluation import doubts
 from jax_filler.experiment.execution import Execution
 from jax_filler.experiment.group import Fitted
+from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.results import SeedResult
-from jax_filler.experiment.setup import Setup, Trial, seed_key
+from jax_filler.experiment.setup import Setup, Trial
 from jax_filler.graph import Graph, drop_edges
 from jax_filler.graph.sharding import to_host
 from jax_filler.heads.masks import nodes_owning, present_rows
@@ -33,6 +34,7 @@ def score(
         validation={method: [] for method in fitted},
         choices={method: dict(row.choices) for method, row in fitted.items() if row.choices},
         terms={method: terms for method, row in fitted.items() if (terms := _terms(row))},
+        estimates={name: list(row.estimates) for name, row in fitted.items() if row.estimates},
         constant={
             group: doubts.constant_score(head, targets, rows, labels[split.train], shape)
             for group, rows in groups.items()

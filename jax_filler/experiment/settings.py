@@ -57,7 +57,10 @@ class Settings:
     protocol: str = _setting(_WHAT, "whose preprocessing, splits and settings", PROTOCOLS, "filler")
     model: str = _setting(_WHAT, "the architecture", MODELS, "gcn")
     methods: tuple[str, ...] = _setting(
-        _WHAT, "the rows beside base", METHODS, ("filler", "filler-local")
+        _WHAT,
+        "the rows beside base; by default the protocol's, and auto",
+        METHODS,
+        ("filler", "filler-local"),
     )
     scenario: str = _setting(_WHAT, "how the graph shifts", tuple(LEVELS), "removal")
     levels: tuple[float, ...] = _setting(
@@ -123,7 +126,7 @@ class Settings:
     draws: int = _setting(_PAPER, "of a perturbation below 1", check_positive, 10)
     tune: bool = _setting(_FILLER, "pick the strength on validation nodes", None, False)
     max_loss_points: float = _setting(
-        _FILLER, "points of the intact score that --tune may give up", _not_negative, 0.5
+        _FILLER, "points of the intact score that auto and --tune may give up", _not_negative, 0.5
     )
 
     edge_rate: float = _setting(_BUFFER, "the buffer's DropEdge rate", check_rate, 0.5)

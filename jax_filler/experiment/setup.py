@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +13,7 @@ from jax_filler.datasets.tasks import CLASS_TASKS
 from jax_filler.errors import InputError
 from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
+from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.methods import METHODS
 from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, Split, prepare
@@ -30,7 +29,6 @@ _BUFFER_FORMS: dict[str, dict[str, Any]] = {
     "gin": {"mlp_depth": 1, "epsilon": 1.0, "train_epsilon": False},
     "sgc": {"separate_linear": True},
 }
-_KEY_USES = ("shift", "train", "method")
 
 
 class Trial(NamedTuple):
@@ -60,16 +58,6 @@ def _class_weights(text: str | None) -> Any:
         raise InputError(
             f"--class-weights must be balanced, or numbers as in 1,4; not {text!r}."
         ) from None
-
-
-def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
-    """A key for each seed that depends on it alone, not on which other seeds or methods run."""
-    words = [
-        np.random.SeedSequence([seed, _KEY_USES.index(use)]).generate_state(2)
-        for seed in np.ravel(seeds)
-    ]
-    data = jnp.asarray(np.reshape(words, (*np.shape(seeds), 2)))
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 class Setup:
@@ -145,7 +133,7 @@ class Setup:
         return NodeTraits.of(self.graph, self.labels if isinstance(self.head, Multiclass) else None)
 
     def trial(self, seed: int) -> Trial:
-        split, transform = self._split(seed), self.transform
+        split, transform = self.split(seed), self.transform
         graph = self.head.messages(self.graph, self.labels, ~split.train)
         test = nodes_owning(self.head, self.labels, split.test, graph.num_nodes)
         draw = functools.partial(
@@ -166,7 +154,7 @@ class Setup:
             trial.stage.training_graph, self.labels, trial.split, (), None, self.head, self._width
         )
 
-    def _split(self, seed: int) -> Split:
+    def split(self, seed: int) -> Split:
         kind, labels = self.settings.split, self.dataset.labels
         if not self.head.is_by_node:
             return datasets.link_split(self.dataset.graph, seed)[1]

@@ -33,7 +33,7 @@ def check_shapes(graph: jraph.GraphsTuple) -> None:
         dtype = ids.dtype if isinstance(ids, jax.Array) else np.asarray(ids).dtype
         if senders[0] and not np.issubdtype(dtype, np.integer):
             raise InputError(f"graph.{name} must hold integer node ids, but holds {dtype}.")
-    if senders[0] + shape[0] > MAX_SLOTS:
+    if not jax.export.is_symbolic_dim(slots := senders[0] + shape[0]) and slots > MAX_SLOTS:
         raise InputError(f"A graph can have at most {MAX_SLOTS:,} nodes and edges together.")
 
 

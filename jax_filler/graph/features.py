@@ -51,6 +51,12 @@ def checksum(h: Features) -> jax.Array:
     return jnp.where(values == 0, 0, bits.mix(bits.mix(places) + words)).sum(dtype=jnp.uint32)
 
 
+@jax.jit
+def identity(h: Features, mask: jax.Array) -> jax.Array:
+    """By which a factorisation knows its features again."""
+    return jnp.append(jnp.array(h.shape, jnp.uint32), checksum(keep_rows(h, mask)))
+
+
 def are_exact_integers(values: jax.Array) -> jax.Array:
     """Whether these floats can be trusted to be the integers that they were made from."""
     return ((jnp.abs(values) < EXACT_INTEGERS) & (values == jnp.rint(values))).all()
@@ -61,6 +67,12 @@ def keep_rows(h: Features, mask: jax.Array) -> Features:
     if isinstance(h, SparseMatrix):
         return h.with_values(jnp.where(mask[h.index.rows], h.values, 0))
     return jnp.where(mask[:, None], h, 0)
+
+
+def scale_rows(h: Features, scales: jax.Array) -> Features:
+    if isinstance(h, SparseMatrix):
+        return h.with_values(h.values * scales[h.index.rows])
+    return h * scales[:, None]
 
 
 def dropout(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = None) -> Any:

@@ -175,7 +175,7 @@ def mean_degree(degree: jax.Array, node_mask: jax.Array, n_node: jax.Array) -> j
     """Links per node in each node's own graph; a scalar where there is one graph."""
     if len(n_node) == 1:
         return degree.sum() / jnp.maximum(node_mask.sum(dtype=jnp.float32), 1)
-    owner = jnp.repeat(jnp.arange(len(n_node)), n_node, total_repeat_length=len(degree))
+    owner = jnp.repeat(jnp.arange(len(n_node)), n_node, total_repeat_length=degree.size)
     links, nodes = (
         jax.ops.segment_sum(values, owner, len(n_node), indices_are_sorted=True)
         for values in (degree, node_mask.astype(jnp.float32))

@@ -92,7 +92,7 @@ def _prepare_traced(graph: jraph.GraphsTuple, padded: bool, backend: str) -> Gra
 
 def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, xp: Any) -> Graph:
     """`xp` is NumPy on the host and `jax.numpy` under a trace."""
-    num_nodes, num_edges = nodes.shape[0], len(graph.senders)
+    num_nodes, num_edges = nodes.shape[0], np.shape(graph.senders)[0]
     n_node, n_edge = xp.asarray(graph.n_node, np.int32), xp.asarray(graph.n_edge, np.int32)
     every_node = xp.arange(num_nodes, dtype=np.int32)
     receivers = xp.concatenate([xp.asarray(graph.receivers, np.int32), every_node])

@@ -6,7 +6,9 @@ from jax_filler.heads.choice import (
     TaskOptions,
     choose_head,
     head_named,
+    head_of_model,
     infer_task,
+    recorded_task,
 )
 from jax_filler.heads.classes import Binary, Multiclass
 from jax_filler.heads.head import Head
@@ -22,5 +24,7 @@ __all__ = [
     "TaskOptions",
     "choose_head",
     "head_named",
+    "head_of_model",
     "infer_task",
+    "recorded_task",
 ]

@@ -2,16 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_filler.core.corrections import UNITS
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.heads import metrics
 from jax_filler.heads.classes import Binary, Multiclass
-from jax_filler.heads.head import ClassWeights, Head
+from jax_filler.heads.head import TASK, ClassWeights, Head
 from jax_filler.heads.links import Link
 from jax_filler.heads.metrics import Metric, UsersScore
 from jax_filler.heads.multilabel import Multilabel
@@ -89,6 +90,26 @@ def head_named(task: str, metric: str | None = None, class_weights: Any = None) 
     if class_weights is not None and not kind.takes_class_weights:
         raise InputError(f"The task {task!r} has no classes to weight.")
     return kind(found, _checked_weights(class_weights))
+
+
+def recorded_task(params: Mapping[str, Any]) -> str | None:
+    """The one that `train` noted in the params. It notes none for classes."""
+    return Regression.name if UNITS in params else next(iter(params.get(TASK, ())), None)
+
+
+def head_of_model(params: Mapping[str, Any], width: int, task: str | None = None) -> Head:
+    """The head of a trained model with `width` outputs, where there are no labels to tell it."""
+    recorded = recorded_task(params)
+    if task and recorded and task != recorded:
+        raise InputError(f"These params were trained for the task {recorded!r}, not {task!r}.")
+    if width == 1 and (task or recorded) in (None, Multiclass.name):
+        raise InputError(
+            "One output may be a logit or a value. Pass task='binary' or 'regression'."
+        )
+    head = head_named(task or recorded or Multiclass.name)
+    if isinstance(head, Binary):
+        head.check_width(np.zeros(1), width)
+    return head
 
 
 def choose_head(

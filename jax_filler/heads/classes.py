@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.heads.head import Head, check_weight_count, masked_mean
+from jax_filler.heads.head import Head, blend_logits, check_weight_count, masked_mean
 from jax_filler.heads.metrics import Array, library_of
 from jax_filler.ops.classes import negative_log_likelihood
 
@@ -64,6 +64,9 @@ class Multiclass(Head):
             return np.float32(sizes.sum() / np.count_nonzero(sizes) / np.maximum(sizes, 1))
         return self.class_weights and check_weight_count(self.class_weights, len(sizes), "classes")
 
+    def units(self, statistics: Any) -> dict[str, Any]:
+        return {}  # as params have always been
+
     def sameness(self, targets: np.ndarray) -> str | None:
         return None if np.ptp(targets) else f"has nodes of one class only (class {targets[0]})"
 
@@ -81,6 +84,10 @@ class Multiclass(Head):
         logits = self.logits(outputs)
         shares = library_of(logits).exp(logits - logits.max(axis=1, keepdims=True))
         return shares / shares.sum(axis=1, keepdims=True)
+
+    def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
+        logits = blend_logits(self.logits(outputs), predictions, share)
+        return logits if outputs.shape[1] > 1 else logits[:, 1:] - logits[:, :1]
 
     def decide(self, outputs: Array) -> Array:
         return self.logits(outputs).argmax(axis=1)

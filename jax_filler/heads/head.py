@@ -13,6 +13,7 @@ from jax_filler.graph import Graph
 from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric
 
+TASK = "task"  # in params
 ClassWeights = str | tuple[float, ...] | None
 
 
@@ -74,8 +75,8 @@ class Head:
         return None
 
     def units(self, statistics: Any) -> dict[str, Any]:
-        """What a fresh model's params get, so that its outputs are in the labels' units."""
-        return {}
+        """What a fresh model's params get, so that its outputs are read rightly."""
+        return {TASK: {self.name: {}}}  # a key, since a string breaks `jit`
 
     def sameness(self, targets: np.ndarray) -> str | None:
         """How these rows are too much alike to tell a good model from a bad one, if they are."""
@@ -113,6 +114,10 @@ class Head:
         """From outputs to predictions, such as from logits to probabilities."""
         return outputs
 
+    def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
+        """The outputs whose link is `(1 - share) link(outputs) + share predictions`."""
+        return (1 - share) * outputs + share * predictions
+
     def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels and predictions that a user's own metric gets."""
         return targets, self.link(outputs)
@@ -129,6 +134,16 @@ def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array
     total = sum_over_devices(jnp.where(mask, weights * values, 0).sum())
     count = sum_over_devices(jnp.where(mask, weights, 0).sum(dtype=jnp.float32))
     return total / jnp.where(count > 0, count, 1)
+
+
+def blend_logits(logits: jax.Array, shares: jax.Array, weight: jax.Array) -> jax.Array:
+    """Over the last axis. `shares` are estimates, and may leave [0, 1]; their order is kept."""
+    bend = 0.02 / shares.shape[-1]
+    larger = (abs(shares) + jnp.sqrt(shares**2 + 4 * bend**2)) / 2
+    positive = jnp.where(shares > 0, larger, bend**2 / larger)
+    # At the level of the given logits, which a weight of 0 then leaves exactly as they are.
+    level = jax.nn.logsumexp(logits, -1, keepdims=True) - jnp.log(positive.sum(-1, keepdims=True))
+    return jnp.logaddexp(logits + jnp.log1p(-weight), jnp.log(positive) + level + jnp.log(weight))
 
 
 def as_table(labels: ArrayLike, num_nodes: int, what: str) -> np.ndarray:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.heads.head import Head, as_table, check_weight_count, masked_mean
+from jax_filler.heads.head import Head, as_table, blend_logits, check_weight_count, masked_mean
 from jax_filler.heads.metrics import Array, library_of
 
 
@@ -62,6 +62,10 @@ class Multilabel(Head):
 
     def link(self, outputs: Array) -> Array:
         return sigmoid(outputs)
+
+    def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
+        coins = jnp.stack([0 * outputs, outputs], 2), jnp.stack([1 - predictions, predictions], 2)
+        return jnp.diff(blend_logits(*coins, share[..., None]))[..., 0]
 
     def decide(self, outputs: Array) -> Array:
         return outputs > 0

@@ -27,18 +27,35 @@ Operator = Callable[[jax.Array], jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IterativeFactor(Factor):
-    """`H` itself, and the diagonal of `HᵀH`."""
+    """`H` itself, and the diagonal of `HᵀH`. Centring it takes `centre centreᵀ` from `HᵀH`."""
 
     solver = "iterative"
 
     h: Features
     diagonal: jax.Array
+    centre: jax.Array | None = None
 
     @classmethod
     def of(cls, h: Features) -> Self:
         return cls(h, column_squares(h))
 
+    @classmethod
+    def centred(cls, h: Features, mean: jax.Array, count: jax.Array) -> Self:
+        """For centred targets. `h` stays sparse, and is zero outside `count` of its rows."""
+        return cls(h, jnp.maximum(column_squares(h) - count * mean**2, 0), jnp.sqrt(count) * mean)
+
+    def times(self, weights: jax.Array) -> jax.Array:
+        """`HᵀH weights`."""
+        product = transposed_linear(self.h, linear(self.h, weights))
+        if self.centre is None:
+            return product
+        return product - jnp.outer(self.centre, self.centre @ weights)
+
     def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
+        return self.solve_normal(transposed_linear(self.h, targets), ridge, guess)
+
+    def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
+        """From `right = Hᵀ targets`."""
         h, mean = self.h, self.diagonal.mean()
         damping = ridge * mean
         # Scaling the columns speeds convergence, but of many exact solutions it would pick another
@@ -50,9 +67,9 @@ class IterativeFactor(Factor):
 
         def normal(scaled: jax.Array) -> jax.Array:
             weights = scale * scaled
-            return scale * (transposed_linear(h, linear(h, weights)) + damping * weights)
+            return scale * (self.times(weights) + damping * weights)
 
-        right = scale * transposed_linear(h, targets)
+        right = scale * right
         start = jnp.zeros_like(right)
         if guess is not None:
             start = _ratio(guess, scale)

@@ -12,12 +12,11 @@ from jax.typing import ArrayLike
 from jax_filler.core import (
     Model,
     Params,
-    corrections_of,
     output_width,
     predict,
-    with_correction,
     without_correction,
 )
+from jax_filler.core.corrections import at_strength
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.doubts import uneven_classes
@@ -133,21 +132,18 @@ def tune_filler(
         scored = np.flatnonzero(rows & rehearsal.scored[head.nodes_of(checked)[:, 0]])
 
         def scores(strength: float) -> np.ndarray:
-            outputs = (predict(model, _scaled(trial, strength), own) for own in graphs)
+            outputs = (
+                predict(model, at_strength(trial, Filler.name, strength), own) for own in graphs
+            )
             return np.array([head.measure(own, targets, scored) for own in outputs])
 
         table, rule = {own: scores(own) for own in sorted({0.0, *strengths})}, head.metric
         lost = {own: rule.points_lost(table[0.0][0], row[0]) for own, row in table.items()}
         allowed = [own for own in table if not own or lost[own] <= max_loss_points + 1e-7]
         best = max(allowed, key=lambda strength: rule.sign * table[strength][1:].mean())
-        return _scaled(fitted, best), TuningReport(best, LEVELS[expect], table, report, rule)
+        tuned = at_strength(fitted, Filler.name, best)
+        return tuned, TuningReport(best, LEVELS[expect], table, report, rule)
 
     tuned, report = for_each_seed(tune, params, keys)
     is_unchanged = not keys.ndim and not report.strength
     return (without_correction(params, Filler.name) if is_unchanged else tuned), report
-
-
-def _scaled(params: Params, strength: float) -> Params:
-    fillers = corrections_of(params, Filler.name).items()
-    scaled = {name: {**own, "kernel": strength * own["kernel"]} for name, own in fillers}
-    return with_correction(params, Filler.name, scaled)

@@ -94,9 +94,12 @@ def convolve(
 ) -> jax.Array:
     """`A h W`, multiplied in the cheaper order."""
     (width, features), (receivers, senders) = kernel.shape, graph.index.shape
+    slots = graph.index.nnz
     if graph.targets is not None:
         senders = receivers  # row blocks share one product `h W`
-    per_column = _SPARSE_COST * len(graph.links)
+    if jax.export.is_symbolic_dim(slots + senders):
+        slots = receivers = senders = 1  # in a whole graph the widths alone decide
+    per_column = _SPARSE_COST * slots
     gather_first = (per_column + receivers * features) * width
     multiply_first = (per_column + senders * width) * features
     # In a tie, gathered features are computed once for all epochs, but a gathered hidden state is
@@ -178,8 +181,8 @@ class GATLayer(GraphLayer):
         )
         if key is not None:
             coefficients = dropout(key, coefficients, self.attention_dropout, graph.slot_ids)
-        z = graph.propagate(coefficients, values.reshape(len(values), *shape))
-        z = z.mean(axis=1) if self.average_heads else z.reshape(len(z), self.features)
+        z = graph.propagate(coefficients, values.reshape(-1, *shape))
+        z = z.mean(axis=1) if self.average_heads else z.reshape(-1, self.features)
         return z + self.param("bias", _zeros, (self.features,))
 
 

@@ -159,6 +159,8 @@ def _sorted_index(
 
 
 def _checked_shape(shape: tuple[int, int]) -> tuple[int, int]:
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return shape
     if len(shape) != 2 or not all(0 <= size < _MAX_SIZE for size in shape):
         raise InputError(f"A sparse matrix needs two sizes from 0 to 2^31 - 2, but got {shape}.")
     return int(shape[0]), int(shape[1])
@@ -170,7 +172,7 @@ def _checked_ids(name: str, ids: Any, size: int) -> Any:
         raise InputError(
             f"The {name} ids must be a vector of integers, but are {ids.dtype} {ids.shape}."
         )
-    if ids.size >= _MAX_SIZE:
+    if not jax.export.is_symbolic_dim(ids.size) and ids.size >= _MAX_SIZE:
         raise InputError(f"A sparse matrix holds under 2^31 entries, but got {ids.size}.")
     if not isinstance(ids, np.ndarray):
         return jnp.clip(ids, 0, max(size - 1, 0)).astype(np.int32)
@@ -192,7 +194,7 @@ def _sort_on_host(keys: Any, payload: Any, size: int) -> tuple[Any, Any, Any]:
 
 
 def _sort_traced(keys: Any, payload: Any, size: int) -> tuple[Any, Any, Any]:
-    positions = jnp.arange(len(keys), dtype=jnp.int32)
+    positions = jnp.arange(keys.size, dtype=jnp.int32)
     keys, payload, order = jax.lax.sort((keys, payload, positions), is_stable=True)
     counts = jnp.zeros(size + 1, jnp.int32).at[keys + 1].add(1, indices_are_sorted=True)
     return jnp.cumsum(counts, dtype=jnp.int32), payload, order

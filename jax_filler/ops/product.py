@@ -35,7 +35,7 @@ def spmm(
     x = _floating(x)
     values = jnp.asarray(values, _sum_dtype(x.dtype))
     n_in = index.shape[0 if transpose else 1]
-    if x.ndim not in (2, 3) or len(x) != n_in or values.shape != (index.nnz, *x.shape[1:-1]):
+    if x.ndim not in (2, 3) or x.shape[0] != n_in or values.shape != (index.nnz, *x.shape[1:-1]):
         raise InputError(
             f"The product needs values [{index.nnz}] with x [{n_in}, F], or values "
             f"[{index.nnz}, H] with x [{n_in}, H, F], but got {values.shape} and {x.shape}."
@@ -59,7 +59,7 @@ def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
     """
     a, b = _floating(a), _floating(b)
     n_rows, n_cols = index.shape
-    if a.ndim not in (2, 3) or len(a) != n_rows or b.shape != (n_cols, *a.shape[1:]):
+    if a.ndim not in (2, 3) or a.shape[0] != n_rows or b.shape != (n_cols, *a.shape[1:]):
         raise InputError(
             f"The dot products need a [{n_rows}, ...] and b [{n_cols}, ...] that end alike in "
             f"[F] or [H, F], but got {a.shape} and {b.shape}."

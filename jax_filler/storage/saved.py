@@ -73,7 +73,7 @@ def save(
         feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
         correction_only: whether to save, in place of the base weights, only their fingerprint.
         task: `history.task`. Without it, `jax_filler.predict` takes outputs for classes' logits,
-            unless `train` made the params for a regression.
+            unless `train` made the params for another task.
         weight_column: if the model was trained with edge weights, where `predict` finds them.
         directed: whether it was trained on a directed graph, which `predict` then keeps so.
 

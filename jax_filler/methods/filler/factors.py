@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_filler import linalg
 from jax_filler.errors import check_choice
 from jax_filler.graph import Features, Graph
-from jax_filler.graph.features import checksum, column_squares, keep_rows
+from jax_filler.graph.features import column_squares, identity, keep_rows
 from jax_filler.linalg import Factor, Solution
 from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.training import Metrics, Objective, Schedule, loop
@@ -37,7 +37,11 @@ class FeaturesFactor(Factor):
     def of(cls, graph: Graph, solver: str) -> Self:
         h = keep_rows(graph.nodes, graph.node_mask)
         scales = column_scales(h)
-        return cls(factorise(scale_columns(h, scales), solver), scales, identity(graph))
+        return cls(
+            factorise(scale_columns(h, scales), solver),
+            scales,
+            identity(graph.nodes, graph.node_mask),
+        )
 
     @property
     def solver(self) -> str:  # type: ignore[override]
@@ -51,12 +55,6 @@ class FeaturesFactor(Factor):
         scales = self.scales[:, None]
         found = self.inner.attempt(targets, ridge, None if guess is None else guess / scales)
         return found._replace(weights=scales * found.weights)
-
-
-@jax.jit
-def identity(graph: Graph) -> jax.Array:
-    sizes = jnp.array(graph.nodes.shape, jnp.uint32)
-    return jnp.append(sizes, checksum(keep_rows(graph.nodes, graph.node_mask)))
 
 
 @jax.tree_util.register_dataclass

@@ -10,9 +10,9 @@ import numpy as np
 from jax_filler.core import Model, Params, corrections_of, list_sites, with_correction
 from jax_filler.errors import FitError, InputError, check_choice, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
-from jax_filler.graph.features import keep_rows
+from jax_filler.graph.features import identity, keep_rows
 from jax_filler.linalg import SVD_MAX_WIDTH, Factor, choose_ridge
-from jax_filler.methods.filler.factors import SOLVERS, FeaturesFactor, identity
+from jax_filler.methods.filler.factors import SOLVERS, FeaturesFactor
 from jax_filler.methods.filler.report import FillerReport, LayerReport, Measures
 from jax_filler.methods.filler.step import Filler, Gap, iterate, visit_gaps, with_zero_filler
 from jax_filler.ops.bits import as_key
@@ -50,9 +50,13 @@ def filler_step(
         params = with_zero_filler(model, params, graph, local=bool(local))
     if local not in (None, _is_local(params)):
         raise InputError(f"local={local}, but params holds the other version's correction.")
+    if any("mean_degree" in own for own in corrections_of(params, Filler.name).values()):
+        raise InputError("A fit cannot go on once the mean degree is pinned. Pin it afterwards.")
     size: Any = _STEP_SIZE[_is_local(params)] if step_size is None else step_size
     if (features := _checked_type(factor, graph)) is not None:
-        size = jnp.where((features.identity == identity(graph)).all(), size, jnp.nan)
+        size = jnp.where(
+            (features.identity == identity(graph.nodes, graph.node_mask)).all(), size, jnp.nan
+        )
     others = None if perturbed is None else [prepare(other) for other in perturbed]
     return iterate(model, params, graph, others, size, ridge, solver, features)[0]
 
@@ -131,7 +135,9 @@ def fit_filler(
     _check_perturbation(perturbation, local, key)
 
     features = _checked_type(factor, graph)
-    if features is not None and not np.array_equal(features.identity, identity(graph)):
+    if features is not None and not np.array_equal(
+        features.identity, identity(graph.nodes, graph.node_mask)
+    ):
         raise InputError(_OTHER_FEATURES)
 
     def fit(params: Params, key: Any, seed: int = 0) -> tuple[Params, FillerReport]:
@@ -154,16 +160,30 @@ def fit_filler(
             course.append(found)
         layers = _report(sites, graph, chosen, jax.device_get(course))
         first = layers[sites[0].name]
-        if (solver, first.solver, first.converged) == (
-            "auto",
-            "iterative",
-            False,
-        ) and first.width <= SVD_MAX_WIDTH:
+        if solver == "auto" and not first.converged and first.width <= SVD_MAX_WIDTH:
             features = _factorise_features(graph, "svd")
             return fit(zero, key)
         return params, FillerReport(layers)
 
     return fit(params, None) if key is None else for_each_seed(fit, params, as_key(key))
+
+
+def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
+    """`params` whose FILLER correction reads this number in place of each graph's mean degree.
+
+    A node's output then depends on its own neighbourhood alone. Pass directed edges per node, or a
+    graph that has them. The paper's version no longer grows as edges go, so pin it to the graph
+    that it will serve.
+    """
+    if isinstance(mean_degree, Graph | tuple):
+        graph = prepare(mean_degree)
+        mean_degree = float(graph.degree.sum()) / max(int(graph.node_mask.sum()), 1)
+    check_positive("mean_degree", mean_degree, or_zero=True)
+    pinned = {
+        site: {**own, "mean_degree": jnp.full_like(own["exponent"], mean_degree)}
+        for site, own in corrections_of(params, Filler.name).items()
+    }
+    return with_correction(params, Filler.name, pinned) if pinned else params
 
 
 def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:

@@ -18,6 +18,7 @@ from jax_filler.methods.filler.factors import FeaturesFactor, factorise
 # On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
 # falls as the graph thins, since then even a node with edges has lost most of its own.
 _INTACT_DEGREE_WEIGHT = 2.0
+_OPTIONAL = {"degree_weight", "mean_degree"}
 
 
 @core.register_kind
@@ -30,11 +31,14 @@ class Filler(core.Kind):
         return value + scale(arrays, site.graph) * site.graph.own_linear(site.h, arrays["kernel"])
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
-        shapes = {name: jnp.shape(arrays[name]) for name in arrays if name != "degree_weight"}
+        shapes = {name: jnp.shape(arrays[name]) for name in arrays.keys() - _OPTIONAL}
         return shapes == {"kernel": (site.input_widths[-1], site.width), "exponent": ()}
 
     def describe(self, arrays: Arrays) -> str:
         return "filler-local" if "degree_weight" in arrays else "filler"
+
+    def at_strength(self, arrays: Arrays, strength: Any) -> Arrays:
+        return {**arrays, "kernel": strength * arrays["kernel"]}
 
     def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
         factor = scale(arrays, graph)
@@ -43,7 +47,7 @@ class Filler(core.Kind):
 
 def scale(arrays: Arrays, graph: Graph) -> jax.Array:
     """`(|V| / sum of A + I)^n`, or the local version's `[receivers, 1]` by each node's degree."""
-    degree = graph.mean_degree
+    degree = lax.stop_gradient(arrays.get("mean_degree", graph.mean_degree))
     if "degree_weight" in arrays:
         degree = lax.stop_gradient(arrays["degree_weight"]) * degree * graph.degree
     factor = (1 + degree) ** -lax.stop_gradient(arrays["exponent"])

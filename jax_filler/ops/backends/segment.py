@@ -162,8 +162,8 @@ class Segment:
 
         table, ids = parts[0]
         if self.padded_width == 1 or table.shape[1] == 1:
-            return rows(Chunk(0, 0, len(ids)))
-        return self._each_entry(rows, (len(ids), table.shape[1]), table.dtype, self._size(table))
+            return rows(Chunk(0, 0, ids.size))
+        return self._each_entry(rows, (ids.size, table.shape[1]), table.dtype, self._size(table))
 
     def add_ends(self, index: SparseIndex, by_row: jax.Array, by_col: jax.Array) -> jax.Array:
         return self.spread((by_row, index.rows), (by_col, index.cols))

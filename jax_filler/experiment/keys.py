@@ -1,0 +1,19 @@
+"""The random keys of an experiment."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_KEY_USES = ("shift", "train", "method")
+
+
+def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
+    """A key for each seed that depends on it alone, not on which other seeds or methods run."""
+    words = [
+        np.random.SeedSequence([seed, _KEY_USES.index(use)]).generate_state(2)
+        for seed in np.ravel(seeds)
+    ]
+    data = jnp.asarray(np.reshape(words, (*np.shape(seeds), 2)))
+    return jax.random.wrap_key_data(data, impl="threefry2x32")

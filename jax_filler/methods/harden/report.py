@@ -1,0 +1,96 @@
+"""What `harden` chose, and what to expect of it."""
+
+import dataclasses
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
+from jax_filler.heads import Metric
+
+
+class Estimate(NamedTuple):
+    """A score before and after the repair, on `size` validation nodes (for links, pairs).
+
+    In 19 cases of 20, as many other nodes would score within `margin` of `after`, and gain within
+    `gain_margin` of what these did.
+    """
+
+    size: int
+    before: float
+    after: float
+    margin: float
+    gain_margin: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class HardeningReport:
+    """Print it, or let a notebook show it.
+
+    Attributes:
+        chosen: the strength of each method that was applied. Empty if nothing helps.
+        expect: the shift that was rehearsed.
+        task: for which the outputs were taken.
+        metric: that of the scores.
+        used_labels: false if the scores are agreement with the model's own intact predictions.
+        by_level: an estimate for each level of the shift; 0 is the intact graph.
+        by_degree: likewise, by the degree that a node has after the shift.
+        candidates: the score at each level, of all that was tried.
+        notes: what else to know.
+    """
+
+    chosen: dict[str, float]
+    expect: str
+    task: str
+    metric: Metric
+    used_labels: bool
+    by_level: dict[float, Estimate]
+    by_degree: dict[str, Estimate]
+    candidates: dict[str, np.ndarray]
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        verdict = (
+            f"Chose {describe(self.chosen)}."
+            if self.chosen
+            else "Nothing helps: no repair gains beyond chance within the bound on losses, so the "
+            "model is unchanged."
+        )
+        basis = "" if self.used_labels else _WITHOUT_LABELS
+        heading = (
+            f"{verdict} Task: {self.task}. Validation {self.metric.title}"
+            f"{' in %' * self.metric.is_share}; ± is the range for as many other nodes, at 95%."
+        )
+        tables = (
+            self._table(
+                LEVEL_MEANINGS[self.expect], {f"{k:.0%}": v for k, v in self.by_level.items()}
+            ),
+            self._table("degree after the shift", self.by_degree),
+        )
+        paragraphs = [textwrap.fill(own, 80) for own in (heading, basis, *self.notes) if own]
+        return "\n\n".join(
+            [paragraphs[0], *("\n".join(table) for table in tables), *paragraphs[1:]]
+        )
+
+    def _table(self, title: str, rows: Mapping[str, Estimate]) -> Iterator[str]:
+        scale, digits = (100, ".1f") if self.metric.is_share else (1, ".3g")
+        yield f"{title:<25}{'nodes':>7}{'before':>10}{'after':>19}{'gain':>19}"
+        for name, row in rows.items():
+            before, after, margin, gain_margin = (scale * value for value in row[1:])
+            cells = (
+                f"{after:z{digits}} ± {margin:{digits}}",
+                f"{self.metric.sign * (after - before):+z{digits}} ± {gain_margin:{digits}}",
+            )
+            yield f"{name:<25}{row.size:>7,}{before:>z10{digits}}{cells[0]:>19}{cells[1]:>19}"
+
+
+_WITHOUT_LABELS = (
+    "No labels were given, so this is agreement with the model's own predictions on the intact "
+    "graph. It does not show whether those are right, and counts every change to them as a loss."
+)
+
+
+def describe(chosen: Mapping[str, float]) -> str:
+    return " and ".join(f"{name} at strength {k:g}" for name, k in chosen.items()) or "no repair"

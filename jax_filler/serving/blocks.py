@@ -1,0 +1,119 @@
+"""A neighbourhood for a stack of layers: a block for each, so that no row is computed in vain."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_filler.graph import Block, Graph
+from jax_filler.graph.sample import Sample
+from jax_filler.ops import SparseIndex, SparseMatrix
+from jax_filler.serving.store import Store
+
+TIER_STEP = 3
+
+
+class _Hop(NamedTuple):
+    """The slots of some receivers, by row. A row's loop is the edge -1."""
+
+    starts: np.ndarray
+    rows: np.ndarray
+    cols: np.ndarray
+    edges: np.ndarray
+
+
+class LayerBlocks:
+    """All sizes follow from one tier, since each hop reaches about `growth` times as many nodes."""
+
+    def __init__(self, store: Store, depth: int) -> None:
+        self._store, self._depth = store, depth
+        self._growth = max(round(float(store.mean_degree)) + 1, 2)
+        self._row_entries = 2 * store.features.size // max(store.num_nodes, 1) + 1
+
+    def __call__(self, ids: np.ndarray) -> Graph:
+        """Its first receivers are `ids`, which are distinct."""
+        store, nodes, hops = self._store, ids, []
+        for _ in range(self._depth):
+            nodes, hop = self._expand(nodes)
+            hops.append(hop)
+        entries = store.features.entries(nodes) if store.features.is_sparse else None
+        needed = [len(ids), *(len(hop.cols) for hop in hops), len(entries[0]) if entries else 0]
+        for tier in itertools.count():
+            rows, slots, most_entries = self._sizes(TIER_STEP**tier)
+            if all(np.less_equal(needed, [rows[0], *slots, most_entries])):
+                break
+        features: Any
+        if entries:
+            values, columns, starts = entries
+            index = _index(starts, columns, (rows[-1], store.features.width), most_entries)
+            features = SparseMatrix(index, _padded(values, most_entries))  # type: ignore[arg-type]
+        else:
+            features = store.features.dense(nodes, rows[-1])
+        last, *others = (
+            self._fields(hop, nodes, (rows[k], rows[k + 1]), slots[k]) for k, hop in enumerate(hops)
+        )
+        earlier = tuple(Block.of(**fields) for fields in reversed(others))
+        unused: Any = {"neighbours": None, "senders_by_slot": None}
+        return Sample(features, **last, earlier=earlier, **unused)
+
+    def _expand(self, receivers: np.ndarray) -> tuple[np.ndarray, _Hop]:
+        """Their senders, which begin with themselves."""
+        store, own = self._store, np.arange(len(receivers))
+        edges, rows = store.into.of(receivers)
+        is_link = store.senders[edges] != receivers[rows]
+        edges, rows = edges[is_link], rows[is_link]
+        senders = store.senders[edges]
+        nodes = np.r_[receivers, np.setdiff1d(senders, receivers)]
+        by_id = np.argsort(nodes, kind="stable")
+        cols = by_id[np.searchsorted(nodes[by_id], senders)]
+        rows, cols, edges = np.r_[rows, own], np.r_[cols, own], np.r_[edges, np.full(len(own), -1)]
+        order = np.argsort(rows, kind="stable")
+        starts = np.r_[0, np.cumsum(np.bincount(rows))]
+        return nodes, _Hop(starts, rows[order], cols[order], edges[order])
+
+    def _sizes(self, unit: int) -> tuple[list[int], list[int], int]:
+        """Rows at each distance, slots of each hop, and sparse features' entries."""
+        store = self._store
+        reach = [unit * self._growth**hops for hops in range(self._depth + 1)]
+        rows = [min(own, ceiling(store.num_nodes)) for own in reach]
+        slots = [min(own, ceiling(store.num_nodes + len(store.senders))) for own in reach[1:]]
+        return rows, slots, min(reach[-1] * self._row_entries, ceiling(store.features.size))
+
+    def _fields(
+        self, hop: _Hop, nodes: np.ndarray, shape: tuple[int, int], slots: int
+    ) -> dict[str, Any]:
+        store, senders = self._store, nodes[: shape[1]]
+        fields: dict[str, Any] = {
+            "index": _index(hop.starts, hop.cols, shape, slots),
+            "links": _padded(hop.edges >= 0, slots),
+            "loops": _padded(hop.edges < 0, slots),
+            "degree": _padded(store.degree.values[senders], shape[1]),
+            "mean_degree": store.mean_degree,
+            "node_mask": np.arange(shape[0]) < len(hop.starts) - 1,
+        }
+        if store.weights is not None:
+            fields["weights"] = weights = np.zeros(slots, np.float32)
+            weights[fields["links"]] = store.weights.values[hop.edges[hop.edges >= 0]]
+            fields["strength"] = _padded(store.strength.values[senders], shape[1])
+        return fields
+
+
+def ceiling(count: int) -> int:
+    """A power of two, so that a graph must double before a size changes."""
+    return 1 << int(count).bit_length()
+
+
+def _index(starts: np.ndarray, cols: np.ndarray, shape: tuple[int, int], size: int) -> SparseIndex:
+    rows = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    arrays: Any = (
+        _padded(starts.astype(np.int32), shape[0] + 1, starts[-1]),
+        _padded(rows.astype(np.int32), size, shape[0] - 1),
+        _padded(cols.astype(np.int32), size),
+    )
+    return SparseIndex(arrays[0], arrays[1], arrays[2], shape)
+
+
+def _padded(values: np.ndarray, size: int, fill: Any = 0) -> np.ndarray:
+    padded = np.full(size, fill, values.dtype)
+    padded[: len(values)] = values
+    return padded
