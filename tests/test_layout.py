@@ -6,8 +6,8 @@ from jax_filler.core.corrections import KINDS
 
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
 ORDER = """version unstable errors files ops graph linalg core heads models training evaluation
-methods baselines serving datasets adapters storage checkpoints experiment console run
-predictions predict __init__""".split()  # noqa: SIM905
+methods baselines serving datasets adapters
+pytorch storage checkpoints experiment console run predictions predict __init__""".split()  # noqa: SIM905
 
 
 def imports():

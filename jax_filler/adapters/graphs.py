@@ -1,5 +1,6 @@
 """Graphs of other libraries as `jraph.GraphsTuple`s. Edges stay as they are given."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jraph
 import numpy as np
 import scipy.sparse
 
+from jax_filler.adapters.pyg_modules import ends_of
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
 from jax_filler.graph.checks import check_shapes, check_values
@@ -15,26 +17,38 @@ from jax_filler.graph.checks import check_shapes, check_values
 def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
     """The graph of a PyG `Data` or `Batch`, without its labels and masks.
 
-    `edge_attr` or `edge_weight` becomes `edges`; if there are both, a dict under those names.
+    `edge_attr` or `edge_weight` becomes `edges`; if there are both, a dict under those names. In
+    place of `edge_index` it may have `adj_t`, whose values are the weights unless all are 1.
+    Built-in models use weights after `prepare(graph, weights=True)`.
     """
     if hasattr(data, "node_types"):
         raise InputError("This is a heterogeneous graph. Pass its `to_homogeneous()`.")
+    given = {
+        name: getattr(data, name, None) for name in ("x", "edge_index", "edge_attr", "edge_weight")
+    }
+    if given["edge_index"] is None and getattr(data, "adj_t", None) is not None:
+        *pair, values = ends_of(data.adj_t)
+        given["edge_index"] = np.stack([to_numpy(own) for own in pair])
+        if values is not None and (values != 1).any():
+            given["edge_weight" if values.ndim == 1 else "edge_attr"] = values
     for name in ("x", "edge_index"):
-        if getattr(data, name, None) is None:
+        if given[name] is None:
             raise InputError(f"Expected a PyG Data object with `{name}`, but there is none.")
-    ends = to_numpy(data.edge_index)
+    ends = to_numpy(given["edge_index"])
     if ends.ndim != 2 or len(ends) != 2:
         raise InputError(f"edge_index must have the shape [2, edges], but has {list(ends.shape)}.")
     edges = {
         name: to_numpy(values)
         for name in ("edge_attr", "edge_weight")
-        if (values := getattr(data, name, None)) is not None
+        if (values := given[name]) is not None
     }
     for name, values in edges.items():
         if values.shape[:1] != ends.shape[1:]:
             raise InputError(
                 f"There are {ends.shape[1]} edges, but {name} is {list(values.shape)}."
             )
+    if "edge_weight" in edges and (edges["edge_weight"][ends[0] == ends[1]] != 1).any():
+        warnings.warn("The built-in GCN weighs every self loop 1, unlike PyG's.", stacklevel=2)
     graph = _checked_graph(
         data.x, ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
     )
@@ -55,6 +69,9 @@ def graph_from_scipy(adjacency: Any, features: Any) -> jraph.GraphsTuple:
         adjacency: `[nodes, nodes]`, sparse or dense. Its values become `edges`, `[edges, 1]`.
         features: `[nodes, features]`, sparse or dense.
     """
+    if hasattr(adjacency, "loc"):  # a DataFrame, which names its nodes
+        adjacency = _by_node(adjacency.T, list(adjacency.index)).T
+        features = _by_node(features, list(adjacency.index))
     features = to_numpy(features)
     shape = list(np.shape(adjacency))
     if features.ndim != 2 or shape != [len(features)] * 2:
@@ -76,7 +93,8 @@ def graph_from_networkx(
 
     Args:
         network: of any kind. Undirected edges go both ways, and parallel ones count each.
-        features: the name of a node attribute, several names, or an array `[nodes, features]`.
+        features: the name of a node attribute, several names, an array `[nodes, features]` in
+            that order, or a DataFrame indexed by node.
         edge_features: the edge attributes that become `edges`, such as `"weight"`.
     """
     if not hasattr(network, "is_directed") or not hasattr(network, "adj"):
@@ -86,7 +104,7 @@ def graph_from_networkx(
         isinstance(features, list | tuple) and all(isinstance(name, str) for name in features)
     ):
         features = _attributes("Node", network.nodes(data=True), features)
-    features = to_numpy(features)
+    features = to_numpy(_by_node(features, list(rows)))
     if features.shape[:1] != (len(rows),):
         raise InputError(
             f"The graph has {len(rows)} nodes, but features is {list(features.shape)}."
@@ -99,6 +117,19 @@ def graph_from_networkx(
     if edge_features:
         edges = _attributes("Edge", (((u, v), data) for u, v, data in links), edge_features)
     return _checked_graph(features, ends.reshape(-1, 2).T, edges)
+
+
+def _by_node(table: Any, nodes: list[Hashable]) -> Any:
+    """A DataFrame's rows in the order of `nodes`, unless its index merely counts other things."""
+    if not hasattr(table, "loc"):
+        return table
+    missing = [node for node in nodes if node not in table.index]
+    if len(missing) == len(nodes) and list(table.index) == list(range(len(table))):
+        return table
+    if missing or not table.index.is_unique:
+        cause = f"lacks the node {missing[0]!r}" if missing else "has a node twice"
+        raise InputError(f"The DataFrame's index {cause}. To go by position, pass its to_numpy().")
+    return table.loc[nodes]
 
 
 def _attributes(

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,22 @@ import numpy as np
 import safetensors.numpy
 
 from jax_filler import models
-from jax_filler.adapters.pyg_layers import CONVERTERS, Converted, Tensors
+from jax_filler.adapters.pyg_layers import (
+    CONVERTERS,
+    Converted,
+    Tensors,
+    fold_batch_norms,
+    with_todays_names,
+)
+from jax_filler.adapters.pyg_proof import USE_HARDEN, difference, proven
 from jax_filler.adapters.tensors import to_numpy
-from jax_filler.core import Params, predict
+from jax_filler.core import Params
 from jax_filler.datasets.names import natural_order
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
 from jax_filler.files import reading
 from jax_filler.graph import GraphLike
+from jax_filler.models.base import ACTIVATIONS
 
 # Options that leave no trace in the weights, and the values that the built-in layers have.
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -36,53 +45,67 @@ def from_pyg(
     weights: Any,
     *,
     layers: Sequence[str] | None = None,
-    activation: str | Callable[[jax.Array], jax.Array] = "relu",
+    activation: str | Callable[[jax.Array], jax.Array] | None = None,
     check: tuple[GraphLike, Any] | None = None,
     **settings: Any,
 ) -> tuple[models.GNN, Params]:
     """A built-in model with the weights of a stack of GCNConv, SAGEConv, GATConv or GINConv.
 
-    The kind of layer, the widths and the heads are read from the weights. Any weight that the
-    built-in model has no place for is refused.
+    The kind of layer, the widths and the heads are read from the weights. A BatchNorm after a layer
+    is folded into it. Given a module, both are run on a small graph, and must agree. Given only
+    weights and no `check`, a warning says what was assumed.
 
     Args:
         weights: a torch module, its state dict, or the path of a safetensors file.
         layers: the layers' names in the order in which they run, if neither their numbers nor
             their widths tell it.
-        activation: between the layers. Weights do not record it.
+        activation: between the layers. By default the one that fits the module, or else ReLU.
         check: a graph and PyG's logits on it. It catches all that weights do not record.
         **settings: for the built-in model, such as `dropout` or GAT's `negative_slope`.
 
     Raises:
         InputError: if the built-in model cannot equal the original, or fails the `check`.
     """
-    remaining = _read(weights)
-    found = _convert(remaining)
-    if not found:
-        raise InputError("The weights have no GCNConv, SAGEConv, GATConv or GINConv layer.")
-    if remaining:
-        raise InputError(
-            f"The built-in models have no place for {listed(remaining)}. They are plain stacks of "
-            "GCNConv, SAGEConv, GATConv or GINConv layers."
-        )
-    if len({layer.kind for layer in found.values()}) > 1:
-        kinds = ", ".join(f"{layer.name!r} is a {layer.kind}" for layer in found.values())
-        raise InputError(f"A built-in model has layers of one kind, but {kinds}.")
-    stack = _in_order(found, layers)
-    if hasattr(weights, "get_submodule"):
-        settings = _module_settings(weights, stack) | settings
+    module = weights if hasattr(weights, "get_submodule") else None
+    remaining = _read(weights) if module is not None else with_todays_names(_read(weights))
+    stack = _in_order(_convert(remaining), layers)
+    norms = fold_batch_norms(stack, remaining, module)
+    _check_all_placed(remaining)
+    if module is not None:
+        settings = _module_settings(module, stack) | settings
     architecture, inferred = _ARCHITECTURES[stack[0].kind](stack)
     *hidden, classes = (layer.widths[1] for layer in stack)
     inferred |= {"hidden": tuple(hidden), "num_classes": classes, "layer_norm": False}
     if fixed := inferred.keys() & settings.keys():
         raise InputError(f"The weights decide {listed(sorted(fixed))}. Leave that out.")
-    model = architecture(activation=activation, **inferred, **settings)
+    model = architecture(activation=activation or "relu", **inferred, **settings)
     arrays = {f"layer_{position}": layer.weights for position, layer in enumerate(stack)}
     params = jax.device_put({"params": arrays})
-    if check is not None:
-        with jax.default_matmul_precision("highest"):
-            _compare(np.asarray(predict(model, params, check[0])), to_numpy(check[1]))
+    if module is not None:
+        candidates = list(ACTIVATIONS) if activation is None else [activation]
+        model = proven(module, model, params, stack[0].widths[0], candidates)
+    elif check is None:
+        warnings.warn(
+            f"Weights do not record a forward pass. Assumed: the {stack[0].kind} layers "
+            f"{listed(layer.name for layer in stack)} in turn, with PyG's default options"
+            f"{', each BatchNorm straight after its layer' * bool(norms)}, {model.activation} "
+            "between them, and nothing else. To prove it, pass the module or `check`.",
+            stacklevel=2,
+        )
+    if check is not None and not difference(model, params, check[0], to_numpy(check[1])) <= 1:
+        raise InputError(
+            "The logits differ from PyG's. Check the activation, that the PyG model was in eval "
+            f"mode, and that it has no skips or options that its weights do not show. {USE_HARDEN}"
+        )
     return model, params
+
+
+def _check_all_placed(remaining: Iterable[str]) -> None:
+    if remaining := list(remaining):
+        raise InputError(
+            f"The built-in models have no place for {listed(remaining)}. They are plain stacks of "
+            f"GCNConv, SAGEConv, GATConv or GINConv layers. {USE_HARDEN}"
+        )
 
 
 def _read(weights: Any) -> dict[str, np.ndarray]:
@@ -125,6 +148,15 @@ def _convert(remaining: dict[str, np.ndarray]) -> dict[str, Converted]:
             is_linear = ending == "lin.weight" and f"{key.removesuffix('weight')}bias" in remaining
             if name not in found and not is_linear and (name or not found):
                 found[name] = convert(Tensors(name, remaining))
+    if not found:
+        raise InputError(
+            f"The weights have no GCNConv, SAGEConv, GATConv or GINConv layer. {USE_HARDEN}"
+        )
+    norms = tuple(key.removesuffix("running_var") for key in remaining if "running_var" in key)
+    _check_all_placed(key for key in remaining if not key.startswith(norms))
+    if len({layer.kind for layer in found.values()}) > 1:
+        kinds = ", ".join(f"{layer.name!r} is a {layer.kind}" for layer in found.values())
+        raise InputError(f"A built-in model has layers of one kind, but {kinds}. {USE_HARDEN}")
     return found
 
 
@@ -166,7 +198,7 @@ def _module_settings(module: Any, stack: Sequence[Converted]) -> dict[str, Any]:
             if (value := getattr(conv, option, allowed[0])) not in allowed:
                 raise InputError(
                     f"{layer.name!r} has {option}={value!r}, but the built-in layer has "
-                    f"{allowed[0]!r}."
+                    f"{allowed[0]!r}. {USE_HARDEN}"
                 )
         if layer.kind == "GINConv":
             parts = {type(part).__name__ for part in conv.nn.modules() if not [*part.children()]}
@@ -207,7 +239,7 @@ def _gin(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
         raise InputError("The layers' networks differ in depth, but the built-in GIN's do not.")
     depth = depths.pop()
     settings = {"mlp_depth": depth, "mlp_ratio": 1, "mlp_width": None}
-    settings |= {"train_epsilon": True, "skip": False}
+    settings |= {"train_epsilon": True, "skip": False, "counts_loops": True}
     inner = [
         (layer, i, len(layer.weights[f"bias_{i}"])) for layer in stack for i in range(depth - 1)
     ]
@@ -227,24 +259,7 @@ def _gin(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
 
 _ARCHITECTURES: dict[str, Callable[..., tuple[type[models.GNN], dict[str, Any]]]] = {
     "GCNConv": lambda stack: (models.GCN, {"skip": False, "normalisation": "symmetric"}),
-    "SAGEConv": lambda stack: (models.SAGE, {"include_self": False}),
+    "SAGEConv": lambda stack: (models.SAGE, {"include_self": False, "counts_loops": True}),
     "GATConv": _gat,
     "GINConv": _gin,
 }
-
-
-def _compare(logits: np.ndarray, expected: np.ndarray) -> None:
-    if logits.shape != expected.shape:
-        raise InputError(f"The logits are {list(logits.shape)}, but PyG's {list(expected.shape)}.")
-
-    # Many PyG models end in a log-softmax, which shifts each row.
-    def centred(values: np.ndarray) -> np.ndarray:
-        return values - values.mean(axis=1, keepdims=True) if values.shape[1] > 1 else values
-
-    difference = np.abs(centred(logits) - centred(expected)).max()
-    if not difference <= 1e-4 * max(np.abs(centred(expected)).max(), 1):
-        raise InputError(
-            f"The logits differ from PyG's by up to {difference:.3g}. Check the activation, that "
-            "the PyG model was in eval mode, and that it has no skips, edge weights or options "
-            "that its weights do not show."
-        )

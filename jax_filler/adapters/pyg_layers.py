@@ -1,10 +1,13 @@
 """The weights of one PyG layer, as those of the built-in layer that equals it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from jax_filler.datasets.names import natural_order
 from jax_filler.errors import InputError
 
 _BATCH_NORM_EPSILON = 1e-5  # torch's default. A state dict does not record it.
@@ -33,6 +36,9 @@ class Tensors:
     def __init__(self, layer: str, remaining: dict[str, np.ndarray]) -> None:
         self.layer, self._remaining = layer, remaining
         self._prefix = f"{layer}." if layer else ""
+
+    def part(self, name: str) -> "Tensors":
+        return Tensors(self._prefix + name, self._remaining)
 
     def names(self) -> list[str]:
         keys = self._remaining
@@ -114,7 +120,8 @@ def _gin(tensors: Tensors) -> Converted:
         kernel = tensors.take(f"{linear}.weight", None, widths[-1] if widths else None).T
         bias = tensors.take_or_zeros(f"{linear}.bias", kernel.shape[1])
         if f"{norm}.running_var" in tensors:
-            kernel, bias = _fold_batch_norm(tensors, norm, kernel, bias)
+            scale, shift = _batch_norm(tensors.part(norm), len(bias))
+            kernel, bias = kernel * scale, bias * scale + shift
         weights |= {f"kernel_{position}": kernel, f"bias_{position}": bias}
         widths += kernel.shape
     return Converted(tensors.layer, "GINConv", weights, (widths[0], widths[-1]))
@@ -145,17 +152,61 @@ def _gin_mlp(tensors: Tensors) -> list[tuple[str, str]]:
     return [(f"nn.{i}", f"nn.{i + 1}") for i in found]
 
 
-def _fold_batch_norm(
-    tensors: Tensors, norm: str, kernel: np.ndarray, bias: np.ndarray
+def _batch_norm(
+    tensors: Tensors, width: int, epsilon: float = _BATCH_NORM_EPSILON
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With its running statistics, a batch normalisation is part of the linear map before it."""
-    width = len(bias)
-    scale = (tensors.take(f"{norm}.running_var", width) + _BATCH_NORM_EPSILON) ** -0.5
-    if f"{norm}.weight" in tensors:
-        scale = scale * tensors.take(f"{norm}.weight", width)
-    tensors.take_or_zeros(f"{norm}.num_batches_tracked")
-    centred = bias - tensors.take(f"{norm}.running_mean", width)
-    return kernel * scale, centred * scale + tensors.take_or_zeros(f"{norm}.bias", width)
+    """With its running statistics, it is a scale and a shift for each column."""
+    scale = (tensors.take("running_var", width) + epsilon) ** -0.5
+    if "weight" in tensors:
+        scale = scale * tensors.take("weight", width)
+    tensors.take_or_zeros("num_batches_tracked")
+    return scale, tensors.take_or_zeros("bias", width) - scale * tensors.take("running_mean", width)
+
+
+def fold_batch_norms(
+    stack: Sequence[Converted], remaining: dict[str, np.ndarray], module: Any
+) -> list[str]:
+    """Makes each part of the layer before it, if each hidden one has one. Returns their names."""
+    names = [key.removesuffix(".running_var") for key in remaining if key.endswith(".running_var")]
+    if len(names) not in (len(stack) - 1, len(stack)):
+        return []
+    for layer, name in zip(stack, sorted(names, key=natural_order), strict=False):
+        epsilon = _BATCH_NORM_EPSILON if module is None else module.get_submodule(name).eps
+        scale, shift = _batch_norm(Tensors(name, remaining), layer.widths[1], epsilon)
+        weights, depth = layer.weights, sum(key.startswith("kernel_") for key in layer.weights)
+        if layer.kind == "GATConv":  # whose attention reads the values, and must not change
+            if weights["sender_attention"].size != len(scale):
+                raise InputError(
+                    f"{name!r} follows averaged heads, and cannot be folded into them."
+                )
+            scale = np.where(abs(scale) < 1e-15, np.float32(1e-15), scale)
+            for own in ("sender_attention", "receiver_attention"):
+                weights[own] = weights[own] / scale.reshape(weights[own].shape)
+        last = f"_{depth - 1}" if depth else ""
+        for own in weights.keys() & {f"kernel{last}", "self_kernel"}:
+            weights[own] = weights[own] * scale
+        weights[f"bias{last}"] = weights[f"bias{last}"] * scale + shift
+    return names
+
+
+def with_todays_names(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Before PyG 2, GCNConv and GATConv named and shaped their weights otherwise."""
+    for key in list(arrays):
+        layer, _, name = key.rpartition(".")
+        own = f"{layer}." if layer else ""
+        if name == "att_l":  # PyG 1.5 to 1.7
+            olds = "att_l", "att_r", "lin_l.weight", "lin_r.weight"
+            news = "att_src", "att_dst", "lin_src.weight", "lin_dst.weight"
+            for old, new in zip(olds, news, strict=True):
+                if own + old in arrays:
+                    arrays[own + new] = arrays.pop(own + old)
+        # Only its name tells a convolution's `weight` from a Linear's.
+        elif name == "weight" and re.search(r"conv\w*(\.\d+)?$", layer) and arrays[key].ndim == 2:
+            arrays[f"{own}lin.weight"] = arrays.pop(key).T
+            if f"{own}att" in arrays:
+                halves = np.array_split(arrays.pop(f"{own}att"), 2, axis=-1)
+                arrays[f"{own}att_dst"], arrays[f"{own}att_src"] = halves
+    return arrays
 
 
 # By the key that gives each kind away. A GAT has a `lin.weight` too, so the order matters.

@@ -27,6 +27,8 @@ def description(checkpoint: Path, run: Run) -> dict[str, Any]:
         "validation_loss" if settings["objective"].startswith("_Buffer(") else "validation_accuracy"
     )
     settings |= {"stopping rule": rule, "metric and class weights": one_line(("accuracy", None))}
+    if settings["objective"] == run.settings["objective"].replace(" counts_loops = False", ""):
+        settings["objective"] = run.settings["objective"]  # models had no such option
     if run.adam is None and settings["optimizer"] == _optimizer(run.schedule.optimizer):
         settings["optimizer"] = OWN_OPTIMIZER
     if settings["graph"] != run.settings["graph"] and settings["graph"] == _with_buckets(run):

@@ -34,6 +34,10 @@ class Block(Graph):
     def own(self, values: jax.Array) -> jax.Array:
         return values[: self.num_nodes] if self.targets is None else values[self.targets]
 
+    def given_loops(self) -> jax.Array:
+        """They are never sampled."""
+        return super().given_loops() * (self.link_scale is None)
+
     def _link_values(self, weighted: bool) -> Any:
         values = super()._link_values(weighted)
         return values if self.link_scale is None else values * self.link_scale[self.index.rows]

@@ -107,6 +107,12 @@ class Graph:
         values = self._link_values(weighted)
         return jnp.where(self.links, values, jnp.where(self.loops, loop, 0.0)).astype(jnp.float32)
 
+    def given_loops(self) -> jax.Array:
+        """`[slots]`: the weights of the self loops among the caller's edges, and 0 elsewhere."""
+        receivers = self.own(jnp.arange(self.index.shape[1]))[self.index.rows]
+        is_given = (receivers == self.index.cols) & ~self.loops & ~self.links
+        return jnp.where(is_given, 1.0 if self.weights is None else self.weights, 0.0)
+
     def _link_values(self, weighted: bool) -> Any:
         return self.weights if weighted and self.weights is not None else 1.0
 
@@ -147,7 +153,8 @@ class Graph:
         """The graph in which the `hidden` nodes are padding: no features, edges or weight."""
         kept = self.node_mask & ~hidden
         graph = dataclasses.replace(self, nodes=keep_rows(self.nodes, kept), node_mask=kept)
-        return graph.with_links(self.links & kept[self.index.rows] & kept[self.index.cols])
+        shown = ~jnp.asarray(hidden)
+        return graph.with_links(self.links & shown[self.index.rows] & shown[self.index.cols])
 
     def to_graphs_tuple(self) -> jraph.GraphsTuple:
         """A plain tuple of the edges that are present, in their given order. Not for `jit`."""

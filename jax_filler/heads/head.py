@@ -14,6 +14,8 @@ from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric
 
 TASK = "task"  # in params
+# How much probability, in all, it takes to bend a student's estimates above zero.
+BEND = 0.02
 ClassWeights = str | tuple[float, ...] | None
 
 
@@ -138,7 +140,7 @@ def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array
 
 def blend_logits(logits: jax.Array, shares: jax.Array, weight: jax.Array) -> jax.Array:
     """Over the last axis. `shares` are estimates, and may leave [0, 1]; their order is kept."""
-    bend = 0.02 / shares.shape[-1]
+    bend = BEND / shares.shape[-1]
     larger = (abs(shares) + jnp.sqrt(shares**2 + 4 * bend**2)) / 2
     positive = jnp.where(shares > 0, larger, bend**2 / larger)
     # At the level of the given logits, which a weight of 0 then leaves exactly as they are.

@@ -64,13 +64,15 @@ class SAGE(GNN):
 
     Attributes:
         include_self: whether the node itself counts in the mean.
+        counts_loops: whether self loops among the graph's edges are messages too, as in PyG.
     """
 
     include_self: bool = False
+    counts_loops: bool = False
 
     @nn.nowrap
     def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
-        return SAGELayer(include_self=self.include_self, **common)
+        return SAGELayer(include_self=self.include_self, counts_loops=self.counts_loops, **common)
 
 
 class GAT(GNN):
@@ -121,6 +123,7 @@ class GIN(GNN):
         epsilon: its value, or its initial value if it is trained.
         train_epsilon: whether each layer learns its own.
         mlp_width: one inner width for all layers, in place of `mlp_ratio`.
+        counts_loops: whether self loops among the graph's edges are messages too, as in PyG.
     """
 
     mlp_depth: int = 2
@@ -128,6 +131,7 @@ class GIN(GNN):
     epsilon: float = 0.0
     train_epsilon: bool = True
     mlp_width: int | None = None
+    counts_loops: bool = False
 
     def __post_init__(self) -> None:
         check_positive("mlp_depth", self.mlp_depth)
@@ -143,6 +147,7 @@ class GIN(GNN):
             mlp_hidden=(width,) * (self.mlp_depth - 1),
             epsilon=self.epsilon,
             train_epsilon=self.train_epsilon,
+            counts_loops=self.counts_loops,
             **common,
         )
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout, linear
-from jax_filler.ops import SparseMatrix, attention
+from jax_filler.ops import SparseMatrix, attention, row_sum
 from jax_filler.ops.relu import relu
 
 # A multiply-add costs about this many times more in a sparse product than in a dense one.
@@ -138,15 +138,21 @@ class SAGELayer(GraphLayer):
     """
 
     include_self: bool = False
+    counts_loops: bool = False
 
     always_skips: ClassVar[bool] = True
 
     def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
         initialiser = _torch_uniform(h.shape[1])
         kernel = self.param("kernel", initialiser, (h.shape[1], self.features))
-        count = jnp.maximum(graph.own(graph.degree) + self.include_self, 1)
-        weights = graph.link_weights(loop=float(self.include_self)) / count[graph.index.rows]
-        z = convolve(graph, weights, h, kernel, self.dtype)
+        count = graph.own(graph.degree) + self.include_self
+        weights = graph.link_weights(loop=float(self.include_self))
+        if self.counts_loops:
+            loops = graph.given_loops()
+            count, weights = count + row_sum(graph.index, loops > 0), weights + loops
+        z = convolve(
+            graph, weights / jnp.maximum(count, 1)[graph.index.rows], h, kernel, self.dtype
+        )
         return z + self.param("bias", initialiser, (self.features,))
 
 
@@ -192,6 +198,7 @@ class GINLayer(GraphLayer):
     mlp_hidden: tuple[int, ...] = ()
     epsilon: float = 0.0
     train_epsilon: bool = True
+    counts_loops: bool = False
 
     def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
         epsilon: Any = self.epsilon
@@ -203,7 +210,8 @@ class GINLayer(GraphLayer):
             if position == 0:
                 # The first map commutes with the sum, which keeps sparse features sparse.
                 h = linear(h, kernel, self.dtype)
-                h = graph.propagate(graph.link_weights(), h) + (1 + epsilon) * graph.own(h)
+                weights = graph.link_weights() + (graph.given_loops() if self.counts_loops else 0)
+                h = graph.propagate(weights, h) + (1 + epsilon) * graph.own(h)
             else:
                 h = linear(relu(h), kernel, self.dtype)
             h = h + self.param(f"bias_{position}", initialiser, (features,))

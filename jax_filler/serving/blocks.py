@@ -14,7 +14,7 @@ TIER_STEP = 3
 
 
 class _Hop(NamedTuple):
-    """The slots of some receivers, by row. A row's loop is the edge -1."""
+    """The slots of some receivers, by row. A row's own loop is the edge -1."""
 
     starts: np.ndarray
     rows: np.ndarray
@@ -60,8 +60,6 @@ class LayerBlocks:
         """Their senders, which begin with themselves."""
         store, own = self._store, np.arange(len(receivers))
         edges, rows = store.into.of(receivers)
-        is_link = store.senders[edges] != receivers[rows]
-        edges, rows = edges[is_link], rows[is_link]
         senders = store.senders[edges]
         nodes = np.r_[receivers, np.setdiff1d(senders, receivers)]
         by_id = np.argsort(nodes, kind="stable")
@@ -85,7 +83,7 @@ class LayerBlocks:
         store, senders = self._store, nodes[: shape[1]]
         fields: dict[str, Any] = {
             "index": _index(hop.starts, hop.cols, shape, slots),
-            "links": _padded(hop.edges >= 0, slots),
+            "links": _padded(hop.rows != hop.cols, slots),
             "loops": _padded(hop.edges < 0, slots),
             "degree": _padded(store.degree.values[senders], shape[1]),
             "mean_degree": store.mean_degree,
@@ -93,7 +91,9 @@ class LayerBlocks:
         }
         if store.weights is not None:
             fields["weights"] = weights = np.zeros(slots, np.float32)
-            weights[fields["links"]] = store.weights.values[hop.edges[hop.edges >= 0]]
+            weights[np.flatnonzero(hop.edges >= 0)] = store.weights.values[
+                hop.edges[hop.edges >= 0]
+            ]
             fields["strength"] = _padded(store.strength.values[senders], shape[1])
         return fields
 

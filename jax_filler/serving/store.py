@@ -144,7 +144,7 @@ class Store:
 
     @property
     def mean_degree(self) -> np.float32:
-        return np.float32(self._links / max(self._nodes, 1))
+        return np.float32(self._links / max(int(self._nodes), 1))
 
     def append(self, rows: np.ndarray, pairs: np.ndarray, weights: np.ndarray, data: Any) -> None:
         """All of it is checked already."""

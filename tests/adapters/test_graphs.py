@@ -65,3 +65,16 @@ def test_no_optional_library_is_imported():
     optional = {"torch", "torch_geometric", "networkx", "equinox", "haiku"}
     code = f"import sys, jax_filler.adapters; print(*({optional} & sys.modules.keys()), end='')"
     assert subprocess.check_output([sys.executable, "-c", code]) == b""
+
+
+def test_a_dataframe_is_matched_to_the_nodes_by_its_index():
+    import pandas as pd
+
+    network = pytest.importorskip("networkx").Graph([(2, 0), (0, 1)])
+    table = pd.DataFrame({"own id": [0.0, 1.0, 2.0]})
+    assert jf.adapters.graph_from_networkx(network, table).nodes[:, 0].tolist() == [2, 0, 1]
+    with pytest.raises(jf.InputError, match="lacks the node 2"):
+        jf.adapters.graph_from_networkx(network, table.set_axis([0, 1, 5]))
+    adjacency = pd.DataFrame([[0, 1, 0], [0, 0, 0], [0, 0, 0]], [2, 0, 1], [0, 1, 2])
+    graph = jf.adapters.graph_from_scipy(adjacency, table)
+    assert graph.nodes[[*graph.senders, *graph.receivers], 0].tolist() == [2, 1]

@@ -1,15 +1,22 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import jax_filler as jf
 from jax_filler.adapters import from_pyg, graph_from_pyg
+from tests import toy
 
+pytestmark = pytest.mark.filterwarnings("ignore:Weights do not record")
 torch = pytest.importorskip("torch")
 gnn = pytest.importorskip("torch_geometric.nn")
 Data, Batch = (getattr(pytest.importorskip("torch_geometric.data"), n) for n in ("Data", "Batch"))
 torch.set_num_threads(1)  # Its threads spin while they wait, which is slow on a busy machine.
 Linear, ReLU, Sequential = torch.nn.Linear, torch.nn.ReLU, torch.nn.Sequential
+
+
+Ogb = pytest.importorskip("benchmarks.pyg_zoo").Ogb
 
 
 class Net(torch.nn.Module):
@@ -27,7 +34,7 @@ class Net(torch.nn.Module):
 
 def as_data(graph):
     ends = np.stack([graph.senders, graph.receivers]).astype(np.int64)
-    return Data(x=torch.tensor(graph.nodes), edge_index=torch.tensor(ends[:, ends[0] != ends[1]]))
+    return Data(x=torch.tensor(graph.nodes), edge_index=torch.tensor(ends))
 
 
 def randomised(net):
@@ -58,6 +65,12 @@ NETS = {
         gin(Linear(5, 6), torch.nn.BatchNorm1d(6), ReLU(), Linear(6, 4)),
         gin(Linear(4, 4), ReLU(), Linear(4, 3)),
     ),
+    "gat with ELU and BatchNorm": lambda: gnn.GAT(
+        5, 4, 2, 3, heads=2, act="elu", norm="batch_norm"
+    ),
+    "gin with BatchNorm": lambda: gnn.GIN(5, 4, 2, 3, norm="batch_norm"),
+    "OGB's GCN": lambda: Ogb(functools.partial(gnn.GCNConv, cached=True), 5, 3),
+    "OGB's SAGE": lambda: Ogb(gnn.SAGEConv, 5, 3),
     "PyG's own GIN": lambda: gnn.GIN(5, 4, num_layers=2, out_channels=3),
 }
 
@@ -67,7 +80,35 @@ def test_logits_equal_pygs(make, graph):
     net, data = randomised(make()), as_data(graph)
     model, params = from_pyg(net)
     logits = jax.jit(model.apply)(params, jf.prepare(graph_from_pyg(data)))
+    logits = jax.nn.log_softmax(logits) if isinstance(net, Ogb) else logits
     np.testing.assert_allclose(logits, own_logits(net, data), atol=1e-4)
+
+
+def test_given_loops_count_in_blocks_and_in_a_predictor(graph):
+    net, data = randomised(NETS["sage"]()), as_data(graph)
+    (model, params), given = from_pyg(net), graph_from_pyg(data)
+    in_blocks = jf.in_blocks(model, given, max_slots=20).apply(params, given)
+    for found in (in_blocks, jf.Predictor(model, params, given).predict(np.arange(16))):
+        np.testing.assert_allclose(found, own_logits(net, data), atol=1e-4)
+
+
+def test_weights_and_adj_t():
+    from torch_geometric.transforms import ToSparseTensor
+
+    net, data = randomised(gnn.GCN(6, 4, 2, 3)), as_data(toy.random_graph(directed=True))
+    data.edge_weight = 3 * torch.rand(data.num_edges)
+    expected, (model, params) = net(data.x, data.edge_index, data.edge_weight), from_pyg(net)
+    for own in (data, ToSparseTensor(layout=torch.sparse_csr)(data)):
+        found = model.apply(params, jf.prepare(graph_from_pyg(own), weights=True))
+        np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
+
+
+def test_weights_alone_say_what_was_assumed_also_under_pyg_1s_names():
+    state = randomised(gnn.GCN(5, 4, 2, 3, norm="batch_norm")).state_dict()
+    with pytest.warns(UserWarning, match="Assumed: the GCNConv.*BatchNorm straight.*relu"):
+        today = from_pyg(state)
+    older = {key.replace(".lin.", "."): v.T if ".lin." in key else v for key, v in state.items()}
+    assert_same(from_pyg(older), today)
 
 
 def assert_same(first, second):
@@ -95,6 +136,9 @@ def test_older_gat_keys():
         for name in (".lin_src.", ".lin_dst.")
     }
     assert_same(from_pyg(older), from_pyg(state))
+    names = {"lin_src": "lin_l", "lin_dst": "lin_r", "att_src": "att_l", "att_dst": "att_r"}
+    oldest = {".".join(names.get(p, p) for p in key.split(".")): v for key, v in older.items()}
+    assert_same(from_pyg(oldest), from_pyg(state))
     with pytest.raises(jf.InputError, match="bipartite"):
         from_pyg(older | {"conv1.lin_dst.weight": torch.ones(4, 5)})
 
@@ -113,7 +157,11 @@ def test_order_comes_from_widths_or_is_asked_for():
 
 
 REFUSED = {
-    "no place for 'norms.0": lambda: gnn.GCN(5, 4, 2, norm="batch_norm"),
+    "no place for 'norms.0": lambda: gnn.GCN(5, 4, 2, norm="layer_norm"),
+    "does more than stack.*harden": lambda: randomised(
+        gnn.GCN(5, 4, 2, norm="batch_norm", act_first=True)
+    ),
+    "outputs differ": lambda: gnn.GraphSAGE(5, 4, 2, act="softplus"),
     "no place for 'lin.weight', 'lin.bias'": lambda: Net(conv=gnn.GCNConv(5, 4), lin=Linear(4, 3)),
     "no place for 'conv1.lin.weight'": lambda: Net(gnn.SAGEConv(5, 4, project=True)),
     "no place for 'conv1.att_edge'": lambda: Net(gnn.GATConv(5, 4, edge_dim=2)),

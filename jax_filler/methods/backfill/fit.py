@@ -125,6 +125,8 @@ def fit_backfill(
 
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
         outputs = predict(model, without_correction(params, Backfill.name), graph)
+        if head.forms[0] == "labels" and _are_probabilities(np.asarray(outputs)[graph.node_mask]):
+            raise InputError("The model's outputs are probabilities. Give it without its softmax.")
         arrays, report = fit_student(head, outputs, graph, factor, ridge)
         arrays = {**arrays, "strength": jnp.float32(strength)}
         return with_correction(params, Backfill.name, {OUTPUT: arrays}), report
@@ -166,6 +168,10 @@ def fit_student(
     features += " and random ReLUs of them" * ("mixing" in factor.arrays)
     report = BackfillReport(head.name, features, best, most_explained, bool(converged))
     return {**factor.arrays, **arrays}, report
+
+
+def _are_probabilities(outputs: np.ndarray) -> bool:
+    return outputs.min() >= 0 and abs(outputs.sum(axis=1) - 1).max() < 1e-4
 
 
 def _masks(graph: Graph) -> list[jax.Array]:

@@ -24,7 +24,7 @@ from jax_filler.ops import SparseMatrix
 RANDOM_FEATURES = 1024
 BLOCK_ROWS = 4096
 # An outlier in a new node's column counts as this many standard deviations at most.
-_FARTHEST = 30.0
+FARTHEST = 30.0
 
 
 @core.register_kind
@@ -71,7 +71,7 @@ def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
     return _by_blocks(lambda own: linear(phi(arrays, own), arrays["kernel"]), rows) + arrays["bias"]
 
 
-def fit_phi(h: Any, mask: jax.Array, is_sparse: bool) -> Arrays:
+def fit_phi(h: Any, mask: jax.Array, is_sparse: bool) -> dict[str, Any]:
     """From the rows in `mask`. What `phi` does shows in which arrays it has."""
     h, count = keep_rows(h, mask), jnp.maximum(mask.sum(), 1)
     if is_sparse:
@@ -80,9 +80,12 @@ def fit_phi(h: Any, mask: jax.Array, is_sparse: bool) -> Arrays:
     # In units of each column's largest entry, whose square may not fit in float32.
     largest = jnp.maximum(abs(h).max(axis=0), 1e-30)
     mean = (h / largest).sum(axis=0) / count
-    spread = jnp.sqrt((keep_rows(h / largest - mean, mask) ** 2).sum(axis=0) / count)
+    spread = jnp.sqrt((jnp.where(mask[:, None], h / largest - mean, 0) ** 2).sum(axis=0) / count)
     # A column that varies by rounding alone is a constant.
-    arrays = {"mean": mean * largest, "scales": jnp.where(spread > 1e-6, 1 / (spread * largest), 0)}
+    arrays: Any = {
+        "mean": mean * largest,
+        "scales": jnp.where(spread > 1e-6, 1 / (spread * largest), 0),
+    }
     if width > SVD_MAX_WIDTH:
         return arrays
     normal = np.random.default_rng(0).standard_normal((width + 1, RANDOM_FEATURES), np.float32)
@@ -96,7 +99,7 @@ def phi(arrays: Arrays, h: Features) -> Any:
         squares = h.with_values(h.values**2) if isinstance(h, SparseMatrix) else h**2
         lengths = squares @ jnp.ones(h.shape[1], h.dtype)
         return scale_rows(h, lax.rsqrt(jnp.where(lengths > 0, lengths, 1)))
-    z = jnp.clip((dense(h) - arrays["mean"]) * arrays["scales"], -_FARTHEST, _FARTHEST)
+    z = jnp.clip((dense(h) - arrays["mean"]) * arrays["scales"], -FARTHEST, FARTHEST)
     if "mixing" not in arrays:
         return z
     return jnp.concatenate([z, jnp.maximum(linear(z, arrays["mixing"]) + arrays["shift"], 0)], 1)

@@ -158,7 +158,7 @@ def _by_agreement(
 
 
 def _check_request(methods: Sequence[str], labels: Any, split: Any, metric: Any) -> None:
-    if isinstance(methods, str) or not methods:
+    if isinstance(methods, str):
         raise InputError(f"methods must list some of {', '.join(REPAIRS)}, but is {methods!r}.")
     for name in methods:
         check_choice("method", name, REPAIRS)
