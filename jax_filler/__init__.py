@@ -1,5 +1,11 @@
 """Repair a trained graph neural network for graphs whose edges change."""
 
+# ruff: noqa: E402
+from jax_filler import startup
+
+startup.guard_a_commands_imports()
+startup.check_version("jax")
+
 from jax_filler import adapters, baselines, datasets, models
 from jax_filler.checkpoints import Checkpoints
 from jax_filler.core import (

@@ -1,31 +1,44 @@
 """What the commands share: exit statuses, one-line errors, and the compilation cache."""
 
+import contextlib
+import functools
 import gc
 import importlib.util
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import jax
 
 from jax_filler import unstable
 from jax_filler.errors import FitError, InputError
 from jax_filler.files import cache_folder
+from jax_filler.startup import INTERRUPTED, safe_interrupts
 
 BAD_INPUT = 2
-# A shell reports a process that a signal ended as 128 plus the signal's number.
-INTERRUPTED = 130
-CLOSED_PIPE = 141
+CLOSED_PIPE = 141  # 128 plus the number of SIGPIPE
 CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc")
+_OUT_OF_MEMORY = (
+    "The machine or its accelerator ran out of memory. Training needs less with "
+    "--parallel-seeds 1, --batching neighbor, a smaller --batch-size or narrower --hidden "
+    "layers. JAX_PLATFORMS=cpu uses the host's memory in place of an accelerator's."
+)
 
 
 def run_command(main: Callable[[], None]) -> int:
     """Runs a command and returns its exit status. Only a bug ends in a traceback."""
     try:
-        tune_process()
-        cache_compilations()
-        main()
-        sys.stdout.flush()
+        with safe_interrupts(), warnings.catch_warnings():
+            warnings.showwarning = functools.partial(_on_warning, warnings.showwarning)
+            tune_process()
+            cache_compilations()
+            main()
+            sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more on exit, which would fail in the same way.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -35,6 +48,11 @@ def run_command(main: Callable[[], None]) -> int:
         return INTERRUPTED
     except (InputError, FitError, OSError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
+        return BAD_INPUT
+    except Exception as error:  # XLA's is a RuntimeError or a ValueError, as the path has it
+        if not (isinstance(error, MemoryError) or _EXHAUSTED.search(str(error))):
+            raise
+        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
         return BAD_INPUT
     return 0
 
@@ -73,6 +91,17 @@ def cache_compilations() -> None:
         setting = f"jax_persistent_cache_{threshold}"
         if setting.upper() not in os.environ:
             jax.config.update(setting, 0)
+
+
+def _on_warning(show: Callable[..., None], message: Any, *rest: Any) -> None:
+    """JAX never replaces a cached program that was cut off, as by a full disk. So that goes."""
+    found = re.match(r"Error \w+ persistent compilation cache entry for '([\w.-]+)'", str(message))
+    if found is None:
+        show(message, *rest)
+        return
+    with contextlib.suppress(OSError):
+        for path in Path(unstable.setting("jax_compilation_cache_dir")).glob(f"{found[1]}-*"):
+            path.unlink()
 
 
 def _one_line(error: Exception) -> str:

@@ -1,13 +1,16 @@
 """Reading and writing files so that a failure is clear and leaves nothing behind."""
 
 import os
+import shutil
 import textwrap
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jax_filler.errors import InputError
+
+_STREAMS = (Path("/dev"), Path("/dev/fd"))
 
 
 def cache_folder() -> Path:
@@ -21,14 +24,48 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path to write to, which becomes `path` if the block succeeds."""
+    """A scratch path to write to, which becomes `path` if the block succeeds.
+
+    A link is followed, and a file keeps its mode. A pipe or a device is written to directly.
+    """
+    if path.parent in _STREAMS or (path.exists() and not path.is_file()):
+        yield path
+        return
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         yield scratch
+        with scratch.open("r+b") as file:  # or a power cut could leave the new name on no content
+            os.fsync(file.fileno())
+        if path.exists():
+            with suppress(PermissionError):  # a mounted drive may have no modes
+                shutil.copymode(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusive(folder: Path, advice: str) -> Iterator[None]:
+    """Keeps other processes out of `folder`. The system lifts the lock if this one is killed."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is using {folder}. {advice}") from None
+    except OSError:
+        pass  # nothing can be written there, which the first attempt will report in its own words
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if lock.is_locked:
+                Path(lock.lock_file).unlink()
+        lock.release()
 
 
 @contextmanager

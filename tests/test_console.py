@@ -1,11 +1,17 @@
 import os
+import signal
 import sys
+import time
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler import console
+from jax_filler import console, startup
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +43,35 @@ def raising(error):
 def test_expected_failures_end_in_one_line(capsys, error, status, message):
     assert console.run_command(raising(error)) == status
     assert capsys.readouterr() == ("", message)
+
+
+@pytest.mark.parametrize("allocate", [np.zeros, jnp.zeros])
+def test_running_out_of_memory_names_the_flags_that_help(capsys, allocate):
+    assert console.run_command(lambda: np.asarray(allocate((2**30, 2**27)))) == 2
+    assert "--batching neighbor" in capsys.readouterr().err
+
+
+def test_ctrl_c_waits_for_an_import_that_would_swallow_it(tmp_path, monkeypatch):
+    lines = "import signal", "try: signal.raise_signal(signal.SIGINT)", "except BaseException: pass"
+    (tmp_path / "swallowing.py").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def main():
+        __import__("swallowing")
+        for _ in range(500):
+            time.sleep(0.01)
+
+    assert console.run_command(main) == 130
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+def test_an_old_jax_is_told_what_to_install(monkeypatch):
+    monkeypatch.setattr(startup.metadata, "version", lambda _: "0.7.2")
+    with pytest.raises(ImportError, match=r"0\.7\.2 is installed.*upgrade 'jax>=0\.10'"):
+        startup.check_version("jax")
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert {f"{k}>={v}" for k, v in startup.OLDEST.items()} <= set(project["dependencies"])
 
 
 def test_bug_keeps_its_traceback():

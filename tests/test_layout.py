@@ -5,9 +5,9 @@ from pathlib import Path
 from jax_filler.core.corrections import KINDS
 
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
-ORDER = """version unstable errors files ops graph linalg core heads models training evaluation
-methods baselines serving datasets adapters
-pytorch storage checkpoints experiment console run predictions predict __init__""".split()  # noqa: SIM905
+ORDER = """version startup unstable errors files ops graph linalg core heads models training
+evaluation methods baselines serving datasets adapters pytorch storage checkpoints experiment
+console run predictions predict __init__""".split()  # noqa: SIM905
 
 
 def imports():

@@ -51,6 +51,8 @@ def source_flags(dataset: str, arguments: argparse.Namespace) -> list[str] | Non
 def run(experiment: Experiment, source: list[str], arguments: argparse.Namespace) -> None:
     papers = "buffer" if experiment.protocol == "buffer" else "filler,filler-local"
     name, flags = experiment.name, [*source, "--methods", papers, *experiment.flags]
+    if experiment.protocol == "buffer":
+        flags += ["--buffer-recipe", "authors"]
     for setting in ("protocol", "model", "scenario"):
         flags += [f"--{setting}", getattr(experiment, setting)]
     if arguments.seeds is not None:

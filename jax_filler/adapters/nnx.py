@@ -13,6 +13,7 @@ from jax_filler.adapters.selection import Selection, Sites
 from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
+from jax_filler.startup import check_version
 
 
 def from_nnx(
@@ -34,6 +35,7 @@ def from_nnx(
 
     Returns and raises what `from_apply` does.
     """
+    check_version("flax", InputError)
     from flax import nnx
 
     if not isinstance(model, nnx.Module):

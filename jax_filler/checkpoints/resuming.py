@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import jax
@@ -21,11 +22,13 @@ ADVICE = "Use another folder, or delete it to start again."
 class Resumption:
     """One call's use of a store. Of several hosts only the first touches it, and tells the rest."""
 
-    def __init__(self, store: Any, run: Run, hosts: Mesh | None) -> None:
+    def __init__(self, store: Any, run: Run, hosts: Mesh | None, held: ExitStack) -> None:
         self._store, self._run, self._hosts = store, run, hosts
         first = hosts.devices[0].process_index if hosts and hosts.is_multi_process else 0
         self._is_keeper = jax.process_index() == first
         try:
+            if self._is_keeper:
+                held.enter_context(store.locked())
             self._saved = store.load(run) if self._is_keeper else []
         except InputError:
             from_first_host(np.int32(-1), hosts)  # or the others would wait for ever

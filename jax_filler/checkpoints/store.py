@@ -4,10 +4,12 @@ Format 2: `folder/jax_filler_N/` has `run/`, with the format and what tells the 
 `state/`, with the arrays.
 """
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +20,7 @@ from jax_filler.checkpoints import version_1
 from jax_filler.checkpoints.identity import Run
 from jax_filler.checkpoints.resuming import ADVICE, Resumption, Snapshot
 from jax_filler.errors import InputError, check_positive
+from jax_filler.files import exclusive
 
 FORMAT = 2
 _PREFIX = "jax_filler"
@@ -32,7 +35,7 @@ class Checkpoints:
     full disk, the last one stays and training goes on with a warning.
 
     Attributes:
-        folder: made when the first checkpoint is due. It keeps the latest only.
+        folder: it keeps the latest checkpoint only. One run at a time may use it.
         every_seconds: the least time between two checkpoints. A shorter run writes none.
     """
 
@@ -52,9 +55,22 @@ class Checkpoints:
         """The checkpoints of one of several runs, in a subfolder."""
         return dataclasses.replace(self, folder=self._path / name)
 
-    def resumption(self, hosts: Any, *run: Any) -> Resumption:
+    @contextlib.contextmanager
+    def resumption(self, hosts: Any, *run: Any) -> Iterator[Resumption]:
         """One call's use of the folder."""
-        return Resumption(self, Run(*run), hosts)
+        with contextlib.ExitStack() as held:
+            resumption = Resumption(self, Run(*run), hosts, held)
+            yield resumption
+            resumption.close()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        is_new = not self._path.exists()
+        with exclusive(self._path, "Wait for it to end, or use another folder."):
+            yield
+        with contextlib.suppress(OSError):  # unless it is empty
+            if is_new:
+                self._path.rmdir()
 
     def load(self, run: Run) -> Snapshot:
         """The latest complete snapshot, or an empty one. Raises if it is another run's."""

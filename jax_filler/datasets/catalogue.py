@@ -11,7 +11,7 @@ _GNN_BENCHMARK = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz/"
 _YANDEX = "https://github.com/yandex-research/heterophilous-graphs/raw/main/data/"
 _WIKICS = "https://github.com/pmernyei/wiki-cs-dataset/raw/master/dataset/"
 _DGL = "https://data.dgl.ai/dataset/"
-_OGB = "http://snap.stanford.edu/ogb/data/nodeproppred/"
+_OGB = "https://snap.stanford.edu/ogb/data/nodeproppred/"
 
 
 @dataclass(frozen=True)

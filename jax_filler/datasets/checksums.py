@@ -1,10 +1,11 @@
-"""SHA-256 of the published files. None is known for Wiki-CS, Flickr or arxiv."""
+"""SHA-256 of the published files. None is known for Wiki-CS or Flickr."""
 
-# ind.pubmed.allx and reddit.zip are as other projects pin them; the rest were measured.
+# arxiv.zip, ind.pubmed.allx and reddit.zip are as other projects pin them; the rest were measured.
 _LISTING = """\
 c350eef06b2c2a9bf8218be2b57cac6d4003d0922eb597a039e9123f75817816 actor.npz
 736ba1d9fd85eac2da83a5ad25c463f04b0031a6ca01563f90a7099d9e8ffb2c amazon_electronics_computers.npz
 bdb1feb8e6ff42ee44024b04479145029c563fd42fc31bff80af20887ba0439a amazon_electronics_photo.npz
+49f85c801589ecdcc52cfaca99693aaea7b8af16a9ac3f41dd85a5f3193fe276 arxiv.zip
 bf46f07e1fb5249280447e5fe3100f3e82fc4b93ad1e13ffcfdec924b6ac0bb5 chameleon_filtered.npz
 2ac30345d95c9ec933a817ee0bdd6a5f077f8c184a20e696910192d534414668 ind.citeseer.allx
 f704b2d986dde6c2669934de1f3ae5696a6cf9455c0f6b2646a2d135ea0a1c95 ind.citeseer.ally
@@ -34,3 +35,4 @@ f06370ffb3116c5de8b7a600005400b2293c025e0ce2f6916d8201a825505ac7 squirrel_filter
 """
 
 SHA256 = {name: digest for digest, name in map(str.split, _LISTING.splitlines())}
+BYTES = {"arxiv.zip": 83_058_288}

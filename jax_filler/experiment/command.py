@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import platform
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
     reading = {name: getattr(chosen, name) for name in ("task", "weight_column", "directed")}
     devices = _choose_devices(arguments)
     is_first_host = jax.process_index() == 0
-    with Reporter(quiet=arguments.quiet or not is_first_host) as reporter:
+    with Reporter(quiet=arguments.quiet or not is_first_host) as reporter, ExitStack() as held:
         dataset = datasets.load(chosen.dataset, data_dir=arguments.data_dir, **reading)
         settings, digest = resolve(given, dataset), data_digest(dataset)
         setup = Setup(settings, dataset, arguments.backend)
@@ -64,7 +65,10 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
             setup.kept_backends = _kept_backends(execution, digest)
         setup.check()  # so that a bad graph or split leaves no folder behind
         environment = _environment(setup, devices)
+        held.enter_context(folder.locked())
         folder.claim(setup.name, settings, digest, environment)
+        if seeds := folder.check_models(setup.dataset):
+            reporter.say(f"Running the seeds {seeds} again, since models of theirs are missing.")
         if is_first_host:
             print(_header(setup, environment), end="\n\n", flush=True)
         results = run_seeds(setup, execution)

@@ -9,22 +9,24 @@ results.csv        made from seeds/, as are the plots
 
 import dataclasses
 import hashlib
+import itertools
 import json
-import os
 import re
 import shutil
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jax_filler import storage
 from jax_filler.datasets import Dataset, write_text_csv
 from jax_filler.errors import InputError
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.settings import LATER_FIELDS, Settings, flag
-from jax_filler.files import reading, replacing
+from jax_filler.files import exclusive, reading, replacing
 
 FORMAT_VERSION = 2
 COLUMNS = ("dataset", "protocol", "model", "method", "scenario", "level", "group", "seed")
@@ -36,6 +38,34 @@ class ResultFolder:
 
     def __init__(self, path: Path, *, writes: bool = True) -> None:
         self.path, self.writes = path, writes
+        self._to_repeat: set[int] = set()
+
+    def locked(self) -> AbstractContextManager[None]:
+        advice = "Wait for it to end, or use another --out."
+        return exclusive(self.path, advice) if self.writes else nullcontext()
+
+    def check_models(self, dataset: Dataset) -> list[int]:
+        """Raises if they know the data by other names. Returns the seeds that lack one of theirs.
+
+        Those no longer count as finished.
+        """
+        paths = {
+            seed: [self.model_path(seed, method) for method in result.test]
+            for seed, result in (self.finished() if self.writes else {}).items()
+        }
+        if first := next((path for own in paths.values() for path in own if path.exists()), None):
+            saved = storage.load(first)
+            for what in ("class_names", "feature_names"):
+                before, now = (tuple(getattr(own, what) or ()) for own in (saved, dataset))
+                if before and now and before != now:
+                    old, new = next(p for p in itertools.zip_longest(before, now) if p[0] != p[1])
+                    raise InputError(
+                        f"The models in {self.path} have {old!r} among their "
+                        f"{what.replace('_', ' ')}, where the data now has {new!r}. "
+                        "Use another --out."
+                    )
+        self._to_repeat = {seed for seed, own in paths.items() if not all(map(Path.exists, own))}
+        return sorted(self._to_repeat)
 
     def claim(
         self, name: str, settings: Settings, digest: str, environment: Mapping[str, str]
@@ -97,7 +127,7 @@ class ResultFolder:
             with reading(path):
                 result = SeedResult(**json.loads(path.read_text("utf-8")))
             results[result.seed] = result
-        return dict(sorted(results.items()))
+        return {seed: results[seed] for seed in sorted(results.keys() - self._to_repeat)}
 
     def add(self, result: SeedResult) -> None:
         self._write_json(self.path / "seeds" / f"{result.seed}.json", dataclasses.asdict(result))
@@ -137,10 +167,8 @@ class ResultFolder:
         if not self.writes:
             return
         try:
-            with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(content, indent=indent) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
+            with replacing(path) as scratch:
+                scratch.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")
         except OSError as error:
             raise InputError(
                 f"Cannot write {path}: {error.strerror}. Finished seeds are kept; mend that and "

@@ -98,7 +98,9 @@ def _buffer(group: "SeedGroup", *, joint: bool) -> Any:
     if joint:
         return group.train(train_with_buffer, **options)
     options |= {"learning_rate": settings.buffer_learning_rate, "weight_decay": 0.0}
-    return group.train(fit_buffer, from_base=True, **options)
+    return group.train(
+        fit_buffer, from_base=True, recipe=getattr(settings, "buffer_recipe", None), **options
+    )
 
 
 def _mlp(group: "SeedGroup", *, taught: bool) -> Any:

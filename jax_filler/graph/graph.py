@@ -105,7 +105,8 @@ class Graph:
     def link_weights(self, *, loop: float = 0.0, weighted: bool = True) -> jax.Array:
         """`[slots]`: the adjacency matrix `A + loop I`, or a sampled block's estimate of it."""
         values = self._link_values(weighted)
-        return jnp.where(self.links, values, jnp.where(self.loops, loop, 0.0)).astype(jnp.float32)
+        weights = jnp.where(self.links, values, 0.0) + jnp.where(self.loops, loop, 0.0)
+        return weights.astype(jnp.float32)
 
     def given_loops(self) -> jax.Array:
         """`[slots]`: the weights of the self loops among the caller's edges, and 0 elsewhere."""

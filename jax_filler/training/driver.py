@@ -1,6 +1,7 @@
 """Plans a run: its devices, its batches and its groups of seeds."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -71,13 +72,12 @@ def optimise(
         size = group_size(key.size, placement.lanes, parallel_seeds, share_of_memory)
     adam_settings = None if optimizer else (learning_rate, weight_decay)
     identity = objective, schedule, adam_settings, batching, task, key, size
-    resumption = checkpoint and checkpoint.resumption(placement.hosts, *identity)
     ends: list[LoopState] = []
-    for first in range(0, key.size, size):
-        run: tuple[Objective, Schedule, Task, jax.Array] = planned(first, size)
-        end = run_group(*run, placement, resumption, progress)
-        ends += [end] if size == 1 else [seeds.take_seeds(end, seed) for seed in range(size)]
-    if resumption:
-        resumption.close()
+    store = checkpoint.resumption(placement.hosts, *identity) if checkpoint else nullcontext()
+    with store as resumption:
+        for first in range(0, key.size, size):
+            run: tuple[Objective, Schedule, Task, jax.Array] = planned(first, size)
+            end = run_group(*run, placement, resumption, progress)
+            ends += [end] if size == 1 else [seeds.take_seeds(end, seed) for seed in range(size)]
     end = seeds.stack_seeds(ends[: key.size]) if key.ndim else ends[0]
     return jax.device_put(end.best_weights), History.of(end)

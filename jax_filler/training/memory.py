@@ -118,13 +118,18 @@ def free_bytes() -> int | None:
 def available_bytes(device: Any = None) -> int:
     """The most that this process can hold on `device`, counting what it holds already.
 
-    For a CPU that is the host's memory, within the limits of the process's control groups.
+    For a CPU that is the host's memory, within the limits of the process's control groups and of
+    its address space.
     """
     statistics = (device or jax.local_devices()[0]).memory_stats()
     if statistics and "bytes_limit" in statistics:
         return int(statistics["bytes_limit"])
-    host = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    return min([host, *cgroup_limits()])
+    process = psutil.Process()
+    held = process.memory_info()
+    limits = [psutil.virtual_memory().available + held.rss, *cgroup_limits()]
+    if hasattr(psutil, "RLIMIT_AS") and (space := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        limits.append(max(space - held.vms, 0) + held.rss)  # much is mapped but never used
+    return min(limits)
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:

@@ -12,15 +12,20 @@ from jax_filler.datasets import download, load
 from jax_filler.datasets.catalogue import SOURCES
 from jax_filler.datasets.checksums import SHA256
 from jax_filler.errors import InputError
+from jax_filler.files import exclusive
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         reply = self.server.reply
-        self.server.requests.append(self.path)
+        if isinstance(reply, list):
+            reply = reply.pop(0)
+        self.server.requests.append(self.path + self.headers.get("Range", ""))
         self.send_response(reply.get("status", 200))
         if "length" in reply:
             self.send_header("Content-Length", str(reply["length"]))
+        if "from" in reply:
+            self.send_header("Content-Range", f"bytes {reply['from']}-*/*")
         self.end_headers()
         self.wfile.write(reply.get("body", b""))
         if reply.get("stall"):
@@ -28,6 +33,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -98,6 +108,42 @@ def test_a_failed_download_says_why_and_leaves_nothing(
     assert server.url in str(raised.value)
     assert str(cache / "downloads" / name) in str(raised.value)
     assert files_in(cache) == []
+
+
+def test_a_broken_transfer_goes_on_also_in_a_later_run(server, arrays, monkeypatch):
+    body, piece = npz_bytes(**arrays, filling=np.zeros(2**14)), 2**14
+    monkeypatch.setitem(SHA256, "actor.npz", hashlib.sha256(body).hexdigest())
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.2)
+
+    def part(start, end, **more):
+        found = {"status": 206, "from": start * piece, "length": len(body) - start * piece}
+        return found | {"body": body[start * piece : end * piece]} | more
+
+    ignoring_the_range = {"body": body[: 3 * piece], "length": len(body)}
+    server.reply = [part(0, 1), {"status": 503}, part(1, 2, stall=True), ignoring_the_range]
+    with pytest.raises(InputError, match="cut short"):
+        load("actor")
+    server.reply = [part(3, 99)]
+    np.testing.assert_array_equal(load("actor").graph.nodes, arrays["x"])
+    ranges = [f"bytes={k * piece}-" for k in (1, 1, 2, 3)]
+    assert server.requests == [f"/actor.npz{own}" for own in ("", *ranges)]
+
+
+def test_a_reply_longer_than_the_published_file_is_given_up(server, cache, monkeypatch):
+    monkeypatch.setitem(download.BYTES, "arxiv.zip", 100)
+    server.reply = {"body": bytes(101)}
+    with pytest.raises(InputError, match="longer than the published"):
+        load("arxiv")
+    assert files_in(cache) == []
+
+
+def test_a_second_download_into_the_folder_stops(server, cache):
+    with (
+        exclusive(cache / "downloads" / "actor", ""),
+        pytest.raises(InputError, match="Another run"),
+    ):
+        load("actor")
+    assert not server.requests
 
 
 def test_a_zip_without_the_files_is_not_kept(server, cache):

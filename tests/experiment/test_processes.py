@@ -1,6 +1,7 @@
 """The command as a process of its own: killed, resumed, and on two hosts."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +19,8 @@ DEADLINE = 300
 @pytest.fixture
 def start(tiny, tmp_path):
     started = []
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def launch(out, *flags):
         flags = ["--dataset", tiny, "--hidden", 8, "--max-epochs", 30, "--out", out, *flags]
@@ -34,6 +38,7 @@ def start(tiny, tmp_path):
         return started[-1]
 
     yield launch
+    signal.signal(signal.SIGINT, before)
     for process in started:
         process.kill()
         process.communicate()
@@ -43,6 +48,29 @@ def finish(process):
     out, error = process.communicate(timeout=DEADLINE)
     assert process.returncode == 0, error
     return out, error
+
+
+def test_ctrl_c_during_the_imports_ends_the_command(start, tmp_path):
+    process = start(tmp_path / "out")
+    while not any("jaxlib" in own.path for own in psutil.Process(process.pid).memory_maps()):
+        time.sleep(0.005)
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate(timeout=DEADLINE)[1], process.returncode) == ("Interrupted.\n", 130)
+
+
+def test_a_cut_off_program_in_the_cache_is_replaced(tmp_path):
+    code = "import jax, jax_filler.console as c; c.run_command(lambda: jax.numpy.arange(3) + 1)"
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+
+    def run():
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+        assert b"Warning" not in done.stderr
+        return {path: path.stat().st_size for path in tmp_path.glob("*-cache")}
+
+    for path in (sizes := run()):
+        os.truncate(path, 50)
+    assert sizes
+    assert min(run().values()) > 50
 
 
 def test_a_run_killed_at_several_moments_ends_as_an_undisturbed_one(start, tmp_path):

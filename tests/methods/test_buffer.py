@@ -8,6 +8,7 @@ import pytest
 import jax_filler as jf
 from jax_filler.core import corrections_of, predict, with_correction
 from jax_filler.graph import features, thin_edges
+from jax_filler.methods.buffer import authors
 from jax_filler.models import GCN
 from jax_filler.ops.bits import named_key
 from tests import dense_reference as dense
@@ -193,3 +194,25 @@ def test_an_empty_split_is_an_error():
     split = toy.problem().split._replace(validation=np.zeros(60, bool))
     with pytest.raises(jf.InputError, match=r"split\.validation is empty"):
         fit(toy.random_params(MODEL), split=split)
+
+
+def test_the_authors_drop_each_direction_alone_and_double_the_loops_that_stay():
+    graph = jf.prepare(toy.ring(2000))
+    thinned = authors.thin_each_slot(graph, 0.3, jax.random.key(0))
+    weights, loops = np.asarray(thinned.link_weights(loop=1.0)), np.asarray(graph.loops)
+    assert set(weights[loops]) == {1, 2}
+    assert weights[loops].mean() == pytest.approx(1.7, abs=0.03)
+    matrix = toy.adjacency(thinned)
+    assert (matrix * matrix.T).sum() / 4000 == pytest.approx(0.7**2, abs=0.03)
+    toy.assert_same(thinned.degree + 1, np.bincount(graph.index.rows, weights))
+
+
+def test_the_authors_recipe_trains_layer_norm_and_no_other_weight():
+    model = jf.models.GAT((8,), toy.CLASSES, heads=2, layer_norm=True)
+    base, options = toy.random_params(model), {"key": jax.random.key(0), "max_epochs": 3}
+    params, _ = jf.fit_buffer(model, base, *toy.problem(), recipe="authors", **options)
+    assert not np.allclose(
+        *(authors.layer_norms(own)["layer_0"]["scale"] for own in (base, params))
+    )
+    restored = authors.with_layer_norms(params, authors.layer_norms(base))
+    toy.assert_same(jf.without_correction(restored), base)

@@ -78,3 +78,11 @@ def test_the_estimate_of_a_step_is_near_the_compiled_programs(name, buffer):
     assert (
         1 < memory.step_bytes(model, nodes, nodes + edges, features, None, buffer) / compiled < 1.8
     )
+
+
+def test_a_limit_on_the_address_space_counts(monkeypatch):
+    import psutil
+
+    held = psutil.Process().memory_info()
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda *_: (held.vms + 10**8, -1))
+    assert memory.available_bytes() == pytest.approx(held.rss + 10**8, abs=5e7)

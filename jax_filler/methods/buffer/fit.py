@@ -8,8 +8,11 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, corrections_of, with_correction, without_correction
+from jax_filler.errors import InputError, check_choice
 from jax_filler.graph import GraphLike, Split
+from jax_filler.methods.buffer import authors
 from jax_filler.methods.buffer.loss import Buffer, check_settings, controlled_loss, with_zero_buffer
+from jax_filler.models import GAT, GNN
 from jax_filler.training import History, LoopOptions, Metrics, Task
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
@@ -27,6 +30,7 @@ def fit_buffer(
     edge_rate: float = 0.5,
     dropout: float = 0.5,
     balance: float = 0.5,
+    recipe: str | None = None,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
     """Trains an Aggregation Buffer (Lee et al., 2025) on a frozen model.
@@ -47,13 +51,20 @@ def fit_buffer(
         edge_rate: DropEdge's.
         dropout: the rate on hidden activations while the buffer trains.
         balance: the weight `λ` of the robustness term.
+        recipe: `"authors"` trains a built-in model's buffer as their code does. DropEdge then
+            drops each direction on its own and doubles the loops that it keeps, GAT keeps its
+            dropouts, and LayerNorm's weights train too, and so come back changed.
         **options: see `LoopOptions`. By default Adam at rate 0.01 without decay, for at most
             10,000 epochs, with a patience of 100.
 
     Returns:
         The params, and a history that also has the terms `bias` and `robustness`.
     """
-    objective = _Buffer(model, edge_rate, dropout, balance)
+    if recipe is not None:
+        check_choice("recipe", recipe, ("authors",))
+        if not isinstance(model, GNN) or options.get("batching") is not None:
+            raise InputError("The authors' recipe needs a built-in model and the whole graph.")
+    objective = (_AuthorsBuffer if recipe else _Buffer)(model, edge_rate, dropout, balance)
     params = without_correction(params, Buffer.name)
     return objective.fit(params, graph, labels, split, key, BUFFER_OPTIONS | options)
 
@@ -98,15 +109,34 @@ class _Buffer(ModelObjective):
         return with_correction(params, Buffer.name, weights)
 
     def loss(
-        self, weights: Any, task: Task, key: jax.Array, bias_of: Any = None
+        self, weights: Any, task: Task, key: jax.Array, bias_of: Any = None, **passes: Any
     ) -> tuple[jax.Array, Metrics]:
         params, graph = self.merge(weights, task.params), task.graph
         train = task.train if self.head.is_by_node else graph.node_mask
         divergence = functools.partial(self.head.divergence, statistics=task.statistics)
         settings = self.edge_rate, self.dropout, self.balance
         return controlled_loss(
-            self.model, params, graph, train, key, divergence, *settings, bias_of
+            self.model, params, graph, train, key, divergence, *settings, bias_of, **passes
         )
+
+
+class _AuthorsBuffer(_Buffer):
+    def init(self, task: Task, key: jax.Array) -> Any:
+        return {"buffer": super().init(task, key), "norms": authors.layer_norms(task.params)}
+
+    def merge(self, weights: Any, params: Any) -> Params:
+        return super().merge(weights["buffer"], authors.with_layer_norms(params, weights["norms"]))
+
+    def loss(
+        self, weights: Any, task: Task, key: jax.Array, *_: Any, **__: Any
+    ) -> tuple[jax.Array, Metrics]:
+        train = task.train if self.head.is_by_node else task.graph.node_mask
+        frozen = self.model.apply(task.params, task.graph)  # with LayerNorm as it was
+        bias_of = functools.partial(
+            self.head.divergence, frozen, mask=train, statistics=task.statistics
+        )
+        passes = {"thin": authors.thin_each_slot, "own_dropout": isinstance(self.model, GAT)}
+        return super().loss(weights, task, key, bias_of, **passes)
 
 
 class _JointBuffer(_Buffer):
@@ -118,5 +148,7 @@ class _JointBuffer(_Buffer):
     def merge(self, weights: Params, params: Any) -> Params:
         return {**(params or {}), **weights}
 
-    def loss(self, weights: Any, task: Task, key: jax.Array, *_: Any) -> tuple[jax.Array, Metrics]:
+    def loss(
+        self, weights: Any, task: Task, key: jax.Array, *_: Any, **__: Any
+    ) -> tuple[jax.Array, Metrics]:
         return super().loss(weights, task, key, lambda own: self.head.training_loss(own, task, key))

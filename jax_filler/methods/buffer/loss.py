@@ -14,7 +14,7 @@ from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
 from jax_filler.core.corrections import UNITS
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, features, prepare, thin_edges
-from jax_filler.heads import head_named
+from jax_filler.heads import head_named, recorded_task
 from jax_filler.ops.bits import named_key
 from jax_filler.training import Metrics
 
@@ -82,15 +82,14 @@ def buffer_loss(
     other corrections. Train `corrections_of(params, "buffer")`, and put it back by
     `with_correction`, so that an optimizer's weight decay reaches nothing else.
 
-    `task` is by default classification, or regression for params that `train` made for that. Values
+    `task` is by default the one that `train` made the params for, or else classification. Values
     and embeddings have the mean squared distance in place of KL.
     """
     check_settings(edge_rate, dropout, balance)
     graph = prepare(graph)
     chex.assert_shape(train_mask, (graph.num_nodes,))
-    units = params.get(UNITS)
-    head = head_named(task or ("regression" if units else "multiclass"))
-    divergence = functools.partial(head.divergence, statistics=units)
+    head = head_named(task or recorded_task(params) or "multiclass")
+    divergence = functools.partial(head.divergence, statistics=params.get(UNITS))
     return controlled_loss(
         model, params, graph, train_mask, key, divergence, edge_rate, dropout, balance
     )
@@ -107,9 +106,10 @@ def controlled_loss(
     dropout: float,
     balance: float,
     bias_of: Callable[[jax.Array], jax.Array] | None = None,
+    **passes: Any,
 ) -> tuple[jax.Array, Metrics]:
     """L_RC. `bias_of(outputs)` takes the place of the first term, where nothing is frozen."""
-    intact, dropped = _buffered_passes(model, params, graph, key, edge_rate, dropout)
+    intact, dropped = _buffered_passes(model, params, graph, key, edge_rate, dropout, **passes)
     if bias_of is None:
         frozen = core.corrected(model, core.without_correction(params, Buffer.name), graph)
         bias = divergence(lax.stop_gradient(frozen), intact, train)
@@ -120,9 +120,16 @@ def controlled_loss(
 
 
 def _buffered_passes(
-    model: Model, params: Params, graph: Graph, key: jax.Array, edge_rate: float, dropout: float
+    model: Model,
+    params: Params,
+    graph: Graph,
+    key: jax.Array,
+    edge_rate: float,
+    dropout: float,
+    thin: Callable[..., Graph] = thin_edges,
+    own_dropout: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """The outputs on the intact graph and under DropEdge."""
+    """The outputs on the intact graph and under DropEdge, with or without the model's dropout."""
     buffers, rest = (
         core.corrections_of(params, Buffer.name),
         core.without_correction(params, Buffer.name),
@@ -142,9 +149,15 @@ def _buffered_passes(
             shared[site.name] = of_first_input(arrays, site)
         return Buffer().apply(arrays, site, z, shared.get(site.name))
 
-    thinned = thin_edges(graph, edge_rate, named_key(key, "edges"))
+    thinned = thin(graph, edge_rate, named_key(key, "edges"))
     intact, dropped = (
-        core.corrected(model, rest, own, around=functools.partial(buffered, named_key(key, name)))
+        core.corrected(
+            model,
+            rest,
+            own,
+            named_key(key, f"{name} model") if own_dropout else None,
+            functools.partial(buffered, named_key(key, name)),
+        )
         for name, own in (("intact", graph), ("dropped", thinned))
     )
     return intact, dropped

@@ -1,0 +1,72 @@
+import json
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jax_filler as jf
+from jax_filler import predict
+from jax_filler.files import exclusive
+from tests import toy
+
+
+@pytest.fixture
+def tables(tmp_path):
+    nodes, folder = np.arange(400), tmp_path / "my graph"
+    folder.mkdir()
+    features = np.random.default_rng(0).normal(nodes % 2)
+    table = {
+        "id": [f"n{n}" for n in nodes],
+        "label": np.array(["cat", "dog"])[nodes % 2],
+        "x": features,
+    }
+    pd.DataFrame(table).to_csv(folder / "nodes.csv", index=False)
+    edges = {"source": table["id"], "target": np.roll(table["id"], 2)}
+    pd.DataFrame(edges).to_csv(folder / "edges.csv", index=False)
+    return folder
+
+
+def flags(tables, *more):
+    small = "--seeds", 2, "--hidden", 4, "--max-epochs", 5, "--levels", "0,1"
+    return "--dataset", tables, *small, "--out", tables.parent / "out", *more
+
+
+def test_a_default_run_has_auto_and_its_last_line_predicts(command, tables, tmp_path):
+    status, out, _ = command(*flags(tables))
+    assert status == 0
+    assert "0-auto.safetensors" in out.splitlines()[-1]
+    written = tmp_path / "some.csv"
+    predict.main([*shlex.split(out.splitlines()[-1])[3:], "--ids", "n7,n3", "--out", str(written)])
+    assert list(pd.read_csv(written)["id"]) == ["n7", "n3"]
+
+
+def test_a_run_that_began_without_auto_resumes_without_it(command, tables):
+    first = command(*flags(tables, "--methods", "filler,filler-local"))
+    again = command(*flags(tables))
+    assert (again[0], again[1]) == (0, first[1])
+
+
+def test_resuming_notices_a_rival_a_lost_model_and_a_renamed_class(command, tables):
+    given, out = flags(tables, "--methods", "backfill"), tables.parent / "out"
+    first = command(*given)
+    with exclusive(out, ""):
+        status, _, error = command(*given)
+    assert (status, "Another run is using" in error) == (2, True)
+
+    lost = out / "models" / "1-backfill.safetensors"
+    before = jf.load(lost).params
+    lost.unlink()
+    _, table, error = command(*given)
+    assert "seeds [1] again" in error
+    assert table == first[1]
+    toy.assert_same(jf.load(lost).params, before)
+
+    manifest = json.loads((out / "settings.json").read_text())
+    manifest["environment"]["backend_of_edges"] = "segment"
+    (out / "settings.json").write_text(json.dumps(manifest))
+    assert "sorted segment sums" in command(*given)[1]  # it keeps the back end that it began with
+
+    (tables / "nodes.csv").write_text((tables / "nodes.csv").read_text().replace("dog", "fox"))
+    status, _, error = command(*given)
+    assert (status, "'dog'" in error, "'fox'" in error) == (2, True, True)
