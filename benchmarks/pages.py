@@ -16,7 +16,7 @@ def update_docs(tables: Mapping[str, str], folder: Path = DOCS) -> None:
             f"<!-- table {name} -->\n{tables[name]}\n<!-- end -->" if name in tables else match[0]
         )
 
-    for page in folder.glob("*.md"):
+    for page in folder.rglob("*.md"):
         text = page.read_text("utf-8")
         updated = re.sub(r"<!-- table (\S+) -->.*?<!-- end -->", replace, text, flags=re.DOTALL)
         if updated != text:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tools.api_page import PAGE, render
+from jax_filler.core import corrections
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -19,17 +19,29 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
     ids=lambda p: p.name,
 )
 def test_examples_run_as_written(page, tmp_path, monkeypatch):
+    if page.stem == "pytorch":
+        pytest.importorskip("torch_geometric")
+    monkeypatch.setattr("jax_filler.core.corrections.KINDS", corrections.KINDS.copy())
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for example in EXAMPLE.findall(page.read_text("utf-8")):
         exec(compile(example, page.name, "exec", dont_inherit=True), namespace)
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(
+            r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
+        ):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
+            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
 
 
 def test_the_api_page_matches_the_docstrings():
+    pytest.importorskip("torch_geometric")
+    from tools.api_page import PAGE, render
+
     assert PAGE.read_text("utf-8") == render(), "run: python -m tools.api_page"

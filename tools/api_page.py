@@ -1,4 +1,4 @@
-"""`python -m tools.api_page` writes docs/api.md from the docstrings of the public names."""
+"""`python -m tools.api_page` writes the API page from the docstrings of the public names."""
 
 import ast
 import inspect
@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jax_filler as jf
+from jax_filler import pytorch
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 INTRODUCTION = """# API
 
 Made from the docstrings by `python -m tools.api_page`. These names are public, and keep working in
@@ -20,14 +21,20 @@ A `graph` is a `jraph.GraphsTuple` or a prepared `Graph`. A batch of keys gives 
 leading seed axis.
 """
 _INTERNAL_MEMBERS = {
-    *("Checkpoints.load", "Checkpoints.save", "Checkpoints.resumption", "NeighborSampling.by_hop"),
+    *(
+        "Checkpoints.load",
+        "Checkpoints.save",
+        "Checkpoints.resumption",
+        "Graph.given_loops",
+        "NeighborSampling.by_hop",
+    ),
     *("Graph.whole", "Graph.for_layers", "Graph.own_linear", "Graph.link_fields"),
 }
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:(?: +.*)?\n)+)", re.MULTILINE)
 
 
 def render() -> str:
-    modules = (jf, jf.models, jf.datasets, jf.adapters, jf.baselines, jf.ops)
+    modules = (jf, jf.models, jf.datasets, jf.adapters, pytorch, jf.baselines, jf.ops)
     parts = [INTRODUCTION]
     for module in modules:
         parts.append(f"## {module.__name__}\n")
@@ -52,7 +59,9 @@ def _entry(name: str, member: Any) -> str:
         if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_")
     ]
     inherited = ["..."] * (issubclass(member, jf.models.GNN) and member is not jf.models.GNN)
-    if fields or inherited:
+    if start := next((n for n in definition.body if getattr(n, "name", "") == "__init__"), None):
+        lines.append(_code(_call(name, start)))
+    elif fields or inherited:
         lines.append(_code(f"{name}({', '.join(inherited + fields)})"))
     lines.append(text.rstrip() + "\n")
     methods = [

@@ -1,4 +1,4 @@
-"""The methods that the Aggregation Buffer's paper compares with. See docs/baselines.md."""
+"""The methods that the Aggregation Buffer's paper compares with (docs/reference/baselines.md)."""
 
 from jax_filler.baselines.dropping import train_dropedge, train_dropmessage, train_dropnode
 from jax_filler.baselines.glnn import train_glnn

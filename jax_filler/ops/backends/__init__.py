@@ -1,4 +1,4 @@
-"""The back ends of each platform, and the rule that picks one (see docs/kernels.md)."""
+"""The back ends of each platform, and the rule that picks one (docs/reference/kernels.md)."""
 
 from typing import NamedTuple
 
