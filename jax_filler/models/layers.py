@@ -172,17 +172,16 @@ class GATLayer(GraphLayer):
         kernel = self.param("kernel", _glorot, (h.shape[1], shape[0] * shape[1]))
         values = linear(h, kernel, self.dtype)
 
-        def scores(name: str, rows: jax.Array) -> jax.Array:
-            # As a block-diagonal product: XLA is slow at sums over a short last axis.
-            vectors = self.param(name, _glorot, shape)
-            blocks = vectors[:, :, None] * jnp.eye(self.heads, dtype=vectors.dtype)[:, None, :]
-            return linear(rows, blocks.reshape(-1, self.heads))
-
+        # Both ends' scores in one block-diagonal product: XLA is slow at sums over a short axis.
+        ends = [self.param(f"{end}_attention", _glorot, shape) for end in ("receiver", "sender")]
+        identity = jnp.eye(self.heads, dtype=ends[0].dtype)[:, None, None, :]
+        blocks = jnp.stack(ends, axis=2)[..., None] * identity
+        scores = linear(values, blocks.reshape(-1, 2 * self.heads))
         coefficients = attention(
             graph.index,
             graph.link_weights(loop=1.0, weighted=False),
-            scores("receiver_attention", graph.own(values)),
-            scores("sender_attention", values),
+            graph.own(scores[:, : self.heads]),
+            scores[:, self.heads :],
             negative_slope=self.negative_slope,
         )
         if key is not None:
