@@ -15,16 +15,20 @@ from jax_filler.core.paths import named_leaves
 from jax_filler.datasets.readers.csv_folder import FILE_NAMES
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
+from jax_filler.experiment.reading import TABLE_OPTIONS, load_dataset
+from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, prepare
 from jax_filler.heads import head_named, recorded_task
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted
 
+_OF_THE_DATA = ("dataset", "nodes", "edges", "weight_column", *TABLE_OPTIONS)
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     out = options.out.expanduser()
-    _check_out(out, options.model.expanduser(), Path(options.dataset).expanduser())
+    _check_out(out, options.model.expanduser(), options)
     saved = storage.load(options.model)
     if saved.model is None:
         raise InputError(
@@ -38,8 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     check_positive("--top-k", options.top_k)
     data = _load_as_in_training(options, saved)
-    features = datasets.match_features(data, saved.feature_names)
-    for note in (*data.notes, *_feature_notes(data, saved)):
+    names = saved.feature_names or (saved.columns.feature_names if saved.columns else None)
+    features = datasets.match_features(data, names)
+    for note in (*data.notes, *_feature_notes(data, names)):
         print(note, file=sys.stderr)
     if saved.preprocessing is not None:
         features = saved.preprocessing(features)
@@ -72,17 +77,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", required=True, type=Path, metavar="FILE", help="a saved model (.safetensors)")
     add(
         "--dataset",
-        required=True,
         metavar="NAME|PATH",
         help="a folder with nodes.csv and edges.csv, an .npz file or a benchmark's name",
     )
+    add("--nodes", metavar="FILE", help="a CSV, TSV or Parquet file with a row for each node")
+    add("--edges", metavar="FILE", help="such a file with a row for each edge")
+    for role in ("id", "source", "target"):
+        add(f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name has changed")
+    for name in ("--label-column", "--ignore-columns"):
+        add(name, metavar="NAME,...", type=_names, default=(), help="columns that are no features")
+    add("--drop-unknown-edges", action="store_true", help="drop edges to ids that no node has")
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
     add("--ids", nargs="+", metavar="ID", help="write only these nodes, in this order")
     add("--write", choices=FORMS, help="by default labels, values or links, as the task has it")
     add("--top-k", type=int, default=10, metavar="K", help="links for each node (default: 10)")
-    add("--weight-column", metavar="NAME", help="of the edges' weights, if its name has changed")
-    add("--data-dir", metavar="DIR", help="searched for a benchmark's files before a download")
+    add("--weight-column", metavar="NAME", help="the weights' column, if its name has changed")
+    add("--data-dir", metavar="DIR", help="a folder to search for a benchmark before downloading")
     return parser
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def _rows_of(wanted: Sequence[str], ids: Sequence[Any]) -> np.ndarray:
@@ -97,31 +112,40 @@ def _rows_of(wanted: Sequence[str], ids: Sequence[Any]) -> np.ndarray:
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
     if options.weight_column and not saved.weight_column:
         raise InputError(f"{options.model} was trained without weights. Leave out --weight-column.")
-    # Read as for links, which need no labels, unless columns named like labels are features.
-    has_such = any(name.lower().startswith("label_") for name in saved.feature_names or ())
-    return datasets.load(
-        options.dataset,
-        data_dir=options.data_dir,
-        require_labels=False,
-        task=None if has_such else "link",
-        weight_column=options.weight_column or saved.weight_column,
-        directed=saved.directed,
-    )
+    given = {name: value for name, value in vars(options).items() if name in _OF_THE_DATA and value}
+    if not given.keys() & {"dataset", "nodes", "edges"}:
+        raise InputError("Give the graph to predict on: --dataset, or --nodes and --edges.")
+    columns = saved.columns
+    if columns is None and saved.feature_names is not None:
+        columns = datasets.ColumnTransform.of_numbers(saved.feature_names)
+    # Read as for links, which need no labels.
+    given.setdefault("weight_column", saved.weight_column)
+    settings = Settings(task="link", directed=saved.directed, **given)
+    data = load_dataset(settings, options.data_dir, require_labels=False, columns=columns)
+    if columns is None and data.columns is not None and not data.columns.is_plain:
+        raise InputError(
+            f"{data.name} has gaps, categories, dates or columns to scale, but {options.model} "
+            "does not say how to read them. Save it with `columns=dataset.columns`."
+        )
+    return data
 
 
-def _check_out(out: Path, model: Path, dataset: Path) -> None:
+def _check_out(out: Path, model: Path, options: argparse.Namespace) -> None:
     if out.is_dir():
         raise InputError(f"--out must name a file, but {out} is a folder.")
-    folder = dataset if dataset.is_dir() else dataset.parent
-    inputs = [model, dataset, *(p for p in folder.glob("*") if p.name.lower() in FILE_NAMES)]
+    given = (options.dataset, options.nodes, options.edges)
+    inputs = [model, *(Path(name).expanduser() for name in given if name)]
+    if options.dataset:
+        folder = inputs[1] if inputs[1].is_dir() else inputs[1].parent
+        inputs += [path for path in folder.glob("*") if path.name.lower() in FILE_NAMES]
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise InputError(f"--out would overwrite {out}, which is an input. Choose another name.")
 
 
-def _feature_notes(data: datasets.Dataset, saved: storage.Saved) -> list[str]:
-    if unused := datasets.unused_features(data, saved.feature_names):
+def _feature_notes(data: datasets.Dataset, names: Sequence[str] | None) -> list[str]:
+    if unused := datasets.unused_features(data, names):
         return [f"Ignored the columns that the model was not trained on: {listed(unused)}."]
-    if (data.feature_names is None) != (saved.feature_names is None):
+    if (data.feature_names is None) != (names is None):
         nameless = "graph" if data.feature_names is None else "model"
         return [f"The {nameless} has no feature names, so columns are matched by position."]
     return []

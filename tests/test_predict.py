@@ -1,10 +1,13 @@
 import csv
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jax_filler as jf

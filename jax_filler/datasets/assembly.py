@@ -1,13 +1,15 @@
 """From what a reader found to a checked `Dataset`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
+from jax_filler.datasets.columns import ColumnTransform
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
 from jax_filler.datasets.edges import simplify
 from jax_filler.datasets.splits import complete_split, strata, stratified_split
@@ -33,6 +35,8 @@ class RawGraph:
     notes: list[str] = field(default_factory=list)
     weights: np.ndarray | None = None
     task: str | None = None
+    columns: ColumnTransform | None = None
+    arrival: np.ndarray | None = None
 
 
 def assemble(
@@ -77,7 +81,17 @@ def assemble(
         feature_names=raw.feature_names,
         notes=tuple(notes),
         task=raw.task,
+        columns=raw.columns,
+        arrival=raw.arrival,
     )
+
+
+def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
+    marker = folder / "STAND_IN.txt"
+    if not marker.is_file():
+        return dataset
+    note = f"{marker} marks these files as stand-ins: accuracy on them is not {dataset.name}'s."
+    return replace(dataset, stand_in=True, notes=(note, *dataset.notes))
 
 
 def usable_splits(

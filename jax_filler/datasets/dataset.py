@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jraph
 import numpy as np
 
+from jax_filler.datasets.columns import ColumnTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.graph.split import Split
 
@@ -33,6 +34,9 @@ class Dataset:
             accuracy on them is not the benchmark's.
         notes: What loading changed or ignored, a sentence each.
         task: What the labels were read for. None for classes, unless a task was asked for.
+        columns: For a graph from tables, how their columns became `graph.nodes`.
+        arrival: For a split by time, `[nodes]` int32: 0 for a node from before the test period,
+            and from 1 up for the later ones, in the order of their times.
     """
 
     name: str
@@ -47,6 +51,8 @@ class Dataset:
     stand_in: bool = False
     notes: tuple[str, ...] = ()
     task: str | None = None
+    columns: ColumnTransform | None = None
+    arrival: np.ndarray | None = None
 
     @property
     def outputs_phrase(self) -> str:

@@ -3,15 +3,18 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jax_filler.datasets import demo, search
-from jax_filler.datasets.assembly import assemble
+from jax_filler.datasets.assembly import assemble, mark_stand_in
 from jax_filler.datasets.cache import CacheEntry
 from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.download import download, unpack
 from jax_filler.datasets.readers import csv_folder, npz
+from jax_filler.datasets.tables import from_tables
 from jax_filler.datasets.tasks import CLASS_TASKS, Wanted
+from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice
 from jax_filler.files import cache_folder, reading
 from jax_filler.heads import HEADS
@@ -25,6 +28,7 @@ def load(
     task: str | None = None,
     weight_column: str | None = None,
     directed: bool = False,
+    **table_options: Any,
 ) -> Dataset:
     """Loads a whole graph, by default symmetrised, with its features as published.
 
@@ -38,6 +42,7 @@ def load(
         weight_column: The column of `edges.csv`, or the array of an `.npz`, with the edges'
             weights. They become `graph.edges`, for `prepare(graph, weights=True)`.
         directed: Whether to keep the edges' directions, from source to target.
+        **table_options: For a folder, those of `from_tables`. Here `scale` is False by default.
 
     Raises:
         InputError: If the files cannot be found, fetched or understood.
@@ -46,6 +51,7 @@ def load(
     if task is not None:
         check_choice("task", task, HEADS)
     if isinstance(name_or_path, str) and (name := given.lower()) in NAMES:
+        _refuse_table_options(name, table_options)
         if weight_column is not None or task not in (*CLASS_TASKS, "link"):
             lacking = (
                 "edge weights" if weight_column is not None else f"labels for the task {task!r}"
@@ -63,21 +69,43 @@ def load(
         if isinstance(name_or_path, str) and path.name == given and not path.suffix:
             check_choice("dataset", given, (*NAMES, "or the path of an .npz or a CSV folder"))
         raise InputError(f"There is no file or folder {path}.")
+    if _is_tables(path):
+        with reading(path):
+            nodes, edges = csv_folder.find(path, "nodes"), csv_folder.find(path, "edges")
+        return from_tables(
+            nodes,
+            edges,
+            require_labels=require_labels,
+            task=task,
+            weight_column=weight_column,
+            directed=directed,
+            **{"scale": False, **table_options},
+        )
+    if path.suffix.lower() != ".npz":
+        raise InputError(
+            f"{path} is neither an .npz nor a folder with nodes.csv and edges.csv. Give tables of "
+            "other names as --nodes and --edges."
+        )
+    _refuse_table_options(path, table_options)
     with reading(path):
-        return _load_own(path, Wanted(require_labels, task, weight_column), directed)
+        raw = npz.read(path, Wanted(require_labels, task, weight_column))
+        dataset = assemble(path.stem, raw, path, require_labels=require_labels, directed=directed)
+    return mark_stand_in(dataset, path.parent)
 
 
-def _load_own(path: Path, wanted: Wanted, directed: bool) -> Dataset:
-    folder = path if path.is_dir() else path.parent
-    if path.is_dir() or path.name.lower() in csv_folder.FILE_NAMES:
-        name, raw = folder.resolve().name, csv_folder.read(path, wanted)
-    elif path.suffix.lower() == ".npz":
-        name, raw = path.stem, npz.read(path, wanted)
-    else:
-        raise InputError(f"{path} is neither an .npz nor a folder with nodes.csv and edges.csv.")
-    return _mark_stand_in(
-        assemble(name, raw, path, require_labels=wanted.labels, directed=directed), folder
-    )
+def _is_tables(path: Path) -> bool:
+    return path.is_dir() or path.name.lower() in csv_folder.FILE_NAMES
+
+
+def _refuse_table_options(what: object, options: dict[str, Any]) -> None:
+    columns = options.get("columns")
+    if columns and not columns.is_plain:
+        raise InputError(
+            f"The model makes its features from a table's columns, but {what} is no table. "
+            "Give --nodes and --edges."
+        )
+    if given := [name for name, value in options.items() if value and name != "columns"]:
+        raise InputError(f"{what} is not made of tables. Leave out the options {listed(given)}.")
 
 
 def _load_benchmark(name: str, data_folder: Path | None, directed: bool) -> Dataset:
@@ -96,7 +124,7 @@ def _load_benchmark(name: str, data_folder: Path | None, directed: bool) -> Data
             f"{len(dataset.labels):,} nodes, not {SOURCES[name].num_nodes:,}."
         )
         dataset = replace(dataset, notes=(note, *dataset.notes))
-    return _mark_stand_in(dataset, folder)
+    return mark_stand_in(dataset, folder)
 
 
 def _obtain(name: str, data_folder: Path | None) -> tuple[Path, Layout]:
@@ -128,11 +156,3 @@ def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:
         setting = "The data folder" if data_dir else "JAX_FILLER_DATA is set, but"
         raise InputError(f"{setting} {folder} does not exist or is not a folder.")
     return folder
-
-
-def _mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
-    marker = folder / "STAND_IN.txt"
-    if not marker.is_file():
-        return dataset
-    note = f"{marker} marks these files as stand-ins: accuracy on them is not {dataset.name}'s."
-    return replace(dataset, stand_in=True, notes=(note, *dataset.notes))

@@ -18,6 +18,12 @@ def loose(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
+def words_of(name: str) -> list[str]:
+    """`train_mask0` and `trainMask 0` are both train, mask, 0."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.partition(":")[0] or name)
+    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
+
+
 def natural_order(name: str) -> str:
     """A sort key that puts `n2` before `n10`, and differs for different names."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name) + "\0" + name
@@ -50,7 +56,11 @@ def _matching_columns(dataset: Dataset, wanted: Sequence[str] | None) -> list[in
                 f"{width:,}, and no names to match them by."
             )
         return list(range(width))
+    return matching_columns(dataset.name, present, wanted)
 
+
+def matching_columns(where: str, present: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """The place among the `present` names of each of those that a model was trained on."""
     columns = {name: column for column, name in enumerate(present)}
     spare = defaultdict(list)
     for name in sorted(columns.keys() - set(wanted)):
@@ -62,7 +72,7 @@ def _matching_columns(dataset: Dataset, wanted: Sequence[str] | None) -> list[in
         candidates = spare.pop(loose(name), [])
         if len(candidates) > 1:
             raise InputError(
-                f"In {dataset.name}, the model's feature {quoted(name)} could be any of "
+                f"In {where}, the model's feature {quoted(name)} could be any of "
                 f"{listed(candidates)}. Give one of them exactly that name."
             )
         if candidates:
@@ -73,7 +83,7 @@ def _matching_columns(dataset: Dataset, wanted: Sequence[str] | None) -> list[in
         others = [name for names in spare.values() for name in names]
         hint = f" Its other columns are {listed(others)}." if others else ""
         raise InputError(
-            f"{dataset.name} lacks {counted(len(missing), 'feature column')} that the model was "
+            f"{where} lacks {counted(len(missing), 'feature column')} that the model was "
             f"trained on: {listed(missing)}.{hint}"
         )
     return [columns[name] for name in wanted]

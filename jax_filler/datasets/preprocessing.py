@@ -51,6 +51,7 @@ def largest_component(dataset: Dataset) -> Dataset:
         labels=labels,
         split=split,
         own_splits=own_splits,
+        arrival=None if dataset.arrival is None else dataset.arrival[kept],
         node_ids=tuple(str(row) if ids is None else ids[row] for row in rows),
         notes=tuple(dict.fromkeys([*dataset.notes, note, *split_notes])),
     )

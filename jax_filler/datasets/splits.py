@@ -1,10 +1,12 @@
 """Seeded splits. An unlabelled node is in no mask."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jax_filler.datasets.names import loose
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph.split import Split
@@ -12,6 +14,19 @@ from jax_filler.graph.split import Split
 _TRAIN, _VALIDATION, _TEST = range(3)
 _DEFAULT_SHARES = (0.1, 0.1, 0.8)
 _SHARES_OF_A_TRAINING_SET = (0.8, 0.1, 0.1)
+PARTS = {
+    **dict.fromkeys(["train", "training"], _TRAIN),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], _VALIDATION),
+    **dict.fromkeys(["test", "testing"], _TEST),
+}
+_AFFIX = "(?:masks?|idx|index|indices|set|split|nodes)"
+_PART_NAME = re.compile(f"(?:{_AFFIX}|is|in)?({'|'.join(PARTS)}){_AFFIX}?")
+
+
+def part_named(name: str) -> int | None:
+    """The place in a `Split` of what a name such as `val_mask` or `idx_train` holds."""
+    match = _PART_NAME.fullmatch(loose(name.partition(":")[0]))
+    return PARTS[match[1]] if match else None
 
 
 def per_class_split(

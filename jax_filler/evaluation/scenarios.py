@@ -74,6 +74,22 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
     return Stage(scenario, whole.without_nodes(new), new, cut_off)
 
 
+def arrivals(graph: GraphLike, arrival: np.ndarray, *, key: jax.Array) -> Stage:
+    """The `new-nodes` scenario for a split by time, where `arrival` is the dataset's.
+
+    Training sees none of the new nodes. At test time messages pass only from earlier nodes to later
+    ones, or within one time, so that one pass scores each node without those that came after it.
+    """
+    whole, new = prepare(graph), arrival > 0
+    forwards = arrival[np.asarray(whole.index.cols)] <= arrival[np.asarray(whole.index.rows)]
+
+    def on_arrival(level: float) -> Graph:
+        thinned = drop_edges(whole, level, key=key, touching=new)
+        return thinned.with_links(thinned.links & forwards)
+
+    return Stage("new-nodes", whole.without_nodes(new), new, on_arrival)
+
+
 def _new_nodes(test: np.ndarray, num_nodes: int, key: jax.Array) -> np.ndarray:
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     new = np.zeros_like(test)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.experiment.folder import ResultFolder
+from jax_filler.experiment.reading import data_flags
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.settings import Settings
 from jax_filler.heads import Metric
@@ -28,14 +29,8 @@ def deployment_advice(
     rows = [method for method in results[0].validation if method != "graphpatcher"]
     method = "auto" if "auto" in rows else max(rows, key=merit)
     path = folder.model_path(results[0].seed, method)
-    words = [
-        "--model",
-        path,
-        "--dataset",
-        settings.dataset,
-        *(["--data-dir", data_dir] * bool(data_dir)),
-    ]
+    words = ["--model", path, *(["--data-dir", data_dir] * bool(data_dir))]
     return (
         f"The model to deploy is {path}. To predict with it:\n"
-        f"python -m jax_filler.predict {shlex.join(map(str, words))}"
+        f"python -m jax_filler.predict {shlex.join(map(str, words))} {data_flags(settings)}"
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jax_filler import datasets, ops
+from jax_filler import ops
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation.doubts import uneven_classes
 from jax_filler.experiment.advice import deployment_advice
@@ -20,6 +20,7 @@ from jax_filler.experiment.flags import given_settings
 from jax_filler.experiment.folder import ResultFolder, data_digest, default_path
 from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.progress import Reporter, wrap
+from jax_filler.experiment.reading import load_dataset
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.runner import run_seeds
 from jax_filler.experiment.settings import Settings
@@ -35,11 +36,10 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
     """Checks all that it can before it writes anything."""
     given = given_settings(arguments)
     chosen = Settings(**given)
-    reading = {name: getattr(chosen, name) for name in ("task", "weight_column", "directed")}
     devices = _choose_devices(arguments)
     is_first_host = jax.process_index() == 0
     with Reporter(quiet=arguments.quiet or not is_first_host) as reporter:
-        dataset = datasets.load(chosen.dataset, data_dir=arguments.data_dir, **reading)
+        dataset = load_dataset(chosen, arguments.data_dir)
         settings, digest = resolve(given, dataset), data_digest(dataset)
         setup = Setup(settings, dataset, arguments.backend)
         metric = reporter.metric = setup.head.metric

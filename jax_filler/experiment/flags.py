@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from jax_filler.datasets import NAMES
 from jax_filler.errors import InputError
-from jax_filler.experiment.settings import Settings, flag
+from jax_filler.experiment.settings import FILE_FIELDS, Settings, flag
 from jax_filler.ops import BACKENDS
 from jax_filler.version import __version__
 
@@ -44,40 +44,55 @@ def build_parser() -> argparse.ArgumentParser:
             flag(field.name),
             default=argparse.SUPPRESS,
             help=text.replace("%", "%%"),
-            **_reader(field.type),
+            **_reader(field.type) | ({"metavar": "FILE"} if field.name in FILE_FIELDS else {}),
         )
 
     add = parser.add_argument_group(
         "files and machines (these change no result beyond rounding)"
     ).add_argument
-    add("--data-dir", type=Path, metavar="DIR", help="searched before anything is downloaded")
-    add("--out", type=Path, metavar="DIR", help="for the results; the same command resumes there")
+    add(
+        "--data-dir",
+        type=Path,
+        metavar="DIR",
+        help="a folder to search for a dataset before downloading",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="the folder for the results; the same command resumes there",
+    )
     add("--quiet", action="store_true", help="show no progress")
     add(
         "--backend",
         default="auto",
         metavar="NAME",
-        help=f"of the sparse product: {', '.join(BACKENDS)}",
+        help=f"the code that sums over neighbours: {', '.join(BACKENDS)}",
     )
     add(
         "--parallel-seeds",
         type=int,
         metavar="N",
-        help="how many vmap runs at once; 1 maps them in turn",
+        help="how many seeds to train at once",
     )
-    add("--devices", type=int, metavar="N", help="how many to use; by default all")
+    add("--devices", type=int, metavar="N", help="how many devices to use; by default all")
     add(
         "--checkpoint-seconds",
         type=float,
         default=60.0,
         metavar="S",
-        help="between checkpoints of a long training",
+        help="the seconds between checkpoints of a long training",
     )
     add("--no-memory-check", action="store_true", help="start even if the job seems too large")
     add("--distributed", action="store_true", help="run as one of several hosts")
-    add("--coordinator", metavar="HOST:PORT", help="of host 0, where JAX cannot detect it")
-    add("--num-processes", type=int, metavar="N", help="the number of hosts, likewise")
-    add("--process-id", type=int, metavar="I", help="this host's number, likewise")
+    add("--coordinator", metavar="HOST:PORT", help="the address of host 0, if JAX cannot detect it")
+    add(
+        "--num-processes",
+        type=int,
+        metavar="N",
+        help="the number of hosts, if JAX cannot detect it",
+    )
+    add("--process-id", type=int, metavar="I", help="this host's number, if JAX cannot detect it")
     return parser
 
 

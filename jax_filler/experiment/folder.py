@@ -166,15 +166,16 @@ def data_digest(dataset: Dataset) -> str:
     """Tells whether the data has changed between a run and its resumption."""
     graph, checksum = dataset.graph, 0
     masks = [mask for split in dataset.own_splits for mask in split]
-    weights = [] if graph.edges is None else [graph.edges]
-    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks, *weights):
+    extras = [array for array in (graph.edges, dataset.arrival) if array is not None]
+    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks, *extras):
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return f"{checksum:08x}"
 
 
 def _identity(settings: Settings) -> dict[str, Any]:
     """Without the dataset's path: the digest stands for the data, wherever it lies."""
-    return {name: value for name, value in vars(settings).items() if name != "dataset"}
+    paths = ("dataset", "nodes", "edges")
+    return {name: value for name, value in vars(settings).items() if name not in paths}
 
 
 def _differences(stored: Mapping[str, Any], settings: Settings, digest: str) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_filler.datasets import NAMES, Dataset
-from jax_filler.errors import check_choice
+from jax_filler.errors import InputError, check_choice
 from jax_filler.evaluation import LEVELS
-from jax_filler.experiment.settings import Settings
+from jax_filler.experiment.settings import Settings, flag
 
 # Between Physics, the largest of the FILLER paper's small graphs, and Flickr.
 LARGE_FROM_NODES = 50_000
@@ -47,11 +47,13 @@ _BUFFER_ROWS = {
 
 def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     """The protocol's settings for this dataset, with the `given` ones in their place."""
+    given = {**given, **_implied(Settings(**given), given)}
     chosen = Settings(**given)
     if chosen.preset is not None:
         check_choice("preset", chosen.preset, NAMES)
     # A file that happens to be called cora.npz is still the user's own graph.
-    name = chosen.preset or (dataset.name if chosen.dataset.lower() in NAMES else "")
+    is_benchmark = chosen.dataset.lower() in NAMES and not chosen.nodes
+    name = chosen.preset or (dataset.name if is_benchmark else "")
     is_large = name in _LARGE if name else len(dataset.labels) >= LARGE_FROM_NODES
     depth = len(chosen.hidden) + 1 if "hidden" in given else None
 
@@ -70,6 +72,19 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     depth = depth or len(preset.get("hidden", chosen.hidden)) + 1
     preset["fanout"] = (_PAPER_FANOUT + _PAPER_FANOUT[-1:] * depth)[:depth]
     return Settings(**(preset | dict(given)))
+
+
+def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
+    implied: dict[str, Any] = {"dataset": chosen.nodes} if chosen.nodes else {}
+    if chosen.time_column is None:
+        return implied
+    by_time = {"scenario": "new-nodes", "split": "own", "largest_component": False}
+    if clashes := [flag(name) for name, own in by_time.items() if given.get(name, own) != own]:
+        raise InputError(
+            "--time-column decides which nodes train and which are new. "
+            f"Leave out {' and '.join(clashes)}."
+        )
+    return implied | by_time
 
 
 def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:

@@ -67,4 +67,5 @@ def _save_models(
             weight_column=setup.settings.weight_column,
             directed=setup.settings.directed,
             feature_names=setup.dataset.feature_names,
+            columns=setup.dataset.columns,
         )

@@ -17,7 +17,12 @@ PROTOCOLS = ("filler", "buffer")
 MODELS = ("gcn", "sage", "sgc", "gat", "gin")
 METHODS = tuple(methods.METHODS)
 # Where these have their defaults, an experiment is one that the first version could run.
-LATER_FIELDS = ("task", "metric", "weight_column", "directed", "class_weights")
+LATER_FIELDS = (
+    *("task", "metric", "weight_column", "directed", "class_weights", "buffer_recipe"),
+    *("nodes", "edges", "id_column", "label_column", "source_column", "target_column"),
+    *("ignore_columns", "category_columns", "time_column", "time_cuts", "drop_unknown_edges"),
+)
+FILE_FIELDS = ("nodes", "edges")
 SPLITS = ("own", "citation", "per-class", "stratified")
 
 Check = Callable[[str, Any], None]
@@ -45,7 +50,7 @@ def _setting(section: str, text: str, check: Check | Collection[str] | None, def
 
 _WHAT, _DATA, _MODEL, _TRAINING = "experiment", "data", "model", "training"
 _FILLER, _PAPER = "filler and filler-local", "filler, the paper's version"
-_BUFFER = "buffer and baselines"
+_BUFFER, _TABLES = "buffer and baselines", "your own tables"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,89 +58,199 @@ class Settings:
     """The defaults are the FILLER paper's for small graphs; `presets.resolve` fills in the rest."""
 
     dataset: str = _setting(_WHAT, "a dataset's name, or the path of your own graph", None, "demo")
-    preset: str | None = _setting(_WHAT, "treat the file as this dataset", None, None)
-    protocol: str = _setting(_WHAT, "whose preprocessing, splits and settings", PROTOCOLS, "filler")
-    model: str = _setting(_WHAT, "the architecture", MODELS, "gcn")
+    preset: str | None = _setting(
+        _WHAT, "use the settings of this benchmark for your own file", None, None
+    )
+    protocol: str = _setting(
+        _WHAT, "the paper whose preprocessing, splits and settings to use", PROTOCOLS, "filler"
+    )
+    model: str = _setting(_WHAT, "the kind of network to train", MODELS, "gcn")
     methods: tuple[str, ...] = _setting(
         _WHAT,
-        "the rows beside base; by default the protocol's, and auto",
+        "what to compare with the plain model; by default the protocol's methods and auto",
         METHODS,
         ("filler", "filler-local"),
     )
-    scenario: str = _setting(_WHAT, "how the graph shifts", tuple(LEVELS), "removal")
+    scenario: str = _setting(
+        _WHAT, "how the graph changes after training", tuple(LEVELS), "removal"
+    )
     levels: tuple[float, ...] = _setting(
-        _WHAT, "of the shift, from 0 to 1", check_rate, LEVELS["removal"]
+        _WHAT, "how much the graph changes, each from 0 to 1", check_rate, LEVELS["removal"]
     )
     seeds: int = _setting(_WHAT, "how many runs, with seeds from 0", check_positive, 10)
     task: str | None = _setting(
         _WHAT, "what to predict, if the labels leave doubt", tuple(HEADS), None
     )
     metric: str | None = _setting(
-        _WHAT, f"what to stop, tune and score by: {', '.join(metrics.NAMES)}", None, None
+        _WHAT,
+        f"the score by which to stop, tune and report: {', '.join(metrics.NAMES)}",
+        None,
+        None,
+    )
+
+    nodes: str | None = _setting(
+        _TABLES, "a CSV, TSV or Parquet file with a row for each node", None, None
+    )
+    edges: str | None = _setting(_TABLES, "such a file with a row for each edge", None, None)
+    id_column: str | None = _setting(_TABLES, "the column of the nodes' ids", None, None)
+    label_column: tuple[str, ...] = _setting(_TABLES, "the column to predict, or several", None, ())
+    source_column: str | None = _setting(
+        _TABLES, "the column of the node at which an edge starts", None, None
+    )
+    target_column: str | None = _setting(
+        _TABLES, "the column of the node at which an edge ends", None, None
+    )
+    ignore_columns: tuple[str, ...] = _setting(
+        _TABLES, "columns of the node table to leave out", None, ()
+    )
+    category_columns: tuple[str, ...] = _setting(
+        _TABLES, "columns to read as categories, even if they hold numbers", None, ()
+    )
+    time_column: str | None = _setting(
+        _TABLES, "the column of dates by which to train on old nodes and test on new", None, None
+    )
+    time_cuts: tuple[str, ...] = _setting(
+        _TABLES, "the two times at which validation and testing begin", None, ()
+    )
+    drop_unknown_edges: bool = _setting(
+        _TABLES, "drop edges to ids that the node table lacks", None, False
     )
 
     weight_column: str | None = _setting(
         _DATA, "use this column or array as the edges' weights", None, None
     )
     directed: bool = _setting(_DATA, "keep the edges' directions", None, False)
-    features: str = _setting(_DATA, "the features' preprocessing", FEATURE_TRANSFORMS, "none")
-    largest_component: bool = _setting(_DATA, "keep only the largest component", None, False)
+    features: str = _setting(_DATA, "how to rescale the features", FEATURE_TRANSFORMS, "none")
+    largest_component: bool = _setting(
+        _DATA, "keep only the largest connected part of the graph", None, False
+    )
     split: str = _setting(
         _DATA,
-        "the dataset's own; 20 per class, 500 and 1,000; 20 and 30 per class; or 10/10/80%",
+        "which nodes train, validate and test. own is the dataset's split; citation takes 20 "
+        "per class, 500 and 1,000; per-class takes 20 per class, 30 per class and the rest; "
+        "stratified takes 10, 10 and 80%. Choices",
         SPLITS,
         "stratified",
     )
     own_splits: int | None = _setting(
-        _DATA, "use only the first N of its own", check_positive, None
+        _DATA, "use only the first N of the dataset's own splits", check_positive, None
     )
 
     hidden: tuple[int, ...] = _setting(_MODEL, "the hidden layers' widths", check_positive, (64,))
-    activation: str = _setting(_MODEL, "after each hidden layer", tuple(ACTIVATIONS), "relu")
-    dropout: float = _setting(_MODEL, "on hidden activations", _dropout_rate, 0.5)
-    input_dropout: float = _setting(_MODEL, "on the features", _dropout_rate, 0.0)
-    normalisation: str = _setting(_MODEL, "of GCN and SGC", NORMALISATIONS, "symmetric")
-    skip: bool = _setting(_MODEL, "add a linear skip to each layer", None, False)
-    layer_norm: bool = _setting(_MODEL, "normalise before each activation", None, False)
-    heads: int = _setting(_MODEL, "of GAT's hidden layers", check_positive, 8)
-    output_heads: int = _setting(_MODEL, "of GAT's last layer", check_positive, 1)
-    attention_dropout: float = _setting(_MODEL, "GAT's", _dropout_rate, 0.3)
-    dtype: str = _setting(_MODEL, "of the products' factors", DTYPES, "float32")
+    activation: str = _setting(
+        _MODEL, "the function applied after each hidden layer", tuple(ACTIVATIONS), "relu"
+    )
+    dropout: float = _setting(
+        _MODEL, "the share of hidden values dropped in training", _dropout_rate, 0.5
+    )
+    input_dropout: float = _setting(
+        _MODEL, "the share of feature values dropped in training", _dropout_rate, 0.0
+    )
+    normalisation: str = _setting(
+        _MODEL, "how the gcn and sgc models weigh a node's neighbours", NORMALISATIONS, "symmetric"
+    )
+    skip: bool = _setting(_MODEL, "add a linear shortcut around each layer", None, False)
+    layer_norm: bool = _setting(
+        _MODEL, "normalise each node's values before each activation", None, False
+    )
+    heads: int = _setting(
+        _MODEL, "attention heads in each hidden layer of the gat model", check_positive, 8
+    )
+    output_heads: int = _setting(
+        _MODEL, "attention heads in the last layer of the gat model", check_positive, 1
+    )
+    attention_dropout: float = _setting(
+        _MODEL, "the share of attention weights that the gat model drops", _dropout_rate, 0.3
+    )
+    dtype: str = _setting(_MODEL, "the number type used in matrix products", DTYPES, "float32")
 
-    learning_rate: float = _setting(_TRAINING, "Adam's", check_positive, 0.01)
-    weight_decay: float = _setting(_TRAINING, "an L2 term in the gradient", _not_negative, 1e-3)
+    learning_rate: float = _setting(
+        _TRAINING, "the size of the optimiser's steps", check_positive, 0.01
+    )
+    weight_decay: float = _setting(
+        _TRAINING, "how strongly weights are pulled towards zero", _not_negative, 1e-3
+    )
     class_weights: str | None = _setting(
-        _TRAINING, "balanced, or a number for each class", None, None
+        _TRAINING,
+        "how much each class counts in the loss: balanced, or a number for each",
+        None,
+        None,
     )
-    max_epochs: int = _setting(_TRAINING, "for everything that trains", check_positive, 1000)
-    patience: int = _setting(_TRAINING, "epochs without gain before stopping", check_positive, 100)
-    batching: str = _setting(_TRAINING, "whole graph, or sampled", ("full", "neighbor"), "full")
+    max_epochs: int = _setting(
+        _TRAINING, "the most epochs that any training may take", check_positive, 1000
+    )
+    patience: int = _setting(
+        _TRAINING, "stop after this many epochs without improvement", check_positive, 100
+    )
+    batching: str = _setting(
+        _TRAINING,
+        "train on the whole graph, or on sampled neighbourhoods",
+        ("full", "neighbor"),
+        "full",
+    )
     fanout: tuple[int, ...] = _setting(
-        _TRAINING, "neighbours drawn at each hop", check_positive, (15, 10)
+        _TRAINING, "how many neighbours to sample at each layer", check_positive, (15, 10)
     )
-    batch_size: int = _setting(_TRAINING, "nodes in a sampled batch", check_positive, 1024)
+    batch_size: int = _setting(
+        _TRAINING, "how many nodes a sampled batch has", check_positive, 1024
+    )
 
-    step_size: float = _setting(_PAPER, "its k", check_positive, 0.2)
-    iterations: int = _setting(_PAPER, "of the fit", check_positive, 5)
-    exponent: float = _setting(_PAPER, "its n; 0 gives ER-Basic", _not_negative, 1.0)
-    ridge: float | None = _setting(_FILLER, "in mean eigenvalues of HᵀH", _not_negative, None)
-    solver: str = _setting(_FILLER, "for the least-squares problems", SOLVERS, "auto")
+    step_size: float = _setting(
+        _PAPER, "how far each iteration of the fit moves the correction", check_positive, 0.2
+    )
+    iterations: int = _setting(_PAPER, "how many iterations the fit takes", check_positive, 5)
+    exponent: float = _setting(
+        _PAPER,
+        "how fast the correction fades as a graph gains edges; 0 keeps it constant",
+        _not_negative,
+        1.0,
+    )
+    ridge: float | None = _setting(
+        _FILLER,
+        "how strongly the fit is regularised, relative to the size of its inputs",
+        _not_negative,
+        None,
+    )
+    solver: str = _setting(
+        _FILLER, "how to solve the fit's least-squares problems", SOLVERS, "auto"
+    )
     perturbation: float = _setting(
         _PAPER, "the share of edges that the fit removes", _positive_rate, 1.0
     )
-    draws: int = _setting(_PAPER, "of a perturbation below 1", check_positive, 10)
-    tune: bool = _setting(_FILLER, "pick the strength on validation nodes", None, False)
+    draws: int = _setting(
+        _PAPER,
+        "how many random removals to average if --perturbation is below 1",
+        check_positive,
+        10,
+    )
+    tune: bool = _setting(
+        _FILLER, "pick the correction's strength on validation nodes", None, False
+    )
     max_loss_points: float = _setting(
-        _FILLER, "points of the intact score that auto and --tune may give up", _not_negative, 0.5
+        _FILLER,
+        "how many points auto and --tune may lose on the unchanged graph",
+        _not_negative,
+        0.5,
     )
 
-    edge_rate: float = _setting(_BUFFER, "the buffer's DropEdge rate", check_rate, 0.5)
-    buffer_dropout: float = _setting(_BUFFER, "while the buffer trains", _dropout_rate, 0.5)
-    balance: float = _setting(_BUFFER, "the weight of the robustness term", _not_negative, 0.5)
-    buffer_learning_rate: float = _setting(_BUFFER, "Adam's", check_positive, 0.01)
+    edge_rate: float = _setting(
+        _BUFFER, "the share of edges dropped while the buffer trains", check_rate, 0.5
+    )
+    buffer_dropout: float = _setting(
+        _BUFFER, "the share of hidden values dropped while the buffer trains", _dropout_rate, 0.5
+    )
+    balance: float = _setting(
+        _BUFFER, "how much the buffer's loss weighs robustness against fit", _not_negative, 0.5
+    )
+    buffer_learning_rate: float = _setting(
+        _BUFFER, "the size of the optimiser's steps for the buffer", check_positive, 0.01
+    )
+    buffer_recipe: str | None = _setting(
+        _BUFFER, "train the buffer as its authors' code does", ("authors",), None
+    )
     baseline_rates: tuple[float, ...] = _setting(
         _BUFFER,
-        "from which each baseline picks on validation nodes",
+        "the drop rates from which each baseline picks on validation nodes",
         _dropout_rate,
         (0.25, 0.5, 0.75),
     )

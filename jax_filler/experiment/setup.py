@@ -9,10 +9,12 @@ import numpy as np
 
 from jax_filler import datasets, models
 from jax_filler.datasets import Dataset, FeatureTransform
+from jax_filler.datasets.tables.request import FAR_APART
 from jax_filler.datasets.tasks import CLASS_TASKS
 from jax_filler.errors import InputError
 from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
+from jax_filler.evaluation.scenarios import arrivals
 from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.methods import METHODS
 from jax_filler.experiment.settings import Settings
@@ -69,6 +71,9 @@ class Setup:
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
+        if settings.features != "none":
+            notes = tuple(note for note in self.dataset.notes if not note.startswith(FAR_APART))
+            self.dataset = dataclasses.replace(self.dataset, notes=notes)
         labels, self._width = self.dataset.labels, dataset.num_classes
         if dataset.task == "link":
             labels, self._width = (
@@ -105,7 +110,9 @@ class Setup:
 
     @functools.cached_property
     def transform(self) -> FeatureTransform:
-        return FeatureTransform.fit(self.settings.features, np.asarray(self.dataset.graph.nodes))
+        dataset = self.dataset
+        past = None if dataset.arrival is None else dataset.split.train
+        return FeatureTransform.fit(self.settings.features, np.asarray(dataset.graph.nodes), past)
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -135,17 +142,34 @@ class Setup:
     def trial(self, seed: int) -> Trial:
         split, transform = self.split(seed), self.transform
         graph = self.head.messages(self.graph, self.labels, ~split.train)
+        if self.dataset.arrival is not None:
+            drawn = arrivals(graph, self.dataset.arrival, key=seed_key(seed, "shift"))
+            return Trial(seed, split, drawn, transform)
         test = nodes_owning(self.head, self.labels, split.test, graph.num_nodes)
         draw = functools.partial(
             stage, self.settings.scenario, test=test, key=seed_key(seed, "shift")
         )
         drawn = draw(graph)
-        if self.settings.scenario == "new-nodes" and transform.mean is not None:
-            # Not even the features' statistics may know of the new nodes.
-            features = np.asarray(self.dataset.graph.nodes)
-            transform = FeatureTransform.fit(transform.kind, features, rows=~drawn.scored)
+        if self.settings.scenario == "new-nodes" and (refit := self._refitted(~drawn.scored)):
+            transform, features = refit, np.asarray(self.dataset.graph.nodes)
             drawn = draw(dataclasses.replace(graph, nodes=jnp.asarray(transform(features))))
         return Trial(seed, split, drawn, transform)
+
+    def _refitted(self, seen: np.ndarray) -> FeatureTransform | None:
+        """Not even the features' scales may know of the new nodes. None if they have none."""
+        kind, columns = self.settings.features, self.dataset.columns
+        scaled = [
+            column.is_scaled and place == 0
+            for column in (columns.columns if columns and kind == "none" else ())
+            for place in range(len(column.feature_names))
+        ]
+        if kind != "standardise" and not any(scaled):
+            return None
+        fitted = FeatureTransform.fit("standardise", np.asarray(self.dataset.graph.nodes), seen)
+        if kind == "standardise":
+            return fitted
+        mean, std = np.asarray(fitted.mean), np.asarray(fitted.std)
+        return FeatureTransform(fitted.kind, np.where(scaled, mean, 0), np.where(scaled, std, 1))
 
     def check(self) -> None:
         """Raises for what the first seed's training would."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_filler.core import Model, without_correction
-from jax_filler.datasets import FeatureTransform
+from jax_filler.datasets import ColumnTransform, FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice
 from jax_filler.files import reading
@@ -37,6 +37,7 @@ class Saved:
         task: what the model predicts.
         weight_column: in which the training graph had its edges' weights.
         directed: whether the training graph kept its edges' directions.
+        columns: how a node table becomes features, before `preprocessing`.
     """
 
     model: GNN | None
@@ -47,6 +48,7 @@ class Saved:
     task: str | None = None
     weight_column: str | None = None
     directed: bool = False
+    columns: ColumnTransform | None = None
 
 
 def save(
@@ -61,6 +63,7 @@ def save(
     task: str | None = None,
     weight_column: str | None = None,
     directed: bool = False,
+    columns: ColumnTransform | None = None,
 ) -> None:
     """Writes one safetensors file, atomically.
 
@@ -76,6 +79,7 @@ def save(
             unless `train` made the params for another task.
         weight_column: if the model was trained with edge weights, where `predict` finds them.
         directed: whether it was trained on a directed graph, which `predict` then keeps so.
+        columns: `dataset.columns`, with which `predict` reads a new table as the first was read.
 
     Raises:
         InputError: if something cannot be saved, or the file cannot be written.
@@ -92,16 +96,17 @@ def save(
         "task": task,
         "weight_column": weight_column,
         "directed": bool(directed),
+        "columns": None if columns is None else columns.to_json(),
     }
     if task is not None:
         check_choice("task", task, HEADS)
     if (
         isinstance(model, GNN)
         and class_names is not None
-        and len(class_names) != _columns(model, task)
+        and len(class_names) != _outputs(model, task)
     ):
         raise InputError(
-            f"The model has {_columns(model, task)} classes, but class_names has "
+            f"The model has {_outputs(model, task)} classes, but class_names has "
             f"{len(class_names)}."
         )
     stored, arrays = trees.flatten(base, _BASE)
@@ -150,6 +155,7 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
         kind, classes, features = (
             contents[field] for field in ("preprocessing", "class_names", "feature_names")
         )
+        columns = contents.get("columns")
         statistics = {name: arrays.get(f"preprocessing/{name}") for name in _STATISTICS}
         return Saved(
             model=contents["model"] and _build_model(path, **contents["model"]),
@@ -157,11 +163,12 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
             preprocessing=kind and FeatureTransform(kind, **statistics),
             class_names=None if classes is None else tuple(classes),
             feature_names=None if features is None else tuple(features),
+            columns=columns and ColumnTransform.from_json(columns),
             **{name: contents[name] for name in _OF_TRAINING if name in contents},
         )
 
 
-def _columns(model: GNN, task: str | None) -> int:
+def _outputs(model: GNN, task: str | None) -> int:
     return 2 if task == "binary" else model.num_classes
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from jax_filler.datasets import limits, load
-from jax_filler.datasets.readers import table
 from jax_filler.errors import InputError
 
 NODES = """\
@@ -24,11 +23,6 @@ NA,Zoë
 7,n10
 n9,n10
 """
-
-
-@pytest.fixture(autouse=True, params=[2, 512], ids=["small batches", "one batch"])
-def batch_rows(request, monkeypatch):
-    monkeypatch.setattr(table, "_BATCH_ROWS", request.param)
 
 
 @pytest.fixture
@@ -158,6 +152,9 @@ def test_labels(load_text, cells, labels, class_names):
         ({"edges": ",source,target\n0,7,NA\n"}, "Ignored column 1 of edges.csv"),
         ({"edges": "source,target,w\n7,NA\n"}, "missing last cells of 1 row"),
         ({"edges": "Links\n" + EDGES}, "Skipped 1 row above the header of edges.csv"),
+        ({"edges": "7,NA\n"}, "edges.csv has no header"),
+        ({"nodes": NODES.replace(",39", ",")}, "gaps filled and flagged: 'age'"),
+        ({"nodes": NODES.replace("3.5", "NaN")}, "gaps filled and flagged: 'score'"),
         ({"edges": EDGES + "7,7\n"}, "Dropped 1 self loop"),
         ({"nodes": NODES.encode("latin-1")}, "nodes.csv is not UTF-8"),
         ({"nodes": NODES.replace("n11,,", "n11,,train")}, "Took 1 unlabelled node out"),
@@ -181,23 +178,20 @@ def test_nothing_is_changed_in_silence(load_text, files, note):
         ({"edges": EDGES + "NA\n"}, "row 6, column 'target': the cell is empty"),
         ({"edges": EDGES + "NA,7,2\n"}, "row 6, column 3: '2' lies beyond"),
         ({"edges": 'source,target,w\n7,NA,1\n7,NA,"a\nNA,7,b\n'}, "row 3: a quote is not closed"),
-        ({"edges": "7,NA\n"}, "edges.csv needs a header row with 'source', 'target'"),
         ({"edges": ""}, "edges.csv needs a header .* but is empty"),
         ({"nodes": NODES + "NA,,,1,1\n"}, "nodes.csv, row 9, column 'id': 'NA' .* in row 4"),
         ({"nodes": NODES + ",tea,,1,1\n"}, "row 9, column 'id': the cell is empty"),
         ({"nodes": NODES + "Total,,,279,1239\n"}, "row 9, column 'id': .* a row of totals"),
-        ({"nodes": NODES.replace(",39", ",")}, "row 6, column 'age': the cell is empty"),
         ({"nodes": NODES.replace("39", "old")}, "row 6, column 'age': 'old' is not a number"),
         ({"nodes": NODES.replace("39", "3_9")}, "row 6, column 'age': '3_9' is not a number"),
-        ({"nodes": NODES.replace("3.5", "NaN")}, "row 7, column 'score': 'NaN' is not a finite"),
         ({"nodes": NODES.replace("3.5", "1e39")}, "row 7, column 'score': '1e39' is not a finite"),
         ({"nodes": NODES.replace("3.5", "3,5")}, "row 7, column 6: '5' lies beyond"),
-        ({"nodes": NODES.replace("3.5", '"3,5"')}, "row 7, .* decimal point of '0.5' in row 2"),
+        ({"nodes": NODES.replace("3.5", '"3,5"')}, "row 7, .* decimal mark is not that of"),
         ({"nodes": NODES.replace("tea,test", "tea,tset")}, "row 7, column 'split': 'tset'"),
-        ({"nodes": NODES.replace("score", "age")}, "row 1, column 'age': columns 4 and 5"),
-        ({"nodes": NODES.replace("score", "ID")}, "row 1, column 'ID': column 1 is the id"),
-        ({"nodes": NODES.replace("label", "kind")}, "row 1: there is no column 'label'"),
-        ({"nodes": "id,label\n7,a\n"}, "nodes.csv has no features"),
+        ({"nodes": NODES.replace("score", "age")}, "columns 4 and 5 have the same name, 'age'"),
+        ({"nodes": NODES.replace("score", "ID")}, "any of 'id', 'ID'. .* --id-column"),
+        ({"nodes": NODES.replace("label", "kind")}, "no column 'label', .* --label-column"),
+        ({"nodes": "id,label\n7,a\n", "edges": "from,to"}, "nodes.csv has no features"),
         ({"nodes": "id,label,f\n"}, "nodes.csv has a header but no nodes"),
         ({"nodes": b"PK\x03\x04..."}, "nodes.csv is a workbook"),
         (one_column(["5", "1,234"], ","), "row 3, column 'f': '1,234' may be 1.234 or 1234"),

@@ -11,12 +11,11 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.dataset import UNLABELLED
 from jax_filler.datasets.readers.arrays import Archive, csr_coordinates, csr_shape, open_archive
+from jax_filler.datasets.readers.npz_splits import read_splits
 from jax_filler.datasets.tasks import CLASS_TASKS, Wanted, unused_weights
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
-from jax_filler.graph.split import Split
 
-_MASK_PREFIXES = (("train",), ("val", "valid", "validation"), ("test",))
 _BENCHMARK = Wanted(task="multiclass")
 
 
@@ -33,7 +32,7 @@ def read(path: Path, wanted: Wanted = _BENCHMARK) -> RawGraph:
             sources[present],
             targets[present],
             labels,
-            _splits(archive, num_nodes),
+            read_splits(archive, num_nodes, wanted.labels),
             node_ids=_names(archive, ("node_ids", "node_names"), num_nodes),
             class_names=class_names,
             feature_names=_names(archive, ("feature_names", "attr_names"), num_features),
@@ -171,33 +170,6 @@ def _numbered(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, tuple[
     labels = np.full(values.shape, UNLABELLED, np.int64)
     names, labels[known] = np.unique(values[known], return_inverse=True)
     return labels, tuple(_text(names).tolist())
-
-
-def _splits(archive: Archive, num_nodes: int) -> list[Split]:
-    masks = [_masks(archive, prefixes, num_nodes) for prefixes in _MASK_PREFIXES]
-    counts = [len(mask) for mask in masks]
-    if len(set(counts) - {1}) > 1:
-        raise InputError(
-            f"{archive.path} has {counts[0]} train, {counts[1]} validation and {counts[2]} test "
-            "masks. Give as many of each, or a single one that all splits share."
-        )
-    return [Split(*parts) for parts in np.stack(np.broadcast_arrays(*masks), axis=1)]
-
-
-def _masks(archive: Archive, prefixes: tuple[str, ...], num_nodes: int) -> np.ndarray:
-    """`[splits, nodes]`. PyG saves several splits as columns, and Yandex as rows."""
-    key = archive.first_of(*(f"{prefix}_{end}" for prefix in prefixes for end in ("mask", "masks")))
-    if key is None:
-        return np.zeros((1, num_nodes), bool)
-    masks = np.atleast_2d(archive[key])
-    if masks.shape[0] == num_nodes and (masks.shape[1] != num_nodes or key.endswith("_mask")):
-        masks = masks.T
-    if masks.shape[1:] != (num_nodes,) or not np.isin(masks, (0, 1)).all():
-        raise InputError(
-            f"{archive.where(key)} must be true or false for each of the {num_nodes:,} nodes, "
-            f"but is {masks.dtype} of shape {archive.shape(key)}."
-        )
-    return masks.astype(bool)
 
 
 def _names(

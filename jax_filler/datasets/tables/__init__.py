@@ -1,0 +1,103 @@
+"""A graph from a table of nodes and a table of edges."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from jax_filler.datasets.assembly import assemble, mark_stand_in
+from jax_filler.datasets.columns import ColumnTransform
+from jax_filler.datasets.dataset import Dataset
+from jax_filler.datasets.tables.request import Request
+from jax_filler.datasets.tasks import Wanted
+from jax_filler.errors import InputError, check_choice
+from jax_filler.heads import HEADS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TableLike: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
+
+
+def from_tables(
+    nodes: "TableLike | None",
+    edges: "TableLike | None",
+    *,
+    id: str | None = None,
+    label: str | Sequence[str] | None = None,
+    source: str | None = None,
+    target: str | None = None,
+    ignore: str | Sequence[str] = (),
+    categories: str | Sequence[str] = (),
+    time: str | None = None,
+    time_cuts: Sequence[object] = (),
+    drop_unknown_edges: bool = False,
+    columns: ColumnTransform | None = None,
+    scale: bool = True,
+    require_labels: bool = True,
+    task: str | None = None,
+    weight_column: str | None = None,
+    directed: bool = False,
+) -> Dataset:
+    """Reads a graph from two tables. The result's `notes` say how each column was read.
+
+    Args:
+        nodes: A DataFrame, or a CSV, TSV or Parquet file, with a row for each node.
+        edges: Another, with a row for each edge.
+        id: The column of the nodes' ids, if it has none of the usual names.
+        label: The column to predict, or several.
+        source: The column of `edges` with the node at which an edge starts.
+        target: The column of `edges` with the node at which it ends.
+        ignore: Columns of `nodes` to leave out.
+        categories: Columns to read as categories whatever they hold, such as postcodes.
+        time: The column of dates or numbers that tells when each node arrived. The earliest nodes
+            then train, the next validate and the latest test, and `columns` is fitted on the
+            training period alone.
+        time_cuts: The times at which validation and testing begin. By default they leave about
+            60, 20 and 20% of the labelled nodes.
+        drop_unknown_edges: Whether to drop edges to ids that `nodes` lacks, and not refuse them.
+        columns: The `columns` of an earlier dataset or of a saved model, to use and not fit anew.
+        scale: If every feature column is full of numbers, they stay as they are unless their sizes
+            are far apart. Then they are scaled, or with False only warned of.
+        require_labels: As for `load`.
+        task: As for `load`.
+        weight_column: As for `load`.
+        directed: As for `load`.
+
+    Raises:
+        InputError: If a table cannot be read, or can be read in two ways.
+    """
+    from jax_filler.datasets.tables.graph import read_graph  # pandas is slow to import
+
+    if nodes is None:
+        raise InputError("Without a node table there are no features. Give one: --nodes FILE.")
+    if edges is None:
+        raise InputError("A graph needs a table of edges too. Give one: --edges FILE.")
+    if task is not None:
+        check_choice("task", task, HEADS)
+    request = Request(
+        Wanted(require_labels, task, weight_column),
+        {"id": id, "source": source, "target": target},
+        _names(label),
+        _names(ignore),
+        _names(categories),
+        time,
+        tuple(map(str, time_cuts)),
+        drop_unknown_edges,
+        columns,
+        scale,
+    )
+    raw = read_graph(nodes, edges, request)
+    if not isinstance(nodes, str | os.PathLike):
+        return assemble(
+            "tables", raw, "The tables", require_labels=require_labels, directed=directed
+        )
+    path = Path(nodes).expanduser()
+    stem = path.name.partition(".")[0]
+    name = path.parent.resolve().name if stem.lower() == "nodes" else stem
+    dataset = assemble(name, raw, path, require_labels=require_labels, directed=directed)
+    return mark_stand_in(dataset, path.parent)
+
+
+def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))

@@ -1,0 +1,107 @@
+"""The nodes' ids, and the edges that refer to them."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jax_filler.datasets.names import natural_order
+from jax_filler.datasets.tables.table import Table, as_text, to_numpy, without_point_zero
+from jax_filler.datasets.wording import counted, listed, quoted
+
+UNKNOWN = -1
+
+
+class NodeIds:
+    """The ids in natural order, so that the order of rows changes nothing, not even a seeded split.
+
+    Attributes:
+        texts: The id of each node.
+        order: The row of each node.
+    """
+
+    def __init__(self, table: Table, column: int) -> None:
+        cells = _whole_if_possible(table.cells(column))
+        texts = as_text(cells)
+        if not pc.ends_with(texts, ".0").false_count:
+            texts = without_point_zero(texts)
+        if (index := pc.index(texts, "").as_py()) >= 0:
+            raise table.error(index, column, "the cell is empty. Every node needs an id.")
+        self.order = _natural_argsort(texts)
+        self.texts, self._table_name = texts.take(self.order), table.name
+        if len(repeats := np.flatnonzero(to_numpy(pc.equal(self.texts[1:], self.texts[:-1])))):
+            first, second = self.order[repeats[0] : repeats[0] + 2]
+            problem = (
+                f"{quoted(texts[first].as_py())} is already the id in row {table.rows[first]}. "
+                "List each node once."
+            )
+            raise table.error(second, column, problem)
+        self._integers = cells.take(self.order) if pa.types.is_integer(cells.type) else None
+
+    def nodes_of(self, cells: pa.Array) -> np.ndarray:
+        """The node that each cell names, or `UNKNOWN`."""
+        cells = _whole_if_possible(cells)
+        if self._integers is not None and cells.type == self._integers.type:
+            return _positions(cells, self._integers)
+        # Tidying every cell would be slow, and is needless for one that is an id as it stands.
+        if cells.type != self.texts.type or not as_text(self.texts).equals(self.texts):
+            cells = as_text(cells)
+        nodes = _positions(cells, self.texts)
+        for respell in (as_text, lambda texts: without_point_zero(as_text(texts))):
+            if len(lost := np.flatnonzero(nodes == UNKNOWN)):
+                nodes[lost] = _positions(respell(cells.take(lost)), self.texts)
+        return nodes
+
+    def refuse_unknown(self, edges: Table, ends: dict[int, np.ndarray]) -> Exception:
+        """`ends` has the result of `nodes_of` for two columns."""
+        lost = {column: np.flatnonzero(nodes == UNKNOWN) for column, nodes in ends.items()}
+        index, column = min((rows[0], column) for column, rows in lost.items() if len(rows))
+        texts = {own: as_text(edges.cells(own).take(rows[:1000])) for own, rows in lost.items()}
+        names = dict.fromkeys(name for own in texts.values() for name in own.to_pylist())
+        first = texts[column][0].as_py()
+        problem = f"{quoted(first)} is not an id in {self._table_name}."
+        if not first:
+            problem = "the cell is empty."
+        elif similar := self._similar(first):
+            problem += f" It has {quoted(similar)}: write ids in the same way in both tables."
+        count = len(np.union1d(*lost.values()))
+        return edges.error(
+            index,
+            column,
+            f"{problem} In all, {count:,} of {counted(len(edges.rows), 'edge')} lack a node, such "
+            f"as {listed(list(names)[:5])}. Add the nodes, or pass --drop-unknown-edges.",
+        )
+
+    def _similar(self, text: str) -> str | None:
+        def essence(texts: pa.Array) -> pa.Array:
+            return pc.utf8_ltrim(pc.utf8_lower(without_point_zero(texts)), "0")
+
+        wanted = essence(pa.array([text], self.texts.type))[0]
+        node = pc.index(essence(self.texts), wanted).as_py()
+        return self.texts[node].as_py() if node >= 0 else None
+
+
+def _positions(cells: pa.Array, ids: pa.Array) -> np.ndarray:
+    return np.array(pc.index_in(cells, ids).fill_null(UNKNOWN))
+
+
+def _whole_if_possible(cells: pa.Array) -> pa.Array:
+    """A column of integers turns into floats in pandas as soon as it has a gap."""
+    if pa.types.is_floating(cells.type):
+        values = to_numpy(cells.drop_null())
+        if np.all((values == np.rint(values)) & (np.abs(values) < 2**53)):
+            return cells.cast(pa.int64())
+    return cells
+
+
+def _natural_argsort(texts: pa.Array) -> np.ndarray:
+    """Stable. Ids that differ only in a final number need no key made in Python."""
+    stems = pc.ascii_rtrim(texts, "0123456789")
+    if len(stems.unique()) == 1:
+        digits = pc.utf8_slice_codeunits(texts, len(stems[0].as_py()))
+        lengths = to_numpy(pc.binary_length(digits))
+        if lengths.min() >= 1 and lengths.max() <= 18:
+            keys = pa.table({"number": digits.cast(pa.int64()), "text": texts})
+            by = [(name, "ascending") for name in keys.column_names]
+            return to_numpy(pc.sort_indices(keys, by)).astype(np.int64)
+    names = [natural_order(text) for text in texts.to_pylist()]
+    return np.array(sorted(range(len(names)), key=names.__getitem__))

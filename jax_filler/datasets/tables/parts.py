@@ -1,0 +1,90 @@
+"""The split that a node table gives, in one column of words or in a mask for each part."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+
+from jax_filler.datasets.names import loose, words_of
+from jax_filler.datasets.splits import PARTS, part_named
+from jax_filler.datasets.tables import roles
+from jax_filler.datasets.tables.numbers import maybe_numbers
+from jax_filler.datasets.tables.table import Table, as_text, is_text
+from jax_filler.datasets.wording import listed, quoted
+from jax_filler.errors import InputError
+from jax_filler.graph.split import Split
+
+_NO_PART = ("", "none", "na")
+_EVERYDAY = (["is", "valid"], ["is", "dev"], ["in", "training"])
+
+
+def read_split(table: Table, free: Collection[int]) -> tuple[Split | None, list[int]]:
+    """The split row by row, and which of the `free` columns hold one, used or not."""
+    named = roles.find(table, "split")
+    worded = [c for c in free if c != named and _names_parts(table.cells(c))]
+    masks = _mask_columns(table, free)
+    ways = [[named]] if named is not None and named in free else [[column] for column in worded]
+    ways += [list(masks)] if masks else []
+    splits = [
+        _from_masks(table, masks) if way[0] in masks else _from_words(table, way[0]) for way in ways
+    ]
+    used = [column for way in ways for column in way]
+    if any(not np.array_equal(split, splits[0]) for split in splits):
+        raise InputError(
+            f"{table.where} has different splits, in {listed(table.header[c] for c in used)}. "
+            "Leave out all but one with --ignore-columns."
+        )
+    if used:
+        table.notes.append(f"Took the split from {listed(table.header[c] for c in used)}.")
+    if others := [table.header[column] for column in worded if column not in used]:
+        table.notes.append(f"Ignored the further splits in {listed(others)}.")
+    return (splits[0] if splits else None), [*used, *worded]
+
+
+def _names_parts(cells: pa.Array) -> bool:
+    def words(part: pa.Array) -> set[str]:
+        return {loose(text) for text in as_text(part.unique()).to_pylist()}.difference(_NO_PART)
+
+    if not is_text(cells) or not words(cells[:16]) <= PARTS.keys():
+        return False
+    found = words(cells)
+    return found <= PARTS.keys() and any(PARTS[word] == 0 for word in found)
+
+
+def _from_words(table: Table, column: int) -> Split:
+    distinct, codes = table.distinct(column)
+    parts = []
+    for code, text in enumerate(distinct.to_pylist()):
+        if loose(text) not in (*PARTS, *_NO_PART):
+            problem = f"{quoted(text)} is not train, validation, test or empty."
+            raise table.error(int(np.argmax(codes == code)), column, problem)
+        parts.append(PARTS.get(loose(text), -1))
+    return Split(*(np.array(parts)[codes] == part for part in range(3)))
+
+
+def _mask_columns(table: Table, free: Collection[int]) -> dict[int, np.ndarray]:
+    """A bare `train` or `test` may be a feature, so those must also divide most rows."""
+    masks, bare = {}, {}
+    for column in (c for c in free if part_named(table.header[c]) is not None):
+        values = maybe_numbers(table, column, None)
+        are_flags = values is not None and np.isin(np.nan_to_num(values), (0, 1)).all()
+        if are_flags and loose(table.header[column]) in PARTS:
+            bare[column] = np.asarray(values == 1)
+        elif are_flags and words_of(table.header[column]) not in _EVERYDAY:
+            masks[column] = np.asarray(values == 1)
+        elif "mask" in loose(table.header[column]):
+            raise InputError(
+                f"{table.where}: {quoted(table.header[column])} must be true or false in each row."
+            )
+    times = np.sum(list(bare.values()), axis=0)
+    return masks | (bare if len(bare) > 1 and times.max() == 1 and times.mean() > 0.5 else {})
+
+
+def _from_masks(table: Table, masks: dict[int, np.ndarray]) -> Split:
+    parts = np.zeros((3, len(table.rows)), bool)
+    for column, mask in masks.items():
+        if (twice := mask & parts.any(axis=0)).any():
+            problem = "the node is in another mask too. Put each node in at most one."
+            raise table.error(int(twice.argmax()), column, problem)
+        parts[part_named(table.header[column])] |= mask
+    return Split(*parts)

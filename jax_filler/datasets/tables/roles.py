@@ -1,0 +1,102 @@
+"""Which column holds the ids, the labels, or the ends of the edges."""
+
+import re
+from collections.abc import Sequence
+
+from jax_filler.datasets.names import loose
+from jax_filler.datasets.tables.numbers import is_empty
+from jax_filler.datasets.tables.table import Table
+from jax_filler.datasets.wording import listed, quoted
+from jax_filler.errors import InputError
+
+# In order of rank: beside a name of an earlier group, one of a later group is an ordinary column.
+_USUAL = {
+    "id": ("id", "nodeid", ":id", "node vertex vertexid ~id"),
+    "label": ("label", ":label"),
+    "split": ("split",),
+    "source": (
+        "source",
+        "src from",
+        ":startid srcid sourceid fromid fromnodeid sourcenode ~from",
+        "start node1 id1",
+    ),
+    "target": (
+        "target",
+        "dst to",
+        ":endid dstid targetid toid tonodeid targetnode destination ~to",
+        "end node2 id2",
+    ),
+}
+_NEO4J_ROLE = re.compile(r":(ID|START_ID|END_ID|LABEL)(\(.*\))?(\{.*\})?$")
+
+
+def candidates(
+    header: Sequence[str], role: str, given: str | None = None, former: str | None = None
+) -> list[int]:
+    """The best columns for `role`: that named `given`, or else `former`, or else a usual name."""
+    if given is not None:
+        return _called(header, given)
+    if former is not None and (found := _called(header, former)):
+        return found
+    keys = [
+        loose(f":{match[1]}" if (match := _NEO4J_ROLE.search(name)) else name.lstrip("#"))
+        for name in header
+    ]
+    for group in _USUAL[role]:
+        if found := [column for column, key in enumerate(keys) if key in group.split()]:
+            return found
+    return []
+
+
+def find(
+    table: Table, role: str, given: str | None = None, former: str | None = None
+) -> int | None:
+    if given is not None:
+        return named(table, given, f"--{role}-column")
+    found = candidates(table.header, role, None, former)
+    if len(found) > 1:
+        advice = "Rename one." if role == "split" else f"Say which: --{role}-column NAME."
+        raise InputError(
+            f"{table.where}: the {role} column could be any of "
+            f"{listed(table.header[column] for column in found)}. {advice}"
+        )
+    return found[0] if found else None
+
+
+def named(table: Table, name: str, flag: str) -> int:
+    found = _called(table.header, name)
+    if len(found) != 1:
+        raise InputError(
+            f"{table.where} must have one column {quoted(name)} for {flag}, but it has "
+            f"{listed(table.header, 30)}."
+        )
+    return found[0]
+
+
+def named_columns(table: Table, taken: set[int]) -> list[int]:
+    """Those not `taken`. Notes the ones that have cells but no name."""
+    columns = [column for column in range(len(table.header)) if column not in taken]
+    table.notes += [
+        f"Ignored column {column + 1} of {table.name}: it has no name."
+        for column in columns
+        if not table.header[column] and not is_empty(table, column)
+    ]
+    return [column for column in columns if table.header[column]]
+
+
+def missing(table: Table, *roles: str) -> InputError:
+    return InputError(
+        f"{table.where}: there is no column {' and '.join(map(repr, roles))}, only "
+        f"{listed(table.header, 30)}. Say which it is: "
+        f"{' '.join(f'--{role}-column NAME' for role in roles)}."
+    )
+
+
+def _called(header: Sequence[str], name: str) -> list[int]:
+    """As written; or else in any case and spacing, or before a type as in Neo4j's `age:int`."""
+    exact = [column for column, own in enumerate(header) if own == name]
+    return exact or [
+        column
+        for column, own in enumerate(header)
+        if loose(name) in (loose(own), loose(own.partition(":")[0]) or None)
+    ]
