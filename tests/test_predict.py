@@ -101,3 +101,26 @@ def test_bad_input_ends_in_one_message(folder, capsys, params, saved, arguments,
     assert last_line.startswith("error: ")
     assert message in last_line
     assert not (folder / "out.csv").exists()
+
+
+@pytest.mark.parametrize("name", ["columns", "backfill"])
+def test_files_of_version_2_give_their_outputs(name):
+    samples = Path(__file__).parent / "samples"
+    recorded = json.loads((samples / "version-2.json").read_text())
+    for table in ("nodes", "edges"):
+        pd.DataFrame(recorded[table]).iloc[::-1, ::-1].to_csv(f"{table}.csv", index=False)
+    model = str(samples / f"version-2-{name}.safetensors")
+    assert run(["--model", model, "--nodes", "nodes.csv", "--edges", "edges.csv"]) == 0
+    values = pd.read_csv("predictions.csv")["value"]
+    np.testing.assert_allclose(values, recorded["outputs"][name], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [({}, "no value to fill it with"), ({"feature_names": None}, "does not say how to read them")],
+)
+def test_a_model_without_a_column_transform_gets_no_new_one(folder, capsys, saved, message):
+    jf.save("model.safetensors", PARAMS, **SAVED | saved)
+    (folder / "graph/nodes.csv").write_text("id,height,body_weight\n007,2,\nNA,6,1\n")
+    assert run() == 2
+    assert message in capsys.readouterr().err

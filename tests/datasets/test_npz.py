@@ -137,3 +137,26 @@ def test_a_header_that_claims_an_impossible_shape(tmp_path, compression, zip_agr
             archive.filelist[0].file_size = 5 * 10**9
     with pytest.raises(InputError, match=r"'x' claims shape \(1000000, 1000\)"):
         load(tmp_path / "g.npz")
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        {"idx_train": range(6), "idx_val": [6, 7, 8], "idx_test": [9, 10, 11]},
+        {"train_index": range(6), "valid_idx": [6, 7, 8], "testMask": np.arange(12) > 8},
+        {"split": ["train"] * 6 + ["val"] * 3 + ["test"] * 3},
+    ],
+)
+def test_a_split_under_other_names_is_read(tmp_path, arrays, split):
+    np.savez(tmp_path / "graph.npz", **arrays, **split)
+    assert (
+        np.argmax(load(tmp_path / "graph.npz").split, axis=0).tolist()
+        == [0] * 6 + [1] * 3 + [2] * 3
+    )
+
+
+@pytest.mark.parametrize("key", ["split", "my_train_part", "folds"])
+def test_a_split_that_cannot_be_read_is_not_dropped(tmp_path, arrays, key):
+    np.savez(tmp_path / "graph.npz", **arrays, **{key: np.arange(12) % 3})
+    with pytest.raises(InputError, match=f"seems to have a split in '{key}'"):
+        load(tmp_path / "graph.npz")

@@ -17,14 +17,19 @@ from jax_filler.core import predict
 from jax_filler.storage import FORMAT_VERSION
 
 STEM = Path(__file__).with_name(f"version-{FORMAT_VERSION}")
+ROWS = range(24)
 NODES = {
-    "key": list("abcdefghi"),
-    "label": [0.5, 1.5, 2.0, 0.25, 3.0, 1.0, 2.5, 0.75, 1.25],
-    "amount": [1200, 30, None, 560, 78, 9000, 41, 5, 310],
-    "colour": ["red", "red", "blue", "blue", "green", None, "red", "blue", "red"],
-    "joined": [f"2024-0{month}-15" for month in range(1, 10)],
+    "key": [f"n{row}" for row in ROWS],
+    "label": [row / 4 for row in ROWS],
+    "amount": [None if row == 2 else 37 * row**2 % 1000 for row in ROWS],
+    "colour": ["green", None, *["red", "blue"] * 11],
+    "joined": [f"2024-0{1 + row % 9}-15" for row in ROWS],
 }
-EDGES = {"from": list("abcdefga"), "to": list("bcdefghc"), "cost": [1, 2, 3, 1, 2, 3, 1, 5]}
+EDGES = {
+    "from": NODES["key"],
+    "to": [f"n{(5 * row + 1) % 24}" for row in ROWS],
+    "cost": [1 + row % 3 for row in ROWS],
+}
 READING = {
     "columns": {"task": "regression"},
     "backfill": {"task": "regression", "weight_column": "cost", "directed": True},

@@ -153,6 +153,6 @@ def _parse(
 def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
     blank = np.ones(len(columns[0]), bool)
     for cells in columns:
-        if blank.any():  # Ctrl-Z ends a DOS file.
-            blank &= to_numpy(pc.equal(pc.utf8_trim(cells, " \t\x1a\u00a0").fill_null(""), ""))
+        if blank.any():  # Ctrl-Z ends a DOS file, and ``` a pasted one.
+            blank &= to_numpy(pc.equal(pc.utf8_trim(cells, " \t\x1a\u00a0`").fill_null(""), ""))
     return blank

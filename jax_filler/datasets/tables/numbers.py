@@ -15,6 +15,7 @@ from jax_filler.datasets.wording import quoted
 
 _GAPS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "?", "-", "\\n"])
 _FLAGS = pa.array(["false", "true", "f", "t", "no", "yes", "n", "y"])
+_UNITS = "$€£¥%"  # Dropped where every cell of a column has the same one.
 _MARK_NAMES = {".": "point", ",": "comma"}
 _SPACERS = "'\u2019 \u00a0\u2009\u202f"
 _GROUPING = {".": f"[,{_SPACERS}]", ",": f"[.{_SPACERS}]"}
@@ -128,6 +129,9 @@ def _written_numbers(
     filled, flags = ~_is_gap(texts), to_numpy(pc.index_in(texts, _FLAGS)) % 2
     if not np.isnan(flags[filled]).any():
         return flags[codes].astype(np.float64)
+    for sign in _UNITS if advice else ():
+        if to_numpy(pc.match_substring(texts, sign))[filled].all():
+            texts = pc.utf8_trim_whitespace(pc.replace_substring(texts, sign, ""))
     readings = {mark: _parsed(texts, mark) for mark in _MARK_NAMES}
     whole = {mark: values for mark, (values, wrong) in readings.items() if not wrong.any()}
     if not whole:

@@ -21,7 +21,8 @@ _EVERYDAY = (["is", "valid"], ["is", "dev"], ["in", "training"])
 def read_split(table: Table, free: Collection[int]) -> tuple[Split | None, list[int]]:
     """The split row by row, and which of the `free` columns hold one, used or not."""
     named = roles.find(table, "split")
-    worded = [c for c in free if c != named and _names_parts(table.cells(c))]
+    texts = (c for c in free if c != named and c not in table.numeric)
+    worded = [column for column in texts if _names_parts(table.cells(column))]
     masks = _mask_columns(table, free)
     ways = [[named]] if named is not None and named in free else [[column] for column in worded]
     ways += [list(masks)] if masks else []

@@ -1,6 +1,6 @@
 """A table of any origin, as Arrow columns that know where their cells came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Table:
         rows: The number of each row: a text file's as a spreadsheet shows it, and others from 1.
         notes: Shared by the two tables of a graph.
         delimiter: Of a text file.
+        numeric: The columns that are known to hold numbers without being read.
         decimal_marks: Those that its numbers show, once that was asked.
     """
 
@@ -38,6 +39,7 @@ class Table:
     rows: Sequence[int] | np.ndarray
     notes: list[str]
     delimiter: str | None = None
+    numeric: Collection[int] = ()
     decimal_marks: set[str] | None = field(default=None, init=False)
 
     @property
@@ -75,9 +77,9 @@ def from_parquet(path: Path, notes: list[str]) -> Table:
         with reading(path):
             return file.read([names[column]], use_threads=False).column(0)
 
-    return Table(
-        path, list(map(plain_text, names)), fetch, _numbered(file.metadata.num_rows), notes
-    )
+    rows = _numbered(file.metadata.num_rows)
+    numeric = {c for c, kind in enumerate(file.schema_arrow.types) if pa.types.is_primitive(kind)}
+    return Table(path, list(map(plain_text, names)), fetch, rows, notes, numeric=numeric)
 
 
 def from_frame(frame: pd.DataFrame, where: str, notes: list[str]) -> Table:

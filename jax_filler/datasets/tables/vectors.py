@@ -21,7 +21,7 @@ def with_vectors_spread(table: Table, columns: list[int]) -> tuple[Table, list[i
     header, spread, places = list(table.header), [], {}
     lists_of = cache(lambda column: _lists(table.cells(column)))
     for column in columns:
-        if (lists := lists_of(column)) is None:
+        if column in table.numeric or (lists := lists_of(column)) is None:
             spread.append(column)
             continue
         width = pc.list_value_length(lists)[0].as_py()
