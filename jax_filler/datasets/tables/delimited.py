@@ -26,6 +26,8 @@ RowTest = Callable[[list[str]], bool]
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _COMMENTS = ("#", "%")
+# Ctrl-Z ends a DOS file, and ``` a pasted one.
+_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\x1a`"
 _WESTERN = "jax_filler.windows-1252"
 
 
@@ -153,6 +155,6 @@ def _parse(
 def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
     blank = np.ones(len(columns[0]), bool)
     for cells in columns:
-        if blank.any():  # Ctrl-Z ends a DOS file, and ``` a pasted one.
-            blank &= to_numpy(pc.equal(pc.utf8_trim(cells, " \t\x1a\u00a0`").fill_null(""), ""))
+        if blank.any():
+            blank &= to_numpy(pc.equal(pc.utf8_trim(cells, _BLANKS).fill_null(""), ""))
     return blank

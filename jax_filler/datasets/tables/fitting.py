@@ -32,6 +32,7 @@ def fit_columns(
     table: Table, columns: list[int], categories: Collection[int], rows: np.ndarray, scale: bool
 ) -> tuple[list[Column], list[Values]]:
     """The features' columns with their cells. Only the `rows`, in their order, decide anything."""
+    limits.check_feature_shape(table.where, len(table.rows), len(columns))
     fitted, cells, sizes, ignored = [], [], {}, defaultdict(list)
     for column in columns:
         name = table.header[column]
@@ -66,7 +67,9 @@ def _fit(
         return _fit_category(table, column, rows, is_forced=True)
     if _ROW_INDEX.fullmatch(name):
         return "pandas' row index"
-    if name.endswith(":IGNORE") or is_empty(table, column):
+    if name.endswith(":IGNORE"):
+        return "what the header says to ignore"
+    if is_empty(table, column):
         return "empty columns"
     if {"mask", "split", "fold"} & set(words) and (PARTS.keys() & words or words[-1].isdigit()):
         return "further masks and splits"

@@ -187,8 +187,12 @@ def _settle_mark(table: Table, column: int, index: int, text: str, is_mixed: boo
 
 
 def _lowered(cells: pa.Array) -> pa.Array:
-    """Also with ASCII in place of full-width signs and of the minus sign."""
+    """Also with ASCII in place of other digits and signs."""
     texts = pc.utf8_lower(pc.utf8_normalize(as_text(cells), "NFKC"))
+    if (foreign := pc.match_substring_regex(texts, r"[^\P{Nd}0-9]")).true_count:
+        cells = texts.filter(foreign).to_pylist()
+        mended = [re.sub(r"\d", lambda digit: str(int(digit[0])), cell) for cell in cells]
+        texts = pc.replace_with_mask(texts, foreign, pa.array(mended, texts.type))
     return pc.replace_substring(texts, "\u2212", "-")
 
 

@@ -75,7 +75,7 @@ def from_parquet(path: Path, notes: list[str]) -> Table:
 
     def fetch(column: int) -> pa.ChunkedArray:
         with reading(path):
-            return file.read([names[column]], use_threads=False).column(0)
+            return file.read([names[column]], use_threads=False).column(names[column])
 
     rows = _numbered(file.metadata.num_rows)
     numeric = {c for c, kind in enumerate(file.schema_arrow.types) if pa.types.is_primitive(kind)}
