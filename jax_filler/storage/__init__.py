@@ -1,4 +1,4 @@
-"""Saving and loading params, as one safetensors file. `docs/file-formats.md` has the format."""
+"""Saving and loading params, as one safetensors file. See docs/reference/file-formats.md."""
 
 from jax_filler.storage.container import FORMAT_VERSION
 from jax_filler.storage.saved import Saved, load, save

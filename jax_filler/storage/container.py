@@ -25,10 +25,8 @@ def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarr
     metadata = {_VERSION: str(FORMAT_VERSION), _CONTENTS: text, _CHECKSUM: digest(arrays, text)}
     try:
         data = safetensors.numpy.save(dict(arrays), metadata)
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        with replacing(path) as scratch:
+            scratch.write_bytes(data)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
     _sync_folder(path.parent)
