@@ -45,8 +45,11 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
         setup = Setup(settings, dataset, arguments.backend)
         metric = reporter.metric = setup.head.metric
         del dataset  # the preprocessed copy is enough
-        if "methods" not in given:
-            settings = setup.settings = _with_auto(setup, digest, arguments.out, reporter)
+        too_few = _too_few_for_auto(setup)
+        if too_few and "auto" in settings.methods:
+            raise InputError(too_few)
+        if "methods" not in given and not too_few:
+            settings = setup.settings = _with_auto(setup, digest, arguments.out)
         folder = ResultFolder(
             arguments.out or default_path(setup.name, settings, digest), writes=is_first_host
         )
@@ -64,6 +67,8 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
         if arguments.backend == "auto":
             setup.kept_backends = _kept_backends(execution, digest)
         setup.check()  # so that a bad graph or split leaves no folder behind
+        if too_few and "methods" not in given:
+            reporter.say(f"{too_few} It is left out.")
         environment = _environment(setup, devices)
         held.enter_context(folder.locked())
         folder.claim(setup.name, settings, digest, environment)
@@ -85,15 +90,17 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
     return settings, results
 
 
-def _with_auto(setup: Setup, digest: str, out: Path | None, reporter: Reporter) -> Settings:
+def _too_few_for_auto(setup: Setup) -> str | None:
+    if (count := np.count_nonzero(setup.split(0).validation)) >= FEWEST_ROWS:
+        return None
+    return f"The method auto needs {FEWEST_ROWS} validation nodes, but there are {count}."
+
+
+def _with_auto(setup: Setup, digest: str, out: Path | None) -> Settings:
     """`auto` joins the protocol's rows, unless this resumes a run that began without it."""
     settings = setup.settings
-    if ResultFolder(out or default_path(setup.name, settings, digest)).environment_of(
-        settings, digest
-    ):
-        return settings
-    if (count := np.count_nonzero(setup.split(0).validation)) < FEWEST_ROWS:
-        reporter.say(f"Left out auto, which needs {FEWEST_ROWS} validation nodes, not {count}.")
+    folder = ResultFolder(out or default_path(setup.name, settings, digest))
+    if folder.environment_of(settings, digest):
         return settings
     return dataclasses.replace(settings, methods=(*settings.methods, "auto"))
 

@@ -81,4 +81,5 @@ def _style(method: str) -> tuple[str, str]:
     """A method keeps its colour and marker in every plot."""
     if method not in METHODS:
         return "black", "o"
-    return f"C{METHODS.index(method)}", _MARKERS[METHODS.index(method)]
+    position = METHODS.index(method)
+    return f"C{position}", _MARKERS[position % len(_MARKERS)]

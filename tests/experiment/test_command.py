@@ -12,8 +12,8 @@ import scipy.stats
 import jax_filler as jf
 from jax_filler.core import predict
 from jax_filler.experiment.folder import ResultFolder
+from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.settings import METHODS
-from jax_filler.experiment.setup import seed_key
 from jax_filler.experiment.tables import format_results
 from tests import toy
 
@@ -51,11 +51,12 @@ def test_prints_and_writes_what_the_saved_models_score(command, tiny, tmp_path):
 
 
 def test_every_method_runs_under_the_buffer_protocol(command, tiny, tmp_path):
+    methods = [name for name in METHODS if name != "auto"]  # which needs more validation nodes
     flags = ["--protocol", "buffer", "--hidden", 8, "--max-epochs", 1, "--seeds", 1, "--tune"]
-    flags += ["--methods", ",".join(METHODS), "--baseline-rates", 0.5, "--levels", "0,1"]
+    flags += ["--methods", ",".join(methods), "--baseline-rates", 0.5, "--levels", "0,1"]
     status, out, _ = command("--dataset", tiny, *flags, "--devices", 1, "--out", tmp_path)
     assert status == 0
-    assert set(pd.read_csv(tmp_path / "results.csv")["method"]) == {"base", *METHODS}
+    assert set(pd.read_csv(tmp_path / "results.csv")["method"]) == {"base", *methods}
     assert all(group in out for group in ("head", "tail", "homophilous", "heterophilous"))
     assert (tmp_path / "terms.png").exists()
 
@@ -196,3 +197,14 @@ def test_a_folder_of_format_1_opens_whole(command, tmp_path):
     assert format_results(settings, list(folder.finished().values())) in printed
     assert (out / "results.csv").read_text() == table
     assert jf.load(folder.model_path(1, "filler-local")).model.hidden == (2,)
+
+
+def test_a_folder_of_format_2_opens_whole(command, tmp_path):
+    out = shutil.copytree(SAMPLE.with_name("result-folder-2"), tmp_path / "copy")
+    table = (out / "results.csv").read_text()
+    (out / "results.csv").unlink()
+    flags = "--hidden", 2, "--seeds", 1, "--methods", "auto", "--metric", "macro-f1"
+    status, _, error = command(*flags, "--out", out)
+    assert (status, "Resuming: 1 of 1" in error) == (0, True)
+    assert (out / "results.csv").read_text() == table
+    assert ResultFolder(out).finished()[0].estimates["auto"]
