@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -22,7 +23,8 @@ from jax_filler.startup import INTERRUPTED, safe_interrupts
 BAD_INPUT = 2
 CLOSED_PIPE = 141  # 128 plus the number of SIGPIPE
 CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
-_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc")
+# The last is all that XLA's CPU products say when they cannot get their scratch.
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc|YNNPACK operation failed")
 _OUT_OF_MEMORY = (
     "The machine or its accelerator ran out of memory. Training needs less with "
     "--parallel-seeds 1, --batching neighbor, a smaller --batch-size or narrower --hidden "
@@ -65,6 +67,9 @@ def tune_process() -> None:
     # After each factorisation OpenBLAS's threads would spin for 2^26 cycles on the cores that XLA
     # needs. It reads this when JAX first loads it.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+    # On a full disk Orbax's threads log tracebacks, beside the warning that a checkpoint gives.
+    for logger in ("absl", "asyncio", "concurrent.futures"):
+        logging.getLogger(logger).addFilter(lambda record: record.levelno != logging.ERROR)
     # On a GPU this records the training loop as one command buffer. XLA reads it when it starts.
     flags = os.environ.get("XLA_FLAGS", "")
     if _has_cuda() and "xla_gpu_enable_command_buffer" not in flags:
