@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -177,3 +178,18 @@ def launch_ptx(name: str, ptx: str, blocks: int, threads: int, result: Any, *ope
     attributes = {size: np.int32(value) for size, value in sizes.items()}
     call = jax.ffi.ffi_call("__gpu$xla.gpu.ptx", result)
     return call(*operands, name=name, kernel_type="ptx", kernel_data=ptx, **attributes)
+
+
+def call_host(function: Callable[..., Any], result: jax.ShapeDtypeStruct, *arguments: Any) -> Any:
+    """`jax.pure_callback`, whose `function` gets arrays for NumPy or DLPack, to read at once.
+
+    On a CPU that one copies large arguments on XLA's threads, and so waits for ever once all of
+    those are in callbacks, as on a machine with one core.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.pure_callback(function, result, *arguments, vmap_method="sequential")
+
+    def write(context: Any, out: Any, *buffers: Any) -> None:
+        np.asarray(out)[...] = function(*buffers)
+
+    return buffer_callback(write, result, vmap_method="sequential")(*arguments)

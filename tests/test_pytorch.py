@@ -2,6 +2,7 @@ import copy
 import functools
 import inspect
 import io
+import os
 import subprocess
 import sys
 
@@ -185,6 +186,16 @@ def test_refusals_name_the_cause():
             bridge.harden(*arguments, **options)
     with pytest.raises(jf.FitError, match="random"):
         bridge.fit_backfill(careless, data(), call=lambda m, d: call(m, d)[0])
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot choose the cores")
+def test_a_call_to_the_host_with_large_arrays_ends_on_one_core():
+    code = """import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, numpy as np; from jax_filler.unstable import call_host
+rows = jax.ShapeDtypeStruct((4000, 500), "float32")
+twice = jax.jit(lambda x: call_host(lambda x: 2 * np.asarray(x), rows, x @ x[:500]))
+assert twice(np.ones(rows.shape, "float32"))[0, 0] == 1000"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 def test_without_torch_the_import_says_what_to_install():

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler import unstable
+
 Array = Any  # NumPy's or JAX's
 # The sampled non-links that a link is ranked among.
 RIVALS = 100
@@ -202,6 +204,4 @@ class UsersScore:
         if library_of(*picked) is np:
             return on_host(*picked)
         result = jax.ShapeDtypeStruct((), jnp.float32)
-        return jax.pure_callback(
-            lambda *picked: np.float32(on_host(*picked)), result, *picked, vmap_method="sequential"
-        )
+        return unstable.call_host(lambda *picked: np.float32(on_host(*picked)), result, *picked)

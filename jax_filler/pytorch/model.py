@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jax_filler import unstable
 from jax_filler.adapters.pyg_modules import call_by_signature
 from jax_filler.core import Hook, Params, Site, corrected
 from jax_filler.errors import InputError
@@ -86,7 +87,7 @@ class TorchModel:
         slots = graph.whole.slots
         present = graph.links[slots] | (graph.index.rows[slots] == graph.index.cols[slots])
         shape = jax.ShapeDtypeStruct((graph.num_nodes, width), jnp.float32)
-        return jax.pure_callback(functools.partial(self._answer, what), shape, present, done, h)
+        return unstable.call_host(functools.partial(self._answer, what), shape, present, done, h)
 
     @torch.no_grad()
     def _answer(self, what: str, *arrays: Any) -> np.ndarray:
