@@ -14,7 +14,7 @@ import jax
 
 from benchmarks.pages import update_docs
 from benchmarks.reproduce.plan import Experiment, experiments
-from benchmarks.reproduce.report import collect, tables
+from benchmarks.reproduce.report import collect, tables, variant_tables
 from jax_filler import InputError
 from jax_filler.console import run_command
 from jax_filler.datasets.catalogue import SOURCES
@@ -51,8 +51,6 @@ def source_flags(dataset: str, arguments: argparse.Namespace) -> list[str] | Non
 def run(experiment: Experiment, source: list[str], arguments: argparse.Namespace) -> None:
     papers = "buffer" if experiment.protocol == "buffer" else "filler,filler-local"
     name, flags = experiment.name, [*source, "--methods", papers, *experiment.flags]
-    if experiment.protocol == "buffer":
-        flags += ["--buffer-recipe", "authors"]
     for setting in ("protocol", "model", "scenario"):
         flags += [f"--{setting}", getattr(experiment, setting)]
     if arguments.seeds is not None:
@@ -79,7 +77,7 @@ def main() -> None:
         )
     if not (results := collect(arguments.out)):
         raise InputError(f"{arguments.out} has no results. Name the datasets' folder: --data-dir.")
-    made = tables(results)
+    made = tables(results) | variant_tables(arguments.out, results)
     print("\n\n".join(f"## {name}\n\n{table}" for name, table in made.items()))
     if arguments.update_docs:
         update_docs(made)

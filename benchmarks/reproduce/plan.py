@@ -7,6 +7,8 @@ from benchmarks.reproduce.published import read_published
 
 HOMOPHILOUS = ("cora", "citeseer", "pubmed", "photo", "cs")
 HETEROPHILOUS = ("actor", "chameleon", "squirrel")
+# As `python -m benchmarks.sgc_decay` finds them.
+SGC_DECAYS = {("cora", "filler"): "0.01", ("citeseer", "filler"): "0.01", ("pubmed", "buffer"): "0"}
 _BASELINES = {
     "baselines": "mlp,glnn,dropedge,dropnode,tuneup,buffer-joint",
     "dropmessage": "dropmessage",
@@ -28,11 +30,15 @@ class Experiment(NamedTuple):
 
 
 def experiments() -> Iterator[Experiment]:
-    """The papers' own; then the buffer's baselines; then those of `filler-local`."""
+    """The papers' own and their variants; then the buffer's baselines; then those of `filler-local`."""
     in_papers = {
         (cell.dataset, cell.protocol, cell.model, cell.scenario): None for cell in read_published()
     }
     yield from (Experiment(*fields) for fields in in_papers)
+    for fields in (fields for fields in in_papers if fields[1] == "buffer"):
+        yield Experiment(*fields, "authors", ("--buffer-recipe", "authors"))
+    for (dataset, protocol), decay in SGC_DECAYS.items():
+        yield Experiment(dataset, protocol, "sgc", "removal", "decay", ("--weight-decay", decay))
     for variant, methods in _BASELINES.items():
         yield Experiment("cora", "buffer", "gcn", "removal", variant, ("--methods", methods))
     for model in ("sage", "gcn"):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.reproduce.plan import HETEROPHILOUS, HOMOPHILOUS
+from benchmarks.reproduce.plan import HETEROPHILOUS, HOMOPHILOUS, SGC_DECAYS
 from benchmarks.reproduce.published import Cell, Published, published_runs, read_published
 from jax_filler.datasets import NAMES
 from jax_filler.evaluation import GROUPS, LEVELS
@@ -18,6 +18,7 @@ from jax_filler.experiment.settings import METHODS
 
 MODELS = ("sage", "gcn", "sgc", "gat", "gin")
 PUBLISHED = read_published()
+_VARIANTS = ("authors", "decay")  # which change what a published cell means
 
 
 class Measured(NamedTuple):
@@ -30,10 +31,12 @@ class Measured(NamedTuple):
 Results = Mapping[Cell, Measured]
 
 
-def collect(root: Path) -> Results:
-    """Every cell under `root`, from the folder that has finished the most seeds of it."""
+def collect(root: Path, variant: str | None = None) -> Results:
+    """Every cell of a variant under `root`, from the folder that has the most seeds of it."""
     found: dict[Cell, Measured] = {}
     for path in sorted(root.glob("*/settings.json")):
+        if variant != next((own for own in _VARIANTS if f"-{own}" in path.parent.name), None):
+            continue
         folder = ResultFolder(path.parent)
         manifest, seeds = folder.manifest(), list(folder.finished().values())
         settings = manifest["settings"]
@@ -71,6 +74,23 @@ def tables(results: Results) -> dict[str, str]:
         "local-removal": _by_level(results, "removal", pairs, rows, (0, 0.5, 0.75, 1)),
         "local-new-nodes": _by_level(results, "new-nodes", pairs, rows, LEVELS["new-nodes"]),
         "local-tuned": _by_level(results, "removal", unfriendly, tuned, LEVELS["removal"]),
+    }
+
+
+def variant_tables(root: Path, results: Results) -> dict[str, str]:
+    settled, rows = collect(root, "decay"), []
+    for (dataset, protocol), decay in SGC_DECAYS.items():
+        cell = Cell(protocol, "removal", "sgc", dataset, protocol, "all", 0)
+        for name, own in (("the paper's", results), (decay, settled)):
+            if cell in own:
+                base = _beside(own, cell._replace(method="base"), own[cell].base)
+                rows.append(
+                    [dataset, protocol, name, len(own[cell].base), base, _beside(own, cell)]
+                )
+    every = [(dataset, model, "buffer") for model in MODELS for dataset in NAMES]
+    return {
+        "buffer-authors": _buffer(collect(root, "authors"), every),
+        "sgc-decay": markdown(["Dataset", "Method", "Decay", "Seeds", "Base", "With it"], rows),
     }
 
 
