@@ -8,7 +8,7 @@ from benchmarks.reproduce.published import read_published
 HOMOPHILOUS = ("cora", "citeseer", "pubmed", "photo", "cs")
 HETEROPHILOUS = ("actor", "chameleon", "squirrel")
 # As `python -m benchmarks.sgc_decay` finds them.
-SGC_DECAYS = {("cora", "filler"): "0.01", ("citeseer", "filler"): "0.01", ("pubmed", "buffer"): "0"}
+SGC_DECAYS = {("cora", "filler"): "0.01", ("citeseer", "filler"): "0.03", ("pubmed", "buffer"): "0"}
 _BASELINES = {
     "baselines": "mlp,glnn,dropedge,dropnode,tuneup,buffer-joint",
     "dropmessage": "dropmessage",
