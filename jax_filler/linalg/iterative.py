@@ -27,13 +27,17 @@ Operator = Callable[[jax.Array], jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IterativeFactor(Factor):
-    """`H` itself, and the diagonal of `HᵀH`. Centring it takes `centre centreᵀ` from `HᵀH`."""
+    """`H` itself, and the diagonal of `HᵀH`. Centring it takes `centre centreᵀ` from `HᵀH`.
+
+    With `gram`, which is all of `HᵀH`, a step's cost does not depend on the row count.
+    """
 
     solver = "iterative"
 
     h: Features
     diagonal: jax.Array
     centre: jax.Array | None = None
+    gram: jax.Array | None = None
 
     @classmethod
     def of(cls, h: Features) -> Self:
@@ -46,7 +50,10 @@ class IterativeFactor(Factor):
 
     def times(self, weights: jax.Array) -> jax.Array:
         """`HᵀH weights`."""
-        product = transposed_linear(self.h, linear(self.h, weights))
+        if self.gram is None:
+            product = transposed_linear(self.h, linear(self.h, weights))
+        else:
+            product = self.gram @ weights
         if self.centre is None:
             return product
         return product - jnp.outer(self.centre, self.centre @ weights)

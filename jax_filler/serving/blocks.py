@@ -29,6 +29,7 @@ class LayerBlocks:
         self._store, self._depth = store, depth
         self._growth = max(round(float(store.mean_degree)) + 1, 2)
         self._row_entries = 2 * store.features.size // max(store.num_nodes, 1) + 1
+        self._places = np.empty(0, np.int32)  # by node; only what a request writes is read
 
     def __call__(self, ids: np.ndarray) -> Graph:
         """Its first receivers are `ids`, which are distinct."""
@@ -60,14 +61,22 @@ class LayerBlocks:
         """Their senders, which begin with themselves."""
         store, own = self._store, np.arange(len(receivers))
         edges, rows = store.into.of(receivers)
-        senders = store.senders[edges]
-        nodes = np.r_[receivers, np.setdiff1d(senders, receivers)]
-        by_id = np.argsort(nodes, kind="stable")
-        cols = by_id[np.searchsorted(nodes[by_id], senders)]
+        nodes, cols = self._numbered(receivers, store.senders[edges])
         rows, cols, edges = np.r_[rows, own], np.r_[cols, own], np.r_[edges, np.full(len(own), -1)]
         order = np.argsort(rows, kind="stable")
         starts = np.r_[0, np.cumsum(np.bincount(rows))]
         return nodes, _Hop(starts, rows[order], cols[order], edges[order])
+
+    def _numbered(self, first: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct nodes, from `first` on, and the place of each of `others`, without a sort."""
+        if len(self._places) < self._store.num_nodes:
+            self._places = np.empty(ceiling(self._store.num_nodes), np.int32)
+        places, own = self._places, np.arange(len(others))
+        places[others] = own
+        places[first] = -1
+        nodes = np.concatenate([first, others[places[others] == own]])
+        places[nodes] = np.arange(len(nodes))
+        return nodes, places[others]
 
     def _sizes(self, unit: int) -> tuple[list[int], list[int], int]:
         """Rows at each distance, slots of each hop, and sparse features' entries."""

@@ -81,8 +81,8 @@ def test_both_repairs_and_tuning_run_and_a_file_keeps_them(name, tmp_path):
     tuned, report = jf.tune_filler(model, params, *problem, key=KEY, task=task, expect="new-nodes")
     assert report.metric == head_named(name).metric
     assert report.accuracy[report.strength][1:].mean() >= report.accuracy[0][1:].mean()
-    both, history = jf.fit_buffer(model, tuned, *problem, key=KEY, task=task, max_epochs=12)
-    assert history["robustness"][-3:].mean() < history["robustness"][:3].mean()
+    both, history = jf.fit_buffer(model, tuned, *problem, key=KEY, task=task, max_epochs=80)
+    assert history["robustness"][-20:].mean() < history["robustness"][:20].mean()
     jf.save(tmp_path / "model", both, model=model, task=history.task)
     saved = jf.load(tmp_path / "model")
     assert saved.task == name
