@@ -30,7 +30,7 @@ class Experiment(NamedTuple):
 
 
 def experiments() -> Iterator[Experiment]:
-    """The papers' own and their variants; then the buffer's baselines; then those of `filler-local`."""
+    """The papers' own and their variants, then the buffer's baselines, then `filler-local`."""
     in_papers = {
         (cell.dataset, cell.protocol, cell.model, cell.scenario): None for cell in read_published()
     }

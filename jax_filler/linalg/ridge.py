@@ -10,7 +10,7 @@ from jax_filler.graph import Features
 from jax_filler.graph.features import keep_rows, linear, transposed_linear
 from jax_filler.linalg.iterative import IterativeFactor
 from jax_filler.linalg.units import column_scales, scale_columns
-from jax_filler.ops import bits
+from jax_filler.ops import bits, tall
 
 # In mean eigenvalues of `HᵀH`, from the strongest: each solution starts the next.
 RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0)
@@ -43,7 +43,7 @@ def _problem(
     rows = keep_rows(h, fitted)
     factor = IterativeFactor.of(rows)
     if isinstance(rows, jax.Array) and rows.shape[1] <= min(len(rows), _WIDEST_GRAM):
-        factor = dataclasses.replace(factor, gram=transposed_linear(rows, rows))
+        factor = dataclasses.replace(factor, gram=tall.gram(rows))
     return factor, transposed_linear(rows, target), h, ~fitted
 
 

@@ -84,11 +84,11 @@ class TallFactor(Factor):
 
     @classmethod
     def of(cls, h: jax.Array) -> "TallFactor":
-        first = _gram(h)
+        first = tall.gram(h)
         vectors, roots, _ = _spectrum(first)
         whitening, unit = vectors / roots, roots[-1]
         white = tall.matmul(h, whitening)
-        second = _gram(white)
+        second = tall.gram(white)
         rotation, lengths, is_resolved = _spectrum(second)
         # `h` is an orthonormal matrix times this, and so has its singular values.
         small = (rotation * jnp.where(is_resolved, lengths, 0)).T @ (vectors * (roots / unit)).T
@@ -113,10 +113,6 @@ class TallFactor(Factor):
         for _ in range(3):
             solution += (right - normal @ solution) / diagonal
         return Solution(self.to_weights @ solution)
-
-
-def _gram(matrix: jax.Array) -> jax.Array:
-    return tall.matmul(matrix, matrix, transpose=True)
 
 
 def _spectrum(gram: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -19,6 +19,7 @@ from jax_filler.ops.primitive import bilinear_jvp, dense_primitive
 _MIN_ROWS = 512
 # A larger kernel leaves the near caches, and XLA's blocking wins.
 _MAX_KERNEL_SIZE = 1 << 19
+_STRIP, _MOST_STRIPS = 384, 4
 
 _by_xla = Segment().tall_product
 
@@ -30,6 +31,21 @@ def matmul(x: jax.Array, y: jax.Array, *, transpose: bool = False) -> jax.Array:
     if _is_tall(x, y, transpose):
         return _product(x, y, transpose=transpose, precision=precision)[0]
     return _by_xla(x, y, transpose=transpose, precision=precision)
+
+
+def gram(x: jax.Array) -> jax.Array:
+    """`x.T @ x`. Of a wide and tall one, strips of the upper half alone are computed."""
+    rows, width = x.shape
+    if width <= 2 * _STRIP or rows < 2 * width:
+        return matmul(x, x, transpose=True)
+    strip = max(_STRIP, -(-width // _MOST_STRIPS))
+    upper = jnp.concatenate(
+        [
+            jnp.pad(matmul(x[:, at : at + strip], x[:, at:], transpose=True), ((0, 0), (at, 0)))
+            for at in range(0, width, strip)
+        ]
+    )
+    return jnp.where(jnp.tri(width, dtype=bool), upper.T, upper)
 
 
 def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:

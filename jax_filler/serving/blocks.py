@@ -11,6 +11,7 @@ from jax_filler.ops import SparseIndex, SparseMatrix
 from jax_filler.serving.store import Store
 
 TIER_STEP = 3
+_ALIGNMENT = 64
 
 
 class _Hop(NamedTuple):
@@ -30,9 +31,10 @@ class LayerBlocks:
         self._growth = max(round(float(store.mean_degree)) + 1, 2)
         self._row_entries = 2 * store.features.size // max(store.num_nodes, 1) + 1
         self._places = np.empty(0, np.int32)  # by node; only what a request writes is read
+        self._room = np.empty((0, store.features.width), np.float32)
 
     def __call__(self, ids: np.ndarray) -> Graph:
-        """Its first receivers are `ids`, which are distinct."""
+        """Its first receivers are `ids`, which are distinct. It is valid until the next call."""
         store, nodes, hops = self._store, ids, []
         for _ in range(self._depth):
             nodes, hop = self._expand(nodes)
@@ -49,13 +51,21 @@ class LayerBlocks:
             index = _index(starts, columns, (rows[-1], store.features.width), most_entries)
             features = SparseMatrix(index, _padded(values, most_entries))  # type: ignore[arg-type]
         else:
-            features = store.features.dense(nodes, rows[-1])
+            features = store.features.write(nodes, self._room_for(rows[-1]))
         last, *others = (
             self._fields(hop, nodes, (rows[k], rows[k + 1]), slots[k]) for k, hop in enumerate(hops)
         )
         earlier = tuple(Block.of(**fields) for fields in reversed(others))
         unused: Any = {"neighbours": None, "senders_by_slot": None}
         return Sample(features, **last, earlier=earlier, **unused)
+
+    def _room_for(self, count: int) -> np.ndarray:
+        """Reused, and aligned so that a CPU needs no copy. No edge leads to a row that is stale."""
+        if len(self._room) < count:
+            size = count * self._room.shape[1]
+            flat = np.zeros(size + _ALIGNMENT // 4, np.float32)
+            self._room = flat[-flat.ctypes.data % _ALIGNMENT // 4 :][:size].reshape(count, -1)
+        return self._room[:count]
 
     def _expand(self, receivers: np.ndarray) -> tuple[np.ndarray, _Hop]:
         """Their senders, which begin with themselves."""
@@ -68,7 +78,7 @@ class LayerBlocks:
         return nodes, _Hop(starts, rows[order], cols[order], edges[order])
 
     def _numbered(self, first: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct nodes, from `first` on, and the place of each of `others`, without a sort."""
+        """The distinct nodes, from `first` on, and the place of each of `others`, with no sort."""
         if len(self._places) < self._store.num_nodes:
             self._places = np.empty(ceiling(self._store.num_nodes), np.int32)
         places, own = self._places, np.arange(len(others))

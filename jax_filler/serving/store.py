@@ -105,7 +105,10 @@ class FeatureRows:
 
     def dense(self, nodes: np.ndarray, count: int) -> np.ndarray:
         """With rows of zeros up to `count`."""
-        rows = np.zeros((count, self.width), np.float32)
+        return self.write(nodes, np.zeros((count, self.width), np.float32))
+
+    def write(self, nodes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Into the first of `rows`."""
         if self.is_sparse:
             sparse = scipy.sparse.csr_array(self.entries(nodes), (len(nodes), self.width))
             sparse.toarray(out=rows[: len(nodes)])

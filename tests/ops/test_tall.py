@@ -67,3 +67,10 @@ def test_an_export_may_leave_the_rows_open(normal):
     x, kernel = normal(600, 5), normal(5, 3)
     exported = jax.export.export(jax.jit(tall.matmul))(rows, kernel)
     np.testing.assert_allclose(exported.call(x, kernel), np.float64(x) @ kernel, atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(40, 7), (1600, 769), (3200, 1555)])
+def test_a_gram_matrix_is_whole_however_it_is_cut_into_strips(rows, width):
+    x = np.random.default_rng(width).normal(size=(rows, width)).astype(np.float32)
+    exact = x.astype(np.float64)
+    np.testing.assert_allclose(jax.jit(tall.gram)(x), exact.T @ exact, rtol=1e-4, atol=1e-3)

@@ -19,7 +19,7 @@ from jax_filler.graph.features import dense, keep_rows, linear, scale_rows, tran
 from jax_filler.heads import HEADS, head_named
 from jax_filler.linalg import SVD_MAX_WIDTH
 from jax_filler.linalg.units import column_scales, scale_columns
-from jax_filler.ops import SparseMatrix
+from jax_filler.ops import SparseMatrix, tall
 
 RANDOM_FEATURES = 1024
 BLOCK_ROWS = 4096
@@ -110,7 +110,7 @@ def correlate(arrays: Arrays, h: Features, mask: jax.Array, others: jax.Array | 
 
     def over(h: Any, mask: jax.Array, others: Any) -> jax.Array:
         features: Any = keep_rows(phi(arrays, h), mask)
-        return transposed_linear(features, features if others is None else others)
+        return tall.gram(features) if others is None else transposed_linear(features, others)
 
     if "mixing" not in arrays or h.shape[0] <= BLOCK_ROWS:
         return over(h, mask, others)
