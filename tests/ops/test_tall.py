@@ -69,7 +69,9 @@ def test_an_export_may_leave_the_rows_open(normal):
     np.testing.assert_allclose(exported.call(x, kernel), np.float64(x) @ kernel, atol=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(40, 7), (1600, 769), (3200, 1555)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(40, 7), (600, 1), (700, 33), (900, 130), (1600, 769), (3200, 1555)]
+)
 def test_a_gram_matrix_is_whole_however_it_is_cut_into_strips(rows, width):
     x = np.random.default_rng(width).normal(size=(rows, width)).astype(np.float32)
     exact = x.astype(np.float64)

@@ -96,6 +96,8 @@ struct TransposedProduct {
   const float* y;
   float* out;
   int64_t depth, width, stride;
+
+  bool IsSymmetric() const { return x == y && depth == width; }
 };
 
 }  // namespace jax_filler

@@ -114,9 +114,11 @@ template <int R>
 JF_APART void AddRows(const TransposedProduct p, const float* panels, int64_t row, int64_t steps) {
   const int64_t count = (p.width + kPanel - 1) / kPanel;
   const float* x = p.x + row * p.depth;
-  Lookahead ahead = {reinterpret_cast<uintptr_t>(x + steps * p.depth), (4 * R - 1) / count + 1};
+  const int64_t bytes = (p.IsSymmetric() ? 8 : 4) * R;  // half as many tiles share the walk
+  Lookahead ahead = {reinterpret_cast<uintptr_t>(x + steps * p.depth), (bytes - 1) / count + 1};
   for (int64_t first = 0; first < p.depth; first += R) {
-    for (int64_t col = 0; col < p.width; col += kPanel) {
+    const int64_t from = p.IsSymmetric() ? first / kPanel * kPanel : 0;
+    for (int64_t col = from; col < p.width; col += kPanel) {
       const Factors f = {x + first, 1, p.depth, panels + col * steps, steps};
       float* out = p.out + first * p.stride + col;
       if (R <= 6 && PanelVectors(p.width, col) == 2) {
@@ -137,5 +139,9 @@ inline void Run(const TransposedProduct& p, int64_t row, int64_t end_row) {
     const int64_t steps = std::min(chunk, end_row - row);
     Pack(p.y + row * p.width, steps, p.width, panels.data());
     (p.width > kLanes ? AddRows<6> : AddRows<8>)(p, panels.data(), row, steps);
+  }
+  // Of a Gram matrix the upper half was computed. The lower would have had the very same bits.
+  for (int64_t i = 0; p.IsSymmetric() && i < p.depth; ++i) {
+    for (int64_t j = 0; j < i; ++j) p.out[i * p.stride + j] = p.out[j * p.stride + i];
   }
 }
