@@ -17,8 +17,9 @@ def has_plot(notebook):
 
 
 @each_notebook
-def test_is_committed_with_its_plots(path):
+def test_is_committed_with_its_plots_and_no_local_path(path):
     assert has_plot(pytest.importorskip("nbformat").read(path, 4))
+    assert "site-packages" not in path.read_text(encoding="utf-8")
 
 
 @pytest.mark.examples
