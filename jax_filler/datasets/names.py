@@ -1,8 +1,9 @@
 """Comparing and ordering the names of nodes, classes and columns."""
 
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -16,6 +17,16 @@ _DIGITS = re.compile(r"[0-9]+")
 def loose(name: str) -> str:
     """A header without what varies between exports: letter case, spaces, `_` and `-`."""
     return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def note_spellings(what: str, values: Iterable[str]) -> list[str]:
+    """A note on the values that may be one word typed in several ways, if there are any."""
+    spellings = defaultdict(list)
+    for value in values:
+        spellings[unicodedata.normalize("NFKC", value).casefold().rstrip(".")].append(value)
+    alike = [value for group in spellings.values() if len(group) > 1 for value in group]
+    how = "differ only in letter case, width or a full stop"
+    return [f"Kept {what} apart that {how}: {listed(alike)}."] if alike else []
 
 
 def words_of(name: str) -> list[str]:

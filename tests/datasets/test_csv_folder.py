@@ -161,7 +161,7 @@ def test_labels(load_text, cells, labels, class_names):
         ({"nodes": NODES.replace("n11,,", "n11,,train")}, "Took 1 unlabelled node out"),
         ({"nodes": NODES.replace("validation", "")}, "drew 2 validation nodes"),
         ({"nodes": NODES.replace("n11,", "n11,NA")}, "Took 'NA' for a class"),
-        ({"nodes": NODES.replace("n11,", "n11,Tea")}, "only in letter case: 'Tea', 'tea'"),
+        ({"nodes": NODES.replace("n11,", "n11,Tea")}, "or a full stop: 'Tea', 'tea'"),
         ({"nodes": NODES.replace("n11,", "n11,tae")}, "may be typos: 'tae'"),
         (one_column(["1.234", "5"]), "Took the point of '1.234' in row 2"),
         (one_column(["1.234", "0,5"]), "'1.234' in row 2 is 1234"),

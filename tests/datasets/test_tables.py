@@ -94,6 +94,13 @@ def test_a_fitted_transform_reads_another_table_alike():
     assert "unseen categories of 'Colour': 'pink'" in " ".join(data.notes)
 
 
+@pytest.mark.parametrize("other", ["Red", "red.", "\uff52\uff45\uff44", "blue"])
+def test_categories_that_may_be_one_word_are_named(other):
+    data = from_tables(NODES.assign(colour=["red", other] * 15), EDGES)
+    assert f"colour={other}" in data.feature_names
+    assert any("categories of 'colour' apart" in note for note in data.notes) == (other != "blue")
+
+
 def test_categories_past_the_limit_are_pooled(monkeypatch):
     monkeypatch.setattr(limits, "MAX_CATEGORIES", 2)
     data = from_tables(NODES.assign(zip=np.minimum(ROWS // 4, 5)), EDGES, categories="zip")

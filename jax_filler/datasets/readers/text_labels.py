@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from jax_filler.datasets.dataset import UNLABELLED
-from jax_filler.datasets.names import natural_order
+from jax_filler.datasets.names import natural_order, note_spellings
 from jax_filler.datasets.wording import listed
 
 _LOOKS_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "unknown", "?", "-", "-1", "\\n"}
@@ -28,10 +28,6 @@ def number_classes(
     classes = tuple(sorted(set(names.values()), key=natural_order))
     if doubtful := [name for name in classes if name.lower() in _LOOKS_MISSING]:
         notes.append(f"Took {listed(doubtful)} for a class. Only an empty label means unlabelled.")
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        spellings.setdefault(name.casefold(), []).append(name)
-    if alike := [name for group in spellings.values() if len(group) > 1 for name in group]:
-        notes.append(f"Kept labels apart that differ only in letter case: {listed(alike)}.")
+    notes += note_spellings("labels", classes)
     class_of = {name: number for number, name in enumerate(classes)}
     return {text: class_of[names[text]] if text in names else UNLABELLED for text in texts}, classes

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.columns import Column
-from jax_filler.datasets.names import natural_order, words_of
+from jax_filler.datasets.names import natural_order, note_spellings, words_of
 from jax_filler.datasets.splits import PARTS
 from jax_filler.datasets.tables.encoding import Values, category_codes
 from jax_filler.datasets.tables.numbers import is_empty, maybe_dates, maybe_numbers
@@ -55,6 +55,8 @@ def fit_columns(
             fitted = [replace(column, mean=0.0, std=1.0) for column in fitted]
             table.notes += [warning] if warning else []
     table.notes += _describe(fitted)
+    for own in fitted:
+        table.notes += note_spellings(f"categories of {quoted(own.name)}", own.categories)
     return fitted, cells
 
 
