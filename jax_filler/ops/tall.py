@@ -39,13 +39,13 @@ def gram(x: jax.Array) -> jax.Array:
     if width <= 2 * _STRIP or rows < 2 * width:
         return matmul(x, x, transpose=True)
     strip = max(_STRIP, -(-width // _MOST_STRIPS))
-    upper = jnp.concatenate(
-        [
-            jnp.pad(matmul(x[:, at : at + strip], x[:, at:], transpose=True), ((0, 0), (at, 0)))
-            for at in range(0, width, strip)
-        ]
-    )
-    return jnp.where(jnp.tri(width, dtype=bool), upper.T, upper)
+    done: list[jax.Array] = []
+    for at in range(0, width, strip):
+        # Mirrored by copying: jaxlib 0.10 crashes on a CPU if asked to choose from `a` and `a.T`.
+        left = [above[:, at : at + strip].T for above in done]
+        right = matmul(x[:, at : at + strip], x[:, at:], transpose=True)
+        done.append(jnp.concatenate([*left, right], axis=1))
+    return jnp.concatenate(done)
 
 
 def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:

@@ -1,6 +1,9 @@
 """The dense product of a tall matrix, against float64 NumPy."""
 
 import functools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -76,3 +79,15 @@ def test_a_gram_matrix_is_whole_however_it_is_cut_into_strips(rows, width):
     x = np.random.default_rng(width).normal(size=(rows, width)).astype(np.float32)
     exact = x.astype(np.float64)
     np.testing.assert_allclose(jax.jit(tall.gram)(x), exact.T @ exact, rtol=1e-4, atol=1e-3)
+
+
+def test_a_gram_matrix_survives_the_compilers_own_settings():
+    """The other tests turn off the emitter that can crash on these widths, and on few others."""
+    script = """
+import jax, numpy as np
+from jax_filler.ops import tall
+for width in 850, 932, 1024:
+    assert (jax.jit(tall.gram)(np.ones((2048, width), np.float32)) == 2048).all()
+"""
+    plain = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    subprocess.run([sys.executable, "-c", script], env=plain, check=True, timeout=300)
