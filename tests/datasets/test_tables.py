@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import impute, preprocessing
 
 from jax_filler.datasets import from_tables, limits, load
 from jax_filler.errors import InputError
@@ -63,7 +64,6 @@ def test_a_frame_its_csv_and_its_parquet_give_the_same_dataset(tmp_path, content
 
 
 def test_features_equal_those_of_scikit_learn():
-    preprocessing, impute = map(pytest.importorskip, ("sklearn.preprocessing", "sklearn.impute"))
     nodes, edges = mixed_tables(0)
     data = from_tables(nodes, edges)
     found = pd.DataFrame(data.graph.nodes, columns=data.feature_names)

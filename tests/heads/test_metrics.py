@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
+from sklearn import metrics as sklearn
 
 from jax_filler.heads import head_named
 
-sklearn = pytest.importorskip("sklearn.metrics")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS, SEEDS = 40, range(12)
 
