@@ -47,7 +47,7 @@ def test_expected_failures_end_in_one_line(capsys, error, status, message):
 
 @pytest.mark.parametrize("allocate", [np.zeros, jnp.zeros])
 def test_running_out_of_memory_names_the_flags_that_help(capsys, allocate):
-    assert console.run_command(lambda: np.asarray(allocate((2**30, 2**27)))) == 2
+    assert console.run_command(lambda: np.asarray(allocate((2**25, 2**25)))) == 2
     assert "--batching neighbor" in capsys.readouterr().err
 
 

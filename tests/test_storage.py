@@ -70,7 +70,7 @@ def test_any_tree_of_plain_containers_comes_back(path):
 
 
 def test_nnx_state_needs_a_template(path):
-    from flax import nnx
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it breaks on some jax releases
 
     def state(seed, width=3):
         module = nnx.Dict(weight=nnx.Param(np.full(width, seed, "f")), rngs=nnx.Rngs(seed))

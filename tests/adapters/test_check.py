@@ -127,7 +127,6 @@ def test_site_under_a_traced_branch_never_fires(graph):
     ("call", "message"),
     [
         (lambda graph: adapters.from_linen(Net(), {"dense": {}}, graph), "all collections"),
-        (lambda graph: adapters.from_nnx(Net(), graph), "nnx.Module"),
         (lambda graph: adapters.from_layers([total], WEIGHTS, graph), "must be a dict"),
         (lambda graph: adapters.from_layers({"a": (total,)}, WEIGHTS, graph), "Layer 'a'"),
         (lambda graph: site(total, "conv"), "a name and a function"),
@@ -136,3 +135,9 @@ def test_site_under_a_traced_branch_never_fires(graph):
 def test_wrong_arguments(graph, call, message):
     with pytest.raises(jf.InputError, match=message):
         call(graph)
+
+
+def test_a_linen_module_is_not_taken_for_nnx(graph):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    with pytest.raises(jf.InputError, match=r"nnx\.Module"):
+        adapters.from_nnx(Net(), graph)

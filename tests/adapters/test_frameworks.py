@@ -85,7 +85,7 @@ def linen(graph, mean):
 
 
 def nnx(graph, mean):
-    from flax import nnx
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it breaks on some jax releases
 
     class Conv(nnx.Module):
         def __init__(self, width, rngs):
