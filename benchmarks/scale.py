@@ -46,6 +46,7 @@ class Meter:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        time.sleep(1)  # XLA frees the last stage's scratch only after its result is ready
         self._peak, self._compiling, start = self._process.memory_info().rss, 0.0, time.monotonic()
         yield
         seconds = time.monotonic() - start - self._compiling

@@ -50,8 +50,8 @@ def estimate_bytes(
     """
     slots, feature_bytes = nodes + edges, _FLOAT * nodes * features
     held = _PREPARED * slots + feature_bytes
-    # The fit holds the features' orthogonal factor, and a copy while it makes it.
-    fitting = 2 * feature_bytes + _FLOAT * _FITTING * nodes * sum(_widths(model))
+    # With the fit's factor of the features, the measured peak has three more copies of them.
+    fitting = 3 * feature_bytes + _FLOAT * _FITTING * nodes * sum(_widths(model))
     training = parallel_seeds * step_bytes(model, nodes, slots, features, batching, buffer)
     stages = [fitting, _DROPPING * slots, training + (_NEIGHBOURS * slots if batching else 0)]
     if (device or jax.local_devices()[0]).platform == "cpu":
