@@ -75,8 +75,9 @@ def main() -> None:
         print(
             f"Not run, for want of their real files: {', '.join(sorted(absent))}.", file=sys.stderr
         )
-    if not (results := collect(arguments.out)):
+    if not any(arguments.out.glob("*/settings.json")):
         raise InputError(f"{arguments.out} has no results. Name the datasets' folder: --data-dir.")
+    results = collect(arguments.out)
     made = tables(results) | variant_tables(arguments.out, results)
     print("\n\n".join(f"## {name}\n\n{table}" for name, table in made.items()))
     if arguments.update_docs:
