@@ -75,10 +75,10 @@ def main() -> None:
         print(
             f"Not run, for want of their real files: {', '.join(sorted(absent))}.", file=sys.stderr
         )
-    if not any(arguments.out.glob("*/settings.json")):
+    results, settled, authors = (collect(arguments.out, own) for own in (None, "decay", "authors"))
+    if not (results or settled or authors):
         raise InputError(f"{arguments.out} has no results. Name the datasets' folder: --data-dir.")
-    results = collect(arguments.out)
-    made = tables(results) | variant_tables(arguments.out, results)
+    made = tables(results) | variant_tables(results, settled, authors)
     print("\n\n".join(f"## {name}\n\n{table}" for name, table in made.items()))
     if arguments.update_docs:
         update_docs(made)

@@ -77,8 +77,9 @@ def tables(results: Results) -> dict[str, str]:
     }
 
 
-def variant_tables(root: Path, results: Results) -> dict[str, str]:
-    settled, rows = collect(root, "decay"), []
+def variant_tables(results: Results, settled: Results, authors: Results) -> dict[str, str]:
+    """SGC with its `settled` decay beside the paper's, and the buffer by the `authors`' recipe."""
+    rows = []
     for (dataset, protocol), decay in SGC_DECAYS.items():
         cell = Cell(protocol, "removal", "sgc", dataset, protocol, "all", 0)
         for name, own in (("the paper's", results), (decay, settled)):
@@ -89,7 +90,7 @@ def variant_tables(root: Path, results: Results) -> dict[str, str]:
                 )
     every = [(dataset, model, "buffer") for model in MODELS for dataset in NAMES]
     return {
-        "buffer-authors": _buffer(collect(root, "authors"), every),
+        "buffer-authors": _buffer(authors, every),
         "sgc-decay": markdown(["Dataset", "Method", "Decay", "Seeds", "Base", "With it"], rows),
     }
 
