@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import struct
 from pathlib import Path
 
@@ -154,6 +155,13 @@ def test_no_cut_or_changed_byte_goes_unnoticed(path):
             path.write_bytes(damaged)
             with pytest.raises(jf.InputError, match=r"model\.safetensors"):
                 jf.load(path)
+
+
+def test_a_version_that_never_existed_is_damage(path):
+    jf.save(path, WEIGHTS)
+    path.write_bytes(re.sub(rb'(?<="jax_filler\.format":")\d', b"0", path.read_bytes()))
+    with pytest.raises(jf.InputError, match=r"damaged.*version 0"):
+        jf.load(path)
 
 
 def with_header(shape, size):

@@ -68,6 +68,8 @@ def _check_version(path: Path, metadata: Mapping[str, str]) -> None:
             f"{path} has format version {version}, but this jax_filler reads up to version "
             f"{FORMAT_VERSION}. Upgrade jax_filler."
         )
+    if version < 1:  # the checksum does not cover the version
+        raise ValueError(f"there is no format version {version}")
 
 
 def _sync_folder(folder: Path) -> None:
