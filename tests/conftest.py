@@ -1,20 +1,82 @@
+"""Tests of values compile as a user's program does. Only `plumbing` tests cut that short.
+
+`JAX_DISABLE_MOST_OPTIMIZATIONS=1 python -m pytest` makes every test compile quickly.
+"""
+
 import os
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
-# Nearly all of the tests' time goes on compiling for tiny graphs, and these cut it to a third.
-# They are set before JAX loads, and as variables, so that subprocesses get them too.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+ROOT = Path(__file__).parents[1]
+# Marks for whole files and folders. Single tests carry their own.
+MARKED_PATHS = {
+    "plumbing": (
+        "tests/datasets",
+        "tests/experiment/test_processes.py",
+        "tests/experiment/test_resuming.py",
+        "tests/test_console.py",
+        "tests/test_files.py",
+    ),
+    "slow": ("tests/experiment/test_processes.py",),
+}
+UNOPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    UNOPTIMISED["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+ALL_UNOPTIMISED = os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS") == "1"
+
+# Set before JAX loads, and as variables, so that subprocesses get them too.
+if ALL_UNOPTIMISED:
+    os.environ.update(UNOPTIMISED | os.environ)
 # OpenBLAS's threads spin, so an SVD all but stops while another worker has a core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import jax
+import jax  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+class Optimisations:
+    """Turns XLA's optimisations off and on, for this process and those that it starts."""
+
+    def __init__(self):
+        self.off = False
+        self.variables = pytest.MonkeyPatch()
+
+    def switch(self, *, off):
+        if off == self.off or ALL_UNOPTIMISED:
+            return
+        self.off = off
+        jax.config.update("jax_disable_most_optimizations", off)
+        if off:
+            for name, value in UNOPTIMISED.items():
+                self.variables.setenv(name, os.environ.get(name, value))
+        else:
+            self.variables.undo()
+            jax.clear_caches()  # jit does not tell its unoptimised programs from the others
+
+
+optimisations = Optimisations()
+
+
+def is_plumbing(item):
+    return item.get_closest_marker("plumbing") is not None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark, paths in MARKED_PATHS.items():
+            if any(item.path.is_relative_to(ROOT / path) for path in paths):
+                item.add_marker(mark)
+    # A file's tests of values come first, so that its shared fixtures are made with the defaults.
+    items.sort(key=lambda item: (item.path, is_plumbing(item)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    optimisations.switch(off=is_plumbing(item))
 
 
 @pytest.fixture(scope="session", autouse=True)

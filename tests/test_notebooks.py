@@ -22,7 +22,7 @@ def test_is_committed_with_its_plots_and_no_local_path(path):
     assert "site-packages" not in path.read_text(encoding="utf-8")
 
 
-@pytest.mark.examples
+@pytest.mark.slow
 @each_notebook
 def test_runs_small_and_without_a_network(path, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
