@@ -91,22 +91,32 @@ def test_importing_the_package_leaves_orbax_out():
 
 def test_another_run_is_refused_and_overwrites_nothing(begun):
     graph, labels, split = toy.problem()
+    plain = graph.to_graphs_tuple()
     others = {
-        "objective": {"model": GCN((), toy.CLASSES, input_dropout=0.3)},
-        "optimizer": {"learning_rate": 0.02},
+        "model.input_dropout": {"model": GCN((), toy.CLASSES, input_dropout=0.3)},
+        "learning_rate": {"learning_rate": 0.02},
         "patience": {"patience": 5},
         "batching": {"batching": SAMPLING},
         "key": {"key": jax.random.key(1)},
-        "graph": {"problem": (graph.without_edges(), labels, split)},
+        "list of edges": {"problem": (graph.without_edges(), labels, split)},
+        "table of features": {"problem": (plain._replace(nodes=plain.nodes + 1), labels, split)},
         "labelling or split": {"problem": (graph, labels[::-1], split)},
-        "stopping rule": {"metric": "macro-f1"},
-        "metric and class weights": {"class_weights": "balanced"},
+        "metric": {"metric": "macro-f1"},
+        "class_weights": {"class_weights": "balanced"},
         "starting point": {"params": toy.random_params(MODEL)},
     }
     for name, options in others.items():
         with pytest.raises(jf.InputError, match=f"another run: its {name} is"):
             train(checkpoint=begun, **options)
     assert interrupted(1, checkpoint=begun) == 2
+
+
+def test_the_same_edges_and_features_stored_in_another_way_are_the_same_graph(begun):
+    graph, labels, split = toy.problem()
+    plain = graph.to_graphs_tuple()
+    plain = plain._replace(senders=plain.senders[::-1], receivers=plain.receivers[::-1])
+    other = jf.prepare(plain, backend="bucketed", sparse_features=True)
+    assert interrupted(1, checkpoint=begun, problem=(other, labels, split)) == 2
 
 
 def by_layer(rate):
@@ -163,6 +173,25 @@ def test_a_sample_of_each_format_resumes(tmp_path, version, name):
     assert [path.name[:10] for path in folder.iterdir()] == ["jax_filler"]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("buffer", {"balance": 2.0}, "balance is 0.5, not 2.0"),
+        ("buffer", {"learning_rate": 0.5}, "learning_rate is 0.01, not 0.5"),
+        ("buffer", {"track_robustness": 0.5}, "track_robustness is None, not 0.5"),
+        ("sampled", {"batching": jf.NeighborSampling((3,), 8)}, r"fanout is \[2\], not \[3\]"),
+        ("sampled", {"model": GCN((), 3, dropout=0.1)}, "model.dropout is 0.5, not 0.1"),
+        ("optimizer", {"optimizer": None}, "optimizer is the caller's, not Adam"),
+    ],
+)
+def test_an_older_format_still_refuses_another_run(tmp_path, version, name, options, message):
+    samples = Path(make_checkpoints.__file__).with_name(f"checkpoints-{version}")
+    checkpoint = jf.Checkpoints(shutil.copytree(samples / name, tmp_path / name))
+    with pytest.raises(jf.InputError, match=message):
+        make_checkpoints.RUNS[name](checkpoint=checkpoint, **options)
+
+
 def test_a_half_written_checkpoint_is_passed_over(begun):
     half = begun.folder / "jax_filler_2.orbax-checkpoint-tmp"
     shutil.copytree(begun.folder / "jax_filler_1", half)
@@ -179,7 +208,7 @@ def test_a_failed_write_keeps_the_last_checkpoint(begun, room):
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.warns(RuntimeWarning, match="No checkpoint could be written"):
-            begun.save(SimpleNamespace(settings={}, code={}), large)
+            begun.save(SimpleNamespace(record={}, functions={}), large)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in begun.folder.iterdir()] == ["jax_filler_1"]
@@ -195,8 +224,8 @@ def test_other_shapes_a_newer_format_and_damage_are_named(begun):
     shutil.rmtree(latest / "state")
     with pytest.raises(jf.InputError, match="damaged"):
         train(checkpoint=begun)
-    (latest / "run" / "metadata").write_text(json.dumps(run | {"format": 3}))
-    with pytest.raises(jf.InputError, match="format 3"):
+    (latest / "run" / "metadata").write_text(json.dumps(run | {"format": 4}))
+    with pytest.raises(jf.InputError, match="format 4"):
         train(checkpoint=begun)
 
 

@@ -98,12 +98,16 @@ class _Dropping(ModelObjective):
 
 
 class _DropEdge(_Dropping):
+    name = "dropedge"
+
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
         thinned = thin_edges(graph, self.rate, bits.named_key(key, "edges"))
         return corrected(self.model, params, thinned, key)
 
 
 class _DropNode(_Dropping):
+    name = "dropnode"
+
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
         def hook(_: Hook, site: Site) -> jax.Array:
             rate = self.rate if site.reads_graph else 0
@@ -114,6 +118,8 @@ class _DropNode(_Dropping):
 
 
 class _DropMessage(_Dropping):
+    name = "dropmessage"
+
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
         def hook(_: Hook, site: Site) -> jax.Array:
             lossy = with_message_dropout(site.graph, self.rate, bits.named_key(key, site.name))

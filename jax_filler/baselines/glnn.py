@@ -41,6 +41,8 @@ def train_glnn(
 class _Distil(ModelObjective):
     """`model` is the student, and the task's params are the teacher's."""
 
+    name = "glnn"
+
     teacher: Model
 
     def init(self, task: Task, key: jax.Array) -> Any:

@@ -39,6 +39,8 @@ def train_tuneup(
 
 @dataclasses.dataclass(frozen=True)
 class _TuneUp(ModelObjective):
+    name = "tuneup"
+
     rate: float
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:

@@ -9,12 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_filler.checkpoints.identity import Run, numbers
+from jax_filler.checkpoints.record import Run, as_numbers
 from jax_filler.errors import InputError
 from jax_filler.graph.sharding import from_first_host, is_key, place, to_host
 from jax_filler.training.loop import LoopState
 
-# The leaves of a `LoopState` for each group of seeds that has begun.
+# The order in which a checkpoint lists the arrays of a `LoopState`. It is part of the format.
+_PARTS = (
+    *("epoch", "weights", "optimizer_state", "best_weights", "best_score", "best_epoch"),
+    *("diverged", "history"),
+)
+# Those arrays, for each group of seeds that has begun.
 Snapshot = Sequence[Sequence[np.ndarray]]
 ADVICE = "Use another folder, or delete it to start again."
 
@@ -45,8 +50,8 @@ class Resumption:
         if (group := len(self._groups)) >= self._saved_groups:
             self._groups.append([])
             return fresh
-        leaves, structure = jax.tree.flatten(fresh)
-        blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in map(numbers, leaves)]
+        leaves, structure = jax.tree.flatten([getattr(fresh, part) for part in _PARTS])
+        blank = [np.zeros(leaf.shape, leaf.dtype) for leaf in map(as_numbers, leaves)]
         saved = self._saved[group] if self._is_keeper else blank
         fits = [(a.shape, a.dtype) for a in saved] == [(a.shape, a.dtype) for a in blank]
         if not from_first_host(fits, self._hosts):
@@ -54,14 +59,16 @@ class Resumption:
                 f"The checkpoint in {self._store} holds arrays of other shapes. {ADVICE}"
             )
         self._groups.append(from_first_host(list(saved), self._hosts))
-        return jax.tree.unflatten(structure, map(_put_like, self._groups[-1], leaves))
+        parts = jax.tree.unflatten(structure, map(_put_like, self._groups[-1], leaves))
+        return LoopState(**dict(zip(_PARTS, parts, strict=True)))
 
     def advanced(self, state: LoopState, is_end: bool) -> None:
         """Saves, if it is time."""
         is_due = time.monotonic() - self._saved_at >= self._store.every_seconds
         is_due, self._is_behind = from_first_host(is_due, self._hosts), True
         if is_due or is_end:
-            self._groups[-1] = to_host([numbers(leaf) for leaf in jax.tree.leaves(state)])
+            leaves = jax.tree.leaves([getattr(state, part) for part in _PARTS])
+            self._groups[-1] = to_host([as_numbers(leaf) for leaf in leaves])
         if is_due:
             self._save()
 

@@ -1,11 +1,12 @@
 """Checkpoints on disk, which Orbax writes, completes and deletes.
 
-Format 2: `folder/jax_filler_N/` has `run/`, with the format and what tells the run from others, and
-`state/`, with the arrays.
+Format 3: `folder/jax_filler_N/` has `run/`, with the format and the record that tells the run from
+others, and `state/`, with the arrays.
 """
 
 import contextlib
 import dataclasses
+import json
 import os
 import shutil
 import warnings
@@ -16,13 +17,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jax_filler.checkpoints import version_1
-from jax_filler.checkpoints.identity import Run
+from jax_filler.checkpoints import older
+from jax_filler.checkpoints.record import Run
 from jax_filler.checkpoints.resuming import ADVICE, Resumption, Snapshot
 from jax_filler.errors import InputError, check_positive
 from jax_filler.files import exclusive
 
-FORMAT = 2
+FORMAT = 3
 _PREFIX = "jax_filler"
 
 
@@ -37,6 +38,11 @@ class Checkpoints:
     Attributes:
         folder: it keeps the latest checkpoint only. One run at a time may use it.
         every_seconds: the least time between two checkpoints. A shorter run writes none.
+
+    Example:
+        >>> checkpoint = jf.Checkpoints("run", every_seconds=60)
+        >>> problem = model, graph, data.labels, data.split
+        >>> params, _ = jf.train(*problem, key=key, max_epochs=5, checkpoint=checkpoint)
     """
 
     folder: str | os.PathLike[str]
@@ -75,15 +81,17 @@ class Checkpoints:
     def load(self, run: Run) -> Snapshot:
         """The latest complete snapshot, or an empty one. Raises if it is another run's."""
         try:
-            if (found := self._latest(run)) is None:
+            if (found := self._latest()) is None:
                 return []
-            saved, read_state = found
+            saved, state = found
             if saved["format"] > FORMAT:
                 raise InputError(
                     f"The checkpoint in {self} has format {saved['format']}, but this version of "
                     f"jax_filler reads up to format {FORMAT}. Upgrade it."
                 )
-            if difference := run.difference(saved["settings"], saved["code"]):
+            if saved["format"] < FORMAT:
+                saved = {1: older.from_format_1, 2: older.from_format_2}[saved["format"]](saved)
+            if difference := run.difference(saved["record"], saved["functions"]):
                 raise InputError(
                     f"The checkpoint in {self} belongs to another run: {difference}. {ADVICE}"
                 )
@@ -92,7 +100,7 @@ class Checkpoints:
                     np.asarray(arrays.get(str(i), []), dtype).reshape(shape)
                     for i, (shape, dtype) in enumerate(saved["arrays"])
                 ]
-                for arrays in read_state()["groups"]
+                for arrays in _read(state)["groups"]
             ]
         except InputError:
             raise
@@ -104,7 +112,8 @@ class Checkpoints:
     def save(self, run: Run, snapshot: Snapshot) -> None:
         """Writes a checkpoint, and only then deletes the older ones."""
         ocp, arrays = _orbax(), [(array.shape, array.dtype.name) for array in snapshot[0]]
-        saved = {"format": FORMAT, "settings": run.settings, "code": run.code, "arrays": arrays}
+        saved = {"format": FORMAT, "record": run.record, "functions": run.functions}
+        saved["arrays"] = arrays
         # Orbax takes no empty array.
         groups = [{str(i): np.asarray(a) for i, a in enumerate(g) if a.size} for g in snapshot]
         items = {"run": ocp.args.JsonSave(saved), "state": ocp.args.PyTreeSave({"groups": groups})}
@@ -118,7 +127,7 @@ class Checkpoints:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             outdated = list(self._path.glob(f"{_PREFIX}_*tmp*"))  # they would keep the disk full
         else:
-            outdated = version_1.folders(self._path)
+            outdated = older.format_1_folders(self._path)
         for folder in outdated:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -126,8 +135,8 @@ class Checkpoints:
     def _path(self) -> Path:
         return Path(self.folder).expanduser().absolute()
 
-    def _latest(self, run: Run) -> tuple[dict[str, Any], Any] | None:
-        """Its description, and a function that reads its arrays."""
+    def _latest(self) -> tuple[dict[str, Any], Path] | None:
+        """Its description, and the folder of its arrays."""
         if any(self._path.glob(f"{_PREFIX}_*")):
             ocp = _orbax()
             with self._manager() as manager:
@@ -135,9 +144,9 @@ class Checkpoints:
                     saved = manager.restore(
                         step, args=ocp.args.Composite(run=ocp.args.JsonRestore())
                     )
-                    return saved["run"], lambda: _read(self._path / f"{_PREFIX}_{step}" / "state")
-        if older := version_1.folders(self._path):
-            return version_1.description(older[-1], run), lambda: _read(older[-1] / "state")
+                    return saved["run"], self._path / f"{_PREFIX}_{step}" / "state"
+        if folders := older.format_1_folders(self._path):
+            return json.loads((folders[-1] / "run.json").read_bytes()), folders[-1] / "state"
         return None
 
     def _manager(self) -> Any:

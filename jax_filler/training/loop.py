@@ -20,6 +20,7 @@ Gradient = tuple[tuple[jax.Array, Metrics], Any]  # as `value_and_grad` gives it
 class Objective:
     """What the loop minimises. Subclasses are frozen dataclasses, so `jit` can cache on them."""
 
+    name: ClassVar[str] = "custom"  # by which checkpoints know it, so it never changes
     stop_on: ClassVar[str] = "validation_loss"
     higher_is_better: ClassVar[bool] = False
 

@@ -100,6 +100,7 @@ class ModelObjective(Objective):
 class Supervised(ModelObjective):
     """The task's loss on the training rows, with the model's own dropout."""
 
+    name = "train"
     batches_over = "train"
 
     def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:

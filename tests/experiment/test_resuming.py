@@ -1,5 +1,7 @@
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,9 @@ import jax_filler as jf
 from jax_filler import predict
 from jax_filler.files import exclusive
 from tests import toy
+from tests.samples import make_result_folders
+
+SAMPLES = Path(make_result_folders.__file__).parent
 
 
 @pytest.fixture
@@ -70,3 +75,23 @@ def test_resuming_notices_a_rival_a_lost_model_and_a_renamed_class(command, tabl
     (tables / "nodes.csv").write_text((tables / "nodes.csv").read_text().replace("dog", "fox"))
     status, _, error = command(*given)
     assert (status, "'dog'" in error, "'fox'" in error) == (2, True, True)
+
+
+@pytest.mark.parametrize(("name", "version"), [("demo", 1), ("demo", 2), ("tables", 2)])
+def test_an_unfinished_folder_of_each_release_ends_as_it_would_have(
+    command, tmp_path, monkeypatch, name, version
+):
+    monkeypatch.chdir(SAMPLES)
+    sample = SAMPLES / f"unfinished-{name}-{version}"
+    out, loaded = shutil.copytree(sample, tmp_path / "out"), []
+    load = jf.Checkpoints.load
+    monkeypatch.setattr(jf.Checkpoints, "load", lambda *a: loaded.append(load(*a)) or loaded[-1])
+    status, _, error = command(*make_result_folders.COMMANDS[name][0], "--out", out)
+    assert (status, "Resuming: 1 of 2" in error) == (0, True), error
+    assert loaded[0], "seed 1 should go on from its checkpoint"
+    found, expected = pd.read_csv(out / "results.csv"), pd.read_csv(sample.with_suffix(".csv"))
+    pd.testing.assert_frame_equal(found.query("seed == 0"), expected.query("seed == 0"))
+    pd.testing.assert_frame_equal(found.iloc[:, :-1], expected.iloc[:, :-1])
+    # The repairs may have changed since, but not the training that was cut off.
+    base = "method == 'base' and group == 'all'"
+    pd.testing.assert_frame_equal(found.query(base), expected.query(base), atol=0.005)

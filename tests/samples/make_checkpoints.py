@@ -18,10 +18,10 @@ MODEL = jf.models.GCN((), toy.CLASSES)
 COMMON = {"max_epochs": 4, "patience": 4}
 
 
-def train(backend="auto", **options):
+def train(backend="auto", model=MODEL, **options):
     graph, *rest = toy.problem()
     graph = jf.prepare(graph.to_graphs_tuple(), backend=backend, sparse_features=True)
-    return jf.train(MODEL, graph, *rest, key=jax.random.key(0), **COMMON, **options)
+    return jf.train(model, graph, *rest, key=jax.random.key(0), **COMMON, **options)
 
 
 def buffer(**options):

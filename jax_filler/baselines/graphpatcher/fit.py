@@ -97,6 +97,8 @@ def fit_graphpatcher(
 
 @dataclasses.dataclass(frozen=True)
 class _Patching(ModelObjective):
+    name = "graphpatcher"
+
     patched: PatchedModel
     rates: tuple[float, ...]
     draws: int

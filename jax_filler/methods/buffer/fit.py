@@ -92,6 +92,7 @@ def train_with_buffer(
 
 @dataclasses.dataclass(frozen=True)
 class _Buffer(ModelObjective):
+    name = "buffer"
     batches_over = "all"
     prefers_loss = True
 
@@ -121,6 +122,8 @@ class _Buffer(ModelObjective):
 
 
 class _AuthorsBuffer(_Buffer):
+    name = "buffer by its authors' recipe"
+
     def init(self, task: Task, key: jax.Array) -> Any:
         return {"buffer": super().init(task, key), "norms": authors.layer_norms(task.params)}
 
@@ -140,6 +143,7 @@ class _AuthorsBuffer(_Buffer):
 
 
 class _JointBuffer(_Buffer):
+    name = "buffer-joint"
     prefers_loss = False
 
     def init(self, task: Task, key: jax.Array) -> Params:

@@ -1,0 +1,194 @@
+"""What tells one training run from another, so that none goes on from another's checkpoint.
+
+A record maps names to plain values, which JSON holds unchanged. The names are those that users
+type, or plain words for the data. No private class and no layout of a graph appears in it.
+"""
+
+import dataclasses
+import functools
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import scipy.sparse
+
+from jax_filler.adapters.attached import AttachedModel
+from jax_filler.graph import Graph
+from jax_filler.graph.sharding import is_key
+from jax_filler.heads import Head
+from jax_filler.heads.metrics import UsersScore
+from jax_filler.ops import SparseMatrix
+from jax_filler.training import NeighborSampling, Objective, Schedule, Task, seeds
+from jax_filler.version import __version__
+
+Plain = str | int | float | bool | None | list["Plain"]
+Record = dict[str, Plain]
+
+CUSTOM_OPTIMIZER = "the caller's"
+# Beside the checksums of the caller's functions, which hold only for these versions.
+VERSIONS = "versions"
+_VALUES_AT_ONCE = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A call of `optimise`. `adam` is the rate and decay, unless the user gave an optimizer."""
+
+    objective: Objective
+    schedule: Schedule
+    adam: tuple[float, float] | None
+    batching: NeighborSampling | None
+    task: Task
+    key: jax.Array
+    seeds_at_once: int
+
+    @functools.cached_property
+    def record(self) -> Record:
+        """Computed only when needed, since it reads the whole graph."""
+        task, head, sampling = self.task, self._head, self.batching
+        graphs = [self._task_of(i).graph for i in range(self.key.size if task.variation else 1)]
+        return {
+            "method": self.objective.name,
+            **dict(_settings(self.objective)),
+            "optimizer": "Adam" if self.adam else CUSTOM_OPTIMIZER,
+            "learning_rate": float(self.adam[0]) if self.adam else None,
+            "weight_decay": float(self.adam[1]) if self.adam else None,
+            "max_epochs": int(self.schedule.max_epochs),
+            "patience": int(self.schedule.patience),
+            "batching": "neighbor" if sampling else "full",
+            "fanout": _plain(sampling and sampling.fanout),
+            "batch_size": _plain(sampling and sampling.batch_size),
+            "key": checksum(jax.tree.leaves(self.key)),
+            "number of seeds at once": int(self.seeds_at_once),
+            "list of edges": checksum(array for graph in graphs for array in _edges(graph)),
+            "table of features": checksum(rows for graph in graphs for rows in _features(graph)),
+            "labelling or split": checksum((task.labels, task.train, task.validation)),
+            "starting point": checksum(jax.tree.leaves(task.params)),
+            "metric": head and head.metric.name,
+            "class_weights": _plain(head and head.class_weights),
+            "stopping rule": self.objective.stop_on,
+        }
+
+    @functools.cached_property
+    def functions(self) -> dict[str, str]:
+        """Checksums of what the caller's functions compute."""
+        task, objective = self._task_of(0), self.objective
+        weights = jax.eval_shape(objective.init, task, jax.random.key(0))
+        found, optimizer = {}, self.schedule.optimizer
+        if self.adam is None:
+            state = jax.eval_shape(optimizer.init, weights)
+            update = _program(optimizer.update, weights, state, weights)
+            found["optimizer"] = f"{_program(optimizer.init, weights)} {update}"
+        if users_code := getattr(getattr(objective, "model", None), "_own_code", None):
+            params = jax.eval_shape(objective.merge, weights, task.params)  # type: ignore[attr-defined]
+            if function_and_argument := users_code(params, task.graph):
+                found["model"] = _program(*function_and_argument)
+        if self._head and isinstance(self._head.metric.score, UsersScore):
+            found["metric"] = _score_on_a_probe(self._head, task)
+        versions = f"jax {jax.__version__}, optax {optax.__version__}, jax_filler {__version__}"
+        return found and found | {VERSIONS: versions}
+
+    def difference(self, record: Record, functions: Mapping[str, str]) -> str | None:
+        """The first way in which a saved run is another. What only one of them has is skipped."""
+        for name, value in self.record.items():
+            if record.get(name, value) != value:
+                return f"its {name} is {record[name]}, not {value}"
+        if self.functions and functions.get(VERSIONS) != self.functions[VERSIONS]:
+            names = " and ".join(name for name in self.functions if name != VERSIONS)
+            warnings.warn(
+                f"Other versions wrote this checkpoint, so your {names} cannot be compared with "
+                "its. Training goes on from it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return None
+        differing = (name for name, value in self.functions.items() if functions.get(name) != value)
+        return next((f"its {name} is another function" for name in differing), None)
+
+    @property
+    def _head(self) -> Head | None:
+        return getattr(self.objective, "head", None)
+
+    def _task_of(self, seed: int) -> Task:
+        return seeds.take_task(self.task, seed).of_one_seed() if self.key.ndim else self.task
+
+
+def checksum(arrays: Iterable[Any]) -> str:
+    """Of the arrays' shapes, types and values."""
+    total = 0
+    for given in arrays:
+        array = np.ascontiguousarray(as_numbers(given))
+        total = zlib.crc32(f"{array.shape} {array.dtype}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"checksum {total:08x}"
+
+
+def as_numbers(array: Any) -> Any:
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def _settings(holder: object, prefix: str = "") -> Iterator[tuple[str, Plain]]:
+    """The plain fields of an objective, and those of its models as `model.hidden` and so on."""
+    fields = dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ()
+    for field in (field for field in fields if field.repr and field.name not in ("parent", "name")):
+        name, value = prefix + field.name, getattr(holder, field.name)
+        if isinstance(value, AttachedModel):
+            yield name, "attached"  # `Run.functions` tells two of them apart
+        elif hasattr(value, "apply"):
+            yield name, type(value).__name__
+            yield from _settings(value, f"{name}.")
+        elif callable(value):
+            yield name, "a function"
+        elif all(np.isscalar(part) for part in jax.tree.leaves(value)):
+            yield name, _plain(value)
+        elif isinstance(value, np.ndarray | jax.Array):
+            yield name, checksum([value])
+
+
+def _plain(value: Any) -> Plain:
+    if isinstance(value, Mapping):
+        return _plain(sorted(value.items()))
+    if isinstance(value, tuple | list):
+        return [_plain(part) for part in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _edges(graph: Graph) -> list[np.ndarray]:
+    """The nodes that are present, and the adjacency matrix in its one sorted form."""
+    links = np.asarray(graph.links)
+    receivers, senders = np.asarray(graph.index.rows)[links], np.asarray(graph.index.cols)[links]
+    weights = np.ones(len(senders)) if graph.weights is None else np.asarray(graph.weights)[links]
+    matrix = scipy.sparse.csr_array((np.float32(weights), (receivers, senders)), graph.index.shape)
+    matrix.sum_duplicates()
+    starts, senders = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32)
+    return [np.asarray(graph.node_mask), starts, senders, matrix.data]
+
+
+def _features(graph: Graph) -> Iterator[np.ndarray]:
+    """Dense rows, a block at a time, however they are stored."""
+    nodes, step = graph.nodes, max(_VALUES_AT_ONCE // max(graph.nodes.shape[1], 1), 1)
+    if isinstance(nodes, SparseMatrix):
+        values, rows, cols = jax.device_get((nodes.values, nodes.index.rows, nodes.index.cols))
+        table = scipy.sparse.csr_array((values, (rows, cols)), nodes.shape)
+    else:
+        table = np.asarray(nodes)
+    for first in range(0, table.shape[0], step):
+        block = table[first : first + step]
+        yield (block.toarray() if scipy.sparse.issparse(block) else block) + 0  # -0.0 becomes 0.0
+
+
+def _program(function: Callable[..., Any], *arguments: Any) -> str:
+    """The lowered text has every constant, and is the same on every device."""
+    traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
+    return f"{zlib.crc32(traced.lower(lowering_platforms=('cpu',)).as_text().encode()):08x}"
+
+
+def _score_on_a_probe(head: Head, task: Task) -> str:
+    targets = np.asarray(task.labels)[np.asarray(task.validation)]
+    outputs = head.ideal(targets, 0)
+    outputs = outputs * np.random.default_rng(0).normal(0.2, 0.5, outputs.shape)
+    return f"{head.score(outputs, targets, np.ones(len(targets), bool)):.5g}"
