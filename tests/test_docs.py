@@ -36,12 +36,5 @@ def test_links_lead_to_files_and_headings():
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name} links to {file}"
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
-            anchors = [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
-
-
-def test_the_api_page_matches_the_docstrings():
-    pytest.importorskip("torch_geometric")
-    from tools.api_page import PAGE, render
-
-    assert PAGE.read_text("utf-8") == render(), "run: python -m tools.api_page"

@@ -1,6 +1,9 @@
 import ast
+import graphlib
 import re
 from pathlib import Path
+
+import pytest
 
 from jax_filler.core.corrections import KINDS
 
@@ -10,21 +13,72 @@ evaluation methods baselines serving datasets adapters pytorch storage checkpoin
 console run predictions predict __init__""".split()  # noqa: SIM905
 
 
+def names_imported(path):
+    """The dotted names that a file imports anywhere, in functions and for type checking too."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def imports():
     """Pairs of a top-level part of the package, and a dotted name that it imports."""
     for path in PACKAGE.rglob("*.py"):
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((part, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((part, f"{node.module}.{alias.name}") for alias in node.names)
+        yield from ((part, name) for name in names_imported(path))
 
 
-def test_imports_go_in_one_direction():
-    own = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("jax_filler.")}
-    assert own
-    assert not {pair for pair in own if ORDER.index(pair[1]) > ORDER.index(pair[0])}
+def circles(package):
+    """Circles of files that import each other. Each is cut once it is found."""
+    files = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in sorted(package.rglob("*.py"))
+    }
+    needs = {
+        module: {
+            name if name in files else name.rpartition(".")[0] for name in names_imported(path)
+        }
+        for module, path in files.items()
+    }
+    while True:
+        try:
+            return graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError as error:
+            circle = error.args[1][::-1]
+            needs[circle[0]].remove(circle[1])
+            yield " -> ".join(circle)
+
+
+def test_packages_import_in_one_direction():
+    pairs = {(part, name.split(".")[1]) for part, name in imports() if "jax_filler." in name}
+    assert pairs
+    assert not {pair for pair in pairs if ORDER.index(pair[1]) > ORDER.index(pair[0])}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    found = "\n".join(circles(PACKAGE))
+    assert not found, found
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("import os", 0),
+        ("if TYPE_CHECKING:\n    from toy.first import Thing", 1),
+        ("def later():\n    from toy import first", 1),
+        ("from toy import thing", 1),
+    ],
+)
+def test_a_circle_is_found_however_it_is_written(tmp_path, text, count):
+    files = {"__init__": "from toy.first import thing", "first": "import toy.last", "last": text}
+    (tmp_path / "toy").mkdir()
+    for name, source in files.items():
+        (tmp_path / "toy" / f"{name}.py").write_text(source)
+    assert len(list(circles(tmp_path / "toy"))) == count
 
 
 def test_unstable_interfaces_of_jax_are_in_one_module():
