@@ -14,6 +14,7 @@ import jax_filler as jf
 from jax_filler import console, predict
 from jax_filler.datasets import FeatureTransform
 
+SAMPLES = Path(__file__).parent / "samples"
 KERNEL, FILLER = np.float32([[2, -1], [-1, 1]]), np.float32([[0, 3], [1, 0]])
 PARAMS = {
     "params": {"layer_0": {"kernel": KERNEL, "bias": np.zeros(2, "f")}},
@@ -103,13 +104,27 @@ def test_bad_input_ends_in_one_message(folder, capsys, params, saved, arguments,
     assert not (folder / "out.csv").exists()
 
 
+@pytest.mark.parametrize(
+    "model",
+    sorted(SAMPLES.glob("models-*/*.safetensors")),
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
+def test_stored_models_predict_what_their_release_did(model):
+    expected = pd.read_csv(model.with_suffix(".csv"), index_col="id")
+    form = {"p": "probabilities", "v": "values", "e": "embeddings"}[expected.columns[0][0]]
+    nodes = model.with_name("plain.csv" if "nameless" in model.stem else "nodes.csv")
+    files = {"model": model, "nodes": nodes, "edges": model.with_name("edges.csv")}
+    assert run([f"--write={form}", *(f"--{flag}={file}" for flag, file in files.items())]) == 0
+    found = pd.read_csv("predictions.csv", index_col="id")
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["columns", "backfill"])
 def test_files_of_version_2_give_their_outputs(name):
-    samples = Path(__file__).parent / "samples"
-    recorded = json.loads((samples / "version-2.json").read_text())
+    recorded = json.loads((SAMPLES / "version-2.json").read_text())
     for table in ("nodes", "edges"):
         pd.DataFrame(recorded[table]).iloc[::-1, ::-1].to_csv(f"{table}.csv", index=False)
-    model = str(samples / f"version-2-{name}.safetensors")
+    model = str(SAMPLES / f"version-2-{name}.safetensors")
     assert run(["--model", model, "--nodes", "nodes.csv", "--edges", "edges.csv"]) == 0
     values = pd.read_csv("predictions.csv")["value"]
     np.testing.assert_allclose(values, recorded["outputs"][name], atol=1e-4)
