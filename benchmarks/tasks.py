@@ -4,7 +4,7 @@ import numpy as np
 
 import jax_filler as jf
 from jax_filler.datasets import Dataset
-from jax_filler.heads import head_named
+from jax_filler.heads import head_named, with_task
 from jax_filler.training import Supervised, Task, make_task
 
 TASKS = ("binary", "multilabel", "regression", "link")
@@ -23,4 +23,5 @@ def problem(
         labels = rng.normal(size=shape) if task == "regression" else rng.random(shape) < 0.2
     head = head_named(task)
     made = make_task(graph, labels, split, seeds, None, head, model.num_classes)
-    return Supervised(model, head=head), made._replace(params=head.units(made.statistics) or None)
+    record = with_task(head.units(made.statistics), task)
+    return Supervised(model, head=head), made._replace(params=record)

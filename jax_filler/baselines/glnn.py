@@ -7,10 +7,9 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, corrected
-from jax_filler.core.corrections import UNITS
+from jax_filler.core.corrections import TASK, UNITS
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, Split
-from jax_filler.heads.head import TASK
 from jax_filler.models import MLP
 from jax_filler.training import History, LoopOptions, Metrics, Task
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective

@@ -17,6 +17,8 @@ from jax_filler.core.corrections import (
     Arrays,
     Corrector,
     Kind,
+    as_settings,
+    before_fit,
     corrected,
     corrections_of,
     describe_corrections,
@@ -25,6 +27,7 @@ from jax_filler.core.corrections import (
     with_correction,
     without_correction,
 )
+from jax_filler.core.settings import Setting, as_arrays
 from jax_filler.core.sites import list_sites, output_width
 
 __all__ = [
@@ -36,9 +39,13 @@ __all__ = [
     "LayeredModel",
     "Model",
     "Params",
+    "Setting",
     "Site",
     "SiteShape",
+    "as_arrays",
+    "as_settings",
     "at_full_precision",
+    "before_fit",
     "corrected",
     "corrections_of",
     "describe_corrections",

@@ -1,6 +1,8 @@
 """Corrections: terms that methods add to a model, and their place in the params.
 
-They lie beside the base weights, as `{"params": ..., "corrections": {site: {kind: arrays}}}`.
+They lie beside the base weights and the record of the task:
+
+    {"params": ..., "task": {name: {}}, "corrections": {site: {kind: arrays}}}
 """
 
 import functools
@@ -8,13 +10,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
+from jax.typing import ArrayLike
 
 from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
+from jax_filler.core.settings import Setting, as_arrays, value_of
 from jax_filler.errors import InputError, check_choice
 from jax_filler.graph import Graph, GraphLike, prepare
 
 Arrays = Mapping[str, jax.Array]
 OUTPUT = "output"
+TASK = "task"  # its name is a key, since a string breaks `jit`
 # The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
 UNITS = "units"
 
@@ -28,10 +33,15 @@ class Kind:
         name: its key in params and in files. The kinds at one site apply in the order of these.
         at_output: whether it changes the model's output, as the site `"output"`, in place of an
             aggregation. That site's input is the features.
+        settings: the names of those scalars among its arrays that must not be trained.
+        is_fitted_last: whether it is fitted on top of all other corrections, and so goes when one
+            of those is removed or fitted again.
     """
 
     name: ClassVar[str]
     at_output: ClassVar[bool] = False
+    settings: ClassVar[tuple[str, ...]] = ()
+    is_fitted_last: ClassVar[bool] = False
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         """The corrected `value [receivers, width]`. Pure."""
@@ -45,7 +55,7 @@ class Kind:
         """A short phrase for people."""
         return self.name
 
-    def at_strength(self, arrays: Arrays, strength: Any) -> Arrays:
+    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
         """At 0 the correction must change nothing. By default every array is scaled."""
         return {name: strength * array for name, array in arrays.items()}
 
@@ -74,8 +84,8 @@ class Corrector:
     """The hook that adds the corrections in `params`. `finish` adds those at the output."""
 
     def __init__(self, params: Params) -> None:
-        self._sites: Mapping[str, Mapping[str, Arrays]] = params.get("corrections", {})
-        self._units = jax.lax.stop_gradient(params.get(UNITS))
+        self._sites: Mapping[str, Mapping[str, Arrays]] = as_arrays(params.get("corrections", {}))
+        self._units = jax.lax.stop_gradient(units_of(params))
         self._met: dict[str, None] = {}
         for kinds in self._sites.values():
             for name in kinds:
@@ -145,40 +155,74 @@ def corrected(
 def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:
     """The arrays of one kind of correction, by site."""
     sites = params.get("corrections", {})
-    return {site: kinds[kind] for site, kinds in sites.items() if kind in kinds}
+    return {site: as_arrays(kinds[kind]) for site, kinds in sites.items() if kind in kinds}
 
 
 def describe_corrections(params: Params) -> str:
     """A line for each correction in `params`, with its site."""
     Corrector(params)
-    sites = params.get("corrections", {}).items()
+    sites = as_arrays(params.get("corrections", {})).items()
     return "\n".join(f"{s}: {KINDS[k].describe(a)}" for s, kinds in sites for k, a in kinds.items())
 
 
 def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) -> Params:
     """`params` with these arrays for each site, in place of an earlier correction of that kind."""
-    params = without_correction(params, kind)
-    sites = dict(params.get("corrections", {}))
+    check_choice("kind of correction", kind, KINDS)
+    sites = dict(_without(params, {kind}).get("corrections", {}))
     for site, arrays in by_site.items():
-        sites[site] = {**sites.get(site, {}), kind: dict(arrays)}
+        sites[site] = {**sites.get(site, {}), kind: _protected(kind, arrays)}
     return {**params, "corrections": sites}
 
 
 def without_correction(params: Params, kind: str | None = None) -> Params:
-    """`params` without the correction of this kind, such as `"filler"`; by default, without any."""
-    base = {name: value for name, value in params.items() if name != "corrections"}
+    """`params` without the correction of this kind, such as `"filler"`; by default, without any.
+
+    A calibration goes with the correction that it was fitted on.
+    """
     if kind is None:
-        return base
+        return {name: value for name, value in params.items() if name != "corrections"}
     check_choice("kind of correction", kind, KINDS)
+    return before_fit(params, kind) if corrections_of(params, kind) else _without(params, set())
+
+
+def before_fit(params: Params, *kinds: str) -> Params:
+    """`params` without what a new fit of these kinds replaces, or makes stale."""
+    return _without(params, {*kinds, *(name for name in KINDS if KINDS[name].is_fitted_last)})
+
+
+def _without(params: Params, unwanted: set[str]) -> Params:
     sites = {
         site: others
         for site, kinds in params.get("corrections", {}).items()
-        if (others := {name: arrays for name, arrays in kinds.items() if name != kind})
+        if (others := {name: arrays for name, arrays in kinds.items() if name not in unwanted})
     }
+    base = without_correction(params)
     return {**base, "corrections": sites} if sites else base
 
 
-def at_strength(params: Params, kind: str, strength: Any) -> Params:
+def units_of(params: Params) -> Arrays | None:
+    return as_arrays(params.get(UNITS))
+
+
+def as_settings(params: Params) -> Params:
+    """The inverse of `as_arrays`: the units, and each correction's settings, are no leaves."""
+    protected = dict(params)
+    if units := units_of(params):
+        protected[UNITS] = {name: Setting(array, 1) for name, array in units.items()}
+    if "corrections" in params:
+        protected["corrections"] = {
+            site: {kind: _protected(kind, arrays) for kind, arrays in kinds.items()}
+            for site, kinds in params["corrections"].items()
+        }
+    return protected
+
+
+def _protected(kind: str, arrays: Arrays) -> dict[str, Any]:
+    settings = KINDS[kind].settings if kind in KINDS else ()
+    return {k: Setting(value_of(v), 0) if k in settings else v for k, v in arrays.items()}
+
+
+def at_strength(params: Params, kind: str, strength: ArrayLike) -> Params:
     """`params` with its freshly fitted correction of this kind made weaker or stronger."""
     sites = corrections_of(params, kind).items()
     return with_correction(
@@ -188,7 +232,7 @@ def at_strength(params: Params, kind: str, strength: Any) -> Params:
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
     """`model.apply`, compiled once for each model and shape."""
-    return _predict(model, params, prepare(graph))
+    return _predict(model, as_arrays(params), prepare(graph))
 
 
 @functools.partial(jax.jit, static_argnums=0)

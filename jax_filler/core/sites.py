@@ -6,13 +6,14 @@ from typing import Any
 import jax
 
 from jax_filler.core.contract import Model, Params, Site, SiteShape, uncorrected
+from jax_filler.core.settings import as_arrays
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
 
 
 def list_sites(model: Model, params: Params, graph: GraphLike) -> tuple[SiteShape, ...]:
     """The aggregations that can take a correction, in the order in which they run."""
-    leaves, structure = jax.tree.flatten((params, prepare(graph)))
+    leaves, structure = jax.tree.flatten((as_arrays(params), prepare(graph)))
     shapes = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
     return _trace_sites(model, structure, shapes)
 

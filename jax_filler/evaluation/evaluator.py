@@ -87,7 +87,7 @@ def evaluate(
     # Only a first prediction tells how many outputs there are, which settles the default metric.
     found = predictions(levels[0] if len(levels) else 0.0)
     width = max((own.shape[1] for own in found.values() if own.ndim == 2), default=None)
-    head, _ = choose_head(labels, graph.num_nodes, width, task, metric)
+    head, _ = choose_head(labels, graph.num_nodes, width, task, metric, split=split)
     first, targets = (
         as_outputs(found),
         head.targets(checked, np.isin(np.arange(len(checked)), rows), graph),

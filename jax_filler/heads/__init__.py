@@ -9,6 +9,8 @@ from jax_filler.heads.choice import (
     head_of_model,
     infer_task,
     recorded_task,
+    task_of,
+    with_task,
 )
 from jax_filler.heads.classes import Binary, Multiclass
 from jax_filler.heads.head import Head
@@ -27,4 +29,6 @@ __all__ = [
     "head_of_model",
     "infer_task",
     "recorded_task",
+    "task_of",
+    "with_task",
 ]

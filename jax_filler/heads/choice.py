@@ -2,17 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core.corrections import UNITS
+from jax_filler.core.contract import Params
+from jax_filler.core.corrections import TASK
 from jax_filler.errors import InputError, check_choice, check_positive
+from jax_filler.graph import Split
 from jax_filler.heads import metrics
 from jax_filler.heads.classes import Binary, Multiclass
-from jax_filler.heads.head import TASK, ClassWeights, Head
+from jax_filler.heads.head import ClassWeights, Head
 from jax_filler.heads.links import Link
 from jax_filler.heads.metrics import Metric, UsersScore
 from jax_filler.heads.multilabel import Multilabel
@@ -30,9 +32,10 @@ class TaskOptions(TypedDict, total=False):
 
     Attributes:
         task: `"multiclass"`, `"binary"`, `"multilabel"`, `"regression"` or `"link"`. By default it
-            is inferred from the labels, where they leave no doubt.
+            is the one recorded in the params, or is inferred from labels that leave no doubt.
         metric: a name, or a function `(labels, predictions) -> float` on NumPy arrays, whose
-            direction is found by trying it. It decides when to stop. By default the task's.
+            direction is found by trying it. It decides when to stop. By default the task's, and
+            ROC-AUC where one class has 70% of the nodes or more.
         class_weights: `"balanced"`, or a weight for each class in the loss. For `"multilabel"`,
             the weight of each label's 1s.
     """
@@ -92,21 +95,39 @@ def head_named(task: str, metric: str | None = None, class_weights: Any = None) 
     return kind(found, _checked_weights(class_weights))
 
 
-def recorded_task(params: Mapping[str, Any]) -> str | None:
-    """The one that `train` noted in the params. It notes none for classes."""
-    return Regression.name if UNITS in params else next(iter(params.get(TASK, ())), None)
+def recorded_task(params: Params | None) -> str | None:
+    """The task that the params were trained for, if they have a record of it."""
+    return next(iter((params or {}).get(TASK, ())), None)
 
 
-def head_of_model(params: Mapping[str, Any], width: int, task: str | None = None) -> Head:
-    """The head of a trained model with `width` outputs, where there are no labels to tell it."""
+def with_task(params: Params, task: str) -> Params:
+    """`params` with a record of their task. They keep one that they have."""
+    task_of(params, task)
+    return params if recorded_task(params) else {**params, TASK: {task: {}}}
+
+
+def task_of(params: Params | None, task: str | None) -> str | None:
+    """The caller's task, or else the recorded one. Raises if the two differ."""
     recorded = recorded_task(params)
-    if task and recorded and task != recorded:
+    if task is not None:
+        check_choice("task", task, HEADS)
+    # Two classes are also a case of several.
+    if task and recorded and task != recorded and {task, recorded} != {"binary", "multiclass"}:
         raise InputError(f"These params were trained for the task {recorded!r}, not {task!r}.")
-    if width == 1 and (task or recorded) in (None, Multiclass.name):
+    return task or recorded
+
+
+def head_of_model(params: Params, width: int, task: str | None = None) -> Head:
+    """The head of a trained model with `width` outputs, where there are no labels to tell it."""
+    if (task := task_of(params, task)) is None:
+        fitting = [name for name in HEADS if name != Binary.name or width <= 2]
         raise InputError(
-            "One output may be a logit or a value. Pass task='binary' or 'regression'."
+            "Nothing tells what this model's outputs mean: its params have no record of a task, "
+            f"and there are no labels. Pass task= as one of: {', '.join(fitting[width == 1 :])}."
         )
-    head = head_named(task or recorded or Multiclass.name)
+    if width == 1 and task == Multiclass.name:
+        raise InputError("One output is too few for several classes. Pass task='binary'.")
+    head = head_named(task)
     if isinstance(head, Binary):
         head.check_width(np.zeros(1), width)
     return head
@@ -119,19 +140,31 @@ def choose_head(
     task: str | None = None,
     metric: MetricOption = None,
     class_weights: Any = None,
+    split: Split | None = None,
 ) -> tuple[Head, np.ndarray]:
-    """The head, and the labels in its form. `width` is the number of outputs, if known."""
-    if task is None:
-        task = infer_task(labels, width)
-        if task == Binary.name and metric is None and width != 1:
-            metric = "accuracy"  # as for any other number of classes
+    """The head, and the labels in its form. `width` is the number of outputs, if known.
+
+    The default metric suits the labels of the `split`'s training and validation rows.
+    """
     if not (metric is None or isinstance(metric, str) or callable(metric)):
         raise InputError(f"metric must be a name or a function, but is {metric!r}.")
+    task = task or infer_task(labels, width)
     head = head_named(task, None if callable(metric) else metric, class_weights)
     checked = head.checked(labels, num_nodes)
     if callable(metric):
         head = dataclasses.replace(head, metric=_users_metric(metric, head, checked, width or 0))
+    elif metric is None:
+        head = head_named(task, head.suitable_metric(_seen(checked, split)), class_weights)
     return head, checked
+
+
+def _seen(labels: np.ndarray, split: Split | None) -> np.ndarray:
+    """A mask of the wrong shape is passed over here, and refused where it is used."""
+    seen = np.zeros(len(labels), bool)
+    for mask in map(np.atleast_2d, split[:2] if split else ()):
+        if mask.dtype == bool and mask.shape[1:] == seen.shape:
+            seen |= mask.any(axis=0)
+    return labels[seen] if seen.any() else labels
 
 
 def _checked_weights(weights: Any) -> ClassWeights:

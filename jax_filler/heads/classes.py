@@ -14,13 +14,15 @@ from jax_filler.heads.head import Head, blend_logits, check_weight_count, masked
 from jax_filler.heads.metrics import Array, library_of
 from jax_filler.ops.classes import negative_log_likelihood
 
+_VERY_UNEVEN = 0.7
+
 
 @dataclasses.dataclass(frozen=True)
 class Multiclass(Head):
     """Outputs are logits, one for each class. Labels are integers from 0, and -1 if unknown."""
 
     name = "multiclass"
-    metrics = ("accuracy", "balanced-accuracy", "macro-f1")
+    metrics = ("accuracy", "balanced-accuracy", "macro-f1", "roc-auc")
     takes_class_weights = True
 
     def logits(self, outputs: Array) -> Array:
@@ -64,8 +66,11 @@ class Multiclass(Head):
             return np.float32(sizes.sum() / np.count_nonzero(sizes) / np.maximum(sizes, 1))
         return self.class_weights and check_weight_count(self.class_weights, len(sizes), "classes")
 
-    def units(self, statistics: Any) -> dict[str, Any]:
-        return {}  # as params have always been
+    def suitable_metric(self, labels: np.ndarray) -> str:
+        """Where one class has most nodes, accuracy rewards a model that ignores the others."""
+        sizes = np.unique_counts(labels[labels >= 0]).counts
+        is_uneven = len(sizes) > 1 and sizes.max() >= _VERY_UNEVEN * sizes.sum()
+        return "roc-auc" if is_uneven else self.metrics[0]
 
     def sameness(self, targets: np.ndarray) -> str | None:
         return None if np.ptp(targets) else f"has nodes of one class only (class {targets[0]})"
@@ -99,6 +104,17 @@ class Multiclass(Head):
         parts = (decided, mask & (decided == targets)), (decided, mask), (targets * mask, mask)
         return [xp.bincount(ids, 1.0 * counted, **{length: size}) for ids, counted in parts]
 
+    def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
+        """Each class against the rest, by its log-probability."""
+        logs = self.log_probabilities(outputs).T
+        is_member = targets == np.arange(len(logs))[:, None]
+        return logs, is_member, library_of(mask).broadcast_to(mask, logs.shape)
+
+    def log_probabilities(self, outputs: Array) -> Array:
+        logits, xp = self.logits(outputs), library_of(outputs)
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
+
     def divergence(
         self, first: Array, second: Array, mask: Array, statistics: Any = None
     ) -> jax.Array:
@@ -112,7 +128,7 @@ class Binary(Multiclass):
     """Two logits, or that of class 1 alone."""
 
     name = "binary"
-    metrics = ("roc-auc", "average-precision", *Multiclass.metrics)  # type: ignore[assignment]
+    metrics = ("roc-auc", "average-precision", "accuracy", "balanced-accuracy", "macro-f1")
 
     def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
         labels = super().checked(labels, num_nodes)
@@ -131,9 +147,8 @@ class Binary(Multiclass):
             raise InputError(f"A binary task needs one output or two, but the model has {width}.")
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
-        """Scores, whether each should be high, and whether it counts."""
         logits = self.logits(outputs)
-        return logits[:, 1] - logits[:, 0], targets == 1, mask
+        return (logits[:, 1] - logits[:, 0])[None], (targets == 1)[None], mask[None]
 
     def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return targets, self.link(outputs)[:, 1]

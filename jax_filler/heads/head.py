@@ -13,7 +13,6 @@ from jax_filler.graph import Graph
 from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric
 
-TASK = "task"  # in params
 # How much probability, in all, it takes to bend a student's estimates above zero.
 BEND = 0.02
 ClassWeights = str | tuple[float, ...] | None
@@ -77,8 +76,12 @@ class Head:
         return None
 
     def units(self, statistics: Any) -> dict[str, Any]:
-        """What a fresh model's params get, so that its outputs are read rightly."""
-        return {TASK: {self.name: {}}}  # a key, since a string breaks `jit`
+        """What a fresh model's params get, so that its outputs are in the labels' units."""
+        return {}
+
+    def suitable_metric(self, labels: np.ndarray) -> str:
+        """The default, for these labels of the training and validation rows."""
+        return self.metrics[0]
 
     def sameness(self, targets: np.ndarray) -> str | None:
         """How these rows are too much alike to tell a good model from a bad one, if they are."""
@@ -111,6 +114,10 @@ class Head:
         """The score of a list of rows, on the host and in float64."""
         picked, *rest = self.pick(np.asarray(outputs), targets, rows)
         return float(self.score(np.float64(picked), *rest))
+
+    def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
+        """Scores, whether each should be high, and whether it counts: a row for each ranking."""
+        raise NotImplementedError
 
     def link(self, outputs: Array) -> Array:
         """From outputs to predictions, such as from logits to probabilities."""

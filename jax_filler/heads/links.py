@@ -121,7 +121,7 @@ class Link(Head):
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
         counted = mask[:, None] & np.ones(2, bool)
-        return outputs[:, :2], counted & np.array([True, False]), counted
+        return outputs[None, :, :2], (counted & np.array([True, False]))[None], counted[None]
 
     def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.tile([1, 0], len(outputs)), sigmoid(outputs[:, :2].ravel())

@@ -87,12 +87,30 @@ def _macro_f1(head: Any, *picked: Array) -> Array:
 # Of rankings
 
 
-def _ranked(head: Any, *picked: Array) -> tuple[Array, Array, Array]:
+def _over_rankings(score: Callable[[Array, Array, Array], Array]) -> Callable[..., Array]:
+    """The mean over those of a head's rankings for which `score` is defined."""
+
+    def of_one(*ranking: Array) -> Array:
+        return score(*_ranked(*(array.ravel() for array in ranking)))
+
+    def of_all(head: Any, *picked: Array) -> Array:
+        rankings = head.ranking(*picked)
+        if len(rankings[0]) == 1:
+            return of_one(*rankings)
+        if library_of(*rankings) is np:
+            scores = np.array(list(map(of_one, *rankings)))
+        else:
+            scores = jax.vmap(of_one)(*rankings)
+        return _mean(scores, scores == scores)
+
+    return of_all
+
+
+def _ranked(scores: Array, truth: Array, mask: Array) -> tuple[Array, Array, Array]:
     """In rising order: which are positives, which negatives, and where each one's ties begin.
 
     Among equal scores the negatives come first.
     """
-    scores, truth, mask = (array.ravel() for array in head.ranking(*picked))
     xp, places = library_of(scores), np.arange(len(scores))
     if xp is np:
         order = np.lexsort((truth, scores, ~mask))
@@ -118,14 +136,14 @@ def _before(flags: Array) -> Array:
     return flags.cumsum() - flags
 
 
-def _roc_auc(head: Any, *picked: Array) -> Array:
-    positives, negatives, starts = _ranked(head, *picked)
+@_over_rankings
+def _roc_auc(positives: Array, negatives: Array, starts: Array) -> Array:
     beaten = _before(negatives)
     return _mean(_ratio(beaten / 2 + beaten[starts] / 2, negatives.sum()), positives)
 
 
-def _average_precision(head: Any, *picked: Array) -> Array:
-    positives, negatives, starts = _ranked(head, *picked)
+@_over_rankings
+def _average_precision(positives: Array, negatives: Array, starts: Array) -> Array:
     right = positives.sum() - _before(positives)[starts]
     return _mean(_ratio(right, (positives | negatives).sum() - starts), positives)
 

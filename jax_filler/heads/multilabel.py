@@ -71,12 +71,12 @@ class Multilabel(Head):
         return outputs > 0
 
     def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
-        _, actual, known = self.ranking(outputs, targets, mask)
+        actual, known = targets == 1, mask[:, None] & (targets == targets)
         decided = self.decide(outputs)
         return [(known & own).sum(axis=0) for own in (decided & actual, decided, actual)]
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
-        return outputs, targets == 1, mask[:, None] & (targets == targets)
+        return outputs[None], (targets == 1)[None], (mask[:, None] & (targets == targets))[None]
 
     def divergence(
         self, first: Array, second: Array, mask: Array, statistics: Any = None

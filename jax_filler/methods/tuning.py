@@ -21,7 +21,7 @@ from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.doubts import uneven_classes
 from jax_filler.graph import GraphLike, Split, prepare
-from jax_filler.heads import DEFAULT_HEAD, Metric, choose_head
+from jax_filler.heads import DEFAULT_HEAD, Metric, choose_head, task_of
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
 from jax_filler.methods.filler import FillerReport, fit_filler
@@ -108,7 +108,7 @@ def tune_filler(
         raise InputError("strengths needs at least one value.")
     given, keys = prepare(graph), as_key(key)
     width = output_width(model, params, given, keys.ndim)
-    head, checked = choose_head(labels, given.num_nodes, width, task, metric)
+    head, checked = choose_head(labels, given.num_nodes, width, task_of(params, task), metric, split=split)
 
     def tune(params: Params, key: jax.Array, seed: int) -> tuple[Params, TuningReport]:
         rows = check_mask(

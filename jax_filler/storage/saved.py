@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_filler.core import Model, without_correction
+from jax_filler.core import as_arrays, as_settings, Model, without_correction
 from jax_filler.datasets import ColumnTransform, FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice
@@ -84,7 +84,7 @@ def save(
     Raises:
         InputError: if something cannot be saved, or the file cannot be written.
     """
-    base, corrections = _split(params)
+    base, corrections = _split(as_arrays(params))
     if correction_only and not corrections:
         raise InputError("These params have no correction to save. Fit one first.")
     contents: dict[str, Any] = {
@@ -148,7 +148,7 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
             raise InputError(f"{path} has base weights of its own. Leave out `base`.")
         else:
             stored = trees.StoredTree(**contents[_BASE])
-            params = trees.unflatten(stored, arrays, _BASE, path, _split(like)[0])
+            params = trees.unflatten(stored, arrays, _BASE, path, _split(as_arrays(like))[0])
         if _CORRECTIONS in contents:
             stored = trees.StoredTree(**contents[_CORRECTIONS])
             params = {**params, _CORRECTIONS: trees.unflatten(stored, arrays, _CORRECTIONS, path)}
@@ -159,7 +159,7 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
         statistics = {name: arrays.get(f"preprocessing/{name}") for name in _STATISTICS}
         return Saved(
             model=contents["model"] and _build_model(path, **contents["model"]),
-            params=params,
+            params=as_settings(params) if isinstance(params, dict) else params,
             preprocessing=kind and FeatureTransform(kind, **statistics),
             class_names=None if classes is None else tuple(classes),
             feature_names=None if features is None else tuple(features),
@@ -188,7 +188,7 @@ def _checked_base(base: Any, fingerprint: str, path: Path) -> Any:
             f"{path} holds a correction alone. Load it with `jax_filler.load(path, base=params)`, "
             "where `params` are the weights that it was fitted on."
         )
-    base = _split(base)[0]
+    base = _split(as_arrays(base))[0]
     if container.digest(trees.flatten(base, _BASE)[1]) != fingerprint:
         raise InputError(
             f"The correction in {path} was fitted on other base weights than these. Pass those "

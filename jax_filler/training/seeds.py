@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_filler.core import Params
+from jax_filler.core import Params, Setting, as_arrays
 from jax_filler.graph.sharding import SPLIT, WHOLE, is_key
 from jax_filler.training import loop
 from jax_filler.training.loop import LoopState, Objective, Schedule
@@ -92,8 +92,28 @@ def take_task(task: Task, seeds: int | np.ndarray) -> Task:
 
 
 def stack_seeds(trees: Sequence[Any]) -> Any:
-    """Pytrees of one structure as one, with a leading seed axis."""
-    return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *trees))
+    """Pytrees of one structure as one, with a leading seed axis. Their settings may differ."""
+
+    def stack(*leaves: Any) -> Any:
+        stacked = np.stack(leaves)
+        return Setting(stacked, leaves[0].ndim) if _is_setting(leaves[0]) else stacked
+
+    return jax.device_put(jax.tree.map(stack, *trees, is_leaf=_is_setting))
+
+
+def with_seed_axis(params: Params, seeds: tuple[int, ...]) -> Params:
+    """Plain arrays, of which a setting that all seeds share is repeated for each."""
+
+    def repeat(leaf: Any) -> Any:
+        if _is_setting(leaf) and np.ndim(leaf.value) == leaf.ndim:
+            return np.broadcast_to(leaf.value, (*seeds, *leaf.value.shape))
+        return leaf
+
+    return as_arrays(jax.tree.map(repeat, params, is_leaf=_is_setting) if seeds else params)
+
+
+def _is_setting(node: Any) -> bool:
+    return isinstance(node, Setting)
 
 
 def for_each_seed(

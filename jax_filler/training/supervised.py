@@ -6,15 +6,16 @@ from typing import Any, ClassVar, Literal, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, corrected, output_width
+from jax_filler.core import Model, Params, as_settings, corrected, output_width
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, Split, prepare, thin_edges
-from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head
+from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
 from jax_filler.ops.bits import as_key
 from jax_filler.training.driver import optimise
 from jax_filler.training.history import History
 from jax_filler.training.loop import Metrics, Objective
 from jax_filler.training.options import LoopOptions, check_options
+from jax_filler.training.seeds import with_seed_axis
 from jax_filler.training.task import Task, make_task
 
 
@@ -84,16 +85,18 @@ class ModelObjective(Objective):
         graph = list(map(prepare, graph)) if isinstance(graph, list) else prepare(graph)
         first: Any = graph[0] if isinstance(graph, list) and graph else graph
         width = output_width(self.model, params, first, as_key(key).ndim)
-        head, labels = choose_head(labels, first.num_nodes, width, **chosen)
+        chosen["task"] = task_of(params, chosen["task"])
+        head, labels = choose_head(labels, first.num_nodes, width, split=split, **chosen)
         task = make_task(graph, labels, split, as_key(key).shape, params, head, width)
-        if params is None:
-            task = task._replace(params=head.units(task.statistics) or None)
+        params = with_task(head.units(task.statistics) if params is None else params, head.name)
+        task = task._replace(params=with_seed_axis(params, as_key(key).shape))
         own: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
         objective = dataclasses.replace(
             self, track_robustness=rest.pop("track_robustness", None), **own
         )
         weights, history = optimise(objective, task, key, **rest)
-        return self.merge(weights, task.params), dataclasses.replace(history, task=head.name)
+        trained = as_settings(self.merge(weights, task.params))
+        return trained, dataclasses.replace(history, task=head.name)
 
 
 @dataclasses.dataclass(frozen=True)

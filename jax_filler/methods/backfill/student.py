@@ -36,6 +36,7 @@ class Backfill(core.Kind):
 
     name = "backfill"
     at_output = True
+    settings = ("strength", *HEADS)
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         graph, strength = site.graph, lax.stop_gradient(arrays["strength"])

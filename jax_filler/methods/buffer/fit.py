@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, corrections_of, with_correction, without_correction
+from jax_filler.core import Model, Params, before_fit, corrections_of, with_correction
 from jax_filler.errors import InputError, check_choice
 from jax_filler.graph import GraphLike, Split
 from jax_filler.methods.buffer import authors
@@ -65,7 +65,7 @@ def fit_buffer(
         if not isinstance(model, GNN) or options.get("batching") is not None:
             raise InputError("The authors' recipe needs a built-in model and the whole graph.")
     objective = (_AuthorsBuffer if recipe else _Buffer)(model, edge_rate, dropout, balance)
-    params = without_correction(params, Buffer.name)
+    params = before_fit(params, Buffer.name)
     return objective.fit(params, graph, labels, split, key, BUFFER_OPTIONS | options)
 
 

@@ -11,10 +11,10 @@ from jax import lax
 
 from jax_filler import core, unstable
 from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
-from jax_filler.core.corrections import UNITS
+from jax_filler.core.corrections import units_of
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, features, prepare, thin_edges
-from jax_filler.heads import head_named, recorded_task
+from jax_filler.heads import head_of_model
 from jax_filler.ops.bits import named_key
 from jax_filler.training import Metrics
 
@@ -82,14 +82,14 @@ def buffer_loss(
     other corrections. Train `corrections_of(params, "buffer")`, and put it back by
     `with_correction`, so that an optimizer's weight decay reaches nothing else.
 
-    `task` is by default the one that `train` made the params for, or else classification. Values
-    and embeddings have the mean squared distance in place of KL.
+    `task` is by default the one that `train` made the params for. Values and
+    embeddings have the mean squared distance in place of KL.
     """
     check_settings(edge_rate, dropout, balance)
     graph = prepare(graph)
     chex.assert_shape(train_mask, (graph.num_nodes,))
-    head = head_named(task or recorded_task(params) or "multiclass")
-    divergence = functools.partial(head.divergence, statistics=params.get(UNITS))
+    head = head_of_model(params, core.output_width(model, params, graph), task)
+    divergence = functools.partial(head.divergence, statistics=units_of(params))
     return controlled_loss(
         model, params, graph, train_mask, key, divergence, edge_rate, dropout, balance
     )

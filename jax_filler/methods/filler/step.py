@@ -26,6 +26,7 @@ class Filler(core.Kind):
     """ER-Advanced: `z = AGG(H, A) + h_D(H W, A)`, where `h_D` multiplies by `scale`."""
 
     name = "filler"
+    settings = ("exponent", "degree_weight", "mean_degree")
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         return value + scale(arrays, site.graph) * site.graph.own_linear(site.h, arrays["kernel"])

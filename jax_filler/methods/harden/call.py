@@ -13,7 +13,7 @@ from jax_filler.errors import FitError, InputError, check_choice, check_positive
 from jax_filler.evaluation.doubts import uneven_classes
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
 from jax_filler.graph import Graph, GraphLike, Split, prepare
-from jax_filler.heads import Head, choose_head, head_of_model, recorded_task
+from jax_filler.heads import Head, choose_head, head_of_model, task_of
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.masks import check_mask
 from jax_filler.methods.filler import pin_mean_degree
@@ -79,7 +79,7 @@ def harden(
         head = head_of_model(params, width, task)
     else:
         head, labels = choose_head(
-            labels, given.num_nodes, width, task or recorded_task(params), metric
+            labels, given.num_nodes, width, task_of(params, task), metric, split=split
         )
         head_of_model(params, width, head.name)  # raises if they were trained for another
 

@@ -1,0 +1,67 @@
+"""How far a model's probabilities can be trusted. All in NumPy, on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_filler.heads.classes import Multiclass
+from jax_filler.heads.head import Head
+from jax_filler.heads.multilabel import Multilabel
+
+_BINS = 15
+
+
+class Reliability(NamedTuple):
+    """Lower is better in both.
+
+    Attributes:
+        log_loss: the mean negative logarithm of the true class's probability.
+        calibration_error: the expected one (ECE): the mean gap between the confidence and the share
+            of right answers, over 15 equally wide bins of confidence.
+    """
+
+    log_loss: float
+    calibration_error: float
+
+
+class Answers(NamedTuple):
+    """`[rows, questions]` each. A multilabel task asks one for each label, with the classes 0 and 1.
+
+    Attributes:
+        truth: the true class, or -1 where it is unknown.
+        decided: the most probable class.
+        confidence: its probability.
+        loss: the negative logarithm of the true class's.
+    """
+
+    truth: np.ndarray
+    decided: np.ndarray
+    confidence: np.ndarray
+    loss: np.ndarray
+
+    def reliability(self) -> Reliability:
+        known = self.truth >= 0
+        confidence, is_right = self.confidence[known], (self.decided == self.truth)[known]
+        bins = np.minimum(np.nan_to_num(confidence) * _BINS, _BINS - 1).astype(int)
+        gaps = np.bincount(bins, confidence - is_right)
+        return Reliability(float(self.loss[known].mean()), float(abs(gaps).sum() / known.sum()))
+
+
+def has_probabilities(head: Head) -> bool:
+    return isinstance(head, Multiclass | Multilabel)
+
+
+def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers:
+    """For the picked rows of a task that `has_probabilities`."""
+    if isinstance(head, Multiclass):
+        logs, truth = head.log_probabilities(outputs), targets[:, None]
+        confidence = np.exp(logs.max(axis=1, keepdims=True))
+        loss = -np.take_along_axis(logs, truth, axis=1)
+        return Answers(truth, logs.argmax(axis=1, keepdims=True), confidence, np.float64(loss))
+    truth = np.nan_to_num(targets, nan=-1).astype(np.int8)
+    loss = np.logaddexp(0, np.where(truth == 1, -outputs, outputs), dtype=np.float64)
+    return Answers(truth, np.int8(outputs > 0), head.link(abs(outputs)), loss)
+
+
+def reliability(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Reliability | None:
+    return answers(head, outputs, targets).reliability() if has_probabilities(head) else None

@@ -1,0 +1,86 @@
+"""What a method is: the record that the command, `harden` and the PyTorch bridge all read."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_filler.core import Model, Params
+from jax_filler.graph import Graph, Split
+from jax_filler.heads.choice import MetricOption
+from jax_filler.training import History
+
+
+class Job(NamedTuple):
+    """What a method's `fit` is given.
+
+    Attributes:
+        model: the trained model.
+        params: its weights.
+        graph: the training graph, prepared.
+        task: its name, as in `TaskOptions`.
+        key: for whatever the fit draws.
+        expect: the shift to prepare for: `"removal"` or `"new-nodes"`.
+        labels: as for `train`, if there are any.
+        split: likewise.
+        metric: as in `TaskOptions`.
+    """
+
+    model: Model
+    params: Params
+    graph: Graph
+    task: str
+    key: jax.Array
+    expect: str = "removal"
+    labels: np.ndarray | None = None
+    split: Split | None = None
+    metric: MetricOption = None
+
+
+class Fitted(NamedTuple):
+    """What a method's `fit` returns.
+
+    Attributes:
+        params: for a repair, the job's params with the correction beside them.
+        choices: the options that the fit settled, such as its ridge. A later fit on nearly the same
+            graph is given them, to spare it the search.
+        model: the model that takes these params, if it is not the job's.
+        history: of a method that trains.
+        report: the method's own.
+    """
+
+    params: Params
+    choices: Mapping[str, float] = {}
+    model: Model | None = None
+    history: History | None = None
+    report: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """One way to make a model robust. Pass it to `register_method`.
+
+    Attributes:
+        name: in `--methods` and in `harden(methods=...)`.
+        fit: `(job, **options) -> Fitted`.
+        kind: the name of the `Kind` of correction that it adds. `harden` takes only methods that
+            have one, and combines those at an aggregation with those at the output.
+        strengths: the ones that `harden` tries, as `Kind.at_strength` takes them.
+        is_default: whether `harden` tries it unasked.
+        trains: whether it needs labels and takes `LoopOptions`. Its job may then be for several
+            seeds, as `train` takes them: a batch of keys, and a list of graphs.
+        needs_classes: whether it only serves one class for each node.
+        factorise: `(graph, **options) -> factor`, the work that fits on one graph can share, if
+            `fit` takes the option `factor`.
+    """
+
+    name: str
+    fit: Callable[..., Fitted]
+    kind: str | None = None
+    strengths: tuple[float, ...] = (1.0,)
+    is_default: bool = True
+    trains: bool = False
+    needs_classes: bool = False
+    factorise: Callable[..., Any] | None = None

@@ -1,0 +1,73 @@
+"""The table of methods, with the repairs that are built in."""
+
+import functools
+from typing import Any
+
+from jax_filler.core.corrections import KINDS
+from jax_filler.errors import InputError, check_choice
+from jax_filler.methods.backfill import factorise_backfill, fit_backfill
+from jax_filler.methods.buffer import fit_buffer
+from jax_filler.methods.filler import factorise_features, fit_filler
+from jax_filler.methods.method import Fitted, Job, Method
+
+METHODS: dict[str, Method] = {}
+
+
+def register_method(method: Method) -> Method:
+    """Makes a method a row of the command and, if it has a `kind`, a candidate of `harden`.
+
+    Registering a name again from the same module, as a notebook does, replaces the method.
+
+    Example:
+        >>> def fit(job):
+        ...     return jf.Fitted(jf.fit_filler(job.model, job.params, job.graph, exponent=0)[0])
+        >>> method = jf.register_method(jf.Method("er-basic", fit, "filler", is_default=False))
+    """
+    if method.kind is not None:
+        check_choice("kind of correction", method.kind, KINDS)
+    owner = _module_of(METHODS.get(method.name, method))
+    if owner != _module_of(method):
+        raise InputError(f"The name {method.name!r} belongs to a method of {owner}.")
+    METHODS[method.name] = method
+    return method
+
+
+def repairs() -> dict[str, Method]:
+    """The methods that add a correction to a trained model."""
+    return {name: method for name, method in METHODS.items() if method.kind is not None}
+
+
+def _module_of(method: Method) -> str:
+    return getattr(method.fit, "func", method.fit).__module__
+
+
+def _filler(job: Job, *, local: bool, **options: Any) -> Fitted:
+    expect = job.expect if local else "removal"
+    options = {"local": local, "expect": expect, "key": job.key, **options}
+    params, report = fit_filler(job.model, job.params, job.graph, **options)
+    has_chosen = expect == "new-nodes" and options.get("ridge") is None
+    choices = {"ridge": next(iter(report.layers.values())).ridge} if has_chosen else {}
+    return Fitted(params, choices, report=report)
+
+
+def _backfill(job: Job, **options: Any) -> Fitted:
+    params, report = fit_backfill(job.model, job.params, job.graph, task=job.task, **options)
+    return Fitted(params, {"ridge": report.ridge}, report=report)
+
+
+def _buffer(job: Job, **options: Any) -> Fitted:
+    assert job.labels is not None
+    assert job.split is not None
+    options = {"key": job.key, "task": job.task, "metric": job.metric, **options}
+    params, history = fit_buffer(job.model, job.params, job.graph, job.labels, job.split, **options)
+    return Fitted(params, history=history)
+
+
+_FILLER: dict[str, Any] = {"kind": "filler", "strengths": (0.5, 1.0), "factorise": factorise_features}
+register_method(Method("filler", functools.partial(_filler, local=False), is_default=False, **_FILLER))
+register_method(Method("filler-local", functools.partial(_filler, local=True), **_FILLER))
+# At 0.1 it leaves all but the edgeless nodes nearly as they were.
+register_method(
+    Method("backfill", _backfill, "backfill", (0.1, 1.0, 3.0, 10.0), factorise=factorise_backfill)
+)
+register_method(Method("buffer", _buffer, "buffer", is_default=False, trains=True))
