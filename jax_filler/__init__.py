@@ -35,6 +35,8 @@ from jax_filler.methods.filler import (
     with_zero_filler,
 )
 from jax_filler.methods.harden import HardeningReport, harden
+from jax_filler.methods.method import Fitted, Job, Method
+from jax_filler.methods.registry import register_method
 from jax_filler.methods.tuning import TuningReport, tune_filler
 from jax_filler.serving import Predictor
 from jax_filler.storage import Saved, load, save
@@ -46,12 +48,15 @@ __all__ = [
     "Checkpoints",
     "FillerReport",
     "FitError",
+    "Fitted",
     "Graph",
     "HardeningReport",
     "History",
     "InputError",
+    "Job",
     "Kind",
     "LoopOptions",
+    "Method",
     "NeighborSampling",
     "Predictor",
     "Saved",
@@ -86,6 +91,7 @@ __all__ = [
     "pin_mean_degree",
     "prepare",
     "register_kind",
+    "register_method",
     "replicate",
     "save",
     "stage",

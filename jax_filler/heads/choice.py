@@ -24,6 +24,7 @@ HEADS: dict[str, type[Head]] = {
     head.name: head for head in (Multiclass, Binary, Multilabel, Regression, Link)
 }
 DEFAULT_HEAD = Multiclass(metrics.METRICS["accuracy"])
+_FEW_CLASSES, _SMALLEST_CLASS = 20, 5
 MetricOption = str | Callable[[np.ndarray, np.ndarray], float] | None
 
 
@@ -66,6 +67,8 @@ def infer_task(labels: ArrayLike, width: int | None = None) -> str:
         doubt = "'regression' or 'multiclass'"
     elif values.max(initial=0) <= 1 and width in (None, 1, 2):
         return Binary.name
+    elif width is None and _may_be_values(values):
+        doubt = "'regression' or 'multiclass'"
     elif width == 1:
         doubt = "'regression', or give the model an output for each class"
     else:
@@ -74,6 +77,14 @@ def infer_task(labels: ArrayLike, width: int | None = None) -> str:
         f"Labels that are {labels.dtype} of shape {labels.shape}, all whole numbers, fit more than "
         f"one task. Pass task= (or --task) as {doubt}."
     )
+
+
+def _may_be_values(numbers: np.ndarray) -> bool:
+    """Whole numbers that do not look like classes: many, and rare or below zero."""
+    distinct, sizes = np.unique_counts(numbers)
+    if len(distinct) <= _FEW_CLASSES:
+        return False
+    return bool(np.median(sizes) < _SMALLEST_CLASS or np.count_nonzero(distinct < 0) > 1)
 
 
 def head_named(task: str, metric: str | None = None, class_weights: Any = None) -> Head:

@@ -15,6 +15,7 @@ from jax_filler.heads.metrics import Array, library_of
 from jax_filler.ops.classes import negative_log_likelihood
 
 _VERY_UNEVEN = 0.7
+_NEVER = 35.0  # in logits: a probability of 1e-15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,17 @@ class Multiclass(Head):
 
     def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
         return np.log(np.bincount(targets, minlength=max(width, 2)) + 1e-9)
+
+    def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """A class that only appeared after training gets a logit that is never the highest."""
+        outputs, targets, mask = super().pick(outputs, targets, rows)
+        if library_of(outputs, targets) is np and targets.max(initial=0) >= max(
+            outputs.shape[1], 2
+        ):
+            logits = self.logits(outputs)
+            unseen = logits.min(axis=1, keepdims=True) - _NEVER
+            outputs = np.c_[logits, np.repeat(unseen, targets.max() + 1 - logits.shape[1], axis=1)]
+        return outputs, targets, mask
 
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         weights = 1 if statistics is None else jnp.asarray(statistics)[targets]

@@ -25,7 +25,7 @@ class Reliability(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """`[rows, questions]` each. A multilabel task asks one for each label, with the classes 0 and 1.
+    """`[rows, questions]` each. A multilabel task asks one for each label, of classes 0 and 1.
 
     Attributes:
         truth: the true class, or -1 where it is unknown.

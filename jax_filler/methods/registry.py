@@ -63,8 +63,14 @@ def _buffer(job: Job, **options: Any) -> Fitted:
     return Fitted(params, history=history)
 
 
-_FILLER: dict[str, Any] = {"kind": "filler", "strengths": (0.5, 1.0), "factorise": factorise_features}
-register_method(Method("filler", functools.partial(_filler, local=False), is_default=False, **_FILLER))
+_FILLER: dict[str, Any] = {
+    "kind": "filler",
+    "strengths": (0.5, 1.0),
+    "factorise": factorise_features,
+}
+register_method(
+    Method("filler", functools.partial(_filler, local=False), is_default=False, **_FILLER)
+)
 register_method(Method("filler-local", functools.partial(_filler, local=True), **_FILLER))
 # At 0.1 it leaves all but the edgeless nodes nearly as they were.
 register_method(

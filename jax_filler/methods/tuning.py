@@ -108,7 +108,9 @@ def tune_filler(
         raise InputError("strengths needs at least one value.")
     given, keys = prepare(graph), as_key(key)
     width = output_width(model, params, given, keys.ndim)
-    head, checked = choose_head(labels, given.num_nodes, width, task_of(params, task), metric, split=split)
+    head, checked = choose_head(
+        labels, given.num_nodes, width, task_of(params, task), metric, split=split
+    )
 
     def tune(params: Params, key: jax.Array, seed: int) -> tuple[Params, TuningReport]:
         rows = check_mask(

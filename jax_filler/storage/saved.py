@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_filler.core import as_arrays, as_settings, Model, without_correction
+from jax_filler.core import Model, as_arrays, as_settings, without_correction
 from jax_filler.datasets import ColumnTransform, FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice

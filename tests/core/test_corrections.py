@@ -125,7 +125,7 @@ def test_a_kinds_name_is_not_taken_over_and_it_describes_itself():
     with pytest.raises(jf.InputError, match="The name 'filler' belongs to"):
         jf.register_kind(type("Mine", (jf.Kind,), {"name": "filler"}))
     lines = jf.describe_corrections(corrected(GCN((), 3), local=True)).splitlines()
-    assert lines == ["layer_0: filler-local", "layer_0: Aggregation Buffer"]
+    assert lines == ["layer_0: Aggregation Buffer", "layer_0: filler-local"]
 
 
 def test_flaxs_own_way_to_pass_a_dropout_key_turns_dropout_on():
@@ -146,7 +146,12 @@ def test_the_buffers_loss_passes_no_gradient_to_another_correction():
     def loss(corrections):
         params = {**toy.random_params(model), "corrections": corrections}
         return jf.buffer_loss(
-            model, params, PLAIN, np.ones(len(PLAIN.nodes), bool), key=jax.random.key(0)
+            model,
+            params,
+            PLAIN,
+            np.ones(len(PLAIN.nodes), bool),
+            task="multiclass",
+            key=jax.random.key(0),
         )[0]
 
     gradient = {"corrections": jax.jit(jax.grad(loss))(corrected(model)["corrections"])}

@@ -11,10 +11,10 @@ from jax_filler.core import (
     Arrays,
     Model,
     Params,
+    before_fit,
     output_width,
     predict,
     with_correction,
-    without_correction,
 )
 from jax_filler.core.corrections import OUTPUT
 from jax_filler.errors import FitError, InputError, check_positive
@@ -124,7 +124,7 @@ def fit_backfill(
         raise InputError("`factor` must come from `factorise_backfill`, for these very features.")
 
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
-        outputs = predict(model, without_correction(params, Backfill.name), graph)
+        outputs = predict(model, before_fit(params, Backfill.name), graph)
         if head.forms[0] == "labels" and _are_probabilities(np.asarray(outputs)[graph.node_mask]):
             raise InputError("The model's outputs are probabilities. Give it without its softmax.")
         arrays, report = fit_student(head, outputs, graph, factor, ridge)
