@@ -1,12 +1,15 @@
-"""The errors that a user can act on. The commands print them without a traceback."""
+"""The errors that a user can act on. The commands print them without a traceback.
 
+A host that only serves a hardened torch module imports this file, and has neither JAX nor NumPy.
+"""
+
+import math
 from collections.abc import Collection
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
 
-import numpy as np
-from jax.typing import ArrayLike
-
-from jax_filler.unstable import is_traced
+if TYPE_CHECKING:
+    from jax.typing import ArrayLike
 
 
 class InputError(ValueError):
@@ -27,8 +30,12 @@ def check_choice(
         raise error(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
-def check_rate(name: str, rate: ArrayLike, *, below_one: bool = False) -> None:
+def check_rate(name: str, rate: "ArrayLike", *, below_one: bool = False) -> None:
     """Raises unless `rate` lies in 0..1. A traced rate has no value yet, and passes."""
+    import numpy as np
+
+    from jax_filler.unstable import is_traced
+
     if is_traced(rate):
         return
     value = np.asarray(rate)
@@ -39,5 +46,18 @@ def check_rate(name: str, rate: ArrayLike, *, below_one: bool = False) -> None:
 
 def check_positive(name: str, value: float, *, or_zero: bool = False) -> None:
     """Raises unless `value` is finite and above zero."""
-    if not (np.isfinite(value) and (value >= 0 if or_zero else value > 0)):
+    if not (math.isfinite(value) and (value >= 0 if or_zero else value > 0)):
         raise InputError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, but is {value}.")
+
+
+def check_not_traced(function: str, instead: str, *arguments: object) -> None:
+    """Raises under `jit`, and under any other transformation of the `arguments`."""
+    import jax
+
+    from jax_filler.unstable import is_traced
+
+    if any(map(is_traced, jax.tree.leaves((jax.device_put(0), arguments)))):
+        raise InputError(
+            f"{function} reads values on the host, so it cannot run under jit, vmap or grad. It "
+            f"compiles its own work, so call it outside; inside, use the pure {instead}."
+        )

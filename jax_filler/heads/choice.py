@@ -128,8 +128,10 @@ def task_of(params: Params | None, task: str | None) -> str | None:
     return task or recorded
 
 
-def head_of_model(params: Params, width: int, task: str | None = None) -> Head:
+def head_of_model(params: Params, width: int, task: str | Head | None = None) -> Head:
     """The head of a trained model with `width` outputs, where there are no labels to tell it."""
+    if isinstance(task, Head):
+        return task
     if (task := task_of(params, task)) is None:
         fitting = [name for name in HEADS if name != Binary.name or width <= 2]
         raise InputError(
@@ -148,7 +150,7 @@ def choose_head(
     labels: ArrayLike,
     num_nodes: int,
     width: int | None,
-    task: str | None = None,
+    task: str | Head | None = None,
     metric: MetricOption = None,
     class_weights: Any = None,
     split: Split | None = None,
@@ -157,6 +159,8 @@ def choose_head(
 
     The default metric suits the labels of the `split`'s training and validation rows.
     """
+    if isinstance(task, Head):
+        return task, task.checked(labels, num_nodes)
     if not (metric is None or isinstance(metric, str) or callable(metric)):
         raise InputError(f"metric must be a name or a function, but is {metric!r}.")
     task = task or infer_task(labels, width)

@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, as_settings, corrected, output_width
-from jax_filler.errors import InputError
+from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import GraphLike, Split, prepare, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
 from jax_filler.ops.bits import as_key
@@ -29,6 +29,7 @@ class ModelObjective(Objective):
 
     batches_over: ClassVar[Literal["train", "all"] | None] = None
     prefers_loss: ClassVar[bool] = False  # to stop on, unless the caller names a metric
+    pure_function: ClassVar[str] = "`model.apply` in a loss of your own"  # for use under `jit`
 
     model: Any
     _: dataclasses.KW_ONLY
@@ -79,6 +80,7 @@ class ModelObjective(Objective):
         options: LoopOptions,
     ) -> tuple[Params, History]:
         """Checks the input, trains, and returns the whole params with the history."""
+        check_not_traced("Training", self.pure_function, params, graph, labels, split, key)
         check_options(options)
         rest: dict[str, Any] = dict(options)
         chosen = {name: rest.pop(name, None) for name in TaskOptions.__annotations__}

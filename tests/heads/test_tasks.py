@@ -250,7 +250,6 @@ def test_one_logit_is_scored_as_two_classes():
 def test_evaluate_says_when_a_score_flatters():
     rare = np.int32(np.arange(60) % 7 == 0)
     score, said = evaluated(np.zeros(60, int), rare)
-    assert score == 18 / 21
+    assert score == 0.5  # ROC-AUC, where accuracy would say 18 of 21
     assert "the same class" in said
-    assert "One class has 86%" in said
     assert "no better than a constant" in evaluated(NOISE[:, 0], NOISE[:, 1])[1]

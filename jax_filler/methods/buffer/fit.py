@@ -95,6 +95,7 @@ class _Buffer(ModelObjective):
     name = "buffer"
     batches_over = "all"
     prefers_loss = True
+    pure_function = "`buffer_loss`"
 
     edge_rate: float
     dropout: float
