@@ -1,0 +1,79 @@
+"""Writes `state-dict-VERSION-*.safetensors` with the jax_filler that is installed: hardened
+PyTorch modules, each with an input and its output under `sample.`. Usage: FOLDER VERSION."""
+
+import sys
+
+import safetensors.torch
+import torch
+import torch_geometric.nn as gnn
+from torch_geometric.data import Data, HeteroData
+
+RELATIONS = [("tag", "on", "paper"), ("paper", "cites", "paper"), ("paper", "has", "tag")]
+
+
+class Probabilities(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gnn = gnn.GCN(2, 4, 2, 3)
+
+    def forward(self, data):
+        return self.gnn(data.x, data.edge_index).softmax(1), data.x
+
+
+MODULES = {
+    "both": lambda: gnn.GraphSAGE(2, 4, 2, 3),
+    "filler": lambda: gnn.GAT(2, 4, 2, 3),
+    "softmax": Probabilities,
+    "multilabel": lambda: gnn.GraphSAGE(2, 4, 2, 3),
+    "types": lambda: gnn.to_hetero(gnn.GraphSAGE(2, 4, 2, 1), (["paper", "tag"], RELATIONS)),
+}
+
+
+def as_data(name, x, edges):
+    if name != "types":
+        return Data(x, edges)
+    data = HeteroData(paper={"x": x}, tag={"x": -x})
+    for k, relation in enumerate(RELATIONS):
+        data[relation].edge_index = edges[:, k::3]
+    return data
+
+
+def outputs(name, module, data):
+    if name == "types":
+        return module(data.x_dict, data.edge_index_dict)["paper"]
+    return module(data)[0] if name == "softmax" else module(data.x, data.edge_index)
+
+
+def main(folder, version):
+    from jax_filler import pytorch
+
+    torch.manual_seed(0)
+    for name, make in MODULES.items():
+        module, x, edges = make().eval(), torch.randn(60, 2), torch.randint(60, (2, 150))
+        if name in ("softmax", "multilabel"):  # sparse, in unequal units
+            x = x * (torch.rand(60, 2) < 0.15) * torch.tensor([1, 1000])
+            for weight in module.parameters():
+                weight.data /= 10
+        data = as_data(name, x, edges)
+        options = {
+            "softmax": {"call": lambda module, data: module(data)[0], "task": "multiclass"},
+            "multilabel": {"task": "multilabel"},
+            "types": {"node_type": "paper", "task": "regression"},
+        }.get(name, {"task": "multiclass"})
+        if name == "filler":
+            hardened = pytorch.fit_filler(module, data)[0]
+        else:
+            hardened = pytorch.fit_backfill(module, data, **options)[0]
+        if name == "both":
+            filled = pytorch.fit_filler(module, data, local=True)[0]
+            hardened = pytorch.restore(module, filled.state_dict() | hardened.state_dict())
+        few = edges[:, :40]
+        found = outputs(name, hardened, as_data(name, x, few))
+        assert not found.allclose(outputs(name, module, as_data(name, x, few)), atol=1e-3), name
+        sample = {"sample.x": x, "sample.edges": few, "sample.outputs": found}
+        tensors = {k: v.detach().contiguous() for k, v in (hardened.state_dict() | sample).items()}
+        safetensors.torch.save_file(tensors, f"{folder}/state-dict-{version}-{name}.safetensors")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
