@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.adapters.pyg_modules import call_by_signature as call
 from jax_filler.core import predict
+from jax_filler.pyg_modules import call_by_signature as call
 from tests import toy
 
 torch = pytest.importorskip("torch")

@@ -8,10 +8,10 @@ import jraph
 import numpy as np
 import scipy.sparse
 
-from jax_filler.adapters.pyg_modules import ends_of
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
 from jax_filler.graph.checks import check_shapes, check_values
+from jax_filler.pyg_modules import ends_of
 
 
 def graph_from_pyg(data: Any) -> jraph.GraphsTuple:

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 import scipy.special
 
-from jax_filler.adapters.pyg_modules import call_by_signature, parameters_of, private_copy
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.core import Params, predict
 from jax_filler.datasets.dataset import single_graph
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, prepare
 from jax_filler.models import GNN
+from jax_filler.pyg_modules import call_by_signature, parameters_of, private_copy
 
 USE_HARDEN = "`jax_filler.pytorch.harden` takes any module as it is."
 _NODES, _EDGES, _TOLERANCE = 24, 60, 1e-4

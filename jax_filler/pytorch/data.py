@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from jax_filler.adapters.pyg_modules import ends_of
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.datasets.dataset import single_graph
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Split, prepare
+from jax_filler.pyg_modules import ends_of
 
 
 def edges_of(store: Any) -> Any:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jax_filler.adapters.pyg_modules import ends_of, private_copy
 from jax_filler.errors import InputError
 from jax_filler.heads.head import BEND
 from jax_filler.methods.backfill.student import BLOCK_ROWS, FARTHEST
+from jax_filler.pyg_modules import ends_of, private_copy
 from jax_filler.pytorch.places import argument, fetch, replaced
 
 LAYOUT = "hardening_layout"  # JSON as bytes, so that a state dict holds nothing but tensors

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler import unstable
-from jax_filler.adapters.pyg_modules import call_by_signature
 from jax_filler.core import Hook, Params, Site, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
+from jax_filler.pyg_modules import call_by_signature
 from jax_filler.pytorch.data import PygGraph
 from jax_filler.pytorch.hardened import as_outputs, plain_copy
 from jax_filler.pytorch.places import argument, fetch, replaced

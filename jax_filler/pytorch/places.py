@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch_geometric.data import Data, HeteroData
 
-from jax_filler.adapters.pyg_modules import parameters_of
+from jax_filler.pyg_modules import parameters_of
 
 Path = list[Any]  # keys and positions. A key that is a tuple is kept as a list
 # An argument's position and name, since callers may use either, and the path inside it.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
-from jax_filler.adapters.pyg_modules import ends_of
 from jax_filler.errors import InputError
+from jax_filler.pyg_modules import ends_of
 from jax_filler.pytorch.data import PygGraph, edges_of
 from jax_filler.pytorch.places import argument, find, leaves
 
