@@ -1,4 +1,4 @@
-"""Peak memory of a short run on a dataset, beside what `estimate_bytes` expects.
+"""Peak memory of a short run on a dataset, beside what the command's check expects.
 
     python benchmarks/memory.py DATASET MODEL [--neighbor] [--buffer]
 
@@ -12,7 +12,7 @@ import sys
 import jax
 
 import jax_filler as jf
-from jax_filler.training.memory import estimate_bytes
+from jax_filler.training import memory
 
 
 def main() -> None:
@@ -28,17 +28,17 @@ def main() -> None:
     model = jf.models.ARCHITECTURES[options.model](hidden=(256, 256), num_classes=data.num_classes)
     batching, key = jf.NeighborSampling() if options.neighbor else None, jax.random.key(0)
     task = graph, data.labels, data.split
-    params, _ = jf.train(model, *task, key=key, batching=batching, max_epochs=1)
-    if options.buffer:
-        jf.fit_buffer(model, params, *task, key=key, batching=batching, max_epochs=1)
-    jf.fit_filler(jf.in_blocks(model, graph) if batching else model, params, graph, iterations=1)
+    with memory.guarded() as expected:
+        params, _ = jf.train(model, *task, key=key, batching=batching, max_epochs=1)
+        if options.buffer:
+            jf.fit_buffer(model, params, *task, key=key, batching=batching, max_epochs=1)
+        jf.fit_filler(
+            jf.in_blocks(model, graph) if batching else model, params, graph, iterations=1
+        )
 
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    nodes, features = data.graph.nodes.shape
-    sizes = {"nodes": nodes, "edges": len(data.graph.senders), "features": features}
-    expected = estimate_bytes(model, **sizes, batching=batching, buffer=options.buffer)
-    print(f"Peak {peak / 1e9:.2f} GB, expected {expected / 1e9:.2f} GB.")
+    print(f"Peak {peak / 1e9:.2f} GB, expected {max(expected) / 1e9:.2f} GB.")
 
 
 if __name__ == "__main__":

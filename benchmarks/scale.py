@@ -23,7 +23,6 @@ import psutil
 import jax_filler as jf
 from jax_filler.core import predict
 from jax_filler.evaluation import evaluate
-from jax_filler.training.memory import estimate_bytes
 
 NODES, EDGES, FEATURES, CLASSES = 232_965, 114_615_892, 602, 41
 MOST_BYTES, MOST_GROWTH = 16e9, 1.5
@@ -82,8 +81,8 @@ def generate(num_nodes: int, num_edges: int) -> jraph.GraphsTuple:
     )
 
 
-def measure(share: float, options: argparse.Namespace) -> tuple[int, int, dict[str, Cost], int]:
-    """Nodes, edges, the cost of each stage, and what `estimate_bytes` expects."""
+def measure(share: float, options: argparse.Namespace) -> tuple[int, int, dict[str, Cost]]:
+    """Nodes, edges, and the cost of each stage."""
     plain = generate(round(share * NODES), round(share * EDGES))
     nodes, edges = len(plain.nodes), len(plain.senders)
     print(f"{nodes:,} nodes, {edges:,} edges", flush=True)
@@ -106,8 +105,7 @@ def measure(share: float, options: argparse.Namespace) -> tuple[int, int, dict[s
         evaluate(
             lambda g: predict(blocked, fitted, g), graph, labels, split, key=key, prepared=True
         )
-    expected = estimate_bytes(model, nodes=nodes, edges=edges, features=FEATURES, batching=batching)
-    return nodes, edges, meter.costs, expected
+    return nodes, edges, meter.costs
 
 
 def main() -> None:
@@ -121,7 +119,7 @@ def main() -> None:
     for share in options.shares:
         # A fresh process for each size, so that none inherits another's memory or compilations.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            nodes, edges, costs, expected = pool.submit(measure, share, options).result()
+            nodes, edges, costs = pool.submit(measure, share, options).result()
         seconds, compiling, peaks = zip(*costs.values(), strict=True)
         costs["All"] = total = Cost(sum(seconds), sum(compiling), max(peaks))
         totals.append((edges, total))
@@ -135,7 +133,7 @@ def main() -> None:
                 f"| {cost.compiling:.1f} | {cost.peak_bytes / 1e9:.2f} "
                 f"| {cost.peak_bytes / edges:.0f} |"
             )
-        print(f"\nestimate_bytes expects {expected / 1e9:.2f} GB.\n", flush=True)
+        print(flush=True)
 
     (few, small), (many, large) = min(totals), max(totals)
     for name, value, most in (

@@ -19,16 +19,17 @@ from jax_filler import unstable
 from jax_filler.errors import FitError, InputError
 from jax_filler.files import cache_folder
 from jax_filler.startup import INTERRUPTED, safe_interrupts
+from jax_filler.training.memory import TooLargeError
 
 BAD_INPUT = 2
 CLOSED_PIPE = 141  # 128 plus the number of SIGPIPE
 CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
 # The last is all that XLA's CPU products say when they cannot get their scratch.
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc|YNNPACK operation failed")
-_OUT_OF_MEMORY = (
-    "The machine or its accelerator ran out of memory. Training needs less with "
-    "--parallel-seeds 1, --batching neighbor, a smaller --batch-size or narrower --hidden "
-    "layers. JAX_PLATFORMS=cpu uses the host's memory in place of an accelerator's."
+_LESS_MEMORY = (
+    "Training needs less with --parallel-seeds 1, --batching neighbor, a smaller --batch-size or "
+    "narrower --hidden layers. JAX_PLATFORMS=cpu uses the host's memory in place of an "
+    "accelerator's."
 )
 
 
@@ -54,7 +55,10 @@ def run_command(main: Callable[[], None]) -> int:
     except Exception as error:  # XLA's is a RuntimeError or a ValueError, as the path has it
         if not (isinstance(error, MemoryError) or _EXHAUSTED.search(str(error))):
             raise
-        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
+        cause = "The machine or its accelerator ran out of memory."
+        if isinstance(error, TooLargeError):
+            cause = f"{error} --no-memory-check starts it anyway."
+        print(f"error: {cause} {_LESS_MEMORY}", file=sys.stderr)
         return BAD_INPUT
     return 0
 

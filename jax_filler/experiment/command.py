@@ -15,7 +15,6 @@ from jax_filler import ops
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation.doubts import uneven_classes
 from jax_filler.experiment.advice import deployment_advice
-from jax_filler.experiment.capacity import check_memory
 from jax_filler.experiment.execution import Execution
 from jax_filler.experiment.flags import given_settings
 from jax_filler.experiment.folder import ResultFolder, data_digest, default_path
@@ -29,7 +28,7 @@ from jax_filler.experiment.setup import Setup
 from jax_filler.experiment.tables import format_results
 from jax_filler.experiment.warnings import constant_warnings, validation_warnings
 from jax_filler.methods.harden.judge import FEWEST_ROWS
-from jax_filler.training import join_hosts
+from jax_filler.training import join_hosts, memory
 from jax_filler.version import __version__
 
 
@@ -63,7 +62,7 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
         )
         _check_fanout(settings)
         if not arguments.no_memory_check:
-            check_memory(setup, arguments.parallel_seeds)
+            held.enter_context(memory.guarded())
         if arguments.backend == "auto":
             setup.kept_backends = _kept_backends(execution, digest)
         setup.check()  # so that a bad graph or split leaves no folder behind

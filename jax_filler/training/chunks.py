@@ -9,7 +9,8 @@ import numpy as np
 
 from jax_filler.errors import FitError
 from jax_filler.graph.sharding import from_first_host, to_host
-from jax_filler.training import seeds
+from jax_filler.progress import working
+from jax_filler.training import memory, seeds
 from jax_filler.training.history import Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, is_running
 from jax_filler.training.placement import Placement
@@ -32,24 +33,38 @@ def run_group(
     """To its end. Only the best weights are kept, on the host. `resumption` may be None."""
     state = seeds.start(objective, schedule, task, key, mesh=placement.seeds)
     state = resumption.restore(state) if resumption else state
-    status, chunk = _status(state), schedule.stride
-    while (running := is_running(schedule, status)).any():
-        until, began = max(int(status.epoch[running].max()) + chunk, 1), time.perf_counter()
-        state = seeds.advance(objective, schedule, task, key, state, until, mesh=placement.seeds)
-        status = _status(state)
-        if status.diverged.any():
-            epoch = max(status.epoch[status.diverged].min(), 1)
-            raise FitError(
-                f"The loss stopped being finite at epoch {epoch}. "
-                "Lower the learning rate, or scale the features down."
-            )
-        chunk = min(next_chunk((time.perf_counter() - began) / chunk), schedule.max_epochs)
-        chunk = int(from_first_host(np.int32(chunk + -chunk % schedule.stride), placement.hosts))
-        if resumption:
-            resumption.advanced(state, is_end=not is_running(schedule, status).any())
-        if progress is not None:
-            progress(Progress.of(status, schedule.max_epochs))
+    run, mesh = (objective, schedule, task, key), placement.seeds
+    memory.check_program("Training", seeds.advance, *run, state, 1, mesh=mesh)
+    status, chunk, is_compiled = _status(state), schedule.stride, False
+    with working() as work:
+        while (running := is_running(schedule, status)).any():
+            until, began = max(int(status.epoch[running].max()) + chunk, 1), time.perf_counter()
+            state = seeds.advance(*run, state, until, mesh=mesh)
+            status = _status(state)
+            _check_finite(status)
+            epoch_seconds = (time.perf_counter() - began) / chunk
+            chunk = min(next_chunk(epoch_seconds), schedule.max_epochs)
+            chunk += -chunk % schedule.stride
+            chunk = int(from_first_host(np.int32(chunk), placement.hosts))
+            if resumption:
+                resumption.advanced(state, is_end=not is_running(schedule, status).any())
+            report = Progress.of(status, schedule, epoch_seconds if is_compiled else None)
+            is_compiled = True
+            if progress is None:
+                score = f"{objective.stop_on} {report.metrics[objective.stop_on]:.3g}"
+                work.update(f"epoch {report.epoch}, {score.replace('_', ' ')}", report.seconds_left)
+            else:
+                progress(report)
     return status._replace(best_weights=to_host(state.best_weights))
+
+
+def _check_finite(status: LoopState) -> None:
+    if status.diverged.any():
+        epoch = max(status.epoch[status.diverged].min(), 1)
+        raise FitError(
+            f"The loss stopped being finite at epoch {epoch}. "
+            "Lower the learning rate, or scale the features down."
+        )
 
 
 def next_chunk(epoch_seconds: float) -> int:

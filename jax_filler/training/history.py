@@ -7,24 +7,38 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from jax_filler.training.loop import LoopState
+from jax_filler.training.loop import LoopState, Schedule
 
 
 class Progress(NamedTuple):
-    """Where a run stands. With several seeds at once, `metrics` are their means."""
+    """Where a run stands.
+
+    Attributes:
+        epoch: how many have run.
+        max_epochs: the most that will.
+        metrics: the latest of each in the `History`. With several seeds at once, their means.
+        seconds_left: the fewest, if validation improves no more, and the most. None at first,
+            while the time would be that of compiling.
+    """
 
     epoch: int
     max_epochs: int
     metrics: Mapping[str, float]
+    seconds_left: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, status: LoopState, max_epochs: int) -> Self:
+    def of(cls, status: LoopState, schedule: Schedule, epoch_seconds: float | None) -> Self:
         epochs = np.asarray(status.epoch)[..., None]
         latest = {
             name: float(np.take_along_axis(np.asarray(values), epochs, axis=-1).mean())
             for name, values in status.history.items()
         }
-        return cls(int(epochs.max()), max_epochs, latest)
+        epoch, last = int(epochs.max()), schedule.max_epochs
+        if epoch_seconds is None:
+            return cls(epoch, last, latest)
+        soonest = int(np.clip(np.max(status.best_epoch) + schedule.patience, epoch, last))
+        left = (soonest - epoch) * epoch_seconds, (last - epoch) * epoch_seconds
+        return cls(epoch, last, latest, left)
 
 
 @jax.tree_util.register_dataclass

@@ -23,7 +23,8 @@ class LoopOptions(TaskOptions, total=False):
         patience: stop after this many epochs without a better validation score.
         parallel_seeds: how many seeds `vmap` runs at once on each device; 1 runs them one after
             another. By default 1 on a CPU, and elsewhere as many as fit in memory.
-        progress: called with a `Progress` after each compiled chunk of epochs.
+        progress: called with a `Progress` after each compiled chunk of epochs. By default a long
+            run shows its epoch and the time left, on a terminal and in a notebook.
         track_robustness: a DropEdge rate. The history gains `validation_robustness`, the
             divergence of the predictions on the thinned graph from those on the intact one.
         batching: a `NeighborSampling`. By default each epoch is one step on the whole graph.

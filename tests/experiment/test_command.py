@@ -180,11 +180,10 @@ def test_a_job_too_large_for_memory_is_refused_with_the_flag_that_helps(
     command, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("jax_filler.training.memory.available_bytes", lambda: 4 * 10**9)
-    flags = ["--hidden", "4096", "--seeds", 500, "--parallel-seeds", 500]
+    flags = ["--hidden", "8192", "--seeds", 24, "--parallel-seeds", 24, "--devices", 1]
     status, _, error = command(*flags, "--out", tmp_path / "out")
     assert status == 2
-    assert "With --parallel-seeds 1 it needs" in error
-    assert not (tmp_path / "out").exists()
+    assert re.search(r"Training needs \d+\.\d GB .* 4.0 GB.* --parallel-seeds 1", error)
 
 
 def test_a_folder_of_format_1_opens_whole(command, tmp_path):

@@ -1,4 +1,3 @@
-import functools
 from types import SimpleNamespace
 
 import jax
@@ -6,27 +5,8 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.methods.buffer.fit import _Buffer
-from jax_filler.models import GAT, MLP, SAGE
-from jax_filler.training import Schedule, Supervised, loop, make_task, memory, seeds
+from jax_filler.training import memory
 from tests import toy
-
-REDDIT = {"nodes": 232_965, "edges": 114_615_892, "features": 602}
-SAMPLING = jf.NeighborSampling()
-
-
-def test_the_estimate_follows_what_takes_memory():
-    def estimate(model=GAT((256, 256), 41), **options):  # noqa: B008
-        return memory.estimate_bytes(model, **REDDIT | options)
-
-    whole, sampled = estimate(), estimate(batching=SAMPLING)
-    assert sampled < whole / 2
-    assert estimate(SAGE((256, 256), 41)) < whole / 2
-    assert estimate(buffer=True) > whole
-    assert estimate(parallel_seeds=2) > 1.5 * whole
-    assert estimate(batching=SAMPLING, edges=10**9) > 5 * sampled
-    assert estimate(batching=SAMPLING, device=SimpleNamespace(platform="gpu")) < sampled
-    assert estimate(MLP((256, 256), 41), batching=SAMPLING) <= sampled
 
 
 def test_an_accelerator_reports_its_own_memory():
@@ -57,27 +37,35 @@ def test_limits_are_found(tmp_path, groups, files):
     assert list(memory.cgroup_limits(tmp_path)) == [1000]
 
 
-@pytest.mark.parametrize(
-    ("name", "buffer"),
-    [("gcn", False), ("sage", False), ("gat", False), ("gin", False), ("gcn", True)],
-)
-def test_the_estimate_of_a_step_is_near_the_compiled_programs(name, buffer):
-    nodes, edges, features = 70_000, 700_000, 64
-    ends = np.random.default_rng(0).integers(nodes, size=(2, edges))
-    graph = jf.prepare(toy.graph_of(*ends, np.ones((nodes, features), np.float32)))
-    model, key = jf.models.ARCHITECTURES[name]((128, 128), 20), jax.random.key(0)
-    params = jax.eval_shape(model.init, key, graph) if buffer else None
-    objective = _Buffer(model, 0.5, 0.5, 0.5) if buffer else Supervised(model)
-    part = np.arange(nodes) % 3
-    task = make_task(
-        graph, np.arange(nodes) % 20, jf.Split(*(part == k for k in range(3))), (), params
-    )
-    run = objective, Schedule(loop.adam(0.01), 10, 10)
-    state = jax.eval_shape(functools.partial(seeds.start, *run), task, key)
-    compiled = memory.compiled_bytes(seeds.advance.lower(*run, task, key, state, 10).compile())
-    assert (
-        1 < memory.step_bytes(model, nodes, nodes + edges, features, None, buffer) / compiled < 1.8
-    )
+def test_a_guarded_program_is_refused_by_the_size_of_what_it_would_make(monkeypatch):
+    outer = jax.jit(lambda x: x[:, None] * x)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 30 * 10**9)
+    small, large = np.ones(10, np.float32), np.ones(10**5, np.float32)
+    memory.check_program("Unguarded", outer, large)
+    with memory.guarded() as peaks:
+        memory.check_program("This", outer, small)
+        with pytest.raises(MemoryError, match=r"This needs 4\d\.\d GB .* there are 30.0 GB"):
+            memory.check_program("This", outer, large)
+    assert peaks[1] - peaks[0] == pytest.approx(4 * 10**10, rel=0.01)
+
+
+def test_guarding_a_training_compiles_nothing_more():
+    def train(epochs):
+        jf.train(toy.FIVE["sgc"], *toy.problem(), key=jax.random.key(0), max_epochs=epochs)
+
+    def note(event, *_, **__):
+        compiled.append(event.endswith("backend_compile_duration"))
+
+    compiled = []
+    train(3)
+    jax.monitoring.register_event_duration_secs_listener(note)
+    train(4)
+    unguarded = sum(compiled)
+    with memory.guarded() as peaks:
+        train(5)
+    jax.monitoring.unregister_event_duration_listener(note)
+    assert len(peaks) == 1
+    assert sum(compiled) == 2 * unguarded > 0
 
 
 def test_a_limit_on_the_address_space_counts(monkeypatch):

@@ -1,0 +1,112 @@
+"""One line on standard error that says what long work is doing, and how long it has left.
+
+It shows by itself on a terminal and in a notebook, once the work has taken a few seconds, and is
+wiped at the end. Work within other work adds its words to the same line.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+SECONDS_BEFORE_LINE, SECONDS_BETWEEN_LOG_LINES = 2.0, 10.0
+
+
+class Line:
+    """Where progress goes. With `logs`, a file or pipe gets a plain line now and then."""
+
+    def __init__(self, *, quiet: bool = False, logs: bool = False) -> None:
+        is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._is_live = not quiet and (is_terminal or "ipykernel" in sys.modules)
+        self._logs = logs and not quiet
+        self._most = shutil.get_terminal_size().columns - 1 if is_terminal else 120
+        self._since, self._width = time.monotonic(), 0
+
+    def show(self, text: str) -> None:
+        waited = time.monotonic() - self._since
+        if self._is_live and waited >= SECONDS_BEFORE_LINE:
+            text = text[-self._most :]  # a line that wraps cannot be overwritten
+            print(f"\r{text:<{self._width}}", end="", file=sys.stderr, flush=True)
+            self._width = len(text)
+        elif self._logs and waited >= SECONDS_BETWEEN_LOG_LINES:
+            print(text, file=sys.stderr, flush=True)
+            self._since = time.monotonic()
+
+    def wipe(self) -> None:
+        if self._width:
+            print("\r" + " " * self._width + "\r", end="", file=sys.stderr, flush=True)
+            self._width = 0
+
+
+@dataclasses.dataclass
+class Work:
+    """A piece of work, as `working` gives it."""
+
+    line: Line
+    outer: tuple["Work", ...]
+    text: str
+    _ends: tuple[float, float] | None = None
+
+    def update(self, text: str, seconds_left: tuple[float, float] | None = None) -> None:
+        """`seconds_left` are the fewest and the most. Those of the outermost work are shown."""
+        now = time.monotonic()
+        self.text, self._ends = (
+            text,
+            seconds_left and (now + seconds_left[0], now + seconds_left[1]),
+        )
+        works = [*self.outer, self]
+        ends = next((work._ends for work in works if work._ends and work._ends[1] > now), None)
+        left = f": {time_left(ends[0] - now, ends[1] - now)}" if ends else ""
+        self.line.show(", ".join(work.text for work in works if work.text) + left)
+
+
+_open: contextvars.ContextVar[tuple[Work, ...]] = contextvars.ContextVar("work", default=())
+
+
+@contextlib.contextmanager
+def working(text: str = "", line: Line | None = None) -> Iterator[Work]:
+    """Work that goes on for the block, by default on the line of the work around it."""
+    outer = _open.get()
+    work = Work(line or (outer[-1].line if outer else Line()), outer, text)
+    token = _open.set((*outer, work))
+    try:
+        if text:
+            work.update(text)
+        yield work
+    finally:
+        _open.reset(token)
+        if not outer:
+            work.line.wipe()
+
+
+@contextlib.contextmanager
+def in_steps(what: str, items: Sequence[Item]) -> Iterator[Iterator[Item]]:
+    """The items, of which each takes about as long as the others. `what` names one of them."""
+
+    def steps(work: Work) -> Iterator[Item]:
+        starts: list[float] = []
+        for done, item in enumerate(items):
+            starts.append(time.monotonic())
+            timed = starts[done > 1 :]  # the first step also compiles
+            left = done and (timed[-1] - timed[0]) / (len(timed) - 1) * (len(items) - done)
+            work.update(f"{what} {done + 1} of {len(items)}", (left, left) if done else None)
+            yield item
+
+    with working() as work:
+        yield steps(work)
+
+
+def time_left(fewest: float, most: float) -> str:
+    first, last = _duration(fewest), _duration(most)
+    return f"about {last} left" if first == last else f"{first} to {last} left"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
