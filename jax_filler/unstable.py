@@ -1,7 +1,13 @@
 """Every use of a JAX interface that is not stable. A new jax should break no other file."""
 
+# ruff: noqa: E402
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+from jax_filler.startup import check_version
+
+# All code that needs JAX imports this file, and an old one would fail on the lines below.
+check_version("jax")
 
 import jax
 import numpy as np
@@ -67,10 +73,10 @@ class Operation:
         axes = [varying_axes(operand) for operand in operands]
         union = frozenset().union(*axes)
         alike = (
-            jax.lax.pcast(operand, tuple(sorted(union - own)), to="varying")
-            if union - own
+            jax.lax.pcast(operand, tuple(sorted(union - varying)), to="varying")
+            if union - varying
             else operand
-            for operand, own in zip(operands, axes, strict=True)
+            for operand, varying in zip(operands, axes, strict=True)
         )
         return self._primitive.bind(*alike, **params)
 

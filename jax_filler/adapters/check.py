@@ -50,7 +50,7 @@ def checked(
     # As floats, features stay sparse and can be a site's input. But they cannot be looked up.
     with contextlib.suppress(Exception):  # each framework has its own, and the next try raises it
         return _checked(model, params, graph, reference, check_fired)
-    if not are_exact_integers(dense(graph.nodes)):
+    if not are_exact_integers(dense(jax.device_get(graph.nodes))):
         raise InputError(
             f"Integer features that a model looks up must be below {EXACT_INTEGERS:,}, since they "
             "are kept as float32. Number them from 0."
@@ -96,7 +96,7 @@ def _checked(
         _check_site(site.name, has_links, *findings[site.name])
     _compare(logits, expected, graph, tolerance, "this graph")
 
-    thinned = dataclasses.replace(graph, **_thin(graph))
+    thinned = thin_edges(graph, 0.5, jax.random.key(0))
     expected = np.asarray(_explained(own, params, thinned.to_graphs_tuple()))
     logits = np.asarray(_probe(model, params, thinned)[0])
     _compare(logits, expected, graph, tolerance, "this graph with half of its edges")
@@ -192,11 +192,6 @@ def _probe(model: AttachedModel, params: Params, graph: Graph) -> tuple[jax.Arra
 
     with jax.default_matmul_precision("highest"):
         return model.forward(params, graph, hook), findings
-
-
-@jax.jit
-def _thin(graph: Graph) -> dict[str, Any]:
-    return thin_edges(graph, 0.5, jax.random.key(0)).link_fields()
 
 
 def _check_site(name: str, has_links: bool, changes: bool, is_finite: bool) -> None:

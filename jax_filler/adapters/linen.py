@@ -1,12 +1,10 @@
 """Flax Linen."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
 import jax
 import jraph
-from flax.core import unfreeze
 
 from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
@@ -16,9 +14,12 @@ from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
 
+if TYPE_CHECKING:
+    from flax.linen import Module
+
 
 def from_linen(
-    model: nn.Module | Function,
+    model: "Module | Function",
     variables: Mapping[str, Any],
     graph: GraphLike,
     *,
@@ -37,6 +38,9 @@ def from_linen(
 
     Returns and raises what `from_apply` does.
     """
+    import flax.linen as nn
+    from flax.core import unfreeze
+
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise InputError('variables must hold all collections, as in {"params": ...}.')
     apply = model.apply if isinstance(model, nn.Module) else model

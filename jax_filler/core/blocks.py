@@ -14,7 +14,7 @@ from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_p
 from jax_filler.core.corrections import corrected
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Block, Graph, GraphLike, prepare
-from jax_filler.graph.blocks import RowBlocks
+from jax_filler.graph.row_blocks import RowBlocks
 from jax_filler.graph.sharding import SPLIT, WHOLE, Devices, mesh_of
 from jax_filler.ops.hoist import hoist_invariants
 
@@ -93,7 +93,7 @@ class InBlocks:
         def wrapped(field: str) -> Callable[..., jax.Array]:
             # Bound anew for each use: `shard_map` needs the weights as arguments, not in a closure.
             def aggregate(graph: Graph, params: Params, key: Any, *inputs: Any) -> jax.Array:
-                (bound,) = (own for own in self.model.layers(params, key) if own.name == layer.name)
+                (bound,) = (b for b in self.model.layers(params, key) if b.name == layer.name)
                 return getattr(bound, field)(graph, *inputs)
 
             return lambda graph, *inputs: self._over_blocks(aggregate, graph, params, key, *inputs)

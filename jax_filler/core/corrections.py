@@ -6,6 +6,7 @@ They lie beside the base weights and the record of the task:
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -80,6 +81,13 @@ def register_kind(kind: KindClass) -> KindClass:
     return kind
 
 
+def _check_kind(name: str) -> None:
+    if name not in KINDS:
+        # The package is imported lazily, and the built-in methods register their kinds on import.
+        importlib.import_module("jax_filler.methods.registry")
+    check_choice("kind of correction", name, KINDS)
+
+
 class Corrector:
     """The hook that adds the corrections in `params`. `finish` adds those at the output."""
 
@@ -89,7 +97,7 @@ class Corrector:
         self._met: dict[str, None] = {}
         for kinds in self._sites.values():
             for name in kinds:
-                check_choice("kind of correction", name, KINDS)
+                _check_kind(name)
 
     def __call__(self, site: Site) -> jax.Array:
         if not site.reads_graph:
@@ -167,7 +175,7 @@ def describe_corrections(params: Params) -> str:
 
 def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) -> Params:
     """`params` with these arrays for each site, in place of an earlier correction of that kind."""
-    check_choice("kind of correction", kind, KINDS)
+    _check_kind(kind)
     sites = dict(_without(params, {kind}).get("corrections", {}))
     for site, arrays in by_site.items():
         sites[site] = {**sites.get(site, {}), kind: _protected(kind, arrays)}
@@ -181,7 +189,7 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
     """
     if kind is None:
         return {name: value for name, value in params.items() if name != "corrections"}
-    check_choice("kind of correction", kind, KINDS)
+    _check_kind(kind)
     return before_fit(params, kind) if corrections_of(params, kind) else _without(params, set())
 
 

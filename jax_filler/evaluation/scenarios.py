@@ -68,7 +68,7 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
 
         return Stage(scenario, restored(0.0), scored, restored)
     if scenario == "noise":
-        return Stage(scenario, whole, scored, functools.partial(add_edges, whole, key=key))
+        return Stage(scenario, whole, scored, functools.partial(add_edges, whole, key=key, room=1))
     new = _new_nodes(scored, int(np.count_nonzero(whole.node_mask)), key)
     cut_off = functools.partial(drop_edges, whole, key=key, touching=new)
     return Stage(scenario, whole.without_nodes(new), new, cut_off)
@@ -85,7 +85,7 @@ def arrivals(graph: GraphLike, arrival: np.ndarray, *, key: jax.Array) -> Stage:
 
     def on_arrival(level: float) -> Graph:
         thinned = drop_edges(whole, level, key=key, touching=new)
-        return thinned.with_links(thinned.links & forwards)
+        return thinned.with_links(np.asarray(thinned.links) & forwards)
 
     return Stage("new-nodes", whole.without_nodes(new), new, on_arrival)
 

@@ -1,6 +1,6 @@
 """Checking and preparing graphs, and changing their edges."""
 
-from jax_filler.graph.block import Block
+from jax_filler.graph.block import Block, receiver_block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
@@ -17,6 +17,7 @@ __all__ = [
     "add_edges",
     "drop_edges",
     "prepare",
+    "receiver_block",
     "replicate",
     "thin_edges",
 ]

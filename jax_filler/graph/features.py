@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_filler.ops import SparseMatrix, bits, tall
+from jax_filler.ops.host import array_module
 
 Features = jax.Array | SparseMatrix
 EXACT_INTEGERS = 2**24
@@ -59,14 +60,15 @@ def identity(h: Features, mask: jax.Array) -> jax.Array:
 
 def are_exact_integers(values: jax.Array) -> jax.Array:
     """Whether these floats can be trusted to be the integers that they were made from."""
-    return ((jnp.abs(values) < EXACT_INTEGERS) & (values == jnp.rint(values))).all()
+    return ((abs(values) < EXACT_INTEGERS) & (values == array_module(values).rint(values))).all()
 
 
 def keep_rows(h: Features, mask: jax.Array) -> Features:
     """`h` with zeros in the rows where `mask` is false, whatever they held."""
+    xp = array_module(mask, *jax.tree.leaves(h))
     if isinstance(h, SparseMatrix):
-        return h.with_values(jnp.where(mask[h.index.rows], h.values, 0))
-    return jnp.where(mask[:, None], h, 0)
+        return SparseMatrix(h.index, xp.where(mask[h.index.rows], h.values, 0))
+    return xp.where(mask[:, None], h, 0)
 
 
 def scale_rows(h: Features, scales: jax.Array) -> Features:

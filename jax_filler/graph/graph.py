@@ -10,9 +10,11 @@ import jraph
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
 from jax_filler.graph.pairs import are_among, checked_pairs
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
+from jax_filler.ops.host import array_module
 
 
 class Origin(NamedTuple):
@@ -31,7 +33,7 @@ class Graph:
     """A graph as `jax_filler.prepare` returns it: a pytree, accepted wherever a tuple is.
 
     Messages flow from senders (the index's columns) to receivers (its rows), and degrees are
-    in-degrees. The index has a slot for each given edge, and one more for each node's own loop.
+    in-degrees. The index has a slot for each given edge, and one more for each node's loop.
     Dropping an edge clears its slot in `links`, so no shape changes.
 
     Layers also run on *blocks*, the bipartite parts of a graph that sampling and `in_blocks` make.
@@ -41,43 +43,42 @@ class Graph:
         nodes: `[senders, features]`, dense or sparse.
         index: the pattern of the adjacency matrix, `[receivers, senders]`.
         links: `[slots]`, true for each present edge between two different nodes.
-        loops: `[slots]`, true for each node's own loop. Given self loops are in neither mask.
         degree: `[senders]`, the number of links into each node.
         mean_degree: of the graph that each node belongs to; a scalar if there is only one.
         node_mask: `[receivers]`, false for padding and hidden nodes.
-        origin: the caller's edge order and data.
         weights: `[slots]`, each edge's weight, if `prepare` was asked to use them.
-        strength: `[senders]`, with weights, their sum over the links into each node.
-        feature_type: that of the features as they were given, if they were integers or booleans.
+
+    Example:
+        >>> hidden = np.arange(graph.num_nodes) < 100
+        >>> int(np.max(graph.without_nodes(hidden).degree[:100]))
+        0
     """
 
     nodes: Features
     index: SparseIndex
     links: jax.Array
-    loops: jax.Array
+    loops: jax.Array  # [slots]: the loop that each node gets. Given self loops are in neither mask
     degree: jax.Array
     mean_degree: jax.Array
     node_mask: jax.Array
     origin: Origin | None = None
-    _: dataclasses.KW_ONLY
     weights: jax.Array | None = None
-    strength: jax.Array | None = None
+    weight_sum: jax.Array | None = None  # [senders]: of the weights of the links into each node
+    # That of the features as they were given, if they were integers or booleans.
     feature_type: str | None = dataclasses.field(default=None, metadata={"static": True})
 
-    # A whole graph has none of a block's places in another.
-    targets = link_scale = sender_ids = slot_ids = None
-
-    def __new__(cls, *fields: Any, **named: Any) -> Any:
-        """A block's fields make a block."""
-        from jax_filler.graph.block import OWN_FIELDS, Block
-
-        is_block = cls is Graph and (len(fields) > 8 or not OWN_FIELDS.isdisjoint(named))
-        return super().__new__(Block if is_block else cls)
+    # Only a `Block` has places in another graph.
+    receiver_rows = link_scale = sender_ids = slot_ids = None
 
     @property
     def num_nodes(self) -> int:
         """The number of receivers, padding included."""
         return self.index.shape[0]
+
+    @property
+    def backend(self) -> str:
+        """The name of the back end that `prepare` chose."""
+        return self.index.backend
 
     @property
     def whole(self) -> Origin:
@@ -119,76 +120,93 @@ class Graph:
 
     def weighted_degree(self) -> jax.Array:
         """`[senders]`: the sum of the weights into each node. Without weights, the degree."""
-        return self.degree if self.strength is None else self.strength
+        return self.degree if self.weight_sum is None else self.weight_sum
 
     def propagate(self, weights: jax.Array, values: jax.Array) -> jax.Array:
         """For each receiver, the sum over its slots of the weight times the sender's values."""
         return spmm(self.index, weights, values)
 
-    def with_links(self, links: jax.Array) -> Self:
+    @graph_change
+    def with_links(self, links: jax.Array | np.ndarray) -> Self:
         """The graph with only these links, and its degrees counted anew."""
-        degree = row_sum(self.index, links.astype(jnp.float32))
-        mean = mean_degree(degree, self.node_mask, self.whole.n_node)
-        strength = None if self.weights is None else row_sum(self.index, links * self.weights)
+        degree = row_totals(self.index, links)
         return dataclasses.replace(
-            self, links=links, degree=degree, mean_degree=mean, strength=strength
+            self,
+            links=links,  # type: ignore[arg-type]
+            degree=degree,
+            mean_degree=mean_degree(degree, self.node_mask, self.whole.n_node),
+            weight_sum=None
+            if self.weights is None
+            else row_totals(self.index, links * self.weights),
         )
-
-    def link_fields(self) -> dict[str, Any]:
-        """All that `with_links` changes: what to return from `jit`, which would copy the rest."""
-        return {
-            name: getattr(self, name) for name in ("links", "degree", "mean_degree", "strength")
-        }
 
     def without_links(self, pairs: ArrayLike) -> Self:
         """The graph without the edges between `pairs [count, 2]`, both ways. Not for `jit`."""
         pairs = checked_pairs("pairs", pairs, self.num_nodes)
         gone = are_among(np.asarray(self.index.rows), np.asarray(self.index.cols), pairs)
-        return self.with_links(self.links & ~gone)
+        return self.with_links(np.asarray(self.links) & ~gone)
 
+    @graph_change
     def without_edges(self) -> Self:
         """The graph with every node isolated."""
-        return dataclasses.replace(self, **jax.tree.map(jnp.zeros_like, self.link_fields()))
+        counts = {n: getattr(self, n) for n in ("links", "degree", "mean_degree", "weight_sum")}
+        zeros_like = array_module(self.links).zeros_like
+        return dataclasses.replace(self, **jax.tree.map(zeros_like, counts))
 
+    @graph_change
     def without_nodes(self, hidden: jax.Array | np.ndarray) -> Self:
         """The graph in which the `hidden` nodes are padding: no features, edges or weight."""
         kept = self.node_mask & ~hidden
         graph = dataclasses.replace(self, nodes=keep_rows(self.nodes, kept), node_mask=kept)
-        shown = ~jnp.asarray(hidden)
-        return graph.with_links(self.links & shown[self.index.rows] & shown[self.index.cols])
+        return graph.with_links(self.links & ~(hidden[self.index.rows] | hidden[self.index.cols]))
+
+    def given_edges(self) -> np.ndarray:
+        """`[edges]`, on the host: which of the caller's edges are present. Its self loops are."""
+        links, rows, cols = map(np.asarray, (self.links, self.index.rows, self.index.cols))
+        return (links | (rows == cols))[np.asarray(self.whole.slots)]
 
     def to_graphs_tuple(self) -> jraph.GraphsTuple:
         """A plain tuple of the edges that are present, in their given order. Not for `jit`."""
-        origin = self.whole
-        slots = np.asarray(origin.slots)
-        senders, receivers = np.asarray(self.index.cols)[slots], np.asarray(self.index.rows)[slots]
-        present = np.asarray(self.links)[slots] | (senders == receivers)
-        owner = np.repeat(np.arange(len(origin.n_edge)), np.asarray(origin.n_edge))
-        nodes = dense(self.nodes)
+        origin, present = jax.device_get(self.whole), self.given_edges()
+        owner = np.repeat(np.arange(len(origin.n_edge)), origin.n_edge)
+        nodes = dense(jax.device_get(self.nodes))
         if self.feature_type and are_exact_integers(nodes):
             nodes = nodes.astype(self.feature_type)
         return jraph.GraphsTuple(
             nodes=nodes,
             edges=jax.tree.map(lambda values: values[present], origin.edges),
-            senders=senders[present],
-            receivers=receivers[present],
+            senders=np.asarray(self.index.cols)[origin.slots[present]],
+            receivers=np.asarray(self.index.rows)[origin.slots[present]],
             globals=origin.globals,
-            n_node=np.asarray(origin.n_node),
+            n_node=origin.n_node,
             n_edge=np.bincount(owner[present], minlength=len(origin.n_edge)).astype(np.int32),
         )
 
 
-@jax.jit
-def mean_degree(degree: jax.Array, node_mask: jax.Array, n_node: jax.Array) -> jax.Array:
-    """Links per node in each node's own graph; a scalar where there is one graph."""
-    if len(n_node) == 1:
-        return degree.sum() / jnp.maximum(node_mask.sum(dtype=jnp.float32), 1)
-    owner = jnp.repeat(jnp.arange(len(n_node)), n_node, total_repeat_length=degree.size)
-    links, nodes = (
-        jax.ops.segment_sum(values, owner, len(n_node), indices_are_sorted=True)
-        for values in (degree, node_mask.astype(jnp.float32))
-    )
-    return (links / jnp.maximum(nodes, 1))[owner]
+def row_totals(index: SparseIndex, values: Any) -> Any:
+    """`[nodes]` in float32: the sum over each row of a whole graph, in NumPy for NumPy's values."""
+    if array_module(values) is jnp:
+        return row_sum(index, values.astype(jnp.float32))
+    # Every row has its loop's slot, so none is empty, as `reduceat` requires.
+    dtype = np.int32 if values.dtype == bool else np.float64
+    return np.add.reduceat(values, np.asarray(index.indptr)[:-1], dtype=dtype).astype(np.float32)
+
+
+def mean_degree(degree: Any, node_mask: Any, n_node: Any) -> Any:
+    """Links per node in each node's graph; a scalar where there is one graph."""
+    xp, count = array_module(degree), len(n_node)
+    if count == 1:
+        return xp.asarray(degree.sum() / xp.maximum(node_mask.sum(dtype=np.float32), 1))
+    if xp is np:
+        owner = np.repeat(np.arange(count), n_node)
+        links, nodes = (np.float32(np.bincount(owner, v, count)) for v in (degree, node_mask))
+    else:
+        owner = jnp.repeat(jnp.arange(count), n_node, total_repeat_length=degree.size)
+        links, nodes = (
+            jax.ops.segment_sum(values, owner, count, indices_are_sorted=True)
+            for values in (degree, node_mask.astype(jnp.float32))
+        )
+    return (links / xp.maximum(nodes, 1))[owner]
 
 
 GraphLike: TypeAlias = Graph | jraph.GraphsTuple

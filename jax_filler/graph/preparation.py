@@ -1,6 +1,7 @@
 """From a `jraph.GraphsTuple` to a `Graph`."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ from jax.typing import ArrayLike
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.graph.checks import check_shapes, check_values, checked_weights
-from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree
-from jax_filler.ops import SparseIndex, SparseMatrix, row_sum
+from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree, row_totals
+from jax_filler.ops import SparseIndex, SparseMatrix
 
 # Near this share of non-zeros, a CPU's sparse and dense products take equally long.
 SPARSE_BELOW = 0.2
@@ -39,13 +40,19 @@ def prepare(
         padded: whether `jraph.pad_with_graphs` added padding. It is never guessed.
         sparse_features: whether to store the features sparse; by default, if under a fifth of
             them are non-zero.
-        backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`.
+        backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`. It is chosen
+            here, once, and `graph.index.backend` names it.
         weights: `[edges]`, each 0 or more, or True for those in `graph.edges`. They multiply the
             messages of GCN, SAGE, SGC and GIN. By default every edge counts alike.
 
     Raises:
         InputError: for node ids out of range, features or weights that are not finite, negative
             weights, or wrong shapes.
+
+    Example:
+        >>> prepared = jf.prepare(data.graph)
+        >>> model.apply(params, prepared).shape
+        (2000, 6)
     """
     if isinstance(graph, Graph):
         if padded or sparse_features is not None or backend != "auto" or weights is not None:
@@ -60,7 +67,7 @@ def prepare(
     kind = jax.dtypes.canonicalize_dtype(given).name if given.kind in "biu" else None
     values = checked_weights(graph, weights)
     if any(unstable.is_traced(leaf) for leaf in jax.tree.leaves((graph, values))):
-        return _finished(_prepare_traced(graph, padded, backend), values, kind)
+        return dataclasses.replace(_traced(graph, values, padded, backend), feature_type=kind)
 
     with np.errstate(over="ignore"):
         features = np.asarray(graph.nodes, np.float32)
@@ -69,30 +76,31 @@ def prepare(
         sparse_features = int(np.count_nonzero(features)) < SPARSE_BELOW * features.size
     # A tuple that a jitted function closes over is concrete, and must stay so here.
     with jax.ensure_compile_time_eval():
-        nodes = SparseMatrix.from_dense(features, backend=backend) if sparse_features else features
-        return _finished(jax.device_put(_assemble(graph, nodes, padded, backend, np)), values, kind)
+        built = _assemble(graph._replace(nodes=features), values, padded, backend, np)
+        if sparse_features:
+            nodes = SparseMatrix.from_dense(features, backend=built.index.backend)
+            built = dataclasses.replace(built, nodes=nodes)
+        return jax.device_put(dataclasses.replace(built, feature_type=kind))
 
 
-def _finished(graph: Graph, weights: Any, feature_type: str | None) -> Graph:
-    graph = dataclasses.replace(graph, feature_type=feature_type)
-    if weights is None:
-        return graph
-    # Under a trace a negative weight can only be answered by NaN.
-    weights = jnp.where(weights >= 0, weights, jnp.nan)
-    by_slot = jnp.ones(graph.index.nnz, jnp.float32).at[graph.whole.slots].set(weights)
-    return dataclasses.replace(graph, weights=by_slot).with_links(graph.links)
-
-
-def _prepare_traced(graph: jraph.GraphsTuple, padded: bool, backend: str) -> Graph:
+def _traced(
+    graph: jraph.GraphsTuple, weights: ArrayLike | None, padded: bool, backend: str
+) -> Graph:
+    """Nothing can be raised under a trace, so a bad id or a negative weight is answered by NaN."""
     ids = jnp.concatenate([jnp.asarray(graph.senders), jnp.asarray(graph.receivers)])
     poison = jnp.where(((ids >= 0) & (ids < graph.nodes.shape[0])).all(), jnp.float32(1), jnp.nan)
-    built = _assemble(graph, poison * jnp.asarray(graph.nodes, jnp.float32), padded, backend, jnp)
+    if weights is not None:
+        weights = jnp.where(jnp.asarray(weights) >= 0, weights, jnp.nan)
+    graph = graph._replace(nodes=poison * jnp.asarray(graph.nodes, jnp.float32))
+    built = _assemble(graph, weights, padded, backend, jnp)
     return dataclasses.replace(built, degree=poison * built.degree)
 
 
-def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, xp: Any) -> Graph:
+def _assemble(
+    graph: jraph.GraphsTuple, weights: Any, padded: bool, backend: str, xp: ModuleType
+) -> Graph:
     """`xp` is NumPy on the host and `jax.numpy` under a trace."""
-    num_nodes, num_edges = nodes.shape[0], np.shape(graph.senders)[0]
+    num_nodes, num_edges = graph.nodes.shape[0], np.shape(graph.senders)[0]
     n_node, n_edge = xp.asarray(graph.n_node, np.int32), xp.asarray(graph.n_edge, np.int32)
     every_node = xp.arange(num_nodes, dtype=np.int32)
     receivers = xp.concatenate([xp.asarray(graph.receivers, np.int32), every_node])
@@ -108,19 +116,17 @@ def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, 
         node_mask = every_node < xp.max(xp.where(n_node > 0, xp.cumsum(n_node) - n_node, 0))
         links = links & node_mask[receivers] & node_mask[senders]
     links = links[order]
+    if weights is not None:
+        weights = xp.concatenate([weights, xp.ones(num_nodes, np.float32)])[order]
     slots: Any
-    degree: Any
     if xp is np:
         slots = np.empty(len(order), np.int32)
         slots[order] = np.arange(len(order), dtype=np.int32)
-        # Every row has its loop's slot, so none is empty, as `reduceat` requires.
-        starts = np.asarray(index.indptr)[:-1]
-        degree = np.add.reduceat(links, starts, dtype=np.int32).astype(np.float32)
     else:
         slots = jnp.argsort(order).astype(jnp.int32)
-        degree = row_sum(index, links.astype(jnp.float32))
+    degree = row_totals(index, links)
     return Graph(
-        nodes=nodes,
+        nodes=graph.nodes,
         index=index,
         links=links,
         loops=order >= num_edges,
@@ -128,4 +134,6 @@ def _assemble(graph: jraph.GraphsTuple, nodes: Any, padded: bool, backend: str, 
         mean_degree=mean_degree(degree, node_mask, n_node),
         node_mask=node_mask,
         origin=Origin(slots[:num_edges], graph.edges, graph.globals, n_node, n_edge),
+        weights=weights,
+        weight_sum=None if weights is None else row_totals(index, links * weights),
     )

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.errors import InputError
 from jax_filler.graph.block import Block
 from jax_filler.graph.graph import Graph
 from jax_filler.ops import bits
@@ -48,26 +47,16 @@ class Neighbours(NamedTuple):
 class Sample(Block):
     """The last layer's block, whose receivers are the batch, with those of the layers before it.
 
-    Each block's receivers come first among its senders, and are the next block's senders. Each
-    receiver has a slot for every link that it may draw, and then its loop. `nodes` has the features
-    of the first block's senders.
+    Each receiver has a slot for every link that it may draw, and then its loop.
 
     Attributes:
-        earlier: the blocks of the other layers, from the first.
         neighbours: of the whole graph.
         senders_by_slot: the columns of the whole graph's index.
     """
 
-    earlier: tuple[Block, ...]
+    earlier: tuple[Block, ...] = ()
     neighbours: Neighbours
     senders_by_slot: jax.Array
-
-    def for_layers(self, count: int) -> Sequence[Graph]:
-        if count != len(self.earlier) + 1:
-            raise InputError(
-                f"The sample was drawn for {len(self.earlier) + 1} layers, not for {count}."
-            )
-        return (*self.earlier, self)
 
     def without_edges(self) -> Self:
         return self._map(Graph.without_edges)
@@ -98,7 +87,7 @@ class Sample(Block):
                 block,
                 links=links,
                 degree=degree[: len(block.degree)],
-                strength=jax.tree.map(lambda own: own * share[: len(own)], block.strength),
+                weight_sum=jax.tree.map(lambda sums: sums * share[: len(sums)], block.weight_sum),
                 mean_degree=(1 - rate) * block.mean_degree,
                 link_scale=link_scale(degree[: block.num_nodes], links),
             )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_filler.graph.block import Block
+from jax_filler.graph.block import Block, Slots, make_block, rows_of
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph
 from jax_filler.graph.sample import Neighbours, Sample, link_scale
@@ -61,12 +61,8 @@ class Sampler:
             counts.append(reached)
         features = _take_rows(graph.nodes, nodes, count, self.row_entries)
         last, *others = blocks
-        sample = Sample(
-            **vars(dataclasses.replace(last, nodes=features)),
-            earlier=tuple(reversed(others)),
-            neighbours=neighbours,
-            senders_by_slot=graph.index.cols,
-        )
+        last = dataclasses.replace(last, nodes=features, earlier=tuple(reversed(others)))
+        sample = Sample(**vars(last), neighbours=neighbours, senders_by_slot=graph.index.cols)
         return sample, jnp.stack(counts)
 
 
@@ -101,28 +97,17 @@ def _hop(
     def with_loop(of_links: jax.Array, of_loop: jax.Array | bool) -> jax.Array:
         return jnp.column_stack([of_links, jnp.broadcast_to(of_loop, rows.shape)]).ravel()
 
-    index = SparseIndex.from_csr(
-        jnp.minimum(jnp.arange(len(rows) + 1), count) * (fanout + 1),
-        with_loop(jnp.where(links, places[len(rows) :].reshape(links.shape), 0), rows),
-        (len(rows), room),
+    drawn_slots = Slots(
+        indptr=jnp.minimum(jnp.arange(len(rows) + 1, dtype=jnp.int32), count) * (fanout + 1),
         rows=jnp.repeat(rows, fanout + 1),
-    )
-    # A node's loop is the last slot of its row.
-    slot_ids = with_loop(slots, graph.index.indptr[receivers + 1] - 1)
-    block = Block.of(
-        index=dataclasses.replace(index, backend=graph.index.backend),
+        cols=with_loop(jnp.where(links, places[len(rows) :].reshape(links.shape), 0), rows),
         links=with_loop(links, False),
         loops=with_loop(jnp.zeros_like(links), is_real),
-        degree=graph.degree[senders],
-        mean_degree=graph.mean_degree[senders] if graph.mean_degree.ndim else graph.mean_degree,
-        node_mask=is_real & graph.node_mask[receivers],
-        link_scale=link_scale(graph.degree[receivers], with_loop(links, False)),
-        sender_ids=senders,
-        slot_ids=slot_ids,
-        weights=None if graph.weights is None else graph.weights[slot_ids],
-        strength=None if graph.strength is None else graph.strength[senders],
+        ids=with_loop(slots, graph.index.indptr[receivers + 1] - 1),  # a row ends in its loop
     )
-    return block, senders, reached
+    block = make_block(graph, drawn_slots, is_real & graph.node_mask[receivers], senders=senders)
+    scale = link_scale(graph.degree[receivers], block.links)
+    return dataclasses.replace(block, link_scale=scale), senders, reached
 
 
 def _draw_ranks(key: jax.Array, nodes: jax.Array, degree: jax.Array, fanout: int) -> jax.Array:
@@ -158,12 +143,8 @@ def _take_rows(h: Features, nodes: jax.Array, count: jax.Array, row_entries: int
     """The rows of `nodes`, of which the first `count` are distinct and the rest is padding."""
     if not isinstance(h, SparseMatrix):
         return jnp.take(h, nodes, axis=0, mode="clip")
-    starts = h.index.indptr[nodes]
-    lengths = jnp.where(jnp.arange(len(nodes)) < count, h.index.indptr[nodes + 1] - starts, 0)
-    indptr = jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
-    entries = jnp.arange(min(h.index.nnz, len(nodes) * row_entries), dtype=jnp.int32)
-    index = SparseIndex.from_csr(indptr, entries, (len(nodes), h.shape[1]))
-    sources = entries + (starts - indptr[:-1])[index.rows]
+    size = min(h.index.nnz, len(nodes) * row_entries)
+    runs, sources = rows_of(h.index, nodes, jnp.arange(len(nodes)) < count, size)
     cols, values = (jnp.take(array, sources, mode="clip") for array in (h.index.cols, h.values))
-    index = dataclasses.replace(index, cols=cols, backend=h.index.backend)
-    return SparseMatrix(index, jnp.where(entries < indptr[-1], values, 0))
+    index = SparseIndex(runs.indptr, runs.owner, cols, (len(nodes), h.shape[1]), h.index.backend)
+    return SparseMatrix(index, jnp.where(runs.used, values, 0))

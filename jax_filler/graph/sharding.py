@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,12 +10,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
+from jax_filler.ops.bits import is_key
 
 # The one axis of our meshes, named so that it meets none of the caller's.
 AXIS = "jax_filler_devices"
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 
-Devices = Sequence[Any]
+Devices = Sequence[jax.Device]
+Tree = TypeVar("Tree")
 
 
 def mesh_of(devices: Devices | None) -> Mesh | None:
@@ -35,8 +37,14 @@ def mesh_of(devices: Devices | None) -> Mesh | None:
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def replicate(tree: Any, devices: Devices | None) -> Any:
-    """A graph, or any pytree, with a copy on each device. Every host must pass the same values."""
+def replicate(tree: Tree, devices: Devices | None) -> Tree:
+    """A graph, or any pytree, with a copy on each device. Every host must pass the same values.
+
+    Example:
+        >>> shared = jf.replicate(graph, jax.devices())
+        >>> shared.degree.devices() == set(jax.devices())
+        True
+    """
     mesh = mesh_of(devices)
     if mesh is None or mesh.size == 1:
         return jax.device_put(tree, None if mesh is None else mesh.devices[0])
@@ -55,7 +63,7 @@ def place(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: Tree) -> Tree:
     """The whole of each array, in NumPy. Where one spans hosts, all of them must call this."""
     leaves, structure = jax.tree.flatten(tree)
     remote = [
@@ -71,7 +79,7 @@ def to_host(tree: Any) -> Any:
     return jax.tree.unflatten(structure, jax.device_get(leaves))
 
 
-def from_first_host(tree: Any, mesh: Mesh | None) -> Any:
+def from_first_host(tree: Tree, mesh: Mesh | None) -> Tree:
     """On every host, the NumPy arrays that the host of the mesh's first device passed."""
     if mesh is None or not mesh.is_multi_process:
         return tree
@@ -95,10 +103,6 @@ def sum_over_devices(value: jax.Array) -> jax.Array:
     """Where each device holds a part of a batch, the sum of their values. Elsewhere, `value`."""
     varies = AXIS in unstable.varying_axes(value)
     return jax.lax.psum(value, AXIS) if varies else value
-
-
-def is_key(array: Any) -> bool:
-    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,16 +1,21 @@
 """Removing and adding edges. Both directions of an edge always go together."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jraph
 import numpy as np
 
+from jax_filler import unstable
 from jax_filler.errors import InputError, check_positive, check_rate
+from jax_filler.graph.changes import graph_change
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.sample import Sample
 from jax_filler.ops import bits
+from jax_filler.ops.host import array_module
 
 
 def drop_edges(
@@ -29,104 +34,124 @@ def drop_edges(
         rate: between 0 and 1. It may be traced.
         key: decides which edges go.
         touching: `[nodes]`; if given, only edges with an end at such a node count and can go.
+
+    Example:
+        >>> thinned = jf.drop_edges(graph, 0.5, key=key)
+        >>> round(float(thinned.mean_degree) / float(graph.mean_degree), 2)
+        0.5
     """
     check_rate("The share of edges to drop", rate)
     graph = prepare(graph)
     if touching is not None and (touching.shape != (graph.num_nodes,) or touching.dtype != bool):
         raise InputError(f"`touching` must be a boolean mask over the {graph.num_nodes} nodes.")
-    changed = _drop_share(graph, jnp.float32(rate), key, touching)
-    return dataclasses.replace(graph, **changed)
+    rate = rate if unstable.is_traced(rate) else np.asarray(rate)  # type: ignore[assignment]
+    return _drop_share(graph, rate.astype(np.float32), bits.as_key(key), touching)  # type: ignore[union-attr]
 
 
+@graph_change
 def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
-    """DropEdge for a training step: each edge goes with probability `rate`, on its own."""
+    """DropEdge for a training step: each edge goes independently, with probability `rate`."""
     if isinstance(graph, Sample):
         return graph.thinned(rate, key)
     draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
     return graph.with_links(graph.links & bits.survives(draws, rate))
 
 
-def add_edges(graph: GraphLike, share: float, *, key: jax.Array) -> Graph:
+def add_edges(graph: GraphLike, share: float, *, key: jax.Array, room: float = 0.0) -> Graph:
     """Adds undirected edges between random unlinked nodes, `share` times as many as there are.
 
     The arrays grow, so this runs on the host. The new edges come last, with zero edge features.
     In a weighted graph they have the mean weight.
+
+    Args:
+        graph: a single one.
+        share: 0 or more.
+        key: decides which edges come.
+        room: a share to make room for. With the same key, all shares up to it give graphs of one
+            shape, which share compiled programs. A higher one adds the same edges and more.
+
+    Example:
+        >>> noisy = jf.add_edges(graph, 0.5, key=key)
+        >>> round(float(noisy.mean_degree) / float(graph.mean_degree), 2)
+        1.5
     """
     check_positive("The share of edges to add", share, or_zero=True)
+    check_positive("room", room, or_zero=True)
     graph = prepare(graph)
     if len(graph.whole.n_node) != 1:
         raise InputError("add_edges takes a single graph, neither batched nor padded.")
-    plain = dataclasses.replace(graph, nodes=jnp.zeros((graph.num_nodes, 0))).to_graphs_tuple()
-    count = round(share * np.count_nonzero(graph.links) / 2)
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(bits.as_key(key))))
-    low, high = _unlinked_pairs(rng, plain.senders, plain.receivers, graph.node_mask, count)
-    weights = None
+    no_features: Any = np.zeros((graph.num_nodes, 0))
+    plain = dataclasses.replace(graph, nodes=no_features).to_graphs_tuple()
+    count, most = (round(s * np.count_nonzero(graph.links) / 2) for s in (share, max(share, room)))
+    rng = np.random.default_rng(bits.key_words(key))
+    low, high = _unlinked_pairs(rng, plain, np.asarray(graph.node_mask), count, most)
+    added, weights = 2 * len(low), None
     if graph.weights is not None:
-        slots, links = np.asarray(graph.whole.slots), np.asarray(graph.links)
-        is_loop = np.asarray(graph.index.rows == graph.index.cols)
-        weights = np.asarray(graph.weights)[slots[(links | is_loop)[slots]]]
-        weights = np.pad(weights, (0, 2 * count), "mean") if count else weights
+        weights = np.asarray(graph.weights)[np.asarray(graph.whole.slots)[graph.given_edges()]]
+        weights = np.pad(weights, (0, added), "mean") if added else weights
     grown = prepare(
         plain._replace(
             senders=np.concatenate([plain.senders, low, high]),
             receivers=np.concatenate([plain.receivers, high, low]),
-            edges=jax.tree.map(lambda values: _append_zeros(values, 2 * count), plain.edges),
-            n_edge=plain.n_edge + 2 * count,
+            edges=jax.tree.map(lambda values: _append_zeros(values, added), plain.edges),
+            n_edge=plain.n_edge + added,
         ),
         backend=graph.index.backend,
         weights=weights,
     )
+    links = np.array(grown.links)
+    links[np.asarray(grown.whole.slots)[len(plain.senders) :].reshape(2, -1)[:, count:]] = False
     kept = {name: getattr(graph, name) for name in ("nodes", "node_mask", "feature_type")}
-    grown = dataclasses.replace(grown, **kept)
-    return grown.with_links(grown.links)
+    return dataclasses.replace(grown, **kept).with_links(links)
 
 
-def drop_among(graph: Graph, among: jax.Array, rate: float | jax.Array, key: jax.Array) -> Graph:
-    """Removes the share `rate` of the links marked in `among`, a mask over the slots."""
-    draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
-    quota = jnp.round(rate * among.sum(dtype=jnp.int32)).astype(jnp.int32)
+@graph_change
+def _drop_share(graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | None) -> Graph:
+    rows, cols, among = graph.index.rows, graph.index.cols, graph.links
+    if touching is not None:
+        among = among & (touching[rows] | touching[cols])
+    xp = array_module(among)
+    quota = xp.round(rate * among.sum(dtype=np.int32).astype(np.float32)).astype(np.int32)
+    if xp is jnp:
+        draws = bits.pair_bits(key, cols, rows)
+        gone = among & ((draws < _quantile(draws, among, quota)) | (rate >= 1))
+        return graph.with_links(graph.links & ~gone)
+    slots, links = np.flatnonzero(among)[: None if quota else 0], np.array(graph.links)
+    if rate < 1 and quota < len(slots):
+        draws = bits.pair_bits(key, cols[slots], rows[slots])
+        slots = slots[draws < np.partition(draws, quota)[quota]]
+    links[slots] = False
+    return graph.with_links(links)
 
-    # Two histograms find the quantile, 16 bits at a time; XLA's sort takes many times longer.
-    threshold, undecided = jnp.uint32(0), among
+
+def _quantile(draws: jax.Array, among: jax.Array, rank: jax.Array) -> jax.Array:
+    """`sort(draws[among])[rank]`, by two histograms of 16 bits: XLA's sort takes far longer."""
+    value = jnp.uint32(0)
     for shift in (16, 0):
         digits = ((draws >> shift) & 0xFFFF).astype(jnp.int32)
-        bins = jnp.where(undecided, digits, 2**16)
-        counts = jnp.zeros(2**16, jnp.int32).at[bins].add(1, mode="drop")
-        below = (jnp.cumsum(counts) <= quota)[:-1]
-        threshold |= below.sum(dtype=jnp.uint32) << shift
-        quota -= jnp.where(below, counts[:-1], 0).sum(dtype=jnp.int32)
-        undecided &= draws >> shift == threshold >> shift
-    return graph.with_links(graph.links & ~(among & ((draws < threshold) | (rate >= 1))))
-
-
-@jax.jit
-def _drop_share(
-    graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | None
-) -> dict[str, jax.Array]:
-    among = graph.links
-    if touching is not None:
-        among &= touching[graph.index.rows] | touching[graph.index.cols]
-    return drop_among(graph, among, rate, key).link_fields()
+        counts = jnp.zeros(2**16, jnp.int32).at[jnp.where(among, digits, 2**16)].add(1, mode="drop")
+        below = (jnp.cumsum(counts) <= rank)[:-1]
+        value |= below.sum(dtype=jnp.uint32) << shift
+        rank -= jnp.where(below, counts[:-1], 0).sum(dtype=jnp.int32)
+        among &= draws >> shift == value >> shift
+    return value
 
 
 def _unlinked_pairs(
-    rng: np.random.Generator,
-    senders: np.ndarray,
-    receivers: np.ndarray,
-    node_mask: jax.Array,
-    count: int,
+    rng: np.random.Generator, graph: jraph.GraphsTuple, node_mask: np.ndarray, least: int, most: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of `most` pairs in random order, or of all that there are."""
     size, nodes = len(node_mask), np.flatnonzero(node_mask)
 
     def encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         codes = np.minimum(first, second).astype(np.int64) * size + np.maximum(first, second)
         return codes[first != second]
 
-    taken = np.unique(encode(senders, receivers))
+    taken = np.unique(encode(graph.senders, graph.receivers))
     free = len(nodes) * (len(nodes) - 1) // 2 - len(taken)
-    if count > free:
-        raise InputError(f"Cannot add {count} edges: only {free} pairs of nodes are unlinked.")
-    chosen = np.zeros(0, np.int64)
+    if least > free:
+        raise InputError(f"Cannot add {least} edges: only {free} pairs of nodes are unlinked.")
+    chosen, count = np.zeros(0, np.int64), min(most, free)
     while len(chosen) < count:
         drawn = encode(*rng.choice(nodes, (2, 2 * count)))
         chosen = np.union1d(chosen, drawn[~np.isin(drawn, taken)])

@@ -111,6 +111,20 @@ class GNN(nn.Module):
         return corrector.finish(graph, run_layers(self._bound_layers(key), graph, corrector))
 
     @nn.nowrap
+    def init(self, rngs: Any, graph: GraphLike, *args: Any, **kwargs: Any) -> Any:
+        """Fresh params for a key and a graph, from one compiled program."""
+        if args or kwargs:
+            return super().init(rngs, graph, *args, **kwargs)
+        return _init(self, rngs, prepare(graph))
+
+    @nn.nowrap
+    def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
+        """`apply(params, graph)` is one compiled program. Further arguments are Flax's."""
+        if len(args) != 1 or kwargs:
+            return super().apply(variables, *args, **kwargs)
+        return _apply(self, variables, prepare(args[0]))
+
+    @nn.nowrap
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> Any:
@@ -157,6 +171,18 @@ class GNN(nn.Module):
                 f"The model was trained on {len(kernel)} features per node, but this graph has "
                 f"{graph.nodes.shape[1]}."
             )
+
+
+# Inlined, so that a training loop can lift a frozen model's products out of its body. Programs
+# that apply one model to the same shapes also share its trace.
+@jax.jit(static_argnums=0, inline=True)
+def _apply(model: GNN, params: Params, graph: Graph) -> Any:
+    return nn.Module.apply(model, params, graph)
+
+
+@jax.jit(static_argnums=0, inline=True)
+def _init(model: GNN, rngs: Any, graph: Graph) -> Params:
+    return nn.Module.init(model, rngs, graph)
 
 
 def _as_layer(layer: GraphLayer, rate: float, key: jax.Array | None) -> Layer:

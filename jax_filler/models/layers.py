@@ -95,7 +95,7 @@ def convolve(
     """`A h W`, multiplied in the cheaper order."""
     (width, features), (receivers, senders) = kernel.shape, graph.index.shape
     slots = graph.index.nnz
-    if graph.targets is not None:
+    if graph.receiver_rows is not None:
         senders = receivers  # row blocks share one product `h W`
     if jax.export.is_symbolic_dim(slots + senders):
         slots = receivers = senders = 1  # in a whole graph the widths alone decide

@@ -1,11 +1,11 @@
 """Sparse products and attention, as JAX primitives with one back end for each kind of device."""
 
 from jax_filler.ops.backends import describe_backend, native_available
-from jax_filler.ops.index import BACKENDS, SparseIndex
+from jax_filler.ops.choice import BACKENDS, time_backends
+from jax_filler.ops.index import SparseIndex
 from jax_filler.ops.matrix import SparseMatrix
 from jax_filler.ops.product import row_sum, sddmm, spmm
 from jax_filler.ops.softmax import attention
-from jax_filler.ops.tuning import time_backends
 
 __all__ = [
     "BACKENDS",

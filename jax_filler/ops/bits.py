@@ -2,17 +2,21 @@
 
 `jax.random.bernoulli` costs more than the rest of a small GNN's epoch. These bits are a keyed
 integer hash of each entry's position: a few instructions that XLA fuses into their consumer.
-They are the same on every device, and for the sparse and the dense form of a matrix.
+They are the same on every device, and for the sparse and the dense form of a matrix. Outside a
+trace, keys are worked on in NumPy, so that nothing is compiled.
 """
 
 import math
 import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler import unstable
 from jax_filler.errors import InputError
+from jax_filler.ops.host import array_module
 
 _GOLDEN, _FIRST, _SECOND = (np.uint32(m) for m in (0x9E3779B1, 0x7FEB352D, 0x846CA68B))
 
@@ -21,22 +25,39 @@ def as_key(key: jax.Array) -> jax.Array:
     """A typed key, also for the raw arrays of `jax.random.PRNGKey`."""
     if not hasattr(key, "dtype"):
         raise InputError(f"key must be a JAX key, such as jax.random.key(0), but is {key!r}.")
-    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    return key if typed else jax.random.wrap_key_data(key)
+    return key if is_key(key) else jax.random.wrap_key_data(jax.device_put(key))
+
+
+def is_key(array: object) -> bool:
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def key_words(key: jax.Array) -> jax.Array | np.ndarray:
+    """A key's uint32 words: in NumPy, unless they are traced."""
+    words = jax.random.key_data(as_key(key))
+    return words if unstable.is_traced(words) else np.asarray(words)
+
+
+def take_keys(keys: jax.Array, positions: int | np.ndarray) -> jax.Array:
+    """`keys[positions]`."""
+    return _key_like(keys, key_words(keys)[positions])
 
 
 def named_key(key: jax.Array, name: str) -> jax.Array:
     """The key of one named use. Cheaper to compile and run than `jax.random.fold_in`."""
-    key = as_key(key)
-    words = jax.random.key_data(key)
+    words = key_words(key)
     salt = np.arange(1, words.shape[-1] + 1, dtype=np.uint32) * np.uint32(zlib.crc32(name.encode()))
-    mixed = mix(mix(words ^ salt) + words[..., ::-1] * _GOLDEN)
-    return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(key))
+    return _key_like(key, mix(mix(words ^ salt) + words[..., ::-1] * _GOLDEN))
+
+
+def _key_like(key: jax.Array, words: jax.Array | np.ndarray) -> jax.Array:
+    words = jax.device_put(words) if isinstance(words, np.ndarray) else words
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(as_key(key)))
 
 
 def position_bits(key: jax.Array, *terms: jax.Array) -> jax.Array:
     """A uint32 for each position, the sum of `terms`. Its high bits are uniform."""
-    bits, second = _words(key)
+    bits, second = _salts(key)
     # The key goes in first: XLA would lift a table of all positions out of a loop, and store it.
     for term in terms:
         bits = term.astype(jnp.uint32) * _GOLDEN + bits
@@ -46,13 +67,15 @@ def position_bits(key: jax.Array, *terms: jax.Array) -> jax.Array:
 
 def pair_bits(key: jax.Array, senders: jax.Array, receivers: jax.Array) -> jax.Array:
     """A uniform uint32 for each edge, the same for both of its directions."""
-    low, high = jnp.minimum(senders, receivers), jnp.maximum(senders, receivers)
+    xp = array_module(senders, receivers)
+    low, high = xp.minimum(senders, receivers), xp.maximum(senders, receivers)
     return mix(mix(position_bits(key, low)) + high.astype(jnp.uint32) * _GOLDEN)
 
 
 def survives(bits: jax.Array, rate: float | jax.Array) -> jax.Array:
     """True with probability `1 - rate`: always at rate 0, never at rate 1."""
-    return (bits >> 8).astype(jnp.int32) >= jnp.asarray(rate * 2**24).astype(jnp.int32)
+    lowest = array_module(bits, rate).asarray(rate * 2**24).astype(jnp.int32)
+    return (bits >> 8).astype(jnp.int32) >= lowest
 
 
 def dropout(
@@ -75,13 +98,15 @@ def _offsets(shape: tuple[int, ...]) -> list[jax.Array]:
     return [steps * stride for steps, stride in zip(ranges, strides, strict=True)]
 
 
-def _words(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    words = jax.random.key_data(as_key(key))
+@np.errstate(over="ignore")  # NumPy warns when a scalar wraps around
+def _salts(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    words = key_words(key)
     first = mix(mix(words[0] + _GOLDEN) ^ words[-1])
     return first, mix(first + words[0] + _GOLDEN)
 
 
-def mix(bits: jax.Array) -> jax.Array:
+def mix(bits: Any) -> Any:
+    """Scrambles uint32 words, NumPy's or JAX's."""
     bits = (bits ^ (bits >> 16)) * _FIRST
     bits = (bits ^ (bits >> 15)) * _SECOND
     return bits ^ (bits >> 16)

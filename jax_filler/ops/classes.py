@@ -16,34 +16,34 @@ _FEW_CLASSES = 16
 @jax.custom_jvp
 def negative_log_likelihood(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """`-log softmax(logits)[label]` for each row."""
-    log_total, own = _total_and_own(logits, labels)
-    return log_total - own
+    log_total, of_label = _total_and_label_logit(logits, labels)
+    return log_total - of_label
 
 
 @negative_log_likelihood.defjvp
 def _likelihood_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     logits, labels = primals
-    log_total, own = _total_and_own(logits, labels)
+    log_total, of_label = _total_and_label_logit(logits, labels)
     slope = jnp.exp(logits - log_total[:, None]) - _one_hot(labels, logits)
-    return log_total - own, (slope * tangents[0]).sum(axis=1)
+    return log_total - of_label, (slope * tangents[0]).sum(axis=1)
 
 
-def _total_and_own(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _total_and_label_logit(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     if logits.shape[1] > _FEW_CLASSES:
         return _reduced(logits, labels)
     return lax.platform_dependent(logits, labels, cpu=_spelled_out, default=_reduced)
 
 
 def _reduced(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    own = jnp.where(_one_hot(labels, logits), logits, 0).sum(axis=1)
-    return jax.nn.logsumexp(logits, axis=1), own
+    of_label = jnp.where(_one_hot(labels, logits), logits, 0).sum(axis=1)
+    return jax.nn.logsumexp(logits, axis=1), of_label
 
 
 def _spelled_out(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
     columns = jnp.unstack(logits, axis=1)
     largest = functools.reduce(jnp.maximum, columns)
-    own = sum(jnp.where(labels == label, column, 0) for label, column in enumerate(columns))
-    return largest + jnp.log(sum(jnp.exp(column - largest) for column in columns)), own
+    of_label = sum(jnp.where(labels == label, column, 0) for label, column in enumerate(columns))
+    return largest + jnp.log(sum(jnp.exp(column - largest) for column in columns)), of_label
 
 
 def _one_hot(labels: jax.Array, logits: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,54 +12,32 @@ import scipy.sparse
 from jax.typing import ArrayLike
 
 from jax_filler import unstable
-from jax_filler.errors import InputError, check_choice
-from jax_filler.ops.buckets import Buckets
+from jax_filler.errors import InputError
+from jax_filler.ops.choice import choose_backend
+from jax_filler.ops.pattern import Pattern, Transposed, sort_traced
 
-BACKENDS = ("auto", "native", "csr", "cuda", "segment", "bucketed", "dense")
 _MAX_SIZE = np.iinfo(np.int32).max
-
-
-class Transposed(NamedTuple):
-    """The entries of an index, sorted by column.
-
-    Attributes:
-      indptr: `[n_cols + 1]`, where each column starts.
-      rows: `[nnz]`, the row of each entry.
-      order: `[nnz]`, the position of each entry in the index, and so of its value.
-    """
-
-    indptr: jax.Array
-    rows: jax.Array
-    order: jax.Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class SparseIndex:
+class SparseIndex(Pattern):
     """The pattern of a matrix, sorted by row. Repeated coordinates add up.
 
+    `prepare` makes a graph's, and `from_coordinates` any other.
+
     Attributes:
-      indptr: `[n_rows + 1]`, where each row starts. Entries from `indptr[-1]` on are padding.
+      shape: `(n_rows, n_cols)`.
+      nnz: The number of entries, padding included.
       rows: `[nnz]`, the row of each entry.
       cols: `[nnz]`, the column of each entry.
-      shape: `(n_rows, n_cols)`.
-      backend: One of `BACKENDS`.
-      transposed: The same entries by column. Without it, transposed products sort or scatter.
-      buckets: The layouts by row and by column that the bucketed back end reads.
+      backend: The name of the back end that was chosen for it.
+
+    Example:
+        >>> index, order = jf.ops.SparseIndex.from_coordinates([1, 0], [0, 2], shape=(2, 3))
+        >>> index.rows.tolist(), index.cols.tolist(), order.tolist()
+        ([0, 1], [2, 0], [1, 0])
     """
-
-    indptr: jax.Array
-    rows: jax.Array
-    cols: jax.Array
-    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
-    backend: str = dataclasses.field(default="auto", metadata={"static": True})
-    transposed: Transposed | None = None
-    buckets: tuple[Buckets, Buckets] | None = None
-
-    @property
-    def nnz(self) -> int:
-        """The number of entries, padding included."""
-        return self.cols.shape[-1]
 
     @classmethod
     def from_coordinates(
@@ -69,42 +47,24 @@ class SparseIndex:
 
         Concrete coordinates are checked, and sorted on the host in linear time; on an accelerator,
         `"auto"` then becomes the back end that is fastest there. Traced ones are sorted under the
-        trace, clamped in place of a check, and get no buckets.
+        trace, and clamped in place of a check.
 
         Returns:
           The index, and `order [nnz]`: entry `k` of the index is input `order[k]`.
         """
-        check_choice("back end", backend, BACKENDS)
         leaves, tree = jax.tree.flatten(_sorted_index(rows, cols, shape))
-        # One at a time, so that a large index is never held twice.
-        for position in range(len(leaves)):
-            leaves[position] = jnp.asarray(leaves[position])
-        index, order = jax.tree.unflatten(tree, leaves)
-        return index.with_backend(backend), order
+        # Concrete coordinates give a concrete index, also while a function is traced.
+        with jax.ensure_compile_time_eval():
+            # One at a time, so that a large index is never held twice.
+            for position in range(len(leaves)):
+                if isinstance(leaves[position], np.ndarray):
+                    leaves[position] = jax.device_put(leaves[position])
+            index, order = jax.tree.unflatten(tree, leaves)
+            return index.with_backend(backend), order
 
     def with_backend(self, backend: str) -> SparseIndex:
         """The same pattern for another of `BACKENDS`."""
-        # The back ends are defined on this class, so they cannot be imported before it.
-        from jax_filler.ops.tuning import settle
-
-        check_choice("back end", backend, BACKENDS)
-        if unstable.is_traced(self.cols):
-            return dataclasses.replace(self, backend=backend)
-        backend = settle(self) if backend == "auto" else backend
-        buckets = None
-        if backend == "bucketed":
-            by_row, by_column = jax.device_get(((self.indptr, self.cols), self.by_column()))
-            buckets = jax.device_put((Buckets.build(*by_row), Buckets.build(*by_column)))
-        return dataclasses.replace(self, backend=backend, buckets=buckets)
-
-    def by_column(self) -> Transposed:
-        """The stored transpose, or one sorted on the spot, which XLA shares among its users."""
-        if self.transposed is not None:
-            return self.transposed
-        is_real, n_cols = jnp.arange(self.nnz) < self.indptr[-1], self.shape[1]
-        keys = jnp.where(is_real, jnp.clip(self.cols, 0, n_cols - 1), n_cols)
-        indptr, rows, order = _sort_traced(keys, self.rows, n_cols + 1)
-        return Transposed(indptr[:-1], rows, order)
+        return self.laid_out_for(choose_backend(self, backend))
 
     @classmethod
     def from_csr(
@@ -143,7 +103,7 @@ def _sorted_index(
 ) -> tuple[SparseIndex, Any]:
     n_rows, n_cols = shape = _checked_shape(shape)
     traced = unstable.is_traced(rows) or unstable.is_traced(cols)
-    as_array, sort = (jnp.asarray, _sort_traced) if traced else (np.asarray, _sort_on_host)
+    as_array, sort = (jnp.asarray, sort_traced) if traced else (np.asarray, _sort_on_host)
     row_ids = _checked_ids("row", as_array(rows), n_rows)
     col_ids = _checked_ids("column", as_array(cols), n_cols)
     if row_ids.shape != col_ids.shape:
@@ -191,10 +151,3 @@ def _sort_on_host(keys: Any, payload: Any, size: int) -> tuple[Any, Any, Any]:
     arrays = (by_key.indptr, by_key.data, by_key.indices)
     indptr, payload, order = (array.astype(np.int32, copy=False) for array in arrays)
     return indptr, payload, order
-
-
-def _sort_traced(keys: Any, payload: Any, size: int) -> tuple[Any, Any, Any]:
-    positions = jnp.arange(keys.size, dtype=jnp.int32)
-    keys, payload, order = jax.lax.sort((keys, payload, positions), is_stable=True)
-    counts = jnp.zeros(size + 1, jnp.int32).at[keys + 1].add(1, indices_are_sorted=True)
-    return jnp.cumsum(counts, dtype=jnp.int32), payload, order

@@ -7,6 +7,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
@@ -17,7 +18,13 @@ from jax_filler.ops.product import spmm
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseMatrix:
-    """A pattern and its `values [nnz]`."""
+    """A pattern and its `values [nnz]`.
+
+    Example:
+        >>> matrix = jf.ops.SparseMatrix.from_dense([[0, 2], [3, 0]])
+        >>> (matrix @ jnp.array([1.0, 10.0])).tolist()
+        [20.0, 3.0]
+    """
 
     index: SparseIndex
     values: jax.Array
@@ -32,7 +39,7 @@ class SparseMatrix:
         rows, cols = np.divmod(np.flatnonzero(dense != 0), max(dense.shape[1], 1))
         index, _ = SparseIndex.from_coordinates(rows, cols, dense.shape, backend=backend)
         dtype = np.float64 if dense.dtype == np.float64 else np.float32
-        return cls(index, jnp.asarray(dense[rows, cols].astype(dtype, copy=False)))
+        return cls(index, jax.device_put(dense[rows, cols].astype(dtype, copy=False)))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -56,6 +63,9 @@ class SparseMatrix:
 
     def todense(self) -> jax.Array:
         """The matrix with its zeros written out."""
+        if isinstance(self.values, np.ndarray):
+            entries = self.values, self.index.cols, self.index.indptr
+            return scipy.sparse.csr_array(entries, self.shape).toarray()
         zeros = jnp.zeros(self.shape, self.dtype)
         if not self.index.nnz:
             return zeros

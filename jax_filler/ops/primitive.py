@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_filler.ops.backends import PLATFORMS, choose_backend
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.backends import PLATFORMS, runnable_backend
+from jax_filler.ops.pattern import Pattern
 from jax_filler.unstable import Operation, is_zero
 
 Rule = Callable[..., Sequence[Any]]
@@ -34,13 +34,13 @@ class SparsePrimitive:
             index, operands = _split(tree, args)
             if 0 in (index.nnz, *index.shape, *(operand.size for operand in operands)):
                 return [jnp.zeros(*result) for result in results(index, *operands, **params)]
-            backend = choose_backend(platform, index, operands[-1].shape[1], portable=export)
+            backend = runnable_backend(platform, index, operands[-1].shape[1], portable=export)
             return jax.tree.leaves(getattr(backend, name)(index, *operands, **params))
 
         self._operation = Operation(f"sparse_{name}", shapes)
         self._operation.def_lowering(PLATFORMS, lower)
 
-    def __call__(self, index: SparseIndex, *operands: Any, **params: Any) -> Sequence[jax.Array]:
+    def __call__(self, index: Pattern, *operands: Any, **params: Any) -> Sequence[jax.Array]:
         leaves, tree = jax.tree.flatten(index)
         return self._operation(*leaves, *operands, tree=tree, **params)
 
@@ -91,7 +91,7 @@ def dense_primitive(name: str, results: Rule) -> Operation:
     """One without an index, lowered by the method `name` of each platform's first back end."""
 
     def lower(operands: Any, platform: str | None, export: bool, **params: Any) -> Any:
-        return [getattr(choose_backend(platform, portable=export), name)(*operands, **params)]
+        return [getattr(runnable_backend(platform, portable=export), name)(*operands, **params)]
 
     operation = Operation(name, results)
     operation.def_lowering(PLATFORMS, lower)
@@ -119,5 +119,5 @@ def bilinear_jvp(multiply: Rule, primals: Any, tangents: Any) -> Sequence[Any]:
     return multiply(left, right), [sum(terms[1:], terms[0])]
 
 
-def _split(tree: Any, args: Sequence[Any]) -> tuple[SparseIndex, Sequence[Any]]:
+def _split(tree: Any, args: Sequence[Any]) -> tuple[Pattern, Sequence[Any]]:
     return jax.tree.unflatten(tree, args[: tree.num_leaves]), args[tree.num_leaves :]

@@ -1,12 +1,13 @@
 """A neighbourhood for a stack of layers: a block for each, so that no row is computed in vain."""
 
+import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_filler.graph import Block, Graph
-from jax_filler.graph.sample import Sample
+from jax_filler.graph.block import Slots, make_block
 from jax_filler.ops import SparseIndex, SparseMatrix
 from jax_filler.serving.store import Store
 
@@ -15,7 +16,7 @@ _ALIGNMENT = 64
 
 
 class _Hop(NamedTuple):
-    """The slots of some receivers, by row. A row's own loop is the edge -1."""
+    """The slots of some receivers, by row. A row's loop is the edge -1."""
 
     starts: np.ndarray
     rows: np.ndarray
@@ -48,16 +49,15 @@ class LayerBlocks:
         features: Any
         if entries:
             values, columns, starts = entries
-            index = _index(starts, columns, (rows[-1], store.features.width), most_entries)
+            pattern = _padded_pattern(starts, columns, rows[-1], most_entries)
+            index = SparseIndex(*pattern, (rows[-1], store.features.width))
             features = SparseMatrix(index, _padded(values, most_entries))  # type: ignore[arg-type]
         else:
             features = store.features.write(nodes, self._room_for(rows[-1]))
         last, *others = (
-            self._fields(hop, nodes, (rows[k], rows[k + 1]), slots[k]) for k, hop in enumerate(hops)
+            self._block(hop, nodes, rows[k], rows[k + 1], slots[k]) for k, hop in enumerate(hops)
         )
-        earlier = tuple(Block.of(**fields) for fields in reversed(others))
-        unused: Any = {"neighbours": None, "senders_by_slot": None}
-        return Sample(features, **last, earlier=earlier, **unused)
+        return dataclasses.replace(last, nodes=features, earlier=tuple(reversed(others)))
 
     def _room_for(self, count: int) -> np.ndarray:
         """Reused, and aligned so that a CPU needs no copy. No edge leads to a row that is stale."""
@@ -69,10 +69,11 @@ class LayerBlocks:
 
     def _expand(self, receivers: np.ndarray) -> tuple[np.ndarray, _Hop]:
         """Their senders, which begin with themselves."""
-        store, own = self._store, np.arange(len(receivers))
+        store, loops = self._store, np.arange(len(receivers))
         edges, rows = store.into.of(receivers)
         nodes, cols = self._numbered(receivers, store.senders[edges])
-        rows, cols, edges = np.r_[rows, own], np.r_[cols, own], np.r_[edges, np.full(len(own), -1)]
+        rows, cols = np.concatenate([rows, loops]), np.concatenate([cols, loops])
+        edges = np.concatenate([edges, np.full(len(loops), -1)])
         order = np.argsort(rows, kind="stable")
         starts = np.r_[0, np.cumsum(np.bincount(rows))]
         return nodes, _Hop(starts, rows[order], cols[order], edges[order])
@@ -81,10 +82,10 @@ class LayerBlocks:
         """The distinct nodes, from `first` on, and the place of each of `others`, with no sort."""
         if len(self._places) < self._store.num_nodes:
             self._places = np.empty(ceiling(self._store.num_nodes), np.int32)
-        places, own = self._places, np.arange(len(others))
-        places[others] = own
+        places, positions = self._places, np.arange(len(others))
+        places[others] = positions
         places[first] = -1
-        nodes = np.concatenate([first, others[places[others] == own]])
+        nodes = np.concatenate([first, others[places[others] == positions]])
         places[nodes] = np.arange(len(nodes))
         return nodes, places[others]
 
@@ -92,29 +93,22 @@ class LayerBlocks:
         """Rows at each distance, slots of each hop, and sparse features' entries."""
         store = self._store
         reach = [unit * self._growth**hops for hops in range(self._depth + 1)]
-        rows = [min(own, ceiling(store.num_nodes)) for own in reach]
-        slots = [min(own, ceiling(store.num_nodes + len(store.senders))) for own in reach[1:]]
+        rows = [min(count, ceiling(store.num_nodes)) for count in reach]
+        slots = [min(count, ceiling(store.num_nodes + len(store.senders))) for count in reach[1:]]
         return rows, slots, min(reach[-1] * self._row_entries, ceiling(store.features.size))
 
-    def _fields(
-        self, hop: _Hop, nodes: np.ndarray, shape: tuple[int, int], slots: int
-    ) -> dict[str, Any]:
-        store, senders = self._store, nodes[: shape[1]]
-        fields: dict[str, Any] = {
-            "index": _index(hop.starts, hop.cols, shape, slots),
-            "links": _padded(hop.rows != hop.cols, slots),
-            "loops": _padded(hop.edges < 0, slots),
-            "degree": _padded(store.degree.values[senders], shape[1]),
-            "mean_degree": store.mean_degree,
-            "node_mask": np.arange(shape[0]) < len(hop.starts) - 1,
-        }
-        if store.weights is not None:
-            fields["weights"] = weights = np.zeros(slots, np.float32)
-            weights[np.flatnonzero(hop.edges >= 0)] = store.weights.values[
-                hop.edges[hop.edges >= 0]
-            ]
-            fields["strength"] = _padded(store.strength.values[senders], shape[1])
-        return fields
+    def _block(
+        self, hop: _Hop, nodes: np.ndarray, receivers: int, senders: int, size: int
+    ) -> Block:
+        slots = Slots(
+            *_padded_pattern(hop.starts, hop.cols, receivers, size),
+            links=_padded(hop.rows != hop.cols, size),
+            loops=_padded(hop.edges < 0, size),
+            ids=None if self._store.weights is None else _padded(hop.edges, size),
+        )
+        node_mask = np.arange(receivers) < len(hop.starts) - 1
+        ids = _padded(nodes[:senders].astype(np.int32), senders)
+        return make_block(self._store, slots, node_mask, senders=ids)
 
 
 def ceiling(count: int) -> int:
@@ -122,14 +116,16 @@ def ceiling(count: int) -> int:
     return 1 << int(count).bit_length()
 
 
-def _index(starts: np.ndarray, cols: np.ndarray, shape: tuple[int, int], size: int) -> SparseIndex:
-    rows = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-    arrays: Any = (
-        _padded(starts.astype(np.int32), shape[0] + 1, starts[-1]),
-        _padded(rows.astype(np.int32), size, shape[0] - 1),
+def _padded_pattern(
+    starts: np.ndarray, cols: np.ndarray, num_rows: int, size: int
+) -> tuple[Any, Any, Any]:
+    """An index's `indptr`, `rows` and `cols`."""
+    rows = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+    return (
+        _padded(starts.astype(np.int32), num_rows + 1, starts[-1]),
+        _padded(rows, size, num_rows - 1),
         _padded(cols.astype(np.int32), size),
     )
-    return SparseIndex(arrays[0], arrays[1], arrays[2], shape)
 
 
 def _padded(values: np.ndarray, size: int, fill: Any = 0) -> np.ndarray:

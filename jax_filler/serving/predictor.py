@@ -89,7 +89,7 @@ class Predictor:
             values = _checked_weights(weights, len(pairs), store.weights is not None)
             data = _checked_data(edge_data, len(pairs), store.edge_data)
             back = np.flatnonzero(_lacks_reverse(pairs) & (not self.directed))
-            both = jax.tree.map(lambda own: np.concatenate([own, own[back]]), (values, data))
+            both = jax.tree.map(lambda table: np.concatenate([table, table[back]]), (values, data))
             store.append(rows, np.r_[pairs, pairs[back, ::-1]], *both)
             return np.arange(self.num_nodes - len(rows), self.num_nodes)
 
@@ -158,17 +158,17 @@ def _checked_weights(weights: Any, count: int, is_weighted: bool) -> np.ndarray:
 
 def _checked_data(data: Any, count: int, stored: Any) -> Any:
     if stored is None or not count:
-        return jax.tree.map(lambda own: own.values[:0], stored)
+        return jax.tree.map(lambda table: table.values[:0], stored)
     structure: Any
     leaves, structure = jax.tree.flatten(stored)
-    shapes = [(count, *own.values.shape[1:]) for own in leaves]
+    shapes = [(count, *table.values.shape[1:]) for table in leaves]
     given, found = jax.tree.flatten(data)
     if structure != found or list(map(np.shape, given)) != shapes:
         raise InputError(f"edge_data must be like `graph.edges`, with arrays of shape {shapes}.")
     given = [
-        _as_array("edge_data", new, own.values.dtype)
-        for new, own in zip(given, leaves, strict=True)
+        _as_array("edge_data", new, table.values.dtype)
+        for new, table in zip(given, leaves, strict=True)
     ]
-    if not all(np.isfinite(own).all() for own in given):
+    if not all(np.isfinite(table).all() for table in given):
         raise InputError("edge_data must be finite.")
     return structure.unflatten(given)

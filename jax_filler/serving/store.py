@@ -62,7 +62,7 @@ class Incidence:
 
     def of(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their edges, and for each the position of its node in `nodes`."""
-        starts, ends = (self._starts.take(own, mode="clip") for own in (nodes, nodes + 1))
+        starts, ends = (self._starts.take(at, mode="clip") for at in (nodes, nodes + 1))
         edges = [self._order[spans(starts, ends - starts)]]
         places = [np.repeat(np.arange(len(nodes)), ends - starts)]
         for place in np.flatnonzero(self._has_recent.values[nodes]):
@@ -100,8 +100,9 @@ class FeatureRows:
         """Of sparse rows: the values, their columns, and where each row starts."""
         starts = self._starts.values[nodes]
         counts = self._starts.values[nodes + 1] - starts
-        own = spans(starts, counts)
-        return self._values.values[own], self._columns.values[own], np.r_[0, np.cumsum(counts)]
+        places = spans(starts, counts)
+        indptr = np.r_[0, np.cumsum(counts)]
+        return self._values.values[places], self._columns.values[places], indptr
 
     def dense(self, nodes: np.ndarray, count: int) -> np.ndarray:
         """With rows of zeros up to `count`."""
@@ -118,24 +119,29 @@ class FeatureRows:
 
 
 class Store:
-    """The edges that are present in `graph`, with all that a model may read of them."""
+    """The edges that are present in `graph`, with all that a model may read of them.
+
+    It is a `Source` of blocks, whose slots' ids are the numbers of its edges.
+    """
+
+    # A neighbourhood is too small to be worth a layout or a timing.
+    backend = "auto"
 
     def __init__(self, graph: Graph) -> None:
-        graph = jax.device_get(graph)
-        slots, index = graph.whole.slots, graph.index
-        present = graph.links[slots] | (index.rows[slots] == index.cols[slots])
+        graph, present = jax.device_get(graph), graph.given_edges()
+        slots, index = graph.whole.slots[present], graph.index
         self.features, self.is_node = FeatureRows(graph.nodes), Growing(graph.node_mask)
-        self.into = Incidence(np.asarray(index.rows[slots[present]]), graph.num_nodes)
-        self.out_of = Incidence(np.asarray(index.cols[slots[present]]), graph.num_nodes)
-        self.degree, self.strength = Growing(graph.degree), Growing(graph.weighted_degree())
-        self.weights = None if graph.weights is None else Growing(graph.weights[slots[present]])
+        self.into = Incidence(np.asarray(index.rows[slots]), graph.num_nodes)
+        self.out_of = Incidence(np.asarray(index.cols[slots]), graph.num_nodes)
         self.edge_data = jax.tree.map(lambda values: Growing(values[present]), graph.whole.edges)
         self.globals = graph.whole.globals
+        self._degree, self._weight_sum = Growing(graph.degree), Growing(graph.weighted_degree())
+        self._weights = None if graph.weights is None else Growing(graph.weights[slots])
         self._links, self._nodes = np.count_nonzero(graph.links), np.count_nonzero(graph.node_mask)
 
     @property
     def num_nodes(self) -> int:
-        return len(self.degree.values)
+        return len(self.degree)
 
     @property
     def senders(self) -> np.ndarray:
@@ -146,20 +152,35 @@ class Store:
         return self.into.ends.values
 
     @property
+    def degree(self) -> np.ndarray:
+        return self._degree.values
+
+    @property
     def mean_degree(self) -> np.float32:
         return np.float32(self._links / max(int(self._nodes), 1))
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """By edge. Without edges it has one entry all the same, for loops and padding to read."""
+        if self._weights is None:
+            return None
+        return self._weights.values if len(self.senders) else np.ones(1, np.float32)
+
+    @property
+    def weight_sum(self) -> np.ndarray | None:
+        return None if self._weights is None else self._weight_sum.values
 
     def append(self, rows: np.ndarray, pairs: np.ndarray, weights: np.ndarray, data: Any) -> None:
         """All of it is checked already."""
         self.features.append(rows)
-        for values, fill in ((self.is_node, True), (self.degree, 0), (self.strength, 0)):
+        for values, fill in ((self.is_node, True), (self._degree, 0), (self._weight_sum, 0)):
             values.append(np.full(len(rows), fill))
         (senders, receivers), is_link = pairs.T, pairs[:, 0] != pairs[:, 1]
         self.out_of.append(senders, self.num_nodes)
         self.into.append(receivers, self.num_nodes)
-        np.add.at(self.degree.values, receivers, is_link)
-        np.add.at(self.strength.values, receivers, is_link * weights)
-        if self.weights is not None:
-            self.weights.append(weights)
+        np.add.at(self.degree, receivers, is_link)
+        np.add.at(self._weight_sum.values, receivers, is_link * weights)
+        if self._weights is not None:
+            self._weights.append(weights)
         jax.tree.map(Growing.append, self.edge_data, data)
         self._links, self._nodes = self._links + is_link.sum(), self._nodes + len(rows)

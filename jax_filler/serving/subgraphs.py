@@ -1,4 +1,4 @@
-"""A neighbourhood for any model: a small graph of its own, padded in jraph's way."""
+"""A neighbourhood for any model: a small graph, padded in jraph's way."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from jax_filler.core import Model, Params, predict
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, prepare
 from jax_filler.serving.blocks import TIER_STEP, ceiling
-from jax_filler.serving.store import Store
+from jax_filler.serving.store import Growing, Store
 
 _MOST_HOPS = 16
 _PROBE_RUNGS = 2 * _MOST_HOPS + 8
@@ -43,13 +43,13 @@ class Subgraphs:
             places = by_id[np.searchsorted(nodes[by_id], of_all[edges])].astype(np.int32)
             return np.pad(places, (0, slots - len(edges)), constant_values=len(nodes))
 
-        def of_edges(own: Any) -> np.ndarray:
-            values = own.values[edges]
+        def of_edges(table: np.ndarray) -> np.ndarray:
+            values = table[edges]
             return np.pad(values, [(0, slots - len(edges))] + [(0, 0)] * (values.ndim - 1))
 
         padded = jraph.GraphsTuple(
             nodes=store.features.dense(nodes, rows),
-            edges=jax.tree.map(of_edges, store.edge_data),
+            edges=jax.tree.map(lambda table: of_edges(table.values), store.edge_data),
             senders=ends(store.senders),
             receivers=ends(store.receivers),
             globals=jax.tree.map(_with_padding_graph, store.globals),
@@ -107,8 +107,8 @@ def _ladder(store: Store) -> Graph:
     senders, receivers = np.r_[rails, rails + 2, rungs], np.r_[rails + 2, rails, rungs + 1]
     nodes = rng.choice(np.flatnonzero(store.is_node.values), 2 * _PROBE_RUNGS)
 
-    def of_edges(own: Any) -> np.ndarray:
-        return np.resize(own.values[: len(senders)], (len(senders), *own.values.shape[1:]))
+    def of_edges(table: Growing) -> np.ndarray:
+        return np.resize(table.values[: len(senders)], (len(senders), *table.values.shape[1:]))
 
     features, data = (
         store.features.dense(nodes, len(nodes)),

@@ -10,7 +10,7 @@ import optax
 
 from jax_filler.graph.sharding import Devices, from_first_host
 from jax_filler.ops import backends
-from jax_filler.ops.bits import as_key
+from jax_filler.ops.bits import as_key, take_keys
 from jax_filler.training import memory, seeds
 from jax_filler.training.batching import Batched, NeighborSampling, with_neighbours
 from jax_filler.training.chunks import run_group
@@ -53,11 +53,11 @@ def optimise(
         """The objective, schedule, task and keys of a group, on its devices."""
         # The last group repeats a seed to keep its size, so nothing compiles twice.
         group = first if size == 1 else np.minimum(np.arange(first, first + size), key.size - 1)
-        own = (seeds.take_task(task, group), key[group]) if key.ndim else (task, key)
+        data = (seeds.take_task(task, group), take_keys(key, group)) if key.ndim else (task, key)
         batched = (
-            objective if batching is None else Batched.of(objective, batching, *own, placement)
+            objective if batching is None else Batched.of(objective, batching, *data, placement)
         )
-        return batched, schedule, *placement.put(own)
+        return batched, schedule, *placement.put(data)
 
     def share_of_memory(size: int) -> float:
         """By the compiler's own figure. The run then finds the program compiled."""

@@ -34,8 +34,8 @@ class Placement:
             return cls(mesh, devices, batches=mesh)
         if min(num_seeds, mesh.size) == 1:
             # There is nothing to divide, so each host computes the result for itself.
-            own = [device for device in devices if device.process_index == jax.process_index()]
-            return cls(mesh, own[:1])
+            local = [device for device in devices if device.process_index == jax.process_index()]
+            return cls(mesh, local[:1])
         # Every host has to take part in a program that any of them runs.
         used = devices if mesh.is_multi_process else devices[:num_seeds]
         return cls(mesh, used, seeds=mesh_of(used))

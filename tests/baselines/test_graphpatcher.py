@@ -8,8 +8,8 @@ import pytest
 import jax_filler as jf
 from jax_filler.baselines import fit_graphpatcher
 from jax_filler.baselines.graphpatcher import model as patcher
+from jax_filler.baselines.graphpatcher.anchors import Activations, Anchors
 from jax_filler.baselines.graphpatcher.ego import Capacity, EgoGraphs
-from jax_filler.baselines.graphpatcher.scene import Anchors, Scene
 from jax_filler.core import predict
 from jax_filler.models import GCN, MLP, SAGE, SGC
 from tests import dense_reference as dense
@@ -40,8 +40,8 @@ def patched_output(model, params, a, x, anchor, patches, deleted=()):
 def run_on_egos(model, capacity, params, graph, anchors, patches):
     egos = EgoGraphs.around(graph, anchors, capacity)
     kept = egos.survivors(0.5, KEY)
-    scene = egos.scene(Scene.of_whole(graph, model.layers(params)), kept)
-    return Anchors(scene, egos.anchors, room=3).output(list(patches)), egos, kept
+    activations = egos.activations(Activations.of_whole(graph, model.layers(params)), kept)
+    return Anchors(activations, egos.anchors, room=3).output(list(patches)), egos, kept
 
 
 def deleted_from(egos, kept, position):

@@ -6,7 +6,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.core import predict
-from jax_filler.graph.blocks import RowBlocks
+from jax_filler.graph.row_blocks import RowBlocks
 from jax_filler.linalg import factorise
 from jax_filler.models import GAT, SAGE
 from tests import dense_reference, toy

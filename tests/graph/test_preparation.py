@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import jraph
@@ -134,12 +132,3 @@ def test_an_id_out_of_range_gives_nan_under_a_trace(name, end):
 def test_ids_that_are_no_integers_are_refused_under_a_trace():
     with pytest.raises(jf.InputError, match="must hold integer node ids"):
         jax.jit(jf.prepare)(toy.path()._replace(senders=np.float32([0.5, 1, 1, 2])))
-
-
-def test_a_whole_graph_has_no_fields_of_a_block_but_they_still_make_one():
-    graph = jf.prepare(PATH)
-    assert "targets" not in {field.name for field in dataclasses.fields(graph)}
-    block = dataclasses.replace(graph, targets=np.array([2, 1, 0, 3]))
-    assert isinstance(block, jf.Graph)
-    assert jax.jit(lambda block: block.own(block.degree))(block).tolist() == [1, 2, 1, 0]
-    assert block.own(np.arange(4)).tolist() == [2, 1, 0, 3]

@@ -75,8 +75,8 @@ def test_a_whole_weight_fits_as_that_many_edges_do():
 
 def test_added_edges_get_the_mean_weight():
     grown = jf.add_edges(GRAPH, 0.5, key=KEY)
-    assert grown.strength.sum() == pytest.approx(1.5 * WEIGHTS.sum(), rel=1e-5)
-    assert not GRAPH.without_edges().strength.any()
+    assert grown.weight_sum.sum() == pytest.approx(1.5 * WEIGHTS.sum(), rel=1e-5)
+    assert not GRAPH.without_edges().weight_sum.any()
 
 
 def test_weights_that_are_not_used_are_mentioned_once():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_filler import ops
-from jax_filler.ops import backends, cuda, tuning
+from jax_filler.ops import backends, choice, cuda
 from jax_filler.ops.backends import Cuda, checking
 
 
@@ -136,11 +136,11 @@ def as_accelerator(monkeypatch, tmp_path):
 
     def forget():
         checking._failure.cache_clear()
-        tuning._settled.clear()
+        choice._chosen.clear()
         jax.clear_caches()
 
-    def install(*own):
-        monkeypatch.setitem(backends.PLATFORMS, "cpu", backends.Platform(own))
+    def install(*offered):
+        monkeypatch.setitem(backends.PLATFORMS, "cpu", backends.Platform(offered))
         forget()
 
     monkeypatch.setenv("JAX_FILLER_CACHE", str(tmp_path))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jax_filler import ops
-from jax_filler.ops import cuda, tuning
-from jax_filler.ops.backends import Bucketed, Cuda, Dense, Segment, choose_backend
+from jax_filler.ops import choice, cuda
+from jax_filler.ops.backends import Bucketed, Cuda, Dense, Segment, runnable_backend
 
 SHAPE, ENTRIES = (200, 200), 5000
 
@@ -28,28 +28,29 @@ def timings(monkeypatch):
     """The seconds that each back end takes, and the back ends that were timed."""
     seconds, timed = {"cuda": 1.0, "segment": 1.0, "bucketed": 1.0, "dense": 1.0}, []
 
-    def median(index, *operands):
+    def median(backend, index, *operands):
         timed.append(index.backend)
         return seconds[index.backend]
 
-    monkeypatch.setattr(tuning, "_median_seconds", median)
+    monkeypatch.setattr(choice, "_median_seconds", median)
     return seconds, timed
 
 
 def test_each_platform_has_its_own_order(random_index):
     plain, tiled = (random_index(0, backend=name) for name in ("auto", "bucketed"))
-    assert choose_backend("cpu", plain).name == ("native" if ops.native_available() else "csr")
-    assert choose_backend("cpu", plain, portable=True).name == "segment"
-    assert choose_backend("tpu", plain).name == "segment"
-    assert choose_backend("tpu", dataclasses.replace(tiled, backend="auto")).name == "bucketed"
+    assert runnable_backend("cpu", plain).name == ("native" if ops.native_available() else "csr")
+    assert runnable_backend("cpu", plain, portable=True).name == "segment"
+    assert runnable_backend("tpu", plain).name == "segment"
+    assert runnable_backend("tpu", dataclasses.replace(tiled, backend="auto")).name == "bucketed"
     assert (
-        choose_backend("tpu", dataclasses.replace(plain, backend="dense"), 10**7).name == "segment"
+        runnable_backend("tpu", dataclasses.replace(plain, backend="dense"), 10**7).name
+        == "segment"
     )
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without a GPU")
 def test_a_kernel_is_not_lowered_where_it_cannot_be_checked(random_index):
-    assert choose_backend("cuda", random_index(0, backend="cuda")) == Segment(scratch=None)
+    assert runnable_backend("cuda", random_index(0, backend="cuda")) == Segment(scratch=None)
 
 
 @pytest.mark.parametrize("asked_for", ["auto", "cuda"])

@@ -13,7 +13,7 @@ import jax_filler as jf
 from jax_filler import ops
 from jax_filler.ops import cuda
 from jax_filler.ops.backends import Segment
-from jax_filler.ops.index import Transposed
+from jax_filler.ops.pattern import Transposed
 from tests import toy
 from tests.ops.test_native import everything
 

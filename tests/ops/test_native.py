@@ -8,7 +8,7 @@ import pytest
 from jax_filler import ops
 from jax_filler.ops import library
 from jax_filler.ops.backends.native import Native
-from jax_filler.ops.index import Transposed
+from jax_filler.ops.pattern import Transposed
 
 # (heads, width): every vector size, tile count and overlap, for one head and for groups of them.
 SHAPES = [

@@ -1,7 +1,7 @@
 """A batch of two-hop ego graphs as one block of fixed shape, and their corruption.
 
-The *core* of an ego graph is its anchor and the anchor's direct neighbours. Each ego graph has its
-own copy of these. The nodes two hops away only send, so all ego graphs share the whole graph's.
+The *core* of an ego graph is its anchor and the anchor's direct neighbours. Each ego graph has
+a copy of these. The nodes two hops away only send, so all ego graphs share the whole graph's.
 """
 
 import dataclasses
@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.baselines.graphpatcher.blocks import Rows, lay_out, make_block, stack
-from jax_filler.baselines.graphpatcher.scene import Scene
+from jax_filler.baselines.graphpatcher.anchors import Activations
+from jax_filler.baselines.graphpatcher.rows import Rows, stack
 from jax_filler.graph import Graph
+from jax_filler.graph.block import Slots, make_block, rows_of
 from jax_filler.ops import bits, row_sum
 
 
@@ -58,35 +59,33 @@ class EgoGraphs(NamedTuple):
 
     @classmethod
     def around(cls, graph: Graph, anchors: jax.Array, capacity: Capacity) -> "EgoGraphs":
-        indptr, cols = graph.index.indptr, graph.index.cols
-        lengths, last = jnp.diff(indptr), graph.index.nnz - 1
+        cols = graph.index.cols
 
         # Every slot of an anchor gives a core node: its loop gives the anchor itself.
-        core = lay_out(lengths[anchors], capacity.nodes)
-        slots = jnp.minimum(indptr[anchors][core.owner] + core.offset, last)
-        nodes, present = cols[slots], core.used & (graph.links | graph.loops)[slots]
-        outer = capacity.nodes + jnp.arange(graph.num_nodes, dtype=jnp.int32)
+        core, ids = rows_of(graph.index, anchors, True, capacity.nodes)
+        nodes, present = cols[ids], core.used & (graph.links | graph.loops)[ids]
+        every_node = jnp.arange(graph.num_nodes, dtype=jnp.int32)
+        outer = capacity.nodes + every_node
         copies = jnp.where(present, jnp.arange(capacity.nodes, dtype=jnp.int32), outer[-1])
         position = jnp.tile(outer, (len(anchors), 1)).at[core.owner, nodes].min(copies)
 
-        rows = lay_out(jnp.where(present, lengths[nodes], 0), capacity.slots)
-        slots = jnp.minimum(indptr[nodes][rows.owner] + rows.offset, last)
-        senders = position[core.owner[rows.owner], cols[slots]]
-        degree = jnp.concatenate([graph.degree[nodes], graph.degree])
-        links, loops = rows.used & graph.links[slots], rows.used & graph.loops[slots]
-        block = make_block(rows.indptr, rows.owner, senders, links, loops, degree)
+        rows, ids = rows_of(graph.index, nodes, present, capacity.slots)
+        links, loops = rows.used & graph.links[ids], rows.used & graph.loops[ids]
+        senders = position[core.owner[rows.owner], cols[ids]]
+        slots = Slots(rows.indptr, rows.owner, senders, links, loops)
+        block = make_block(graph, slots, present, senders=jnp.concatenate([nodes, every_node]))
 
         complete = core.complete & rows.complete[core.indptr[1:] - 1]
-        own = position[jnp.arange(len(anchors)), anchors]
+        places = position[jnp.arange(len(anchors)), anchors]
         # The first ego graph always fits, and stands in for any that do not.
-        return cls(block, nodes, core.owner, jnp.where(complete, own, own[0]), complete)
+        return cls(block, nodes, core.owner, jnp.where(complete, places, places[0]), complete)
 
     def survivors(self, rate: float | jax.Array, key: jax.Array) -> jax.Array:
         """`[core nodes]`: false for each direct neighbour with probability `rate`."""
         draws = bits.position_bits(key, jnp.arange(len(self.nodes)))
         return bits.survives(draws, rate) | (self.nodes == self.nodes[self.anchors][self.owner])
 
-    def scene(self, whole: Scene, kept: jax.Array) -> Scene:
+    def activations(self, whole: Activations, kept: jax.Array) -> Activations:
         """Runs the model of `whole` on the ego graphs, with only the `kept` core nodes."""
         index, size = self.block.index, len(self.nodes)
         kept = jnp.pad(kept, (0, index.shape[1] - size), constant_values=True)
@@ -98,4 +97,4 @@ class EgoGraphs(NamedTuple):
         for position, layer in enumerate(whole.layers[:-1]):
             h = stack([inputs[-1], whole.inputs[position]], features=position == 0)
             inputs.append(Rows(layer.update(layer.aggregate(block, h), h)))
-        return Scene(block, whole.layers, inputs, size)
+        return Activations(block, whole.layers, inputs, size)

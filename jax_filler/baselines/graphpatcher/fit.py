@@ -13,9 +13,9 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
+from jax_filler.baselines.graphpatcher.anchors import Anchors
 from jax_filler.baselines.graphpatcher.ego import Capacity, EgoGraphs
 from jax_filler.baselines.graphpatcher.model import PatchedModel
-from jax_filler.baselines.graphpatcher.scene import Anchors
 from jax_filler.core import LayeredModel, Params, list_sites
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, Split, prepare, thin_edges
@@ -123,10 +123,10 @@ class _Patching(ModelObjective):
         self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         egos = EgoGraphs.around(task.graph, batch, self.capacity)
-        frozen, encoder = self.patched.scenes(self.merge(weights, task.params), task.graph)
+        frozen, encoder = self.patched.activations(self.merge(weights, task.params), task.graph)
 
         def target(drawn: tuple[jax.Array, jax.Array]) -> jax.Array:
-            return Anchors(egos.scene(frozen, egos.survivors(*drawn)), egos.anchors).output()
+            return Anchors(egos.activations(frozen, egos.survivors(*drawn)), egos.anchors).output()
 
         # One entry for each target: the stage that aims at it, and its share of that stage's loss.
         counts = [self.draws] * (len(self.rates) - 1) + [1]
@@ -136,7 +136,7 @@ class _Patching(ModelObjective):
         targets = lax.map(hoist_invariants(target, (rates[0], keys[0])), (rates, keys))
 
         kept = egos.survivors(self.rates[0], named_key(key, "start"))
-        start = egos.scene(frozen, kept), egos.scene(encoder, kept)
+        start = egos.activations(frozen, kept), egos.activations(encoder, kept)
         logits = self.patched.patch(weights, *start, egos.anchors, len(self.rates))
         losses = jax.vmap(self.head.divergence, (0, 0, None))(
             targets, logits[stages], egos.complete

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_filler.baselines.graphpatcher.scene import Anchors, Scene
+from jax_filler.baselines.graphpatcher.anchors import Activations, Anchors
 from jax_filler.core import LayeredModel, Params
 from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.models import GCN
@@ -36,7 +36,7 @@ class PatchedModel:
 
     def logits_by_count(self, params: Params, graph: Graph, anchors: jax.Array) -> jax.Array:
         """`[max_patches, anchors, classes]`: with one patch, with two, and so on."""
-        frozen, encoder = self.scenes(params, graph)
+        frozen, encoder = self.activations(params, graph)
 
         def patch(anchors: jax.Array) -> jax.Array:
             return self.patch(params["generator"], frozen, encoder, anchors, self.max_patches)
@@ -48,14 +48,19 @@ class PatchedModel:
         logits = lax.map(patch, chunks).swapaxes(0, 1)
         return lax.collapse(logits, 1, 3)[:, : len(anchors)]
 
-    def scenes(self, params: Params, graph: Graph) -> tuple[Scene, Scene]:
+    def activations(self, params: Params, graph: Graph) -> tuple[Activations, Activations]:
         """Of the frozen model and of the generator's encoder, on the whole graph."""
         encoder = self._encoder.layers({"params": params["generator"]["encoder"]})
         frozen = self.frozen.layers(params["frozen"])
-        return Scene.of_whole(graph, frozen), Scene.of_whole(graph, encoder)
+        return Activations.of_whole(graph, frozen), Activations.of_whole(graph, encoder)
 
     def patch(
-        self, generator: Any, frozen: Scene, encoder: Scene, anchors: jax.Array, count: int
+        self,
+        generator: Any,
+        frozen: Activations,
+        encoder: Activations,
+        anchors: jax.Array,
+        count: int,
     ) -> jax.Array:
         """`[count, anchors, classes]`: the logits after each patch. Earlier ones are detached."""
         predicted, encoded = Anchors(frozen, anchors, count), Anchors(encoder, anchors, count)

@@ -1,7 +1,6 @@
 """Staging the expected shift on validation nodes, and what each candidate predicts there."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from jax_filler.core.corrections import KINDS, at_strength
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, Stage, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
-from jax_filler.graph import Block, Graph
+from jax_filler.graph import Graph, receiver_block
 from jax_filler.methods.harden.judge import Judge, Picked
 from jax_filler.methods.harden.repairs import REPAIRS, Job, Options
 
@@ -114,8 +113,7 @@ def _outputs(
 def _finish(
     kind: str, params: Params, strengths: Any, graph: Graph, outputs: jax.Array, nodes: jax.Array
 ) -> jax.Array:
-    fields = {field.name: getattr(graph, field.name) for field in dataclasses.fields(Graph)}
-    block = Block(**fields, targets=nodes)
+    block = receiver_block(graph, nodes)
     return jax.vmap(
         lambda strength: Corrector(at_strength(params, kind, strength)).finish(
             block, outputs[nodes]

@@ -1,17 +1,17 @@
-"""The back ends of each platform, and the rule that picks one (docs/reference/kernels.md)."""
+"""The back ends of each platform, in order of preference (docs/reference/kernels.md)."""
 
 from typing import NamedTuple
 
 import jax
 
-from jax_filler.ops.backends import checking
+from jax_filler.ops.backends import checking, trials
 from jax_filler.ops.backends.bucketed import Bucketed
 from jax_filler.ops.backends.csr import Csr
 from jax_filler.ops.backends.cuda import Cuda
 from jax_filler.ops.backends.dense import Dense
 from jax_filler.ops.backends.native import Native
 from jax_filler.ops.backends.segment import Segment
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.pattern import Pattern
 
 
 class Platform(NamedTuple):
@@ -50,7 +50,7 @@ def default_platform() -> str | None:
     """The key in `PLATFORMS` of JAX's default device."""
     name = jax.default_backend()
     if name == "gpu":
-        name = "cuda" if checking.device_of("cuda") else "rocm"
+        name = "cuda" if trials.device_of_each_kind("cuda") else "rocm"
     return name if name in PLATFORMS else None
 
 
@@ -58,34 +58,46 @@ def this_platform() -> Platform:
     return PLATFORMS[default_platform()]
 
 
-def choose_backend(
+def runnable_backend(
     platform: str | None,
-    index: SparseIndex | None = None,
+    index: Pattern | None = None,
     heads: int = 1,
     *,
     portable: bool = False,
 ) -> Segment:
-    """The back end that `index` names if that can run, or else the platform's first that can."""
+    """The back end that `index` names, or where that cannot run, the platform's first that can.
+
+    A program may be lowered for another platform than its index was made on, or for export.
+    """
     named = "auto" if index is None else index.backend
     return next(
         backend
-        for backend in sorted(PLATFORMS[platform].backends, key=lambda own: own.name != named)
+        for backend in sorted(PLATFORMS[platform].backends, key=lambda other: other.name != named)
         if (backend.is_portable or not portable)
         and (index is None or backend.suits(index, heads))
         and checking.problem(backend, platform) is None
     )
 
 
-def describe_backend(index: SparseIndex | None = None) -> str:
-    """A short phrase for what runs `index`, or a large graph, on JAX's default device."""
+def describe_backend(index: Pattern | None = None) -> str:
+    """A short phrase for what runs `index`, or a large graph, on JAX's default device.
+
+    Example:
+        >>> index, _ = jf.ops.SparseIndex.from_coordinates([0], [0], (1, 1), backend="segment")
+        >>> jf.ops.describe_backend(index)
+        'sorted segment sums'
+    """
     platform = default_platform()
-    backend, first = choose_backend(platform, index), PLATFORMS[platform].backends[0]
-    is_asked_for = index is None or index.backend in ("auto", first.name)
-    if is_asked_for and (problem := checking.problem(first, platform)):
+    backend, first = runnable_backend(platform, index), PLATFORMS[platform].backends[0]
+    if backend == runnable_backend(platform) and (problem := checking.problem(first, platform)):
         return f"{backend.description} ({first.name} kernel {problem})"
     return backend.description
 
 
 def native_available() -> bool:
-    """Whether the native CPU kernels are built, turned on, and give the right results here."""
-    return isinstance(choose_backend("cpu"), Native)
+    """Whether the native CPU kernels are built, turned on, and give the right results here.
+
+    Example:
+        >>> on_cpu = "native" if jf.ops.native_available() else "csr"
+    """
+    return isinstance(runnable_backend("cpu"), Native)

@@ -8,7 +8,7 @@ from jax import lax
 
 from jax_filler.ops.backends.segment import Chunk, Segment, take
 from jax_filler.ops.buckets import Buckets
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.pattern import Pattern
 
 
 class Bucketed(Segment):
@@ -20,11 +20,11 @@ class Bucketed(Segment):
     def description(self) -> str:
         return "gathers over tiles"
 
-    def suits(self, index: SparseIndex, heads: int = 1) -> bool:
+    def suits(self, index: Pattern, heads: int = 1) -> bool:
         return index.buckets is not None
 
     def spmm(
-        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+        self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
         # Heads lie side by side: as an axis of their own, a TPU would pad each of them.
         flat = lax.collapse(x, 1)
@@ -36,18 +36,18 @@ class Bucketed(Segment):
         sums = self._reduce(index, transpose, terms, flat.shape[1], values.dtype, jnp.sum, 0)
         return sums.astype(x.dtype).reshape(len(sums), *x.shape[1:])
 
-    def sum_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_rows(self, index: Pattern, values: jax.Array) -> jax.Array:
         return self._reduce_values(index, False, values, jnp.sum, 0)
 
-    def max_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def max_rows(self, index: Pattern, values: jax.Array) -> jax.Array:
         return self._reduce_values(index, False, values, jnp.max, -jnp.inf)
 
-    def sum_cols(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_cols(self, index: Pattern, values: jax.Array) -> jax.Array:
         return self._reduce_values(index, True, values, jnp.sum, 0)
 
     def _reduce_values(
         self,
-        index: SparseIndex,
+        index: Pattern,
         transpose: bool,
         values: jax.Array,
         reduce: Callable[..., jax.Array],
@@ -60,7 +60,7 @@ class Bucketed(Segment):
 
     def _reduce(
         self,
-        index: SparseIndex,
+        index: Pattern,
         transpose: bool,
         terms: Callable[[jax.Array, jax.Array], jax.Array],
         width: int,

@@ -1,31 +1,24 @@
-"""No kernel of this package is used before it has agreed with plain XLA on the device at hand."""
+"""No kernel of this package is used before it has agreed with float64 NumPy on the device."""
 
-import concurrent.futures
-import contextlib
 import functools
-import hashlib
-import json
-import textwrap
-import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib.version
 import numpy as np
 
-from jax_filler.files import cache_folder, replacing
+from jax_filler.ops.backends import trials
 from jax_filler.ops.backends.segment import Segment
-from jax_filler.ops.index import SparseIndex
-from jax_filler.version import __version__
+from jax_filler.ops.pattern import Pattern
 
-Result = TypeVar("Result")
+Array = Any  # NumPy's, in the place of JAX's
 
-_NODES, _ENTRIES, _PADDING = 70, 900, 9
-# (heads, width, dtype): with and without vector loads, in both precisions.
-_OPERANDS = (3, 5, "float32"), (2, 40, "float32"), (2, 3, "bfloat16"), (1, 8, "bfloat16")
-_TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+_NODES, _ENTRIES, _PADDING, _HEADS = 70, 900, 9, 3
+_SLOPE = 0.2
+_IS_REAL = (np.arange(_ENTRIES) < _ENTRIES - _PADDING)[:, None]
+_DTYPES = np.dtype(np.float32), np.dtype(jnp.bfloat16)
+# Sums in float32 are held to this share of the largest. A result in bfloat16 is rounded once more.
+_TOLERANCE = 1e-4
 
 
 def problem(backend: Segment, platform: str | None) -> str | None:
@@ -33,104 +26,117 @@ def problem(backend: Segment, platform: str | None) -> str | None:
     return (backend.absence() or _failure(backend, platform)) if backend.is_ours else None
 
 
-def device_of(platform: str | None) -> Any:
-    try:
-        return jax.local_devices(backend=platform)[0]
-    except RuntimeError:
-        return None
-
-
-def outside_traces(function: Callable[[], Result]) -> Result:
-    """Runs it for real while a program is traced or lowered: JAX's contexts are thread-local."""
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
-
-
-def remembered(device: Any, question: Any, answer: Callable[[], Any]) -> Any:
-    """`answer()`, kept in the cache folder for this kind of device and these versions."""
-    versions = device.client.platform_version, jaxlib.version.__version__, __version__
-    name = hashlib.sha256(repr((device.device_kind, versions, question)).encode()).hexdigest()[:24]
-    # Without a usable cache, the answer is found again.
-    with contextlib.suppress(OSError, RuntimeError, ValueError):
-        return json.loads((cache_folder() / "devices" / name).read_text("utf-8"))
-    found = answer()
-    with (
-        contextlib.suppress(OSError, RuntimeError),
-        replacing(cache_folder() / "devices" / name) as path,
-    ):
-        path.write_text(json.dumps(found), "utf-8")
-    return found
-
-
-def warn_of_failure(backend: Segment, device: Any, error: Exception) -> None:
-    cause = textwrap.shorten(str(error) or type(error).__name__, 300)
-    warnings.warn(
-        f"The {backend.name!r} back end failed on {device.device_kind} ({cause}). Another takes "
-        "its place; results are the same, but may take longer.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
 @functools.cache
 def _failure(backend: Segment, platform: str | None) -> str | None:
-    if (device := device_of(platform)) is None:
+    if not (devices := trials.device_of_each_kind(platform)):
         return "cannot be checked without its device"
-
-    def check() -> bool:
-        return outside_traces(lambda: _check(backend, device))
-
-    try:
-        # A driver can change unseen, so a GPU's kernels are checked in every process.
-        build = backend.build()
-        if build is None or remembered(device, build, check) is not True:
-            check()
-    except Exception as error:  # compilers, drivers and ctypes share no narrower base
-        warn_of_failure(backend, device, error)
-        return "failed its check"
+    # A driver can change unseen, so a GPU's kernels have no `build` and are always checked.
+    build = backend.build()
+    for device in devices:
+        check = functools.partial(trials.outside_traces, functools.partial(_check, backend, device))
+        try:
+            if build is None or trials.remembered(device, build, check) is not True:
+                check()
+        except Exception as error:  # compilers, drivers and ctypes share no narrower base
+            trials.warn_of_failure(backend, device, error)
+            return "failed its check"
     return None
 
 
-def _check(backend: Segment, device: Any) -> bool:
-    """Raises unless every operation agrees on a small case with hubs, empty rows and padding."""
+def _check(backend: Segment, device: jax.Device) -> bool:
+    """Raises unless every operation is right on a small case with hubs, empty rows and padding."""
     rng = np.random.default_rng(0)
     rows, cols = (_NODES * rng.random((2, _ENTRIES)) ** 4).astype(np.int32) // 2 * 2
     rows = np.sort(rows)
     indptr = np.searchsorted(rows[:-_PADDING], np.arange(_NODES + 1)).astype(np.int32)
-    index = SparseIndex(indptr, rows, cols, (_NODES, _NODES))  # type: ignore[arg-type]
-    operands = [
-        (
-            np.maximum(rng.standard_normal((_ENTRIES, heads), np.float32), 0),
-            *rng.standard_normal((2, _NODES, heads, width)).astype(jnp.dtype(dtype)),
-        )
-        for heads, width, dtype in _OPERANDS
+    index = Pattern(indptr, rows, cols, (_NODES, _NODES))  # type: ignore[arg-type]
+    values = np.maximum(rng.standard_normal((_ENTRIES, _HEADS), np.float32), 0)
+    scores = rng.standard_normal((2, _NODES, _HEADS), np.float32)
+    tables = [
+        tuple(rng.standard_normal((2, _NODES, _HEADS, width)).astype(dtype))
+        for dtype in _DTYPES
+        for width in {*backend.product_widths, *backend.dot_widths}
     ]
-    placed = jax.device_put((index, operands), device)
-    found, expected = (jax.device_get(_operations(own, *placed)) for own in (backend, Segment()))
+    operands = index, values, values[:, :1], values[:_HEADS], tuple(scores), tables
+    found = jax.device_get(_on_device(backend, *jax.device_put(operands, device)))
+    expected = _operations(_Exact(), backend, *operands)
     for name, result in found.items():
-        wanted = np.asarray(expected[name], np.float32)
-        error = np.abs(np.asarray(result, np.float32) - wanted).max() / np.abs(wanted).max()
-        if not error <= _TOLERANCES[result.dtype.name]:
+        wanted = expected[name]
+        rounding = float(jnp.finfo(result.dtype).eps) * abs(wanted)
+        error = (abs(np.float64(result) - wanted) - rounding).max() / abs(wanted).max()
+        if not error <= _TOLERANCE:
             raise ArithmeticError(f"its {name} is off by {error:.1e}")
     return True
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _operations(backend: Segment, index: SparseIndex, operands: Any) -> dict[str, jax.Array]:
+@jax.jit(static_argnums=0)
+def _on_device(backend: Segment, *operands: object) -> dict[str, jax.Array]:
+    return _operations(backend, backend, *operands)  # type: ignore[arg-type]
+
+
+def _operations(
+    by: "Segment | _Exact",
+    checked: Segment,
+    index: Pattern,
+    values: jax.Array,
+    shared_values: jax.Array,
+    kernel: jax.Array,
+    scores: tuple[jax.Array, jax.Array],
+    tables: list[tuple[jax.Array, jax.Array]],
+) -> dict[str, jax.Array]:
+    """Every operation that takes a branch of its own in the `checked` back end's kernels."""
     results = {}
-    for values, a, b in operands:
-        results[f"product of {a.dtype}{list(a.shape)}"] = backend.spmm(
-            index, values, b, transpose=False
-        )
-        results[f"dot product of {a.dtype}{list(a.shape)}"] = backend.sddmm(index, a, b)
-    values, a, b = operands[0]
-    results["transposed product"] = backend.spmm(index, values, a, transpose=True)
-    results["dot product of an array with itself"] = backend.sddmm(index, a, a)
-    scores = a[:, :, 0], b[:, :, 0]
-    alpha = results["attention"] = backend.attention(index, values[:, :1], *scores, slope=0.2)
-    gradient = backend.attention_cotangent(index, alpha, *scores, values, slope=0.2)
-    results["attention's gradient"] = jnp.stack(gradient)
-    for transpose, right in ((False, values[:3]), (True, values)):
-        product = backend.tall_product(values, right, transpose=transpose, precision="highest")
-        results["transposed " * transpose + "dense product"] = backend.stored(product)
+    for a, b in tables:
+        operand = f"of {a.dtype}{list(a.shape)}"
+        if a.shape[2] in checked.product_widths:
+            results[f"product {operand}"] = by.spmm(index, values, b, transpose=False)
+            results[f"transposed product {operand}"] = by.spmm(index, values, a, transpose=True)
+        if a.shape[2] in checked.dot_widths:
+            results[f"dot product {operand}"] = by.sddmm(index, a, b)
+    results["dot product of an array with itself"] = by.sddmm(index, tables[0][0], tables[0][0])
+    results["attention"] = by.attention(index, shared_values, *scores, slope=_SLOPE)
+    alpha = results["attention by head"] = by.attention(index, values, *scores, slope=_SLOPE)
+    by_row, by_column = by.attention_cotangent(index, alpha, *scores, values, slope=_SLOPE)
+    results["attention's gradient by row"] = by_row
+    results["attention's gradient by column"] = by_column
+    for transpose, right in ((False, kernel), (True, values)):
+        product = by.tall_product(values, right, transpose=transpose, precision="highest")
+        results["transposed " * transpose + "dense product"] = by.stored(product)
     return results
+
+
+class _Exact:
+    """The same operations in float64 NumPy, which no device's rounding touches."""
+
+    def spmm(self, index: Pattern, values: Array, x: Array, *, transpose: bool) -> Array:
+        into, sources = (index.cols, index.rows) if transpose else (index.rows, index.cols)
+        return _sums(into, values[:, :, None] * np.float64(x)[sources])
+
+    def sddmm(self, index: Pattern, a: Array, b: Array) -> Array:
+        return _IS_REAL * (np.float64(a)[index.rows] * np.float64(b)[index.cols]).sum(axis=2)
+
+    def attention(
+        self, index: Pattern, weights: Array, by_row: Array, by_col: Array, *, slope: float
+    ) -> Array:
+        scores = np.float64(by_row)[index.rows] + by_col[index.cols]
+        shares = _IS_REAL * weights * np.exp(np.maximum(scores, slope * scores))
+        return shares / np.maximum(_sums(index.rows, shares), 1e-300)[index.rows]
+
+    def attention_cotangent(
+        self, index: Pattern, alpha: Array, by_row: Array, by_col: Array, d: Array, *, slope: float
+    ) -> tuple[Array, Array]:
+        d_logits = alpha * (d - _sums(index.rows, alpha * d)[index.rows])
+        d_scores = d_logits * np.where(by_row[index.rows] + by_col[index.cols] > 0, 1, slope)
+        return _sums(index.rows, d_scores), _sums(index.cols, d_scores)
+
+    def tall_product(self, x: Array, y: Array, *, transpose: bool, precision: str) -> Array:
+        return np.float64(x.T if transpose else x) @ y
+
+    def stored(self, array: Array) -> Array:
+        return array
+
+
+def _sums(ids: Array, terms: Array) -> Array:
+    sums = np.zeros((_NODES, *terms.shape[1:]))
+    np.add.at(sums, ids[:-_PADDING], terms[:-_PADDING])
+    return sums

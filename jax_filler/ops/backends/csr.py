@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jax_filler import unstable
 from jax_filler.ops.backends.segment import Segment, take
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.pattern import Pattern
 
 
 class Csr(Segment):
@@ -19,7 +19,7 @@ class Csr(Segment):
         return "jaxlib's CSR kernel"
 
     def spmm(
-        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+        self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
         indptr, cols, shape = index.indptr, index.cols, index.shape
         if transpose:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_filler.ops import cuda
 from jax_filler.ops.backends.segment import Segment, has_kernel_dtype, is_real, leaky, take
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.pattern import Pattern
 
 # Short chunks spread a hub over more threads, and each takes two rows of scratch.
 _SHORTEST_CHUNK, _MOST_CHUNKS = 32, 1 << 15
@@ -23,13 +23,16 @@ class Cuda(Segment):
     name = "cuda"
     is_portable = False
     is_ours = True
+    # Loads of one column and of four; for the dot products, each with groups of 1 to 32 threads.
+    product_widths = (3, 12)
+    dot_widths = tuple(pack * packs for pack in (1, 4) for packs in (1, 3, 7, 9, 17, 35))
 
     @property
     def description(self) -> str:
         return "CUDA kernels"
 
     def spmm(
-        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+        self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
         if not has_kernel_dtype(x):
             return super().spmm(index, values, x, transpose=transpose)
@@ -40,7 +43,7 @@ class Cuda(Segment):
         out = _reduce(f"product_{x.dtype}_{pack}", sizes, pack, x.dtype, *operands)
         return out.reshape(len(out), heads, features)
 
-    def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    def sddmm(self, index: Pattern, a: jax.Array, b: jax.Array) -> jax.Array:
         if not has_kernel_dtype(a):
             return super().sddmm(index, a, b)
         (_, heads, features), pack = a.shape, _pack(a)
@@ -52,7 +55,7 @@ class Cuda(Segment):
 
     def attention(
         self,
-        index: SparseIndex,
+        index: Pattern,
         weights: jax.Array,
         row_scores: jax.Array,
         col_scores: jax.Array,
@@ -71,12 +74,12 @@ class Cuda(Segment):
         live = (weights > 0) & is_real(index)[:, None]
         return jnp.where(live, weights * jnp.exp(logits - peaks) / totals, 0)
 
-    def sum_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_rows(self, index: Pattern, values: jax.Array) -> jax.Array:
         if values.dtype != jnp.float32:
             return super().sum_rows(index, values)
         return _total(index, values, transpose=False)
 
-    def sum_cols(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_cols(self, index: Pattern, values: jax.Array) -> jax.Array:
         if values.dtype != jnp.float32:
             return super().sum_cols(index, values)
         return _total(index, values, transpose=True)
@@ -96,7 +99,7 @@ class _Sizes:
     slope: float = 0.0
 
     @classmethod
-    def of(cls, index: SparseIndex, transpose: bool, heads: int, width: int, **rest: Any) -> Any:
+    def of(cls, index: Pattern, transpose: bool, heads: int, width: int, **rest: Any) -> Any:
         chunk = max(-(-index.nnz // _MOST_CHUNKS), _SHORTEST_CHUNK)
         n_rows, n_cols = reversed(index.shape) if transpose else index.shape
         return cls(n_rows, n_cols, index.nnz, heads, width, chunk, **rest)
@@ -115,13 +118,13 @@ def _reduce(name: str, sizes: _Sizes, floats: int, dtype: Any, *operands: jax.Ar
     return cuda.launch(f"{name}_rows", sizes.n_rows * sizes.width, out, *given, parts)
 
 
-def _total(index: SparseIndex, values: jax.Array, *, transpose: bool) -> jax.Array:
+def _total(index: Pattern, values: jax.Array, *, transpose: bool) -> jax.Array:
     indptr, _, order = _pattern(index, transpose)
     sizes = _Sizes.of(index, transpose, values.shape[1], values.shape[1], variant=transpose)
     return _reduce("total", sizes, 1, jnp.float32, indptr, order, values)
 
 
-def _pattern(index: SparseIndex, transpose: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _pattern(index: Pattern, transpose: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Row starts, columns and the values' order. Only the transpose's order is read."""
     return index.by_column() if transpose else (index.indptr, index.cols, index.rows)
 

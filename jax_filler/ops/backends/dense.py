@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler.ops.backends.segment import Segment, is_real
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.pattern import Pattern
 
 # The default would round float32 to bfloat16 on TPU, and the back ends would disagree.
 _PRECISION = jax.lax.Precision.HIGHEST
@@ -20,11 +20,11 @@ class Dense(Segment):
     def description(self) -> str:
         return "dense products"
 
-    def suits(self, index: SparseIndex, heads: int = 1) -> bool:
+    def suits(self, index: Pattern, heads: int = 1) -> bool:
         return index.shape[0] * index.shape[1] * heads <= _MAX_CELLS
 
     def spmm(
-        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+        self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
         rows = jnp.where(is_real(index), index.rows, index.shape[0])
         matrix = jnp.zeros((values.shape[1], *index.shape), values.dtype)
@@ -33,7 +33,7 @@ class Dense(Segment):
         out = jnp.einsum(formula, matrix, x.astype(values.dtype), precision=_PRECISION)
         return out.astype(x.dtype)
 
-    def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    def sddmm(self, index: Pattern, a: jax.Array, b: jax.Array) -> jax.Array:
         dtype = jnp.promote_types(a.dtype, jnp.float32)
         dots = jnp.einsum("ihf,jhf->hij", a.astype(dtype), b.astype(dtype), precision=_PRECISION)
         return jnp.where(is_real(index), dots.at[:, index.rows, index.cols].get(mode="clip"), 0).T

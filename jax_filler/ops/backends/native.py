@@ -10,8 +10,8 @@ import numpy as np
 from jax_filler.ops import library
 from jax_filler.ops.backends.csr import Csr
 from jax_filler.ops.backends.segment import has_kernel_dtype
-from jax_filler.ops.index import SparseIndex, Transposed
 from jax_filler.ops.library import kernel
+from jax_filler.ops.pattern import Pattern, Transposed
 
 # The transposed tall product sums groups of rows apart, for the threads to share.
 _MAX_GROUPS, _MIN_GROUP_ROWS, _WIDEST_VECTOR = 32, 512, 16
@@ -38,16 +38,16 @@ class Native(Csr):
         return f"{library.load().checksum} {self.description}"
 
     def spmm(
-        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+        self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
         if not has_kernel_dtype(x):
             return super().spmm(index, values, x, transpose=transpose)
-        own_order = jnp.zeros(0, jnp.int32)
-        pattern = _transposed(index) if transpose else (index.indptr, index.cols, own_order)
+        as_stored = jnp.zeros(0, jnp.int32)
+        pattern = _transposed(index) if transpose else (index.indptr, index.cols, as_stored)
         out = jax.ShapeDtypeStruct((index.shape[int(transpose)], *x.shape[1:]), x.dtype)
         return kernel("spmm", out)(*pattern, values, x, lanes=np.int32(self.lanes))
 
-    def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    def sddmm(self, index: Pattern, a: jax.Array, b: jax.Array) -> jax.Array:
         if not has_kernel_dtype(a):
             return super().sddmm(index, a, b)
         call = kernel("sddmm", _table(index.nnz, a.shape[1]))
@@ -55,7 +55,7 @@ class Native(Csr):
 
     def attention(
         self,
-        index: SparseIndex,
+        index: Pattern,
         weights: jax.Array,
         row_scores: jax.Array,
         col_scores: jax.Array,
@@ -71,7 +71,7 @@ class Native(Csr):
 
     def attention_cotangent(
         self,
-        index: SparseIndex,
+        index: Pattern,
         alpha: jax.Array,
         row_scores: jax.Array,
         col_scores: jax.Array,
@@ -88,7 +88,7 @@ class Native(Csr):
         )
         return d_rows, self.sum_cols(index, d_entries)
 
-    def sum_cols(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_cols(self, index: Pattern, values: jax.Array) -> jax.Array:
         if not has_kernel_dtype(values):
             return super().sum_cols(index, values)
         indptr, _, order = _transposed(index)
@@ -115,7 +115,7 @@ def _table(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _transposed(index: SparseIndex) -> Transposed:
+def _transposed(index: Pattern) -> Transposed:
     """The stored transpose, or one made on the spot, which XLA shares among its users."""
     if index.transposed is not None:
         return index.transposed

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.pattern import Pattern
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Segment:
     name: ClassVar[str] = "segment"
     is_portable: ClassVar[bool] = True  # free of custom calls, and so fit for export
     is_ours: ClassVar[bool] = False  # runs this package's kernels, which are checked before use
+    # The widths at which that check runs the product and the dot products.
+    product_widths: ClassVar[tuple[int, ...]] = (5, 40)
+    dot_widths: ClassVar[tuple[int, ...]] = (5, 40)
 
     scratch: int | None = None
     padded_width: int = 1
@@ -44,11 +47,11 @@ class Segment:
         """Identifies all that its results depend on, where that can be known."""
         return None
 
-    def suits(self, index: SparseIndex, heads: int = 1) -> bool:
+    def suits(self, index: Pattern, heads: int = 1) -> bool:
         return True
 
     def spmm(
-        self, index: SparseIndex, values: jax.Array, x: jax.Array, *, transpose: bool
+        self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
         n_out = index.shape[int(transpose)]
         stored = index.transposed if transpose else None
@@ -76,7 +79,7 @@ class Segment:
         zeros = jnp.zeros((n_out, *x.shape[1:]), values.dtype)
         return self.over_chunks(index.nnz, self._size(x), add_chunk, zeros).astype(x.dtype)
 
-    def sddmm(self, index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    def sddmm(self, index: Pattern, a: jax.Array, b: jax.Array) -> jax.Array:
         dtype = jnp.promote_types(a.dtype, jnp.float32)
 
         def dots(chunk: Chunk) -> jax.Array:
@@ -88,7 +91,7 @@ class Segment:
 
     def attention(
         self,
-        index: SparseIndex,
+        index: Pattern,
         weights: jax.Array,
         row_scores: jax.Array,
         col_scores: jax.Array,
@@ -105,7 +108,7 @@ class Segment:
 
     def attention_tangent(
         self,
-        index: SparseIndex,
+        index: Pattern,
         alpha: jax.Array,
         row_scores: jax.Array,
         col_scores: jax.Array,
@@ -120,7 +123,7 @@ class Segment:
 
     def attention_cotangent(
         self,
-        index: SparseIndex,
+        index: Pattern,
         alpha: jax.Array,
         row_scores: jax.Array,
         col_scores: jax.Array,
@@ -133,15 +136,15 @@ class Segment:
         d_scores = jnp.where(rising, d_logits, slope * d_logits)
         return self.sum_rows(index, d_scores), self.sum_cols(index, d_scores)
 
-    def sum_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_rows(self, index: Pattern, values: jax.Array) -> jax.Array:
         """`[nnz, H] -> [n_rows, H]`."""
         return jax.ops.segment_sum(values, _row_ids(index), index.shape[0], True)
 
-    def max_rows(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def max_rows(self, index: Pattern, values: jax.Array) -> jax.Array:
         """`[nnz, H] -> [n_rows, H]`, with minus infinity for an empty row."""
         return jax.ops.segment_max(values, _row_ids(index), index.shape[0], True)
 
-    def sum_cols(self, index: SparseIndex, values: jax.Array) -> jax.Array:
+    def sum_cols(self, index: Pattern, values: jax.Array) -> jax.Array:
         """`[nnz, H] -> [n_cols, H]`."""
         cols = jnp.where(is_real(index), index.cols, index.shape[1])
         return jax.ops.segment_sum(values, cols, index.shape[1])
@@ -165,7 +168,7 @@ class Segment:
             return rows(Chunk(0, 0, ids.size))
         return self._each_entry(rows, (ids.size, table.shape[1]), table.dtype, self._size(table))
 
-    def add_ends(self, index: SparseIndex, by_row: jax.Array, by_col: jax.Array) -> jax.Array:
+    def add_ends(self, index: Pattern, by_row: jax.Array, by_col: jax.Array) -> jax.Array:
         return self.spread((by_row, index.rows), (by_col, index.cols))
 
     def over_chunks(
@@ -204,7 +207,7 @@ class Segment:
         """The elements that one row of `array` takes on the device."""
         return math.prod(array.shape[1:-1]) * max(array.shape[-1], self.padded_width)
 
-    def _through_softmax(self, index: SparseIndex, alpha: jax.Array, d: jax.Array) -> jax.Array:
+    def _through_softmax(self, index: Pattern, alpha: jax.Array, d: jax.Array) -> jax.Array:
         """Multiplies by the softmax's Jacobian, which is symmetric."""
         weighted = alpha * d
         return weighted - alpha * self.spread((self.sum_rows(index, weighted), index.rows))
@@ -235,12 +238,12 @@ def take(array: jax.Array, ids: jax.Array) -> jax.Array:
     return jnp.take(array, ids, axis=0, mode="clip")
 
 
-def is_real(index: SparseIndex) -> jax.Array:
+def is_real(index: Pattern) -> jax.Array:
     """`[nnz]`, False for padding."""
     return jnp.arange(index.nnz, dtype=jnp.int32) < index.indptr[-1]
 
 
-def _row_ids(index: SparseIndex) -> jax.Array:
+def _row_ids(index: Pattern) -> jax.Array:
     return jnp.where(is_real(index), index.rows, index.shape[0])
 
 

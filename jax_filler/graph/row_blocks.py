@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.graph.block import Block
+from jax_filler.graph.block import Block, Slots, make_block
 from jax_filler.graph.graph import Graph
-from jax_filler.ops import SparseIndex
 
 # Room for more rows than the average block has, so that most blocks fill their slots.
 _SPARE_ROWS = 1.1
@@ -65,31 +64,23 @@ class RowBlocks:
         start, end = span
         receivers = jnp.minimum(start + jnp.arange(self.rows + 1, dtype=jnp.int32), end)
         indptr = graph.index.indptr[receivers]
-        slots = indptr[0] + jnp.arange(self.slots, dtype=jnp.int32)
-        is_real = slots < indptr[-1]
+        ids = indptr[0] + jnp.arange(self.slots, dtype=jnp.int32)
+        is_real = ids < indptr[-1]
 
         def window(values: jax.Array) -> jax.Array:
-            return jnp.take(values, slots, mode="clip")
+            return jnp.take(values, ids, mode="clip")
 
-        index = SparseIndex.from_csr(
-            jnp.minimum(indptr - indptr[0], self.slots),
-            window(graph.index.cols),
-            (self.rows, graph.num_nodes),
+        slots = Slots(
+            indptr=jnp.minimum(indptr - indptr[0], self.slots),
             rows=jnp.clip(window(graph.index.rows) - start, 0, self.rows - 1),
-        )
-        targets = jnp.minimum(receivers[:-1], graph.num_nodes - 1)
-        return Block.of(
-            index=dataclasses.replace(index, backend=graph.index.backend),
+            cols=window(graph.index.cols),
             links=window(graph.links) & is_real,
             loops=window(graph.loops) & is_real,
-            node_mask=graph.node_mask[targets] & (receivers[:-1] < end),
-            degree=graph.degree,
-            mean_degree=graph.mean_degree,
-            weights=None if graph.weights is None else window(graph.weights),
-            strength=graph.strength,
-            targets=targets,
-            slot_ids=slots,
+            ids=ids,
         )
+        rows = jnp.minimum(receivers[:-1], graph.num_nodes - 1)
+        node_mask = graph.node_mask[rows] & (receivers[:-1] < end)
+        return make_block(graph, slots, node_mask, receiver_rows=rows)
 
     def join(self, graph: Graph, parts: jax.Array) -> jax.Array:
         """`[blocks, rows, width] -> [nodes, width]`, without the padding.

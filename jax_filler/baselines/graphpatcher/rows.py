@@ -1,59 +1,13 @@
-"""Parts for building blocks of a graph under a trace, with fixed shapes."""
+"""Rows of feature tables, gathered and stacked only after their product with a kernel."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_filler.graph import Block, Features, Graph
-from jax_filler.ops import SparseIndex, SparseMatrix
-
-
-class Runs(NamedTuple):
-    """Runs of given lengths, laid end to end in an array of a fixed size.
-
-    Attributes:
-        indptr: `[runs + 1]`, where each run starts, as far as the array reaches.
-        owner: `[size]`, the run that each entry belongs to.
-        offset: `[size]`, its position in that run.
-        used: `[size]`, false for the entries after the last run.
-        complete: `[runs]`, false for those that the array's end cuts short.
-    """
-
-    indptr: jax.Array
-    owner: jax.Array
-    offset: jax.Array
-    used: jax.Array
-    complete: jax.Array
-
-
-def lay_out(lengths: jax.Array, size: int) -> Runs:
-    ends = jnp.cumsum(lengths, dtype=jnp.int32)
-    indptr = jnp.pad(jnp.minimum(ends, size), (1, 0))
-    owner = jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends[:-1]].add(1, mode="drop"))
-    entries = jnp.arange(size, dtype=jnp.int32)
-    return Runs(indptr, owner, entries - indptr[owner], entries < indptr[-1], ends <= size)
-
-
-def make_block(
-    indptr: jax.Array,
-    rows: jax.Array,
-    cols: jax.Array,
-    links: jax.Array,
-    loops: jax.Array,
-    degree: jax.Array,
-) -> Graph:
-    """A block whose receivers come first among its senders. `degree` has an entry per sender."""
-    shape = len(indptr) - 1, len(degree)
-    return Block.of(
-        index=SparseIndex.from_csr(indptr, cols, shape, rows=rows),
-        links=links,
-        loops=loops,
-        degree=degree,
-        mean_degree=jnp.float32(0),
-        node_mask=jnp.ones(shape[0], bool),
-    )
+from jax_filler.graph import Features
+from jax_filler.ops import SparseMatrix
 
 
 class Rows:

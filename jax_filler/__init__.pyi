@@ -1,0 +1,101 @@
+# The public names. Type checkers read this file, and `__init__.py` imports each at its first use.
+
+from . import adapters, baselines, datasets, models, ops, training
+from .checkpoints import Checkpoints
+from .core import (
+    Kind,
+    Site,
+    SiteShape,
+    corrections_of,
+    describe_corrections,
+    in_blocks,
+    list_sites,
+    register_kind,
+    with_correction,
+    without_correction,
+)
+from .errors import FitError, InputError
+from .evaluation import Stage, evaluate, stage
+from .graph import Graph, Split, add_edges, drop_edges, prepare, replicate
+from .heads import TaskOptions
+from .methods.backfill import BackfillReport, factorise_backfill, fit_backfill
+from .methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
+from .methods.filler import (
+    FillerReport,
+    factorise_features,
+    filler_step,
+    fit_filler,
+    pin_mean_degree,
+    with_zero_filler,
+)
+from .methods.harden import HardeningReport, harden
+from .methods.method import Fitted, Job, Method
+from .methods.registry import register_method
+from .methods.tuning import TuningReport, tune_filler
+from .serving import Predictor
+from .storage import Saved, load, save
+from .training import History, LoopOptions, NeighborSampling, join_hosts, train
+from .version import __version__
+
+__all__ = [
+    "BackfillReport",
+    "Checkpoints",
+    "FillerReport",
+    "FitError",
+    "Fitted",
+    "Graph",
+    "HardeningReport",
+    "History",
+    "InputError",
+    "Job",
+    "Kind",
+    "LoopOptions",
+    "Method",
+    "NeighborSampling",
+    "Predictor",
+    "Saved",
+    "Site",
+    "SiteShape",
+    "Split",
+    "Stage",
+    "TaskOptions",
+    "TuningReport",
+    "__version__",
+    "adapters",
+    "add_edges",
+    "baselines",
+    "buffer_loss",
+    "corrections_of",
+    "datasets",
+    "describe_corrections",
+    "drop_edges",
+    "evaluate",
+    "factorise_backfill",
+    "factorise_features",
+    "filler_step",
+    "fit_backfill",
+    "fit_buffer",
+    "fit_filler",
+    "harden",
+    "in_blocks",
+    "join_hosts",
+    "list_sites",
+    "load",
+    "models",
+    "ops",
+    "pin_mean_degree",
+    "prepare",
+    "register_kind",
+    "register_method",
+    "replicate",
+    "save",
+    "stage",
+    "train",
+    "train_with_buffer",
+    "training",
+    "tune_filler",
+    "with_correction",
+    "with_zero_buffer",
+    "with_zero_filler",
+    "without_correction",
+]

@@ -1,0 +1,60 @@
+"""Running something on the device at hand to learn about it, and remembering the answer."""
+
+import concurrent.futures
+import contextlib
+import hashlib
+import json
+import textwrap
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jaxlib.version
+
+from jax_filler.files import cache_folder, replacing
+from jax_filler.ops.backends.segment import Segment
+from jax_filler.version import __version__
+
+Result = TypeVar("Result")
+
+
+def device_of_each_kind(platform: str | None) -> list[jax.Device]:
+    """One of this process's devices for each model, as where a T4 sits beside an A100."""
+    try:
+        devices = jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+    return list({device.device_kind: device for device in reversed(devices)}.values())
+
+
+def outside_traces(function: Callable[[], Result]) -> Result:
+    """Runs it for real while a program is traced or lowered: JAX's contexts are thread-local."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def remembered(device: jax.Device, question: object, answer: Callable[[], Result]) -> Result:
+    """`answer()`, kept in the cache folder for this kind of device and these versions."""
+    versions = device.client.platform_version, jaxlib.version.__version__, __version__
+    name = hashlib.sha256(repr((device.device_kind, versions, question)).encode()).hexdigest()[:24]
+    # Without a usable cache, the answer is found again.
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
+        return json.loads((cache_folder() / "devices" / name).read_text("utf-8"))
+    found = answer()
+    with (
+        contextlib.suppress(OSError, RuntimeError),
+        replacing(cache_folder() / "devices" / name) as path,
+    ):
+        path.write_text(json.dumps(found), "utf-8")
+    return found
+
+
+def warn_of_failure(backend: Segment, device: jax.Device, error: Exception) -> None:
+    cause = textwrap.shorten(str(error) or type(error).__name__, 300)
+    warnings.warn(
+        f"The {backend.name!r} back end failed on {device.device_kind} ({cause}). Another takes "
+        "its place; results are the same, but may take longer.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

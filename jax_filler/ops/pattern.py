@@ -1,0 +1,80 @@
+"""The arrays of a sparse matrix's pattern, as the primitives and the back ends read them."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler import unstable
+from jax_filler.ops.buckets import Buckets
+
+
+class Transposed(NamedTuple):
+    """The entries of a pattern, sorted by column.
+
+    Attributes:
+      indptr: `[n_cols + 1]`, where each column starts.
+      rows: `[nnz]`, the row of each entry.
+      order: `[nnz]`, the position of each entry in the pattern, and so of its value.
+    """
+
+    indptr: jax.Array
+    rows: jax.Array
+    order: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pattern:
+    """Entries sorted by row. `SparseIndex` adds the constructors, which choose a back end.
+
+    Attributes:
+      indptr: `[n_rows + 1]`, where each row starts. Entries from `indptr[-1]` on are padding.
+      rows: `[nnz]`, the row of each entry.
+      cols: `[nnz]`, the column of each entry.
+      shape: `(n_rows, n_cols)`.
+      backend: The name of the back end. `"auto"` stands for each platform's first.
+      transposed: The same entries by column. Without it, transposed products sort or scatter.
+      buckets: The layouts by row and by column that the bucketed back end reads.
+    """
+
+    indptr: jax.Array
+    rows: jax.Array
+    cols: jax.Array
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    backend: str = dataclasses.field(default="auto", metadata={"static": True})
+    transposed: Transposed | None = None
+    buckets: tuple[Buckets, Buckets] | None = None
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries, padding included."""
+        return self.cols.shape[-1]
+
+    def by_column(self) -> Transposed:
+        """The stored transpose, or one sorted on the spot, which XLA shares among its users."""
+        if self.transposed is not None:
+            return self.transposed
+        is_real, n_cols = jnp.arange(self.nnz) < self.indptr[-1], self.shape[1]
+        keys = jnp.where(is_real, jnp.clip(self.cols, 0, n_cols - 1), n_cols)
+        indptr, rows, order = sort_traced(keys, self.rows, n_cols + 1)
+        return Transposed(indptr[:-1], rows, order)
+
+    def laid_out_for(self, backend: str) -> Self:
+        """With this back end's name, and with its layouts unless the pattern is traced."""
+        buckets = self.buckets if backend == "bucketed" else None
+        if backend == "bucketed" and not unstable.is_traced(self.cols):
+            by_row, by_column = jax.device_get(((self.indptr, self.cols), self.by_column()))
+            buckets = jax.device_put((Buckets.build(*by_row), Buckets.build(*by_column)))
+        return dataclasses.replace(self, backend=backend, buckets=buckets)
+
+
+def sort_traced(
+    keys: jax.Array, payload: jax.Array, size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns where each key below `size` starts, the payload sorted by key, and the order."""
+    positions = jnp.arange(keys.size, dtype=jnp.int32)
+    keys, payload, order = jax.lax.sort((keys, payload, positions), is_stable=True)
+    counts = jnp.zeros(size + 1, jnp.int32).at[keys + 1].add(1, indices_are_sorted=True)
+    return jnp.cumsum(counts, dtype=jnp.int32), payload, order
