@@ -20,6 +20,8 @@ Rule = Callable[..., Any]
 
 # Calls that mean the same when their body is written out. Rematerialisation is lost by that.
 _CALLS = frozenset({"jit", "closed_call", "checkpoint", "remat2"})
+# For a small program that runs once: its machine code is not optimised, which is most of the wait.
+QUICK_COMPILATION = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 def is_traced(value: Any) -> bool:

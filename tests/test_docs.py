@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import jax_filler.methods.registry  # noqa: F401  (its kinds outlive each example)
 from jax_filler.core import corrections
 
 ROOT = Path(__file__).parents[1]

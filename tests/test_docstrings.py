@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import jax_filler.methods.registry  # noqa: F401  (its kinds outlive each example)
 from jax_filler.core import corrections
 from tools.example_names import SETUP
 

@@ -77,15 +77,22 @@ def register_kind(kind: KindClass) -> KindClass:
     known = type(KINDS.get(kind.name, kind()))
     if (known.__module__, known.__name__) != (kind.__module__, kind.__name__):
         raise InputError(f"The name {kind.name!r} belongs to {known.__module__}.{known.__name__}.")
+    if kind.name in KINDS:
+        jax.clear_caches()  # compiled programs hold the old definition
     KINDS[kind.name] = kind()
     return kind
 
 
-def _check_kind(name: str) -> None:
+def _is_kind(name: str) -> bool:
     if name not in KINDS:
         # The package is imported lazily, and the built-in methods register their kinds on import.
         importlib.import_module("jax_filler.methods.registry")
-    check_choice("kind of correction", name, KINDS)
+    return name in KINDS
+
+
+def _check_kind(name: str) -> None:
+    if not _is_kind(name):
+        check_choice("kind of correction", name, KINDS)
 
 
 class Corrector:
@@ -226,7 +233,7 @@ def as_settings(params: Params) -> Params:
 
 
 def _protected(kind: str, arrays: Arrays) -> dict[str, Any]:
-    settings = KINDS[kind].settings if kind in KINDS else ()
+    settings = KINDS[kind].settings if _is_kind(kind) else ()
     return {k: Setting(value_of(v), 0) if k in settings else v for k, v in arrays.items()}
 
 

@@ -164,6 +164,8 @@ def _lead(objective: Objective, task: Any, key: jax.Array) -> int:
     return int(jax.eval_shape(lambda: objective.batches(task, key)) is None)
 
 
+# `start` and `advance` share its trace. Inlined, since `hoist_invariants` looks into no call.
+@jax.jit(static_argnums=(0, 1), inline=True)
 def _run_epoch(
     objective: Objective,
     schedule: Schedule,

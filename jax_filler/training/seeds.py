@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jax_filler import unstable
 from jax_filler.core import Params, Setting, as_arrays
 from jax_filler.graph.sharding import SPLIT, WHOLE, is_key
 from jax_filler.training import loop
@@ -17,7 +18,7 @@ from jax_filler.training.task import Task, check_seed_axis
 _SEED_AXES = Task(*(None if field in ("graph", "neighbours") else 0 for field in Task._fields))  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="mesh")
+@jax.jit(static_argnums=(0, 1), static_argnames="mesh", compiler_options=unstable.QUICK_COMPILATION)
 def start(
     objective: Objective, schedule: Schedule, task: Task, key: jax.Array, mesh: Mesh | None = None
 ) -> LoopState:
