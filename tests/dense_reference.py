@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from scipy.special import erf, expit, log_softmax, softmax
 
+from jax_filler.core import as_arrays
 from jax_filler.models import GAT, GIN, MLP, SAGE, SGC
 
 ACTIVATIONS = {
@@ -23,7 +24,7 @@ def forward(model, params, a, x, *, degree=None, before_layer=None):
     `degree` replaces the one that normalises GCN and SGC. `before_layer(position, h)` changes
     what a layer aggregates, as dropout does.
     """
-    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
+    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), as_arrays(params))
     degree = a.sum(axis=1) if degree is None else degree
     depth = len(model.hidden) + 1 + getattr(model, "separate_linear", False)
     inputs = [np.asarray(x, np.float64)]

@@ -8,6 +8,7 @@ import jraph
 import numpy as np
 
 import jax_filler as jf
+from jax_filler.core import as_arrays
 from jax_filler.models import GAT, GCN, GIN, SAGE, SGC
 
 CLASSES = 3
@@ -104,6 +105,7 @@ def problem():
 
 def assert_close(actual, expected, tolerance=1e-4):
     """For arrays or pytrees. NaN equals nothing."""
+    actual, expected = as_arrays((actual, expected))
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for left, right in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(left) == np.shape(right)
@@ -119,4 +121,4 @@ def seed_of(tree, seed):
 
 
 def stacked(trees):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *as_arrays(list(trees)))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
@@ -83,15 +84,15 @@ def register_kind(kind: KindClass) -> KindClass:
     return kind
 
 
-def _is_kind(name: str) -> bool:
+def _is_known(name: str) -> bool:
     if name not in KINDS:
         # The package is imported lazily, and the built-in methods register their kinds on import.
-        importlib.import_module("jax_filler.methods.registry")
+        importlib.import_module("jax_filler.methods.harden")
     return name in KINDS
 
 
 def _check_kind(name: str) -> None:
-    if not _is_kind(name):
+    if not _is_known(name):
         check_choice("kind of correction", name, KINDS)
 
 
@@ -202,7 +203,10 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
 
 def before_fit(params: Params, *kinds: str) -> Params:
     """`params` without what a new fit of these kinds replaces, or makes stale."""
-    return _without(params, {*kinds, *(name for name in KINDS if KINDS[name].is_fitted_last)})
+    present = {kind for site in params.get("corrections", {}).values() for kind in site}
+    return _without(
+        params, {*kinds, *(k for k in present if _is_known(k) and KINDS[k].is_fitted_last)}
+    )
 
 
 def _without(params: Params, unwanted: set[str]) -> Params:
@@ -233,16 +237,16 @@ def as_settings(params: Params) -> Params:
 
 
 def _protected(kind: str, arrays: Arrays) -> dict[str, Any]:
-    settings = KINDS[kind].settings if _is_kind(kind) else ()
+    settings = KINDS[kind].settings if _is_known(kind) else ()
     return {k: Setting(value_of(v), 0) if k in settings else v for k, v in arrays.items()}
 
 
-def at_strength(params: Params, kind: str, strength: ArrayLike) -> Params:
+def at_strength(params: Params, kind: str, strength: float) -> Params:
     """`params` with its freshly fitted correction of this kind made weaker or stronger."""
-    sites = corrections_of(params, kind).items()
-    return with_correction(
-        params, kind, {s: KINDS[kind].at_strength(a, strength) for s, a in sites}
-    )
+    # On the host, where scaling compiles nothing.
+    sites, factor = jax.device_get(corrections_of(params, kind)), np.float32(strength)
+    scaled = {site: KINDS[kind].at_strength(arrays, factor) for site, arrays in sites.items()}
+    return with_correction(params, kind, jax.device_put(scaled))
 
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:

@@ -1,17 +1,19 @@
 """The before-and-after table, for any function that predicts from a graph."""
 
+import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jraph
 import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError, check_choice
-from jax_filler.evaluation import doubts
 from jax_filler.evaluation.groups import GROUPS, NodeTraits
 from jax_filler.evaluation.scenarios import LEVELS, Stage, stage
+from jax_filler.evaluation.scoring import Scorer, Scores, score_under_shift
 from jax_filler.graph import Graph, GraphLike, Split, prepare
 from jax_filler.heads import Head, Multiclass, choose_head
 from jax_filler.heads.choice import MetricOption
@@ -20,7 +22,7 @@ from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
 if TYPE_CHECKING:
     import pandas as pd
 
-Predict = Callable[[Any], ArrayLike]
+Predict = Callable[[GraphLike], ArrayLike | jraph.GraphsTuple]
 
 
 def evaluate(
@@ -60,6 +62,14 @@ def evaluate(
             unless the graph is weighted.
         task: see `TaskOptions`.
         metric: see `TaskOptions`.
+
+    Example:
+        >>> table = jf.evaluate(
+        ...     lambda shifted: model.apply(params, shifted),
+        ...     graph, data.labels, data.split, key=key, levels=(0, 1), prepared=True,
+        ... )
+        >>> list(table.columns), table.attrs["task"]
+        (['accuracy'], 'multiclass')
     """
     import pandas as pd
 
@@ -75,41 +85,41 @@ def evaluate(
     drawn, rows = _scored_rows(head, checked, graph, split, scenario, group, key)
     levels = LEVELS[drawn.name] if levels is None else levels
 
-    def predictions(level: float) -> dict[str, np.ndarray]:
-        shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
-        is_plain = graph.weights is None if prepared is None else not prepared
-        given = shifted.to_graphs_tuple() if is_plain else shifted
-        return {name: _array(name, own(given), graph.num_nodes) for name, own in predictors.items()}
-
-    def as_outputs(found: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {name: _as_outputs(name, own, head, checked[rows]) for name, own in found.items()}
-
-    # Only a first prediction tells how many outputs there are, which settles the default metric.
-    found = predictions(levels[0] if len(levels) else 0.0)
-    width = max((own.shape[1] for own in found.values() if own.ndim == 2), default=None)
-    head, _ = choose_head(labels, graph.num_nodes, width, task, metric, split=split)
-    first, targets = (
-        as_outputs(found),
-        head.targets(checked, np.isin(np.arange(len(checked)), rows), graph),
-    )
     seen = np.asarray(split.train) & head.known(checked)
-    shape = graph.num_nodes, width or 1
-    constant = doubts.constant_score(
-        head, targets, rows, checked[seen if seen.any() else rows], shape
-    )
+    is_plain = graph.weights is None if prepared is None else not prepared
+
+    def graph_at(level: float) -> Any:
+        shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
+        return shifted.to_graphs_tuple() if is_plain else shifted
+
+    def checked_call(name: str, shifted: GraphLike) -> np.ndarray:
+        return _array(name, predictors[name](shifted), graph.num_nodes)
+
+    # Only a first prediction tells how many outputs there are, which can settle the task.
+    calls = {name: functools.partial(checked_call, name) for name in predictors}
+    first = score_under_shift(calls, graph_at, levels[:1] if len(levels) else [0.0], np.asarray)
+    width = max((found.shape[1] for (found,) in first.values() if found.ndim == 2), default=None)
+    head, _ = choose_head(labels, graph.num_nodes, width, task, metric, split=split)
+    targets = head.targets(checked, np.isin(np.arange(len(checked)), rows), graph)
+    scorer, taught = Scorer(head, targets, {group: rows}), checked[seen if seen.any() else rows]
+    constant = scorer.constant(taught, (graph.num_nodes, width or 1))[group]
     if np.isnan(constant):
         check_varied("split.test", head, targets[rows])
-    for doubt in _doubts(head, first, targets, rows, constant):
-        warnings.warn(doubt, stacklevel=2)
-    table = [
-        {
-            name or head.metric.name: head.measure(own, targets, rows)
-            for name, own in outputs.items()
-        }
-        for outputs in (
-            as_outputs(predictions(level)) if k else first for k, level in enumerate(levels)
-        )
-    ]
+
+    def as_outputs(name: str, given: np.ndarray) -> np.ndarray:
+        return _as_outputs(name, given, head, checked[rows], taught)
+
+    scores = {name: [scorer(as_outputs(name, found))] for name, (found,) in first.items()}
+    for name, (found,) in scores.items():
+        if doubt := _doubt(head, found, constant):
+            warnings.warn(f"{_called(name)} {doubt}.", stacklevel=2)
+    calls = {name: lambda g, name=name: as_outputs(name, checked_call(name, g)) for name in calls}  # type: ignore[misc]
+    for name, rest in score_under_shift(calls, graph_at, levels[1:], scorer).items():
+        scores[name] += rest
+    table = {
+        name or head.metric.name: [found.by_group[group] for found in row[: len(levels)]]
+        for name, row in scores.items()
+    }
     frame = pd.DataFrame(table, index=pd.Index(levels, name="level"))
     frame.attrs.update(task=head.name, metric=head.metric.name, constant=constant)
     return frame
@@ -141,20 +151,12 @@ def _scored_rows(
     return scenario, groups[group]
 
 
-def _doubts(
-    head: Head,
-    outputs: Mapping[str, np.ndarray],
-    targets: np.ndarray,
-    rows: np.ndarray,
-    constant: float,
-) -> Iterator[str]:
-    if uneven := doubts.uneven_classes(head, targets[rows]):
-        yield uneven
-    for name, own in outputs.items():
-        if doubts.predicts_one_class(head, own, rows):
-            yield f"{_called(name)} gives every scored node the same class."
-        elif head.metric.points_lost(constant, head.measure(own, targets, rows)) >= 0:
-            yield f"{_called(name)} does no better than a constant, which scores {constant:.3g}."
+def _doubt(head: Head, scores: Scores, constant: float) -> str | None:
+    if scores.is_one_class:
+        return "gives every scored node the same class"
+    if head.metric.points_lost(constant, *scores.by_group.values()) >= 0:
+        return f"does no better than a constant, which scores {constant:.3g}"
+    return None
 
 
 def _called(name: str) -> str:
@@ -170,8 +172,13 @@ def _array(name: str, output: Any, num_nodes: int) -> np.ndarray:
     return output
 
 
-def _as_outputs(name: str, output: np.ndarray, head: Head, labels: np.ndarray) -> np.ndarray:
-    """`[nodes, width]`, also from a vector of classes or of values."""
+def _as_outputs(
+    name: str, output: np.ndarray, head: Head, labels: np.ndarray, taught: np.ndarray
+) -> np.ndarray:
+    """`[nodes, width]`, also from a vector of classes or of values.
+
+    The model needs an output for the labels that it was `taught`, not for a class that came later.
+    """
     if isinstance(head, Multiclass) and output.dtype.kind in "biu" and output.size == len(output):
         # A negative class, which is no answer, becomes one that no node has.
         classes = output.ravel().astype(int)
@@ -188,7 +195,7 @@ def _as_outputs(name: str, output: np.ndarray, head: Head, labels: np.ndarray) -
         raise InputError(
             f"{_called(name)} gave one column between 0 and 1, like probabilities. Give the logits."
         )
-    head.check_width(labels, output.shape[1])
+    head.check_width(taught, output.shape[1])
     return output
 
 

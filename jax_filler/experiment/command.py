@@ -27,7 +27,7 @@ from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.setup import Setup
 from jax_filler.experiment.tables import format_results
 from jax_filler.experiment.warnings import constant_warnings, validation_warnings
-from jax_filler.methods.harden.judge import FEWEST_ROWS
+from jax_filler.methods.harden.reference import FEWEST_ROWS
 from jax_filler.training import join_hosts, memory
 from jax_filler.version import __version__
 

@@ -10,7 +10,6 @@ from jax_filler.methods.backfill import factorise_backfill, fit_backfill
 from jax_filler.methods.buffer import fit_buffer, train_with_buffer
 from jax_filler.methods.filler import factorise_features, fit_filler
 from jax_filler.methods.harden import harden
-from jax_filler.methods.harden.repairs import REPAIRS
 from jax_filler.methods.tuning import tune_filler
 from jax_filler.training import train
 
@@ -83,7 +82,7 @@ def _auto(group: "SeedGroup") -> Any:
     def fit(model: Any, params: Any, graph: Any, trial: Any) -> Any:
         options: Any = group.tuning_options(trial) | {"expect": expect}
         params, report = harden(model, params, graph, setup.labels, trial.split, **options)
-        tried = (name for name, repair in REPAIRS.items() if not repair.needs_labels)
+        tried = ("filler-local", "backfill")
         choices = {f"{name} strength": report.chosen.get(name, 0.0) for name in tried}
         return params, choices, [list(own) for own in report.by_level.values()]
 

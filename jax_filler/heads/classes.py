@@ -67,11 +67,12 @@ class Multiclass(Head):
             return np.float32(sizes.sum() / np.count_nonzero(sizes) / np.maximum(sizes, 1))
         return self.class_weights and check_weight_count(self.class_weights, len(sizes), "classes")
 
-    def suitable_metric(self, labels: np.ndarray) -> str:
-        """Where one class has most nodes, accuracy rewards a model that ignores the others."""
+    def has_uneven_classes(self, labels: np.ndarray) -> bool:
         sizes = np.unique_counts(labels[labels >= 0]).counts
-        is_uneven = len(sizes) > 1 and sizes.max() >= _VERY_UNEVEN * sizes.sum()
-        return "roc-auc" if is_uneven else self.metrics[0]
+        return len(sizes) > 1 and bool(sizes.max() >= _VERY_UNEVEN * sizes.sum())
+
+    def suitable_metric(self, labels: np.ndarray) -> str:
+        return "roc-auc" if self.has_uneven_classes(labels) else self.metrics[0]
 
     def sameness(self, targets: np.ndarray) -> str | None:
         return None if np.ptp(targets) else f"has nodes of one class only (class {targets[0]})"
@@ -107,11 +108,16 @@ class Multiclass(Head):
         return logits if outputs.shape[1] > 1 else logits[:, 1:] - logits[:, :1]
 
     def decide(self, outputs: Array) -> Array:
-        return self.logits(outputs).argmax(axis=1)
+        return outputs if outputs.ndim == 1 else self.logits(outputs).argmax(axis=1)
+
+    def condensed(self, outputs: np.ndarray) -> np.ndarray:
+        """For a metric of decisions, the classes themselves."""
+        return self.decide(outputs) if self.metric.reads_decisions else super().condensed(outputs)
 
     def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
         """For each class: the rows that it rightly got, all that it got, and all that it has."""
-        decided, size = self.decide(outputs), self.logits(outputs).shape[1]
+        decided = self.decide(outputs)
+        size = self.logits(outputs).shape[1] if outputs.ndim > 1 else np.max([decided, targets]) + 1
         xp, length = (jnp, "length") if isinstance(decided, jax.Array) else (np, "minlength")
         parts = (decided, mask & (decided == targets)), (decided, mask), (targets * mask, mask)
         return [xp.bincount(ids, 1.0 * counted, **{length: size}) for ids, counted in parts]
@@ -131,7 +137,7 @@ class Multiclass(Head):
         self, first: Array, second: Array, mask: Array, statistics: Any = None
     ) -> jax.Array:
         """`KL(softmax(first) || softmax(second))`."""
-        log_first, log_second = (jax.nn.log_softmax(self.logits(own)) for own in (first, second))
+        log_first, log_second = (jax.nn.log_softmax(self.logits(z)) for z in (first, second))
         return masked_mean((jnp.exp(log_first) * (log_first - log_second)).sum(axis=1), mask)
 
 

@@ -79,6 +79,10 @@ class Head:
         """What a fresh model's params get, so that its outputs are in the labels' units."""
         return {}
 
+    def has_uneven_classes(self, labels: np.ndarray) -> bool:
+        """Whether one class has so many of these rows that a model may ignore the others."""
+        return False
+
     def suitable_metric(self, labels: np.ndarray) -> str:
         """The default, for these labels of the training and validation rows."""
         return self.metrics[0]
@@ -109,6 +113,10 @@ class Head:
 
     def score(self, outputs: Array, targets: Array, mask: Array) -> Array:
         return self.metric.score(self, outputs, targets, mask)
+
+    def condensed(self, outputs: np.ndarray) -> np.ndarray:
+        """Picked outputs in the smallest form that `score` takes, for scoring them many times."""
+        return outputs.astype(np.float64)
 
     def measure(self, outputs: ArrayLike, targets: np.ndarray, rows: np.ndarray) -> float:
         """The score of a list of rows, on the host and in float64."""

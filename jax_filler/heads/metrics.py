@@ -30,6 +30,7 @@ class Metric:
         score: the function.
         higher_is_better: its direction.
         is_share: whether it is at most 1, and is shown in percent. Otherwise it has a unit.
+        reads_decisions: whether it needs only the predicted classes.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Metric:
     score: Callable[..., Array] = dataclasses.field(repr=False)
     higher_is_better: bool = True
     is_share: bool = True
+    reads_decisions: bool = False
 
     @property
     def key(self) -> str:
@@ -150,8 +152,8 @@ def _average_precision(positives: Array, negatives: Array, starts: Array) -> Arr
 
 def _place(scores: Array) -> Array:
     """Of each row's first score among its others, from 1. A tie counts half."""
-    own, rivals = scores[:, :1], scores[:, 1:]
-    return 1 + ((rivals > own).sum(axis=1) + (rivals >= own).sum(axis=1)) / 2
+    link, rivals = scores[:, :1], scores[:, 1:]
+    return 1 + ((rivals > link).sum(axis=1) + (rivals >= link).sum(axis=1)) / 2
 
 
 def _mrr(head: Any, scores: Array, targets: Array, mask: Array) -> Array:
@@ -187,9 +189,9 @@ _mae = _by_target(lambda errors, _, known: _mean(abs(errors), known, 0))
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", "accuracy", _accuracy),
-        Metric("balanced-accuracy", "balanced accuracy", _balanced_accuracy),
-        Metric("macro-f1", "macro F1", _macro_f1),
+        Metric("accuracy", "accuracy", _accuracy, reads_decisions=True),
+        Metric("balanced-accuracy", "balanced accuracy", _balanced_accuracy, reads_decisions=True),
+        Metric("macro-f1", "macro F1", _macro_f1, reads_decisions=True),
         Metric("roc-auc", "ROC-AUC", _roc_auc),
         Metric("average-precision", "average precision", _average_precision),
         Metric("r2", "R²", _by_target(_r2)),

@@ -39,9 +39,12 @@ class Multilabel(Head):
     def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
         """For each label the weight of a 1, beside 1 for a 0."""
         if self.class_weights == "balanced":
-            zeros, ones = (np.maximum((targets[train] == own).sum(axis=0), 1) for own in (0, 1))
+            zeros, ones = (np.maximum((targets[train] == flag).sum(axis=0), 1) for flag in (0, 1))
             return np.float32(zeros / ones)
         return self.class_weights and check_weight_count(self.class_weights, width, "labels")
+
+    def has_uneven_classes(self, labels: np.ndarray) -> bool:
+        return True  # most labels are 0 on most nodes
 
     def sameness(self, targets: np.ndarray) -> str | None:
         is_mixed = (targets == 0).any() and (targets == 1).any()
@@ -73,7 +76,7 @@ class Multilabel(Head):
     def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
         actual, known = targets == 1, mask[:, None] & (targets == targets)
         decided = self.decide(outputs)
-        return [(known & own).sum(axis=0) for own in (decided & actual, decided, actual)]
+        return [(known & flags).sum(axis=0) for flags in (decided & actual, decided, actual)]
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
         return outputs[None], (targets == 1)[None], (mask[:, None] & (targets == targets))[None]

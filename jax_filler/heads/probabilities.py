@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_filler.heads.classes import Multiclass
 from jax_filler.heads.head import Head
-from jax_filler.heads.multilabel import Multilabel
+from jax_filler.heads.multilabel import Multilabel, sigmoid
 
 _BINS = 15
 
@@ -39,8 +39,9 @@ class Answers(NamedTuple):
     confidence: np.ndarray
     loss: np.ndarray
 
-    def reliability(self) -> Reliability:
-        known = self.truth >= 0
+    def reliability(self, rows: np.ndarray | bool = True) -> Reliability:
+        """Over a mask of the rows."""
+        known = (self.truth >= 0) & np.reshape(rows, (-1, 1))
         confidence, is_right = self.confidence[known], (self.decided == self.truth)[known]
         bins = np.minimum(np.nan_to_num(confidence) * _BINS, _BINS - 1).astype(int)
         gaps = np.bincount(bins, confidence - is_right)
@@ -48,20 +49,26 @@ class Answers(NamedTuple):
 
 
 def has_probabilities(head: Head) -> bool:
+    """Whether a node's outputs are logits."""
     return isinstance(head, Multiclass | Multilabel)
 
 
-def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers:
-    """For the picked rows of a task that `has_probabilities`."""
+def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers | None:
+    """For picked rows; None for values. A link asks about itself, and about one non-link."""
     if isinstance(head, Multiclass):
         logs, truth = head.log_probabilities(outputs), targets[:, None]
         confidence = np.exp(logs.max(axis=1, keepdims=True))
         loss = -np.take_along_axis(logs, truth, axis=1)
-        return Answers(truth, logs.argmax(axis=1, keepdims=True), confidence, np.float64(loss))
+        return Answers(truth, logs.argmax(axis=1, keepdims=True), confidence, loss.astype(float))
+    if not head.is_by_node:
+        outputs, targets = outputs[:, :2], np.tile([1, 0], (len(outputs), 1))
+    elif not has_probabilities(head):
+        return None
     truth = np.nan_to_num(targets, nan=-1).astype(np.int8)
-    loss = np.logaddexp(0, np.where(truth == 1, -outputs, outputs), dtype=np.float64)
-    return Answers(truth, np.int8(outputs > 0), head.link(abs(outputs)), loss)
+    loss = np.logaddexp(0, np.where(truth == 1, -outputs, outputs), dtype=float)
+    return Answers(truth, (outputs > 0).astype(np.int8), sigmoid(abs(outputs)), loss)
 
 
 def reliability(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Reliability | None:
-    return answers(head, outputs, targets).reliability() if has_probabilities(head) else None
+    found = answers(head, outputs, targets)
+    return None if found is None else found.reliability()

@@ -1,10 +1,16 @@
 """The interface that all solvers share."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 Ridge = float | jax.Array
+
+# No solver follows a singular value below this share of the largest. It would take large weights
+# that cancel each other, and they no longer do once an accelerator has rounded a product's factors.
+CUTOFF = 3e-3
 
 
 class Solution(NamedTuple):
@@ -12,6 +18,16 @@ class Solution(NamedTuple):
 
     weights: jax.Array
     converged: jax.Array | bool = True
+
+
+def least_damping(times: Callable[[jax.Array], jax.Array], diagonal: jax.Array) -> jax.Array:
+    """The ridge that bounds weights as `CUTOFF` does, for a solver that sees no singular values.
+
+    `times` multiplies by `HᵀH`. Its largest eigenvalue is estimated from below.
+    """
+    probe = jnp.sqrt(jax.lax.stop_gradient(jnp.maximum(diagonal, 0) / (diagonal.sum() + 1e-30)))
+    largest = jnp.maximum((probe * times(probe[:, None])[:, 0]).sum(), diagonal.max())
+    return jax.lax.stop_gradient((CUTOFF / 2) ** 2 * largest)
 
 
 class Factor:

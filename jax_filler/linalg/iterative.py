@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_filler.graph import Features
 from jax_filler.graph.features import column_squares, linear, transposed_linear
-from jax_filler.linalg.factor import Factor, Ridge, Solution
+from jax_filler.linalg.factor import Factor, Ridge, Solution, least_damping
 
 # On the gradient's norm, relative to its norm at zero.
 TOLERANCE = 1e-4
@@ -27,17 +27,13 @@ Operator = Callable[[jax.Array], jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IterativeFactor(Factor):
-    """`H` itself, and the diagonal of `HᵀH`. Centring it takes `centre centreᵀ` from `HᵀH`.
-
-    With `gram`, which is all of `HᵀH`, a step's cost does not depend on the row count.
-    """
+    """`H` itself, and the diagonal of `HᵀH`. Centring it takes `centre centreᵀ` from `HᵀH`."""
 
     solver = "iterative"
 
     h: Features
     diagonal: jax.Array
     centre: jax.Array | None = None
-    gram: jax.Array | None = None
 
     @classmethod
     def of(cls, h: Features) -> Self:
@@ -50,10 +46,7 @@ class IterativeFactor(Factor):
 
     def times(self, weights: jax.Array) -> jax.Array:
         """`HᵀH weights`."""
-        if self.gram is None:
-            product = transposed_linear(self.h, linear(self.h, weights))
-        else:
-            product = self.gram @ weights
+        product = transposed_linear(self.h, linear(self.h, weights))
         if self.centre is None:
             return product
         return product - jnp.outer(self.centre, self.centre @ weights)
@@ -64,10 +57,10 @@ class IterativeFactor(Factor):
     def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
         """From `right = Hᵀ targets`."""
         h, mean = self.h, self.diagonal.mean()
-        damping = ridge * mean
+        damping = jnp.maximum(ridge * mean, least_damping(self.times, self.diagonal))
         # Scaling the columns speeds convergence, but of many exact solutions it would pick another
         # than the pseudoinverse's. So it is left out where rows are too few to fix the solution.
-        is_unique = (h.shape[0] >= h.shape[1]) | (damping > 0)
+        is_unique = (h.shape[0] >= h.shape[1]) | (ridge > 0)
         sizes = jnp.where(is_unique, jnp.maximum(self.diagonal, _SMALLEST_COLUMN * mean), mean)
         sizes = jnp.where(self.diagonal > 0, sizes, 0) + damping
         scale = jnp.sqrt(_ratio(1.0, lax.stop_gradient(sizes)))[:, None]

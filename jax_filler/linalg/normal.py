@@ -1,34 +1,44 @@
-"""Ridge regression with an intercept, from the normal equations alone.
-
-The rows need not exist at once. Squaring costs half the digits, so the ridge must not be 0.
-"""
+"""Ridge regression from the normal equations alone, so that the rows need not exist at once."""
 
 import dataclasses
-from typing import Self
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
 
-from jax_filler.linalg.factor import Ridge, Solution
+from jax_filler.linalg.factor import Ridge, Solution, least_damping
+
+
+class NormalEquations(Protocol):
+    """`HᵀH`, written out as in `Gram` or implied as in `IterativeFactor`."""
+
+    def times(self, weights: jax.Array) -> jax.Array:
+        """`HᵀH weights`."""
+        ...
+
+    def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
+        """As `Factor.solution`, from `right = Hᵀ targets`."""
+        ...
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gram:
-    """`HᵀH` of centred columns. `IterativeFactor` has the same two methods, for a sparse `H`."""
+    """The `matrix` `HᵀH`, solved by Cholesky's method."""
 
     matrix: jax.Array
 
     @classmethod
     def centred(cls, products: jax.Array, mean: jax.Array, count: jax.Array) -> Self:
-        """From `HᵀH` and the columns' means, over `count` rows."""
+        """Of centred columns, from `HᵀH` and the columns' means over `count` rows."""
         return cls(products - count * jnp.outer(mean, mean))
 
     def times(self, weights: jax.Array) -> jax.Array:
         return self.matrix @ weights
 
     def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
-        mean = jnp.diag(self.matrix).mean()
-        damping = jnp.where(mean > 0, ridge * mean, 1)
-        damped = self.matrix + damping * jnp.eye(len(right), dtype=right.dtype)
+        diagonal = jnp.diag(self.matrix)
+        damping = jnp.maximum(ridge * diagonal.mean(), least_damping(self.times, diagonal))
+        identity = jnp.eye(len(right), dtype=right.dtype)
+        damped = self.matrix + jnp.where(damping > 0, damping, 1) * identity
         return Solution(jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right))

@@ -1,62 +1,76 @@
-"""Choosing the ridge by how well it predicts rows that the fit has not seen. No labels."""
+"""Choosing a ridge by how well it predicts every tenth row, which the fit has not seen."""
 
-import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 
 from jax_filler.graph import Features
-from jax_filler.graph.features import keep_rows, linear, transposed_linear
+from jax_filler.graph.features import keep_rows, transposed_linear
 from jax_filler.linalg.iterative import IterativeFactor
-from jax_filler.linalg.units import column_scales, scale_columns
-from jax_filler.ops import bits, tall
+from jax_filler.linalg.normal import Gram, NormalEquations
+from jax_filler.linalg.solvers import SVD_MAX_WIDTH
+from jax_filler.ops import SparseMatrix, tall
 
 # In mean eigenvalues of `HᵀH`, from the strongest: each solution starts the next.
 RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0)
-HELD_OUT_SHARE = 0.1
-_WIDEST_GRAM = 3000
+_STRIDE = 10
 
 
-def choose_ridge(h: Features, target: jax.Array, key: jax.Array) -> float:
-    """Weakens the ridge for as long as that lowers the error on a held-out tenth of the rows.
+class Choice(NamedTuple):
+    """The `ridge`, its `weights`, and the `gain`: how far they lower the held-out squared error."""
 
-    It always solves iteratively: with a ridge that takes few steps, and no second SVD.
+    ridge: jax.Array
+    weights: jax.Array
+    gain: jax.Array
+
+
+def is_held_out(mask: jax.Array) -> jax.Array:
+    return mask & (jnp.arange(len(mask)) % _STRIDE == 0)
+
+
+def held_out_rows(h: Features, mask: jax.Array, *others: jax.Array) -> tuple[Any, ...]:
+    """The arguments for those rows alone. A sparse `h` keeps its shape, so read it by the mask."""
+    if isinstance(h, SparseMatrix):
+        return h, is_held_out(mask), *others
+    return tuple(array[::_STRIDE] for array in (h, mask, *others))
+
+
+def choose_ridge(
+    fitted: tuple[NormalEquations, jax.Array],
+    held_out: tuple[NormalEquations, jax.Array],
+    ridges: jax.Array,
+) -> Choice:
+    """Goes down the `ridges` for as long as the held-out error falls, or until one is NaN.
+
+    `fitted` and `held_out` are each `HᵀH` and `Hᵀ targets` over their rows.
     """
-    factor, right, h, held = _problem(h, target, key)
-    solution, best, lowest = jnp.zeros_like(right), RIDGES[0], np.inf
-    for ridge in RIDGES:
-        solution, error = _held_out_error(factor, right, h, target, held, ridge, solution)
-        if not float(error) < lowest:
-            break
-        best, lowest = ridge, float(error)
-    return best
+    (equations, right), (held_equations, held_right) = fitted, held_out
+    ridges = jnp.append(ridges, jnp.nan)
+
+    def step(state: tuple[jax.Array, Choice]) -> tuple[jax.Array, Choice]:
+        place, best = state
+        weights, _ = equations.solve_normal(right, ridges[place], best.weights)
+        gain = (weights * (2 * held_right - held_equations.times(weights))).sum()
+        better = place + 1, Choice(ridges[place], weights, gain)
+        return lax.cond(gain > best.gain, lambda: better, lambda: (len(ridges) - 1, best))
+
+    start = jnp.int32(0), Choice(ridges[0], jnp.zeros_like(right), jnp.float32(-jnp.inf))
+    return lax.while_loop(lambda state: ~jnp.isnan(ridges[state[0]]), step, start)[1]
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _problem(
-    h: Features, target: jax.Array, key: jax.Array
-) -> tuple[IterativeFactor, jax.Array, Features, jax.Array]:
-    h = scale_columns(h, column_scales(h))
-    fitted = bits.survives(bits.position_bits(key, jnp.arange(len(target))), HELD_OUT_SHARE)
-    rows = keep_rows(h, fitted)
-    factor = IterativeFactor.of(rows)
-    if isinstance(rows, jax.Array) and rows.shape[1] <= min(len(rows), _WIDEST_GRAM):
-        factor = dataclasses.replace(factor, gram=tall.gram(rows))
-    return factor, transposed_linear(rows, target), h, ~fitted
-
-
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _held_out_error(
-    factor: IterativeFactor,
-    right: jax.Array,
-    h: Features,
-    target: jax.Array,
-    held: jax.Array,
-    ridge: float,
-    guess: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    solution, _ = factor.solve_normal(right, ridge, guess)
-    return solution, jnp.where(held[:, None], (linear(h, solution) - target) ** 2, 0).sum()
+def ridge_for(h: Features, mask: jax.Array, targets: jax.Array) -> jax.Array:
+    """The best of `RIDGES` for `h W = targets`. Both are zero outside the rows of the `mask`."""
+    held_h, is_held, held_targets = held_out_rows(h, mask, targets)
+    held_h = keep_rows(held_h, is_held)
+    held_right = transposed_linear(held_h, held_targets)
+    most: NormalEquations
+    held: NormalEquations
+    if isinstance(h, SparseMatrix) or h.shape[1] > min(len(h), SVD_MAX_WIDTH):
+        most, held = map(IterativeFactor.of, (keep_rows(h, ~is_held_out(mask)), held_h))
+    else:
+        held = Gram(tall.gram(held_h))
+        most = Gram(tall.gram(h) - held.matrix)
+    right = transposed_linear(h, targets) - held_right
+    return choose_ridge((most, right), (held, held_right), jnp.array(RIDGES, right.dtype)).ridge

@@ -6,7 +6,7 @@ from jax_filler.errors import check_choice
 from jax_filler.graph import Features
 from jax_filler.linalg.factor import Factor
 from jax_filler.linalg.iterative import IterativeFactor
-from jax_filler.linalg.svd import factorise_by_svd
+from jax_filler.linalg.svd import SvdFactor
 from jax_filler.ops import SparseMatrix
 
 SOLVERS = ("auto", "svd", "iterative")
@@ -32,4 +32,4 @@ def factorise(h: Features, solver: str = "auto") -> Factor:
     """Does the work that depends on `h` alone. Pure, and at full precision on every device."""
     chosen = choose_solver(solver, h.shape[1], h.shape[0] * isinstance(h, SparseMatrix))
     with jax.default_matmul_precision("highest"):
-        return factorise_by_svd(h) if chosen == "svd" else IterativeFactor.of(h)
+        return SvdFactor.of(h) if chosen == "svd" else IterativeFactor.of(h)

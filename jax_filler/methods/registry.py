@@ -43,7 +43,7 @@ def _module_of(method: Method) -> str:
 
 def _filler(job: Job, *, local: bool, **options: Any) -> Fitted:
     expect = job.expect if local else "removal"
-    options = {"local": local, "expect": expect, "key": job.key, **options}
+    options = {"local": local, "expect": expect, "key": job.key, "measure": False, **options}
     params, report = fit_filler(job.model, job.params, job.graph, **options)
     has_chosen = expect == "new-nodes" and options.get("ridge") is None
     choices = {"ridge": next(iter(report.layers.values())).ridge} if has_chosen else {}

@@ -1,7 +1,6 @@
 """Choosing how much of a FILLER correction to apply, on validation nodes."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,26 +8,20 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core import (
-    Model,
-    Params,
-    output_width,
-    predict,
-    without_correction,
-)
-from jax_filler.core.corrections import at_strength
-from jax_filler.errors import InputError, check_choice, check_positive
-from jax_filler.evaluation import LEVELS, stage
-from jax_filler.evaluation.doubts import uneven_classes
+from jax_filler.core import Model, Params, before_fit
+from jax_filler.errors import InputError, check_not_traced, check_positive
 from jax_filler.graph import GraphLike, Split, prepare
-from jax_filler.heads import DEFAULT_HEAD, Metric, choose_head, task_of
+from jax_filler.heads import Metric
 from jax_filler.heads.choice import MetricOption
-from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
-from jax_filler.methods.filler import FillerReport, fit_filler
-from jax_filler.methods.filler.fit import EXPECTATIONS
+from jax_filler.methods.filler import FillerReport
 from jax_filler.methods.filler.step import Filler
-from jax_filler.ops.bits import as_key, named_key
-from jax_filler.training.seeds import for_each_seed
+from jax_filler.methods.harden.choice import entries_by_level
+from jax_filler.methods.harden.reference import Reference
+from jax_filler.methods.harden.rehearsal import Rehearsal
+from jax_filler.methods.harden.trials import for_each_trial
+from jax_filler.methods.method import Fitted, Job
+from jax_filler.methods.registry import METHODS
+from jax_filler.ops.bits import as_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +40,7 @@ class TuningReport:
     levels: tuple[float, ...]
     accuracy: dict[float, np.ndarray]
     fit: FillerReport
-    metric: Metric = DEFAULT_HEAD.metric
+    metric: Metric
 
     def __str__(self) -> str:
         lines = ["strength" + "".join(f"{level:>8.0%}" for level in self.levels)]
@@ -73,8 +66,8 @@ def tune_filler(
     expect: str = "removal",
     task: str | None = None,
     metric: MetricOption = None,
-    **fit_options: Any,
-) -> tuple[Params, Any]:
+    **fit_options: object,
+) -> tuple[Params, TuningReport | list[TuningReport]]:
     """`fit_filler`, scaled to the strength that does best on validation nodes, which may be 0.
 
     The expected shift is rehearsed on the validation nodes. Of the strengths that keep enough
@@ -99,53 +92,51 @@ def tune_filler(
 
     Returns:
         The params, and a `TuningReport`; for a batch of keys, a list of them.
+
+    Example:
+        >>> tuned, report = jf.tune_filler(model, params, graph, data.labels, data.split, key=key)
+        >>> sorted(report.accuracy)
+        [0.0, 0.25, 0.5, 0.75, 1.0]
     """
-    check_choice("expectation", expect, EXPECTATIONS)
+    check_not_traced("tune_filler", "`filler_step`", params, graph, labels, split, key)
     check_positive("max_loss_points", max_loss_points, or_zero=True)
     for strength in strengths:
         check_positive("A strength", strength, or_zero=True)
     if not strengths:
         raise InputError("strengths needs at least one value.")
-    given, keys = prepare(graph), as_key(key)
-    width = output_width(model, params, given, keys.ndim)
-    head, checked = choose_head(
-        labels, given.num_nodes, width, task_of(params, task), metric, split=split
+    if expect == "new-nodes" and not local:
+        raise InputError("The paper's scale cannot single out a new node. Pass local=True too.")
+    graph, keys, filler = (
+        prepare(graph),
+        as_key(key),
+        METHODS["filler-local" if local else "filler"],
     )
 
-    def tune(params: Params, key: jax.Array, seed: int) -> tuple[Params, TuningReport]:
-        rows = check_mask(
-            "split.validation", split.validation, head, checked, given, keys.shape, seed
-        )
-        head.check_width(checked[rows], width)
-        train = np.broadcast_to(split.train, (keys.size, len(rows)))[seed]
-        whole = head.messages(given, checked, ~train)
-        targets = head.targets(checked, rows, whole)
-        check_varied("split.validation", head, targets[rows])
-        if uneven := uneven_classes(head, targets[rows]):
-            warnings.warn(uneven, stacklevel=1)
-        options = {"local": local, "expect": expect, "key": named_key(key, "fit"), **fit_options}
-        fitted, report = fit_filler(model, params, whole, **options)
-        nodes = nodes_owning(head, checked, rows, whole.num_nodes)
-        rehearsal, trial = stage(expect, whole, nodes, key=key), fitted
-        if expect == "new-nodes":
-            options.pop("factor", None)  # it belongs to the graph with those nodes
-            trial, _ = fit_filler(model, params, rehearsal.training_graph, **options)
-        graphs = [rehearsal.graph_at(level) for level in LEVELS[expect]]
-        scored = np.flatnonzero(rows & rehearsal.scored[head.nodes_of(checked)[:, 0]])
+    def fit(job: Job, **settled: Any) -> Fitted:
+        options = {"measure": True, **fit_options, **settled}
+        if not np.array_equal(job.graph.node_mask, graph.node_mask):
+            options.pop("factor", None)  # it belongs to the graph with all nodes
+        return filler.fit(job, **options)
 
-        def scores(strength: float) -> np.ndarray:
-            outputs = (
-                predict(model, at_strength(trial, Filler.name, strength), own) for own in graphs
-            )
-            return np.array([head.measure(own, targets, scored) for own in outputs])
+    method = dataclasses.replace(filler, fit=fit, strengths=tuple(sorted({*strengths} - {0})))
 
-        table, rule = {own: scores(own) for own in sorted({0.0, *strengths})}, head.metric
-        lost = {own: rule.points_lost(table[0.0][0], row[0]) for own, row in table.items()}
-        allowed = [own for own in table if not own or lost[own] <= max_loss_points + 1e-7]
+    def tune(
+        job: Job, reference: Reference, rng: np.random.Generator
+    ) -> tuple[Params, TuningReport]:
+        rehearsal, rule, table = Rehearsal(job, reference, [method], rng), reference.head.metric, {}
+        levels = entries_by_level(rehearsal)
+        for candidate in rehearsal.candidates():
+            condensed = reference.for_scorer(rehearsal.outputs(candidate))
+            scores = [reference.score(condensed[at], rehearsal.rows[at]) for at in levels.values()]
+            table[dict(candidate).get(method.name, 0.0)] = np.array(scores)
+        lost = {k: rule.points_lost(table[0.0][0], row[0]) for k, row in table.items()}
+        allowed = [k for k in table if not k or lost[k] <= max_loss_points + 1e-7]
         best = max(allowed, key=lambda strength: rule.sign * table[strength][1:].mean())
-        tuned = at_strength(fitted, Filler.name, best)
-        return tuned, TuningReport(best, LEVELS[expect], table, report, rule)
+        fits = rehearsal.final_fits([method.name] if best else [])
+        # Seeds are stacked, so each needs the correction, if only at strength 0.
+        applied = ((method.name, best),) if best or keys.ndim else ()
+        report = TuningReport(best, tuple(levels), table, fits[method.name].report, rule)
+        return rehearsal.combined(job.params, fits, applied), report
 
-    tuned, report = for_each_seed(tune, params, keys)
-    is_unchanged = not keys.ndim and not report.strength
-    return (without_correction(params, Filler.name) if is_unchanged else tuned), report
+    params = before_fit(params, Filler.name)
+    return for_each_trial(tune, model, params, graph, labels, split, keys, expect, task, metric)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,11 +10,13 @@ from jax.sharding import Mesh
 
 from jax_filler import unstable
 from jax_filler.core import Params, Setting, as_arrays
-from jax_filler.graph.sharding import SPLIT, WHOLE, is_key
+from jax_filler.graph.sharding import SPLIT, WHOLE
+from jax_filler.ops.bits import as_key, is_key, take_keys
 from jax_filler.training import loop
 from jax_filler.training.loop import LoopState, Objective, Schedule
 from jax_filler.training.task import Task, check_seed_axis
 
+Report = TypeVar("Report")
 _SEED_AXES = Task(*(None if field in ("graph", "neighbours") else 0 for field in Task._fields))  # type: ignore[arg-type]
 
 
@@ -82,14 +84,14 @@ def take_seeds(tree: Any, seeds: int | np.ndarray) -> Any:
 
     def take(leaf: Any) -> Any:
         # On the host, since indexing a device array compiles a program for each shape.
-        return leaf[seeds] if is_key(leaf) else np.asarray(np.asarray(leaf)[seeds])
+        return take_keys(leaf, seeds) if is_key(leaf) else np.asarray(np.asarray(leaf)[seeds])
 
     return jax.tree.map(take, tree)
 
 
 def take_task(task: Task, seeds: int | np.ndarray) -> Task:
-    own = take_seeds(task._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
-    return own._replace(graph=task.graph, neighbours=task.neighbours)
+    rest = take_seeds(task._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
+    return rest._replace(graph=task.graph, neighbours=task.neighbours)
 
 
 def stack_seeds(trees: Sequence[Any]) -> Any:
@@ -118,11 +120,15 @@ def _is_setting(node: Any) -> bool:
 
 
 def for_each_seed(
-    fit: Callable[[Params, jax.Array, int], tuple[Params, Any]], params: Params, keys: jax.Array
-) -> tuple[Params, Any]:
+    fit: Callable[[Params, jax.Array, int], tuple[Params, Report]], params: Params, keys: jax.Array
+) -> tuple[Params, Report | list[Report]]:
     """Calls a quick `fit(params, key, position)` for each seed in turn, and stacks the params."""
     check_seed_axis(params, keys.shape)
     if keys.ndim == 0:
         return fit(params, keys, 0)
-    fits = [fit(take_seeds(params, seed), keys[seed], seed) for seed in range(len(keys))]
+    fits = [fit(take_seeds(params, seed), take_keys(keys, seed), seed) for seed in range(len(keys))]
     return stack_seeds([fitted for fitted, _ in fits]), [report for _, report in fits]
+
+
+def keys_or_default(key: jax.Array | None) -> jax.Array:
+    return as_key(jax.random.key(0) if key is None else key)

@@ -71,7 +71,7 @@ def test_four_devices_share_the_rows_of_a_factor():
     rng = np.random.default_rng(0)
     h, targets = np.float32(rng.normal(size=(9000, 5))), np.float32(rng.normal(size=(9000, 2)))
     factor = jax.jit(factorise)(jf.replicate(h, jax.devices()))
-    assert factor.white.addressable_shards[0].data.shape[0] == len(factor.white) // 4
+    assert factor.h.addressable_shards[0].data.shape[0] == len(factor.h) // 4
     expected = np.linalg.lstsq(np.float64(h), np.float64(targets))[0]
     toy.assert_close(jax.jit(lambda f, t: f.solve(t))(factor, targets), expected, 1e-6)
 

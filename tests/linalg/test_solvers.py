@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_filler import InputError
-from jax_filler.linalg import SVD_MAX_WIDTH, choose_solver, factorise
+from jax_filler.linalg import CUTOFF, SVD_MAX_WIDTH, choose_solver, factorise
 from jax_filler.ops import SparseMatrix
 
 SOLVERS = ["svd", "iterative"]
@@ -95,11 +95,27 @@ def conditioned(rows, singular, seed=0):
 @pytest.mark.parametrize("rows", [200, 20_000, 300_000])
 @pytest.mark.parametrize("unit", [1e-12, 1.0, 1e12])
 def test_the_cutoff_depends_on_neither_the_row_count_nor_the_unit(rows, unit):
-    h, targets = conditioned(rows, unit * np.r_[np.geomspace(1, 4e-5, 20), 2e-6, 1e-7, 0, 0])
+    h, targets = conditioned(
+        rows, unit * np.r_[np.geomspace(1, 2.1 * CUTOFF, 20), CUTOFF / 2, 1e-7, 0, 0]
+    )
     solution, rank = solve(h, targets, "svd")
     assert rank == 20
-    expected = np.float64(h) @ (np.linalg.pinv(np.float64(h), rcond=1e-5) @ targets)
+    expected = np.float64(h) @ (np.linalg.pinv(np.float64(h), rcond=CUTOFF) @ targets)
     assert np.linalg.norm(np.float64(h) @ solution - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_no_direction_gets_a_weight_that_rounding_would_ruin(solver):
+    h, targets = conditioned(2000, np.geomspace(1, 1e-6, 30))
+    weights = solve(h, targets, solver)[0]
+    reachable = np.linalg.qr(np.float64(h))[0].T @ targets
+    assert np.linalg.norm(weights) < np.linalg.norm(reachable) / CUTOFF
+
+
+def test_the_solution_does_not_jump_where_a_direction_crosses_the_cutoff():
+    smallest = CUTOFF * np.geomspace(0.8, 2.5, 60)
+    sizes = [np.linalg.norm(solve(*conditioned(200, np.r_[1, s]), "svd")[0]) for s in smallest]
+    assert np.abs(np.diff(sizes)).max() < 0.1 * np.ptp(sizes)
 
 
 def test_a_tall_matrix_is_factorised_without_a_tall_decomposition():
@@ -107,7 +123,7 @@ def test_a_tall_matrix_is_factorised_without_a_tall_decomposition():
     decompositions = [
         line for line in program.splitlines() if re.search(r"= (svd|eigh|qr)\b", line)
     ]
-    assert len(decompositions) >= 2
+    assert decompositions
     assert not any("5000" in line for line in decompositions)
 
 

@@ -8,13 +8,13 @@ from sklearn.linear_model import Ridge
 
 import jax_filler as jf
 from jax_filler.core import predict
-from jax_filler.heads import head_named
+from jax_filler.heads import head_named, with_task
 from jax_filler.methods.backfill import student
 from jax_filler.models import GCN
 from tests import toy
 
 MODEL = toy.FIVE["gcn"]
-PARAMS = toy.random_params(MODEL)
+PARAMS = with_task(toy.random_params(MODEL), "multiclass")
 
 
 def graph_with(density, count=80):
@@ -39,7 +39,9 @@ def test_equals_scikit_learn_on_nodes_that_it_has_not_seen(density, monkeypatch)
     monkeypatch.setattr(student, "BLOCK_ROWS", 32)
     given, seen = graph_with(density, 83), np.arange(83) % 7 > 0
     graph = jf.prepare(given)
-    params, report = jf.fit_backfill(MODEL, PARAMS, graph.without_nodes(~seen), task="regression")
+    params, report = jf.fit_backfill(
+        MODEL, toy.random_params(MODEL), graph.without_nodes(~seen), task="regression"
+    )
     phi = reference_phi(np.float64(given.nodes), seen, arrays_of(params))
     targets = np.float64(predict(MODEL, PARAMS, graph.without_nodes(~seen)))
 
@@ -48,6 +50,9 @@ def test_equals_scikit_learn_on_nodes_that_it_has_not_seen(density, monkeypatch)
         return Ridge(alpha).fit(phi[rows], targets[rows]).predict(phi)
 
     share = 3 / (3 + toy.adjacency(given).sum(1, keepdims=True))
+    low, high = given.nodes[seen].min(0), given.nodes[seen].max(0)
+    excess = 8 * (given.nodes - given.nodes.clip(low, high)) / (high - low)
+    share = share / (1 + (excess**2).sum(1, keepdims=True))
     expected = (1 - share) * predict(MODEL, PARAMS, graph) + share * fitted(seen)
     toy.assert_close(predict(MODEL, params, graph), expected, 1e-3)
     held = seen & (np.arange(83) % 10 == 0)
@@ -80,7 +85,7 @@ def test_a_student_beyond_zero_and_one_keeps_its_order_and_the_logits_their_leve
 
 
 def test_seeds_share_a_factor_and_a_second_fit_replaces_the_first():
-    graph, others = jf.prepare(graph_with(1.0)), toy.random_params(MODEL, 1)
+    graph, others = jf.prepare(graph_with(1.0)), PARAMS | toy.random_params(MODEL, 1)
     keys, factor = jax.random.split(jax.random.key(0)), jf.factorise_backfill(graph)
     both, reports = jf.fit_backfill(MODEL, toy.stacked([PARAMS, others]), graph, key=keys)
     alone, report = jf.fit_backfill(MODEL, others, graph, factor=factor)
@@ -101,7 +106,8 @@ def test_the_features_units_do_not_matter():
 def test_refusals():
     graph, single = graph_with(1.0), GCN((8,), 1)
     for message, model, given, options in [
-        ("task='binary' or 'regression'", single, graph, {}),
+        ("Pass task= as one of: binary, multilabel, regression", single, graph, {"task": None}),
+        ("Pass task= as one of: multiclass, multilabel", MODEL, graph, {"task": None}),
         ("one output or two", MODEL, graph, {"task": "binary"}),
         ("20 nodes or more", MODEL, toy.path(), {}),
         ("strength must be", MODEL, graph, {"strength": -1}),
@@ -109,7 +115,9 @@ def test_refusals():
         ("these very features", MODEL, graph, {"factor": jf.factorise_backfill(graph_with(0.9))}),
     ]:
         with pytest.raises(jf.InputError, match=message):
-            jf.fit_backfill(model, toy.random_params(model), given, **options)
+            jf.fit_backfill(
+                model, toy.random_params(model), given, **{"task": "multiclass"} | options
+            )
     with pytest.raises(jf.FitError, match="not finite"):
         jf.fit_backfill(MODEL, jax.tree.map(lambda leaf: leaf * np.nan, PARAMS), graph)
     wider = dataclasses.replace(MODEL, num_classes=4)

@@ -178,7 +178,7 @@ def test_c1_recovery_and_c2_stability(seed, local):
     hardened, _ = jf.fit_filler(MODEL, PARAMS, GRAPH, local=local)
     shifts = [jf.drop_edges(GRAPH, rate, key=jax.random.key(seed)) for rate in (0, 0.05, 0.5, 1)]
     sites = [jf.core.Site("layer_0", None, graph, (graph.nodes,)) for graph in shifts]
-    filler = hardened["corrections"]["layer_0"]["filler"]
+    filler = corrections_of(hardened, "filler")["layer_0"]
     terms = [np.asarray(Filler().apply(filler, site, 0.0)) for site in sites]
     toy.assert_close(terms[-1], X @ filler["kernel"] + filler.get("bias", 0))  # C1
     assert (np.diff([np.linalg.norm(term) for term in terms]) > 0).all()  # C2

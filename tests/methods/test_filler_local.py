@@ -4,7 +4,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.core import corrections_of, predict
-from jax_filler.linalg import choose_ridge
+from jax_filler.linalg.ridge import ridge_for
 from jax_filler.models import SAGE, SGC
 from tests import dense_reference, toy
 from tests.methods.test_filler import GRAPH, NO_EDGES, A, X, aggregate, kernels
@@ -38,8 +38,9 @@ def test_equals_a_float64_version(name):
 def test_the_ridge_is_strong_for_noise_and_absent_for_an_exact_map():
     rng = np.random.default_rng(0)
     h, noise = rng.normal(size=(2, 300, 60)).astype(np.float32)
-    assert choose_ridge(h, noise, KEY) >= 3
-    assert choose_ridge(h, h @ noise[:60], KEY) == 0
+    choose, rows = jax.jit(ridge_for), np.ones(300, bool)
+    assert choose(h, rows, noise) >= 3
+    assert choose(h, rows, h @ noise[:60]) == 0
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,16 @@
+import dataclasses
 import functools
 
 import jax
 import numpy as np
 import pytest
+from scipy.special import softmax
+from sklearn.metrics import log_loss
 
 import jax_filler as jf
 from jax_filler.core import predict
-from jax_filler.heads import DEFAULT_HEAD
-from jax_filler.methods.harden import choice, repairs
-from jax_filler.methods.harden.judge import Judge
-from jax_filler.methods.harden.rehearsal import Rehearsal
+from jax_filler.methods.harden import repeat
+from jax_filler.methods.registry import METHODS
 from jax_filler.models import MLP, SAGE
 from tests import toy
 
@@ -56,13 +57,13 @@ def test_it_repairs_and_its_estimate_holds_on_other_nodes():
 
 
 def test_trial_fits_never_see_the_nodes_that_they_are_scored_on_nor_test_labels(monkeypatch):
-    seen, repair = [], repairs.REPAIRS["backfill"]
+    seen, repair = [], METHODS["backfill"]
 
-    def spy(job, graph, **settled):
-        seen.append(np.asarray(graph.node_mask))
-        return repair.fit(job, graph, **settled)
+    def spy(job, **settled):
+        seen.append(np.asarray(job.graph.node_mask))
+        return repair.fit(job, **settled)
 
-    monkeypatch.setitem(repairs.REPAIRS, "backfill", repair._replace(fit=spy))
+    monkeypatch.setitem(METHODS, "backfill", dataclasses.replace(repair, fit=spy))
     params, _ = jf.harden(MODEL, *problem(), np.where(SPLIT.validation, LABELS, -1), SPLIT)
     hidden = [~mask for mask in seen if not mask.all()]
     assert (np.sum(hidden, axis=0) == SPLIT.validation).all()
@@ -70,16 +71,33 @@ def test_trial_fits_never_see_the_nodes_that_they_are_scored_on_nor_test_labels(
     toy.assert_same(params, hardened()[0])
 
 
-def test_it_says_when_nothing_helps_and_changes_nothing():
+def test_it_says_when_nothing_helps_and_changes_no_class():
     params, graph = problem()
-    same, report = jf.harden(MODEL, params, graph, np.where(NODES % 20, 0, 1), SPLIT)
-    toy.assert_same(same, params)
+    labels = np.asarray(predict(MODEL, params, graph.without_edges())).argmax(axis=1)
+    labels = np.where(NODES % 2, labels, 1 + NODES % 4 // 2)
+    same, report = jf.harden(MODEL, params, graph, labels, SPLIT, max_loss_points=0)
+    toy.assert_same(same["params"], params["params"])
+    assert jf.describe_corrections(same) == "output: calibration"
+    toy.assert_same(*(predict(MODEL, p, graph).argmax(axis=1) for p in (same, params)))
     assert str(report).startswith("Nothing helps")
-    assert "One class has" in str(report)
+
+
+def test_what_it_chose_can_be_fitted_again_without_labels():
+    (params, report), (base, graph) = hardened(), problem()
+    toy.assert_close(repeat(report, jf.Job(MODEL, base, graph, report.task, KEY)), params)
+
+
+def test_the_reports_log_loss_is_that_of_the_params_that_it_returns():
+    base, graph = problem()
+    params, report = jf.harden(MODEL, base, graph, LABELS, SPLIT, expect="removal")
+    for weights, found in zip((base, params), report.reliability[1.0], strict=True):
+        logits = np.float64(predict(MODEL, weights, graph.without_edges()))[SPLIT.validation]
+        expected = log_loss(LABELS[SPLIT.validation], softmax(logits, axis=1))
+        assert found.log_loss == pytest.approx(expected, rel=1e-3)
 
 
 def test_without_labels_it_says_so():
-    _, report = jf.harden(MODEL, *problem())
+    _, report = jf.harden(MODEL, *problem(), task="multiclass")
     assert report.chosen
     assert report.by_level[0.0].before > 0.9
     assert "No labels were given" in str(report)
@@ -142,28 +160,8 @@ def test_every_task_with_labels_and_without(task, tmp_path):
     jf.save(tmp_path / "model", params, model=model)
     loaded = jf.load(tmp_path / "model").params
     toy.assert_same(predict(model, loaded, graph), predict(model, params, graph))
-    known = task if task == "binary" else None
-    _, report = jf.harden(model, loaded, graph, task=known, methods=["backfill"], expect="removal")
+    _, report = jf.harden(model, loaded, graph, methods=["backfill"], expect="removal")
     assert (report.task, report.by_level[0.0].before) == (task, 1.0)
-
-
-def test_a_loss_past_the_bound_or_a_gain_by_chance_is_not_chosen():
-    def picked(*right):
-        hits = np.concatenate([np.roll(np.arange(200) < n, shift) for n, shift in right])
-        return np.c_[hits, ~hits] * 1.0, np.zeros(400, int)
-
-    candidates = {
-        (): picked((150, 0), (100, 0)),
-        "costly": picked((146, 0), (190, 0)),
-        "lucky": picked((151, 50), (102, 100)),
-    }
-    rows = np.tile(np.arange(200), 2)
-    rehearsal = Rehearsal(candidates, np.repeat([0.0, 1.0], 200), rows, rows, {}, [])
-    judge = Judge(DEFAULT_HEAD, None, None, None, None)
-    assert choice.choose(rehearsal, judge, 0.5)[0] == ()
-    assert choice.choose(rehearsal, judge, 2.0)[0] == "costly"
-    margin = choice.estimates(rehearsal, judge, ())[0][1.0].margin
-    assert margin == pytest.approx(1.96 * (2 * 0.25 / 200) ** 0.5, rel=0.35)
 
 
 @pytest.mark.parametrize(

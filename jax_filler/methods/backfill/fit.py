@@ -7,30 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.core import (
-    Arrays,
-    Model,
-    Params,
-    before_fit,
-    output_width,
-    predict,
-    with_correction,
-)
+from jax_filler import core, progress
+from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.corrections import OUTPUT
-from jax_filler.errors import FitError, InputError, check_positive
-from jax_filler.graph import Graph, GraphLike, prepare
-from jax_filler.graph.features import dense, identity, keep_rows
+from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
+from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph.features import identity, keep_rows, transposed_linear
 from jax_filler.graph.preparation import SPARSE_BELOW
-from jax_filler.heads import Head, head_of_model
-from jax_filler.linalg import Gram, IterativeFactor
-from jax_filler.linalg.ridge import RIDGES
-from jax_filler.methods.backfill.student import Backfill, correlate, fit_phi, phi
-from jax_filler.ops.bits import as_key
-from jax_filler.training.seeds import for_each_seed
+from jax_filler.heads import Head, head_of_model, with_task
+from jax_filler.heads.probabilities import has_probabilities
+from jax_filler.linalg import Gram, IterativeFactor, NormalEquations
+from jax_filler.linalg.ridge import RIDGES, choose_ridge, held_out_rows, is_held_out
+from jax_filler.methods.backfill.student import Backfill, fit_phi, fit_range, phi, sum_over_rows
+from jax_filler.ops import SparseMatrix, tall
+from jax_filler.training.memory import check_program
+from jax_filler.training.seeds import for_each_seed, keys_or_default
 
-_EVERY_TENTH = slice(None, None, 10)  # the rows on which the ridge is chosen
-_RIDGES = tuple(ridge for ridge in RIDGES if ridge)
+_RIDGES = np.float32([ridge for ridge in RIDGES if ridge])
 _FEWEST_NODES = 20
+_OTHER_FEATURES = "`factor` must come from `factorise_backfill`, for these very features."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +57,21 @@ class BackfillReport:
 
 
 class BackfillFactor(NamedTuple):
-    """`phi`'s arrays and mean, and its normal equations for all, most and the held-out rows."""
+    """What a student's fit needs of the features.
+
+    Attributes:
+        arrays: those of `phi`.
+        means: of `phi`, `[3, width]`: over all rows, those that fit a trial, and the held-out ones.
+        equations: of the centred `phi`, over the same three.
+        identity: by which it knows the features again.
+        rows: the mask of the nodes that count.
+    """
 
     arrays: Arrays
-    mean: jax.Array
-    systems: tuple[Any, Any, Any]
+    means: jax.Array
+    equations: tuple[NormalEquations, ...]
     identity: jax.Array
+    rows: jax.Array
 
 
 def fit_backfill(
@@ -80,7 +84,7 @@ def fit_backfill(
     task: str | None = None,
     factor: BackfillFactor | None = None,
     key: jax.Array | None = None,
-) -> tuple[Params, Any]:
+) -> tuple[Params, BackfillReport | list[BackfillReport]]:
     """Hardens a trained model for nodes with few edges. It needs only the model's outputs.
 
     A student learns the model's predictions on `graph` from each node's own features, in closed
@@ -88,8 +92,9 @@ def fit_backfill(
 
         (1 - w) prediction + w student(features)        w = strength / (strength + degree)
 
-    and its outputs keep their meaning: logits stay logits. Where edges mislead, this can do harm;
-    `harden` checks for that.
+    and its outputs keep their meaning: logits stay logits. For values and embeddings, `w` fades
+    where a node's features leave their training range. `harden` also picks the strength, and
+    calibrates the probabilities.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
@@ -98,8 +103,7 @@ def fit_backfill(
         graph: the training graph.
         strength: the degree at which the student has half the say.
         ridge: a multiple of the mean eigenvalue; by default chosen on a tenth of the nodes.
-        task: what the outputs are, as in `TaskOptions`. Params from `train` know it. For others,
-            several outputs are taken for the logits of classes, and one output needs a `task`.
+        task: what the outputs are, as in `TaskOptions`. Params from `train` know it.
         factor: from `factorise_backfill`, to share it between fits on the same features.
         key: a batch of keys, for `params` with a leading seed axis. Nothing is drawn.
 
@@ -107,119 +111,156 @@ def fit_backfill(
         The params, and a `BackfillReport`; for a batch of keys, a list of them.
 
     Raises:
-        InputError: for a bad option, under 20 nodes, or a `factor` of other features.
+        InputError: for a bad option, an unknown task, under 20 nodes, or a `factor` of other
+            features.
         FitError: if the model's outputs are not finite.
+
+    Example:
+        >>> repaired, report = jf.fit_backfill(model, params, graph)
+        >>> jf.describe_corrections(repaired)
+        'output: backfill with strength 3'
     """
-    graph, keys = prepare(graph), as_key(jax.random.key(0) if key is None else key)
+    check_not_traced("fit_backfill", "`model.apply` with its result", params, graph, key)
+    graph, keys = prepare(graph), keys_or_default(key)
     check_positive("strength", strength, or_zero=True)
     if ridge is not None:
         check_positive("ridge", ridge)
-    head = head_of_model(params, output_width(model, params, graph, keys.ndim), task)
+    head = head_of_model(params, core.output_width(model, params, graph, keys.ndim), task)
+    params = core.before_fit(with_task(params, head.name), Backfill.name)
     if factor is None:
         factor = factorise_backfill(graph)
     elif not (
         isinstance(factor, BackfillFactor)
-        and (factor.identity == identity(graph.nodes, graph.node_mask)).all()
+        and (len(factor.rows), len(factor.arrays["scales"])) == graph.nodes.shape
     ):
-        raise InputError("`factor` must come from `factorise_backfill`, for these very features.")
+        raise InputError(_OTHER_FEATURES)
+    # Of one length, so that a given ridge and a search share a program.
+    ridges = _RIDGES if ridge is None else np.float32([ridge, *np.nan * _RIDGES[1:]])
 
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
-        outputs = predict(model, before_fit(params, Backfill.name), graph)
-        if head.forms[0] == "labels" and _are_probabilities(np.asarray(outputs)[graph.node_mask]):
-            raise InputError("The model's outputs are probabilities. Give it without its softmax.")
-        arrays, report = fit_student(head, outputs, graph, factor, ridge)
-        arrays = {**arrays, "strength": jnp.float32(strength)}
-        return with_correction(params, Backfill.name, {OUTPUT: arrays}), report
+        outputs = core.predict(model, params, graph)
+        with progress.working("fitting backfill"):
+            check_program("backfill's fit", _fit_student, head, outputs, graph, factor, ridges)
+            arrays, findings = _fit_student(head, outputs, graph, factor, ridges)
+            report = _checked_report(head, factor, jax.device_get(findings))
+        arrays = {**factor.arrays, **arrays, "strength": np.float32(strength), head.name: 1.0}
+        return core.with_correction(params, Backfill.name, {OUTPUT: arrays}), report
 
     return for_each_seed(fit, params, keys)
 
 
 def factorise_backfill(graph: GraphLike) -> BackfillFactor:
-    """Most of a fit's work. It serves every model on the same nodes and features."""
+    """Most of a fit's work. It serves every model on the same nodes and features.
+
+    Example:
+        >>> factor = jf.factorise_backfill(graph)
+        >>> repaired, _ = jf.fit_backfill(model, params, graph, factor=factor)
+    """
+    check_not_traced("factorise_backfill", "`model.apply` with the fitted params", graph)
     graph = prepare(graph)
-    if (count := np.count_nonzero(graph.node_mask)) < _FEWEST_NODES:
+    h, mask = graph.nodes, np.asarray(graph.node_mask)
+    if (count := np.count_nonzero(mask)) < _FEWEST_NODES:
         raise InputError(f"backfill needs {_FEWEST_NODES} nodes or more, but there are {count}.")
     # By the data and not by how it is stored, which must not change a result.
-    h: Any = keep_rows(graph.nodes, graph.node_mask)
-    entries = int(jnp.count_nonzero(getattr(h, "values", h)))
-    return _factorise(graph, entries < SPARSE_BELOW * count * h.shape[1])
-
-
-def fit_student(
-    head: Head, outputs: jax.Array, graph: Graph, factor: BackfillFactor, ridge: float | None
-) -> tuple[Arrays, BackfillReport]:
-    """Weakens the ridge for as long as that lowers the error on the held-out rows."""
-    (whole, most, held), offset, squares = _right_sides(head, outputs, graph, factor)
-    if not np.isfinite(offset).all():
-        raise FitError("The model's outputs are not finite. Check its weights and its input.")
-    guess, best, most_explained = jnp.zeros_like(whole), ridge or _RIDGES[0], -np.inf
-    for candidate in _RIDGES if ridge is None else (ridge,):
-        weights, _ = _solve(factor.systems[1], most, candidate, guess)
-        explained = float(_explained(factor.systems[2], held, weights, squares))
-        if not explained > most_explained:
-            break
-        guess, best, most_explained = weights, candidate, explained
-    kernel, converged = _solve(factor.systems[0], whole, best, guess)
-    bias = np.asarray(offset) - np.asarray(factor.mean, float) @ np.asarray(kernel, float)
-    if not np.isfinite(bias).all():
-        raise FitError("backfill's regression is not finite. Pass a larger ridge.")
-    arrays = {"kernel": kernel, "bias": jnp.asarray(bias, jnp.float32), head.name: jnp.float32(1)}
-    features = "standardised columns" if "mean" in factor.arrays else "rows of unit length"
-    features += " and random ReLUs of them" * ("mixing" in factor.arrays)
-    report = BackfillReport(head.name, features, best, most_explained, bool(converged))
-    return {**factor.arrays, **arrays}, report
-
-
-def _are_probabilities(outputs: np.ndarray) -> bool:
-    return outputs.min() >= 0 and abs(outputs.sum(axis=1) - 1).max() < 1e-4
-
-
-def _masks(graph: Graph) -> list[jax.Array]:
-    """All rows, most of them, and the others."""
-    held = jnp.zeros_like(graph.node_mask).at[_EVERY_TENTH].set(True)
-    return [graph.node_mask, graph.node_mask & ~held, graph.node_mask & held]
-
-
-@jax.jit(static_argnums=1)
-@jax.default_matmul_precision("highest")
-def _factorise(graph: Graph, is_sparse: bool) -> BackfillFactor:
-    h, masks = keep_rows(graph.nodes, graph.node_mask), _masks(graph)
-    arrays, members = fit_phi(h, graph.node_mask, is_sparse), jnp.stack(masks, 1).astype("float32")
-    counts = jnp.maximum(members.sum(axis=0), 1)
-    means = (correlate(arrays, h, masks[0], members) / counts).T
-    if "mixing" in arrays:
-        whole = correlate(arrays, h, masks[0], None)
-        held = correlate(arrays, dense(h)[_EVERY_TENTH], masks[0][_EVERY_TENTH], None)
-        parts, centred = [whole, whole - held, held], Gram.centred
+    if isinstance(h, SparseMatrix):
+        entries = np.count_nonzero(np.asarray(h.values)[mask[np.asarray(h.index.rows)]])
     else:
-        parts = [keep_rows(phi(arrays, h), mask) for mask in masks]  # type: ignore[misc]
-        centred = IterativeFactor.centred  # type: ignore[assignment]
-    systems: Any = tuple(map(centred, parts, means, counts))
-    return BackfillFactor(arrays, means[0], systems, identity(graph.nodes, graph.node_mask))
+        entries = np.count_nonzero(np.asarray(h), axis=1)[mask].sum()
+    return _factorise(h, graph.node_mask, bool(entries < SPARSE_BELOW * count * h.shape[1]))
+
+
+@jax.jit(static_argnums=2)
+@jax.default_matmul_precision("highest")
+def _factorise(nodes: Features, mask: jax.Array, is_sparse: bool) -> BackfillFactor:
+    h = keep_rows(nodes, mask)
+    arrays, masks = fit_phi(h, mask, is_sparse), _three_masks(mask)
+    counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
+    if "mixing" in arrays:
+
+        def moments(features: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return tall.gram(features), features.sum(axis=0)
+
+        whole = sum_over_rows(moments, arrays, h, mask)
+        held = sum_over_rows(moments, arrays, *held_out_rows(h, mask))
+        products, sums = map(_three_parts, whole, held)
+        means = sums / counts[:, None]
+        equations: Any = map(Gram.centred, products, means, counts)
+    else:
+        features = keep_rows(phi(arrays, h), mask)
+        means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T
+        parts = features, *(keep_rows(features, rows) for rows in masks[1:])
+        equations = map(IterativeFactor.centred, parts, means, counts)
+    return BackfillFactor(arrays, means, tuple(equations), identity(nodes, mask), mask)
+
+
+class _Findings(NamedTuple):
+    has_same_features: jax.Array
+    has_finite_outputs: jax.Array
+    has_finite_weights: jax.Array
+    gives_probabilities: jax.Array
+    ridge: jax.Array
+    explained: jax.Array
+    converged: jax.Array | bool
 
 
 @jax.jit(static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _right_sides(
-    head: Head, outputs: jax.Array, graph: Graph, factor: BackfillFactor
-) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-    """For each system; then the predictions' mean, and their held-out sum of squares."""
-    predictions, masks = head.link(outputs), _masks(graph)
-    means = [keep_rows(predictions, m).sum(axis=0) / jnp.maximum(m.sum(), 1) for m in masks]  # type: ignore[union-attr]
-    centred: Any = [keep_rows(predictions - mean, m) for mean, m in zip(means, masks, strict=True)]
-    h = keep_rows(graph.nodes, graph.node_mask)
-    rights = correlate(factor.arrays, h, graph.node_mask, jnp.concatenate(centred, axis=1))
-    return jnp.split(rights, 3, axis=1), means[0], (centred[2] ** 2).sum()
+def _fit_student(
+    head: Head, outputs: jax.Array, graph: Graph, factor: BackfillFactor, ridges: jax.Array
+) -> tuple[Arrays, _Findings]:
+    h, mask = keep_rows(graph.nodes, graph.node_mask), graph.node_mask
+    counts = jnp.maximum(_three_masks(mask).sum(axis=1, dtype=jnp.float32), 1)[:, None]
+    predictions = head.link(outputs)
+    mean = predictions.sum(axis=0, where=mask[:, None]) / counts[0]
+    centred: Any = keep_rows(predictions - mean, mask)
+    held_h, is_held, held = held_out_rows(h, mask, centred)
+    held = keep_rows(held, is_held)
+    # The held-out rows and the others are each centred on a mean of their own.
+    offsets = _three_parts(jnp.zeros_like(mean), held.sum(axis=0))
+    products = _three_parts(
+        sum_over_rows(transposed_linear, factor.arrays, h, mask, centred),
+        sum_over_rows(transposed_linear, factor.arrays, held_h, is_held, held),
+    )
+    rights = products - factor.means[:, :, None] * offsets[:, None, :]
+    whole, *trial = zip(factor.equations, rights, strict=True)
+    choice = choose_ridge(trial[0], trial[1], ridges)
+    kernel, converged = whole[0].solve_normal(whole[1], choice.ridge, choice.weights)
+    arrays = {"kernel": kernel, "bias": mean - factor.means[0] @ kernel}
+    if not has_probabilities(head):
+        arrays |= fit_range(h, mask)
+    squares = (held**2).sum() - (offsets[2] ** 2 / counts[2]).sum()
+    is_distribution = (outputs.min(axis=1) >= 0) & (abs(outputs.sum(axis=1) - 1) < 1e-2)
+    return arrays, _Findings(
+        (factor.identity == identity(graph.nodes, mask)).all(),
+        jnp.isfinite(mean).all(),
+        jnp.isfinite(arrays["bias"]).all(),
+        (is_distribution | ~mask).all(),
+        choice.ridge,
+        jnp.where(squares > 0, choice.gain / squares, 0),
+        converged,
+    )
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _solve(system: Any, right: jax.Array, ridge: float, guess: jax.Array) -> Any:
-    return system.solve_normal(right, ridge, guess)
+def _checked_report(head: Head, factor: BackfillFactor, found: _Findings) -> BackfillReport:
+    if not found.has_same_features:
+        raise InputError(_OTHER_FEATURES)
+    if not found.has_finite_outputs:
+        raise FitError("The model's outputs are not finite. Check its weights and its input.")
+    if found.gives_probabilities and has_probabilities(head):
+        raise InputError("The model's outputs are probabilities. Give it without its softmax.")
+    if not found.has_finite_weights:
+        raise FitError("backfill's regression is not finite. Pass a larger ridge.")
+    features = "standardised columns" if "mean" in factor.arrays else "rows of unit length"
+    features += " and random ReLUs of them" * ("mixing" in factor.arrays)
+    ridge = float(str(found.ridge))  # 0.3 as it was given, not as float32 has it
+    return BackfillReport(head.name, features, ridge, float(found.explained), bool(found.converged))
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _explained(system: Any, right: jax.Array, weights: jax.Array, squares: jax.Array) -> jax.Array:
-    gained = (weights * (2 * right - system.times(weights))).sum()
-    return jnp.where(squares > 0, gained / squares, 0)
+def _three_masks(mask: jax.Array) -> jax.Array:
+    """All rows, those that fit a trial, and the held-out ones."""
+    return jnp.stack([mask, mask & ~is_held_out(mask), is_held_out(mask)])
+
+
+def _three_parts(whole: jax.Array, held: jax.Array) -> jax.Array:
+    """A sum over each of `_three_masks`."""
+    return jnp.stack([whole, whole - held, held])

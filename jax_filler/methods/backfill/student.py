@@ -11,27 +11,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_filler import core
 from jax_filler.core import Arrays, Site, SiteShape
 from jax_filler.graph import Features, Graph
-from jax_filler.graph.features import dense, keep_rows, linear, scale_rows, transposed_linear
+from jax_filler.graph.features import dense, keep_rows, linear, scale_rows
 from jax_filler.heads import HEADS, head_named
 from jax_filler.linalg import SVD_MAX_WIDTH
 from jax_filler.linalg.units import column_scales, scale_columns
-from jax_filler.ops import SparseMatrix, tall
+from jax_filler.ops import SparseMatrix
 
 RANDOM_FEATURES = 1024
 BLOCK_ROWS = 4096
 # An outlier in a new node's column counts as this many standard deviations at most.
 FARTHEST = 30.0
+# A feature that leaves its range by this share of the range's width halves the student's say.
+HALVING_EXCESS = 1 / 8
 
 
 @core.register_kind
 class Backfill(core.Kind):
     """The student's `kernel` and `bias`, the arrays of `phi`, and the `strength` k.
 
-    The task, which decides how outputs are blended, is the name of one more scalar.
+    The task, which decides how outputs are blended, is the name of one more scalar. Values and
+    embeddings have no bounds, so for them it also has each column's range, `low` to `high`.
     """
 
     name = "backfill"
@@ -41,6 +45,9 @@ class Backfill(core.Kind):
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         graph, strength = site.graph, lax.stop_gradient(arrays["strength"])
         share = strength / jnp.maximum(strength + graph.own(graph.degree), 1e-30)
+        share = jnp.where(graph.node_mask, share, 0)
+        if "low" in arrays:
+            share /= 1 + graph.own(_squared_excess(arrays, site.h))
         head = head_named(_task(arrays))
         return head.blend(value, student(arrays, site.h, graph), share[:, None])
 
@@ -52,12 +59,12 @@ class Backfill(core.Kind):
         found = jnp.shape(arrays["scales"]), jnp.shape(arrays["bias"])
         return found == ((site.input_widths[-1],), predictions.shape[1:])
 
-    def at_strength(self, arrays: Arrays, strength: Any) -> Arrays:
-        return {**arrays, "strength": jnp.float32(strength)}
+    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
+        return {**arrays, "strength": strength}
 
     def describe(self, arrays: Arrays) -> str:
         strengths = np.unique(arrays["strength"])
-        return f"backfill with strength {', '.join(f'{own:g}' for own in strengths)}"
+        return f"backfill with strength {', '.join(f'{value:g}' for value in strengths)}"
 
 
 def _task(arrays: Arrays) -> str:
@@ -69,7 +76,10 @@ def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
     if "mixing" not in arrays:
         return graph.own_linear(phi(arrays, h), arrays["kernel"]) + arrays["bias"]
     rows = graph.own(dense(h))
-    return _by_blocks(lambda own: linear(phi(arrays, own), arrays["kernel"]), rows) + arrays["bias"]
+    return (
+        _by_blocks(lambda block: linear(phi(arrays, block), arrays["kernel"]), rows)
+        + arrays["bias"]
+    )
 
 
 def fit_phi(h: Any, mask: jax.Array, is_sparse: bool) -> dict[str, Any]:
@@ -106,18 +116,61 @@ def phi(arrays: Arrays, h: Features) -> Any:
     return jnp.concatenate([z, jnp.maximum(linear(z, arrays["mixing"]) + arrays["shift"], 0)], 1)
 
 
-def correlate(arrays: Arrays, h: Features, mask: jax.Array, others: jax.Array | None) -> jax.Array:
-    """`phi(h)ᵀ others`, or `phi(h)ᵀ phi(h)` for None, over the rows in `mask`."""
+def fit_range(h: Features, mask: jax.Array) -> dict[str, jax.Array]:
+    """Of each column, over the rows in `mask`. The others are zero."""
+    if not isinstance(h, SparseMatrix):
+        rows = mask[:, None]
+        return {
+            "low": h.min(axis=0, where=rows, initial=jnp.inf),
+            "high": h.max(axis=0, where=rows, initial=-jnp.inf),
+        }
+    columns, zeros = h.index.cols, jnp.zeros(h.shape[1], h.dtype)
+    is_entry = mask[h.index.rows] & (h.values != 0)
+    has_zero = zeros.at[columns].add(is_entry) < mask.sum()
+    lowest = jnp.where(has_zero, 0, jnp.inf).at[columns].min(jnp.where(is_entry, h.values, jnp.inf))
+    highest = (
+        -jnp.where(has_zero, 0, jnp.inf).at[columns].min(jnp.where(is_entry, -h.values, jnp.inf))
+    )
+    return {"low": lowest, "high": highest}
 
-    def over(h: Any, mask: jax.Array, others: Any) -> jax.Array:
-        features: Any = keep_rows(phi(arrays, h), mask)
-        return tall.gram(features) if others is None else transposed_linear(features, others)
+
+def _squared_excess(arrays: Arrays, h: Features) -> jax.Array:
+    """For each row, how far it lies outside the range. The student ignores a constant column."""
+    low, high = lax.stop_gradient((arrays["low"], arrays["high"]))
+    unit = jnp.where(high > low, HALVING_EXCESS * (high - low), jnp.inf)
+
+    def squared(values: Any, columns: Any = ...) -> jax.Array:
+        excess = jnp.maximum(jnp.maximum(low[columns] - values, values - high[columns]), 0)
+        return jnp.minimum(excess / unit[columns], 1e9) ** 2
+
+    if not isinstance(h, SparseMatrix):
+        return squared(h).sum(axis=1)
+    of_zero, columns = squared(0), h.index.cols
+    entries = h.with_values(squared(h.values, columns) - of_zero[columns])
+    return jnp.maximum(entries @ jnp.ones(h.shape[1], h.dtype) + of_zero.sum(), 0)
+
+
+def sum_over_rows(
+    function: Callable[..., Any], arrays: Arrays, h: Features, mask: jax.Array, *others: jax.Array
+) -> Any:
+    """`function(phi(h), *others)`, a sum over the rows in `mask`. A wide `phi` goes by blocks."""
+
+    def over(h: Any, mask: jax.Array, *others: jax.Array) -> Any:
+        return function(keep_rows(phi(arrays, h), mask), *others)
 
     if "mixing" not in arrays or h.shape[0] <= BLOCK_ROWS:
-        return over(h, mask, others)
-    blocks = jax.tree.map(_as_blocks, (dense(h), mask, others))
-    total = jax.eval_shape(over, *jax.tree.map(lambda own: own[0], blocks))
-    return lax.scan(lambda total, own: (total + over(*own), None), jnp.zeros_like(total), blocks)[0]
+        return over(h, mask, *others)
+    rows, count = (dense(h), mask, *others), -(-len(mask) // BLOCK_ROWS)
+    size = -(-len(mask) // count)
+
+    def block(number: Any) -> Any:
+        # The last block starts early, and masks what it repeats, so that nothing is padded.
+        start = jnp.minimum(number * size, len(mask) - size)
+        h, is_counted, *rest = (lax.dynamic_slice_in_dim(array, start, size) for array in rows)
+        return over(h, is_counted & (start + jnp.arange(size) >= number * size), *rest)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, 0))
+    return lax.fori_loop(0, count, lambda k, total: jax.tree.map(jnp.add, total, block(k)), zeros)
 
 
 def _by_blocks(function: Callable[[jax.Array], jax.Array], rows: jax.Array) -> jax.Array:

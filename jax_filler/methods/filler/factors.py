@@ -27,11 +27,12 @@ def factorise(h: Features, solver: str) -> Factor:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FeaturesFactor(Factor):
-    """Of a graph's features, in whatever units. It knows them again by their `identity`."""
+    """Of a graph's features, in any units. It knows them again by `shape` and `identity`."""
 
     inner: Factor
     scales: jax.Array
     identity: jax.Array
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, graph: Graph, solver: str) -> Self:
@@ -41,6 +42,7 @@ class FeaturesFactor(Factor):
             factorise(scale_columns(h, scales), solver),
             scales,
             identity(graph.nodes, graph.node_mask),
+            h.shape,
         )
 
     @property

@@ -1,22 +1,48 @@
 """FILLER for users: one step, and the fit, which checks its input, loops over it and reports."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.core import Model, Params, corrections_of, list_sites, with_correction
-from jax_filler.errors import FitError, InputError, check_choice, check_positive, check_rate
+from jax_filler import progress
+from jax_filler.core import (
+    Model,
+    Params,
+    SiteShape,
+    as_arrays,
+    corrections_of,
+    list_sites,
+    with_correction,
+)
+from jax_filler.errors import (
+    FitError,
+    InputError,
+    check_choice,
+    check_not_traced,
+    check_positive,
+    check_rate,
+)
 from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
 from jax_filler.graph.features import identity, keep_rows
-from jax_filler.linalg import SVD_MAX_WIDTH, Factor, choose_ridge
+from jax_filler.linalg import SVD_MAX_WIDTH, Factor
+from jax_filler.linalg.ridge import ridge_for
+from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.methods.filler.factors import SOLVERS, FeaturesFactor
 from jax_filler.methods.filler.report import FillerReport, LayerReport, Measures
-from jax_filler.methods.filler.step import Filler, Gap, iterate, visit_gaps, with_zero_filler
+from jax_filler.methods.filler.step import (
+    Filler,
+    Gap,
+    iterate,
+    links_per_node,
+    visit_gaps,
+    with_zero_filler,
+)
 from jax_filler.ops.bits import as_key
 from jax_filler.ops.hoist import hoist_invariants
+from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed
 
 EXPECTATIONS = ("removal", "new-nodes")
@@ -44,13 +70,17 @@ def filler_step(
     features gives NaN. It goes on from the FILLER correction in `params`, whose structure it keeps,
     or else starts one from zero. For a `scan` or `fori_loop`, begin with `with_zero_filler`.
     `perturbed` lists graphs whose mean aggregation takes the place of the one without edges.
+
+    Example:
+        >>> step = jax.jit(lambda params, graph: jf.filler_step(model, params, graph))
+        >>> repaired = step(params, graph)
     """
     graph = prepare(graph)
     if not corrections_of(params, Filler.name):
         params = with_zero_filler(model, params, graph, local=bool(local))
     if local not in (None, _is_local(params)):
         raise InputError(f"local={local}, but params holds the other version's correction.")
-    if any("mean_degree" in own for own in corrections_of(params, Filler.name).values()):
+    if any("mean_degree" in arrays for arrays in corrections_of(params, Filler.name).values()):
         raise InputError("A fit cannot go on once the mean degree is pinned. Pin it afterwards.")
     size: Any = _STEP_SIZE[_is_local(params)] if step_size is None else step_size
     if (features := _checked_type(factor, graph)) is not None:
@@ -77,7 +107,8 @@ def fit_filler(
     draws: int = 10,
     factor: Factor | None = None,
     key: jax.Array | None = None,
-) -> tuple[Params, Any]:
+    measure: bool = True,
+) -> tuple[Params, FillerReport | list[FillerReport]]:
     """Hardens a trained model against missing edges. It needs no labels and no gradients.
 
     Each layer with input `H [nodes, width]` gains a term with a matrix `W [width, outputs]`:
@@ -110,6 +141,7 @@ def fit_filler(
         draws: how many perturbed graphs each iteration averages.
         factor: from `factorise_features`, to share it between fits on the same features.
         key: one key, or a batch of them for `params` with a leading seed axis.
+        measure: false leaves the report's curves empty, which saves passes over the graph.
 
     Returns:
         The params, and a `FillerReport`; for a batch of keys, a list of them.
@@ -118,7 +150,13 @@ def fit_filler(
         InputError: for a bad option, a `factor` of other features, or a layer that ignores the
             graph that it is given.
         FitError: if a layer's output is not finite.
+
+    Example:
+        >>> repaired, report = jf.fit_filler(model, params, graph)
+        >>> report.layers["layer_0"].remaining_gap < 1
+        True
     """
+    check_not_traced("fit_filler", "`filler_step`", params, graph, key, step_size, ridge)
     graph = prepare(graph)
     step_size = _STEP_SIZE[local] if step_size is None else step_size
     iterations = _ITERATIONS[local] if iterations is None else iterations
@@ -130,42 +168,39 @@ def fit_filler(
     check_choice("expectation", expect, EXPECTATIONS)
     if expect == "new-nodes" and not local:
         raise InputError("The paper's scale cannot single out a new node. Pass local=True too.")
-    if ridge is None and expect == "removal":
-        ridge = 0.0
     _check_perturbation(perturbation, local, key)
-
-    features = _checked_type(factor, graph)
-    if features is not None and not np.array_equal(
-        features.identity, identity(graph.nodes, graph.node_mask)
-    ):
-        raise InputError(_OTHER_FEATURES)
+    features, keys = _checked_type(factor, graph), None if key is None else as_key(key)
+    # Graphs that are drawn on the host take a call for each iteration.
+    count = iterations if perturbation == 1 else 1
+    plan = _Plan(solver, count, may_choose_ridge=expect == "new-nodes", measures=measure)
+    is_repeated = count < iterations or (keys is not None and keys.ndim > 0)
 
     def fit(params: Params, key: Any, seed: int = 0) -> tuple[Params, FillerReport]:
         nonlocal features
         sites = list_sites(model, params, graph)
-        if features is None and sites[0].reads_features:
+        if features is None and is_repeated and sites[0].reads_features:
             features = _factorise_features(graph, solver)
         params = zero = with_zero_filler(model, params, graph, local=local, exponent=exponent)
-        chosen = ridge
-        if chosen is None:
-            h, target = _first_problem(model, zero, graph)
-            chosen = choose_ridge(h, target, jax.random.key(0) if key is None else key)
-        # Graphs that are drawn on the host take a call for each iteration.
-        course, count = [], iterations if perturbation == 1 else 1
+        course, chosen = (
+            [],
+            np.float32(np.nan if ridge is None and plan.may_choose_ridge else ridge or 0),
+        )
         for done in range(0, iterations, count):
             perturbed = _draw_graphs(graph, perturbation, draws, key, done)
-            settings = step_size, chosen, solver, features, count
-            fillers, *found = _loop(model, params, graph, perturbed, *settings)
+            given = as_arrays(params), graph, perturbed, np.float32(step_size), chosen, features
+            with progress.working("fitting FILLER"):
+                check_program("FILLER's fit", _loop, model, plan, *given)
+                fillers, found = jax.block_until_ready(_loop(model, plan, *given))
             params = with_correction(params, Filler.name, fillers)
-            course.append(found)
-        layers = _report(sites, graph, chosen, jax.device_get(course))
+            course.append(jax.device_get(found))
+        layers = _report(sites, graph, course)
         first = layers[sites[0].name]
         if solver == "auto" and not first.converged and first.width <= SVD_MAX_WIDTH:
             features = _factorise_features(graph, "svd")
             return fit(zero, key)
         return params, FillerReport(layers)
 
-    return fit(params, None) if key is None else for_each_seed(fit, params, as_key(key))
+    return fit(params, None) if keys is None else for_each_seed(fit, params, keys)
 
 
 def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
@@ -174,14 +209,16 @@ def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
     A node's output then depends on its own neighbourhood alone. Pass directed edges per node, or a
     graph that has them. The paper's version no longer grows as edges go, so pin it to the graph
     that it will serve.
+
+    Example:
+        >>> pinned = jf.pin_mean_degree(jf.fit_filler(model, params, graph)[0], graph)
     """
     if isinstance(mean_degree, Graph | tuple):
-        graph = prepare(mean_degree)
-        mean_degree = float(graph.degree.sum()) / max(int(graph.node_mask.sum()), 1)
+        mean_degree = float(links_per_node(prepare(mean_degree)))
     check_positive("mean_degree", mean_degree, or_zero=True)
     pinned = {
-        site: {**own, "mean_degree": jnp.full_like(own["exponent"], mean_degree)}
-        for site, own in corrections_of(params, Filler.name).items()
+        site: {**arrays, "mean_degree": np.full(arrays["exponent"].shape, mean_degree, "float32")}
+        for site, arrays in corrections_of(params, Filler.name).items()
     }
     return with_correction(params, Filler.name, pinned) if pinned else params
 
@@ -190,6 +227,10 @@ def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:
     """The first layer's factorisation, which is most of a fit's work on wide features.
 
     Pass it as `factor` to each fit on the same nodes and features, whatever the model or edges.
+
+    Example:
+        >>> factor = jf.factorise_features(graph)
+        >>> repaired, _ = jf.fit_filler(model, params, graph, factor=factor)
     """
     return _factorise_features(prepare(graph), solver)
 
@@ -199,15 +240,13 @@ _OTHER_FEATURES = "`factor` must come from `factorise_features`, for these very 
 
 
 def _checked_type(factor: Factor | None, graph: Graph) -> FeaturesFactor | None:
-    if factor is None or (
-        isinstance(factor, FeaturesFactor) and len(factor.scales) == graph.nodes.shape[1]
-    ):
+    if factor is None or (isinstance(factor, FeaturesFactor) and factor.shape == graph.nodes.shape):
         return factor
     raise InputError(_OTHER_FEATURES)
 
 
 def _is_local(params: Params) -> bool:
-    return any("degree_weight" in own for own in corrections_of(params, Filler.name).values())
+    return any("degree_weight" in arrays for arrays in corrections_of(params, Filler.name).values())
 
 
 def _gaps(model: Model, params: Params, graph: Graph, perturbed: Any) -> dict[str, Gap]:
@@ -216,57 +255,96 @@ def _gaps(model: Model, params: Params, graph: Graph, perturbed: Any) -> dict[st
     return gaps
 
 
-@jax.jit(static_argnums=0)
-def _first_problem(model: Model, params: Params, graph: Graph) -> tuple[Any, jax.Array]:
-    gap = next(iter(_gaps(model, params, graph, None).values()))
-    return keep_rows(gap.site.h, graph.node_mask), gap.target
+class _Plan(NamedTuple):
+    """What decides the shape of a fit's program."""
+
+    solver: str
+    iterations: int
+    may_choose_ridge: bool
+    measures: bool
 
 
-@jax.jit(static_argnums=(0, 6, 8))
+class _Findings(NamedTuple):
+    """Of one call of `_loop`.
+
+    Attributes:
+        steps: by site and solver, each iteration's `Measures`, rank and convergence.
+        last: by site, the `Measures` at the end, if the plan asks for them.
+        ridge: of the first layer.
+        is_finite: by site, whether its kernel is.
+        has_same_features: as the factor that was given.
+    """
+
+    steps: dict[str, dict[str, Any]]
+    last: dict[str, Measures]
+    ridge: jax.Array
+    is_finite: dict[str, jax.Array]
+    has_same_features: jax.Array | bool
+
+
+@jax.jit(static_argnums=(0, 1))
+@jax.default_matmul_precision("highest")
 def _loop(
     model: Model,
+    plan: _Plan,
     params: Params,
     graph: Graph,
     perturbed: Sequence[Graph] | None,
-    step_size: float,
-    ridge: float,
-    solver: str,
+    step_size: jax.Array,
+    ridge: jax.Array,
     features: FeaturesFactor | None,
-    count: int,
-) -> tuple[Any, Any, Any]:
-    """The correction after `count` steps, what each of them found, and the measures at the end."""
+) -> tuple[Any, _Findings]:
+    """The correction after the plan's iterations. A `ridge` of NaN is to be chosen."""
+
+    def chosen_ridge() -> jax.Array:
+        gap = next(iter(_gaps(model, params, graph, None).values()))
+        h = keep_rows(gap.site.h, graph.node_mask)
+        return ridge_for(scale_columns(h, column_scales(h)), graph.node_mask, gap.target)
 
     def step(fillers: Any) -> tuple[Any, Any]:
         before = with_correction(params, Filler.name, fillers)
-        after, solved = iterate(model, before, graph, perturbed, step_size, ridge, solver, features)
+        settings = step_size, ridge, plan.solver, features
+        after, solved = iterate(model, before, graph, perturbed, *settings)
         # A local step meets each gap only once it has changed the layers before.
-        gaps = _gaps(model, before, graph, None) if _is_local(params) else {}
+        gaps = _gaps(model, before, graph, None) if plan.measures and _is_local(params) else {}
         found = {
             name: {factor.solver: (Measures.of(gaps.get(name, gap)), factor.rank, converged)}
             for name, (gap, factor, converged) in solved.items()
         }
         return corrections_of(after, Filler.name), found
 
-    # What no iteration changes, above all the first layer's aggregations, is computed once.
+    is_same = (
+        features is None or (features.identity == identity(graph.nodes, graph.node_mask)).all()
+    )
+    if plan.may_choose_ridge:
+        ridge = jax.lax.cond(jnp.isnan(ridge), chosen_ridge, lambda: ridge)
+    # What no iteration changes, above all the first layer's factor, is computed once.
     fillers = corrections_of(params, Filler.name)
-    body = hoist_invariants(step, fillers) if count > 1 else step
-    fillers, found = jax.lax.scan(lambda fillers, _: body(fillers), fillers, length=count)
-    last = _gaps(model, with_correction(params, Filler.name, fillers), graph, perturbed)
-    return fillers, found, {name: Measures.of(gap) for name, gap in last.items()}
+    body = hoist_invariants(step, fillers) if plan.iterations > 1 else step
+    fillers, steps = jax.lax.scan(lambda fillers, _: body(fillers), fillers, length=plan.iterations)
+    fitted = with_correction(params, Filler.name, fillers)
+    gaps = _gaps(model, fitted, graph, perturbed) if plan.measures else {}
+    last = {name: Measures.of(gap) for name, gap in gaps.items()}
+    is_finite = {name: jnp.isfinite(arrays["kernel"]).all() for name, arrays in fillers.items()}
+    return fillers, _Findings(steps, last, ridge, is_finite, is_same)
 
 
 def _report(
-    sites: Sequence[Any], graph: Graph, ridge: float, course: Any
+    sites: Sequence[SiteShape], graph: Graph, course: Sequence[_Findings]
 ) -> dict[str, LayerReport]:
-    """Raises if the measures show a fault."""
+    """Raises if the findings show a fault."""
     layers: dict[str, LayerReport] = {}
+    end = course[-1]
+    if not end.has_same_features:
+        raise InputError(_OTHER_FEATURES)
     for site in sites:
         steps = jax.tree.map(
-            lambda *parts: np.concatenate(parts), *(f[site.name] for f, _ in course)
+            lambda *parts: np.concatenate(parts), *(found.steps[site.name] for found in course)
         )
         ((solver, (measures, ranks, converged)),) = steps.items()
-        gap, stability, robustness, output = np.c_[np.array(measures), course[-1][1][site.name]]
-        if not (finite := np.isfinite(gap + output)).all():
+        table = np.column_stack([np.array(measures), *([end.last[site.name]] if end.last else [])])
+        gap, stability, robustness, output = table
+        if not ((finite := np.isfinite(gap + output)).all() and end.is_finite[site.name]):
             cause = "Lower the step size" if finite[0] else "Check its weights and its input"
             raise FitError(f"The output of layer {site.name!r} is not finite. {cause}.")
         if gap[0] == 0 and output[0] > 0 and np.asarray(graph.degree).any():
@@ -274,10 +352,13 @@ def _report(
                 f"Layer {site.name!r} gives the same output on the perturbed graph, so it does "
                 "not read the edges that it is given. Does it keep a cached adjacency?"
             )
-        rank, own_ridge = None if ranks is None else int(ranks[-1]), 0.0 if layers else ridge
-        curves = gap / (gap[0] or 1), stability, robustness
+        rank = None if ranks is None else int(ranks[-1])
+        ridge = 0.0 if layers else float(str(end.ridge))  # 0.3 as given, not as float32 has it
+        curves = np.array([gap / (gap[0] or 1), stability, robustness])[
+            :, : None if end.last else 0
+        ]
         layers[site.name] = LayerReport(
-            solver, site.input_widths[-1], rank, own_ridge, *curves, bool(converged.all())
+            solver, site.input_widths[-1], rank, ridge, *curves, bool(converged.all())
         )
     return layers
 

@@ -67,7 +67,7 @@ class LayerReport:
 
     @property
     def remaining_gap(self) -> float:
-        return float(self.gap[-1])
+        return float(self.gap[-1]) if len(self.gap) else np.nan
 
 
 @dataclasses.dataclass(frozen=True)

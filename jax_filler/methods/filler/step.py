@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jax_filler import core
+from jax_filler import core, unstable
 from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
@@ -38,7 +40,7 @@ class Filler(core.Kind):
     def describe(self, arrays: Arrays) -> str:
         return "filler-local" if "degree_weight" in arrays else "filler"
 
-    def at_strength(self, arrays: Arrays, strength: Any) -> Arrays:
+    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
         return {**arrays, "kernel": strength * arrays["kernel"]}
 
     def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
@@ -58,16 +60,31 @@ def scale(arrays: Arrays, graph: Graph) -> jax.Array:
 def with_zero_filler(
     model: Model, params: Params, graph: GraphLike, *, local: bool = False, exponent: float = 1.0
 ) -> Params:
-    """`params` with a FILLER correction that changes nothing yet: the start of `filler_step`."""
-    graph, setting = prepare(graph), {"exponent": jnp.float32(exponent)}
+    """`params` with a FILLER correction that changes nothing yet: the start of `filler_step`.
+
+    Example:
+        >>> start = jf.with_zero_filler(model, params, graph)
+        >>> step = lambda _, params: jf.filler_step(model, params, graph)
+        >>> repaired = jax.lax.fori_loop(0, 5, step, start)
+    """
+    graph, settings = prepare(graph), {"exponent": exponent * np.float32(1)}
     if local:
-        mean = graph.degree.sum() / jnp.maximum(graph.node_mask.sum(dtype=jnp.float32), 1)
-        setting["degree_weight"] = _INTACT_DEGREE_WEIGHT / jnp.where(mean > 0, mean, 1)
-    zeros = {
-        site.name: {"kernel": jnp.zeros((site.input_widths[-1], site.width), "float32"), **setting}
+        mean = links_per_node(graph)
+        settings["degree_weight"] = _INTACT_DEGREE_WEIGHT / (mean + (mean == 0))
+    zeros: Any = {
+        site.name: {"kernel": np.zeros((site.input_widths[-1], site.width), "float32"), **settings}
         for site in core.list_sites(model, params, graph)
     }
-    return core.with_correction(params, Filler.name, zeros)
+    return core.with_correction(core.before_fit(params), Filler.name, zeros)
+
+
+def links_per_node(graph: Graph) -> Any:
+    """Over all graphs of a batch. It compiles nothing."""
+    degree, mask = (
+        x if unstable.is_traced(x) else np.asarray(x) for x in (graph.degree, graph.node_mask)
+    )
+    count = mask.sum(dtype=np.float32)
+    return degree.sum() / (count + (count == 0))
 
 
 class Gap(NamedTuple):

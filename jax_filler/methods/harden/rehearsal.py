@@ -1,125 +1,201 @@
 """Staging the expected shift on validation nodes, and what each candidate predicts there."""
 
-import collections
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from jax_filler.core import Corrector, Params, corrections_of, predict, with_correction
+from jax_filler import core, progress
+from jax_filler.core import Params
 from jax_filler.core.corrections import KINDS, at_strength
 from jax_filler.errors import FitError, InputError
-from jax_filler.evaluation import LEVELS, Stage, stage
+from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
+from jax_filler.evaluation.scoring import score_under_shift
 from jax_filler.graph import Graph, receiver_block
-from jax_filler.methods.harden.judge import Judge, Picked
-from jax_filler.methods.harden.repairs import REPAIRS, Job, Options
+from jax_filler.methods.harden.reference import Reference
+from jax_filler.methods.method import Fitted, Job, Method
+from jax_filler.ops import SparseMatrix
 
 # The methods of a candidate, each with its strength. Without any, it is the model as it was.
 Candidate = tuple[tuple[str, float], ...]
+# The level at which nodes keep their edges, and have features far outside the training range.
+OUT_OF_RANGE = -1.0
+
+_STRETCH = 10
+_ROWS_ROUNDED_TO = 256  # so that rounds share a program
+# A trial fit that lacks fewer of the nodes is as good as one on the whole graph.
+_NEGLIGIBLE_SHARE = 0.1
 
 
-class Rehearsal(NamedTuple):
-    """Its arrays have a row for each level and validation row, in the same order.
+class _Round(NamedTuple):
+    """One draw of the shift. `nodes` are those whose outputs its validation `rows` need."""
+
+    graphs: dict[float, Graph]
+    fits: dict[str, Fitted]
+    rows: np.ndarray
+    nodes: np.ndarray
+
+
+class Rehearsal:
+    """Fits each method for a trial. An *entry* is one validation row at one level of the shift.
 
     Attributes:
-        picked: by candidate, what the judge scores.
-        levels: the level of each.
-        degrees: of its node, at that level.
-        rows: its validation row.
-        fits: by method, its last trial fit and what that settled.
+        rows: the validation row of each entry.
+        levels: its level.
+        degrees: the degree of its node at that level.
+        methods: by name, those that could be fitted.
         notes: why a method is missing.
     """
 
-    picked: dict[Candidate, Picked]
-    levels: np.ndarray
-    degrees: np.ndarray
-    rows: np.ndarray
-    fits: dict[str, tuple[Params, Options]]
-    notes: list[str]
+    def __init__(
+        self, job: Job, reference: Reference, methods: Sequence[Method], rng: np.random.Generator
+    ) -> None:
+        self.job, self.reference = job, reference
+        self.methods = {method.name: method for method in methods}
+        self.notes: list[str] = []
+        self._rounds: list[_Round] = []
+        self._passes: dict[Candidate, list[list[np.ndarray]]] = {}
+        with progress.in_steps("trial fit", list(self._parts(rng))) as parts:
+            entries = [entry for scored in parts for entry in self._stage(scored)]
+        self.rows, self.levels, self.degrees = map(np.concatenate, zip(*entries, strict=True))
 
+    def candidates(self) -> list[Candidate]:
+        """No repair, each method at each strength, and each pair of an inner and an outer one."""
+        options = [(m.name, strength) for m in self.methods.values() for strength in m.strengths]
+        outer = [(option,) for option in options if self._is_at_output(option[0])]
+        inner = [(option,) for option in options if not self._is_at_output(option[0])]
+        return [(*first, *second) for first in [(), *inner] for second in [(), *outer]]
 
-def rehearse(job: Job, graph: Graph, judge: Judge, methods: Sequence[str]) -> Rehearsal:
-    fits: dict[str, Any] = dict.fromkeys(methods, (None, {}))
-    picked: dict[Candidate, list[Picked]] = collections.defaultdict(list)
-    notes, traits = [], []
-    for drawn in _rounds(job, graph, judge, any(REPAIRS[name].needs_labels for name in methods)):
-        for name, (_, settled) in list(fits.items()):
+    def outputs(self, candidate: Candidate) -> np.ndarray:
+        """Its picked outputs, `[entries, width]`.
+
+        In the order of `candidates`, a method at the output shares the model's passes before it.
+        """
+        inner = tuple(option for option in candidate if not self._is_at_output(option[0]))
+        if inner not in self._passes:
+            self._passes.clear()
+            self._passes[inner] = [self._run(inner, part) for part in self._rounds]
+        if not (outer := candidate[len(inner) :]):
+            return self._picked(self._passes[inner])
+        return self._picked(map(partial(self._finish, outer), self._rounds, self._passes[inner]))
+
+    def final_fits(self, names: Sequence[str]) -> dict[str, Fitted]:
+        """Each method's last trial fit; those of these `names` as the whole graph gives them."""
+        last = self._rounds[-1]
+        hidden = len(np.unique(self.reference.owners[np.isin(self.reference.rows, last.rows)]))
+        is_whole = hidden < _NEGLIGIBLE_SHARE * np.count_nonzero(self.job.graph.node_mask)
+        fits = dict(last.fits)
+        for name in () if is_whole or self.job.expect != "new-nodes" else names:
+            choices = fits[name].choices
+            fits[name] = self.methods[name].fit(self.job, **choices)._replace(choices=choices)
+        return fits
+
+    def combined(self, params: Params, fits: Mapping[str, Fitted], candidate: Candidate) -> Params:
+        """`params` with the candidate's corrections, each from its own fit."""
+        for name, strength in candidate:
+            params = with_share_of(params, fits[name].params, self._kind(name), strength)
+        return params
+
+    @property
+    def _is_by_node(self) -> bool:
+        return self.reference.head.is_by_node or not self.reference.has_labels
+
+    def _kind(self, name: str) -> str:
+        return str(self.methods[name].kind)
+
+    def _is_at_output(self, name: str) -> bool:
+        return KINDS[self._kind(name)].at_output
+
+    def _parts(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """New nodes are hidden a part at a time, so that a graph like the real one remains."""
+        nodes, count, graph = rng.permutation(np.unique(self.reference.owners)), 1, self.job.graph
+        if self.job.expect == "new-nodes":
+            most = max(int(MOST_NEW_NODES * np.count_nonzero(graph.node_mask)), 1)
+            # A method that trains stops on the validation nodes that are not hidden.
+            fewest = 1 + any(method.trains for method in self.methods.values())
+            count = max(math.ceil(len(nodes) / most), fewest)
+        for part in np.array_split(nodes, count):
+            yield np.isin(np.arange(graph.num_nodes), part)
+
+    def _stage(self, scored: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        """Adds a round for these nodes, and gives its entries level by level."""
+        job, reference = self.job, self.reference
+        drawn = stage(job.expect, job.graph, scored, key=job.key)
+        graphs = {level: drawn.graph_at(level) for level in LEVELS[job.expect]}
+        # Integers may be ids, which have no range to leave.
+        if reference.head.name == "regression" and job.graph.feature_type is None:
+            graphs[OUT_OF_RANGE] = _stretched(graphs[0.0], drawn.scored)
+        is_scored = drawn.scored[reference.owners]
+        rows, owners = reference.rows[is_scored], reference.owners[is_scored]
+        nodes = np.arange(job.graph.num_nodes)
+        if self._is_by_node:
+            nodes = np.resize(rows, len(rows) + -len(rows) % _ROWS_ROUNDED_TO)
+        self._rounds.append(_Round(graphs, self._fit(drawn.training_graph), rows, nodes))
+        for level, graph in graphs.items():
+            yield rows, np.full(len(rows), level), np.asarray(graph.degree)[owners]
+
+    def _fit(self, graph: Graph) -> dict[str, Fitted]:
+        fits = {}
+        for name, method in list(self.methods.items()):
+            settled = self._rounds[0].fits[name].choices if self._rounds else {}
             try:
-                fits[name] = REPAIRS[name].fit(job, drawn.training_graph, **settled)
+                fitted = method.fit(self.job._replace(graph=graph), **settled)
+                fits[name] = fitted._replace(choices={**settled, **fitted.choices})
             except (InputError, FitError) as error:
-                if len(fits) == 1:
+                if len(self.methods) == 1:
                     raise
-                notes.append(f"{name} could not be tried. {error}")
-                del fits[name]
-        is_scored = drawn.scored[judge.owners]
-        rows, owners = judge.rows[is_scored], judge.owners[is_scored]
-        for level in LEVELS[job.expect]:
-            shifted = drawn.graph_at(level)
-            nodes = np.flatnonzero(drawn.scored) if judge.head.is_by_node else None
-            for candidate, outputs in _outputs(job, fits, shifted, nodes):
-                picked[candidate].append(judge.pick(outputs, rows))
-            traits.append((np.full(len(rows), level), np.asarray(shifted.degree)[owners], rows))
-    joined = {
-        candidate: _join(parts) for candidate, parts in picked.items() if len(parts) == len(traits)
-    }
-    levels, degrees, rows = _join(traits)
-    return Rehearsal(joined, levels, degrees, rows, fits, notes)
+                self.notes.append(f"{name} could not be tried. {error}")
+                del self.methods[name]
+        return fits
+
+    def _run(self, candidate: Candidate, part: _Round) -> list[np.ndarray]:
+        """The outputs for the round's nodes, at each of its levels."""
+        params = self.combined(self.job.params, part.fits, candidate)
+        predictor = {"": lambda graph: core.predict(self.job.model, params, graph)}
+        return score_under_shift(
+            predictor, part.graphs.__getitem__, part.graphs, lambda outputs: outputs[part.nodes]
+        )[""]
+
+    def _finish(
+        self, outer: Candidate, part: _Round, outputs: list[np.ndarray]
+    ) -> Iterator[jax.Array]:
+        alone = core.as_arrays(self.combined({}, part.fits, outer))
+        for graph, rows in zip(part.graphs.values(), outputs, strict=True):
+            yield _corrected_outputs(alone, graph, part.nodes, rows)
+
+    def _picked(self, outputs: Iterable[Iterable[ArrayLike]]) -> np.ndarray:
+        head, targets = self.reference.head, self.reference.targets
+        picked = [
+            rows[: len(part.rows)] if self._is_by_node else head.pick(rows, targets, part.rows)[0]
+            for part, by_level in zip(self._rounds, outputs, strict=True)
+            for rows in map(np.asarray, by_level)
+        ]
+        return np.concatenate(picked)
 
 
-def combined(params: Params, fitted: Mapping[str, Params], candidate: Candidate) -> Params:
-    """`params` with the candidate's corrections, each from its own fit."""
-    for name, strength in candidate:
-        kind = REPAIRS[name].kind
-        scaled = corrections_of(at_strength(fitted[name], kind, strength), kind)
-        params = with_correction(params, kind, scaled)
-    return params
+def with_share_of(params: Params, fitted: Params, kind: str, strength: float) -> Params:
+    """`params` with the correction of this kind that `fitted` has, at this strength."""
+    scaled = core.corrections_of(at_strength(fitted, kind, strength), kind)
+    return core.with_correction(params, kind, scaled)
 
 
-def _rounds(job: Job, graph: Graph, judge: Judge, keeps_some: bool) -> Iterator[Stage]:
-    """New nodes are hidden a part at a time, so that a graph like the real one remains."""
-    nodes, count = judge.rng.permutation(np.unique(judge.owners)), 1
-    if job.expect == "new-nodes":
-        most = max(int(MOST_NEW_NODES * np.count_nonzero(graph.node_mask)), 1)
-        count = max(math.ceil(len(nodes) / most), 1 + keeps_some)
-    for part in np.array_split(nodes, count):
-        yield stage(job.expect, graph, np.isin(np.arange(graph.num_nodes), part), key=job.key)
-
-
-def _outputs(
-    job: Job, fits: Mapping[str, Any], graph: Graph, nodes: np.ndarray | None
-) -> Iterator[tuple[Candidate, np.ndarray]]:
-    """Each candidate's outputs, right for the `nodes`. Those at the output share one pass."""
-    fitted = {name: params for name, (params, _) in fits.items()}
-    options = [(name, strength) for name in fits for strength in REPAIRS[name].strengths]
-    last = [name for name in fits if KINDS[REPAIRS[name].kind].at_output]
-    nodes = np.arange(graph.num_nodes) if nodes is None else nodes
-    padded = np.resize(nodes, len(nodes) + -len(nodes) % 256)  # so that rounds share a program
-    for inner in [(), *((option,) for option in options if option[0] not in last)]:
-        outputs = predict(job.model, combined(job.params, fitted, inner), graph)
-        yield inner, (whole := np.array(outputs))
-        for name in last:
-            kind, _, strengths, _ = REPAIRS[name]
-            alone = with_correction({}, kind, corrections_of(fitted[name], kind))
-            found = _finish(kind, alone, np.array(strengths), graph, outputs, padded)
-            for strength, rows in zip(strengths, np.asarray(found), strict=True):
-                whole[padded] = rows
-                yield (*inner, (name, strength)), whole
-
-
-@jax.jit(static_argnums=0)
-def _finish(
-    kind: str, params: Params, strengths: Any, graph: Graph, outputs: jax.Array, nodes: jax.Array
+@jax.jit
+def _corrected_outputs(
+    params: Params, graph: Graph, nodes: jax.Array, outputs: jax.Array
 ) -> jax.Array:
-    block = receiver_block(graph, nodes)
-    return jax.vmap(
-        lambda strength: Corrector(at_strength(params, kind, strength)).finish(
-            block, outputs[nodes]
-        )
-    )(strengths)
+    return core.Corrector(params).finish(receiver_block(graph, nodes), outputs)
 
 
-def _join(parts: Sequence[Any]) -> Any:
-    return tuple(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+def _stretched(graph: Graph, nodes: np.ndarray) -> Graph:
+    h, factors = graph.nodes, np.where(nodes, _STRETCH, 1).astype(np.float32)
+    if isinstance(h, SparseMatrix):
+        h = h.with_values(jax.device_put(np.asarray(h.values) * factors[np.asarray(h.index.rows)]))
+    else:
+        h = jax.device_put(np.asarray(h) * factors[:, None])
+    return dataclasses.replace(graph, nodes=h)

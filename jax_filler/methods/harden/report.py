@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_filler.core import Arrays
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.heads import Metric
+from jax_filler.heads.probabilities import Reliability
 
 
 class Estimate(NamedTuple):
@@ -38,7 +40,12 @@ class HardeningReport:
         by_level: an estimate for each level of the shift; 0 is the intact graph.
         by_degree: likewise, by the degree that a node has after the shift.
         candidates: the score at each level, of all that was tried.
-        notes: what else to know.
+        notes: why a method could not be tried.
+        reliability: by level, the log loss and the calibration error, before and after. Empty
+            without labels, and for regression.
+        ruled_out: for each candidate that was not allowed, what it did not keep.
+        options: for each method that was applied, what its fit settled, such as the ridge.
+        calibration: the arrays of the calibration, if one was applied.
     """
 
     chosen: dict[str, float]
@@ -49,15 +56,21 @@ class HardeningReport:
     by_level: dict[float, Estimate]
     by_degree: dict[str, Estimate]
     candidates: dict[str, np.ndarray]
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    reliability: dict[float, tuple[Reliability, Reliability]]
+    ruled_out: dict[str, str]
+    options: dict[str, dict[str, float]]
+    calibration: Arrays | None
 
     def __repr__(self) -> str:
-        verdict = (
-            f"Chose {describe(self.chosen)}."
-            if self.chosen
-            else "Nothing helps: no repair gains beyond chance within the bound on losses, so the "
-            "model is unchanged."
-        )
+        is_calibrated = self.calibration is not None
+        if self.chosen:
+            verdict = f"Chose {describe(self.chosen)}{', and calibrated' * is_calibrated}."
+        else:
+            verdict = (
+                "Nothing helps: no repair gains beyond chance within the bounds on losses, so the "
+                f"model is {'only calibrated' if is_calibrated else 'unchanged'}."
+            )
         basis = "" if self.used_labels else _WITHOUT_LABELS
         heading = (
             f"{verdict} Task: {self.task}. Validation {self.metric.title}"
@@ -68,8 +81,9 @@ class HardeningReport:
                 LEVEL_MEANINGS[self.expect], {f"{k:.0%}": v for k, v in self.by_level.items()}
             ),
             self._table("degree after the shift", self.by_degree),
+            *([self._reliability_table()] if self.reliability else []),
         )
-        paragraphs = [textwrap.fill(own, 80) for own in (heading, basis, *self.notes) if own]
+        paragraphs = [textwrap.fill(text, 80) for text in (heading, basis, *self.notes) if text]
         return "\n\n".join(
             [paragraphs[0], *("\n".join(table) for table in tables), *paragraphs[1:]]
         )
@@ -84,6 +98,13 @@ class HardeningReport:
                 f"{self.metric.sign * (after - before):+z{digits}} ± {gain_margin:{digits}}",
             )
             yield f"{name:<25}{row.size:>7,}{before:>z10{digits}}{cells[0]:>19}{cells[1]:>19}"
+
+    def _reliability_table(self) -> Iterator[str]:
+        yield f"{LEVEL_MEANINGS[self.expect]:<25}{'log loss':>24}{'calibration error in %':>31}"
+        for level, (before, after) in self.reliability.items():
+            losses = f"{before.log_loss:.3f} -> {after.log_loss:.3f}"
+            errors = f"{100 * before.calibration_error:.1f} -> {100 * after.calibration_error:4.1f}"
+            yield f"{level:<25.0%}{losses:>24}{errors:>31}"
 
 
 _WITHOUT_LABELS = (

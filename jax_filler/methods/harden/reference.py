@@ -1,0 +1,106 @@
+"""What repairs are scored against: validation labels, or the model's intact predictions."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_filler.core import predict
+from jax_filler.errors import InputError
+from jax_filler.evaluation.scenarios import MOST_NEW_NODES
+from jax_filler.heads import Head, Multiclass, head_named
+from jax_filler.heads.masks import check_mask, check_varied
+from jax_filler.heads.probabilities import has_probabilities
+from jax_filler.methods.method import Job
+
+FEWEST_ROWS = 30
+# More would hardly narrow an estimate, and a ranking metric sorts them many times.
+MOST_ROWS = 10_000
+
+
+class Reference(NamedTuple):
+    """The validation rows, and the right answer for each.
+
+    Attributes:
+        head: of the model's task.
+        rows: the validation rows.
+        owners: the node that each of them belongs to.
+        targets: `head`'s: the labels, or else the model's intact decisions or outputs.
+        scorer: gives the metric. It is `head`, or scores agreement.
+        scorer_targets: what `scorer` compares with.
+        has_labels: false where agreement is scored.
+    """
+
+    head: Head
+    rows: np.ndarray
+    owners: np.ndarray
+    targets: np.ndarray
+    scorer: Head
+    scorer_targets: np.ndarray
+    has_labels: bool
+
+    def for_scorer(self, picked: np.ndarray) -> np.ndarray:
+        """All that `score` needs of picked outputs, which for accuracy is one class for each."""
+        if self.scorer.name != self.head.name:
+            return np.asarray(self.head.link(np.float64(picked)))
+        return self.scorer.condensed(picked)
+
+    def score(self, condensed: np.ndarray, rows: np.ndarray) -> float:
+        """NaN where the metric is not defined, as a ranking is on one class."""
+        targets = self.scorer_targets[rows]
+        if self.scorer.metric.name != "accuracy" and self.scorer.sameness(targets):
+            return np.nan
+        return float(self.scorer.score(condensed, targets, np.ones(len(rows), bool)))
+
+
+def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Reference:
+    assert job.labels is not None
+    assert job.split is not None
+    mask = check_mask("split.validation", job.split.validation, head, job.labels, job.graph)
+    head.check_width(job.labels[mask], width)
+    rows, targets = _some(mask, MOST_ROWS, rng), head.targets(job.labels, mask, job.graph)
+    check_varied("split.validation", head, targets[rows])
+    return Reference(head, rows, head.nodes_of(job.labels)[rows, 0], targets, head, targets, True)
+
+
+def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
+    """The share of nodes that keep their class; for other tasks, R² against the predictions."""
+    mask = np.asarray(job.graph.node_mask)
+    most = max(int(MOST_NEW_NODES * mask.sum()), FEWEST_ROWS)
+    if job.split is not None:
+        chosen = np.asarray(job.split.validation)
+        if chosen.shape != mask.shape or chosen.dtype != bool:
+            raise InputError(f"split.validation must be a boolean mask over the {len(mask)} nodes.")
+        mask, most = mask & chosen, len(mask)
+    # What the model says of a node without edges is no standard to hold a repair to.
+    rows = _some(mask & (np.asarray(job.graph.degree) > 0), min(most, MOST_ROWS), rng)
+    check_enough(rows, "linked")
+    outputs = np.asarray(predict(job.model, job.params, job.graph))
+    targets = head.decide(outputs) if has_probabilities(head) else outputs  # type: ignore[attr-defined]
+    if type(head) is Multiclass:
+        scorer = _titled(head_named(head.name), "agreement")
+        return Reference(head, rows, rows, targets, scorer, targets, False)
+    predictions = np.asarray(head.link(np.float64(outputs)))
+    if not (varies := np.ptp(predictions[rows], axis=0) > 0).any():
+        raise InputError("The model gives every node the same output, so there is none to keep.")
+    scorer = _titled(head_named("regression"), "agreement (R²)")
+    return Reference(
+        head, rows, rows, targets, scorer, np.where(varies, predictions, np.nan), False
+    )
+
+
+def check_enough(rows: np.ndarray, which: str) -> None:
+    if len(rows) < FEWEST_ROWS:
+        raise InputError(
+            f"harden needs {FEWEST_ROWS} {which} validation nodes or more to tell repairs apart, "
+            f"but there are {len(rows)}. Give it more, or call fit_backfill or fit_filler, which "
+            "choose nothing."
+        )
+
+
+def _titled(head: Head, title: str) -> Head:
+    return dataclasses.replace(head, metric=dataclasses.replace(head.metric, title=title))
+
+
+def _some(mask: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.permutation(np.flatnonzero(mask))[:most])
