@@ -1,6 +1,7 @@
 """Reading and writing files so that a failure is clear and leaves nothing behind."""
 
 import os
+import re
 import shutil
 import textwrap
 import uuid
@@ -11,6 +12,20 @@ from pathlib import Path
 from jax_filler.errors import InputError
 
 _STREAMS = (Path("/dev"), Path("/dev/fd"))
+# How each kind of file begins.
+_IMPOSTORS = {
+    "empty": rb"\Z",
+    "a web page (HTML), not data": rb"<(!doctype|html|head|!--)|<\?xml.*<html",
+    "an XML file": rb"<\?xml",
+    "a Git LFS pointer, not data": rb"version https://git-lfs",
+}
+_FOREIGN_FORMATS = {
+    "a GraphML file": rb"(<.*)?<graphml",
+    "a GEXF file": rb"(<.*)?<gexf",
+    "a GML file": rb'(creator ".*)?graph\s*\[',
+    "a JSON file": rb'\{\s*("[^"]*"\s*:|\})|\[\s*[\[{]',
+    "a workbook or an archive": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+}
 
 
 def cache_folder() -> Path:
@@ -87,14 +102,18 @@ def reading(path: Path) -> Iterator[None]:
 
 def impostor(path: Path) -> str | None:
     """What `path` is instead of data, if it is one of the things that failed downloads leave."""
+    return _recognised(path, _IMPOSTORS)
+
+
+def foreign_format(path: Path) -> str | None:
+    """What `path` is, if it is a kind of file that no reader takes for a graph or a table."""
+    return _recognised(path, _FOREIGN_FORMATS | _IMPOSTORS)
+
+
+def _recognised(path: Path, kinds: dict[str, bytes]) -> str | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        start = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not start:
-        return "empty"
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
-        return "a web page (HTML), not data"
-    if start.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer, not data"
-    return None
+        start = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip()
+    matches = (kind for kind, begins in kinds.items() if re.match(begins, start, re.I | re.S))
+    return next(matches, None)

@@ -1,10 +1,10 @@
 """`python -m jax_filler.predict`: what a saved model says of the nodes of a graph."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,14 +15,15 @@ from jax_filler.core.paths import named_leaves
 from jax_filler.datasets.readers.csv_folder import FILE_NAMES
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
-from jax_filler.experiment.reading import TABLE_OPTIONS, load_dataset
-from jax_filler.experiment.settings import Settings
 from jax_filler.graph import Graph, prepare
-from jax_filler.heads import head_named, recorded_task
+from jax_filler.heads import HEADS, Head, head_of_model
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted
 
-_OF_THE_DATA = ("dataset", "nodes", "edges", "weight_column", *TABLE_OPTIONS)
+_NOT_CALIBRATED = (
+    "This model was saved without a calibration, so its probabilities only rank its answers. "
+    "`harden` with labels adds one, and the model that a run names to deploy has it."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,16 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{options.model} has weights but no architecture. Save a built-in model with "
             "`jax_filler.save(path, params, model=model)`."
         )
-    head = head_named(saved.task or recorded_task(saved.params) or "multiclass")
+    head = _head(options, saved.model, saved)
     if (form := options.write or head.forms[0]) not in head.forms:
         raise InputError(
             f"A model for the task {head.name!r} gives {' or '.join(head.forms)}, not {form}."
         )
     check_positive("--top-k", options.top_k)
     data = _load_as_in_training(options, saved)
-    names = saved.feature_names or (saved.columns.feature_names if saved.columns else None)
-    features = datasets.match_features(data, names)
-    for note in (*data.notes, *_feature_notes(data, names)):
+    features = datasets.match_features(data, saved.feature_names)
+    for note in (*data.notes, *_feature_notes(data, saved.feature_names)):
         print(note, file=sys.stderr)
     if saved.preprocessing is not None:
         features = saved.preprocessing(features)
@@ -63,6 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         head, logits.astype(float), graph, ids, saved.class_names, options.top_k, rows
     )
     datasets.write_text_csv(out, FORMS[form](found))
+    if form in ("labels", "probabilities") and not core.corrections_of(saved.params, "calibration"):
+        print(_NOT_CALIBRATED, file=sys.stderr)
     print(f"Wrote predictions for {counted(len(rows), 'node')} to {out}.", file=sys.stderr)
 
 
@@ -80,13 +82,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME|PATH",
         help="a folder with nodes.csv and edges.csv, an .npz file or a benchmark's name",
     )
-    add("--nodes", metavar="FILE", help="a CSV, TSV or Parquet file with a row for each node")
+    add(
+        "--nodes", metavar="FILE", help="a CSV, TSV, Parquet or .xlsx file with a row for each node"
+    )
     add("--edges", metavar="FILE", help="such a file with a row for each edge")
     for role in ("id", "source", "target"):
         add(f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name has changed")
     for name in ("--label-column", "--ignore-columns"):
         add(name, metavar="NAME,...", type=_names, default=(), help="columns that are no features")
     add("--drop-unknown-edges", action="store_true", help="drop edges to ids that no node has")
+    add("--unscaled", action="store_true", help="for a model saved without columns: scale none")
+    add("--task", choices=HEADS, help="what the model predicts, if its file does not say")
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
     add("--ids", nargs="+", metavar="ID", help="write only these nodes, in this order")
     add("--write", choices=FORMS, help="by default labels, values or links, as the task has it")
@@ -100,32 +106,49 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
-def _rows_of(wanted: Sequence[str], ids: Sequence[Any]) -> np.ndarray:
+def _rows_of(wanted: Sequence[str], ids: Sequence[object]) -> np.ndarray:
     """`a,b` stands for two ids, unless it is one."""
     rows = {str(name): row for row, name in enumerate(ids)}
-    names = [part for own in wanted for part in ([own] if own in rows else own.split(",")) if part]
+    names = [part for arg in wanted for part in ([arg] if arg in rows else arg.split(",")) if part]
     if unknown := [name for name in names if name not in rows]:
         raise InputError(f"--ids has nodes that the graph lacks: {listed(unknown)}.")
     return np.array([rows[name] for name in names], int)
 
 
+def _head(options: argparse.Namespace, model: GNN, saved: storage.Saved) -> Head:
+    if not (options.task or saved.task):
+        raise InputError(f"{options.model} does not say what it predicts. Pass --task.")
+    return head_of_model(saved.params, model.num_classes, options.task or saved.task)
+
+
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
     if options.weight_column and not saved.weight_column:
         raise InputError(f"{options.model} was trained without weights. Leave out --weight-column.")
-    given = {name: value for name, value in vars(options).items() if name in _OF_THE_DATA and value}
-    if not given.keys() & {"dataset", "nodes", "edges"}:
-        raise InputError("Give the graph to predict on: --dataset, or --nodes and --edges.")
-    columns = saved.columns
-    if columns is None and saved.feature_names is not None:
-        columns = datasets.ColumnTransform.of_numbers(saved.feature_names)
-    # Read as for links, which need no labels.
-    given.setdefault("weight_column", saved.weight_column)
-    settings = Settings(task="link", directed=saved.directed, **given)
-    data = load_dataset(settings, options.data_dir, require_labels=False, columns=columns)
-    if columns is None and data.columns is not None and not data.columns.is_plain:
+    if bool(options.dataset) == bool(options.nodes or options.edges):
+        raise InputError("Give the graph to predict on: either --dataset, or --nodes and --edges.")
+    if options.dataset:
+        read = functools.partial(datasets.load, options.dataset, data_dir=options.data_dir)
+    else:
+        read = functools.partial(datasets.from_tables, options.nodes, options.edges)
+    data = read(
+        task="link",  # which reads no labels
+        require_labels=False,
+        columns=saved.columns,
+        scale=not options.unscaled,
+        weight_column=options.weight_column or saved.weight_column,
+        directed=saved.directed,
+        id=options.id_column,
+        source=options.source_column,
+        target=options.target_column,
+        label=options.label_column,
+        ignore=options.ignore_columns,
+        drop_unknown_edges=options.drop_unknown_edges,
+    )
+    if saved.columns is None and data.columns is not None and not data.columns.is_plain:
         raise InputError(
             f"{data.name} has gaps, categories, dates or columns to scale, but {options.model} "
-            "does not say how to read them. Save it with `columns=dataset.columns`."
+            "does not say how to read them. Save it with `columns=dataset.columns`, or pass "
+            "--unscaled if it was trained on these numbers as they are."
         )
     return data
 
@@ -151,7 +174,7 @@ def _feature_notes(data: datasets.Dataset, names: Sequence[str] | None) -> list[
     return []
 
 
-def _check_weights(path: Path, model: GNN, params: Any, graph: Graph) -> None:
+def _check_weights(path: Path, model: GNN, params: core.Params, graph: Graph) -> None:
     """`save` takes any params with any model, for example those of several seeds."""
     expected = named_leaves(jax.eval_shape(lambda g: model.init(jax.random.key(0), g), graph))
     found = named_leaves(params)

@@ -26,28 +26,30 @@ class Predicted(NamedTuple):
     rows: np.ndarray
 
     @property
-    def own_ids(self) -> list[Any]:
+    def written_ids(self) -> list[Any]:
         return [self.ids[row] for row in self.rows.tolist()]
 
     def by_column(self, table: np.ndarray, prefix: str) -> Columns:
         # With a prefix, so that no name can be taken for `id`.
         names, table = self.names or range(table.shape[1]), table[self.rows]
         if self.names is None and len(names) == 1:
-            return {"id": self.own_ids, prefix: table[:, 0].tolist()}
+            return {"id": self.written_ids, prefix: table[:, 0].tolist()}
         columns = zip(names, table.T.tolist(), strict=True)
-        return {"id": self.own_ids, **{f"{prefix}_{name}": values for name, values in columns}}
+        return {"id": self.written_ids, **{f"{prefix}_{name}": values for name, values in columns}}
 
 
 def _labels(found: Predicted) -> Columns:
+    """A confidence is the probability of the answer beside it, also where that is 0."""
     head, outputs = found.head, found.outputs
     if not isinstance(head, Multiclass):
-        return found.by_column((head.link(outputs) > 0.5).astype(int), "label")
+        labels = found.by_column((outputs > 0).astype(int), "label")
+        return labels | found.by_column(head.link(abs(outputs)).round(6), "confidence")
     outputs = outputs[found.rows]
     shares = head.link(outputs)
     names = found.names or range(shares.shape[1])
     labels = [names[label] for label in head.decide(outputs).tolist()]
     return {
-        "id": found.own_ids,
+        "id": found.written_ids,
         "label": labels,
         "confidence": shares.max(axis=1).round(6).tolist(),
     }

@@ -23,6 +23,7 @@ PARAMS = {
 SAVED = {
     "model": jf.models.GCN(hidden=(), num_classes=2),
     "preprocessing": FeatureTransform("standardise", np.float32([1, 2]), np.float32([2, 4])),
+    "task": "binary",
     "class_names": ["=cat", "dog"],
     "feature_names": ["height", "Body Weight"],
 }
@@ -69,7 +70,7 @@ def test_command_equals_the_model_by_hand_and_caches_its_compilations(folder):
 
 
 def test_without_names_nodes_and_classes_are_numbers(folder):
-    jf.save("model.safetensors", PARAMS, model=SAVED["model"])
+    jf.save("model.safetensors", PARAMS, model=SAVED["model"], task="binary")
     np.savez("graph.npz", x=np.float32([[0, 1], [1, 0], [1, 0]]), edge_index=np.array([[1], [2]]))
     assert run([*ARGUMENTS, "--dataset", "graph.npz"]) == 0
     assert [line[:3] for line in (folder / "out.csv").read_text().split()[1:]] == [
@@ -84,6 +85,7 @@ def test_without_names_nodes_and_classes_are_numbers(folder):
     [
         (PARAMS, {"feature_names": ["height", "width"]}, [], "lacks 1 feature column"),
         (PARAMS, {"feature_names": None, "preprocessing": None}, [], "on 2 features, not 3"),
+        (PARAMS, {"task": None}, [], "Pass --task"),
         (PARAMS, {"model": None}, [], "no architecture"),
         (PARAMS, {"correction_only": True}, [], "a correction alone"),
         (PARAMS, {"model": jf.models.SAGE((), 2)}, [], "do not fit its architecture"),
@@ -139,3 +141,32 @@ def test_a_model_without_a_column_transform_gets_no_new_one(folder, capsys, save
     (folder / "graph/nodes.csv").write_text("id,height,body_weight\n007,2,\nNA,6,1\n")
     assert run() == 2
     assert message in capsys.readouterr().err
+
+
+def test_each_label_has_the_probability_of_its_answer(capsys):
+    jf.save("model.safetensors", PARAMS, **SAVED | {"task": None, "class_names": ["a", "b"]})
+    tables = {}
+    for form in ("labels", "probabilities"):
+        assert run([*ARGUMENTS, "--task", "multilabel", "--write", form]) == 0
+        tables[form] = pd.read_csv("out.csv").iloc[:, 1:]
+    shares, labels = tables["probabilities"].to_numpy(), tables["labels"]
+    assert list(labels) == ["label_a", "label_b", "confidence_a", "confidence_b"]
+    assert (shares < 0.5).any()
+    np.testing.assert_array_equal(labels.iloc[:, :2], shares > 0.5)
+    np.testing.assert_allclose(labels.iloc[:, 2:], np.maximum(shares, 1 - shares), atol=2e-6)
+    assert "without a calibration" in capsys.readouterr().err
+
+
+def test_a_model_saved_with_a_datasets_names_keeps_its_scales(folder):
+    (folder / "graph/nodes.csv").write_text("id,height,mass\n007,2,9000\nNA,1,1000\n")
+    data = jf.datasets.load("graph", require_labels=False)
+    plain = {"model": SAVED["model"], "task": "binary"}
+    shares = []
+    for described in ({"columns": data.columns}, {"feature_names": data.feature_names}):
+        jf.save("model.safetensors", PARAMS, **plain, **described)
+        assert run() == 0
+        shares.append(pd.read_csv("out.csv"))
+    pd.testing.assert_frame_equal(*shares)
+    jf.save("model.safetensors", PARAMS, **plain)
+    assert (run(), run([*ARGUMENTS, "--unscaled"])) == (2, 0)
+    assert not pd.read_csv("out.csv").equals(shares[0])

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 import jax_filler as jf
 from jax_filler.datasets import FeatureTransform
+from jax_filler.heads import recorded_task, with_task
 from jax_filler.storage import container
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -45,6 +46,39 @@ def test_everything_comes_back(path, architecture):
     assert (saved.model, saved.preprocessing) == (model, transform)
     assert (saved.class_names, saved.feature_names) == tuple(names.values())
     assert_same_tree(saved.params, HARDENED)
+
+
+@pytest.mark.parametrize("task", ["binary", "link"])
+@pytest.mark.parametrize("correction_only", [False, True])
+def test_the_task_travels_with_the_params(path, task, correction_only):
+    jf.save(path, with_task(HARDENED, task), correction_only=correction_only)
+    for template in (WEIGHTS, with_task(WEIGHTS, "multiclass")):
+        saved = jf.load(path, **{"base" if correction_only else "like": template})
+        assert saved.task == recorded_task(saved.params) == task
+    with pytest.raises(jf.InputError, match=f"trained for the task '{task}'"):
+        jf.save(path, with_task(HARDENED, task), task="regression")
+
+
+def test_weights_named_task_are_no_record(path):
+    tree = {"task": np.ones(2, "f"), "encoder": np.zeros(1, "f")}
+    jf.save(path, tree, task="binary")
+    assert_same_tree(jf.load(path).params, tree)
+
+
+@pytest.mark.parametrize("task", jf.heads.HEADS)
+@pytest.mark.parametrize("ending", ["", "-task-not-given"])
+def test_files_of_version_2_get_a_record_of_their_task(task, ending):
+    saved = jf.load(SAMPLES / f"models-2/{task}{ending}.safetensors")
+    assert saved.task == recorded_task(saved.params) == task
+
+
+def test_a_correction_of_version_2_fits_its_base():
+    base = jf.load(SAMPLES / "models-2/regression.safetensors").params
+    saved = jf.load(SAMPLES / "version-2-correction.safetensors", base=base)
+    assert (saved.task, bool(jf.core.corrections_of(saved.params, "filler"))) == (
+        "regression",
+        True,
+    )
 
 
 def random_tree(rng, depth):

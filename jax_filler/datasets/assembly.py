@@ -4,25 +4,54 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
-from jax_filler.datasets.columns import ColumnTransform
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
 from jax_filler.datasets.edges import simplify
 from jax_filler.datasets.splits import complete_split, strata, stratified_split
-from jax_filler.datasets.tasks import CLASS_TASKS
+from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
+from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
-from jax_filler.heads import head_named
+from jax_filler.heads import Multiclass, head_named, infer_task
+
+
+class Wanted(NamedTuple):
+    """What a reader is asked for. Without a need for `labels`, doubt about them is no error."""
+
+    labels: bool = True
+    task: str | None = None
+    weight_column: str | None = None
+
+    def task_for(self, numbers: np.ndarray, where: object) -> str:
+        """The task that was asked for, or else what `heads` makes of numbers with NaN for gaps."""
+        if numbers.ndim == 1:  # Whether a file has 3 or 3.0 tells nothing.
+            numbers = numbers[numbers == numbers]
+            if (numbers == np.rint(numbers)).all():
+                numbers = np.clip(np.float64(numbers), -(2**62), 2**62).astype(np.int64)
+        try:
+            return self.task or infer_task(numbers)
+        except InputError as error:
+            if self.labels:
+                raise InputError(f"{where}: {error}") from None
+            return "regression"
+
+
+def has_classes(task: str | None) -> bool:
+    return task is None or isinstance(head_named(task), Multiclass)
 
 
 @dataclass
 class RawGraph:
-    """A graph as its files have it. Edges and classes are integers of any width."""
+    """A graph as its files have it. Edges and classes are integers of any width.
+
+    Classes need no `task`: their number decides it.
+    """
 
     features: np.ndarray
     sources: np.ndarray
@@ -35,7 +64,7 @@ class RawGraph:
     notes: list[str] = field(default_factory=list)
     weights: np.ndarray | None = None
     task: str | None = None
-    columns: ColumnTransform | None = None
+    columns: FeatureTransform | None = None
     arrival: np.ndarray | None = None
 
 
@@ -45,9 +74,12 @@ def assemble(
     """Checks and tidies `raw`. Errors name `where` as the culprit."""
     features = _checked_features(raw.features, where)
     _check_edges(raw.sources, raw.targets, len(features), where)
-    if raw.task in CLASS_TASKS or raw.labels is None:
+    task = raw.task
+    if has_classes(task) or raw.labels is None:
         labels = _checked_labels(raw.labels, len(features), where)
         num_classes = len(raw.class_names) if raw.class_names else int(labels.max()) + 1
+        if task is None and raw.labels is not None:
+            task = infer_task(labels, max(num_classes, 2))
     else:
         labels = _checked_table(raw.labels, str(raw.task), len(features), where)
         num_classes = labels.shape[1]
@@ -55,6 +87,12 @@ def assemble(
         _check_split(split, len(features), where)
     weights = _checked_weights(raw, where)
     senders, receivers, weights, edge_notes = simplify(raw.sources, raw.targets, weights, directed)
+    later = None
+    if raw.arrival is not None:
+        later = LaterNodes.of(raw.arrival > 0, directed)
+        forwards = raw.arrival[senders] <= raw.arrival[receivers]
+        senders, receivers = senders[forwards], receivers[forwards]
+        weights = None if weights is None else weights[forwards]
     require_labels &= raw.task != "link"
     notes = [*raw.notes, *edge_notes]
     if not len(senders):
@@ -71,7 +109,7 @@ def assemble(
         split, own_splits = Split(*np.zeros((3, len(labels)), bool)), ()
     return Dataset(
         name=name,
-        graph=single_graph(features, senders, receivers, weights),
+        graph=single_graph(features, senders, receivers, weights, later),
         labels=labels,
         split=split,
         num_classes=num_classes,
@@ -80,7 +118,7 @@ def assemble(
         class_names=raw.class_names or None,
         feature_names=raw.feature_names,
         notes=tuple(notes),
-        task=raw.task,
+        task=task,
         columns=raw.columns,
         arrival=raw.arrival,
     )

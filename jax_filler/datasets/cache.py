@@ -15,7 +15,7 @@ from jax_filler.files import cache_folder, replacing
 from jax_filler.graph.split import Split
 from jax_filler.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TEXT_FIELDS = ("node_ids", "class_names", "feature_names", "notes")
 _SPARSE_BELOW = 0.1
 
@@ -57,12 +57,15 @@ class CacheEntry:
                 class_names=class_names,
                 feature_names=feature_names,
                 notes=tuple(notes),
+                task=header["task"],
             )
         return None
 
     def write(self, dataset: Dataset) -> None:
         features, senders, receivers = graph_arrays(dataset.graph)
-        header = {field: getattr(dataset, field) for field in (*_TEXT_FIELDS, "num_classes")}
+        header = {
+            field: getattr(dataset, field) for field in (*_TEXT_FIELDS, "num_classes", "task")
+        }
         header |= {"stamp": self._stamp, "shape": features.shape}
         arrays = {
             "header": np.frombuffer(json.dumps(header).encode(), np.uint8),

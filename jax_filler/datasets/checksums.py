@@ -35,4 +35,3 @@ f06370ffb3116c5de8b7a600005400b2293c025e0ce2f6916d8201a825505ac7 squirrel_filter
 """
 
 SHA256 = {name: digest for digest, name in map(str.split, _LISTING.splitlines())}
-BYTES = {"arxiv.zip": 83_058_288}

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import jraph
 import numpy as np
 
-from jax_filler.datasets.columns import ColumnTransform
+from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted
+from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
 
 UNLABELLED = -1
@@ -21,11 +22,13 @@ class Dataset:
         name: The benchmark's name, or that of the user's file or folder.
         graph: Dense float32 `nodes`, and int32 edges in both directions, without repeats or self
             loops, sorted by receiver and then by sender. If weights were asked for they are its
-            `edges`, and if directions were, no reverse is added.
+            `edges`, and if directions were, no reverse is added. In a split by time, no edge leads
+            from the test period back in time, and `globals` marks that period's nodes.
         labels: `[nodes]` int32, with -1 for an unlabelled node. For a multilabel task or a
             regression, `[nodes, columns]` float32 with NaN for gaps.
         split: The first of `own_splits`, or else a stratified 10/10/80% split with seed 0.
-        num_classes: Every class is below this; or the number of columns of `labels`.
+        num_classes: The outputs that a model needs: one for each class, or for each column of
+            `labels`. A class that only a test period has is not counted, and has a higher number.
         own_splits: The splits that were published or given by the user, if any.
         node_ids: A name for each node, where the files have them.
         class_names: A name for each class or column of `labels`, where the files have them.
@@ -33,8 +36,8 @@ class Dataset:
         stand_in: Whether a `STAND_IN.txt` lies beside the files, which marks them as synthetic:
             accuracy on them is not the benchmark's.
         notes: What loading changed or ignored, a sentence each.
-        task: What the labels were read for. None for classes, unless a task was asked for.
-        columns: For a graph from tables, how their columns became `graph.nodes`.
+        task: What is to be predicted: the task that was asked for, or that the labels show.
+        columns: For a graph from tables, the transform that made `graph.nodes` of their columns.
         arrival: For a split by time, `[nodes]` int32: 0 for a node from before the test period,
             and from 1 up for the later ones, in the order of their times.
     """
@@ -51,7 +54,7 @@ class Dataset:
     stand_in: bool = False
     notes: tuple[str, ...] = ()
     task: str | None = None
-    columns: ColumnTransform | None = None
+    columns: FeatureTransform | None = None
     arrival: np.ndarray | None = None
 
     @property
@@ -72,6 +75,7 @@ def single_graph(
     senders: np.ndarray,
     receivers: np.ndarray,
     weights: np.ndarray | None = None,
+    later: LaterNodes | None = None,
 ) -> jraph.GraphsTuple:
     """One unpadded graph with no other edge features than `weights`."""
     return jraph.GraphsTuple(
@@ -79,7 +83,7 @@ def single_graph(
         edges=weights,
         senders=senders,
         receivers=receivers,
-        globals=None,
+        globals=later,
         n_node=np.array([len(features)], np.int32),
         n_edge=np.array([len(senders)], np.int32),
     )

@@ -81,7 +81,7 @@ def simplify(
         keys, values = np.r_[keys, sources << 32 | targets], np.r_[values, values]
     order = np.argsort(keys)
     keys, starts = np.unique(keys[order], return_index=True)
-    largest, least = (own.reduceat(values[order], starts) for own in (np.maximum, np.minimum))
+    largest, least = (pick.reduceat(values[order], starts) for pick in (np.maximum, np.minimum))
     notes = _notes(loops, len(sources) - distinct, len(keys) - distinct)
     if zeros := np.sum(~kept) - loops:
         notes.append(f"Dropped {counted(zeros, 'edge')} of weight 0.")

@@ -1,22 +1,23 @@
 """From a name or a path to a `Dataset`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from jax_filler.datasets import demo, search
-from jax_filler.datasets.assembly import assemble, mark_stand_in
+from jax_filler.datasets.assembly import Wanted, assemble, has_classes, mark_stand_in
 from jax_filler.datasets.cache import CacheEntry
 from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.download import download, unpack
 from jax_filler.datasets.readers import csv_folder, npz
-from jax_filler.datasets.tables import from_tables
-from jax_filler.datasets.tasks import CLASS_TASKS, Wanted
+from jax_filler.datasets.tables import TableOptions, from_tables
+from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice
-from jax_filler.files import cache_folder, reading
+from jax_filler.files import cache_folder, foreign_format, reading
 from jax_filler.heads import HEADS
 
 
@@ -28,9 +29,9 @@ def load(
     task: str | None = None,
     weight_column: str | None = None,
     directed: bool = False,
-    **table_options: Any,
+    **table_options: Unpack[TableOptions],
 ) -> Dataset:
-    """Loads a whole graph, by default symmetrised, with its features as published.
+    """Loads a whole graph, by default symmetrised. Only the features of tables are ever scaled.
 
     Args:
         name_or_path: One of `NAMES`, an `.npz` file, or a folder with `nodes.csv` and `edges.csv`.
@@ -42,17 +43,21 @@ def load(
         weight_column: The column of `edges.csv`, or the array of an `.npz`, with the edges'
             weights. They become `graph.edges`, for `prepare(graph, weights=True)`.
         directed: Whether to keep the edges' directions, from source to target.
-        **table_options: For a folder, those of `from_tables`. Here `scale` is False by default.
+        **table_options: For a folder, those of `from_tables`.
 
     Raises:
         InputError: If the files cannot be found, fetched or understood.
+
+    Example:
+        >>> jf.datasets.load("demo")
+        Dataset('demo': 2,000 nodes, 9,356 directed edges, 300 features, 6 classes)
     """
     given = os.fspath(name_or_path)
     if task is not None:
         check_choice("task", task, HEADS)
     if isinstance(name_or_path, str) and (name := given.lower()) in NAMES:
         _refuse_table_options(name, table_options)
-        if weight_column is not None or task not in (*CLASS_TASKS, "link"):
+        if weight_column is not None or not (has_classes(task) or task == "link"):
             lacking = (
                 "edge weights" if weight_column is not None else f"labels for the task {task!r}"
             )
@@ -61,9 +66,8 @@ def load(
             dataset = assemble(name, demo.generate(), name, directed=directed)
         else:
             dataset = _load_benchmark(name, _data_folder(data_dir), directed)
-        return replace(
-            dataset, task=task, class_names=None if task == "link" else dataset.class_names
-        )
+        names = None if task == "link" else dataset.class_names
+        return replace(dataset, task=task or dataset.task, class_names=names)
     path = Path(os.path.expanduser(given))
     if not given or not os.path.exists(path):
         if isinstance(name_or_path, str) and path.name == given and not path.suffix:
@@ -79,12 +83,12 @@ def load(
             task=task,
             weight_column=weight_column,
             directed=directed,
-            **{"scale": False, **table_options},
+            **table_options,
         )
     if path.suffix.lower() != ".npz":
         raise InputError(
-            f"{path} is neither an .npz nor a folder with nodes.csv and edges.csv. Give tables of "
-            "other names as --nodes and --edges."
+            f"{path} is {foreign_format(path) or 'neither an .npz nor a folder of tables'}. Give a "
+            "folder with nodes.csv and edges.csv, or tables of other names as --nodes and --edges."
         )
     _refuse_table_options(path, table_options)
     with reading(path):
@@ -97,14 +101,14 @@ def _is_tables(path: Path) -> bool:
     return path.is_dir() or path.name.lower() in csv_folder.FILE_NAMES
 
 
-def _refuse_table_options(what: object, options: dict[str, Any]) -> None:
+def _refuse_table_options(what: object, options: Mapping[str, object]) -> None:
     columns = options.get("columns")
-    if columns and not columns.is_plain:
+    if isinstance(columns, FeatureTransform) and not columns.is_plain:
         raise InputError(
             f"The model makes its features from a table's columns, but {what} is no table. "
             "Give --nodes and --edges."
         )
-    if given := [name for name, value in options.items() if value and name != "columns"]:
+    if given := [name for name in options if options[name] and name not in ("columns", "scale")]:
         raise InputError(f"{what} is not made of tables. Leave out the options {listed(given)}.")
 
 
@@ -123,7 +127,7 @@ def _load_benchmark(name: str, data_folder: Path | None, directed: bool) -> Data
             f"The files in {folder} are not the published {name}: they have "
             f"{len(dataset.labels):,} nodes, not {SOURCES[name].num_nodes:,}."
         )
-        dataset = replace(dataset, notes=(note, *dataset.notes))
+        dataset = replace(dataset, stand_in=True, notes=(note, *dataset.notes))
     return mark_stand_in(dataset, folder)
 
 

@@ -41,14 +41,14 @@ def describe_missing(root: Path, name: str, source: Source) -> str:
 
 def _folders(root: Path, name: str, source: Source) -> Iterator[Path]:
     """Folders named after the dataset come first, as file names alone can be another dataset's."""
-    own_names = {_plain(folder_name) for folder_name in (name, *source.folder_names)}
+    dataset_names = {_plain(folder_name) for folder_name in (name, *source.folder_names)}
 
     def walk(folder: Path, depth: int) -> Iterator[Path]:
         try:
             children = sorted(folder.iterdir()) if depth < _MAX_DEPTH else []
         except OSError:
             children = []
-        for names in (own_names, _SHARED_FOLDERS):
+        for names in (dataset_names, _SHARED_FOLDERS):
             for child in children:
                 if _plain(child.name) in names and isdir(child):
                     yield from walk(child, depth + 1)

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError, check_positive
-from jax_filler.graph.split import Split
+from jax_filler.graph import Graph, GraphLike, Split
+from jax_filler.graph.pairs import codes
 
 _TRAIN, _VALIDATION, _TEST = range(3)
 _DEFAULT_SHARES = (0.1, 0.1, 0.8)
@@ -49,6 +50,11 @@ def per_class_split(
         validation_per_class: Validation nodes from each class; 30 unless `validation` is given.
         validation: Validation nodes in all, drawn without regard to class.
         test: Test nodes in all; by default every labelled node that is left.
+
+    Example:
+        >>> split = jf.datasets.per_class_split(data.labels, 0, validation=500, test=1000)
+        >>> [int(mask.sum()) for mask in split]
+        [120, 500, 1000]
     """
     labels, rng = _checked(labels), _generator(seed)
     if validation is not None and validation_per_class is not None:
@@ -91,17 +97,46 @@ def stratified_split(
     """The same shares of each class for training and validation, and the rest for testing.
 
     Every class has a training node, and one of three nodes or more is in all three parts.
+
+    Example:
+        >>> split = jf.datasets.stratified_split(np.arange(100) % 2, 0, train=0.6, validation=0.2)
+        >>> [int(mask.sum()) for mask in split]
+        [60, 20, 20]
     """
     labels = _checked(labels)
-    if not (train > 0 and validation > 0 and train + validation < 1):
-        raise InputError(
-            "The train and validation shares must be above 0 and add up to less than 1, "
-            f"but are {train} and {validation}."
-        )
+    _check_shares(train=train, validation=validation)
     masks = _divide(labels, (train, validation, 1 - train - validation), _generator(seed))
     if not all(mask.any() for mask in masks):
         raise _too_few(labels)
     return Split(*masks)
+
+
+def link_split(
+    graph: GraphLike, seed: int, *, validation: float = 0.05, test: float = 0.1
+) -> tuple[np.ndarray, Split]:
+    """The `labels` and the `split` for `task="link"`: each linked pair once, and masks over them.
+
+    The pairs are the same for every seed. Which node of a pair comes first is as good as random.
+    `graph.without_links(pairs[~split.train])` is what a fit or a prediction may see.
+
+    Example:
+        >>> pairs, split = jf.datasets.link_split(data.graph, seed=0)
+        >>> pairs.shape, int(split.test.sum())
+        ((4678, 2), 468)
+    """
+    _check_shares(validation=validation, test=test)
+    plain = graph.to_graphs_tuple() if isinstance(graph, Graph) else graph
+    senders, receivers = np.asarray(plain.senders), np.asarray(plain.receivers)
+    distinct = np.unique(codes(senders, receivers)[senders != receivers])
+    if len(distinct) < 3:
+        raise InputError(
+            f"Link prediction needs at least 3 edges, but the graph has {len(distinct)}."
+        )
+    pairs = np.random.default_rng(0).permuted(np.column_stack(np.divmod(distinct, 2**32)), axis=1)
+    held_out = [max(round(share * len(pairs)), 1) for share in (validation, test)]
+    ranks = np.random.default_rng(seed).permutation(len(pairs))
+    part = np.searchsorted(np.cumsum(held_out), ranks, "right")
+    return pairs, Split(part == 2, part == 0, part == 1)
 
 
 def strata(labels: np.ndarray) -> np.ndarray:
@@ -177,6 +212,14 @@ def _checked(labels: ArrayLike) -> np.ndarray:
             f"labels must hold one integer per node, but is {labels.dtype} of shape {labels.shape}."
         )
     return labels
+
+
+def _check_shares(**shares: float) -> None:
+    if not (min(shares.values()) > 0 and sum(shares.values()) < 1):
+        raise InputError(
+            f"The {' and '.join(shares)} shares must be above 0 and add up to less than 1, "
+            f"but are {' and '.join(map(str, shares.values()))}."
+        )
 
 
 def _generator(seed: int) -> np.random.Generator:

@@ -40,6 +40,11 @@ def write_text_csv(
     A string that would be taken for a formula, number or date (`=A1`, `007`, `MARCH1`) gets a
     leading apostrophe, which `load` removes again. Numbers are written as numbers, and None as an
     empty cell. The file is UTF-8, marked by a BOM for Excel's sake unless it is all ASCII.
+
+    Example:
+        >>> jf.datasets.write_text_csv("scores.csv", {"id": ["007"], "score": [0.5]})
+        >>> np.loadtxt("scores.csv", str).tolist()
+        ['id,score', "'007,0.5"]
     """
     lengths = {name: len(values) for name, values in columns.items()}
     if len(set(lengths.values())) > 1:

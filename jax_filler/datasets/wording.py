@@ -1,5 +1,6 @@
 """Pieces of notes and error messages."""
 
+import shlex
 from collections.abc import Iterable
 
 
@@ -19,3 +20,9 @@ def listed(names: Iterable[str], at_most: int = 8) -> str:
     names = list(names)
     shown = ", ".join(quoted(name) for name in names[:at_most])
     return shown if len(names) <= at_most else f"{shown} and {len(names) - at_most:,} more"
+
+
+def unused_weights(name: str) -> str:
+    return (
+        f"Ignored the edge weights in {name!r}. To use them: --weight-column {shlex.quote(name)}."
+    )

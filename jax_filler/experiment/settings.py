@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
-from jax_filler.datasets.preprocessing import FEATURE_TRANSFORMS
+from jax_filler.datasets.transform import FEATURE_TRANSFORMS
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.evaluation import LEVELS
 from jax_filler.experiment import methods

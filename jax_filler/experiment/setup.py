@@ -9,8 +9,7 @@ import numpy as np
 
 from jax_filler import datasets, models
 from jax_filler.datasets import Dataset, FeatureTransform
-from jax_filler.datasets.tables.request import FAR_APART
-from jax_filler.datasets.tasks import CLASS_TASKS
+from jax_filler.datasets.protocol import fit_preprocessing
 from jax_filler.errors import InputError
 from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
@@ -71,9 +70,6 @@ class Setup:
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
-        if settings.features != "none":
-            notes = tuple(note for note in self.dataset.notes if not note.startswith(FAR_APART))
-            self.dataset = dataclasses.replace(self.dataset, notes=notes)
         labels, self._width = self.dataset.labels, dataset.num_classes
         if dataset.task == "link":
             labels, self._width = (
@@ -81,7 +77,9 @@ class Setup:
                 (64, *settings.hidden)[-1],
             )
         self.task_options: dict[str, Any] = {
-            "task": settings.task if dataset.task in CLASS_TASKS else dataset.task,
+            "task": settings.task
+            if dataset.labels.ndim == 1 and dataset.task != "link"
+            else dataset.task,
             "metric": settings.metric,
             "class_weights": _class_weights(settings.class_weights),
         }
@@ -157,19 +155,8 @@ class Setup:
 
     def _refitted(self, seen: np.ndarray) -> FeatureTransform | None:
         """Not even the features' scales may know of the new nodes. None if they have none."""
-        kind, columns = self.settings.features, self.dataset.columns
-        scaled = [
-            column.is_scaled and place == 0
-            for column in (columns.columns if columns and kind == "none" else ())
-            for place in range(len(column.feature_names))
-        ]
-        if kind != "standardise" and not any(scaled):
-            return None
-        fitted = FeatureTransform.fit("standardise", np.asarray(self.dataset.graph.nodes), seen)
-        if kind == "standardise":
-            return fitted
-        mean, std = np.asarray(fitted.mean), np.asarray(fitted.std)
-        return FeatureTransform(fitted.kind, np.where(scaled, mean, 0), np.where(scaled, std, 1))
+        refitted = fit_preprocessing(self.dataset, self.settings.features, seen)
+        return refitted if refitted.kind == "standardise" else None
 
     def check(self) -> None:
         """Raises for what the first seed's training would."""

@@ -3,6 +3,7 @@
 from jax_filler.graph.block import Block, receiver_block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.past import past_only, sees_only_the_past
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.sharding import replicate
 from jax_filler.graph.shifts import add_edges, drop_edges, thin_edges
@@ -16,8 +17,10 @@ __all__ = [
     "Split",
     "add_edges",
     "drop_edges",
+    "past_only",
     "prepare",
     "receiver_block",
     "replicate",
+    "sees_only_the_past",
     "thin_edges",
 ]

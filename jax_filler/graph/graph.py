@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
 from jax_filler.graph.pairs import are_among, checked_pairs
+from jax_filler.graph.periods import LaterNodes
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
 from jax_filler.ops.host import array_module
 
@@ -134,7 +135,7 @@ class Graph:
             self,
             links=links,  # type: ignore[arg-type]
             degree=degree,
-            mean_degree=mean_degree(degree, self.node_mask, self.whole.n_node),
+            mean_degree=mean_degree(degree, self.node_mask, self.whole),
             weight_sum=None
             if self.weights is None
             else row_totals(self.index, links * self.weights),
@@ -192,9 +193,15 @@ def row_totals(index: SparseIndex, values: Any) -> Any:
     return np.add.reduceat(values, np.asarray(index.indptr)[:-1], dtype=dtype).astype(np.float32)
 
 
-def mean_degree(degree: Any, node_mask: Any, n_node: Any) -> Any:
-    """Links per node in each node's graph; a scalar where there is one graph."""
-    xp, count = array_module(degree), len(n_node)
+def mean_degree(degree: Any, node_mask: Any, origin: Origin) -> Any:
+    """Links per node in each node's graph; a scalar where there is one graph.
+
+    A test period is left out, or each node would know of those that came after it.
+    """
+    xp, n_node, count = array_module(degree), origin.n_node, len(origin.n_node)
+    if isinstance(origin.globals, LaterNodes):
+        node_mask = node_mask & ~origin.globals.mask(len(degree))
+        degree = degree * node_mask
     if count == 1:
         return xp.asarray(degree.sum() / xp.maximum(node_mask.sum(dtype=np.float32), 1))
     if xp is np:

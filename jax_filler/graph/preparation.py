@@ -125,15 +125,16 @@ def _assemble(
     else:
         slots = jnp.argsort(order).astype(jnp.int32)
     degree = row_totals(index, links)
+    origin = Origin(slots[:num_edges], graph.edges, graph.globals, n_node, n_edge)
     return Graph(
         nodes=graph.nodes,
         index=index,
         links=links,
         loops=order >= num_edges,
         degree=degree,
-        mean_degree=mean_degree(degree, node_mask, n_node),
+        mean_degree=mean_degree(degree, node_mask, origin),
         node_mask=node_mask,
-        origin=Origin(slots[:num_edges], graph.edges, graph.globals, n_node, n_edge),
+        origin=origin,
         weights=weights,
         weight_sum=None if weights is None else row_totals(index, links * weights),
     )

@@ -53,6 +53,11 @@ def infer_task(labels: ArrayLike, width: int | None = None) -> str:
         return Multiclass.name  # whose check names the fault
     values = labels[labels == labels]
     if labels.dtype.kind == "f" and (values != np.rint(values)).any():
+        if width is None and labels.ndim == 1 and _may_be_classes(values):
+            raise InputError(
+                "Labels that take a few values again and again, some with a fraction, fit more "
+                "than one task. Pass task= (or --task) as 'regression' or 'multiclass'."
+            )
         return Regression.name
     is_flags = np.isin(values, (-1, 0, 1)).all()
     if labels.ndim == 2 and labels.shape[1] > 1:
@@ -77,6 +82,12 @@ def infer_task(labels: ArrayLike, width: int | None = None) -> str:
         f"Labels that are {labels.dtype} of shape {labels.shape}, all whole numbers, fit more than "
         f"one task. Pass task= (or --task) as {doubt}."
     )
+
+
+def _may_be_classes(numbers: np.ndarray) -> bool:
+    """Such as ratings in half steps, or the numbers of sections."""
+    sizes = np.unique_counts(numbers).counts
+    return bool(len(sizes) <= _FEW_CLASSES and np.median(sizes) >= _SMALLEST_CLASS)
 
 
 def _may_be_values(numbers: np.ndarray) -> bool:

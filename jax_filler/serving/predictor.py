@@ -1,5 +1,6 @@
 """The object that a service holds."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from jax_filler.core import Model, Params, output_width, predict
 from jax_filler.core.blocks import InBlocks
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph.periods import LaterNodes
 from jax_filler.serving.blocks import LayerBlocks
 from jax_filler.serving.store import Store
 from jax_filler.serving.subgraphs import Subgraphs, count_hops
@@ -39,6 +41,9 @@ class Predictor:
         graph = prepare(graph)
         if len(graph.whole.n_node) != 1:
             raise InputError("A Predictor takes a single graph, neither batched nor padded.")
+        if isinstance(period := graph.whole.globals, LaterNodes):  # new nodes come after it
+            directed = period.directed if directed is None else directed
+            graph = dataclasses.replace(graph, origin=graph.whole._replace(globals=None))
         self._model: Any = model.model if isinstance(model, InBlocks) else model
         self._params, self._store, self._lock = (
             jax.device_put(params),

@@ -14,14 +14,15 @@ import safetensors.numpy
 
 from jax_filler.errors import InputError
 from jax_filler.files import reading, replacing
+from jax_filler.storage.versions import as_current
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"
 
 
 def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     """After a failure or a power cut, `path` is either the old file or the whole new one."""
-    text = json.dumps(contents, separators=(",", ":"))
+    text = json.dumps({**contents, "format": FORMAT_VERSION}, separators=(",", ":"))
     metadata = {_VERSION: str(FORMAT_VERSION), _CONTENTS: text, _CHECKSUM: digest(arrays, text)}
     try:
         data = safetensors.numpy.save(dict(arrays), metadata)
@@ -33,7 +34,7 @@ def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarr
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The description and the arrays. safetensors checks the header against the file's size."""
+    """The description and the arrays, in the current format whichever the file has."""
     with reading(path):
         path.open("rb").close()  # Python's errors name the cause; those of safetensors do not.
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -45,7 +46,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             raise InputError(
                 f"{path} is damaged: it does not match its checksum. Replace it with a fresh copy."
             )
-        return json.loads(metadata[_CONTENTS]), arrays
+        return as_current(int(metadata[_VERSION]), json.loads(metadata[_CONTENTS]), arrays)
 
 
 def digest(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
@@ -68,7 +69,7 @@ def _check_version(path: Path, metadata: Mapping[str, str]) -> None:
             f"{path} has format version {version}, but this jax_filler reads up to version "
             f"{FORMAT_VERSION}. Upgrade jax_filler."
         )
-    if version < 1:  # the checksum does not cover the version
+    if version < 1:
         raise ValueError(f"there is no format version {version}")
 
 

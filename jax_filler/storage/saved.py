@@ -1,26 +1,29 @@
 """What a file holds: weights, corrections, and all it takes to run a built-in model again."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import chex
+import jax
 import numpy as np
 
-from jax_filler.core import Model, as_arrays, as_settings, without_correction
-from jax_filler.datasets import ColumnTransform, FeatureTransform
+from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
+from jax_filler.core.corrections import TASK
+from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform
 from jax_filler.datasets.wording import listed
-from jax_filler.errors import InputError, check_choice
+from jax_filler.errors import InputError
 from jax_filler.files import reading
-from jax_filler.heads import HEADS
+from jax_filler.heads import recorded_task, task_of
 from jax_filler.models import ARCHITECTURES, GNN
 from jax_filler.models.base import ACTIVATIONS
 from jax_filler.storage import container, trees
 from jax_filler.version import __version__
 
 _BASE, _CORRECTIONS = "base", "corrections"
-_OF_TRAINING = ("task", "weight_column", "directed")  # not in format 1
 _STATISTICS = ("mean", "std")
 
 
@@ -37,23 +40,24 @@ class Saved:
         task: what the model predicts.
         weight_column: in which the training graph had its edges' weights.
         directed: whether the training graph kept its edges' directions.
-        columns: how a node table becomes features, before `preprocessing`.
+        columns: how a node table becomes features, before `preprocessing`. Where `save` had
+            only their names, it takes the columns of those names as they are.
     """
 
     model: GNN | None
-    params: Any = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
     preprocessing: FeatureTransform | None
     class_names: tuple[str, ...] | None
     feature_names: tuple[str, ...] | None = dataclasses.field(repr=False)
     task: str | None = None
     weight_column: str | None = None
     directed: bool = False
-    columns: ColumnTransform | None = None
+    columns: FeatureTransform | None = None
 
 
 def save(
     path: str | os.PathLike[str],
-    params: Any,
+    params: chex.ArrayTree,
     *,
     model: Model | None = None,
     preprocessing: FeatureTransform | None = None,
@@ -63,7 +67,7 @@ def save(
     task: str | None = None,
     weight_column: str | None = None,
     directed: bool = False,
-    columns: ColumnTransform | None = None,
+    columns: FeatureTransform | None = None,
 ) -> None:
     """Writes one safetensors file, atomically.
 
@@ -74,41 +78,50 @@ def save(
         preprocessing: what was applied to the features before training.
         class_names: a name for each class, label or target.
         feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
+            A dataset's `feature_names` bring its `columns` along.
         correction_only: whether to save, in place of the base weights, only their fingerprint.
-        task: `history.task`. Without it, `jax_filler.predict` takes outputs for classes' logits,
-            unless `train` made the params for another task.
+        task: what the model predicts, if the params have no record of it from `train`.
         weight_column: if the model was trained with edge weights, where `predict` finds them.
         directed: whether it was trained on a directed graph, which `predict` then keeps so.
         columns: `dataset.columns`, with which `predict` reads a new table as the first was read.
 
     Raises:
         InputError: if something cannot be saved, or the file cannot be written.
+
+    Example:
+        >>> jf.save("model.safetensors", params, model=model, columns=data.columns)
     """
     base, corrections = _split(as_arrays(params))
     if correction_only and not corrections:
         raise InputError("These params have no correction to save. Fit one first.")
+    task, classes = (
+        task_of(params if _has_record(params) else None, task),
+        _names("class_names", class_names),
+    )
+    if isinstance(model, GNN) and classes is not None:
+        outputs = 2 if task == "binary" else model.num_classes
+        if len(classes) != outputs:
+            raise InputError(
+                f"The model has {outputs} classes, but class_names has {len(classes)}."
+            )
+    features = _names("feature_names", feature_names)
+    columns = columns or getattr(feature_names, "transform", None)
+    if columns is None and features:
+        columns = FeatureTransform.of_numbers(features)
+    transforms = {"columns": columns, "preprocessing": preprocessing}
     contents: dict[str, Any] = {
         "written_by": __version__,
         "model": None if model is None else _describe_model(model),
-        "preprocessing": None if preprocessing is None else preprocessing.kind,
-        "class_names": _names("class_names", class_names),
-        "feature_names": _names("feature_names", feature_names),
         "task": task,
+        "class_names": classes,
+        "feature_names": None if columns and features == list(columns.feature_names) else features,
         "weight_column": weight_column,
         "directed": bool(directed),
-        "columns": None if columns is None else columns.to_json(),
+        **{
+            role: transform and _describe_transform(transform)
+            for role, transform in transforms.items()
+        },
     }
-    if task is not None:
-        check_choice("task", task, HEADS)
-    if (
-        isinstance(model, GNN)
-        and class_names is not None
-        and len(class_names) != _outputs(model, task)
-    ):
-        raise InputError(
-            f"The model has {_outputs(model, task)} classes, but class_names has "
-            f"{len(class_names)}."
-        )
     stored, arrays = trees.flatten(base, _BASE)
     if not arrays:
         raise InputError(f"params must be a pytree of arrays, but is a {type(params).__name__}.")
@@ -120,13 +133,18 @@ def save(
         stored, correction_arrays = trees.flatten(_plain(corrections), _CORRECTIONS)
         contents[_CORRECTIONS] = stored._asdict()
         arrays |= correction_arrays
-    for name in _STATISTICS:
-        if (values := getattr(preprocessing, name, None)) is not None:
-            arrays[f"preprocessing/{name}"] = np.asarray(values, order="C")
+    for role, name in itertools.product(transforms, _STATISTICS):
+        if (values := getattr(transforms[role], name, None)) is not None:
+            arrays[f"{role}/{name}"] = np.asarray(values, order="C")
     container.write(Path(path).expanduser(), contents, arrays)
 
 
-def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) -> Saved:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    base: chex.ArrayTree | None = None,
+    like: chex.ArrayTree | None = None,
+) -> Saved:
     """Reads a file that `save` wrote. No code in it is run.
 
     Args:
@@ -138,6 +156,12 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
 
     Raises:
         InputError: if the file is missing, damaged or too new, or does not fit `base` or `like`.
+
+    Example:
+        >>> jf.save("model.safetensors", params, model=model)
+        >>> saved = jf.load("model.safetensors")
+        >>> saved.model == model, saved.task
+        (True, 'multiclass')
     """
     path = Path(path).expanduser()
     contents, arrays = container.read(path)
@@ -152,30 +176,55 @@ def load(path: str | os.PathLike[str], *, base: Any = None, like: Any = None) ->
         if _CORRECTIONS in contents:
             stored = trees.StoredTree(**contents[_CORRECTIONS])
             params = {**params, _CORRECTIONS: trees.unflatten(stored, arrays, _CORRECTIONS, path)}
-        kind, classes, features = (
-            contents[field] for field in ("preprocessing", "class_names", "feature_names")
-        )
-        columns = contents.get("columns")
-        statistics = {name: arrays.get(f"preprocessing/{name}") for name in _STATISTICS}
+        task = contents["task"]
+        if isinstance(params, dict):
+            if task and "params" in params:  # A tree of another shape is the user's, and stays.
+                params = {**params, TASK: {task: {}}}
+            params = as_settings(params)
+        columns = _build_transform(contents, arrays, "columns")
+        classes, features = contents["class_names"], contents["feature_names"]
         return Saved(
             model=contents["model"] and _build_model(path, **contents["model"]),
-            params=as_settings(params) if isinstance(params, dict) else params,
-            preprocessing=kind and FeatureTransform(kind, **statistics),
+            params=params,
+            preprocessing=_build_transform(contents, arrays, "preprocessing"),
             class_names=None if classes is None else tuple(classes),
-            feature_names=None if features is None else tuple(features),
-            columns=columns and ColumnTransform.from_json(columns),
-            **{name: contents[name] for name in _OF_TRAINING if name in contents},
+            feature_names=columns and FeatureNames(features or columns.feature_names, columns),
+            task=task or (recorded_task(params) if _has_record(params) else None),
+            weight_column=contents["weight_column"],
+            directed=contents["directed"],
+            columns=columns,
         )
 
 
-def _outputs(model: GNN, task: str | None) -> int:
-    return 2 if task == "binary" else model.num_classes
+def _has_record(params: object) -> bool:
+    """A tree of the user's may have weights under the record's name."""
+    return isinstance(params, Mapping) and TASK in params and not jax.tree.leaves(params[TASK])
 
 
 def _split(params: Any) -> tuple[Any, Any]:
     if isinstance(params, Mapping) and _CORRECTIONS in params:
         return without_correction(params), params[_CORRECTIONS]
     return params, None
+
+
+def _describe_transform(transform: FeatureTransform) -> dict[str, Any]:
+    """Without its arrays, and without the fields of a column that have their defaults."""
+    defaults = {field.name: field.default for field in dataclasses.fields(Column)}
+    columns = [
+        {name: value for name, value in vars(column).items() if value != defaults[name]}
+        for column in transform.columns
+    ]
+    return {"kind": transform.kind, "columns": columns, "headers": dict(transform.headers)}
+
+
+def _build_transform(
+    contents: Mapping[str, Any], arrays: Mapping[str, np.ndarray], role: str
+) -> FeatureTransform | None:
+    if (stored := contents[role]) is None:
+        return None
+    mean, std = (arrays.get(f"{role}/{name}") for name in _STATISTICS)
+    columns = tuple(Column(**fields) for fields in stored.get("columns", ()))
+    return FeatureTransform(stored["kind"], mean, std, columns, stored.get("headers", {}))
 
 
 def _plain(tree: Any) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jax_filler.datasets import download
 from jax_filler.datasets.catalogue import SOURCES
 
 REAL_DATA = os.environ.get("JAX_FILLER_DATA")
@@ -18,6 +19,7 @@ def cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("JAX_FILLER_CACHE", str(folder))
     monkeypatch.delenv("JAX_FILLER_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download, "RETRIES", 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/"

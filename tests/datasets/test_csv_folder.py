@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jax_filler.datasets import limits, load
+from jax_filler.datasets.tables.delimited import read_utf8
 from jax_filler.errors import InputError
 
 NODES = """\
@@ -30,7 +31,7 @@ def load_text(tmp_path):
     def save_and_load(nodes=NODES, edges=EDGES, **options):
         for name, text in [("nodes.csv", nodes), ("edges.csv", edges)]:
             (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load(tmp_path, **options)
+        return load(tmp_path, scale=False, **options)
 
     return save_and_load
 
@@ -44,11 +45,9 @@ def reversed_rows(text):
     return "\n".join([header, *reversed(rows)])
 
 
-def one_column(cells, delimiter=";", name="f"):
+def one_column(cells, delimiter=";"):
     rows = [f'{node}{delimiter}"{cell}"' for node, cell in enumerate(cells)]
-    if name != "f":
-        rows = [row + f"{delimiter}0" for row in rows]
-    header = delimiter.join(dict.fromkeys(["id", name, "f"]))
+    header = f"id{delimiter}f"
     return {"nodes": "\n".join([header, *rows]), "edges": "source,target", "require_labels": False}
 
 
@@ -76,12 +75,13 @@ SAVED_AS = {
     "UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
     "Latin-1": lambda text: text.encode("latin-1"),
-    "one Latin-1 cell": lambda text: text.encode().replace("é".encode(), b"\xe9", 1),
     "decomposed accent": lambda text: text.replace("é", "e\u0301", 1),
     "header case": lambda text: text.replace("id,label", " Node ID ,LABEL").replace("sou", "Sou"),
     "spaces": lambda text: text.replace(",", " , "),
     "blank rows": lambda text: "\n" + text.replace("\n", "\n\n,,,,\n \n"),
     "title": lambda text: 'Export, "May\n\n' + text,
+    "title in brackets": lambda text: "[Export] {May}\n" + text,
+    "UTF-32": lambda text: text.encode("utf-32"),
     "sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "all quoted": each_row(lambda line: '"' + line.replace(",", '","') + '"'),
     "trailing delimiters": each_row(lambda line: line + ",,"),
@@ -95,6 +95,17 @@ SAVED_AS = {
 def test_other_forms_give_the_same_dataset(load_text, contents, form):
     save = SAVED_AS[form]
     assert contents(load_text(save(NODES), save(EDGES))) == contents(load_text())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be", "cp1252"])
+def test_no_short_table_is_garbled(tmp_path, encoding):
+    rng, words = np.random.default_rng(0), ["É", "½", "€", "“a”", "Zoë", "ß", "±2", "x"]
+    for _ in range(60):
+        text = "".join(
+            f"{n},{word}\n" for n, word in enumerate(rng.choice(words, rng.integers(1, 5)))
+        )
+        (tmp_path / "table").write_bytes(text.encode(encoding))
+        assert read_utf8(tmp_path / "table", []).decode() == text
 
 
 def test_edges_listed_twice_or_with_their_columns_swapped(load_text, contents):
@@ -132,21 +143,6 @@ def test_numbers(load_text, cells, delimiter, values):
 
 
 @pytest.mark.parametrize(
-    ("cells", "labels", "class_names"),
-    [
-        (["10", "9", "'9", ""], [1, 0, 0, -1], ("9", "10")),
-        (["1.0", "0.0", "1", ""], [1, 0, 1, -1], ("0", "1")),
-        (["0", "1", "-1"], [0, 1, -1], ("0", "1")),
-        (["1", "-1"], [1, 0], ("-1", "1")),
-        (["EU", "NA"], [0, 1], ("EU", "NA")),
-    ],
-)
-def test_labels(load_text, cells, labels, class_names):
-    dataset = load_text(**one_column(cells, name="label"))
-    assert (dataset.labels.tolist(), dataset.class_names) == (labels, class_names)
-
-
-@pytest.mark.parametrize(
     ("files", "note"),
     [
         ({"edges": "source,weight,target\n7,2,NA\n"}, "To use them: --weight-column weight."),
@@ -160,8 +156,8 @@ def test_labels(load_text, cells, labels, class_names):
         ({"nodes": NODES.encode("latin-1")}, "nodes.csv is not UTF-8"),
         ({"nodes": NODES.replace("n11,,", "n11,,train")}, "Took 1 unlabelled node out"),
         ({"nodes": NODES.replace("validation", "")}, "drew 2 validation nodes"),
-        ({"nodes": NODES.replace("n11,", "n11,NA")}, "Took 'NA' for a class"),
-        ({"nodes": NODES.replace("n11,", "n11,Tea")}, "or a full stop: 'Tea', 'tea'"),
+        ({"nodes": NODES.replace("n11,", "n11,NA")}, "Took 'NA' in 'label' to mean unlabelled"),
+        ({"nodes": NODES.replace("n11,", "n11,Tea")}, "or a full stop: 'tea', 'Tea'"),
         ({"nodes": NODES.replace("n11,", "n11,tae")}, "may be typos: 'tae'"),
         (one_column(["1.234", "5"]), "Took the point of '1.234' in row 2"),
         (one_column(["1.234", "0,5"]), "'1.234' in row 2 is 1234"),
@@ -179,7 +175,8 @@ def test_nothing_is_changed_in_silence(load_text, files, note):
         ({"edges": EDGES + "NA\n"}, "row 6, column 'target': the cell is empty"),
         ({"edges": EDGES + "NA,7,2\n"}, "row 6, column 3: '2' lies beyond"),
         ({"edges": 'source,target,w\n7,NA,1\n7,NA,"a\nNA,7,b\n'}, "row 3: a quote is not closed"),
-        ({"edges": ""}, "edges.csv needs a header .* but is empty"),
+        ({"nodes": NODES.encode().replace("é".encode(), b"\xe9", 1)}, "not wholly in one of UTF-8"),
+        ({"edges": ""}, "edges.csv is empty"),
         ({"nodes": NODES + "NA,,,1,1\n"}, "nodes.csv, row 9, column 'id': 'NA' .* in row 4"),
         ({"nodes": NODES + ",tea,,1,1\n"}, "row 9, column 'id': the cell is empty"),
         ({"nodes": NODES + "Total,,,279,1239\n"}, "row 9, column 'id': .* a row of totals"),
@@ -195,6 +192,11 @@ def test_nothing_is_changed_in_silence(load_text, files, note):
         ({"nodes": "id,label\n7,a\n", "edges": "from,to"}, "nodes.csv has no features"),
         ({"nodes": "id,label,f\n"}, "nodes.csv has a header but no nodes"),
         ({"nodes": b"PK\x03\x04..."}, "nodes.csv is a workbook"),
+        ({"nodes": '<?xml version="1.0"?>\n<graphml>\n'}, "nodes.csv is a GraphML file"),
+        ({"nodes": '<?xml version="1.0"?>\n<rows>\n'}, "nodes.csv is an XML file"),
+        ({"nodes": '{"0": [1, 2], "1": [3, 4]}'}, "nodes.csv is a JSON file"),
+        ({"edges": '[\n {"source": 7, "target": "NA"}]'}, "edges.csv is a JSON file"),
+        (one_column(["950", "1.234"], ";"), "row 3, column 'f': '1.234' may be 1.234 or 1234"),
         (one_column(["5", "1,234"], ","), "row 3, column 'f': '1,234' may be 1.234 or 1234"),
         (one_column(["1.234", "1,234"], ";"), "row 3, column 'f': '1,234' may be"),
     ],
@@ -217,7 +219,8 @@ def test_input_past_a_limit_is_refused(load_text, monkeypatch, limit):
 def test_file_names(tmp_path, load_text, contents):
     clean = contents(load_text())
     (tmp_path / "edges.csv").rename(tmp_path / "Edges.TSV")
-    assert contents(load(tmp_path)) == contents(load(tmp_path / "nodes.csv")) == clean
+    assert contents(load(tmp_path, scale=False)) == clean
+    assert contents(load(tmp_path / "nodes.csv", scale=False)) == clean
     (tmp_path / "Edges.TSV").unlink()
     with pytest.raises(InputError, match=r"has no edges\.csv"):
         load(tmp_path)

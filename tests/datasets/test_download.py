@@ -20,12 +20,10 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.reply
         if isinstance(reply, list):
             reply = reply.pop(0)
-        self.server.requests.append(self.path + self.headers.get("Range", ""))
+        self.server.requests.append(self.path)
         self.send_response(reply.get("status", 200))
         if "length" in reply:
             self.send_header("Content-Length", str(reply["length"]))
-        if "from" in reply:
-            self.send_header("Content-Range", f"bytes {reply['from']}-*/*")
         self.end_headers()
         self.wfile.write(reply.get("body", b""))
         if reply.get("stall"):
@@ -33,11 +31,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@pytest.fixture(autouse=True)
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -62,13 +55,12 @@ def files_in(folder):
     return sorted(path.name for path in folder.rglob("*") if path.is_file())
 
 
-def test_a_file_is_fetched_once(server, arrays, monkeypatch, capsys):
+def test_a_file_is_fetched_once(server, arrays, monkeypatch):
     server.reply = {"body": npz_bytes(**arrays)}
     monkeypatch.setitem(SHA256, "actor.npz", hashlib.sha256(server.reply["body"]).hexdigest())
     for _ in range(2):
         np.testing.assert_array_equal(load("actor").graph.nodes, arrays["x"])
     assert server.requests == ["/actor.npz"]
-    assert capsys.readouterr() == ("", f"Downloading {server.url}actor.npz\n")
 
 
 def test_only_the_needed_members_of_a_zip_are_kept(server, arrays, cache, monkeypatch):
@@ -110,31 +102,14 @@ def test_a_failed_download_says_why_and_leaves_nothing(
     assert files_in(cache) == []
 
 
-def test_a_broken_transfer_goes_on_also_in_a_later_run(server, arrays, monkeypatch):
-    body, piece = npz_bytes(**arrays, filling=np.zeros(2**14)), 2**14
+def test_a_broken_transfer_starts_again(server, arrays, monkeypatch):
+    body = npz_bytes(**arrays)
     monkeypatch.setitem(SHA256, "actor.npz", hashlib.sha256(body).hexdigest())
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.2)
-
-    def part(start, end, **more):
-        found = {"status": 206, "from": start * piece, "length": len(body) - start * piece}
-        return found | {"body": body[start * piece : end * piece]} | more
-
-    ignoring_the_range = {"body": body[: 3 * piece], "length": len(body)}
-    server.reply = [part(0, 1), {"status": 503}, part(1, 2, stall=True), ignoring_the_range]
-    with pytest.raises(InputError, match="cut short"):
-        load("actor")
-    server.reply = [part(3, 99)]
+    monkeypatch.setattr(download, "RETRIES", 2)
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
+    server.reply = [{"body": body[:99], "length": len(body)}, {"status": 503}, {"body": body}]
     np.testing.assert_array_equal(load("actor").graph.nodes, arrays["x"])
-    ranges = [f"bytes={k * piece}-" for k in (1, 1, 2, 3)]
-    assert server.requests == [f"/actor.npz{own}" for own in ("", *ranges)]
-
-
-def test_a_reply_longer_than_the_published_file_is_given_up(server, cache, monkeypatch):
-    monkeypatch.setitem(download.BYTES, "arxiv.zip", 100)
-    server.reply = {"body": bytes(101)}
-    with pytest.raises(InputError, match="longer than the published"):
-        load("arxiv")
-    assert files_in(cache) == []
+    assert server.requests == ["/actor.npz"] * 3
 
 
 def test_a_second_download_into_the_folder_stops(server, cache):

@@ -6,8 +6,8 @@ import pytest
 import scipy.sparse
 from numpy.lib import format as npy
 
-from jax_filler.datasets import load
-from jax_filler.datasets.tasks import unused_weights
+from jax_filler.datasets import limits, load
+from jax_filler.datasets.wording import unused_weights
 from jax_filler.errors import InputError
 
 PART = np.arange(12) // 4
@@ -85,7 +85,7 @@ def test_several_splits_as_columns_or_rows(load_with, contents):
 def test_what_is_not_used_is_named(load_with):
     notes = load_with(edge_weight=np.ones(12), class_names=np.array([{}, {}, {}])).notes
     assert unused_weights("edge_weight") in notes
-    assert "Ignored 1 pickled array: 'class_names'." in notes
+    assert "Ignored 1 array: 'class_names'." in notes
 
 
 def test_no_labels_and_no_edges_for_prediction(load_with):
@@ -135,7 +135,7 @@ def test_a_header_that_claims_an_impossible_shape(tmp_path, compression, zip_agr
         archive.writestr("x.npy", member.getvalue() + bytes(64))
         if zip_agrees:
             archive.filelist[0].file_size = 5 * 10**9
-    with pytest.raises(InputError, match=r"'x' claims shape \(1000000, 1000\)"):
+    with pytest.raises(InputError, match=r"g\.npz (is damaged|does not fit)"):
         load(tmp_path / "g.npz")
 
 
@@ -160,3 +160,10 @@ def test_a_split_that_cannot_be_read_is_not_dropped(tmp_path, arrays, key):
     np.savez(tmp_path / "graph.npz", **arrays, **{key: np.arange(12) % 3})
     with pytest.raises(InputError, match=f"seems to have a split in '{key}'"):
         load(tmp_path / "graph.npz")
+
+
+def test_an_array_past_the_limit_is_not_read(load_with, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ARRAY_BYTES", 300)
+    monkeypatch.delattr(np, "load")
+    with pytest.raises(InputError, match="bytes in one array, but the limit is 300"):
+        load_with()

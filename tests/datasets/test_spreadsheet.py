@@ -35,7 +35,7 @@ def test_ids_and_labels_read_back_as_they_were(tmp_path):
     write_text_csv(tmp_path / "nodes.csv", {"id": ids, "label": ids, "row": range(len(ids))})
     write_text_csv(tmp_path / "edges.csv", {"source": ids[1:], "target": ids[:-1]})
 
-    dataset = load(tmp_path, require_labels=False)
+    dataset = load(tmp_path, require_labels=False, scale=False, unlabelled="")
 
     rows = dataset.graph.nodes[:, 0].astype(int)
     assert [ids[row] for row in rows] == list(dataset.node_ids)

@@ -83,22 +83,14 @@ def test_features_equal_those_of_scikit_learn():
     np.testing.assert_array_equal(found["flag"], nodes["flag"])
 
 
-def test_a_fitted_transform_reads_another_table_alike():
-    colours = ["red"] * 15 + ["blue"] * 14 + ["teal"]
-    columns = from_tables(NODES.assign(colour=colours), EDGES).columns
-    assert columns.feature_names == ("size", "colour=blue", "colour=red", "colour (other)")
-    nodes = pd.DataFrame({"Colour": ["pink", "red"], "id": [0, 1], "size": [None, 2.9]})
-    data = from_tables(nodes, EDGES[:1], columns=columns, require_labels=False)
-    size = (2.9 - 1.45) / NODES["size"].std(ddof=0)
-    np.testing.assert_allclose(data.graph.nodes, [[0, 0, 0, 1], [size, 0, 1, 0]], atol=1e-6)
-    assert "unseen categories of 'Colour': 'pink'" in " ".join(data.notes)
-
-
-@pytest.mark.parametrize("other", ["Red", "red.", "\uff52\uff45\uff44", "blue"])
-def test_categories_that_may_be_one_word_are_named(other):
-    data = from_tables(NODES.assign(colour=["red", other] * 15), EDGES)
-    assert f"colour={other}" in data.feature_names
-    assert any("categories of 'colour' apart" in note for note in data.notes) == (other != "blue")
+@pytest.mark.parametrize("other", ["Red", "red.", "\uff52\uff45\uff44"])
+def test_one_word_typed_in_two_ways_is_one_category(contents, other):
+    clean, typed = (
+        from_tables(NODES.assign(colour=["red", "red", word, "blue", "blue"] * 6), EDGES)
+        for word in ("red", other)
+    )
+    assert contents(typed) == contents(clean)
+    assert f"'red', '{other}'" in " ".join(typed.notes)
 
 
 def test_categories_past_the_limit_are_pooled(monkeypatch):
@@ -158,6 +150,8 @@ def test_a_split_is_never_a_feature(from_files, columns):
     [
         ("index", ROWS),
         ("Unnamed: 0", ROWS),
+        ("Row No.", ROWS + 1),
+        ("tags", [str([1] * (row % 5) + [row]) for row in ROWS.tolist()]),
         ("userId", ROWS * 7),
         ("train_mask_2", ROWS % 2),
         ("title", [f"On {row}" for row in ROWS]),
@@ -170,15 +164,74 @@ def test_what_is_no_feature_is_left_out_and_named(from_files, name, cells):
     assert any(note.startswith("Ignored") and repr(name) in note for note in data.notes)
 
 
-def test_lists_of_numbers_are_spread(from_files):
-    vectors = np.column_stack([ROWS / 8, -ROWS / 4])
-    written = [f"{first}, {second}" for first, second in vectors]
-    for data in (
-        from_tables(NODES.assign(size=list(vectors)), EDGES),
-        from_files(NODES.assign(size=written)),
-    ):
-        assert data.feature_names == ("size[0]", "size[1]")
-        np.testing.assert_array_equal(data.graph.nodes, vectors)
+SPELLINGS = {
+    "list": str,
+    "tuple": lambda row: str(tuple(row)),
+    "NumPy": lambda row: np.array2string(np.array(row), max_line_width=16),
+    "NumPy's repr": lambda row: repr(np.float32(row)),
+    "NumPy's scalars": lambda row: str(list(np.float32(row))),
+    "exponents": lambda row: "[" + " ".join(f"{value:+.4E}" for value in row) + "]",
+    **{
+        form: lambda row, form=form: form.format(*row)
+        for form in ("tensor([[{}, {}, {}]])", "c({}, {}, {})", "{{{},{},{}}}")
+    },
+    **{
+        mark: lambda row, mark=mark: mark.join(f"{value:g}" for value in row)
+        for mark in (",", ", ", " ", ";", "|")
+    },
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_lists_of_numbers_are_spread(from_files, spelling):
+    vectors = np.column_stack([ROWS % 3, ROWS / 8, -ROWS / 4])
+    written = list(map(SPELLINGS[spelling], vectors.tolist()))
+    data = from_files(NODES.assign(size=written))
+    assert data.feature_names == ("size[0]", "size[1]", "size[2]")
+    np.testing.assert_array_equal(data.graph.nodes, vectors)
+
+
+def test_a_missing_list_is_a_gap(from_files, contents):
+    cells = [None, *np.column_stack([ROWS / 8, -ROWS / 4]).tolist()[1:]]
+    data = from_tables(NODES.assign(size=cells), EDGES)
+    np.testing.assert_allclose(data.graph.nodes[0], [0, 1, 0, 1], atol=1e-6)
+    assert contents(from_files(NODES.assign(size=cells))) == contents(data)
+
+
+@pytest.mark.parametrize("form", ["1,{:03},567", "{},5", "1 {:03}"])
+def test_one_number_is_no_list(form):
+    data = from_tables(NODES.assign(size=list(map(form.format, ROWS))), EDGES)
+    assert data.feature_names == ("size",)
+
+
+def test_a_workbook_equals_its_csv_files(tmp_path, contents):
+    nodes, edges = mixed_tables(3)
+    nodes = nodes.assign(amount=nodes.amount.round(2), share=np.arange(60) % 7 / 100)
+    with pd.ExcelWriter(path := tmp_path / "graph.xlsx") as book:
+        edges.to_excel(book, sheet_name="Edges", index=False)
+        nodes.to_excel(book, sheet_name="Nodes", index=False, startrow=2)
+        book.sheets["Nodes"]["A1"] = "Customers, May"
+        for cell in book.sheets["Nodes"]["J"]:
+            cell.number_format = "0%"
+    expected = from_tables(nodes.assign(share=nodes.share.map("{:.0%}".format)), edges)
+    found = from_tables(path, path)
+    assert contents(found) == contents(expected)
+    assert found.columns.columns[-1].unit == "%"
+
+
+@pytest.mark.parametrize("first_label", [1, 7])
+def test_tables_without_headers(tmp_path, contents, first_label):
+    nodes = NODES.assign(label=first_label + ROWS % 2)
+    edges = EDGES.assign(weight=1)
+    for name, table in (("n", nodes), ("e", edges)):
+        table.to_csv(tmp_path / name, sep="\t", header=False, index=False)
+    files = tmp_path / "n", tmp_path / "e"
+    data = from_tables(*files, id="1", label="2")
+    assert contents(data) == contents(from_tables(nodes.rename(columns={"size": "3"}), edges))
+    again = from_tables(*files, columns=data.columns, label="2")
+    assert contents(again) == contents(data)
+    with pytest.raises(InputError, match=r"named 1 to 3, for want of a header.*--id-column"):
+        from_tables(*files)
 
 
 @pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%b %d, %Y", "%Y/%m/%d"])
@@ -194,13 +247,12 @@ def test_one_unit_throughout_a_column(from_files, contents, form):
     assert contents(written) == contents(from_files())
 
 
-def test_sizes_far_apart_are_scaled_or_in_a_folder_warned_of(from_files):
+def test_sizes_far_apart_are_scaled_in_a_folder_as_in_tables(from_files, contents):
     nodes = NODES.assign(amount=ROWS * 1e4)
-    kept = from_files(nodes)
-    np.testing.assert_array_equal(kept.graph.nodes[:, 1], ROWS * 1e4)
-    assert "--features standardise" in " ".join(kept.notes)
-    assert "--features" not in " ".join(from_files().notes)
-    np.testing.assert_allclose(from_tables(nodes, EDGES).graph.nodes.std(axis=0), 1, 1e-5)
+    data = from_files(nodes)
+    assert contents(data) == contents(from_tables(nodes, EDGES))
+    np.testing.assert_allclose(data.graph.nodes.std(axis=0), 1, 1e-5)
+    np.testing.assert_array_equal(from_files(nodes, scale=False).graph.nodes[:, 1], ROWS * 1e4)
 
 
 def test_edges_to_unknown_nodes_are_counted_or_dropped():
@@ -213,18 +265,6 @@ def test_edges_to_unknown_nodes_are_counted_or_dropped():
         NODES[:27], edges, drop_unknown_edges=True, weight_column="weight", directed=True
     )
     assert data.graph.edges.tolist() == data.graph.receivers.tolist() == list(range(1, 27))
-
-
-def test_a_split_by_time_keeps_late_edges_from_old_nodes():
-    nodes = NODES.assign(day=pd.date_range("2024-01-01", periods=30))
-    edges = EDGES.assign(day=nodes.day[1:].to_numpy())
-    edges.loc[0, "day"] = pd.Timestamp("2024-01-25")
-    data = from_tables(nodes, edges, time="day", directed=True)
-    assert [np.flatnonzero(mask)[0] for mask in data.split] == [0, 18, 24]
-    assert data.arrival.tolist() == [0] * 24 + [1, 2, 3, 4, 5, 6]
-    assert (data.feature_names, data.graph.senders.tolist()) == (("size",), list(range(1, 29)))
-    data = from_tables(nodes, EDGES, time="day", time_cuts=["2024-01-11", "2024-01-16"])
-    assert [mask.sum() for mask in data.split] == [10, 5, 15]
 
 
 @pytest.mark.parametrize(
@@ -240,6 +280,10 @@ def test_a_split_by_time_keeps_late_edges_from_old_nodes():
         (NODES.assign(size=[1.5] * 29 + ["big"]), EDGES, {}, "row 30, .* --category-columns"),
         (NODES.assign(train_mask=True, val_mask=ROWS > 9), EDGES, {}, "row 11, .* another mask"),
         (NODES.assign(split="train", test_mask=ROWS > 9), EDGES, {}, "different splits"),
+        (NODES.assign(id=ROWS + 99, key=ROWS), EDGES, {}, "'key' has them: --id-column key"),
+        (NODES.assign(id=ROWS + 99), EDGES, {}, "29 of 29 edges .* Check --id-column"),
+        (NODES.assign(size=["[1 2]"] * 29 + ["[1]"]), EDGES, {}, "row 30, .* length is 1"),
+        (NODES.assign(size="[1. 2. ... 9.]"), EDGES, {}, "in place of numbers"),
         (NODES.assign(year=ROWS % 2), EDGES, {"time": "year"}, "2 different times"),
         (NODES.assign(year=ROWS), EDGES, {"time": "year", "time_cuts": [5, 99]}, "other --time-c"),
     ],

@@ -1,60 +1,48 @@
-"""NumPy's files, read without pickle and without trusting their headers."""
+"""NumPy's files, read without pickle."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from math import prod
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-from numpy.lib import format as npy
 
 from jax_filler.datasets import limits
 from jax_filler.errors import InputError
 from jax_filler.files import reading
 
-_BEST_DEFLATE_RATIO = 1032
-
 
 class Archive:
-    """An open `.npz`, whose headers have all been checked. It remembers which keys were read."""
+    """An open `.npz`. It remembers which keys were not read."""
 
-    def __init__(self, path: Path, members: zipfile.ZipFile) -> None:
-        self.path = path
-        self._members = members
-        self._headers = {
-            member.filename.removesuffix(".npy"): self._checked_header(member)
-            for member in members.infolist()
-            if member.filename.endswith(".npy")
-        }
-        self.unread = list(self._headers)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._headers
+    def __init__(self, path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+        self.path, self._arrays, self.unread = path, arrays, list(arrays)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._headers)
+        return iter(self._arrays)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        if self.is_pickled(key):
+        if key not in self:
+            raise InputError(f"{self.path} has no array {key!r}. It has: {', '.join(self)}.")
+        if (values := self.unless_pickled(key)) is None:
             raise InputError(
                 f"{self.where(key)} holds pickled Python objects, which are never loaded. "
                 "Save it as a plain array of numbers or strings."
             )
-        if key in self.unread:
-            self.unread.remove(key)
-        with self._members.open(f"{key}.npy") as file:
-            return npy.read_array(file, allow_pickle=False)
+        return values
+
+    def unless_pickled(self, key: str) -> np.ndarray | None:
+        try:
+            values = self._arrays[key]
+        except ValueError as error:
+            if "allow_pickle" in str(error):
+                return None
+            raise
+        self.unread = [name for name in self.unread if name != key]
+        return values
 
     def first_of(self, *keys: str) -> str | None:
         return next((key for key in keys if key in self), None)
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        return self._header(key)[0]
-
-    def is_pickled(self, key: str) -> bool:
-        return self._header(key)[1].hasobject
 
     def where(self, key: str) -> str:
         return f"{self.path}, array {key!r}"
@@ -68,46 +56,27 @@ class Archive:
             return values.astype(np.int64)
         raise InputError(f"{self.where(key)} must hold whole numbers, but holds {values.dtype}.")
 
-    def _header(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
-        if key not in self:
-            raise InputError(f"{self.path} has no array {key!r}. It has: {', '.join(self)}.")
-        return self._headers[key]
-
-    def _checked_header(self, member: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype]:
-        size = member.file_size
-        packed = min(member.compress_size, self.path.stat().st_size)
-        if member.compress_type == zipfile.ZIP_STORED:
-            size = min(size, packed)
-        elif member.compress_type == zipfile.ZIP_DEFLATED:
-            size = min(size, packed * _BEST_DEFLATE_RATIO)
-        with self._members.open(member) as file:
-            return _read_header(file, size, self.where(member.filename.removesuffix(".npy")))
-
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
-    with reading(path), zipfile.ZipFile(path) as members:
-        yield Archive(path, members)
-
-
-def read_npy(path: Path) -> np.ndarray:
-    with reading(path), path.open("rb") as file:
-        _read_header(file, path.stat().st_size, path)
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False)
+    with reading(path):
+        with zipfile.ZipFile(path) as members:
+            largest = max((member.file_size for member in members.infolist()), default=0)
+        limits.check_limit(path, "bytes in one array", largest, limits.MAX_ARRAY_BYTES)
+        with np.load(path, allow_pickle=False) as arrays:
+            yield Archive(path, arrays)
 
 
 def csr_coordinates(archive: Archive, prefix: str = "") -> tuple[np.ndarray, np.ndarray]:
     """The row and the column of each entry of a CSR matrix that is saved as separate arrays."""
     num_rows, num_columns = csr_shape(archive, prefix)
-    limits.check_edge_count(archive.where(f"{prefix}indices"), prod(archive.shape(f"{prefix}data")))
     starts = archive.integers(f"{prefix}indptr").astype(np.int64)
     columns = archive.integers(f"{prefix}indices")
     if not (
         starts.shape == (num_rows + 1,)
         and starts[0] == 0
         and np.all(np.diff(starts) >= 0)
-        and columns.shape == archive.shape(f"{prefix}data") == (starts[-1],)
+        and columns.shape == archive[f"{prefix}data"].shape == (starts[-1],)
         and np.all((columns >= 0) & (columns < num_columns))
     ):
         raise InputError(
@@ -132,20 +101,3 @@ def mask_of(nodes: Sequence[int] | np.ndarray, num_nodes: int) -> np.ndarray:
     mask = np.zeros(num_nodes, bool)
     mask[nodes] = True
     return mask
-
-
-def _read_header(
-    file: IO[bytes], file_size: int, where: object
-) -> tuple[tuple[int, ...], np.dtype]:
-    is_first_version = npy.read_magic(file) == (1, 0)
-    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, _, dtype = read(file)
-    claimed = prod(shape) * max(dtype.itemsize, 1)
-    if not dtype.hasobject:
-        if min(shape, default=0) < 0 or claimed > file_size - file.tell():
-            raise InputError(
-                f"{where} claims shape {shape} of {dtype}, which its {file_size:,} bytes cannot "
-                "hold. The file is damaged or cut short: replace it with a fresh copy."
-            )
-        limits.check_limit(where, "bytes", claimed, limits.MAX_ARRAY_BYTES)
-    return shape, dtype

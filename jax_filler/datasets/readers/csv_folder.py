@@ -11,6 +11,7 @@ _SUFFIXES = (
         for text in (".csv", ".tsv", ".txt")
     ),
     ".parquet",
+    ".xlsx",
 )
 FILE_NAMES = tuple(stem + suffix for stem in ("nodes", "edges") for suffix in _SUFFIXES)
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.readers.arrays import csr_coordinates, mask_of, open_archive, read_npy
+from jax_filler.datasets.readers.arrays import csr_coordinates, mask_of, open_archive
 from jax_filler.files import reading
 from jax_filler.graph.split import Split
 
 
 def read(adjacency: Path, feats: Path, class_map: Path, role: Path) -> RawGraph:
-    features = read_npy(feats)
+    with reading(feats):
+        features = np.load(feats, allow_pickle=False)
     with open_archive(adjacency) as archive:
         sources, targets = csr_coordinates(archive)
     with reading(class_map):

@@ -3,17 +3,15 @@
 from collections import Counter
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.assembly import RawGraph
+from jax_filler.datasets.assembly import RawGraph, Wanted, has_classes
 from jax_filler.datasets.dataset import UNLABELLED
 from jax_filler.datasets.readers.arrays import Archive, csr_coordinates, csr_shape, open_archive
 from jax_filler.datasets.readers.npz_splits import read_splits
-from jax_filler.datasets.tasks import CLASS_TASKS, Wanted, unused_weights
-from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
 from jax_filler.errors import InputError
 
 _BENCHMARK = Wanted(task="multiclass")
@@ -40,20 +38,18 @@ def read(path: Path, wanted: Wanted = _BENCHMARK) -> RawGraph:
             weights=None if weights is None else weights[present],
             task=task,
         )
-        if plain := [key for key in archive.unread if not archive.is_pickled(key)]:
-            notes.append(f"Ignored {counted(len(plain), 'array')}: {listed(plain)}.")
-        if pickled := [key for key in archive.unread if archive.is_pickled(key)]:
-            notes.append(f"Ignored {counted(len(pickled), 'pickled array')}: {listed(pickled)}.")
+        if unread := archive.unread:
+            notes.append(f"Ignored {counted(len(unread), 'array')}: {listed(unread)}.")
     return raw
 
 
 def _features(archive: Archive) -> np.ndarray:
     if key := archive.first_of("x", "node_features", "attr_matrix"):
-        shape = archive.shape(key)
-        if len(shape) != 2:
-            raise InputError(f"{archive.where(key)} must be [nodes, features], but is {shape}.")
-        limits.check_feature_shape(archive.where(key), *shape)
-        return archive[key]
+        if (features := archive[key]).ndim != 2:
+            raise InputError(
+                f"{archive.where(key)} must be [nodes, features], but is {features.shape}."
+            )
+        return features
     if "attr_data" not in archive:
         raise _missing(archive, "features", "'x', 'node_features' or 'attr_data'")
     shape = csr_shape(archive, "attr_")
@@ -67,14 +63,13 @@ def _features(archive: Archive) -> np.ndarray:
 
 def _edges(
     archive: Archive, num_nodes: int, notes: list[str], weight_key: str | None
-) -> tuple[np.ndarray, np.ndarray, Any]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | slice]:
     """Sources, targets, and which of them are edges."""
     if key := archive.first_of("edge_index", "edges"):
-        shape = archive.shape(key)
+        ends = archive.integers(key)
+        shape = ends.shape
         if prod(shape) and (len(shape) != 2 or 2 not in shape):
             raise InputError(f"{archive.where(key)} must be [2, edges] or [edges, 2], not {shape}.")
-        limits.check_edge_count(archive.where(key), prod(shape) // 2)
-        ends = archive.integers(key)
         is_pair_per_row = key == "edges" if shape == (2, 2) else shape[0] != 2
         sources, targets = ends.reshape(-1, 2).T if is_pair_per_row else ends
         return sources, targets, slice(None)
@@ -97,15 +92,12 @@ def _edges(
 
 def _weights(archive: Archive, key: str | None, count: int, notes: list[str]) -> np.ndarray | None:
     if key is None:
-        for name in [name for name in archive.unread if "weight" in name.lower()]:
-            if archive.shape(name) in ((count,), (count, 1)):
-                notes.append(unused_weights(name))
-                archive.unread.remove(name)
+        names = [name for name in archive.unread if "weight" in name.lower()]
+        notes += map(unused_weights, names)
+        archive.unread = [name for name in archive.unread if name not in names]
         return None
-    if (weights := archive[key]).shape not in (
-        (count,),
-        (count, 1),
-    ) or weights.dtype.kind not in "biuf":
+    weights = archive[key]
+    if weights.shape not in ((count,), (count, 1)) or weights.dtype.kind not in "biuf":
         raise InputError(
             f"{archive.where(key)} must hold a weight for each of {counted(count, 'edge')}, but is "
             f"{weights.dtype} of shape {weights.shape}."
@@ -121,20 +113,24 @@ def _labels(
     if key is None or wanted.task == "link":
         archive.unread = [name for name in archive.unread if name not in (key, "class_names")]
         return wanted.task, None, None
-    values, task = archive[key], wanted.task
+    values, where = archive[key], archive.where(key)
     values = values[:, 0] if values.shape[1:] == (1,) else values
-    if values.dtype.kind in "biuf" and values.ndim in (1, 2):
-        task = wanted.task_of(values, archive.where(key))
-    if task not in CLASS_TASKS:
+    are_numbers = values.dtype.kind in "biuf"
+    if has_classes(wanted.task) and are_numbers and _is_one_hot(values):
+        values = np.where(values.any(axis=1), values.argmax(axis=1), UNLABELLED)
+    task = wanted.task_for(values, where) if are_numbers else wanted.task
+    if not has_classes(task):
         return task, values, _names(archive, ("class_names",), prod(values.shape[1:]))
-    return task, *_classes(archive, key, values, notes)
+    if values.ndim != 1:
+        raise InputError(
+            f"{where} has shape {values.shape} and is not one-hot. See --task multilabel."
+        )
+    return wanted.task, *_classes(archive, key, values, notes)
 
 
 def _classes(
     archive: Archive, key: str, values: np.ndarray, notes: list[str]
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
-    if values.ndim == 2:
-        values = _from_one_hot(values, archive.where(key))
     if values.dtype.kind in "US":
         values = _text(values)
         return _numbered(values, values != "")
@@ -158,12 +154,9 @@ def _classes(
     return labels, None
 
 
-def _from_one_hot(rows: np.ndarray, where: str) -> np.ndarray:
-    if not np.isin(rows, (0, 1)).all() or np.any(rows.sum(axis=1) > 1):
-        raise InputError(
-            f"{where} has shape {rows.shape} and is not one-hot. See --task multilabel."
-        )
-    return np.where(rows.any(axis=1), rows.argmax(axis=1), UNLABELLED)
+def _is_one_hot(rows: np.ndarray) -> bool:
+    """A row of zeros is an unlabelled node."""
+    return rows.ndim == 2 and bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) <= 1).all())
 
 
 def _numbered(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -176,13 +169,13 @@ def _names(
     archive: Archive, keys: tuple[str, ...], count: int | None = None
 ) -> tuple[str, ...] | None:
     key = archive.first_of(*keys)
-    if key is None or archive.is_pickled(key):
+    if key is None or (values := archive.unless_pickled(key)) is None:
         return None
-    shape = archive.shape(key)
+    shape = values.shape
     if len(shape) != 1 or count not in (None, shape[0]):
         expected = "a list of names" if count is None else counted(count, "name")
         raise InputError(f"{archive.where(key)} must hold {expected}, but has shape {shape}.")
-    names = tuple(_text(archive[key]).tolist())
+    names = tuple(_text(values).tolist())
     if len(set(names)) < len(names):
         name, times = Counter(names).most_common(1)[0]
         raise InputError(f"{archive.where(key)} has {quoted(name)} {times} times. Rename them.")

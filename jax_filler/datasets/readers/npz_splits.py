@@ -39,9 +39,9 @@ def _key_of(archive: Archive, part: int, is_needed: bool) -> str | None:
 
 
 def _from_words(archive: Archive, num_nodes: int) -> Split | None:
-    if "split" not in archive or archive.is_pickled("split"):
+    if "split" not in archive or (cells := archive.unless_pickled("split")) is None:
         return None
-    words, codes = np.unique(archive["split"].astype(str), return_inverse=True)
+    words, codes = np.unique(cells.astype(str), return_inverse=True)
     if codes.shape != (num_nodes,) or not {loose(word) for word in words} <= {"", *PARTS}:
         archive.unread.append("split")
         return None
@@ -64,6 +64,6 @@ def _masks(archive: Archive, key: str | None, num_nodes: int) -> np.ndarray:
     if masks.shape[1:] != (num_nodes,) or not np.isin(masks, (0, 1)).all():
         raise InputError(
             f"{archive.where(key)} must be true or false for each of the {num_nodes:,} nodes, "
-            f"but is {masks.dtype} of shape {archive.shape(key)}."
+            f"but is {masks.dtype} of shape {archive[key].shape}."
         )
     return masks.astype(bool)

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
-from jax_filler.datasets.assembly import assemble, mark_stand_in
-from jax_filler.datasets.columns import ColumnTransform
+import numpy as np
+
+from jax_filler.datasets.assembly import Wanted, assemble, mark_stand_in
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.tables.request import Request
-from jax_filler.datasets.tasks import Wanted
+from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.errors import InputError, check_choice
 from jax_filler.heads import HEADS
 
@@ -19,20 +20,40 @@ if TYPE_CHECKING:
 TableLike: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 
 
+class TableOptions(TypedDict, total=False):
+    """The options of `from_tables` that `load` passes on for a folder."""
+
+    id: str | None
+    label: str | Sequence[str] | None
+    unlabelled: str | Sequence[object] | None
+    source: str | None
+    target: str | None
+    ignore: str | Sequence[str]
+    categories: str | Sequence[str]
+    time: str | None
+    time_cuts: Sequence[object]
+    edge_time: str | None
+    drop_unknown_edges: bool
+    columns: FeatureTransform | None
+    scale: bool
+
+
 def from_tables(
     nodes: "TableLike | None",
     edges: "TableLike | None",
     *,
     id: str | None = None,
     label: str | Sequence[str] | None = None,
+    unlabelled: str | Sequence[object] | None = None,
     source: str | None = None,
     target: str | None = None,
     ignore: str | Sequence[str] = (),
     categories: str | Sequence[str] = (),
     time: str | None = None,
     time_cuts: Sequence[object] = (),
+    edge_time: str | None = None,
     drop_unknown_edges: bool = False,
-    columns: ColumnTransform | None = None,
+    columns: FeatureTransform | None = None,
     scale: bool = True,
     require_labels: bool = True,
     task: str | None = None,
@@ -42,23 +63,26 @@ def from_tables(
     """Reads a graph from two tables. The result's `notes` say how each column was read.
 
     Args:
-        nodes: A DataFrame, or a CSV, TSV or Parquet file, with a row for each node.
+        nodes: A DataFrame, or a CSV, TSV, Parquet or `.xlsx` file, with a row for each node.
         edges: Another, with a row for each edge.
         id: The column of the nodes' ids, if it has none of the usual names.
         label: The column to predict, or several.
+        unlabelled: The words or numbers that mean no label, in place of `NA`, `NULL`, `unknown`
+            and the like. An empty cell always does.
         source: The column of `edges` with the node at which an edge starts.
         target: The column of `edges` with the node at which it ends.
-        ignore: Columns of `nodes` to leave out.
+        ignore: Columns of either table to leave out.
         categories: Columns to read as categories whatever they hold, such as postcodes.
         time: The column of dates or numbers that tells when each node arrived. The earliest nodes
             then train, the next validate and the latest test, and `columns` is fitted on the
             training period alone.
         time_cuts: The times at which validation and testing begin. By default they leave about
             60, 20 and 20% of the labelled nodes.
+        edge_time: The column of `edges` that tells when each came, if that is in doubt.
         drop_unknown_edges: Whether to drop edges to ids that `nodes` lacks, and not refuse them.
         columns: The `columns` of an earlier dataset or of a saved model, to use and not fit anew.
         scale: If every feature column is full of numbers, they stay as they are unless their sizes
-            are far apart. Then they are scaled, or with False only warned of.
+            are far apart. False keeps them as they are even then.
         require_labels: As for `load`.
         task: As for `load`.
         weight_column: As for `load`.
@@ -66,6 +90,13 @@ def from_tables(
 
     Raises:
         InputError: If a table cannot be read, or can be read in two ways.
+
+    Example:
+        >>> import pandas as pd
+        >>> nodes = pd.DataFrame({"id": range(6), "label": [*"aaabbb"], "plan": [*"xyxyxy"]})
+        >>> edges = pd.DataFrame({"source": [0, 3], "target": [1, 4]})
+        >>> jf.datasets.from_tables(nodes, edges).feature_names
+        ('plan=x', 'plan=y')
     """
     from jax_filler.datasets.tables.graph import read_graph  # pandas is slow to import
 
@@ -75,14 +106,18 @@ def from_tables(
         raise InputError("A graph needs a table of edges too. Give one: --edges FILE.")
     if task is not None:
         check_choice("task", task, HEADS)
+    if columns is not None and not columns.columns:
+        raise InputError("columns must be those of a table: `dataset.columns` or `saved.columns`.")
     request = Request(
         Wanted(require_labels, task, weight_column),
         {"id": id, "source": source, "target": target},
         _names(label),
+        None if unlabelled is None else _names(unlabelled),
         _names(ignore),
         _names(categories),
         time,
         tuple(map(str, time_cuts)),
+        edge_time,
         drop_unknown_edges,
         columns,
         scale,
@@ -99,5 +134,5 @@ def from_tables(
     return mark_stand_in(dataset, path.parent)
 
 
-def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))
+def _names(given: str | Sequence[object] | None) -> tuple[str, ...]:
+    return () if given is None else tuple(map(str, np.atleast_1d(np.asarray(given, object))))

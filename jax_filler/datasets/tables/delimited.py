@@ -1,16 +1,16 @@
 """A CSV file as people and spreadsheets save it. Every cell stays text."""
 
-import codecs
 import csv
 import io
-import json
+import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import mode
 
+import charset_normalizer
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.io.common import get_handle
@@ -20,7 +20,7 @@ from jax_filler.datasets.spreadsheet import plain_text
 from jax_filler.datasets.tables.table import Table, to_numpy
 from jax_filler.datasets.wording import counted, quoted
 from jax_filler.errors import InputError
-from jax_filler.files import impostor, reading
+from jax_filler.files import foreign_format, reading
 
 RowTest = Callable[[list[str]], bool]
 _DELIMITERS = ",;\t|"
@@ -28,24 +28,52 @@ _HEADER_WITHIN_LINES = 50
 _COMMENTS = ("#", "%")
 # Ctrl-Z ends a DOS file, and ``` a pasted one.
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\x1a`"
-_WESTERN = "jax_filler.windows-1252"
+_ENCODINGS = ["utf_8", "cp1252"]
+# In these, every delimiter and line break has a zero byte.
+_WIDE_ENCODINGS = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
+_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80")
+_CELLS_AT_ONCE = 1 << 16
 
 
-def _as_western(error: UnicodeError) -> tuple[str, int]:
-    """Byte by byte, so that one line pasted into a UTF-8 file does not garble the others."""
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error(_WESTERN, _as_western)
-
-
-def from_text(path: Path, is_header: RowTest, is_data: RowTest, notes: list[str]) -> Table:
-    """If no row `is_header`, the first full one is taken for it, unless that `is_data`."""
+def read_utf8(path: Path, notes: list[str]) -> bytes:
+    """The file's text, unpacked."""
     with reading(path):
         limits.check_limit(path, "bytes", path.stat().st_size, limits.MAX_CSV_BYTES)
-        data = _utf8(path, notes)
+        with get_handle(path, "rb", compression="infer", is_text=False) as opened:
+            data = opened.handle.read()
+            kind = None if opened.compression["method"] else foreign_format(path)
+        if kind:
+            raise InputError(
+                f"{path} is {kind}. A table with a header and rows is needed: CSV, TSV, Parquet or "
+                ".xlsx."
+            )
+        encodings = _ENCODINGS + _WIDE_ENCODINGS * (b"\0" in data)
+        # A table is no prose, so no reading is ruled out for looking unlike a language.
+        readings = charset_normalizer.from_bytes(
+            data, cp_isolation=encodings, threshold=np.inf, language_threshold=np.inf
+        )
+        found = max(readings, key=_as_a_table, default=None)
+    if found is None or (found.encoding == "cp1252" and _UTF8_LETTER.search(data)):
+        raise InputError(
+            f"{path} is not wholly in one of UTF-8, UTF-16, UTF-32 and Windows-1252. Check its "
+            "accented letters, and save it as UTF-8."
+        )
+    if found.encoding == "cp1252" and not data.isascii():
+        notes.append(f"{path.name} is not UTF-8: read it as Windows-1252 (Latin-1).")
+    return str(found).encode()
+
+
+def _as_a_table(reading: charset_normalizer.CharsetMatch) -> tuple[bool, bool, bool]:
+    """The library ranks readings as prose, which can put a garbled one before valid UTF-8."""
+    text = str(reading)
+    return "\n" in text or "\r" in text, "\0" not in text[:4], reading.encoding == "utf_8"
+
+
+def from_text(
+    path: Path, data: bytes, is_header: RowTest, is_data: RowTest, notes: list[str]
+) -> Table:
+    """If no row `is_header`, the first full one is taken for it, unless that `is_data`."""
+    with reading(path):
         file = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
         lines = list(islice(file, _HEADER_WITHIN_LINES))
         start, delimiter = _first_row(path, lines, is_header)
@@ -54,9 +82,7 @@ def from_text(path: Path, is_header: RowTest, is_data: RowTest, notes: list[str]
         if any(line.strip(f" \r\n{_DELIMITERS}") for line in lines[:start]):
             below = "header" if has_header else "data"
             notes.append(f"Skipped {counted(start, 'row')} above the {below} of {path.name}.")
-        data = data[len("".join(lines[:start]).encode()) :]
-        del file
-        columns, widths = _parse(path, data, delimiter, start)
+        columns, widths = _parse(path, chain(lines[start:], file), delimiter, start, len(first))
 
     kept = ~_blank_rows(columns)
     if has_header:
@@ -69,7 +95,7 @@ def from_text(path: Path, is_header: RowTest, is_data: RowTest, notes: list[str]
     header = first + [""] * (len(columns) - len(first))
     columns = [cells.filter(kept) for cells in columns]
     rows = np.flatnonzero(kept) + start + 1
-    table = Table(path, header, columns.__getitem__, rows, notes, delimiter)
+    table = Table(path, header, columns.__getitem__, rows, notes, delimiter, has_header)
     for column in range(width, len(columns)):
         if len(filled := np.flatnonzero(~_blank_rows([columns[column]]))):
             problem = (
@@ -84,18 +110,6 @@ def from_text(path: Path, is_header: RowTest, is_data: RowTest, notes: list[str]
         )
     table.header = header[:width]
     return table
-
-
-def _utf8(path: Path, notes: list[str]) -> bytes:
-    with get_handle(path, "rb", compression="infer", is_text=False) as opened:
-        data = opened.handle.read()
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
-    encoding = json.detect_encoding(data)
-    recoded = data.decode(encoding, _WESTERN).encode()
-    if encoding == "utf-8" and recoded != data:
-        notes.append(f"{path.name} is not UTF-8: read it as Windows-1252 (Latin-1).")
-    return recoded
 
 
 def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
@@ -115,8 +129,8 @@ def _first_row(path: Path, lines: list[str], is_header: RowTest) -> tuple[int, s
             fits = start in body or not body or any(delimiter in lines[n] for n in body)
             if fits and is_header([plain_text(cell) for cell in cells]):
                 return start, delimiter
-    if (found := impostor(path)) or not body:
-        raise InputError(f"{path} needs a header and rows, but is {found or 'without any'}.")
+    if not body:
+        raise InputError(f"{path} needs a header and rows, but has none.")
     delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in lines[n] for n in body))
     delimiter = delimiter if any(delimiter in lines[n] for n in body) else " "
     widths = {n: len(next(_records([lines[n]], delimiter))) for n in body}
@@ -126,35 +140,41 @@ def _first_row(path: Path, lines: list[str], is_header: RowTest) -> tuple[int, s
 
 
 def _parse(
-    path: Path, data: bytes, delimiter: str, above: int
+    path: Path, lines: Iterable[str], delimiter: str, above: int, usual_width: int
 ) -> tuple[list[pa.Array], np.ndarray]:
-    """The columns, and each row's number of cells, which pandas needs and does not tell."""
-    widths: list[int] = []
-    try:
-        # Strict, since an unclosed quote would otherwise swallow the rows after it.
-        file = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-        widths.extend(map(len, _records(file, delimiter, strict=True)))
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, row {above + len(widths) + 1}: a quote is not closed where its cell ends, "
-            f"or the cell is too long ({error})."
-        ) from None
-    limits.check_limit(path, "cells", len(widths) * max(widths), limits.MAX_FEATURE_VALUES)
-    frame = pd.read_csv(
-        io.BytesIO(data),
-        sep=delimiter,
-        names=range(max(widths)),
-        dtype="string[pyarrow]",
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
-    return [pa.array(cells) for _, cells in frame.items()], np.array(widths)
+    """The columns, and each row's number of cells.
+
+    `pyarrow.csv` takes neither rows of unequal length nor a space before a quote, and it lets an
+    unclosed quote swallow the rows after it.
+    """
+    records, widths, batches = _records(lines, delimiter, strict=True), array("i"), []
+    widest = 0
+    while True:
+        rows: list[list[str]] = []
+        try:
+            rows.extend(islice(records, max(_CELLS_AT_ONCE // usual_width, 256)))
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, row {above + len(widths) + len(rows) + 1}: a quote is not closed where "
+                f"its cell ends, or the cell is too long ({error})."
+            ) from None
+        if not rows:
+            break
+        widths.extend(map(len, rows))
+        widest = max(widest, *widths[-len(rows) :])
+        limits.check_limit(path, "cells", len(widths) * widest, limits.MAX_FEATURE_VALUES)
+        columns = [pa.array(cells, pa.large_string()) for cells in zip_longest(*rows, fillvalue="")]
+        batches.append((columns, pa.repeat(pa.scalar("", pa.large_string()), len(rows))))
+    joined = [
+        pa.chunked_array([columns[c] if c < len(columns) else empty for columns, empty in batches])
+        for c in range(widest)
+    ]
+    return joined, np.asarray(widths)
 
 
 def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
     blank = np.ones(len(columns[0]), bool)
     for cells in columns:
         if blank.any():
-            blank &= to_numpy(pc.equal(pc.utf8_trim(cells, _BLANKS).fill_null(""), ""))
+            blank &= to_numpy(pc.equal(pc.utf8_trim(cells, _BLANKS), ""))
     return blank

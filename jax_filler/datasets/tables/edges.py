@@ -6,13 +6,13 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.tables import roles
+from jax_filler.datasets.tables.edge_times import late_edges, time_column
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
 from jax_filler.datasets.tables.numbers import numbers
-from jax_filler.datasets.tables.periods import Periods, read_times
+from jax_filler.datasets.tables.periods import Periods
 from jax_filler.datasets.tables.request import Request
 from jax_filler.datasets.tables.table import Table
-from jax_filler.datasets.tasks import unused_weights
-from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
 from jax_filler.errors import InputError
 
 ENDS = ("source", "target")
@@ -31,23 +31,19 @@ def read_edges(
         if not request.drop_unknown_edges:
             raise ids.refuse_unknown(table, ends)
         raw.notes.append(f"Dropped {counted(np.sum(~kept), 'edge')} to unknown nodes.")
-    others = roles.named_columns(table, set(columns))
-    dated = [c for c in others if loose(table.header[c]) == loose(request.time or "")]
-    if periods is not None and raw.arrival is not None and dated:
-        times, are_dates = read_times(table, dated[0])
-        if are_dates != periods.are_dates:
-            raise InputError(f"{table.where}: write {request.time!r} as the node table has it.")
-        # Such an edge came later than both its nodes, which would have it when they are scored.
-        node_times = np.maximum(periods.times[ids.order], periods.test_from)
-        is_old = (raw.arrival[sources] == 0) & (raw.arrival[targets] == 0)
-        due = np.maximum(node_times[sources], node_times[targets])
-        late = kept & np.where(is_old, times >= due, times > due)
-        raw.notes.append(
-            f"Dropped {counted(late.sum(), 'edge')} dated in the test period and after both nodes."
-        )
-        kept &= ~late
-        others.remove(dated[0])
+    ignored = [column for name in request.ignore for column in roles.called(table.header, name)]
+    others = roles.named_columns(table, {*columns, *ignored})
     weights = _weights(table, others, request.wanted.weight_column)
+    if periods is not None:
+        node_times = periods.times[ids.order]
+        earliest = np.maximum(node_times[sources], node_times[targets])
+        if (dated := time_column(table, others, periods, earliest, request)) is not None:
+            kept &= ~late_edges(table, dated, periods, earliest)
+            others = [column for column in others if column != dated]
+    if names := [table.header[column] for column in others]:
+        raw.notes.append(
+            f"Ignored {counted(len(names), 'column')} of {table.name}: {listed(names)}."
+        )
     chosen = slice(None) if kept.all() else kept
     raw.sources, raw.targets = sources[chosen], targets[chosen]
     raw.weights = None if weights is None else weights[chosen]
@@ -69,25 +65,20 @@ def _end_columns(table: Table, request: Request) -> list[int]:
     return [column for column in found if column is not None]
 
 
-def _weights(table: Table, columns: list[int], name: str | None) -> np.ndarray | None:
-    """Also notes the columns that are left."""
-    others = {column: table.header[column] for column in columns}
+def _weights(table: Table, others: list[int], name: str | None) -> np.ndarray | None:
+    """Takes the columns of weights out of `others`, whether they are used or not."""
     if name is None:
-        chosen = [column for column, own in others.items() if "weight" in own.lower()]
-        table.notes += [unused_weights(others[column]) for column in chosen]
-    else:
-        chosen = [column for column, own in others.items() if loose(own) == loose(name)]
-        if len(chosen) != 1:
-            raise InputError(
-                f"{table.where} must have one column {name!r} for the weights, but beside its "
-                f"source and target it has {listed(others.values()) or 'none'}."
-            )
-    if ignored := [own for column, own in others.items() if column not in chosen]:
-        table.notes.append(
-            f"Ignored {counted(len(ignored), 'column')} of {table.name}: {listed(ignored)}."
-        )
-    if name is None:
+        for column in [column for column in others if "weight" in table.header[column].lower()]:
+            table.notes.append(unused_weights(table.header[column]))
+            others.remove(column)
         return None
+    chosen = [column for column in others if loose(table.header[column]) == loose(name)]
+    if len(chosen) != 1:
+        raise InputError(
+            f"{table.where} must have one column {name!r} for the weights, but beside its source "
+            f"and target it has {listed(table.header[column] for column in others) or 'none'}."
+        )
+    others.remove(chosen[0])
     advice = "Every edge needs a number as its weight."
     weights = numbers(table, chosen[0], advice)
     if (gaps := np.isnan(weights)).any():

@@ -9,39 +9,38 @@ import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
-from jax_filler.datasets.columns import Column
-from jax_filler.datasets.tables.numbers import is_empty, maybe_dates, numbers
-from jax_filler.datasets.tables.table import Table, to_numpy, without_point_zero
+from jax_filler.datasets.tables.categories import category_codes, folded
+from jax_filler.datasets.tables.dates import read_dates
+from jax_filler.datasets.tables.numbers import is_empty, not_numbers, read_numbers
+from jax_filler.datasets.tables.table import Table, to_numpy
+from jax_filler.datasets.transform import Column, FeatureTransform
 from jax_filler.datasets.wording import counted, listed, quoted
 
 # Numbers with NaN for gaps; or distinct texts, and the place of each row's among them.
 Values: TypeAlias = np.ndarray | tuple[pa.Array, np.ndarray]
 
 
-def category_codes(table: Table, column: int) -> tuple[pa.Array, np.ndarray]:
-    texts, codes = table.distinct(column)
-    merged = without_point_zero(texts).dictionary_encode()
-    return merged.dictionary, merged.indices.to_numpy()[codes]
+def read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str | None) -> Values:
+    """Notes the cells of a kind that training never met.
 
-
-def read_as_fitted(table: Table, column: int, fitted: Column) -> Values:
-    """Notes the cells of a kind that training never met."""
+    `usual_mark` is the decimal mark of the training table, for a column that showed none.
+    """
     name = quoted(table.header[column])
     if fitted.kind == "category":
         texts, codes = category_codes(table, column)
-        others = texts.filter(pc.invert(pc.is_in(texts, pa.array(["", *fitted.categories]))))
-        if len(others):
+        is_other = (_places(fitted, texts) < 0) & to_numpy(pc.not_equal(texts, ""))
+        if others := texts.filter(is_other).to_pylist():
             how = "Pooled" if fitted.pools else "Set no feature for"
-            table.notes.append(
-                f"{how} the rare or unseen categories of {name}: {listed(others.to_pylist())}."
-            )
+            table.notes.append(f"{how} the rare or unseen categories of {name}: {listed(others)}.")
         return texts, codes
-    if fitted.kind == "number" or is_empty(table, column):
-        values = numbers(table, column, "The model was trained on numbers in this column.")
-    elif (dates := maybe_dates(table, column)) is None:
-        raise table.error(0, column, "the model was trained on dates in this column.")
+    if is_empty(table, column):
+        values = np.full(len(table.rows), np.nan)
+    elif fitted.kind == "number":
+        values = _numbers_as_fitted(table, column, fitted.decimal_mark or usual_mark, fitted.unit)
+    elif dates := read_dates(table, column, trained_order=fitted.day_first):
+        values = dates.values
     else:
-        values = dates
+        raise table.error(0, column, "the model was trained on dates in this column.")
     if (gaps := np.isnan(values)).any():
         if fitted.fill is None:
             problem = "the cell is empty, and the model has no value to fill it with."
@@ -50,15 +49,33 @@ def read_as_fitted(table: Table, column: int, fitted: Column) -> Values:
     return values
 
 
+def _numbers_as_fitted(table: Table, column: int, mark: str | None, unit: str | None) -> np.ndarray:
+    advice = "The model was trained on numbers in this column."
+    if (found := read_numbers(table, column, advice, trained_mark=mark)) is None:
+        raise not_numbers(table, column, advice)
+    # A currency sign may come and go, but 12% may stand for 12 or for 0.12.
+    units = {unit, found.unit}
+    if unit is not None and len(units) == 2 and ("%" in units or "" not in units):
+        index = int(np.isnan(found.values).argmin())
+        raise table.error(
+            index,
+            column,
+            f"the cell has {quoted(str(table.cells(column)[index]))}, but in training this column "
+            f"had {f'the sign {unit}' if unit else 'no percent sign'}. Write it as it was then.",
+        )
+    return found.values
+
+
 def encode(
-    where: object, columns: Sequence[Column], cells: Sequence[Values], order: np.ndarray
+    where: object, transform: FeatureTransform, cells: Sequence[Values], order: np.ndarray
 ) -> np.ndarray:
     """`[nodes, features]` float32, where node `i` is the row `order[i]`."""
+    columns = transform.columns
     starts = np.cumsum([0, *(len(column.feature_names) for column in columns)])
     limits.check_feature_shape(where, len(order), int(starts[-1]))
     slots = [
-        _slots(column, own[0]) if isinstance(own, tuple) else None
-        for column, own in zip(columns, cells, strict=True)
+        _slots(column, values[0]) if isinstance(values, tuple) else None
+        for column, values in zip(columns, cells, strict=True)
     ]
     features = np.empty((len(order), starts[-1]), np.float32)
     nodes = np.empty_like(order)
@@ -66,27 +83,33 @@ def encode(
     # A block at a time and transposed, since writing a whole column would miss the cache.
     for block in row_blocks(features, at_least=2048):
         rows = np.arange(len(nodes[block]))
-        part = np.zeros((starts[-1] + 1, len(rows)), np.float32)  # The last row is for no feature.
-        for column, own, slot, start in zip(columns, cells, slots, starts, strict=False):
+        part = np.zeros((starts[-1] + 1, len(rows)))  # The last row is for no feature.
+        for column, values, slot, start in zip(columns, cells, slots, starts, strict=False):
             if slot is not None:
-                places = slot[own[1][block]]
+                places = slot[values[1][block]]
                 part[np.where(places < 0, -1, start + places), rows] = 1
                 continue
-            values = np.asarray(own)[block]
-            gaps = np.isnan(values)
-            values = np.where(gaps, column.fill or 0.0, values) if gaps.any() else values
-            part[start] = (values - column.mean) / column.std
+            part[start] = values[block]
+            gaps = np.isnan(part[start])
+            part[start, gaps] = column.fill or 0.0
             if column.flags_gaps:
                 part[start + 1] = gaps
-        features[nodes[block]] = part[:-1].T
+        features[nodes[block]] = transform.of_rows(part[:-1].T).astype(np.float32)
     return features
+
+
+def _places(column: Column, texts: pa.Array) -> np.ndarray:
+    """The place of each text among the categories, as it is written or else `folded`; or -1."""
+    categories = pa.array(column.categories, texts.type)
+    exact, near = pc.index_in(texts, categories), pc.index_in(folded(texts), folded(categories))
+    return np.array(pc.coalesce(exact, near).fill_null(-1))
 
 
 def _slots(column: Column, texts: pa.Array) -> np.ndarray:
     """Which of the column's features each text sets, or -1."""
-    count = len(column.categories)
-    found = pc.index_in(texts, pa.array(column.categories, texts.type))
-    slots = np.array(found.fill_null(count if column.pools else -1))
+    count, slots = len(column.categories), _places(column, texts)
+    if column.pools:
+        slots[slots < 0] = count
     if column.flags_gaps:
         slots[to_numpy(pc.equal(texts, ""))] = count + column.pools
     return slots

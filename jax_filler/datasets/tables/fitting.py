@@ -2,71 +2,99 @@
 
 import re
 import shlex
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.columns import Column
-from jax_filler.datasets.names import natural_order, note_spellings, words_of
-from jax_filler.datasets.splits import PARTS
-from jax_filler.datasets.tables.encoding import Values, category_codes
-from jax_filler.datasets.tables.numbers import is_empty, maybe_dates, maybe_numbers
-from jax_filler.datasets.tables.request import FAR_APART
+from jax_filler.datasets.names import natural_order, words_of
+from jax_filler.datasets.splits import PARTS, strata
+from jax_filler.datasets.tables.categories import category_codes, usual_spellings
+from jax_filler.datasets.tables.copies import renames_label
+from jax_filler.datasets.tables.dates import read_dates
+from jax_filler.datasets.tables.encoding import Values
+from jax_filler.datasets.tables.numbers import is_empty, read_numbers
 from jax_filler.datasets.tables.table import Table, is_text
+from jax_filler.datasets.transform import Column, FeatureTransform
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 _ADVICE = "Mend it, or name the column in --category-columns or --ignore-columns."
 _ROW_INDEX = re.compile(r"Unnamed: \d+.*|__index_level_\d+__")
+_COUNTERS = {"index", "idx", "row", "line", "level", "no", "nr", "num", "number", "seq", "serial"}
 _RAREST_SHARE = 0.001
 _FEW_TEXTS = 20
 _FAR = 100
 _SHOWN = 30
 
 
+class _Fitted(NamedTuple):
+    """A column with its cells, their largest magnitude, and the scale of its first feature."""
+
+    column: Column
+    cells: Values
+    size: float = 1.0
+    mean: float = 0.0
+    std: float = 1.0
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.mean, self.std) != (0, 1)
+
+
 def fit_columns(
-    table: Table, columns: list[int], categories: Collection[int], rows: np.ndarray, scale: bool
-) -> tuple[list[Column], list[Values]]:
-    """The features' columns with their cells. Only the `rows`, in their order, decide anything."""
+    table: Table,
+    columns: list[int],
+    categories: set[int],
+    rows: np.ndarray,
+    labels: np.ndarray,
+    scale: bool,
+) -> tuple[FeatureTransform, list[Values]]:
+    """The transform, and its columns' cells. Only the `rows`, in their order, decide anything."""
     limits.check_feature_shape(table.where, len(table.rows), len(columns))
-    fitted, cells, sizes, ignored = [], [], {}, defaultdict(list)
+    labelled = rows[strata(labels)[rows] >= 0]
+    fitted, ignored = [], defaultdict(list)
     for column in columns:
-        name = table.header[column]
-        found = _fit(table, column, column in categories, rows)
+        if column in categories:
+            found = _fit_category(table, column, rows, is_forced=True)
+        else:
+            found = _fit(table, column, rows, is_only=len(columns) == 1)
+            if isinstance(found, _Fitted) and renames_label(found.cells, labels, labelled):
+                found = "what only renames the label (--category-columns uses it)"
         if isinstance(found, str):
-            ignored[found].append(name)
-            continue
-        fitted.append(found[0])
-        cells.append(found[1])
-        sizes[name] = found[2]
+            ignored[found].append(table.header[column])
+        else:
+            fitted.append(found)
     table.notes += [f"Ignored {why}: {listed(names, _SHOWN)}." for why, names in ignored.items()]
     if not fitted:
         left_out = "".join(f" It has {why}: {listed(names)}." for why, names in ignored.items())
         raise InputError(
             f"{table.where} has no features.{left_out} Add numbers, dates or categories."
         )
-    if all(column.kind == "number" and not column.flags_gaps for column in fitted):
-        warning = _far_apart(sizes)
-        if not (warning and scale):
-            fitted = [replace(column, mean=0.0, std=1.0) for column in fitted]
-            table.notes += [warning] if warning else []
+    if all(found.column.is_plain for found in fitted) and not (scale and _far_apart(fitted)):
+        fitted = [found._replace(mean=0.0, std=1.0) for found in fitted]
     table.notes += _describe(fitted)
-    for own in fitted:
-        table.notes += note_spellings(f"categories of {quoted(own.name)}", own.categories)
-    return fitted, cells
+    return _transform(fitted), [found.cells for found in fitted]
 
 
-def _fit(
-    table: Table, column: int, is_category: bool, rows: np.ndarray
-) -> tuple[Column, Values, float] | str:
-    """The column, its cells and their largest size; or else what it is in place of a feature."""
+def _transform(fitted: list[_Fitted]) -> FeatureTransform:
+    columns = tuple(found.column for found in fitted)
+    if not any(found.is_scaled for found in fitted):
+        return FeatureTransform("none", columns=columns)
+    means, stds = [], []
+    for found in fitted:
+        further = len(found.column.feature_names) - 1
+        means += [found.mean, *[0.0] * further]
+        stds += [found.std, *[1.0] * further]
+    return FeatureTransform("standardise", np.array(means), np.array(stds), columns)
+
+
+def _fit(table: Table, column: int, rows: np.ndarray, is_only: bool) -> _Fitted | str:
+    """The column as a feature, or else what it is in place of one."""
     name, words = table.header[column], words_of(table.header[column])
-    if is_category:
-        return _fit_category(table, column, rows, is_forced=True)
     if _ROW_INDEX.fullmatch(name):
         return "pandas' row index"
     if name.endswith(":IGNORE"):
@@ -75,13 +103,17 @@ def _fit(
         return "empty columns"
     if {"mask", "split", "fold"} & set(words) and (PARTS.keys() & words or words[-1].isdigit()):
         return "further masks and splits"
-    kind, values = "number", maybe_numbers(table, column, _ADVICE, rows)
-    if values is None:
-        kind, values = "date", maybe_dates(table, column, rows)
-    if values is None:
-        if not is_text(table.cells(column)):
-            return "what is neither numbers, dates nor text"
+    if numbers := read_numbers(table, column, _ADVICE, rows):
+        values, read = (
+            numbers.values,
+            Column(name, decimal_mark=numbers.decimal_mark, unit=numbers.unit),
+        )
+    elif dates := read_dates(table, column, rows):
+        values, read = dates.values, Column(name, "date", day_first=dates.day_first)
+    elif is_text(table.cells(column)):
         return _fit_category(table, column, rows, is_forced=False)
+    else:
+        return "what is neither numbers, dates, text nor lists of one length"
 
     known = values[rows]
     if has_gaps := bool((gaps := np.isnan(known)).any()):
@@ -93,65 +125,59 @@ def _fit(
     if words[-1:] == ["id"] and not are_flags and (known == np.rint(known)).all():
         return "ids (--category-columns uses them)"
     if high - low == len(known) - 1 > 1 and (np.diff(np.sort(known)) == 1).all():
-        if words in (["index"], ["level", "0"], ["row", "number"]):
+        if (not words or _COUNTERS & set(words)) and not is_only:
             return "row numbers"
         table.notes.append(
             f"{quoted(name)} is a feature, but looks like a row number. To leave it out: "
             f"--ignore-columns {shlex.quote(name)}."
         )
-    fitted = Column(name, kind, fill=mean, flags_gaps=has_gaps)
-    if not are_flags:
-        fitted = replace(fitted, mean=mean, std=float(known.std()) if high > low else 1.0)
-    return fitted, values, max(-low, high)
+    found = _Fitted(replace(read, fill=mean, flags_gaps=has_gaps), values, max(-low, high))
+    if are_flags:
+        return found
+    return found._replace(mean=mean, std=float(known.std()) if high > low else 1.0)
 
 
-def _fit_category(
-    table: Table, column: int, rows: np.ndarray, is_forced: bool
-) -> tuple[Column, Values, float] | str:
-    texts, codes = category_codes(table, column)
+def _fit_category(table: Table, column: int, rows: np.ndarray, is_forced: bool) -> _Fitted | str:
+    name, (texts, codes) = table.header[column], category_codes(table, column)
     counts = np.bincount(codes[rows], minlength=len(texts))
     gap = texts.index("").as_py()
-    has_gaps = gap >= 0 and bool(counts[gap])
-    if has_gaps:
+    if has_gaps := gap >= 0 and bool(counts[gap]):
         counts[gap] = 0
-    present = np.count_nonzero(counts)
-    is_varied = counts.max() < 2 or present > max(counts.sum() / 2, _FEW_TEXTS)
+    present, counts = texts.filter(counts > 0), counts[counts > 0]
+    is_varied = counts.max(initial=0) < 2 or len(counts) > max(counts.sum() / 2, _FEW_TEXTS)
     if is_varied and not is_forced:
         return "free text, names and ids"
-    frequent = np.flatnonzero(counts >= max(2, _RAREST_SHARE * len(rows)))
-    ranked = sorted(zip(-counts[frequent], texts.take(frequent).to_pylist(), strict=True))
+    sizes: Counter[str] = Counter()
+    spellings = usual_spellings(table, f"categories of {quoted(name)}", present, counts)
+    for text, count in zip(spellings, counts, strict=True):
+        sizes[text] += count
+    fewest = max(2, _RAREST_SHARE * len(rows))
+    ranked = sorted((-size, text) for text, size in sizes.items() if size >= fewest)
     if not ranked:
         return "categories that are all rare"
     kept = tuple(sorted((text for _, text in ranked[: limits.MAX_CATEGORIES]), key=natural_order))
-    fitted = Column(
-        table.header[column],
-        "category",
-        categories=kept,
-        pools=bool(present > len(kept)),
-        flags_gaps=has_gaps,
+    read = Column(
+        name, "category", categories=kept, pools=len(sizes) > len(kept), flags_gaps=has_gaps
     )
-    return fitted, (texts.cast(pa.large_string()), codes), 1.0
+    return _Fitted(read, (texts.cast(pa.large_string()), codes))
 
 
-def _far_apart(sizes: dict[str, float]) -> str | None:
-    names = sorted((name for name in sizes if sizes[name]), key=sizes.__getitem__)
-    if not names or sizes[names[-1]] <= _FAR * max(min(sizes[names[0]], 10), 0.1):
-        return None
-    small = f" and {quoted(names[0])} only {sizes[names[0]]:.3g}" if names[1:] else ""
-    return (
-        f"{FAR_APART}, or far from 1: {quoted(names[-1])} reaches {sizes[names[-1]]:.3g}{small}. "
-        "That can keep a model from learning. To scale them: --features standardise."
-    )
+def _far_apart(fitted: list[_Fitted]) -> bool:
+    """Whether the columns' sizes are so far from each other, or from 1, that learning suffers."""
+    sizes = [found.size for found in fitted if found.size]
+    return bool(sizes) and max(sizes) > _FAR * np.clip(min(sizes), 0.1, 10)
 
 
-def _describe(columns: list[Column]) -> list[str]:
+def _describe(fitted: list[_Fitted]) -> list[str]:
     groups = defaultdict(list)
-    for own in columns:
-        if own.kind == "category":
-            how = f"{len(own.categories)} one-hot categories" + ", the rare ones pooled" * own.pools
+    for found in fitted:
+        column = found.column
+        if column.kind == "category":
+            how = f"{len(column.categories)} one-hot categories"
+            how += ", the rare ones pooled" * column.pools
         else:
-            how = f"{own.kind}s, {'scaled' if own.is_scaled else 'unchanged'}"
-        groups[how + ", with gaps filled and flagged" * own.flags_gaps].append(own.name)
+            how = f"{column.kind}s, {'scaled' if found.is_scaled else 'unchanged'}"
+        groups[how + ", with gaps filled and flagged" * column.flags_gaps].append(column.name)
     return [
         f"Read {counted(len(names), 'column')} as {how}: {listed(names, _SHOWN)}."
         for how, names in groups.items()

@@ -1,5 +1,7 @@
 """The nodes' ids, and the edges that refer to them."""
 
+import shlex
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,7 +29,7 @@ class NodeIds:
         if (index := pc.index(texts, "").as_py()) >= 0:
             raise table.error(index, column, "the cell is empty. Every node needs an id.")
         self.order = _natural_argsort(texts)
-        self.texts, self._table_name = texts.take(self.order), table.name
+        self.texts, self._table, self._column = texts.take(self.order), table, column
         if len(repeats := np.flatnonzero(to_numpy(pc.equal(self.texts[1:], self.texts[:-1])))):
             first, second = self.order[repeats[0] : repeats[0] + 2]
             problem = (
@@ -55,21 +57,38 @@ class NodeIds:
         """`ends` has the result of `nodes_of` for two columns."""
         lost = {column: np.flatnonzero(nodes == UNKNOWN) for column, nodes in ends.items()}
         index, column = min((rows[0], column) for column, rows in lost.items() if len(rows))
-        texts = {own: as_text(edges.cells(own).take(rows[:1000])) for own, rows in lost.items()}
-        names = dict.fromkeys(name for own in texts.values() for name in own.to_pylist())
+        texts = {end: as_text(edges.cells(end).take(rows[:1000])) for end, rows in lost.items()}
+        names = dict.fromkeys(name for cells in texts.values() for name in cells.to_pylist())
         first = texts[column][0].as_py()
-        problem = f"{quoted(first)} is not an id in {self._table_name}."
+        problem = f"{quoted(first)} is not an id in {self._table.name}."
         if not first:
             problem = "the cell is empty."
         elif similar := self._similar(first):
             problem += f" It has {quoted(similar)}: write ids in the same way in both tables."
         count = len(np.union1d(*lost.values()))
+        advice = "Add the nodes, or pass --drop-unknown-edges."
+        if count * 2 > len(edges.rows) and (better := self._column_with(list(names))):
+            advice = f"The column {quoted(better)} has them: --id-column {shlex.quote(better)}."
+        elif count == len(edges.rows):
+            advice = "Check --id-column, --source-column and --target-column."
         return edges.error(
             index,
             column,
             f"{problem} In all, {count:,} of {counted(len(edges.rows), 'edge')} lack a node, such "
-            f"as {listed(list(names)[:5])}. Add the nodes, or pass --drop-unknown-edges.",
+            f"as {listed(list(names)[:5])}. {advice}",
         )
+
+    def _column_with(self, names: list[str]) -> str | None:
+        """Another column of the node table that could be the ids, and has most of these."""
+        for column, title in enumerate(self._table.header):
+            cells = self._table.cells(column)
+            if column == self._column or pa.types.is_nested(cells.type):
+                continue
+            if len(cells.unique()) == len(cells):
+                texts = as_text(_whole_if_possible(cells))
+                if pc.is_in(pa.array(names, texts.type), texts).true_count * 2 > len(names):
+                    return title
+        return None
 
     def _similar(self, text: str) -> str | None:
         def essence(texts: pa.Array) -> pa.Array:

@@ -1,23 +1,42 @@
 """The labels of a node table: the columns named, or `label`, or all that begin with `label_`."""
 
 import re
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.readers.text_labels import number_classes
+from jax_filler.datasets.assembly import Wanted, has_classes
+from jax_filler.datasets.dataset import UNLABELLED
+from jax_filler.datasets.names import natural_order
 from jax_filler.datasets.tables import roles
-from jax_filler.datasets.tables.numbers import maybe_numbers, numbers
+from jax_filler.datasets.tables.categories import folded, usual_spellings
+from jax_filler.datasets.tables.numbers import is_gap, maybe_numbers, numbers
 from jax_filler.datasets.tables.request import Request
-from jax_filler.datasets.tables.table import Table
-from jax_filler.datasets.tasks import CLASS_TASKS, MANY_VALUES, Wanted
-from jax_filler.datasets.wording import listed, quoted
+from jax_filler.datasets.tables.table import Table, is_text, to_numpy, without_point_zero
+from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 _PREFIX = "label_"
 _ADVICE = "For this task a label is a number, or empty."
-_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
-Labels = tuple[str | None, np.ndarray | None, tuple[str, ...] | None]
+# `none` and `-` can be classes, and so are gaps only among numbers.
+_UNLABELLED = (
+    *("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"),
+    *("unknown", "unlabelled", "unlabeled"),
+)
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2})?")
+_MANY_CLASSES = 20
+
+
+class Labels(NamedTuple):
+    """`values` go row by row, and `names` are those of their classes or columns."""
+
+    task: str | None
+    values: np.ndarray | None = None
+    names: tuple[str, ...] | None = None
 
 
 def label_columns(table: Table, request: Request) -> list[int]:
@@ -34,47 +53,106 @@ def label_columns(table: Table, request: Request) -> list[int]:
     return columns
 
 
-def read_labels(table: Table, columns: list[int], request: Request) -> Labels:
-    """The task, the labels row by row, and the names of their classes or columns."""
-    wanted, where = request.wanted, f"{table.where}: the label"
+def read_labels(table: Table, columns: list[int], request: Request, past: np.ndarray) -> Labels:
+    """Only the rows in the mask `past` decide the task and the list of classes."""
+    wanted = request.wanted
     if wanted.task == "link" or not columns:
-        return wanted.task, None, None
+        return Labels(wanted.task)
     names = [table.header[column] for column in columns]
+    where = f"{table.where}, {listed(names)}"
+    table = _with_gaps_emptied(table, columns, request.unlabelled)
     if len(columns) == 1 and (request.labels or not names[0].lower().startswith(_PREFIX)):
-        return _of_one_column(table, columns[0], wanted, where)
+        values = maybe_numbers(table, columns[0], None) if wanted.task is None else None
+        task = wanted.task if values is None else wanted.task_for(values[past], where)
+        if has_classes(task):
+            return _classes(table, columns[0], request, past)
+        values = numbers(table, columns[0], _ADVICE) if values is None else values
+        return Labels(task, values.astype(np.float32)[:, None])
     values = np.column_stack([numbers(table, c, _ADVICE) for c in columns]).astype(np.float32)
-    if (task := wanted.task_of(values, where)) in CLASS_TASKS:
+    if has_classes(task := wanted.task_for(values[past], where)):
         raise InputError(
-            f"{where} columns may be flags, values, or one class written out. Pass --task "
-            "multilabel or regression, or put each node's class into one column 'label'."
+            f"{where} may be flags, values, or one class written out. Pass --task multilabel or "
+            "regression, or put each node's class into one column 'label'."
         )
-    return task, values, tuple(re.sub(f"(?i)^{_PREFIX}", "", name) for name in names)
+    return Labels(task, values, tuple(re.sub(f"(?i)^{_PREFIX}", "", name) for name in names))
 
 
-def _of_one_column(table: Table, column: int, wanted: Wanted, where: str) -> Labels:
-    task, values = wanted.task, None
-    if task is None and len(table.cells(column).unique()) > MANY_VALUES:
-        values = maybe_numbers(table, column, None)
-        task = None if values is None else wanted.task_of(values, where)
-    if task not in CLASS_TASKS:
-        values = numbers(table, column, _ADVICE) if values is None else values
-        return task, values.astype(np.float32)[:, None], None
+def _with_gaps_emptied(table: Table, columns: list[int], words: tuple[str, ...] | None) -> Table:
+    """The table in which the cells that mean unlabelled are empty."""
+    gap_words = folded(pa.array([w for w in (_UNLABELLED if words is None else words) if w], "str"))
+    emptied = {}
+    for column in columns:
+        cells = table.cells(column)
+        if words is None and not is_text(cells):
+            continue
+        texts, codes = table.distinct(column)
+        means_gap = to_numpy(pc.is_in(folded(without_point_zero(texts)), gap_words))
+        if means_gap.any():
+            emptied[column] = pc.if_else(means_gap[codes], None, cells)
+            table.notes.append(
+                f"Took {listed(texts.filter(means_gap).to_pylist())} in "
+                f"{quoted(table.header[column])} to mean unlabelled. --unlabelled lists the words "
+                "that do."
+            )
+    return replace(table, fetch=lambda c: emptied[c] if c in emptied else table.fetch(c))
 
-    distinct, codes = table.distinct(column)
-    if wanted.labels and len(distinct) == len(codes) > MANY_VALUES:
+
+def _classes(table: Table, column: int, request: Request, past: np.ndarray) -> Labels:
+    texts, codes = table.distinct(column)
+    if request.wanted.labels and len(texts) == len(codes) > _MANY_CLASSES:
         raise InputError(
             f"{table.where}: {quoted(table.header[column])} differs in every row, like a name. "
             f"Say which of {listed(table.header, 30)} is to be predicted: --label-column NAME."
         )
-    limits.check_limit(table.where, "classes", len(distinct) - 1, limits.MAX_CLASSES)
-    texts = distinct.to_pylist()
-    if wanted.task is None and any(map(_FRACTION.fullmatch, texts)):
-        table.notes.append(
-            "Took the labels for classes, as they are few. If not: --task regression."
-        )
-    class_of, names = number_classes(set(texts), table.notes)
-    labels = np.array([class_of[text] for text in texts])[codes]
-    sizes = np.bincount(labels[labels >= 0])
-    if rare := [names[label] for label in np.flatnonzero(sizes == 1).tolist()]:
+    limits.check_limit(table.where, "classes", len(texts) - 1, limits.MAX_CLASSES)
+    counts = np.bincount(codes[past], minlength=len(texts))
+    names = _class_of_each(table, texts, counts, request.unlabelled is None)
+    known = {name for name, count in zip(names, counts, strict=True) if name and count}
+    classes = sorted(known, key=natural_order)
+    later = sorted(set(names) - known - {""}, key=natural_order)
+    number = {name: place for place, name in enumerate(classes + later)}
+    labels = np.array([number.get(name, UNLABELLED) for name in names])[codes]
+    if later:
+        labels = _with_later_classes(table, labels, len(classes), later, request.wanted)
+    sizes = np.bincount(labels[labels >= 0], minlength=len(classes))[: len(classes)]
+    if rare := [classes[label] for label in np.flatnonzero(sizes == 1)]:
         table.notes.append(f"These labels occur only once, and may be typos: {listed(rare)}.")
-    return task, labels, names
+    return Labels(request.wanted.task, labels, tuple(classes))
+
+
+def _class_of_each(
+    table: Table, texts: pa.Array, counts: np.ndarray, has_usual_gaps: bool
+) -> list[str]:
+    """The name of each text's class, or "" for none. Texts of count 0 decide nothing."""
+    # pandas writes 3 as 3.0 in a column that has gaps.
+    whole = [match and match[1] for match in map(_WHOLE_NUMBER.fullmatch, texts.to_pylist())]
+    gaps = is_gap(texts) if has_usual_gaps else to_numpy(pc.equal(texts, ""))
+    seen = {whole[place] for place in np.flatnonzero((counts > 0) & ~gaps)}
+    if seen and None not in seen:
+        unlabelled = None
+        if has_usual_gaps and "-1" in seen and {"0", "1"} <= seen:
+            if len(seen) == 3:
+                table.notes.append("Took -1 for a class beside 0 and 1. If not: --unlabelled -1.")
+            elif sum(str(name).startswith("-") for name in seen) == 1:
+                table.notes.append("Took -1 to mean unlabelled, as the classes count from 0.")
+                unlabelled = "-1"
+        named = zip(whole, texts.to_pylist(), gaps, strict=True)
+        return [
+            "" if gap or (name or text) == unlabelled else name or text for name, text, gap in named
+        ]
+    is_alphabet = (counts > 0).sum() > _MANY_CLASSES and pc.max(pc.utf8_length(texts)).as_py() == 1
+    return texts.to_pylist() if is_alphabet else usual_spellings(table, "labels", texts, counts)
+
+
+def _with_later_classes(
+    table: Table, labels: np.ndarray, num_classes: int, later: list[str], wanted: Wanted
+) -> np.ndarray:
+    """No model has an output for a class that only the test period has."""
+    is_later = labels >= num_classes
+    is_binary = wanted.task == "binary" or (wanted.task is None and num_classes <= 2)
+    outcome = "are left out of the two-class score" if is_binary else "count as wrong answers"
+    table.notes.append(
+        f"Only the test period has the labels {listed(later)}, on "
+        f"{counted(is_later.sum(), 'node')}. They {outcome}."
+    )
+    return np.where(is_later, UNLABELLED, labels) if is_binary else labels

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jax_filler.datasets.tables.numbers import days, maybe_dates, maybe_numbers, numbers
+from jax_filler.datasets.tables.dates import days, read_dates
+from jax_filler.datasets.tables.numbers import maybe_numbers, numbers
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import counted, quoted
 from jax_filler.errors import InputError
@@ -41,8 +42,10 @@ class Periods(NamedTuple):
 
 def read_times(table: Table, column: int) -> tuple[np.ndarray, bool]:
     """The times, and whether they are dates."""
-    dates = maybe_dates(table, column) if maybe_numbers(table, column, None) is None else None
-    times = numbers(table, column, "A time is a date or a number.") if dates is None else dates
+    dates = read_dates(table, column) if maybe_numbers(table, column, None) is None else None
+    times = (
+        numbers(table, column, "A time is a date or a number.") if dates is None else dates.values
+    )
     if (gaps := np.isnan(times)).any():
         problem = "the cell is empty. With --time-column every row needs a time."
         raise table.error(int(gaps.argmax()), column, problem)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jax_filler.datasets.columns import ColumnTransform
-from jax_filler.datasets.tasks import Wanted
-
-FAR_APART = "Warning: the columns' sizes are far apart"
+from jax_filler.datasets.assembly import Wanted
+from jax_filler.datasets.transform import FeatureTransform
 
 
 class Request(NamedTuple):
@@ -15,12 +13,14 @@ class Request(NamedTuple):
     wanted: Wanted
     headers: Mapping[str, str | None]
     labels: tuple[str, ...]
+    unlabelled: tuple[str, ...] | None
     ignore: tuple[str, ...]
     categories: tuple[str, ...]
     time: str | None
     time_cuts: tuple[str, ...]
+    edge_time: str | None
     drop_unknown_edges: bool
-    columns: ColumnTransform | None
+    columns: FeatureTransform | None
     scale: bool
 
     def header_of(self, role: str) -> tuple[str | None, str | None]:

@@ -35,8 +35,8 @@ def candidates(
 ) -> list[int]:
     """The best columns for `role`: that named `given`, or else `former`, or else a usual name."""
     if given is not None:
-        return _called(header, given)
-    if former is not None and (found := _called(header, former)):
+        return called(header, given)
+    if former is not None and (found := called(header, former)):
         return found
     keys = [
         loose(f":{match[1]}" if (match := _NEO4J_ROLE.search(name)) else name.lstrip("#"))
@@ -64,11 +64,11 @@ def find(
 
 
 def named(table: Table, name: str, flag: str) -> int:
-    found = _called(table.header, name)
+    found = called(table.header, name)
     if len(found) != 1:
         raise InputError(
             f"{table.where} must have one column {quoted(name)} for {flag}, but it has "
-            f"{listed(table.header, 30)}."
+            f"{_shown_header(table)}."
         )
     return found[0]
 
@@ -87,16 +87,22 @@ def named_columns(table: Table, taken: set[int]) -> list[int]:
 def missing(table: Table, *roles: str) -> InputError:
     return InputError(
         f"{table.where}: there is no column {' and '.join(map(repr, roles))}, only "
-        f"{listed(table.header, 30)}. Say which it is: "
+        f"{_shown_header(table)}. Say which it is: "
         f"{' '.join(f'--{role}-column NAME' for role in roles)}."
     )
 
 
-def _called(header: Sequence[str], name: str) -> list[int]:
+def called(header: Sequence[str], name: str) -> list[int]:
     """As written; or else in any case and spacing, or before a type as in Neo4j's `age:int`."""
-    exact = [column for column, own in enumerate(header) if own == name]
+    exact = [column for column, title in enumerate(header) if title == name]
     return exact or [
         column
-        for column, own in enumerate(header)
-        if loose(name) in (loose(own), loose(own.partition(":")[0]) or None)
+        for column, title in enumerate(header)
+        if loose(name) in (loose(title), loose(title.partition(":")[0]) or None)
     ]
+
+
+def _shown_header(table: Table) -> str:
+    if table.has_header:
+        return listed(table.header, 30)
+    return f"columns named 1 to {len(table.header)}, for want of a header"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,16 +28,18 @@ class Table:
         rows: The number of each row: a text file's as a spreadsheet shows it, and others from 1.
         notes: Shared by the two tables of a graph.
         delimiter: Of a text file.
+        has_header: If not, its columns are named 1, 2, ...
         numeric: The columns that are known to hold numbers without being read.
         decimal_marks: Those that its numbers show, once that was asked.
     """
 
     where: Path | str
     header: list[str]
-    fetch: Callable[[int], Any]
+    fetch: Callable[[int], pa.Array | pa.ChunkedArray]
     rows: Sequence[int] | np.ndarray
     notes: list[str]
     delimiter: str | None = None
+    has_header: bool = True
     numeric: Collection[int] = ()
     decimal_marks: set[str] | None = field(default=None, init=False)
 
@@ -83,7 +84,7 @@ def from_parquet(path: Path, notes: list[str]) -> Table:
 
 
 def from_frame(frame: pd.DataFrame, where: str, notes: list[str]) -> Table:
-    """An index counts as a column if it has a name of its own."""
+    """An index counts as a column if it has a name that no column has."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(levels)
 

@@ -1,52 +1,94 @@
 """A column with a list of numbers in each cell, such as an embedding, stands for several."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
+from jax_filler.datasets.tables.numbers import is_gap, is_number
 from jax_filler.datasets.tables.table import Table, is_text, to_numpy
 
-_NUMBER = r"\s*-?\d+(\.\d*)?(e[+-]?\d+)?\s*"
-# DGL's form. Without brackets a point must come before a comma, which no single number has.
-_WRITTEN = re.compile(rf"\[{_NUMBER}(,{_NUMBER})*\]|(?=-?\d+\.\d+(e.\d+)?,){_NUMBER}(,{_NUMBER})+")
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3},\d*")
+_NUMBER = r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|null|none|na|inf)"
+_BETWEEN = r"\s*[,;|]\s*|\s+"
+_OPENING, _CLOSING = r"^\s*(array|tensor|c)?[\[({][\[({\s]*", r"[\])}\s,]*[\])}]\s*$"
+# NumPy's and PyTorch's ways to print a number's type.
+_TYPES = r"np\.[a-z]+\d*\(([^)]*)\)|,\s*(dtype|device)=[^,)]+"
+_SAMPLE = 64
 
 
-def with_vectors_spread(table: Table, columns: list[int]) -> tuple[Table, list[int]]:
-    """The table with `x[0]`, `x[1]`, ... added for a column `x`, and them in its place."""
+def with_vectors_spread(
+    table: Table, columns: list[int], rows: np.ndarray, are_lists: Mapping[int, bool]
+) -> tuple[Table, list[int]]:
+    """The table with `x[0]`, `x[1]`, ... added for a column `x`, and them in its place.
+
+    The `rows` decide whether a column holds lists, unless `are_lists` says.
+    """
     header, spread, places = list(table.header), [], {}
-    lists_of = cache(lambda column: _lists(table.cells(column)))
     for column in columns:
-        if column in table.numeric or (lists := lists_of(column)) is None:
+        name = table.header[column]
+        is_known = are_lists.get(column)
+        is_other = column in table.numeric or is_known is False
+        if is_other or (lists := _lists(table, column, rows, bool(is_known))) is None:
             spread.append(column)
             continue
-        width = pc.list_value_length(lists)[0].as_py()
+        width = pc.max(pc.list_value_length(lists)).as_py()
         limits.check_feature_shape(table.where, len(lists), width)
         for place in range(width):
-            places[len(header)] = column, place
+            places[len(header)] = lists, place
             spread.append(len(header))
-            header.append(f"{table.header[column]}[{place}]")
+            header.append(f"{name}[{place}]")
 
     def fetch(column: int) -> pa.Array:
-        if column not in places:
-            return table.fetch(column)
-        return pc.list_element(lists_of(places[column][0]), places[column][1])
+        return pc.list_element(*places[column]) if column in places else table.fetch(column)
 
     return replace(table, header=header, fetch=fetch), spread
 
 
-def _lists(cells: pa.Array) -> pa.Array | None:
-    """None unless the cells are lists of one length."""
+def _lists(table: Table, column: int, rows: np.ndarray, is_known: bool) -> pa.Array | None:
+    """Lists of one length, with null for a gap. None if the column holds something else."""
+    cells = table.cells(column)
     if is_text(cells):
-        first = cells[0].as_py()
-        if not _WRITTEN.fullmatch(first) or _GROUPED.fullmatch(first):
+        filled = ~is_gap(cells)
+        sample = cells.take(rows[filled[rows]][:_SAMPLE])
+        if not (is_known or _look_like_lists(sample)):
             return None
-        cells = pc.split_pattern(pc.utf8_trim(cells, "[] "), ",")
+        if (cut := to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}"))).any():
+            problem = "the list was printed with '...' in place of numbers. Save all of them."
+            raise table.error(int(cut.argmax()), column, problem)
+        bare = pc.if_else(filled, _without_brackets(cells), None)
+        cells = pc.split_pattern_regex(bare, _BETWEEN)
     elif not hasattr(cells.type, "value_type"):
         return None
-    lengths = to_numpy(pc.list_value_length(cells))
-    return cells if (lengths == lengths[0]).all() else None
+    lengths = to_numpy(pc.list_value_length(cells).fill_null(0))
+    sizes = np.bincount(lengths[rows], minlength=2)
+    width = 1 + sizes[1:].argmax()
+    if not sizes[width] or (sizes[width] < 0.9 * sizes[1:].sum() and not is_known):
+        return None
+    if (odd := (lengths != width) & (lengths > 0)).any():
+        raise table.error(
+            int(odd.argmax()),
+            column,
+            f"the list's length is {lengths[odd.argmax()]}, but that of the others is {width}. "
+            "Mend it, or name the column in --ignore-columns.",
+        )
+    return cells if lengths.all() else pc.if_else(lengths > 0, cells, None)
+
+
+def _look_like_lists(sample: pa.Array) -> bool:
+    """Without brackets a list has two numbers or more, and `1,5` or `1 234` is one number."""
+    has_brackets = to_numpy(pc.match_substring_regex(sample, _OPENING)).all()
+    count = "*" if has_brackets else "+"
+    pattern = rf"^{_NUMBER}(({_BETWEEN})({_NUMBER}|\.\.\.)){count}$"
+    fits = to_numpy(pc.match_substring_regex(_without_brackets(sample), pattern, ignore_case=True))
+    return bool(
+        fits.sum() * 2 > len(sample) and (has_brackets or not is_number(sample)[fits].all())
+    )
+
+
+def _without_brackets(cells: pa.Array) -> pa.Array:
+    untyped = pc.replace_substring_regex(cells, _TYPES, r"\1")
+    opened = pc.replace_substring_regex(untyped, _OPENING, "")
+    return pc.utf8_trim_whitespace(pc.replace_substring_regex(opened, _CLOSING, ""))

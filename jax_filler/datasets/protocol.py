@@ -1,0 +1,79 @@
+"""The steps that a protocol applies to a loaded dataset."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jax_filler.datasets.assembly import usable_splits
+from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
+from jax_filler.datasets.transform import FeatureTransform
+from jax_filler.datasets.wording import counted
+from jax_filler.errors import InputError
+from jax_filler.graph.split import Split
+
+
+def largest_component(dataset: Dataset) -> Dataset:
+    """Keeps the largest connected component, with its nodes in their order.
+
+    Nodes that had no ids get their former row numbers as ids. A connected dataset comes back as
+    it is.
+
+    Example:
+        >>> jf.datasets.largest_component(data) is data
+        True
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    features, senders, receivers = graph_arrays(dataset.graph)
+    shape = (len(features), len(features))
+    adjacency = coo_array((np.ones(len(senders), bool), (receivers, senders)), shape=shape)
+    _, component = connected_components(adjacency, directed=False)
+    kept = component == np.bincount(component).argmax()
+    if kept.all():
+        return dataset
+    if dataset.arrival is not None:
+        raise InputError("In a split by time, later edges would decide the largest component.")
+
+    position = (np.cumsum(kept) - 1).astype(np.int32)
+    inside, rows = kept[receivers], np.flatnonzero(kept).tolist()
+    labels, ids = dataset.labels[kept], dataset.node_ids
+    weights = None if dataset.graph.edges is None else np.asarray(dataset.graph.edges)[inside]
+    split, *given = (
+        Split(*(mask[kept] for mask in masks)) for masks in (dataset.split, *dataset.own_splits)
+    )
+    split, own_splits, split_notes = (
+        (split, (), []) if dataset.task == "link" else usable_splits(given, labels)
+    )
+    note = f"Kept the largest component: {kept.sum():,} of {counted(len(kept), 'node')}."
+    return replace(
+        dataset,
+        graph=single_graph(
+            features[kept], position[senders[inside]], position[receivers[inside]], weights
+        ),
+        labels=labels,
+        split=split,
+        own_splits=own_splits,
+        node_ids=tuple(str(row) if ids is None else ids[row] for row in rows),
+        notes=tuple(dict.fromkeys([*dataset.notes, note, *split_notes])),
+    )
+
+
+def fit_preprocessing(
+    dataset: Dataset, kind: str, seen: np.ndarray | None = None
+) -> FeatureTransform:
+    """The transform of this `kind` for `dataset.graph.nodes`.
+
+    Only the nodes in the mask `seen` set its scales, and it redoes those that reading a table took
+    from other nodes too. In a split by time, the training period alone sets both.
+    """
+    features = np.asarray(dataset.graph.nodes)
+    if dataset.arrival is not None:
+        return FeatureTransform.fit(kind, features, dataset.split.train)
+    read = dataset.columns
+    if kind != "none" or seen is None or read is None or read.kind == "none":
+        return FeatureTransform.fit(kind, features, seen)
+    refitted = FeatureTransform.fit("standardise", features, seen)
+    is_scaled = (read.mean != 0) | (read.std != 1)
+    mean, std = np.asarray(refitted.mean), np.asarray(refitted.std)
+    return replace(refitted, mean=np.where(is_scaled, mean, 0), std=np.where(is_scaled, std, 1))

@@ -1,0 +1,96 @@
+"""Cutting the test period out of a graph that is split by time, so that no fit can see it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jraph
+import numpy as np
+
+from jax_filler.errors import InputError
+from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.periods import LaterNodes
+from jax_filler.graph.preparation import prepare
+from jax_filler.graph.split import Split
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+def sees_only_the_past(fit: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Passes the arguments `graph`, `labels` and `split` of a fit through `past_only`."""
+    signature = inspect.signature(fit)
+
+    @functools.wraps(fit)
+    def on_the_past(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        call, names = signature.bind(*args, **kwargs), ("graph", "labels", "split")
+        past = past_only(*(call.arguments.get(name) for name in names))
+        call.arguments.update({n: v for n, v in zip(names, past, strict=True) if v is not None})
+        return fit(*call.args, **call.kwargs)
+
+    return on_the_past
+
+
+def past_only(graph: Any, labels: Any = None, split: Split | None = None) -> tuple[Any, Any, Any]:
+    """The graph, or a list of them, with its labels and split, without the test period's nodes.
+
+    They are taken out, not hidden: their number would otherwise shift the random draws. Anything
+    without a test period comes back as it is.
+    """
+    first = graph[0] if isinstance(graph, list) and graph else graph
+    if (later := _later_nodes(first)) is None:
+        return graph, labels, split
+    rows = [np.shape(labels)[:1]] * (labels is not None) + [np.shape(m)[-1:] for m in split or ()]
+    if set(rows) - {later.shape}:
+        raise InputError(
+            f"A graph that is split by time needs labels and masks for its {len(later):,} nodes."
+        )
+    if split is not None:
+        if (later & (np.asarray(split.train, bool) | np.asarray(split.validation, bool))).any():
+            raise InputError(
+                "This split trains or validates on nodes of the graph's test period. To fit on "
+                "all periods, read the tables without `time=`."
+            )
+        split = Split(*(np.asarray(mask)[..., ~later] for mask in split))
+    graph = [_cut(one, ~later) for one in graph] if isinstance(graph, list) else _cut(graph, ~later)
+    return graph, None if labels is None else np.asarray(labels)[~later], split
+
+
+def _later_nodes(graph: object) -> np.ndarray | None:
+    """Those of the test period, unless there are none that a fit could see."""
+    if isinstance(graph, jraph.GraphsTuple) and isinstance(graph.globals, LaterNodes):
+        return graph.globals.mask(np.shape(graph.nodes)[0])
+    if isinstance(graph, Graph) and graph.origin and isinstance(graph.origin.globals, LaterNodes):
+        later = graph.origin.globals.mask(graph.num_nodes)
+        return later if (later & np.asarray(graph.node_mask)).any() else None
+    return None
+
+
+def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
+    if not isinstance(graph, Graph):
+        return _subgraph(graph, kept)[0]
+    # With its dropped edges too, so that graphs that shared an index still do.
+    index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
+    plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)
+    weights = None if graph.weights is None else np.asarray(graph.weights)[slots[inside]]
+    past = prepare(plain, backend=graph.backend, weights=weights)
+    links = np.zeros(past.links.shape, bool)
+    links[np.asarray(past.whole.slots)] = np.asarray(graph.links)[slots[inside]]
+    return past.with_links(links).without_nodes(~np.asarray(graph.node_mask)[kept])
+
+
+def _subgraph(graph: jraph.GraphsTuple, kept: np.ndarray) -> tuple[jraph.GraphsTuple, np.ndarray]:
+    """The `kept` nodes as a single graph, and which edges lie between them."""
+    senders, receivers = np.asarray(graph.senders), np.asarray(graph.receivers)
+    inside, position = kept[senders] & kept[receivers], np.cumsum(kept, dtype=np.int32) - 1
+    subgraph = jraph.GraphsTuple(
+        nodes=np.asarray(graph.nodes)[kept],
+        edges=jax.tree.map(lambda values: np.asarray(values)[inside], graph.edges),
+        senders=position[senders[inside]],
+        receivers=position[receivers[inside]],
+        globals=None,
+        n_node=np.array([kept.sum()], np.int32),
+        n_edge=np.array([inside.sum()], np.int32),
+    )
+    return subgraph, inside
