@@ -10,12 +10,13 @@ from jax.typing import ArrayLike
 from jax_filler.baselines.messages import with_message_dropout
 from jax_filler.core import Hook, Model, Params, Site, corrected
 from jax_filler.errors import InputError, check_rate
-from jax_filler.graph import Features, Graph, GraphLike, Split, thin_edges
+from jax_filler.graph import Features, Graph, GraphLike, Split, sees_only_the_past, thin_edges
 from jax_filler.ops import SparseMatrix, bits
 from jax_filler.training import History, LoopOptions, Metrics, Task
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
+@sees_only_the_past
 def train_dropedge(
     model: Model,
     graph: GraphLike,
@@ -34,6 +35,7 @@ def train_dropedge(
     return _DropEdge(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
 
 
+@sees_only_the_past
 def train_dropnode(
     model: Model,
     graph: GraphLike,
@@ -53,6 +55,7 @@ def train_dropnode(
     return _DropNode(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
 
 
+@sees_only_the_past
 def train_dropmessage(
     model: Model,
     graph: GraphLike,

@@ -9,13 +9,14 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, corrected
 from jax_filler.errors import check_rate
-from jax_filler.graph import GraphLike, Split, thin_edges
+from jax_filler.graph import GraphLike, Split, sees_only_the_past, thin_edges
 from jax_filler.heads.classes import for_classes
 from jax_filler.ops.bits import named_key
 from jax_filler.training import History, LoopOptions, Metrics, Task
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
+@sees_only_the_past
 def train_tuneup(
     model: Model,
     params: Params,

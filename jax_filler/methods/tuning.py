@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, before_fit
 from jax_filler.errors import InputError, check_not_traced, check_positive
-from jax_filler.graph import GraphLike, Split, prepare
+from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import Metric
 from jax_filler.heads.choice import MetricOption
 from jax_filler.methods.filler import FillerReport
@@ -52,6 +52,7 @@ class TuningReport:
         return "\n".join(lines)
 
 
+@sees_only_the_past
 def tune_filler(
     model: Model,
     params: Params,

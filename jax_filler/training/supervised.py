@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, as_settings, corrected, output_width
 from jax_filler.errors import InputError, check_not_traced
-from jax_filler.graph import GraphLike, Split, prepare, thin_edges
+from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
 from jax_filler.ops.bits import as_key
 from jax_filler.training.driver import optimise
@@ -116,6 +116,7 @@ class Supervised(ModelObjective):
 BASE_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=1e-3, max_epochs=1000, patience=100)
 
 
+@sees_only_the_past
 def train(
     model: Model,
     graph: GraphLike | list[GraphLike],

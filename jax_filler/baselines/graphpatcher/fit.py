@@ -18,7 +18,7 @@ from jax_filler.baselines.graphpatcher.ego import Capacity, EgoGraphs
 from jax_filler.baselines.graphpatcher.model import PatchedModel
 from jax_filler.core import LayeredModel, Params, list_sites
 from jax_filler.errors import InputError, check_positive, check_rate
-from jax_filler.graph import Graph, GraphLike, Split, prepare, thin_edges
+from jax_filler.graph import Graph, GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads.classes import for_classes
 from jax_filler.ops.bits import as_key, named_key
 from jax_filler.ops.hoist import hoist_invariants
@@ -34,6 +34,7 @@ STEPS_PER_EPOCH = 10
 _MAX_ENTRIES = 2**28
 
 
+@sees_only_the_past
 def fit_graphpatcher(
     model: LayeredModel,
     params: Params,

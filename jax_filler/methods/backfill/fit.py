@@ -11,7 +11,7 @@ from jax_filler import core, progress
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.corrections import OUTPUT
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
-from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph import Features, Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows, transposed_linear
 from jax_filler.graph.preparation import SPARSE_BELOW
 from jax_filler.heads import Head, head_of_model, with_task
@@ -74,6 +74,7 @@ class BackfillFactor(NamedTuple):
     rows: jax.Array
 
 
+@sees_only_the_past
 def fit_backfill(
     model: Model,
     params: Params,
@@ -149,6 +150,7 @@ def fit_backfill(
     return for_each_seed(fit, params, keys)
 
 
+@sees_only_the_past
 def factorise_backfill(graph: GraphLike) -> BackfillFactor:
     """Most of a fit's work. It serves every model on the same nodes and features.
 

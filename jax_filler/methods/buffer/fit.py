@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, before_fit, corrections_of, with_correction
 from jax_filler.errors import InputError, check_choice
-from jax_filler.graph import GraphLike, Split
+from jax_filler.graph import GraphLike, Split, sees_only_the_past
 from jax_filler.methods.buffer import authors
 from jax_filler.methods.buffer.loss import Buffer, check_settings, controlled_loss, with_zero_buffer
 from jax_filler.models import GAT, GNN
@@ -19,6 +19,7 @@ from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 BUFFER_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=0.0, max_epochs=10_000, patience=100)
 
 
+@sees_only_the_past
 def fit_buffer(
     model: Model,
     params: Params,
@@ -69,6 +70,7 @@ def fit_buffer(
     return objective.fit(params, graph, labels, split, key, BUFFER_OPTIONS | options)
 
 
+@sees_only_the_past
 def train_with_buffer(
     model: Model,
     graph: GraphLike | list[GraphLike],

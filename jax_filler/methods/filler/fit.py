@@ -25,7 +25,7 @@ from jax_filler.errors import (
     check_positive,
     check_rate,
 )
-from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
+from jax_filler.graph import Graph, GraphLike, drop_edges, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows
 from jax_filler.linalg import SVD_MAX_WIDTH, Factor
 from jax_filler.linalg.ridge import ridge_for
@@ -91,6 +91,7 @@ def filler_step(
     return iterate(model, params, graph, others, size, ridge, solver, features)[0]
 
 
+@sees_only_the_past
 def fit_filler(
     model: Model,
     params: Params,
@@ -223,6 +224,7 @@ def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
     return with_correction(params, Filler.name, pinned) if pinned else params
 
 
+@sees_only_the_past
 def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:
     """The first layer's factorisation, which is most of a fit's work on wide features.
 

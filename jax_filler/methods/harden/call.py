@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_filler.core import Arrays, Model, Params, before_fit, output_width, with_correction
 from jax_filler.core.corrections import OUTPUT
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
-from jax_filler.graph import GraphLike, Split, prepare
+from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import with_task
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.probabilities import has_probabilities
@@ -27,6 +27,7 @@ from jax_filler.methods.registry import repairs
 from jax_filler.training.seeds import keys_or_default
 
 
+@sees_only_the_past
 def harden(
     model: Model,
     params: Params,
