@@ -25,9 +25,14 @@ def least_damping(times: Callable[[jax.Array], jax.Array], diagonal: jax.Array) 
 
     `times` multiplies by `HᵀH`. Its largest eigenvalue is estimated from below.
     """
-    probe = jnp.sqrt(jax.lax.stop_gradient(jnp.maximum(diagonal, 0) / (diagonal.sum() + 1e-30)))
-    largest = jnp.maximum((probe * times(probe[:, None])[:, 0]).sum(), diagonal.max())
-    return jax.lax.stop_gradient((CUTOFF / 2) ** 2 * largest)
+
+    def power_step(_: int, vector: jax.Array) -> jax.Array:
+        unit = vector / jnp.maximum(abs(vector).max(), 1e-30)
+        return times(unit / jnp.maximum(jnp.linalg.norm(unit), 1))
+
+    image = jax.lax.stop_gradient(jax.lax.fori_loop(0, 3, power_step, diagonal[:, None]))
+    unit = jnp.maximum(jax.lax.stop_gradient(diagonal).max(), 1e-30)  # its square may overflow
+    return (CUTOFF / 2) ** 2 * unit * jnp.maximum(jnp.linalg.norm(image / unit), 1)
 
 
 class Factor:

@@ -19,7 +19,7 @@ MAX_STEPS = 200
 # Scaled up without a limit, a column of mere rounding errors would get a huge weight.
 _SMALLEST_COLUMN = 1e-4
 # A residual that the matrix shrinks by this much lies in its null space, and is left.
-_NULL = 1e-4
+_NULL = 1e-3
 
 Operator = Callable[[jax.Array], jax.Array]
 
@@ -62,7 +62,7 @@ class IterativeFactor(Factor):
         # than the pseudoinverse's. So it is left out where rows are too few to fix the solution.
         is_unique = (h.shape[0] >= h.shape[1]) | (ridge > 0)
         sizes = jnp.where(is_unique, jnp.maximum(self.diagonal, _SMALLEST_COLUMN * mean), mean)
-        sizes = jnp.where(self.diagonal > 0, sizes, 0) + damping
+        sizes = jnp.where(self.diagonal > 0, sizes, 0) + ridge * mean
         scale = jnp.sqrt(_ratio(1.0, lax.stop_gradient(sizes)))[:, None]
 
         def normal(scaled: jax.Array) -> jax.Array:
