@@ -19,7 +19,7 @@ MAX_STEPS = 200
 # Scaled up without a limit, a column of mere rounding errors would get a huge weight.
 _SMALLEST_COLUMN = 1e-4
 # A residual that the matrix shrinks by this much lies in its null space, and is left.
-_NULL = 1e-3
+_NULL = 1e-4
 
 Operator = Callable[[jax.Array], jax.Array]
 
@@ -65,9 +65,14 @@ class IterativeFactor(Factor):
         sizes = jnp.where(self.diagonal > 0, sizes, 0) + ridge * mean
         scale = jnp.sqrt(_ratio(1.0, lax.stop_gradient(sizes)))[:, None]
 
-        def normal(scaled: jax.Array) -> jax.Array:
+        def normal(scaled: jax.Array, damping: jax.Array = damping) -> jax.Array:
             weights = scale * scaled
             return scale * (self.times(weights) + damping * weights)
+
+        def solve_transposed(_: Operator, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+            # It has parts in the null space, which the least damping would blow up.
+            undamped = functools.partial(normal, damping=ridge * mean)
+            return _solve(undamped, cotangent, start=jnp.zeros_like(cotangent), is_solvable=False)
 
         right = scale * right
         start = jnp.zeros_like(right)
@@ -81,7 +86,7 @@ class IterativeFactor(Factor):
             normal,
             right,
             solve=functools.partial(_solve, start=start, is_solvable=True),
-            transpose_solve=functools.partial(_solve, start=0 * start, is_solvable=False),
+            transpose_solve=solve_transposed,
             symmetric=True,
             has_aux=True,
         )

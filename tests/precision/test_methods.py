@@ -54,7 +54,7 @@ def outputs(model, methods):
         base = with_task(toy.randomised(shapes, scale=0.3), "multiclass")
         job = jf.Job(model, base, graph, "multiclass", KEY, "removal", LABELS, SPLIT)
         for name, method in methods.items():
-            options = {"max_epochs": 3, "patience": None} if method.trains else {}
+            options = {"max_epochs": 3} if method.trains else {}
             params = method.fit(job, **options).params
             both = [predict(model, params, one) for one in (graph, graph.without_edges())]
             found[name, position] = np.array(both)
