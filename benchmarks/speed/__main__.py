@@ -1,101 +1,118 @@
-"""Times this package beside PyG and DGL on the device at hand. See docs/performance.md."""
+"""Checks and times this package beside PyG and DGL on the device at hand (docs/performance.md)."""
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+import time
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import cases, whole_runs
-from benchmarks.speed.bench import Bench, ContenderError
-from benchmarks.speed.report import Outcome, describe
+import jax
+
+from benchmarks.pages import DOCS
+from benchmarks.speed import report
+from benchmarks.speed.bench import PACKAGES, Bench, ContenderError
+from benchmarks.speed.catalogue import CASES, QUICK, SHARES_OF_BASELINE
+from benchmarks.speed.report import Outcome, Target
 from jax_filler import InputError
 
-Case = Callable[[Bench], Outcome]
-
-
-def _epoch(graph: str, architecture: str, hidden: list[int], times: float) -> Case:
-    return lambda bench: cases.epoch(bench, graph, architecture, hidden, times, graph == "arxiv")
-
-
-QUICK: dict[str, Case] = {
-    **{f"product-{width}": partial(cases.product, width=width) for width in (40, 256)},
-    **{f"cora-{name}": _epoch("cora", name, [64], 6) for name in ("gcn", "sage", "sgc", "gin")},
-    **{f"{graph}-gat": _epoch(graph, "gat", [64], 3) for graph in ("cora", "photo")},
-    "buffer": cases.buffer_epoch,
-    "filler-fit": partial(cases.filler_fit, name="cora", hidden=[64], times=4),
-    "inference": cases.inference,
-}
-CASES: dict[str, Case] = {
-    **QUICK,
-    **{f"arxiv-{name}": _epoch("arxiv", name, [256, 256], 3) for name in ("gcn", "sage")},
-    "arxiv-fit": partial(cases.filler_fit, name="arxiv", hidden=[256, 256], times=3),
-    "fit-in-passes": cases.fit_in_passes,
-    "hardening": cases.hardening,
-    "cora-tricks": partial(cases.cpu_tricks, name="cora", hidden=[64], meant="loss"),
-    "arxiv-tricks": partial(
-        cases.cpu_tricks, name="arxiv", hidden=[256, 256], meant="turn|ReLU|tall"
-    ),
-    "buffer-tricks": partial(
-        cases.cpu_tricks, name="cora", hidden=[64], meant="hoist", buffer=True
-    ),
-    "cora-tasks": partial(cases.heads, name="cora", hidden=[64]),
-    "arxiv-tasks": partial(cases.heads, name="arxiv", hidden=[256, 256]),
-    "experiment": whole_runs.experiment,
-    "demo": whole_runs.demo,
-    "arxiv-memory": partial(whole_runs.memory, protocol="filler", gigabytes=6),
-    "buffer-memory": partial(whole_runs.memory, protocol="buffer", gigabytes=10),
-    "many-rows": whole_runs.many_rows,
-    "wide-fit": whole_runs.wide_fit,
-}
+_QUICK_MINUTES = 8
+_NOISE = 1.1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 if one of our runs fails or outputs differ. A missed target is only reported."""
-    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    add = parser.add_argument
-    add("--only", metavar="CASE,...", help=f"of {', '.join(CASES)}")
-    add("--quick", action="store_true", help="fewer repeats, and no case that takes minutes")
-    add("--all-settings", action="store_true", help="search each peer's settings, as on a GPU")
-    add("--graph", metavar="NAME|PATH", help="run every case on this graph")
-    add("--json", type=Path, default=Path("runs/speed.json"), metavar="FILE", help="%(default)s")
+    """Returns 1 if one of our runs fails or a check does. A missed target is only reported."""
+    began = time.monotonic()
+    parser = _parser()
     options = parser.parse_args(argv)
     names = options.only.split(",") if options.only else list(QUICK if options.quick else CASES)
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}. Choose from {', '.join(CASES)}")
+    if options.baseline and not (options.baseline / "jax_filler").is_dir():
+        parser.error(f"{options.baseline} is no checkout of this package")
+    peers = () if options.no_peers else ("PyG",) if options.quick else tuple(PACKAGES)
+    minutes = options.minutes or (_QUICK_MINUTES if options.quick else None)
+    jax.config.update("jax_platforms", "cpu")  # the accelerator is for the contenders' processes
     try:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:
-            budget = 0.5 if options.quick else 2.0
-            bench = Bench(Path(folder), budget, options.all_settings, options.graph)
-            return int(not _run(bench, names, options.json))
+            bench = Bench(Path(folder), options.quick, options.all_settings, options.graph, peers)
+            print(report.describe(bench.machine), flush=True)
+            bench.deadline = minutes and began + 60 * minutes
+            return int(not _run(bench, names, options))
     except (InputError, ContenderError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
 
 
-def _run(bench: Bench, names: Sequence[str], file: Path) -> bool:
-    print(describe(bench.machine), "The targets are set for two CPU cores.", flush=True)
-    results: dict[str, Any] = {}
-    record = {"machine": bench.machine._asdict(), "versions": _versions(), "skipped": bench.skipped}
-    is_sound = True
-    for name in names:
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="the checks, then the headline rows beside PyG")
+    add("--only", metavar="CASE,...", help=f"of {', '.join(CASES)}")
+    add("--minutes", type=float, help=f"stop after so many; {_QUICK_MINUTES} with --quick")
+    add("--resume", action="store_true", help="keep the cases that the results file already has")
+    add("--baseline", type=Path, metavar="CHECKOUT", help="also time that version of the package")
+    add("--no-peers", action="store_true")
+    add("--all-settings", action="store_true", help="search each peer's settings, as on a GPU")
+    add("--graph", metavar="NAME|PATH", help="run every case on this graph")
+    add("--json", type=Path, default=Path("runs/speed.json"), metavar="FILE", help="%(default)s")
+    add("--update-docs", action="store_true", help="replace the manual's rows by those measured")
+    return parser
+
+
+def _run(bench: Bench, names: Sequence[str], options: argparse.Namespace) -> bool:
+    file = options.json
+    is_resumed = options.resume and file.exists()
+    results = json.loads(file.read_text("utf-8"))["cases"] if is_resumed else {}
+    waiting = [name for name in names if name not in _outcomes(results)]
+    _write(bench, results, options)
+    for position, name in enumerate(waiting):
         try:
             outcome = CASES[name](bench)
-        except ContenderError as error:
-            results[name], lines, is_sound = {"error": str(error)}, [str(error)], False
-        else:
+            if options.baseline:
+                before = CASES[name](bench.of_checkout(options.baseline))
+                _compare(outcome, before, SHARES_OF_BASELINE.get(name, _NOISE))
             results[name], lines = outcome.as_json(), list(outcome.lines())
-            is_sound &= all(target.met for target in outcome.targets if target.is_check)
+        except ContenderError as error:
+            results[name], lines = {"error": str(error)}, [str(error)]
+        except subprocess.TimeoutExpired:
+            print(f"\nTime is up. --resume goes on with {', '.join(waiting[position:])}.")
+            break
         print(f"\n{name}:", "\n".join(lines), flush=True)
-        file.write_text(json.dumps({**record, "cases": results}, indent=1), encoding="utf-8")
+        _write(bench, results, options)
     for peer, reason in bench.skipped.items():
         print(f"\nSkipped {peer}: {reason}")
-    print(f"\nThe results are in {file}")
-    return is_sound
+    print(f"\nThe results are in {file}, and as tables in {file.with_suffix('.md')}")
+    outcomes = _outcomes(results).values()
+    checks = [target for outcome in outcomes for target in outcome.targets if target.is_check]
+    return len(outcomes) == len(results) and all(check.met for check in checks)
+
+
+def _compare(outcome: Outcome, before: Outcome, limit: float) -> None:
+    for name, found in before.contenders.items():
+        if name in outcome.contenders:
+            share = outcome.contenders[name]["seconds"] / found["seconds"]
+            what = "time" if name == "ours" else f"time of {name}"
+            outcome.contenders[f"baseline, {name}"] = found
+            outcome.targets.append(Target(f"{what} over the baseline's", share, "at most", limit))
+
+
+def _outcomes(results: dict[str, Any]) -> dict[str, Outcome]:
+    return {name: Outcome.from_json(case) for name, case in results.items() if "error" not in case}
+
+
+def _write(bench: Bench, results: dict[str, Any], options: argparse.Namespace) -> None:
+    record = {"machine": bench.machine._asdict(), "versions": _versions(), "skipped": bench.skipped}
+    options.json.write_text(json.dumps({**record, "cases": results}, indent=1), "utf-8")
+    tables = report.tables(_outcomes(results).values(), bench.machine)
+    options.json.with_suffix(".md").write_text(tables, "utf-8")
+    if options.update_docs:
+        page = DOCS / ("performance.md" if bench.on_cpu else "accelerators.md")
+        page.write_text(report.with_rows_of(tables, page.read_text("utf-8")), "utf-8")
 
 
 def _versions() -> dict[str, str]:

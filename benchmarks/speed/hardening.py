@@ -8,41 +8,52 @@ import numpy as np
 import jax_filler as jf
 from benchmarks.speed.ours import Result, load
 from benchmarks.speed.timing import median_seconds
-from benchmarks.speed.worker import peak_bytes
-from jax_filler.core import corrections, predict
+from jax_filler.core import Model, Params, predict
+from jax_filler.datasets import Dataset
 
 
-def fits_and_requests(graph: str, hidden: list[int], requests: int, budget: float) -> Result:
-    """The fits' times are those of a first call, with compilation."""
+def fits(graph: str, hidden: list[int], budget: float) -> Result:
+    """The times are those of a first call, with compilation."""
+    model, params, prepared, data, forward = _trained(graph, hidden, budget)
+    marks = [time.perf_counter()]
+    jax.block_until_ready(jf.fit_backfill(model, params, prepared)[0])
+    marks.append(time.perf_counter())
+    _, report = jf.harden(model, params, prepared, data.labels, data.split)
+    marks.append(time.perf_counter())
+    found = dict(zip(("backfill", "harden"), np.diff(marks).tolist(), strict=True))
+    return found | {"forward": forward, "chosen": report.chosen}
+
+
+def requests(graph: str, hidden: list[int], count: int, budget: float) -> Result:
+    """In turn: a new node of degree 5, an old node, and up to eight new nodes of other degrees."""
+    model, params, prepared, data, forward = _trained(graph, hidden, budget)
+    params, _ = jf.fit_filler(model, params, prepared, local=True)
+    params, _ = jf.fit_backfill(model, params, prepared)
+    predictor, features = jf.Predictor(model, params, prepared), data.graph.nodes
+    rng, seconds, events = np.random.default_rng(0), [], []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    for request in range(count):
+        nodes, degree = [(1, 5), (0, 0), (rng.integers(1, 9), rng.integers(0, 8))][request % 3]
+        old, began = predictor.num_nodes, time.perf_counter()
+        edges = np.c_[old + np.arange(nodes).repeat(degree), rng.integers(0, old, nodes * degree)]
+        ids = predictor.add(features[rng.integers(0, len(features), nodes)], edges)
+        predictor.predict(ids if nodes else [rng.integers(old)])
+        seconds.append(time.perf_counter() - began)
+    return {
+        "forward": forward,
+        "request": float(np.median(seconds[::3])),
+        "compilations": sum(name.endswith("backend_compile_duration") for name in events),
+    }
+
+
+def _trained(
+    graph: str, hidden: list[int], budget: float
+) -> tuple[Model, Params, jf.Graph, Dataset, float]:
+    """With the seconds of a forward pass."""
     model, prepared, data = load(graph, "gcn", hidden)
     key = jax.random.key(0)
     params, _ = jf.train(model, prepared, data.labels, data.split, key=key, max_epochs=8)
     (forward,) = median_seconds(
         lambda: predict(model, params, prepared).block_until_ready(), budget=budget
     )
-    marks = [time.perf_counter()]
-    filled = jax.block_until_ready(jf.fit_backfill(model, params, prepared)[0])
-    marks.append(time.perf_counter())
-    _, report = jf.harden(model, params, prepared, data.labels, data.split)
-    marks.append(time.perf_counter())
-    found = dict(zip(("backfill", "harden"), np.diff(marks).tolist(), strict=True))
-    found |= {"forward": forward, "chosen": report.chosen, "fit_bytes": peak_bytes()}
-    both, _ = jf.fit_filler(model, filled, prepared, local=True)
-    return found | _stream(jf.Predictor(model, both, prepared), data.graph.nodes, requests)
-
-
-def _stream(predictor: jf.Predictor, features: np.ndarray, requests: int) -> Result:
-    """In turn: a new node of degree 5, an old node, and up to eight new nodes of other degrees."""
-    rng, seconds = np.random.default_rng(0), []
-    compiled = corrections._predict._cache_size()
-    for request in range(requests):
-        count, degree = [(1, 5), (0, 0), (rng.integers(1, 9), rng.integers(0, 8))][request % 3]
-        old, began = predictor.num_nodes, time.perf_counter()
-        edges = np.c_[old + np.arange(count).repeat(degree), rng.integers(0, old, count * degree)]
-        ids = predictor.add(features[rng.integers(0, len(features), count)], edges)
-        predictor.predict(ids if count else [rng.integers(old)])
-        seconds.append(time.perf_counter() - began)
-    return {
-        "request": float(np.median(seconds[::3])),
-        "compilations": corrections._predict._cache_size() - compiled,
-    }
+    return model, params, prepared, data, forward

@@ -31,4 +31,4 @@ def epochs(graph: str, hidden: list[int], budget: float) -> Result:
         name: median_seconds(chunk("multiclass", width), chunk(name, width), budget=2 * budget)
         for name, width in _WIDTHS.items()
     }
-    return {"tasks": {name: [own / count for own in pair] for name, pair in found.items()}}
+    return {"tasks": {name: [seconds / count for seconds in pair] for name, pair in found.items()}}

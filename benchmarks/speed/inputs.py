@@ -1,5 +1,6 @@
 """The graphs of the cases, as files that each contender can read without the others' libraries."""
 
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 import jax_filler as jf
 from jax_filler.datasets import Dataset
 from jax_filler.datasets.assembly import RawGraph, assemble
+from jax_filler.datasets.catalogue import SOURCES
+from jax_filler.datasets.search import find_files
 
 
 class Size(NamedTuple):
@@ -36,10 +39,12 @@ class GraphFile(NamedTuple):
     size: Size
 
 
-def write_graph(name: str, folder: Path) -> GraphFile:
+def write_graph(name: str, folder: Path, *, download: bool = True) -> GraphFile:
     """The dataset, or where it cannot be had a generated graph of its size."""
     path = folder / f"{Path(name).name}.npz"
     try:
+        if name in SIZES and not download and not _is_in_data_folder(name):
+            raise jf.InputError("It is not in $JAX_FILLER_DATA, and --quick downloads nothing.")
         dataset, flags = jf.datasets.load(name), ("--dataset", name)
         label = f"{dataset.name} (stand-in features)" if dataset.stand_in else dataset.name
     except jf.InputError as error:
@@ -47,7 +52,7 @@ def write_graph(name: str, folder: Path) -> GraphFile:
             raise
         print(f"Generating a graph of {name}'s size. {error}", file=sys.stderr)
         dataset, flags = generate(SIZES[name]), ("--dataset", str(path), "--preset", name)
-        label = f"generated, of {name}'s size"
+        label = f"a generated graph of {name}'s size"
     features = np.asarray(dataset.graph.nodes)
     if name == "cs":
         features = (features > 0).astype(np.float32)  # as in the FILLER paper
@@ -57,6 +62,11 @@ def write_graph(name: str, folder: Path) -> GraphFile:
         len(features), len(dataset.graph.senders), features.shape[1], dataset.num_classes, density
     )
     return GraphFile(str(path), label, flags, size)
+
+
+def _is_in_data_folder(name: str) -> bool:
+    folder = os.environ.get("JAX_FILLER_DATA")
+    return bool(folder and find_files(Path(folder).expanduser(), name, SOURCES[name]))
 
 
 def save(path: Path, dataset: Dataset, features: np.ndarray) -> None:

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -43,12 +46,18 @@ def machine() -> Result:
         total = add(total, other).block_until_ready()
 
     return {
-        "device": jax.devices()[0].device_kind,
+        "device": _processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind,
         "platform": jax.default_backend(),
         "sparse_product": ops.describe_backend(),
         "flops_per_second": max(flops / s for flops, s in zip(products, seconds, strict=True)),
         "bytes_per_second": 3 * other.nbytes / median_seconds(stream, budget=0.2)[0],
     }
+
+
+def _processor() -> str:
+    described = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", described.read_text()) if described.exists() else []
+    return names[0] if names else platform.processor()
 
 
 def product(graph: str, width: int, reference: str, budget: float) -> Result:
@@ -90,8 +99,8 @@ def buffer_epoch(graph: str, width: int, dropout: float, reference: str, budget:
 def filler_fit(graph: str, hidden: list[int], reference: str, budget: float) -> Result:
     """The reference holds the base weights, and the hardened logits without edges."""
     model, prepared, data = load(graph, "sage", hidden)
-    key = jax.random.key(0)
-    params, _ = jf.train(model, prepared, data.labels, data.split, key=key, max_epochs=100)
+    key, epochs = jax.random.key(0), 100 if prepared.num_nodes < 10**5 else 20
+    params, _ = jf.train(model, prepared, data.labels, data.split, key=key, max_epochs=epochs)
     fits: list[Params] = []
     (seconds,) = median_seconds(
         lambda: fits.append(jax.block_until_ready(jf.fit_filler(model, params, prepared)[0])),
@@ -109,7 +118,7 @@ def inference(graph: str, architectures: list[str], hidden: list[int], budget: f
         factor = factor or jf.factorise_features(prepared)
         params = jax.jit(model.init)(jax.random.key(0), prepared)
         hardened, _ = jf.fit_filler(model, params, prepared, factor=factor, iterations=1)
-        calls = (_ready(jax.jit(model.apply), own, prepared) for own in (params, hardened))
+        calls = (_ready(jax.jit(model.apply), each, prepared) for each in (params, hardened))
         found[architecture] = median_seconds(*calls, budget=budget / 2)
     return found
 

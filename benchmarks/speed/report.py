@@ -1,13 +1,16 @@
-"""A case's outcome, and how it prints."""
+"""A case's outcome, and how it prints: for the terminal, and as rows of the manual's tables."""
 
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from benchmarks.speed.floors import Machine
 
+LIBRARIES = ("PyG", "DGL")
 _RELATIONS = {"at least": operator.ge, "at most": operator.le}
+_PEERS_HEAD = "| Work | Device | Ours | PyG | DGL | Factor |\n|---|---|--:|--:|--:|--:|"
+_FIGURES_HEAD = "| Figure | Measured | Target |\n|---|--:|--:|"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,21 +38,31 @@ class Outcome:
     targets: list[Target] = dataclasses.field(default_factory=list)
     floor_seconds: float | None = None
 
+    @property
+    def label(self) -> str:
+        return f"{self.title}, on {self.graph}"
+
     def as_json(self) -> dict[str, Any]:
         targets = [{**dataclasses.asdict(target), "met": target.met} for target in self.targets]
         return {**dataclasses.asdict(self), "targets": targets}
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Outcome":
+        names = [field.name for field in dataclasses.fields(Target)]
+        targets = [Target(*(target[name] for name in names)) for target in fields["targets"]]
+        return cls(**fields | {"targets": targets})
+
     def lines(self) -> Iterator[str]:
-        yield f"{self.title}, on {self.graph}"
+        yield self.label
         for name, found in self.contenders.items():
             memory = f"{found['peak_bytes'] / 1e9:6.2f} GB" if "peak_bytes" in found else ""
             setting = ", ".join(found.get("setting", ()))
-            yield f"  {name:<22}{_duration(found['seconds']):>10} {memory}  {setting}".rstrip()
+            yield f"  {name:<28}{_duration(found['seconds']):>10} {memory}  {setting}".rstrip()
             for tried, result in found.get("tried", {}).items():
                 shown = result if isinstance(result, str) else _duration(result)
                 yield f"    tried {tried}: {shown}"
         if self.floor_seconds is not None:
-            yield f"  {'floor':<22}{_duration(self.floor_seconds):>10}"
+            yield f"  {'floor':<28}{_duration(self.floor_seconds):>10}"
         for target in self.targets:
             verdict = "met" if target.met else "FAILED" if target.is_check else "MISSED"
             yield (
@@ -57,12 +70,55 @@ class Outcome:
                 f"({target.relation} {target.limit:g}: {verdict})"
             )
 
+    def peers_rows(self, device: str) -> Iterator[str]:
+        """One row, if a peer ran. The factor is over the faster one."""
+        times = [
+            [found["seconds"] for name, found in self.contenders.items() if name.startswith(peer)]
+            for peer in LIBRARIES
+        ]
+        if any(times):
+            ours = self.contenders["ours"]["seconds"]
+            cells = (_duration(min(seconds)) if seconds else "" for seconds in times)
+            factor = min(min(seconds) for seconds in times if seconds) / ours
+            yield _row(self.label, device, _duration(ours), *cells, f"**{factor:.1f}**")
+
+    def figure_rows(self) -> Iterator[str]:
+        for target in self.targets:
+            limit = f"{target.relation} {target.limit:g}"
+            yield _row(f"{self.label}: {target.what}", f"{target.value:.3g}", limit)
+
+
+def tables(outcomes: Iterable[Outcome], machine: Machine) -> str:
+    peers, figures = [_PEERS_HEAD], [_FIGURES_HEAD]
+    for outcome in outcomes:
+        peers += outcome.peers_rows(machine.device)
+        figures += outcome.figure_rows()
+    return "\n".join([describe(machine), "", *peers, "", *figures, ""])
+
+
+def with_rows_of(measured: str, page: str) -> str:
+    """The page, with each row replaced by the measured one that has the same first cell."""
+
+    def first_cell(line: str) -> str:
+        return line.partition(" | ")[0]
+
+    heads = f"{_PEERS_HEAD}\n{_FIGURES_HEAD}".splitlines()
+    rows = {first_cell(row): row for row in measured.splitlines() if row not in heads}
+    return "".join(
+        f"{rows.get(first_cell(line), line) if line.startswith('| ') else line}\n"
+        for line in page.splitlines()
+    )
+
 
 def describe(machine: Machine) -> str:
     return (
         f"{machine.device}, {machine.sparse_product}: {machine.flops_per_second / 1e9:,.0f} "
         f"GFLOP/s, {machine.bytes_per_second / 1e9:,.0f} GB/s."
     )
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _duration(seconds: float) -> str:

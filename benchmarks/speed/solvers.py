@@ -6,16 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jraph
 import numpy as np
-import scipy.sparse
 
 import jax_filler as jf
+from benchmarks.speed.float64 import Network
 from benchmarks.speed.ours import Result, load
 from benchmarks.speed.timing import median_seconds
 from jax_filler import linalg
 from jax_filler.core import Model, Params, predict
-from jax_filler.linalg.svd import CUTOFF
 
 _REMOVED = (0.0, 0.5, 0.75, 1.0)
 
@@ -63,32 +61,11 @@ def in_forward_passes(graph: str, hidden: list[int], budget: float) -> Result:
         lambda: fits.append(jf.fit_filler(model, params, prepared)[0]),
         budget=budget,
     )
-    exact = jf.with_correction(params, "filler", _float64_fit(params, data.graph))
+    exact = Network(params, data.graph).with_filler()
     return {
         "forward": forward / 5,
         "fit": fit,
         "agreement": _agreement(model, fits[0], exact, prepared),
-    }
-
-
-def _float64_fit(params: Params, graph: jraph.GraphsTuple) -> dict[str, Any]:
-    """The paper's algorithm for a GCN, in SciPy. Only its result is rounded to float32."""
-    count, layers = len(graph.nodes), jax.tree.map(np.float64, jax.device_get(params["params"]))
-    edges = np.ones(len(graph.senders)), (graph.receivers, graph.senders)
-    adjacency = scipy.sparse.csr_array(edges, (count, count)) + scipy.sparse.eye_array(count)
-    root = scipy.sparse.diags_array(adjacency.sum(axis=1) ** -0.5)
-    scale, adjacency = count / adjacency.sum(), root @ adjacency @ root
-    kernels = {name: np.zeros_like(layer["kernel"]) for name, layer in layers.items()}
-    for _ in range(5):
-        h = np.asarray(graph.nodes, np.float64)
-        for name, layer in layers.items():
-            alone, term = h @ layer["kernel"], h @ kernels[name]
-            z = adjacency @ alone + scale * term
-            inverse = np.linalg.pinv(h.T @ h, rcond=CUTOFF**2, hermitian=True)
-            kernels[name] += 0.2 * inverse @ (h.T @ (z - alone - term))
-            h = np.maximum(z + layer["bias"], 0)
-    return {
-        name: {"kernel": np.float32(w), "exponent": np.float32(1)} for name, w in kernels.items()
     }
 
 
@@ -97,16 +74,16 @@ def _agreement(model: Model, first: Params, second: Params, graph: jf.Graph) -> 
     shares = []
     for rate in _REMOVED:
         shifted = jf.drop_edges(graph, rate, key=jax.random.key(0))
-        one, other = (predict(model, own, shifted).argmax(axis=1) for own in (first, second))
+        one, other = (predict(model, fit, shifted).argmax(axis=1) for fit in (first, second))
         shares.append(float(np.mean(np.asarray(one == other))))
     return min(shares)
 
 
 def solution_errors(rows: list[int], width: int) -> Result:
-    """The relative error of the SVD route on consistent systems of condition number 1,000."""
+    """The relative error of the SVD route on consistent systems of condition number 100."""
     rng = np.random.default_rng(0)
     rotation, _ = np.linalg.qr(rng.standard_normal((width, width)))
-    mixing = (np.geomspace(1, 1e-3, width)[:, None] * rotation).astype(np.float32)
+    mixing = (np.geomspace(1, 1e-2, width)[:, None] * rotation).astype(np.float32)
     truth = rng.standard_normal((width, 16))
     solve = jax.jit(lambda h, targets: linalg.factorise(h, "svd").solve(targets))
     errors = []

@@ -12,9 +12,13 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def median_seconds(*calls: Callable[[], object], budget: float) -> list[float]:
-    """After a call to warm up, times each in turn: at least twice, and for `budget` seconds."""
-    for call in calls:
-        call()
+    """After a call to warm up, times each in turn: at least twice, and for `budget` seconds.
+
+    Work of over half a minute is timed once, since warming up means nothing to it.
+    """
+    first = [seconds_of(call) for call in calls]
+    if min(first) > 30:
+        return first
     rounds: list[list[float]] = []
     end = time.perf_counter() + budget
     while len(rounds) < 2 or time.perf_counter() < end:

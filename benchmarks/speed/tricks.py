@@ -50,4 +50,4 @@ def each_switched_off(graph: str, hidden: list[int], buffer: bool, budget: float
     calls = [functools.partial(chunk, program) for program in programs.values()]
     seconds = median_seconds(*calls, budget=10 * budget)
     found = zip(programs.items(), seconds, strict=True)
-    return {"variants": {name: (s / epochs, compiled_bytes(own)) for (name, own), s in found}}
+    return {"variants": {name: (s / epochs, compiled_bytes(made)) for (name, made), s in found}}

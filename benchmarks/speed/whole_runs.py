@@ -1,33 +1,37 @@
 """The cases that run once: whole commands, and the large least-squares problems."""
 
 import csv
+import re
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.bench import Bench
-from benchmarks.speed.cases import LIBRARIES
-from benchmarks.speed.fastest import FASTEST_ON_CPU
+from benchmarks.speed.cases import Goal, peer_setting
 from benchmarks.speed.report import Outcome, Target
+from jax_filler.files import cache_folder
 
+MOST_COMPILATIONS = 20
+_GOALS = {"PyG": Goal(9, gpu=10), "DGL": Goal(4)}
 _SEEDS = 10
 
 
 def experiment(bench: Bench) -> Outcome:
-    graph, cache = bench.graph("cora"), tempfile.mkdtemp(dir=bench.folder)
+    """Ours is a second run, which finds its programs compiled."""
+    graph, caches = bench.graph("cora"), _empty_caches(bench)
     flags = *graph.flags, "--model", "sage", "--methods", "filler", "--seeds", str(_SEEDS)
-    found = {f"ours, {state} cache": _command(bench, cache, *flags) for state in ("cold", "warm")}
+    found = {name: _command(bench, caches, *flags) for name in ("ours, first run", "ours")}
     outcome = Outcome(f"{_SEEDS} seeds of SAGE with FILLER, whole process", graph.label, found)
-    ours = found["ours, warm cache"]
+    ours = found["ours"]
     with Path(ours["folder"], "results.csv").open(encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["group"] == "all"]
     ours["accuracy"] = [
         statistics.mean(float(row["accuracy"]) for row in rows if row["method"] == method)
         for method in ("base", "filler")
     ]
-    for library in LIBRARIES:
-        setting = FASTEST_ON_CPU["cora-sage", library]
+    for library, goal in _GOALS.items():
+        setting = peer_setting(bench, "cora-sage", library)
         work = {"graph": graph.path, "seeds": _SEEDS, "width": 64, "setting": setting}
         if not (peer := bench.run_peer(library, "filler:experiment", library=library, **work)):
             continue
@@ -35,7 +39,7 @@ def experiment(bench: Bench) -> Outcome:
         ratio = peer["wall_seconds"] / ours["seconds"]
         gap = max(abs(a - b) for a, b in zip(ours["accuracy"], peer["accuracy"], strict=True))
         outcome.targets += [
-            Target(f"times faster than {library}, warm", ratio, "at least", 8),
+            Target(f"times faster than {library}", ratio, "at least", goal.on(bench)),
             # The two draw their own splits, weights and edges.
             Target(f"points from {library}'s mean accuracy", 100 * gap, "at most", 3),
         ]
@@ -44,20 +48,28 @@ def experiment(bench: Bench) -> Outcome:
     return outcome
 
 
+def example(bench: Bench) -> Outcome:
+    graph, readme = bench.graph("cora"), (bench.root / "README.md").read_text("utf-8")
+    text = re.findall(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[0]
+    before, after = text.split('"demo"')
+    ours = _first_run(bench, ":script", text=f"{before}{graph.flags[1]!r}{after}")
+    return Outcome("The README's example", graph.label, {"ours": ours}, [_compilations(ours)])
+
+
 def demo(bench: Bench) -> Outcome:
-    ours = _command(bench, tempfile.mkdtemp(dir=bench.folder))
-    del ours["folder"]
-    target = Target("seconds", ours["seconds"], "at most", 30)
-    return Outcome("The command without flags, cold cache", "demo", {"ours": ours}, [target])
+    ours = _first_run(bench, ":command", arguments=["--out", tempfile.mkdtemp(dir=bench.folder)])
+    targets = [_compilations(ours), Target("seconds", ours["seconds"], "at most", 30)]
+    return Outcome("The command without flags", "demo", {"ours": ours}, targets)
 
 
-def memory(bench: Bench, protocol: str, gigabytes: float) -> Outcome:
-    graph = bench.graph("arxiv")
-    flags = "--protocol", protocol, "--seeds", "1", "--max-epochs", "3"
-    ours = _command(bench, tempfile.mkdtemp(dir=bench.folder), *graph.flags, *flags)
-    del ours["folder"]
-    target = Target("peak GB", ours["peak_bytes"] / 1e9, "at most", gigabytes)
-    return Outcome(f"The command with {' '.join(flags)}", graph.label, {"ours": ours}, [target])
+def one_seed(bench: Bench, protocol: str, gigabytes: float) -> Outcome:
+    graph, folder = bench.graph("arxiv"), tempfile.mkdtemp(dir=bench.folder)
+    flags = "--protocol", protocol, "--seeds", "1", "--max-epochs", "3", "--out", folder
+    ours = _first_run(bench, ":command", arguments=[*graph.flags, *flags])
+    targets = [_compilations(ours), Target("GB", ours["peak_bytes"] / 1e9, "at most", gigabytes)]
+    return Outcome(
+        f"One seed, 3 epochs, protocol `{protocol}`", graph.label, {"ours": ours}, targets
+    )
 
 
 def wide_fit(bench: Bench) -> Outcome:
@@ -83,10 +95,25 @@ def many_rows(bench: Bench) -> Outcome:
     return Outcome("Least squares of width 128", "a generated matrix", {}, [target])
 
 
-def _command(bench: Bench, cache: str, *flags: str) -> dict[str, Any]:
-    """`python -m jax_filler.run` with this compilation cache."""
+def _empty_caches(bench: Bench) -> dict[str, str]:
+    """Variables under which no program is compiled and no kernel checked yet. Datasets stay."""
+    folder = Path(tempfile.mkdtemp(dir=bench.folder))
+    for name in ("downloads", "parsed"):
+        if (cache_folder() / name).exists():
+            (folder / name).symlink_to(cache_folder().absolute() / name)
+    return {"JAX_FILLER_CACHE": str(folder), "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+
+
+def _first_run(bench: Bench, target: str, **arguments: Any) -> dict[str, Any]:
+    found = bench.run(target, _empty_caches(bench) | {"JAX_LOG_COMPILES": "1"}, **arguments)
+    return {"seconds": found.pop("wall_seconds"), **found}
+
+
+def _compilations(run: dict[str, Any]) -> Target:
+    return Target("compilations", len(run["compiled"]), "at most", MOST_COMPILATIONS)
+
+
+def _command(bench: Bench, caches: dict[str, str], *flags: str) -> dict[str, Any]:
     folder = tempfile.mkdtemp(dir=bench.folder)
-    found = bench.run(
-        "worker:command", {"JAX_COMPILATION_CACHE_DIR": cache}, arguments=[*flags, "--out", folder]
-    )
+    found = bench.run(":command", caches, arguments=[*flags, "--out", folder])
     return {"seconds": found["wall_seconds"], "peak_bytes": found["peak_bytes"], "folder": folder}

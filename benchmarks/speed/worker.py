@@ -1,14 +1,16 @@
 """One measurement in a process of its own, so that its peak memory and its threads are its own.
 
-python -m benchmarks.speed.worker MODULE:FUNCTION ARGUMENTS_AS_JSON RESULT_FILE
+python -P worker.py MODULE:FUNCTION ARGUMENTS_AS_JSON RESULT_FILE
+
+The package and MODULE come from the search path, and so may be another checkout's.
 """
 
-import importlib
 import json
 import re
 import resource
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ def command(arguments: list[str]) -> dict[str, Any]:
     except SystemExit as stop:
         if stop.code:
             raise
+    return {}
+
+
+def script(text: str) -> dict[str, Any]:
+    exec(text, {"__name__": "__main__"})
     return {}
 
 
@@ -37,9 +44,8 @@ def peak_bytes() -> int:
 
 def main(target: str, arguments: str, result_file: str) -> None:
     module, name = target.split(":")
-    result = getattr(importlib.import_module(f"benchmarks.speed.{module}"), name)(
-        **json.loads(arguments)
-    )
+    home = sys.modules[__name__] if not module else import_module(f"benchmarks.speed.{module}")
+    result = getattr(home, name)(**json.loads(arguments))
     Path(result_file).write_text(json.dumps({**result, "peak_bytes": peak_bytes()}))
 
 

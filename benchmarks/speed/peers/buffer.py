@@ -148,5 +148,4 @@ def epoch(
     if setting is not None:
         return measure(setting)
     options = settings.REDUCING_KERNEL, settings.COMPILED_ACTIVATIONS
-    best, tried = settings.search(options, lambda setting: measure(setting)["seconds"])
-    return {"setting": best, "tried": tried}
+    return settings.search(options, measure)

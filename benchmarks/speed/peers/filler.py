@@ -14,7 +14,8 @@ from benchmarks.speed.peers.network import Network, by_layer, epochs_of, models_
 from benchmarks.speed.peers.settings import Setting
 from benchmarks.speed.peers.tensors import DEVICE, Data, difference, tensor, timed
 
-_CUTOFF, _STEP_SIZE, _ITERATIONS = 1e-5, 0.2, 5
+# The cutoff is the middle of the range in which ours fades directions out.
+_CUTOFF, _STEP_SIZE, _ITERATIONS = 4e-3, 0.2, 5
 _MAX_EPOCHS, _PATIENCE, _LEVELS = 1000, 100, (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
@@ -52,6 +53,7 @@ def experiment(
 ) -> dict[str, Any]:
     """The mean test accuracy before and after FILLER, over the seeds and the levels of removal."""
     torch.set_flush_denormal(True)
+    torch.backends.cuda.matmul.allow_tf32 = True
     whole = _largest_component(Data.read(graph))
     inverse, scores = torch.linalg.pinv(whole.x, rtol=_CUTOFF), []
     widths = whole.x.shape[1], width, int(whole.labels.max()) + 1
@@ -69,7 +71,7 @@ def experiment(
         for level in _LEVELS:
             shifted = data._replace(edges=data.edges[:, draws >= level])
             on_shifted = moved(shifted)
-            both = (_predict(on_shifted, shifted, own) for own in ([], kernels))
+            both = (_predict(on_shifted, shifted, added) for added in ([], kernels))
             scores.append([_accuracy(logits, data) for logits in both])
     return {"accuracy": np.mean(scores, axis=0).tolist()}
 

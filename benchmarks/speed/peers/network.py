@@ -109,5 +109,4 @@ def epoch(
     if setting is not None:
         return measure(setting)
     options = peer.options(architecture, is_sparse=bool((data.x == 0).float().mean() > 0.5))
-    best, tried = settings.search(options, lambda setting: measure(setting)["seconds"])
-    return {"setting": best, "tried": tried}
+    return settings.search(options, measure)

@@ -32,5 +32,4 @@ def product(
     if setting is not None:
         return measure(setting)
     options = [] if library == "DGL" else [settings.REDUCING_KERNEL]
-    best, tried = settings.search(options, lambda setting: measure(setting)["seconds"])
-    return {"setting": best, "tried": tried}
+    return settings.search(options, measure)

@@ -1,6 +1,7 @@
 """What a peer can do to run faster. Adam is always fused, and normalisations are always cached."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 Setting = Sequence[str]
 
@@ -14,20 +15,20 @@ COMPILED_ACTIVATIONS = "compiled activations"
 COMPILED_MODEL = "compiled edge list"
 
 
-def search(
-    options: Sequence[str], seconds_at: Callable[[Setting], float]
-) -> tuple[list[str], dict[str, float | str]]:
-    """Adds each option in turn, and keeps it if it helps. Also returns all that was tried."""
-    best: list[str] = []
-    least = seconds_at(best)
-    tried: dict[str, float | str] = {"none": least}
+def search(options: Sequence[str], measure: Callable[[Setting], dict[str, Any]]) -> dict[str, Any]:
+    """Adds each option in turn, and keeps it if it lowers the `seconds` that `measure` returns.
+
+    Returns that best result, with its `setting` and all that was `tried`.
+    """
+    best = {**measure([]), "setting": []}
+    tried: dict[str, float | str] = {"none": best["seconds"]}
     for option in options:
-        setting = [*best, option]
+        setting = [*best["setting"], option]
         try:
-            seconds = tried[", ".join(setting)] = seconds_at(setting)
+            found = {**measure(setting), "setting": setting}
         except RuntimeError as error:  # no compiler, no such kernel on this device, or no memory
             tried[", ".join(setting)] = str(error).strip().partition("\n")[0]
             continue
-        if seconds < least:
-            best, least = setting, seconds
-    return best, tried
+        tried[", ".join(setting)] = found["seconds"]
+        best = min(best, found, key=lambda result: result["seconds"])
+    return {**best, "tried": tried}

@@ -43,6 +43,10 @@ class Data(NamedTuple):
         return edges[:, (edges[1] * nodes + edges[0]).argsort()]
 
 
+def device() -> dict[str, str]:
+    return {"type": DEVICE.type}
+
+
 def tensor(array: np.ndarray) -> Tensor:
     return torch.as_tensor(array, device=DEVICE)
 
