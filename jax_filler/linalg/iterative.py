@@ -15,7 +15,7 @@ from jax_filler.linalg.factor import Factor, Ridge, Solution, least_damping
 
 # On the gradient's norm, relative to its norm at zero.
 TOLERANCE = 1e-4
-MAX_STEPS = 200
+MAX_STEPS = 1000  # Citeseer, with nearly as many nodes as features, takes over 400
 # Scaled up without a limit, a column of mere rounding errors would get a huge weight.
 _SMALLEST_COLUMN = 1e-4
 # A residual that the matrix shrinks by this much lies in its null space, and is left.
