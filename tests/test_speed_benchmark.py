@@ -1,6 +1,5 @@
 """The speed benchmark runs, and compares like with like. Nothing here judges a time."""
 
-import importlib.util
 import json
 import subprocess
 
