@@ -50,10 +50,15 @@ def tpu_linalg() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lowered(primitive: Any, rule: Callable[..., Any]) -> Iterator[None]:
-    with mock.patch.dict(mlir._platform_specific_lowerings["cpu"]):
-        mlir.register_lowering(primitive, rule, platform="cpu")
+    # Only this entry is put back, since an import inside the context may register others.
+    rules = mlir._platform_specific_lowerings["cpu"]
+    before = rules.get(primitive)
+    mlir.register_lowering(primitive, rule, platform="cpu")
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        del rules[primitive]
+        if before is not None:
+            rules[primitive] = before
         jax.clear_caches()
-        try:
-            yield
-        finally:
-            jax.clear_caches()

@@ -29,7 +29,7 @@ def is_traced(value: Any) -> bool:
 
 
 def setting(name: str) -> Any:
-    """One of JAX's own, as the current context has it."""
+    """One of JAX's, as the current context has it."""
     return jax.config.values[name]
 
 
@@ -72,15 +72,7 @@ class Operation:
 
         The cast's transpose is the sum over devices that a replicated operand's gradient needs.
         """
-        axes = [varying_axes(operand) for operand in operands]
-        union = frozenset().union(*axes)
-        alike = (
-            jax.lax.pcast(operand, tuple(sorted(union - varying)), to="varying")
-            if union - varying
-            else operand
-            for operand, varying in zip(operands, axes, strict=True)
-        )
-        return self._primitive.bind(*alike, **params)
+        return self._primitive.bind(*varying_over(varying_axes(operands), operands), **params)
 
     def def_jvp(self, rule: Rule) -> None:
         """`rule(operands, tangents) -> (results, their tangents)`. A tangent may be `is_zero`."""
@@ -134,9 +126,20 @@ def is_linear(operand: Any) -> bool:
 # Meshes
 
 
-def varying_axes(array: Any) -> frozenset[Any]:
-    """Those of a `shard_map` over which it differs."""
-    return jax.typeof(array).manual_axis_type.varying
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` over which any of the arrays differs."""
+    traced = filter(is_traced, jax.tree.leaves(tree))
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in traced))
+
+
+def varying_over(axes: frozenset[Any], tree: Any) -> Any:
+    """The same values, marked as differing over these axes."""
+
+    def cast(array: Any) -> Any:
+        lacking = tuple(sorted(axes - varying_axes(array)))
+        return jax.lax.pcast(array, lacking, to="varying") if lacking else array
+
+    return jax.tree.map(cast, tree) if axes else tree
 
 
 def mesh_of(array: Any) -> Any:
@@ -162,6 +165,12 @@ def evaluate(equation: Equation, operands: Iterable[Any]) -> Sequence[Any]:
     return results if primitive.multiple_results else [results]
 
 
+def rounds_factors(equation: Equation) -> bool:
+    """Whether it is a product that asks for less than the highest precision."""
+    precision = equation.params.get("precision")
+    return precision is not None and precision != (jax.lax.Precision.HIGHEST,) * 2
+
+
 def called_body(equation: Equation) -> Any:
     """The jaxpr of a plain call, or None."""
     if equation.primitive.name not in _CALLS:
@@ -180,7 +189,7 @@ def csr_product(values: Any, cols: Any, indptr: Any, shape: Any, x: jax.Array) -
 
 
 def launch_ptx(name: str, ptx: str, blocks: int, threads: int, result: Any, *operands: Any) -> Any:
-    """By XLA's own call of PTX, which needs no compiled launcher."""
+    """By XLA's call of PTX, which needs no compiled launcher."""
     grid = {"grid_x": blocks, "grid_y": 1, "grid_z": 1}
     sizes = {**grid, "block_x": threads, "block_y": 1, "block_z": 1, "shared_mem_bytes": 0}
     attributes = {size: np.int32(value) for size, value in sizes.items()}

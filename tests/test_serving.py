@@ -14,8 +14,15 @@ GRAPH = toy.random_graph(nodes=120, edges=240)
 def corrected(model, params, graph):
     """With every kind of correction. FILLER's is the paper's, which reads the mean degree."""
     params = jf.with_zero_buffer(model, jf.with_zero_filler(model, params, graph), graph)
-    sites = jax.tree.map(lambda own: abs(own), toy.randomised(params["corrections"]))
-    return jf.fit_backfill(model, {**params, "corrections": sites}, graph, ridge=1.0)[0]
+    sites = jax.tree.map(abs, toy.randomised(params["corrections"]))
+    return jf.fit_backfill(
+        model, {**params, "corrections": sites}, graph, ridge=1.0, task="multiclass"
+    )[0]
+
+
+def with_a_repeat(graph):
+    """Repeated edges then count. Its last two edges are a self loop, twice."""
+    return toy.graph_of(np.r_[graph.senders, 0, 0], np.r_[graph.receivers, 0, 0], graph.nodes)
 
 
 def grow(predictor, graph, weights, rng, count=3):
@@ -45,7 +52,7 @@ def grow(predictor, graph, weights, rng, count=3):
 )
 def test_neighbourhoods_give_the_whole_graphs_result(name, sparse, directed, weighted):
     rng, model = np.random.default_rng(0), toy.FIVE[name]
-    graph = toy.random_graph(nodes=120, edges=240, directed=directed)
+    graph = with_a_repeat(toy.random_graph(nodes=120, edges=238, directed=directed))
     weights = np.float32(rng.random(240)) if weighted else None
     prepared = jf.prepare(graph, sparse_features=sparse, weights=weights)
     params = corrected(model, toy.random_params(model), prepared)
@@ -62,7 +69,7 @@ def test_a_long_stream_compiles_a_few_times():
     rng, model, graph = (
         np.random.default_rng(0),
         toy.FIVE["gcn"],
-        toy.random_graph(nodes=600, edges=2400),
+        with_a_repeat(toy.random_graph(nodes=600, edges=2400)),
     )
     predictor = jf.Predictor(model, toy.random_params(model), graph)
     before = corrections._predict._cache_size()
@@ -74,7 +81,7 @@ def test_a_long_stream_compiles_a_few_times():
     toy.assert_close(predictor.predict(np.arange(len(whole))), np.asarray(whole))
 
 
-def own_model(pools=False):
+def users_model(pools=False):
     def apply(weights, graph):
         h = graph.nodes @ weights
 
@@ -92,7 +99,7 @@ def own_model(pools=False):
 
 
 def test_a_users_model_is_followed_as_far_as_it_looks():
-    model, params, graph = own_model()
+    model, params, graph = users_model()
     params = corrected(model, params, graph)
     predictor, new = jf.Predictor(model, params, graph), np.float32([[0.5], [2]])
     with pytest.raises(jf.InputError, match="edge_data"):
@@ -107,7 +114,7 @@ def test_a_users_model_is_followed_as_far_as_it_looks():
 
 def test_a_model_that_pools_over_the_graph_is_refused():
     with pytest.raises(jf.InputError, match="pooling"):
-        jf.Predictor(*own_model(pools=True))
+        jf.Predictor(*users_model(pools=True))
 
 
 def test_bad_input_leaves_the_predictor_as_it_was():
@@ -139,7 +146,7 @@ def test_bad_input_leaves_the_predictor_as_it_was():
 @pytest.mark.parametrize("name", [*toy.FIVE, "own"])
 def test_a_hardened_model_is_exported_for_any_number_of_nodes_and_edges(name):
     if name == "own":
-        model, params, graph = own_model()
+        model, params, graph = users_model()
     else:
         model, params, graph = toy.FIVE[name], toy.random_params(toy.FIVE[name]), GRAPH
     params = corrected(model, params, graph)
@@ -155,3 +162,26 @@ def test_a_hardened_model_is_exported_for_any_number_of_nodes_and_edges(name):
     for other in (toy.path(), toy.random_graph(1)):
         arrays = other.nodes, np.int32(other.senders), np.int32(other.receivers)
         toy.assert_close(exported.call(*arrays), predict(model, params, as_tuple(*arrays)))
+
+
+def test_an_edge_that_comes_again_changes_nothing_unless_the_graph_has_repeats():
+    model, ring, ids = toy.FIVE["gin"], toy.ring(), np.arange(4)
+    params, once = toy.random_params(model), np.array([(0, 2), (2, 0)])
+
+    def ring_with(pairs):
+        return toy.graph_of(*np.c_[np.stack([ring.senders, ring.receivers]), pairs.T], ring.nodes)
+
+    simple = jf.Predictor(model, params, ring)
+    simple.add(edges=[(0, 1), (0, 2), (0, 2)])
+    simple.add(edges=[(2, 0)])
+    toy.assert_close(simple.predict(ids), model.apply(params, ring_with(once))[:4])
+    repeating = jf.Predictor(model, params, ring_with(np.tile(once, (2, 1))))
+    repeating.add(edges=[(0, 2)])
+    thrice = ring_with(np.tile(once, (3, 1)))
+    toy.assert_close(repeating.predict(ids), model.apply(params, thrice)[:4])
+
+    weighted = jf.Predictor(model, params, jf.prepare(ring, weights=np.full(100, 0.1)))
+    weighted.add(edges=[(0, 1)], weights=[0.1])
+    with pytest.raises(jf.InputError, match=r"edge \[0, 1\] is there already"):
+        weighted.add(ring.nodes[:1], edges=[(0, 1)], weights=[2])
+    assert weighted.num_nodes == 50

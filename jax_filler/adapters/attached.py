@@ -1,13 +1,15 @@
-"""The user's own model, as a `Model` that every method accepts."""
+"""The user's model, as a `Model` that every method accepts."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
+from jax_filler import unstable
 from jax_filler.adapters.marks import node_array
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare_row
 from jax_filler.adapters.program import Values, Variable
@@ -19,7 +21,7 @@ from jax_filler.graph.features import are_exact_integers, dense
 
 
 def nest(weights: Any, state: Any = None) -> Params:
-    """One level deeper than the user's own code expects, so that it fails on hardened params."""
+    """One level deeper than the user's code expects, so that it fails on hardened params."""
     return {"params": {"original": weights}} | ({"state": state} if jax.tree.leaves(state) else {})
 
 
@@ -40,6 +42,7 @@ class AttachedModel:
     sites: tuple[SiteShape, ...] = ()
     num_classes: int = 0
     _feature_type: str | None = None  # in which the model must get its features, if not as floats
+    _rounding: float = 0.0  # the relative step of its coarsest floats or products
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """Logits `[nodes, classes]`, with the corrections in `params`."""
@@ -55,12 +58,12 @@ class AttachedModel:
             return logits
         return jnp.where(are_exact_integers(dense(graph.nodes)), logits, jnp.nan)
 
-    def original(self, params: Params) -> Any:
+    def original(self, params: Params) -> chex.ArrayTree:
         """The base weights in the form that the adapter was given, without any correction."""
         return self._restore(*_weights_and_state(params))
 
-    def _own_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any]:
-        """The user's own part of a training pass, and its argument. It tells two models apart."""
+    def _user_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any]:
+        """The user's code in a training pass, and its argument. It tells two models apart."""
         nodes = jax.ShapeDtypeStruct(
             (graph.num_nodes + 1, graph.nodes.shape[1]), self._feature_type or "float32"
         )
@@ -80,7 +83,8 @@ class AttachedModel:
                 padded = padded._replace(nodes=padded.nodes.astype(self._feature_type))
             return self._run(self._restore(*arrays), padded, key)
 
-        return trace_model(run, _weights_and_state(params), graph, key)
+        axes = unstable.varying_axes((params, graph, key))
+        return trace_model(run, _weights_and_state(params), graph, key, axes)
 
     def __repr__(self) -> str:
         sites = (f"\n  {s.name}: {s.input_widths[-1]} -> {s.width}" for s in self.sites)
@@ -96,7 +100,7 @@ def _apply(model: AttachedModel, params: Params, graph: Graph) -> jax.Array:
 def _weights_and_state(params: Params) -> tuple[Any, Any]:
     weights = params.get("params") if isinstance(params, Mapping) else None
     if not isinstance(weights, Mapping) or "original" not in weights:
-        raise InputError("Pass the params that the adapter returned, not the model's own.")
+        raise InputError("Pass the params that the adapter returned, not the original ones.")
     return weights["original"], params.get("state")
 
 
@@ -121,10 +125,10 @@ class _Pass:
             inputs += (h,)
             aggregate = functools.partial(self._aggregate, position, h)
             z = hook(Site(site.name, aggregate, self._graph, inputs))
-            self._values[site.output] = _padded_like(z, site.output)
+            self._values[site.output] = _padded_like(trace.varying(z), site.output)
         return _real_rows(trace, trace.logits, self._values)
 
-    def _aggregate(self, position: int, own_h: Features, graph: Graph, h: Features) -> jax.Array:
+    def _aggregate(self, position: int, given_h: Features, graph: Graph, h: Features) -> jax.Array:
         """The site's result for `h` on `graph`. Earlier sites keep the outputs of this pass."""
         trace, values = self._trace, self._values
         if graph is not self._graph:
@@ -134,10 +138,10 @@ class _Pass:
             for earlier, here in zip(self._trace.sites[:position], trace.sites, strict=False):
                 values[here.output] = self._values[earlier.output]
         site = trace.sites[position]
-        if graph is not self._graph or h is not own_h:
+        if graph is not self._graph or h is not given_h:
             stale = trace.program.reached_from(site.entries)
             values = {variable: v for variable, v in values.items() if variable not in stale}
-            values |= dict.fromkeys(site.entries, _as_input(h, site, trace))
+            values |= dict.fromkeys(site.entries, _as_input(trace.varying(h), site, trace))
         return _real_rows(trace, site.result, values)
 
 

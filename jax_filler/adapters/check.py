@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jraph
 import numpy as np
 
+from jax_filler import unstable
 from jax_filler.adapters.attached import AttachedModel
 from jax_filler.adapters.marks import culprit, marks_inside, node_array
 from jax_filler.adapters.program import Variable
@@ -21,7 +22,7 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare, thin_edges
 from jax_filler.graph.features import EXACT_INTEGERS, are_exact_integers, dense
 
-# The user's own call, from the weights in their own form and a plain tuple.
+# The user's call, from the weights in their original form and a plain tuple.
 Reference = Callable[[Any, jraph.GraphsTuple], Any]
 
 _TURN_DROPOUT_OFF = (
@@ -48,7 +49,7 @@ def checked(
     if graph.feature_type is None:
         return _checked(model, params, graph, reference, check_fired)
     # As floats, features stay sparse and can be a site's input. But they cannot be looked up.
-    with contextlib.suppress(Exception):  # each framework has its own, and the next try raises it
+    with contextlib.suppress(Exception):  # of any class; the next try raises it
         return _checked(model, params, graph, reference, check_fired)
     if not are_exact_integers(dense(jax.device_get(graph.nodes))):
         raise InputError(
@@ -66,18 +67,19 @@ def _checked(
     reference: Reference,
     check_fired: Callable[[list[str]], None],
 ) -> tuple[AttachedModel, Params]:
-    own = jax.jit(functools.partial(_own_logits, model, reference))
-    # First, so that a fault in the user's own call comes out as it is.
+    original = jax.jit(functools.partial(_original_logits, model, reference))
+    # First, so that a fault in the user's call comes out as it is.
     try:
-        expected = np.asarray(own(params, graph.to_graphs_tuple()))
+        expected = np.asarray(original(params, graph.to_graphs_tuple()))
     except Exception as error:
         if _LACKS_KEY.search(str(error)):
             _explained(model._trace, params, graph)  # Fails too, but can name the site.
         raise
-    if not np.isfinite(expected[np.asarray(graph.node_mask)[: len(expected)]]).all():
-        raise InputError("The model's own logits on this graph are not finite. Check its weights.")
+    _check_outputs(expected[np.asarray(graph.node_mask)[: len(expected)]])
 
-    trace = _explained(model._trace, params, graph)
+    # So that only products which insist on a lower precision show one.
+    with jax.default_matmul_precision("highest"):
+        trace = _explained(model._trace, params, graph)
     for step in trace.program.steps:
         for name in marks_inside(step.equation):
             raise InputError(
@@ -87,9 +89,10 @@ def _checked(
     check_fired([site.name for site in trace.sites])
     _check_program(trace, model._trace(params, graph))
     sites = list_sites(model, params, graph)
-    model = dataclasses.replace(model, sites=sites, num_classes=expected.shape[1])
+    found: dict[str, Any] = {"sites": sites, "num_classes": expected.shape[1]}
+    model = dataclasses.replace(model, **found, _rounding=_rounding(trace))
 
-    tolerance = _tolerance(trace)
+    tolerance = max(1e-4, 8 * model._rounding)  # relative to the largest logit
     logits, findings = jax.device_get(_probe(model, params, graph))
     has_links = bool(np.asarray(graph.links).any())
     for site in sites:
@@ -97,13 +100,13 @@ def _checked(
     _compare(logits, expected, graph, tolerance, "this graph")
 
     thinned = thin_edges(graph, 0.5, jax.random.key(0))
-    expected = np.asarray(_explained(own, params, thinned.to_graphs_tuple()))
+    expected = np.asarray(_explained(original, params, thinned.to_graphs_tuple()))
     logits = np.asarray(_probe(model, params, thinned)[0])
     _compare(logits, expected, graph, tolerance, "this graph with half of its edges")
     return model, params
 
 
-def _own_logits(
+def _original_logits(
     model: AttachedModel, reference: Reference, params: Params, graph: jraph.GraphsTuple
 ) -> jax.Array:
     with jax.default_matmul_precision("highest"):
@@ -116,13 +119,23 @@ def _own_logits(
     return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 
 
+def _check_outputs(outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
+        raise InputError("The model's own logits on this graph are not finite. Check its weights.")
+    if outputs.shape[1] > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1, 0, 0.01):
+        raise InputError(
+            "The model gives probabilities: each node's outputs add up to 1. Attach it without its "
+            "final softmax, and apply that to the repaired model's logits."
+        )
+
+
 def _explained(function: Callable[..., Any], *arguments: Any) -> Any:
     """Runs a model that has just worked at another size, or that has just lacked a key."""
     try:
         return function(*arguments)
     except InputError:
         raise
-    except Exception as error:  # Each framework has errors of its own for a wrong shape.
+    except Exception as error:  # The frameworks share no class of error for a wrong shape.
         if _LACKS_KEY.search(str(error)):
             raise InputError(f"{culprit(error)} is still random. {_TURN_DROPOUT_OFF}") from error
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -204,11 +217,12 @@ def _check_site(name: str, has_links: bool, changes: bool, is_finite: bool) -> N
         raise _ignores_graph(name)
 
 
-def _tolerance(trace: Trace) -> float:
-    """Relative to the largest logit, by the coarsest floats that the model computes in."""
+def _rounding(trace: Trace) -> float:
+    """The relative step of the coarsest floats that the model computes in, on any device."""
     dtypes = {variable.dtype for step in trace.program.steps for variable in step.outputs}
-    steps = (float(jnp.finfo(t).eps) for t in dtypes if jnp.issubdtype(t, jnp.floating))
-    return max(1e-4, 8 * max(steps, default=0))
+    if any(unstable.rounds_factors(step.equation) for step in trace.program.steps):
+        dtypes.add(jnp.bfloat16)
+    return max(float(jnp.finfo(t).eps) for t in dtypes if jnp.issubdtype(t, jnp.floating))
 
 
 def _compare(

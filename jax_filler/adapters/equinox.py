@@ -1,7 +1,7 @@
 """Equinox."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jraph
@@ -16,13 +16,16 @@ from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
 
+if TYPE_CHECKING:
+    import equinox
+
 
 def from_equinox(
-    model: Any,
+    model: "equinox.Module",
     graph: GraphLike,
     *,
     sites: Sites = (),
-    state: Any = None,
+    state: "equinox.nn.State | None" = None,
     apply: Function | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
@@ -38,6 +41,18 @@ def from_equinox(
         train_apply: `apply` with dropout, and with a key as its last argument. `train` uses it.
 
     Returns and raises what `from_apply` does.
+
+    Example:
+        >>> import equinox as eqx
+        >>> class Conv(eqx.Module):
+        ...     kernel: jax.Array
+        ...     def __call__(self, graph, key=None):
+        ...         h = graph.nodes @ self.kernel
+        ...         return jax.ops.segment_sum(h[graph.senders], graph.receivers, len(h))
+        >>> net = eqx.nn.Sequential([Conv(jnp.eye(300, 6))])
+        >>> model, params = jf.adapters.from_equinox(net, graph, sites=Conv)
+        >>> [site.name for site in model.sites]
+        ['layers/0']
     """
     import equinox as eqx
 
@@ -45,19 +60,19 @@ def from_equinox(
         raise InputError(f"Expected an eqx.Module, but got {type(model).__name__}.")
     selection, has_state = Selection(sites), state is not None
     (weights, with_weights), (statistics, with_state) = split_floats(model), split_floats(state)
-    own_apply = apply or (_call_with_state if has_state else call_model)
+    plain_apply = apply or (_call_with_state if has_state else call_model)
 
     def restore(weights: Any, statistics: Any) -> Any:
         module = with_weights(weights)
         return (module, with_state(statistics)) if has_state else module
 
-    def call(own: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> Any:
-        return call_with(own_apply, train_apply, own if has_state else (own,), graph, key)
+    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> Any:
+        return call_with(plain_apply, train_apply, weights if has_state else (weights,), graph, key)
 
-    def run(own: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
         if has_state:
-            return call((_mark_sites(own[0], selection), own[1]), graph, key)
-        return call(_mark_sites(own, selection), graph, key)
+            return call((_mark_sites(weights[0], selection), weights[1]), graph, key)
+        return call(_mark_sites(weights, selection), graph, key)
 
     attached = AttachedModel(run, restore)
     return checked(attached, nest(weights, statistics), graph, call, selection.check_fired)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import chex
 import jax
 import jraph
 
@@ -22,10 +23,10 @@ Function = Callable[..., Any]
 
 def from_apply(
     apply: Function,
-    params: Any,
+    params: chex.ArrayTree,
     graph: GraphLike,
     *,
-    state: Any = None,
+    state: chex.ArrayTree | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to any JAX function whose aggregations are wrapped in `site`.
@@ -43,14 +44,25 @@ def from_apply(
 
     Raises:
         InputError: if a site never fires, ignores the graph or is random, or if a zero correction
-            does not give the model's own logits.
+            does not give the original logits.
+
+    Example:
+        >>> import jraph
+        >>> def mean(graph, h):
+        ...     return h + jraph.segment_mean(h[graph.senders], graph.receivers, len(h))
+        >>> def apply(kernel, graph):
+        ...     return jf.adapters.site("conv", mean)(graph, graph.nodes @ kernel)
+        >>> model, params = jf.adapters.from_apply(apply, np.eye(300, 6, dtype="float32"), graph)
+        >>> model
+        AttachedModel with 6 classes and the sites
+          conv: 6 -> 6
     """
     return attach_function(apply, params, graph, state, train_apply, Selection(()), nullcontext)
 
 
 def attach_function(
     apply: Function,
-    params: Any,
+    params: chex.ArrayTree,
     graph: GraphLike,
     state: Any,
     train_apply: Function | None,
@@ -63,12 +75,12 @@ def attach_function(
     def restore(weights: Any, kept: Any) -> Any:
         return (weights, state if kept is None else kept) if has_state else weights
 
-    def call(own: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> Any:
-        return call_with(apply, train_apply, own if has_state else (own,), graph, key)
+    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> Any:
+        return call_with(apply, train_apply, weights if has_state else (weights,), graph, key)
 
-    def run(own: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
         with marking():
-            return call(own, graph, key)
+            return call(weights, graph, key)
 
     model = AttachedModel(run, restore)
     return checked(model, nest(params, state), graph, call, selection.check_fired)
@@ -81,18 +93,20 @@ def call_model(model: Function, graph: jraph.GraphsTuple) -> Any:
 def call_with(
     apply: Function,
     train_apply: Function | None,
-    own: tuple[Any, ...],
+    weights: tuple[Any, ...],
     graph: jraph.GraphsTuple,
     key: jax.Array | None,
 ) -> Any:
     """A model without a `train_apply` trains without dropout."""
     if key is None or train_apply is None:
-        return apply(*own, graph)
-    return train_apply(*own, graph, key)
+        return apply(*weights, graph)
+    return train_apply(*weights, graph, key)
 
 
 def from_layers(
-    layers: Mapping[str, Function | tuple[Function, Function]], params: Any, graph: GraphLike
+    layers: Mapping[str, Function | tuple[Function, Function]],
+    params: chex.ArrayTree,
+    graph: GraphLike,
 ) -> tuple[AttachedModel, Params]:
     """Makes a model of a stack of plain functions.
 
@@ -108,6 +122,15 @@ def from_layers(
         graph: a graph on which the result is checked.
 
     Returns and raises what `from_apply` does.
+
+    Example:
+        >>> import jraph
+        >>> def aggregate(kernel, graph, h):
+        ...     return jraph.segment_sum((h @ kernel)[graph.senders], graph.receivers, len(h))
+        >>> kernel = np.eye(300, 6, dtype="float32")
+        >>> model, params = jf.adapters.from_layers({"conv": aggregate}, kernel, graph)
+        >>> model.apply(params, graph).shape
+        (2000, 6)
     """
     if not isinstance(layers, Mapping):
         raise InputError("layers must be a dict from each site's name to (aggregate, update).")

@@ -1,25 +1,39 @@
 """Graphs of other libraries as `jraph.GraphsTuple`s. Edges stay as they are given."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import jraph
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
 from jax_filler.graph.checks import check_shapes, check_values
 from jax_filler.pyg_modules import ends_of
 
+if TYPE_CHECKING:
+    import networkx
+    import pandas
+    from torch_geometric.data import Data
 
-def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
+Matrix: TypeAlias = Union[ArrayLike, scipy.sparse.sparray, "pandas.DataFrame"]
+
+
+def graph_from_pyg(data: "Data") -> jraph.GraphsTuple:
     """The graph of a PyG `Data` or `Batch`, without its labels and masks.
 
     `edge_attr` or `edge_weight` becomes `edges`; if there are both, a dict under those names. In
     place of `edge_index` it may have `adj_t`, whose values are the weights unless all are 1.
     Built-in models use weights after `prepare(graph, weights=True)`.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> pair = Data(x=torch.eye(2), edge_index=torch.tensor([[0], [1]]))
+        >>> jf.adapters.graph_from_pyg(pair).receivers.tolist()
+        [1]
     """
     if hasattr(data, "node_types"):
         raise InputError("This is a heterogeneous graph. Pass its `to_homogeneous()`.")
@@ -28,7 +42,7 @@ def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
     }
     if given["edge_index"] is None and getattr(data, "adj_t", None) is not None:
         *pair, values = ends_of(data.adj_t)
-        given["edge_index"] = np.stack([to_numpy(own) for own in pair])
+        given["edge_index"] = np.stack([to_numpy(ids) for ids in pair])
         if values is not None and (values != 1).any():
             given["edge_weight" if values.ndim == 1 else "edge_attr"] = values
     for name in ("x", "edge_index"):
@@ -47,8 +61,6 @@ def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
             raise InputError(
                 f"There are {ends.shape[1]} edges, but {name} is {list(values.shape)}."
             )
-    if "edge_weight" in edges and (edges["edge_weight"][ends[0] == ends[1]] != 1).any():
-        warnings.warn("The built-in GCN weighs every self loop 1, unlike PyG's.", stacklevel=2)
     graph = _checked_graph(
         data.x, ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
     )
@@ -62,16 +74,22 @@ def graph_from_pyg(data: Any) -> jraph.GraphsTuple:
     return graph._replace(n_node=np.diff(starts).astype(np.int32), n_edge=n_edge.astype(np.int32))
 
 
-def graph_from_scipy(adjacency: Any, features: Any) -> jraph.GraphsTuple:
+def graph_from_scipy(adjacency: Matrix, features: Matrix) -> jraph.GraphsTuple:
     """The graph in which each non-zero `adjacency[i, j]` is an edge from `i` to `j`.
 
     Args:
         adjacency: `[nodes, nodes]`, sparse or dense. Its values become `edges`, `[edges, 1]`.
         features: `[nodes, features]`, sparse or dense.
+
+    Example:
+        >>> pair = jf.adapters.graph_from_scipy(np.array([[0, 1], [0, 0]]), np.eye(2))
+        >>> pair.senders.tolist(), pair.receivers.tolist()
+        ([0], [1])
     """
-    if hasattr(adjacency, "loc"):  # a DataFrame, which names its nodes
-        adjacency = _by_node(adjacency.T, list(adjacency.index)).T
-        features = _by_node(features, list(adjacency.index))
+    table: Any = adjacency
+    if hasattr(table, "loc"):  # a DataFrame, which names its nodes
+        adjacency = _by_node(table.T, list(table.index)).T
+        features = _by_node(features, list(table.index))
     features = to_numpy(features)
     shape = list(np.shape(adjacency))
     if features.ndim != 2 or shape != [len(features)] * 2:
@@ -87,7 +105,10 @@ def graph_from_scipy(adjacency: Any, features: Any) -> jraph.GraphsTuple:
 
 
 def graph_from_networkx(
-    network: Any, features: Any, *, edge_features: str | Sequence[str] = ()
+    network: "networkx.Graph",
+    features: Matrix | str | Sequence[str],
+    *,
+    edge_features: str | Sequence[str] = (),
 ) -> jraph.GraphsTuple:
     """A NetworkX graph, with its nodes in the order of `list(network)`.
 
@@ -96,6 +117,11 @@ def graph_from_networkx(
         features: the name of a node attribute, several names, an array `[nodes, features]` in
             that order, or a DataFrame indexed by node.
         edge_features: the edge attributes that become `edges`, such as `"weight"`.
+
+    Example:
+        >>> import networkx
+        >>> jf.adapters.graph_from_networkx(networkx.path_graph(3), np.eye(3)).n_edge.tolist()
+        [4]
     """
     if not hasattr(network, "is_directed") or not hasattr(network, "adj"):
         raise InputError(f"Expected a NetworkX graph, but got {type(network).__name__}.")

@@ -1,6 +1,8 @@
 """Haiku."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import chex
 
 from jax_filler.adapters.attached import AttachedModel
 from jax_filler.adapters.functions import Function, attach_function
@@ -8,14 +10,17 @@ from jax_filler.adapters.selection import Selection, Sites
 from jax_filler.core import Params
 from jax_filler.graph import GraphLike
 
+if TYPE_CHECKING:
+    import haiku
+
 
 def from_haiku(
-    model: Any,
-    params: Any,
+    model: "haiku.Transformed | haiku.TransformedWithState | Function",
+    params: chex.ArrayTree,
     graph: GraphLike,
     *,
     sites: Sites = (),
-    state: Any = None,
+    state: chex.ArrayTree | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to an unmodified Haiku model.
@@ -30,6 +35,16 @@ def from_haiku(
         train_apply: the function with dropout, and with a key as its last argument.
 
     Returns and raises what `from_apply` does.
+
+    Example:
+        >>> import haiku as hk
+        >>> class Conv(hk.Module):
+        ...     def __call__(self, graph):
+        ...         h = hk.Linear(6)(graph.nodes)
+        ...         return jax.ops.segment_sum(h[graph.senders], graph.receivers, len(h))
+        >>> net = hk.without_apply_rng(hk.transform(lambda graph: Conv()(graph)))
+        >>> weights = jax.jit(net.init)(key, data.graph)
+        >>> model, params = jf.adapters.from_haiku(net, weights, graph, sites="conv")
     """
     import haiku as hk
 

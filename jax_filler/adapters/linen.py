@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def from_linen(
     model: "Module | Function",
-    variables: Mapping[str, Any],
+    variables: Params,
     graph: GraphLike,
     *,
     sites: Sites = (),
@@ -37,6 +37,19 @@ def from_linen(
         train_apply: `(variables, graph, key) -> logits`, with dropout. `train` uses it.
 
     Returns and raises what `from_apply` does.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> class Conv(nn.Module):
+        ...     @nn.compact
+        ...     def __call__(self, graph):
+        ...         h = nn.Dense(6)(graph.nodes)
+        ...         return jax.ops.segment_sum(h[graph.senders], graph.receivers, len(h))
+        >>> net = nn.Sequential([Conv()])
+        >>> variables = jax.jit(net.init)(key, data.graph)
+        >>> model, params = jf.adapters.from_linen(net, variables, graph, sites=Conv)
+        >>> [site.name for site in model.sites]
+        ['layers_0']
     """
     import flax.linen as nn
     from flax.core import unfreeze

@@ -5,7 +5,7 @@ A mark is the identity. One that stays behind in a cache of the user's changes n
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_filler import unstable
 from jax_filler.errors import InputError
 
+Result = TypeVar("Result")
+
 INPUT, OUTPUT = "jax_filler.input", "jax_filler.output"
 _NOTE = "Raised in site "
 
 
-def site(name: str, layer: Callable[..., Any]) -> Callable[..., Any]:
+def site(name: str, layer: Callable[..., Result]) -> Callable[..., Result]:
     """`layer`, marked as an aggregation to correct. It computes exactly what it did before.
 
     Use it where no module can be named, as for the closure of `jraph.GraphConvolution`. Every
@@ -30,6 +32,11 @@ def site(name: str, layer: Callable[..., Any]) -> Callable[..., Any]:
         name: the site's key in `params["corrections"]`.
         layer: takes the node states, as an array or in a `GraphsTuple`, among any other arguments.
             It returns new ones, as an array, in a `GraphsTuple` or first in a tuple.
+
+    Example:
+        >>> double = jf.adapters.site("conv", lambda h: 2 * h)
+        >>> double(jnp.ones((1, 2))).tolist()
+        [[2.0, 2.0]]
     """
     if not isinstance(name, str) or not name or not callable(layer):
         raise InputError("A site is a name and a function, as in site('conv1', layer).")

@@ -1,6 +1,6 @@
 """Flax NNX."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jraph
@@ -15,9 +15,12 @@ from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
 from jax_filler.startup import check_version
 
+if TYPE_CHECKING:
+    from flax.nnx import Module
+
 
 def from_nnx(
-    model: Any,
+    model: "Module",
     graph: GraphLike,
     *,
     sites: Sites = (),
@@ -34,6 +37,17 @@ def from_nnx(
         train_apply: `(model, graph, key) -> logits`, with dropout. `train` uses it.
 
     Returns and raises what `from_apply` does.
+
+    Example:
+        >>> from flax import nnx
+        >>> class Conv(nnx.Linear):
+        ...     def __call__(self, graph):
+        ...         h = super().__call__(graph.nodes)
+        ...         return jax.ops.segment_sum(h[graph.senders], graph.receivers, len(h))
+        >>> net = nnx.Sequential(Conv(300, 6, rngs=nnx.Rngs(0)))
+        >>> model, params = jf.adapters.from_nnx(net, graph, sites=Conv)
+        >>> [site.name for site in model.sites]
+        ['layers/0']
     """
     check_version("flax", InputError)
     from flax import nnx
@@ -66,9 +80,9 @@ def from_nnx(
 
 
 def _marked_class(path: str, module: Any, selection: Selection) -> type:
-    own: Any = type(module)
+    base: Any = type(module)
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return selection.call(path, self, own.__call__, (self, *args), kwargs)
+        return selection.call(path, self, base.__call__, (self, *args), kwargs)
 
-    return type(own)(own.__name__, (own,), {"__call__": call})
+    return type(base)(base.__name__, (base,), {"__call__": call})

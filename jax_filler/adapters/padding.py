@@ -1,4 +1,4 @@
-"""How a model that knows no edge mask sees a `Graph`: padded, in jraph's own way.
+"""How a model that knows no edge mask sees a `Graph`: padded, as jraph pads.
 
 After the real graphs comes one with a single spare node. Dropped edges move there, as its loops.
 The spare node copies a real one and always has a loop, so what is finite elsewhere is finite on it:

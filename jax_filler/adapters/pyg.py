@@ -258,7 +258,10 @@ def _gin(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
 
 
 _ARCHITECTURES: dict[str, Callable[..., tuple[type[models.GNN], dict[str, Any]]]] = {
-    "GCNConv": lambda stack: (models.GCN, {"skip": False, "normalisation": "symmetric"}),
+    "GCNConv": lambda stack: (
+        models.GCN,
+        {"skip": False, "normalisation": "symmetric", "counts_loops": True},
+    ),
     "SAGEConv": lambda stack: (models.SAGE, {"include_self": False, "counts_loops": True}),
     "GATConv": _gat,
     "GINConv": _gin,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jraph
 
+from jax_filler import unstable
 from jax_filler.adapters.marks import INPUT, node_array, read_mark
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple
 from jax_filler.adapters.program import Program, Step, Values, Variable
@@ -45,6 +46,7 @@ class Trace:
     graph: jraph.GraphsTuple  # of variables
     others: list[Variable]
     shapes: Any
+    axes: frozenset[Any]  # of a `shard_map`. Every input counts as varying over all of them
 
     @property
     def features(self) -> Any:
@@ -57,17 +59,30 @@ class Trace:
     def fits(self, graph: Graph) -> bool:
         return _shapes(graph) == self.shapes
 
+    def varying(self, tree: Any) -> Any:
+        return unstable.varying_over(self.axes, tree)
+
     def inputs(self, weights: Any, graph: Graph, key: jax.Array | None) -> Values:
+        weights, graph, key = self.varying((weights, graph, key))
         padded = padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes))
         variables = [*jax.tree.leaves(self.graph), *self.others]
         given = zip(variables, jax.tree.leaves((padded, weights, key)), strict=True)
         return self.program.constants | dict(given)
 
 
-def trace_model(run: Run, weights: Any, graph: Graph, key: jax.Array | None) -> Trace:
+def trace_model(
+    run: Run, weights: Any, graph: Graph, key: jax.Array | None, axes: frozenset[Any]
+) -> Trace:
+    def inputs(weights: Any, graph: Graph, key: jax.Array | None) -> Any:
+        weights, graph, key = unstable.varying_over(axes, (weights, graph, key))
+        return (
+            padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes).todense()),
+            weights,
+            key,
+        )
+
     rows = graph.num_nodes + 1
-    nodes: Any = jax.ShapeDtypeStruct((rows, graph.nodes.shape[1]), graph.nodes.dtype)
-    padded = jax.eval_shape(padded_tuple, graph)._replace(nodes=nodes)
+    padded, weights, key = jax.eval_shape(inputs, weights, graph, key)
 
     def logits(padded: jraph.GraphsTuple, weights: Any, key: jax.Array | None) -> jax.Array:
         # A jitted function would answer from its cache, without marks. This also unrolls scans.
@@ -84,7 +99,7 @@ def trace_model(run: Run, weights: Any, graph: Graph, key: jax.Array | None) -> 
     leaves, structure = jax.tree.flatten(padded)
     variables = jax.tree.unflatten(structure, program.inputs[: len(leaves)])
     sites = _cut_at_sites(program, variables.nodes)
-    return Trace(program, sites, variables, program.inputs[len(leaves) :], _shapes(graph))
+    return Trace(program, sites, variables, program.inputs[len(leaves) :], _shapes(graph), axes)
 
 
 def _shapes(graph: Graph) -> Any:

@@ -27,9 +27,13 @@ def train_dropedge(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """`train` with DropEdge (Rong et al., 2020), on top of the model's own dropout.
+    """`train` with DropEdge (Rong et al., 2020), on top of the model's dropout.
 
     In each step every edge goes with probability `rate`, and degrees are counted anew.
+
+    Example:
+        >>> problem = graph, data.labels, data.split
+        >>> params, history = jf.baselines.train_dropedge(model, *problem, key=key, max_epochs=2)
     """
     check_rate("rate", rate)
     return _DropEdge(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
@@ -46,10 +50,14 @@ def train_dropnode(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """`train` with DropNode (Feng et al., 2020) in place of the model's own dropout.
+    """`train` with DropNode (Feng et al., 2020) in place of the model's dropout.
 
     Each row of each aggregation's input is zeroed with probability `rate`, and the others are
     rescaled. Edges and degrees stay.
+
+    Example:
+        >>> problem = graph, data.labels, data.split
+        >>> params, history = jf.baselines.train_dropnode(model, *problem, key=key, max_epochs=2)
     """
     check_rate("rate", rate, below_one=True)
     return _DropNode(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
@@ -66,10 +74,14 @@ def train_dropmessage(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """`train` with DropMessage (Fang et al., 2023) in place of the model's own dropout.
+    """`train` with DropMessage (Fang et al., 2023) in place of the model's dropout.
 
     Each entry of each edge's message is zeroed with probability `rate`, and the others are
     rescaled. This builds an array of edges by width, which no other method does.
+
+    Example:
+        >>> problem = graph, data.labels, data.split
+        >>> params, history = jf.baselines.train_dropmessage(model, *problem, key=key, max_epochs=2)
     """
     check_rate("rate", rate, below_one=True)
     return _DropMessage(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)

@@ -31,6 +31,14 @@ def train_glnn(
 
     The loss is the mean over all nodes of the task's divergence, for classes
     `KL(model || student)`. Labels serve only to stop. The other arguments are `train`'s.
+
+    Example:
+        >>> problem, mlp = (graph, data.labels, data.split), jf.models.MLP((16,), 6)
+        >>> distilled, _ = jf.baselines.train_glnn(
+        ...     model, params, *problem, student=mlp, key=key, max_epochs=2
+        ... )
+        >>> mlp.apply(distilled, graph).shape
+        (2000, 6)
     """
     if not isinstance(student, MLP):
         raise InputError(f"student must be a jax_filler.models.MLP, not {type(student).__name__}.")

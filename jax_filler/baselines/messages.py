@@ -30,7 +30,7 @@ class _LossyGraph(Graph):
 
 
 # Each of the two is the other's transpose. XLA fuses the gathers with the dropout, and the sums
-# run as sparse products, where `segment_sum` and a gather's own gradient would scatter.
+# run as sparse products, where `segment_sum` and a gather's gradient would scatter.
 @jax.custom_vjp
 def _send(index: SparseIndex, values: jax.Array) -> jax.Array:
     return values[index.cols]

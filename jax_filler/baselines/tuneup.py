@@ -31,8 +31,12 @@ def train_tuneup(
     """Goes on training `params` by TUNEUP (Hu et al., 2022).
 
     The model as given labels every node that has an edge and is not a training node. All weights
-    then train on these and the true labels, under DropEdge at `rate` and the model's own dropout.
+    then train on these and the true labels, under DropEdge at `rate` and the model's dropout.
     The other arguments and the options are `train`'s.
+
+    Example:
+        >>> problem = graph, data.labels, data.split
+        >>> tuned, _ = jf.baselines.train_tuneup(model, params, *problem, key=key, max_epochs=2)
     """
     check_rate("rate", rate)
     return _TuneUp(model, rate).fit(params, graph, labels, split, key, BASE_OPTIONS | options)

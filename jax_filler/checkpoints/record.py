@@ -83,7 +83,7 @@ class Run:
             state = jax.eval_shape(optimizer.init, weights)
             update = _program(optimizer.update, weights, state, weights)
             found["optimizer"] = f"{_program(optimizer.init, weights)} {update}"
-        if users_code := getattr(getattr(objective, "model", None), "_own_code", None):
+        if users_code := getattr(getattr(objective, "model", None), "_user_code", None):
             params = jax.eval_shape(objective.merge, weights, task.params)  # type: ignore[attr-defined]
             if function_and_argument := users_code(params, task.graph):
                 found["model"] = _program(*function_and_argument)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from jax_filler.graph import Block, Graph, GraphLike, prepare
 from jax_filler.graph.row_blocks import RowBlocks
 from jax_filler.graph.sharding import SPLIT, WHOLE, Devices, mesh_of
 from jax_filler.ops.hoist import hoist_invariants
+
+Part = TypeVar("Part", Layer, Site)
 
 MAX_SLOTS = 2**20
 
@@ -34,6 +36,11 @@ def in_blocks(
         graph: the graph whose nodes are cut into blocks.
         devices: to share the blocks among. Each holds the whole graph, so `replicate` it first.
         max_slots: the most edges and nodes in a block together. One node's edges stay together.
+
+    Example:
+        >>> blocked = jf.in_blocks(model, graph, max_slots=4096)
+        >>> np.allclose(blocked.apply(params, graph), model.apply(params, graph), atol=0.05)
+        True
     """
     check_layered(model, "in_blocks")
     check_positive("max_slots", max_slots)
@@ -84,9 +91,12 @@ class InBlocks:
         return self.model.forward(params, graph, in_blocks, key)
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        return corrected(self, params, prepare(graph))
+        graph = prepare(graph)
+        if not isinstance(graph, Block):
+            self.blocks.check(graph)
+        return _apply(self, params, graph)
 
-    def _in_blocks(self, layer: Layer | Site, params: Params, key: jax.Array | None) -> Any:
+    def _in_blocks(self, layer: Part, params: Params, key: jax.Array | None) -> Part:
         if not layer.reads_graph:
             return layer
 
@@ -105,13 +115,7 @@ class InBlocks:
         if isinstance(graph, Block):
             return aggregate(graph, *rest)
         blocks = self.blocks
-        if (graph.num_nodes, graph.index.nnz) != (blocks.bounds[-1], blocks.total_slots):
-            raise InputError(
-                f"The blocks were cut for {blocks.bounds[-1]:,} nodes and "
-                f"{blocks.total_slots - blocks.bounds[-1]:,} edges, but this graph has room for "
-                f"{graph.num_nodes:,} and {graph.index.nnz - graph.num_nodes:,}. "
-                "Call in_blocks on it."
-            )
+        blocks.check(graph)
         if blocks.count <= 1:
             return aggregate(graph, *rest)
 
@@ -127,3 +131,8 @@ class InBlocks:
         shared = jax.shard_map(over, mesh=self.mesh, in_specs=specs, out_specs=SPLIT)
         parts = lax.with_sharding_constraint(shared(blocks.spans(), graph, rest), whole)
         return lax.with_sharding_constraint(blocks.join(graph, parts), whole)
+
+
+@jax.jit(static_argnums=0, inline=True)
+def _apply(model: InBlocks, params: Params, graph: Graph) -> jax.Array:
+    return corrected(model, params, graph)

@@ -21,6 +21,7 @@ from jax_filler.graph import Graph, GraphLike, prepare
 
 Arrays = Mapping[str, jax.Array]
 OUTPUT = "output"
+WEIGHTED = "weighted"  # an empty entry, if the model was trained with edge weights
 TASK = "task"  # its name is a key, since a string breaks `jit`
 # The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
 UNITS = "units"

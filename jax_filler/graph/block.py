@@ -70,6 +70,8 @@ class Source(Protocol):
     def weights(self) -> Array | None: ...
     @property
     def weight_sum(self) -> Array | None: ...
+    @property
+    def loop_weights(self) -> Array | None: ...
 
 
 class Slots(NamedTuple):
@@ -127,6 +129,7 @@ def make_block(
         node_mask=node_mask,
         weights=None if source.weights is None else source.weights.take(slots.ids, mode="clip"),
         weight_sum=of_senders(source.weight_sum),
+        loop_weights=of_senders(source.loop_weights),
         receiver_rows=receiver_rows,
         sender_ids=senders,
         slot_ids=slots.ids,

@@ -1,4 +1,4 @@
-"""Where a change to a graph is computed: in NumPy, in a program of its own, or in the caller's."""
+"""Where a change to a graph is computed: in NumPy, as one program, or in the caller's."""
 
 import functools
 from collections.abc import Callable

@@ -61,7 +61,9 @@ def check_values(graph: jraph.GraphsTuple, features: np.ndarray) -> None:
 
 
 def looks_like_weights(edges: Any) -> bool:
-    return getattr(edges, "shape", ())[1:] in ((), (1,)) and getattr(edges, "ndim", 0) > 0
+    """Whether concrete `edges` hold one number each, and using them would change a result."""
+    is_column = getattr(edges, "ndim", 0) > 0 and edges.shape[1:] in ((), (1,))
+    return is_column and bool((np.asarray(edges) != 1).any())
 
 
 def checked_weights(graph: jraph.GraphsTuple, weights: Any) -> Any:

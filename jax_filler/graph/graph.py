@@ -65,6 +65,9 @@ class Graph:
     origin: Origin | None = None
     weights: jax.Array | None = None
     weight_sum: jax.Array | None = None  # [senders]: of the weights of the links into each node
+    loop_weights: jax.Array | None = None  # [senders]: that of each node's given self loop, or 1
+    # Whether `graph.edges` could be weights, and the caller did not say.
+    may_have_weights: bool = dataclasses.field(default=False, metadata={"static": True})
     # That of the features as they were given, if they were integers or booleans.
     feature_type: str | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -104,7 +107,7 @@ class Graph:
             return self.own(linear(h, kernel, dtype))
         return linear(self.own(h), kernel, dtype)
 
-    def link_weights(self, *, loop: float = 0.0, weighted: bool = True) -> jax.Array:
+    def link_weights(self, *, loop: ArrayLike = 0.0, weighted: bool = True) -> jax.Array:
         """`[slots]`: the adjacency matrix `A + loop I`, or a sampled block's estimate of it."""
         values = self._link_values(weighted)
         weights = jnp.where(self.links, values, 0.0) + jnp.where(self.loops, loop, 0.0)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
-from jax_filler.graph.checks import check_shapes, check_values, checked_weights
+from jax_filler.graph.checks import check_shapes, check_values, checked_weights, looks_like_weights
 from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree, row_totals
 from jax_filler.ops import SparseIndex, SparseMatrix
 
@@ -43,7 +43,8 @@ def prepare(
         backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`. It is chosen
             here, once, and `graph.index.backend` names it.
         weights: `[edges]`, each 0 or more, or True for those in `graph.edges`. They multiply the
-            messages of GCN, SAGE, SGC and GIN. By default every edge counts alike.
+            messages of GCN, SAGE, SGC and GIN. With False, every edge counts alike. To train one of
+            those on a graph with a number for each edge, you must say which.
 
     Raises:
         InputError: for node ids out of range, features or weights that are not finite, negative
@@ -80,7 +81,9 @@ def prepare(
         if sparse_features:
             nodes = SparseMatrix.from_dense(features, backend=built.index.backend)
             built = dataclasses.replace(built, nodes=nodes)
-        return jax.device_put(dataclasses.replace(built, feature_type=kind))
+        is_open = weights is None and looks_like_weights(graph.edges)
+        built = dataclasses.replace(built, feature_type=kind, may_have_weights=is_open)
+        return jax.device_put(built)
 
 
 def _traced(
@@ -116,14 +119,12 @@ def _assemble(
         node_mask = every_node < xp.max(xp.where(n_node > 0, xp.cumsum(n_node) - n_node, 0))
         links = links & node_mask[receivers] & node_mask[senders]
     links = links[order]
+    loop_weights = None
     if weights is not None:
+        looped = xp.where(receivers == senders, receivers, num_nodes)[:num_edges]
+        loop_weights = _scattered(xp.ones(num_nodes + 1, np.float32), looped, weights)[:-1]
         weights = xp.concatenate([weights, xp.ones(num_nodes, np.float32)])[order]
-    slots: Any
-    if xp is np:
-        slots = np.empty(len(order), np.int32)
-        slots[order] = np.arange(len(order), dtype=np.int32)
-    else:
-        slots = jnp.argsort(order).astype(jnp.int32)
+    slots = _scattered(xp.empty_like(order), order, xp.arange(order.size, dtype=np.int32))
     degree = row_totals(index, links)
     origin = Origin(slots[:num_edges], graph.edges, graph.globals, n_node, n_edge)
     return Graph(
@@ -137,4 +138,12 @@ def _assemble(
         origin=origin,
         weights=weights,
         weight_sum=None if weights is None else row_totals(index, links * weights),
+        loop_weights=loop_weights,
     )
+
+
+def _scattered(array: Any, places: Any, values: Any) -> Any:
+    if isinstance(array, jax.Array):
+        return array.at[places].set(values)
+    array[places] = values
+    return array

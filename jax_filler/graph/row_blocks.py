@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler import unstable
+from jax_filler.errors import InputError
 from jax_filler.graph.block import Block, Slots, make_block
 from jax_filler.graph.graph import Graph
 
@@ -53,6 +55,20 @@ class RowBlocks:
     def count(self) -> int:
         return len(self.bounds) - 1
 
+    def check(self, graph: Graph) -> None:
+        """Raises if `graph` does not fit these blocks, as far as can be seen under a trace."""
+        nodes, index = self.bounds[-1], graph.index
+        if (graph.num_nodes, index.nnz) != (nodes, self.total_slots):
+            raise InputError(
+                f"The blocks were cut for {nodes:,} nodes and {self.total_slots - nodes:,} edges, "
+                f"but this graph has room for {graph.num_nodes:,} and "
+                f"{index.nnz - graph.num_nodes:,}. Call in_blocks on it."
+            )
+        if unstable.is_traced(index.indptr):
+            return
+        if (np.diff(np.asarray(index.indptr)[list(self.bounds)]) > self.slots).any():
+            raise InputError("The blocks were cut for other edges. Call in_blocks on this graph.")
+
     def spans(self) -> jax.Array:
         """`[blocks, 2]`: each block's first receiver, and the one after its last."""
         spans = np.stack([self.bounds[:-1], self.bounds[1:]], axis=1).astype(np.int32)
@@ -85,7 +101,7 @@ class RowBlocks:
     def join(self, graph: Graph, parts: jax.Array) -> jax.Array:
         """`[blocks, rows, width] -> [nodes, width]`, without the padding.
 
-        All NaN for a graph of the same sizes whose rows do not fit these blocks.
+        All NaN for a traced graph of the same sizes whose rows do not fit these blocks.
         """
         starts, ends = self.spans().T
         shifts = jnp.arange(self.count, dtype=jnp.int32) * self.rows - starts

@@ -102,6 +102,7 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array, room: float = 0
     links = np.array(grown.links)
     links[np.asarray(grown.whole.slots)[len(plain.senders) :].reshape(2, -1)[:, count:]] = False
     kept = {name: getattr(graph, name) for name in ("nodes", "node_mask", "feature_type")}
+    kept["may_have_weights"] = graph.may_have_weights
     return dataclasses.replace(grown, **kept).with_links(links)
 
 

@@ -24,9 +24,12 @@ class GCN(GNN):
 
     Attributes:
         normalisation: `Â` is `D^-1/2 (A + I) D^-1/2` (`"symmetric"`) or `D^-1 (A + I)` (`"mean"`).
+        counts_loops: whether the weight of a self loop among the graph's edges replaces the 1 in
+            `I`, as in PyG.
     """
 
     normalisation: str = "symmetric"
+    counts_loops: bool = False
 
     def __post_init__(self) -> None:
         check_choice("normalisation", self.normalisation, NORMALISATIONS)
@@ -34,7 +37,7 @@ class GCN(GNN):
 
     @nn.nowrap
     def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
-        return GCNLayer(normalisation=self.normalisation, **common)
+        return GCNLayer(normalisation=self.normalisation, counts_loops=self.counts_loops, **common)
 
 
 class SGC(GCN):
@@ -43,7 +46,7 @@ class SGC(GCN):
     Each hop is a layer. There are `len(hidden) + 1`; the widths and the activation play no part.
 
     Attributes:
-        separate_linear: whether the linear map is a layer of its own, not part of the first hop.
+        separate_linear: whether the linear map is a separate layer, not part of the first hop.
     """
 
     dropout: float = 0.0
@@ -52,7 +55,7 @@ class SGC(GCN):
     @nn.nowrap
     def make_layers(self) -> list[GraphLayer]:
         common: dict[str, Any] = {"features": self.num_classes, "dtype": self.compute_dtype}
-        hop = {"normalisation": self.normalisation, "skip": self.skip, **common}
+        hop = {n: getattr(self, n) for n in ("normalisation", "counts_loops", "skip")} | common
         first = LinearLayer(**common) if self.separate_linear else GCNLayer(**hop)
         return [first, *(HopLayer(**hop) for _ in range(len(self.hidden) + self.separate_linear))]
 
@@ -121,7 +124,7 @@ class GIN(GNN):
         mlp_depth: the number of linear maps in each layer's MLP.
         mlp_ratio: the MLP's inner width, as a multiple of its output's.
         epsilon: its value, or its initial value if it is trained.
-        train_epsilon: whether each layer learns its own.
+        train_epsilon: whether each layer learns one.
         mlp_width: one inner width for all layers, in place of `mlp_ratio`.
         counts_loops: whether self loops among the graph's edges are messages too, as in PyG.
     """

@@ -1,7 +1,6 @@
 """What the built-in models share: a stack of layers, dropout, and the corrections."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,9 +8,9 @@ import flax.linen as nn
 import jax
 
 from jax_filler.core import Corrector, Hook, Layer, Params, run_layers
+from jax_filler.core.corrections import WEIGHTED
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
-from jax_filler.graph.checks import looks_like_weights
 from jax_filler.graph.features import dropout
 from jax_filler.models.layers import GraphLayer
 from jax_filler.ops.bits import named_key
@@ -41,6 +40,11 @@ class GNN(nn.Module):
         skip: whether each layer adds a bias-free linear map of its input.
         layer_norm: whether LayerNorm comes before each activation.
         dtype: `"bfloat16"` rounds the factors of products. Sums and weights stay float32.
+
+    Example:
+        >>> sage = jf.models.SAGE(hidden=(16,), num_classes=6)
+        >>> sage.apply(sage.init(key, graph), graph).shape
+        (2000, 6)
     """
 
     uses_weights: ClassVar[bool | None] = True  # of edges. None for a model that reads no edges
@@ -102,7 +106,7 @@ class GNN(nn.Module):
         """
         graph = prepare(graph)
         self._check_width(graph)
-        self._mention_unused_weights(graph)
+        self._check_edge_weights(graph)
         if key is None and self.has_rng("dropout") and not self.is_initializing():
             key = self.make_rng("dropout")
         if hook is not None:
@@ -111,15 +115,14 @@ class GNN(nn.Module):
         return corrector.finish(graph, run_layers(self._bound_layers(key), graph, corrector))
 
     @nn.nowrap
-    def init(self, rngs: Any, graph: GraphLike, *args: Any, **kwargs: Any) -> Any:
-        """Fresh params for a key and a graph, from one compiled program."""
+    def init(self, rngs: Any, graph: GraphLike, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        # Flax would run each operation as a program. So would its `apply`.
         if args or kwargs:
             return super().init(rngs, graph, *args, **kwargs)
         return _init(self, rngs, prepare(graph))
 
     @nn.nowrap
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
-        """`apply(params, graph)` is one compiled program. Further arguments are Flax's."""
         if len(args) != 1 or kwargs:
             return super().apply(variables, *args, **kwargs)
         return _apply(self, variables, prepare(args[0]))
@@ -145,22 +148,31 @@ class GNN(nn.Module):
         return [_as_layer(layer, rate, key) for layer, rate in zip(self.layer, rates, strict=True)]
 
     @nn.nowrap
-    def _own_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any] | None:
-        """The user's own part of a pass, and its argument. It tells two models apart."""
-        is_own = callable(self.activation)
-        return (self.activation, jax.ShapeDtypeStruct((2, 2), "float32")) if is_own else None  # type: ignore[return-value]
+    def _user_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any] | None:
+        """The user's code in a pass, and its argument. It tells two models apart."""
+        if not callable(self.activation):
+            return None
+        return self.activation, jax.ShapeDtypeStruct((2, 2), "float32")
 
     @nn.nowrap
-    def _mention_unused_weights(self, graph: Graph) -> None:
-        edges = graph.origin and graph.origin.edges
-        if self.uses_weights and graph.weights is None and looks_like_weights(edges):
-            warnings.warn(
-                "graph.edges looks like edge weights, but they are not used. To use them, pass "
-                "jax_filler.prepare(graph, weights=True) in training and afterwards.",
-                stacklevel=1,  # one place, so that Python shows it once
+    def _check_edge_weights(self, graph: Graph) -> None:
+        """Whether they count is settled when a model is made, and must not change by oversight."""
+        if not self.is_initializing():
+            if self.uses_weights and WEIGHTED in self.variables and graph.weights is None:
+                raise InputError(
+                    "This model was trained with edge weights, but the graph has none. Pass "
+                    "jax_filler.prepare(graph, weights=True), or weights=an array."
+                )
+        elif self.uses_weights and graph.may_have_weights:
+            raise InputError(
+                "graph.edges holds a number for each edge. Say whether those are weights: pass "
+                "jax_filler.prepare(graph, weights=True), or weights=False to ignore them."
             )
         elif self.uses_weights is False and graph.weights is not None:
-            warnings.warn(f"{type(self).__name__} does not use the edges' weights.", stacklevel=1)
+            raise InputError(
+                f"{type(self).__name__} cannot use edge weights. Leave them out, or choose GCN, "
+                "SAGE, SGC or GIN."
+            )
 
     @nn.nowrap
     def _check_width(self, graph: Graph) -> None:

@@ -31,7 +31,7 @@ class GraphLayer(nn.Module):
     Attributes:
         features: the output's width.
         activation: applied by `update`; none in a model's last layer.
-        skip: whether `aggregate` adds a bias-free linear map of the node's own input.
+        skip: whether `aggregate` adds a bias-free linear map of the node's input.
         layer_norm: whether `update` normalises before the activation.
         dtype: to which the factors of products are rounded. Sums stay float32.
     """
@@ -80,9 +80,18 @@ class GraphLayer(nn.Module):
         return self.update(self.aggregate(graph, h), h)
 
 
-def normalised_adjacency(graph: Graph, normalisation: str) -> jax.Array:
-    """The slots of `D^-1/2 (A + I) D^-1/2` (symmetric) or of `D^-1 (A + I)` (mean)."""
-    weights, degree = graph.link_weights(loop=1.0), graph.weighted_degree() + 1
+def normalised_adjacency(graph: Graph, normalisation: str, counts_loops: bool) -> jax.Array:
+    """The slots of `D^-1/2 (A + I) D^-1/2` (symmetric) or of `D^-1 (A + I)` (mean).
+
+    With `counts_loops`, a given self loop's weight takes the place of the 1 in `I`.
+    """
+    if counts_loops and graph.loop_weights is not None:
+        weights = graph.link_weights(loop=graph.own(graph.loop_weights)[graph.index.rows])
+        degree = graph.weighted_degree() + graph.loop_weights
+        weights *= degree[graph.index.cols] != 0 if normalisation == "symmetric" else 1
+        degree = jnp.where(degree == 0, 1, degree)
+    else:
+        weights, degree = graph.link_weights(loop=1.0), graph.weighted_degree() + 1
     if normalisation == "mean":
         return weights / graph.own(degree)[graph.index.rows]
     root = jax.lax.rsqrt(degree)
@@ -114,10 +123,11 @@ class GCNLayer(GraphLayer):
     """`GCNConv`: `Â h W + b`, where `Â` is `A + I`, normalised."""
 
     normalisation: str = "symmetric"
+    counts_loops: bool = False
 
     def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
         kernel = self.param("kernel", _glorot, (h.shape[1], self.features))
-        weights = normalised_adjacency(graph, self.normalisation)
+        weights = normalised_adjacency(graph, self.normalisation, self.counts_loops)
         z = convolve(graph, weights, h, kernel, self.dtype)
         return z + self.param("bias", _zeros, (self.features,))
 
@@ -126,9 +136,12 @@ class HopLayer(GraphLayer):
     """One hop of `SGConv`, without weights: `Â h`."""
 
     normalisation: str = "symmetric"
+    counts_loops: bool = False
 
     def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
-        return graph.propagate(normalised_adjacency(graph, self.normalisation), h)
+        return graph.propagate(
+            normalised_adjacency(graph, self.normalisation, self.counts_loops), h
+        )
 
 
 class SAGELayer(GraphLayer):

@@ -83,7 +83,7 @@ def dropout(
 ) -> jax.Array:
     """Zeroes a share `rate` of `values` and rescales the rest.
 
-    Entries at the same one of `positions` fall together; by default each has its own.
+    Entries at the same one of `positions` fall together; by default all are independent.
     """
     if rate == 0:
         return values

@@ -36,7 +36,7 @@ class Buckets(NamedTuple):
 
     @classmethod
     def build(cls, indptr: Any, cols: Any, order: Any = None) -> Buckets:
-        """Cuts CSR rows on the host. `order` gives the entries' positions, if not their own."""
+        """Cuts CSR rows on the host. `order` gives the entries' positions, if they are permuted."""
         counts = np.diff(indptr)
         # No longer than the mean row, so that padding less than doubles the entries.
         mean = int(indptr[-1] // max(np.count_nonzero(counts), 1))

@@ -39,10 +39,12 @@ def _reduced(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array
     return jax.nn.logsumexp(logits, axis=1), of_label
 
 
-def _spelled_out(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+def _spelled_out(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     columns = jnp.unstack(logits, axis=1)
     largest = functools.reduce(jnp.maximum, columns)
-    of_label = sum(jnp.where(labels == label, column, 0) for label, column in enumerate(columns))
+    of_label = logits.at[jnp.arange(len(logits)), labels].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False
+    )
     return largest + jnp.log(sum(jnp.exp(column - largest) for column in columns)), of_label
 
 

@@ -31,6 +31,11 @@ def spmm(
 
     Returns:
       `[n_rows, F]` or `[n_rows, H, F]` in the dtype of `x`, summed in float32 or better.
+
+    Example:
+        >>> index, _ = jf.ops.SparseIndex.from_coordinates([0, 0], [0, 1], shape=(1, 2))
+        >>> jf.ops.spmm(index, [2.0, 3.0], [[1.0], [10.0]]).tolist()
+        [[32.0]]
     """
     x = _floating(x)
     values = jnp.asarray(values, _sum_dtype(x.dtype))
@@ -56,6 +61,11 @@ def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
 
     Returns:
       `[nnz]` or `[nnz, H]`, in float32 or better.
+
+    Example:
+        >>> index, _ = jf.ops.SparseIndex.from_coordinates([0, 0], [0, 1], shape=(1, 2))
+        >>> jf.ops.sddmm(index, [[2.0]], [[1.0], [10.0]]).tolist()
+        [2.0, 20.0]
     """
     a, b = _floating(a), _floating(b)
     n_rows, n_cols = index.shape
@@ -72,7 +82,13 @@ def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
 
 
 def row_sum(index: SparseIndex, values: ArrayLike) -> jax.Array:
-    """Sums `values [nnz]` or `[nnz, H]` over each row, in float32 or better."""
+    """Sums `values [nnz]` or `[nnz, H]` over each row, in float32 or better.
+
+    Example:
+        >>> index, _ = jf.ops.SparseIndex.from_coordinates([0, 0], [0, 1], shape=(1, 2))
+        >>> jf.ops.row_sum(index, [2.0, 3.0]).tolist()
+        [5.0]
+    """
     values = _floating(values)
     ones = jnp.ones((index.shape[1], *values.shape[1:], 1), _sum_dtype(values.dtype))
     return spmm(index, values, ones).squeeze(-1)

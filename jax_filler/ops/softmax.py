@@ -39,6 +39,11 @@ def attention(
 
     Returns:
       `[nnz, H]`, in float32 or better. A row that is wholly masked gets zeros.
+
+    Example:
+        >>> index, _ = jf.ops.SparseIndex.from_coordinates([0, 0], [0, 1], shape=(1, 2))
+        >>> jf.ops.attention(index, np.ones(2), np.zeros((1, 1)), np.zeros((2, 1))).tolist()
+        [[0.5], [0.5]]
     """
     dtype = jnp.promote_types(jnp.result_type(row_scores, col_scores), jnp.float32)
     weights, row_scores, col_scores = (

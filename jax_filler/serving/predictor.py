@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 from jax.typing import ArrayLike
@@ -33,6 +34,12 @@ class Predictor:
         graph: one graph, with its features preprocessed as in training. It is copied.
         directed: whether `add` takes edges as they are. Otherwise it adds each one's reverse. By
             default, whether `graph` has an edge without its reverse.
+
+    Example:
+        >>> predictor = jf.Predictor(model, params, graph)
+        >>> new = predictor.add(data.graph.nodes[:1], edges=[(2000, 3)])
+        >>> predictor.predict(new).shape
+        (1, 6)
     """
 
     def __init__(
@@ -60,6 +67,7 @@ class Predictor:
             self._around = Subgraphs(store, count_hops(model, params, store))
         jax.eval_shape(self._model.apply, params, graph)  # raises if they do not fit
         pairs = np.stack([store.senders, store.receivers], axis=1)
+        self._has_repeats = len(np.unique(_codes(pairs))) < len(pairs)
         self.directed = bool(_lacks_reverse(pairs).any()) if directed is None else directed
 
     @property
@@ -73,16 +81,16 @@ class Predictor:
         edges: ArrayLike | None = None,
         *,
         weights: ArrayLike | None = None,
-        edge_data: Any = None,
+        edge_data: chex.ArrayTree | None = None,
     ) -> np.ndarray:
         """Adds nodes and edges, all of them or none. Returns the new nodes' ids.
 
         Args:
             nodes: `[count, features]`. They are numbered from `num_nodes`.
             edges: `[count, 2]`, as sender and receiver, among old and new nodes. One that is there
-                already then counts twice, as in `prepare`.
+                already changes nothing, unless the first graph had repeated edges too.
             weights: `[count]`, if the graph has weights.
-            edge_data: their rows of `graph.edges`, if that is there for your own model to read.
+            edge_data: their rows of `graph.edges`, if that is there for your model to read.
         """
         with self._lock:
             store = self._store
@@ -95,7 +103,9 @@ class Predictor:
             data = _checked_data(edge_data, len(pairs), store.edge_data)
             back = np.flatnonzero(_lacks_reverse(pairs) & (not self.directed))
             both = jax.tree.map(lambda table: np.concatenate([table, table[back]]), (values, data))
-            store.append(rows, np.r_[pairs, pairs[back, ::-1]], *both)
+            pairs = np.concatenate([pairs, pairs[back, ::-1]])
+            new = slice(None) if self._has_repeats else self._new_edges(pairs, both)
+            store.append(rows, pairs[new], *jax.tree.map(lambda table: table[new], both))
             return np.arange(self.num_nodes - len(rows), self.num_nodes)
 
     def predict(self, ids: ArrayLike) -> np.ndarray:
@@ -115,6 +125,23 @@ class Predictor:
             )
         return outputs[places.reshape(ids.shape)]
 
+    def _new_edges(self, pairs: np.ndarray, values: Any) -> np.ndarray:
+        """The positions of those that come for the first time. Repeats must have equal `values`."""
+        store, receivers = self._store, np.unique(pairs[:, 1])
+        near = store.into.of(receivers[receivers < store.num_nodes])[0]
+        known = np.column_stack([store.senders[near], store.receivers[near]])
+        _, firsts, which = np.unique(_codes(np.concatenate([known, pairs])), True, True)
+        firsts = firsts[which[len(near) :]]
+        weights = np.ones(len(near)) if store.weights is None else store.weights[near]
+        stored = weights, jax.tree.map(lambda table: table.values[near], store.edge_data)
+        for old, new in zip(jax.tree.leaves(stored), jax.tree.leaves(values), strict=True):
+            if len(differing := np.argwhere(np.concatenate([old, new])[firsts] != new)):
+                raise InputError(
+                    f"The edge {pairs[differing[0, 0]].tolist()} is there already, with another "
+                    "weight or other data. An edge cannot be changed."
+                )
+        return np.flatnonzero(firsts == len(near) + np.arange(len(pairs)))
+
     def _checked_ids(self, name: str, ids: Any, new: int = 0) -> np.ndarray:
         ids = _as_array(name, ids)
         if ids.size and ids.dtype.kind not in "iu":
@@ -129,9 +156,12 @@ class Predictor:
         return ids.astype(np.int64)
 
 
+def _codes(pairs: np.ndarray) -> np.ndarray:
+    return pairs[:, 0].astype(np.int64) << 32 | pairs[:, 1]
+
+
 def _lacks_reverse(pairs: np.ndarray) -> np.ndarray:
-    senders, receivers = pairs.astype(np.int64).T
-    return ~np.isin(receivers << 32 | senders, senders << 32 | receivers)
+    return ~np.isin(_codes(pairs[:, ::-1]), _codes(pairs))
 
 
 def _as_array(name: str, values: Any, dtype: Any = None) -> np.ndarray:

@@ -137,6 +137,7 @@ class Store:
         self.globals = graph.whole.globals
         self._degree, self._weight_sum = Growing(graph.degree), Growing(graph.weighted_degree())
         self._weights = None if graph.weights is None else Growing(graph.weights[slots])
+        self._loop_weights = None if graph.weights is None else Growing(graph.loop_weights)
         self._links, self._nodes = np.count_nonzero(graph.links), np.count_nonzero(graph.node_mask)
 
     @property
@@ -170,6 +171,10 @@ class Store:
     def weight_sum(self) -> np.ndarray | None:
         return None if self._weights is None else self._weight_sum.values
 
+    @property
+    def loop_weights(self) -> np.ndarray | None:
+        return None if self._loop_weights is None else self._loop_weights.values
+
     def append(self, rows: np.ndarray, pairs: np.ndarray, weights: np.ndarray, data: Any) -> None:
         """All of it is checked already."""
         self.features.append(rows)
@@ -180,7 +185,9 @@ class Store:
         self.into.append(receivers, self.num_nodes)
         np.add.at(self.degree, receivers, is_link)
         np.add.at(self._weight_sum.values, receivers, is_link * weights)
-        if self._weights is not None:
+        if self._weights is not None and self._loop_weights is not None:
             self._weights.append(weights)
+            self._loop_weights.append(np.ones(len(rows)))
+            self._loop_weights.values[receivers[~is_link]] = weights[~is_link]
         jax.tree.map(Growing.append, self.edge_data, data)
         self._links, self._nodes = self._links + is_link.sum(), self._nodes + len(rows)

@@ -17,8 +17,8 @@ from jax_filler.serving.store import Growing, Store
 _MOST_HOPS = 16
 _PROBE_RUNGS = 2 * _MOST_HOPS + 8
 _FEWEST_NODES = 256
-# Further away, the probe could miss that a model reads the last nodes' degrees.
-_HEARD_CLEARLY = 3
+# Further away, or in half precision, the probe could miss that the last nodes' degrees count.
+_HEARD_CLEARLY, _FINEST = 3, 3e-6
 
 
 class Subgraphs:
@@ -84,6 +84,7 @@ def count_hops(model: Model, params: Params, store: Store) -> int:
     ladder = _ladder(store)
     ids, probe = np.arange(_PROBE_RUNGS - 2, _PROBE_RUNGS + 2), Store(ladder)
     looks_up = getattr(model, "_feature_type", None) is not None  # any NaN then spoils all outputs
+    tolerance = max(_FINEST, 4 * getattr(model, "_rounding", 0))
     with jax.default_matmul_precision("highest"):
         for hops in range(1, _MOST_HOPS + 1):
             is_near = np.isin(np.arange(ladder.num_nodes), _neighbourhood(probe, ids, hops)[0])
@@ -92,8 +93,8 @@ def count_hops(model: Model, params: Params, store: Store) -> int:
                 np.asarray(predict(model, params, graph))
                 for graph in (dataclasses.replace(ladder, nodes=nodes), Subgraphs(probe, hops)(ids))
             )
-            if abs(local[: len(ids)] - whole[ids]).max() <= 3e-6 * abs(whole[ids]).max():
-                return hops + (hops > _HEARD_CLEARLY)
+            if abs(local[: len(ids)] - whole[ids]).max() <= tolerance * abs(whole[ids]).max():
+                return hops + (hops > _HEARD_CLEARLY or tolerance > _FINEST)
     raise InputError(
         f"This model's output for a node depends on more than the nodes within {_MOST_HOPS} hops, "
         "as with pooling over the graph. Use `model.apply` on the whole graph."

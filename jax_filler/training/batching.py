@@ -47,6 +47,11 @@ class NeighborSampling:
             first number is for the nodes of the batch, the second for their neighbours, and so on.
             The default, 15, 10 and then 5, suits any number of layers.
         batch_size: the most nodes in a batch. An epoch's nodes are dealt evenly over its batches.
+
+    Example:
+        >>> sampling = jf.NeighborSampling(fanout=(10, 5), batch_size=64)
+        >>> problem = graph, data.labels, data.split
+        >>> params, _ = jf.train(model, *problem, key=key, batching=sampling, max_epochs=2)
     """
 
     fanout: Sequence[int] = _AnyDepth((15, 10, 5))

@@ -60,7 +60,7 @@ def optimise(
         return batched, schedule, *placement.put(data)
 
     def share_of_memory(size: int) -> float:
-        """By the compiler's own figure. The run then finds the program compiled."""
+        """By the compiler's figure. The run then finds the program compiled."""
         if (free := memory.free_bytes()) is None:
             return 0.0
         run, mesh = planned(0, size), placement.seeds

@@ -19,7 +19,7 @@ def group_size(
 
     Args:
         count: of the seeds.
-        lanes: the devices that run seeds of their own.
+        lanes: the devices that run different seeds.
         parallel_seeds: the most that a device may take.
         share_of_memory: of a device's free memory, for a group of this size.
     """

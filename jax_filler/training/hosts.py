@@ -17,6 +17,10 @@ def join_hosts(
         coordinator: `"host:port"` at which process 0 listens, the same for all.
         num_processes: how many take part.
         process_id: this one's number, from 0.
+
+    Example:
+        >>> jf.join_hosts("localhost:8476", num_processes=2, process_id=0)  # doctest: +SKIP
+        >>> devices = jax.devices()  # of both processes
     """
     if coordinator is None and num_processes is None and process_id is None:
         try:

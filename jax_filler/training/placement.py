@@ -16,7 +16,7 @@ class Placement:
     Attributes:
         hosts: all the devices given, over which the hosts agree on what to do next.
         used: those that get the task; None for the default device.
-        seeds: the devices, if each runs its own seeds.
+        seeds: the devices, if each runs other seeds.
         batches: the devices, if they share each batch of one seed.
     """
 
@@ -42,7 +42,7 @@ class Placement:
 
     @property
     def lanes(self) -> int:
-        """How many devices run seeds of their own."""
+        """How many devices run different seeds."""
         return 1 if self.seeds is None else self.seeds.size
 
     def put(self, tree: Any) -> Any:

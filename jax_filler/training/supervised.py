@@ -7,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, as_settings, corrected, output_width
+from jax_filler.core.corrections import WEIGHTED
 from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
@@ -90,7 +91,9 @@ class ModelObjective(Objective):
         chosen["task"] = task_of(params, chosen["task"])
         head, labels = choose_head(labels, first.num_nodes, width, split=split, **chosen)
         task = make_task(graph, labels, split, as_key(key).shape, params, head, width)
-        params = with_task(head.units(task.statistics) if params is None else params, head.name)
+        if params is None:
+            params = head.units(task.statistics) | ({} if first.weights is None else {WEIGHTED: {}})
+        params = with_task(params, head.name)
         task = task._replace(params=with_seed_axis(params, as_key(key).shape))
         own: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
         objective = dataclasses.replace(

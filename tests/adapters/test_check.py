@@ -60,6 +60,7 @@ FAULTY_MODELS = {
     r"gives \[1, 3\] for 16 nodes": lambda graph, h: conv(graph, h).sum(axis=0, keepdims=True),
     "The model must return floats": lambda graph, h: conv(graph, h).argmax(axis=1),
     "own logits on this graph are not finite": lambda graph, h: conv(graph, h) / degree(graph),
+    "gives probabilities": lambda graph, h: jax.nn.softmax(conv(graph, h)),
     "on this graph differ": lambda graph, h: conv(graph, h - h.mean(axis=0)),
     "with half of its edges differ": lambda graph, h: (
         conv(graph, h) * jnp.where(len(graph.senders) > 40, 1, 2)

@@ -100,6 +100,8 @@ def test_another_graph_is_never_answered_wrongly():
         predict(blocked, params, toy.ring(40))
     star = PLAIN._replace(receivers=np.zeros(160, int))
     assert np.isnan(predict(blocked, params, star)).all()
+    with pytest.raises(jf.InputError, match="cut for other edges"):
+        blocked.apply(params, star)
 
 
 def test_the_wrapper_is_hashable_and_passes_on_full_precision():

@@ -1,7 +1,5 @@
 """Edge weights through the layers, shifts, blocks, sampling and the fit."""
 
-import warnings
-
 import jax
 import numpy as np
 import pytest
@@ -79,14 +77,43 @@ def test_added_edges_get_the_mean_weight():
     assert not GRAPH.without_edges().weight_sum.any()
 
 
-def test_weights_that_are_not_used_are_mentioned_once():
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("default")
-        for _ in range(2):
-            jax.eval_shape(lambda: GCN.apply(toy.random_params(GCN), PLAIN._replace(edges=WEIGHTS)))
-    assert ["weights=True" in str(warning.message) for warning in seen] == [True]
-    with pytest.warns(UserWarning, match="GAT does not use"):
-        jax.eval_shape(toy.FIVE["gat"].apply, toy.random_params(toy.FIVE["gat"]), GRAPH)
+def test_whether_edges_are_weights_is_settled_before_training_and_then_kept(tmp_path):
+    prepared, *rest = toy.problem()
+    plain = prepared.to_graphs_tuple()
+    numbered = plain._replace(edges=np.linspace(1, 2, len(plain.senders)))
+    with pytest.raises(jf.InputError, match="Say whether those are weights"):
+        jf.train(GCN, numbered, *rest, key=KEY)
+    with pytest.raises(jf.InputError, match="GAT cannot use edge weights"):
+        toy.FIVE["gat"].init(KEY, GRAPH)
+    ones = jf.prepare(plain._replace(edges=np.ones(len(plain.senders))))
+    for settled in (ones, jf.prepare(numbered, weights=False)):
+        jax.eval_shape(GCN.init, KEY, settled)
+
+    weighted = jf.prepare(numbered, weights=True)
+    jf.save(tmp_path / "model", jf.train(GCN, weighted, *rest, key=KEY, max_epochs=1)[0], model=GCN)
+    params = jf.load(tmp_path / "model").params
+    assert np.isfinite(GCN.apply(params, weighted)).all()
+    with pytest.raises(jf.InputError, match="trained with edge weights"):
+        jax.jit(GCN.apply)(params, numbered)
+
+
+def test_a_self_loops_weight_counts_as_in_pygs_gcn():
+    torch, nn = pytest.importorskip("torch"), pytest.importorskip("torch_geometric.nn")
+    # The last node has no other edges into it, and its loop weighs nothing.
+    ends = np.c_[np.stack([PLAIN.senders, PLAIN.receivers]), [[2, 5, 19, 19], [2, 5, 19, 0]]]
+    weights = np.r_[WEIGHTS, 4, 0.25, 0, 1].astype(np.float32)
+    model, conv = jf.models.GCN((), 3, counts_loops=True), nn.GCNConv(6, 3)
+    params = toy.random_params(model)
+    layer = jax.tree.map(torch.tensor, params["params"]["layer_0"])
+    conv.lin.weight.data, conv.bias.data = layer["kernel"].T, layer["bias"]
+    expected = conv(*map(torch.tensor, (PLAIN.nodes, ends, weights))).detach().numpy()
+
+    graph = jf.prepare(toy.graph_of(*ends, PLAIN.nodes), weights=weights)
+    toy.assert_close(model.apply(params, graph), expected)
+    toy.assert_close(jf.in_blocks(model, graph, max_slots=20).apply(params, graph), expected)
+    predictor = jf.Predictor(model, params, GRAPH)
+    predictor.add(edges=ends.T[-4:], weights=weights[-4:])
+    toy.assert_close(predictor.predict(np.arange(20)), expected)
 
 
 @pytest.mark.parametrize(

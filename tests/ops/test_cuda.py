@@ -1,7 +1,9 @@
 """The CUDA kernels' own source, run as loops on the CPU, against dense float64 NumPy."""
 
+import itertools
 import re
 import subprocess
+import types
 from pathlib import Path
 
 import jax
@@ -10,9 +12,10 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
+from benchmarks.like_device import rounded
 from jax_filler import ops
 from jax_filler.ops import cuda
-from jax_filler.ops.backends import Segment
+from jax_filler.ops.backends import Cuda, Segment, checking
 from jax_filler.ops.pattern import Transposed
 from tests import toy
 from tests.ops.test_native import everything
@@ -105,3 +108,55 @@ def test_every_kernel_compiles_without_atomics_and_assembles_for_a_t4_and_an_h10
         (tmp_path / "kernel.ptx").write_text(cuda.ptx(name))
         for card in ("sm_75", "sm_90") if assembler else ():
             subprocess.run([assembler, "-arch", card, "kernel.ptx"], cwd=tmp_path, check=True)
+
+
+def test_the_self_test_takes_every_branch_that_any_width_reaches(monkeypatch, random_index):
+    branches = set()
+
+    def note(name, threads, result, sizes, *operands):
+        *_, chunk, variant, _ = sizes
+        branches.add((name, chunk) if name.startswith("dots") else (name, variant))
+        return jnp.zeros(result.shape, result.dtype)
+
+    def use(index):
+        backend, scores = Cuda(), (jnp.ones((13, 2)), jnp.ones((9, 2)))
+        for dtype, width in itertools.product(("float32", "bfloat16"), (*range(1, 70), 256, 257)):
+            a, b = (jnp.ones((size, 2, width), dtype) for size in index.shape)
+            backend.spmm(index, jnp.ones((60, 2)), b, transpose=False)
+            backend.spmm(index, jnp.ones((60, 2)), a, transpose=True)
+            backend.sddmm(index, a, b)
+        for heads in (1, 2):
+            alpha = backend.attention(index, jnp.ones((60, heads)), *scores, slope=0.2)
+            backend.attention_cotangent(index, alpha, *scores, alpha, slope=0.2)
+
+    monkeypatch.setattr(cuda, "launch", note)
+    jax.eval_shape(use, random_index(0))
+    reached, branches = branches, set()
+    checking._on_device.clear_cache()
+    with pytest.raises(ArithmeticError):  # zeros are wrong
+        checking._check(Cuda(), jax.devices()[0])
+    checking._on_device.clear_cache()
+    assert reached == branches
+
+
+@pytest.mark.parametrize("rounding", ["tf32", "bfloat16"])
+def test_the_self_test_passes_sound_kernels_under_rounding(cuda_on_cpu, rounding):
+    with rounded(rounding):
+        assert checking._check(cuda_on_cpu, jax.devices()[0])
+
+
+def test_each_kind_of_device_is_checked(as_accelerator, monkeypatch):
+    as_accelerator(Cuda(), Segment())
+    cards = [types.SimpleNamespace(device_kind=kind) for kind in ("A100", "A100", "T4")]
+    checked = []
+
+    def check(backend, device):
+        checked.append(device)
+        if device.device_kind == "A100" and len(checked) == 2:
+            raise ArithmeticError
+
+    monkeypatch.setattr(jax, "local_devices", lambda backend: cards)
+    monkeypatch.setattr(checking, "_check", check)
+    with pytest.warns(RuntimeWarning, match="failed on A100"):
+        assert checking.problem(Cuda(), "cpu") == "failed its check"
+    assert [device.device_kind for device in checked] == ["T4", "A100"]

@@ -73,6 +73,12 @@ def fit_graphpatcher(
     Returns:
         A model and its params, for `patched_model.apply(patched_params, graph)`, and a history
         that also has `patches`, the best number in each epoch.
+
+    Example:
+        >>> small = dict(width=8, rates=[0.5], max_patches=1, max_epochs=1)
+        >>> patched, weights, _ = jf.baselines.fit_graphpatcher(
+        ...     model, params, graph, data.labels, data.split, key=key, **small
+        ... )
     """
     graph, rates = prepare(graph), tuple(map(float, rates))
     _check_settings(rates, width=width, draws=draws, batch_size=batch_size, max_patches=max_patches)

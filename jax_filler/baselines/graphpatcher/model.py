@@ -73,7 +73,7 @@ class PatchedModel:
         return jnp.stack(logits)
 
     def generate(self, generator: Any, encoded: Anchors, earlier: Sequence[jax.Array]) -> jax.Array:
-        """`[anchors, features]`: an MLP of the encoder's output and the anchor's own features."""
+        """`[anchors, features]`: an MLP of the encoder's output and the anchor's features."""
         h = jax.nn.relu(encoded.output(earlier))
         first, *others = generator["decoder"]
         h = h @ first["kernel"] + encoded.features @ first["feature_kernel"] + first["bias"]

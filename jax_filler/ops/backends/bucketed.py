@@ -26,7 +26,7 @@ class Bucketed(Segment):
     def spmm(
         self, index: Pattern, values: jax.Array, x: jax.Array, *, transpose: bool
     ) -> jax.Array:
-        # Heads lie side by side: as an axis of their own, a TPU would pad each of them.
+        # Heads lie side by side: on a separate axis, a TPU would pad each of them.
         flat = lax.collapse(x, 1)
 
         def terms(entries: jax.Array, sources: jax.Array) -> jax.Array:

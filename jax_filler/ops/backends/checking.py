@@ -84,7 +84,7 @@ def _operations(
     scores: tuple[jax.Array, jax.Array],
     tables: list[tuple[jax.Array, jax.Array]],
 ) -> dict[str, jax.Array]:
-    """Every operation that takes a branch of its own in the `checked` back end's kernels."""
+    """Every operation that takes a separate branch in the `checked` back end's kernels."""
     results = {}
     for a, b in tables:
         operand = f"of {a.dtype}{list(a.shape)}"

@@ -1,4 +1,4 @@
-"""jaxlib's own threaded CSR kernel: the CPU back end that needs no compiler."""
+"""jaxlib's threaded CSR kernel: the CPU back end that needs no compiler."""
 
 import jax
 import jax.numpy as jnp

@@ -68,7 +68,7 @@ class Cuda(Segment):
         heads = row_scores.shape[1]
         sizes = _Sizes.of(index, False, heads, heads, variant=weights.shape[1] > 1, slope=slope)
         by_row = _reduce("softmax", sizes, 2, jnp.float32, index.indptr, index.cols, *operands)
-        # In XLA's own terms, so that it fuses with the dropout that follows.
+        # In plain XLA, so that it fuses with the dropout that follows.
         peaks, totals = jnp.unstack(take(by_row.reshape(-1, heads, 2), index.rows), axis=2)
         logits = leaky(self.add_ends(index, row_scores, col_scores), slope)
         live = (weights > 0) & is_real(index)[:, None]

@@ -16,7 +16,7 @@ SOURCE = Path(__file__).with_name("kernels.cu")
 BLOCK = 256
 # A T4's. The driver of any later card compiles this text for itself.
 _ARCHITECTURE = "compute_75"
-# NVRTC writes its own version of PTX, which an older driver refuses. The kernels need no more.
+# NVRTC writes its newest version of PTX, which an older driver refuses. The kernels need no more.
 _PTX_VERSION = "7.0"
 
 
