@@ -5,6 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
+_TABLE = re.compile(r"<!-- table (\S+) -->(.*?)<!-- end -->", re.DOTALL)
+
+
+def tables_in_docs(folder: Path = DOCS) -> dict[str, str]:
+    pages = (page.read_text("utf-8") for page in folder.rglob("*.md"))
+    return {name: table.strip() for text in pages for name, table in _TABLE.findall(text)}
 
 
 def update_docs(tables: Mapping[str, str], folder: Path = DOCS) -> None:
@@ -18,6 +24,6 @@ def update_docs(tables: Mapping[str, str], folder: Path = DOCS) -> None:
 
     for page in folder.rglob("*.md"):
         text = page.read_text("utf-8")
-        updated = re.sub(r"<!-- table (\S+) -->.*?<!-- end -->", replace, text, flags=re.DOTALL)
+        updated = _TABLE.sub(replace, text)
         if updated != text:
             page.write_text(updated, "utf-8")

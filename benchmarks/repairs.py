@@ -42,7 +42,16 @@ def run(dataset: str, model: str, data_dir: Path, out: Path) -> None:
         return
     rows = [row for row in ROWS if row != "glnn" or dataset in (*MAIN, "arxiv-titles")]
     flags += ["--dataset", source, "--data-dir", str(data_dir), "--model", model]
-    flags += ["--scenario", "new-nodes", "--methods", ",".join(rows), "--out", str(out)]
+    flags += [
+        "--protocol",
+        "filler",
+        "--scenario",
+        "new-nodes",
+        "--methods",
+        ",".join(rows),
+        "--out",
+        str(out),
+    ]
     with contextlib.redirect_stdout(sys.stderr):
         run_experiment(build_parser().parse_args(flags))
     jax.clear_caches()

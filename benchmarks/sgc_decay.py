@@ -23,12 +23,14 @@ def main() -> None:
     given, dataset = given_settings(build_parser().parse_args(flags)), jf.datasets.load(name)
     setup = Setup(resolve(given, dataset), dataset)
     options = {
-        own: getattr(setup.settings, own) for own in ("learning_rate", "max_epochs", "patience")
+        name: getattr(setup.settings, name) for name in ("learning_rate", "max_epochs", "patience")
     }
 
     def score(decay: float, seed: int) -> float:
         problem = setup.model, setup.graph, setup.labels, setup.split(seed)
-        _, history = jf.train(*problem, key=seed_key(seed, "train"), weight_decay=decay, **options)
+        _, history = jf.train(
+            *problem, key=seed_key(seed, "train"), weight_decay=decay, metric="accuracy", **options
+        )
         return 100 * np.nanmax(history["validation_accuracy"])
 
     for decay in DECAYS:

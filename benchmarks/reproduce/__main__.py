@@ -12,9 +12,9 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.pages import update_docs
+from benchmarks.pages import DOCS, tables_in_docs, update_docs
 from benchmarks.reproduce.plan import Experiment, experiments
-from benchmarks.reproduce.report import collect, tables, variant_tables
+from benchmarks.reproduce.report import collect, complete, tables, variant_tables
 from jax_filler import InputError
 from jax_filler.console import run_command
 from jax_filler.datasets.catalogue import SOURCES
@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
     add("--only", default="*", metavar="PATTERN", help="such as 'cora-filler-*-removal'")
     add("--seeds", type=int, metavar="N", help="fewer than the papers'; the tables show the count")
     add("--report", action="store_true", help="run nothing, and report what is finished")
-    add("--update-docs", action="store_true", help="also write the tables into docs/")
+    add("--update-docs", action="store_true", help="write the tables that are complete into docs/")
     return parser.parse_args()
 
 
@@ -75,13 +75,18 @@ def main() -> None:
         print(
             f"Not run, for want of their real files: {', '.join(sorted(absent))}.", file=sys.stderr
         )
-    results, settled, authors = (collect(arguments.out, own) for own in (None, "decay", "authors"))
+    results, settled, authors = (
+        collect(arguments.out, name) for name in (None, "decay", "authors")
+    )
     if not (results or settled or authors):
         raise InputError(f"{arguments.out} has no results. Name the datasets' folder: --data-dir.")
     made = tables(results) | variant_tables(results, settled, authors)
     print("\n\n".join(f"## {name}\n\n{table}" for name, table in made.items()))
     if arguments.update_docs:
-        update_docs(made)
+        ready = complete(made, tables_in_docs(DOCS))
+        update_docs(ready, DOCS)
+        if kept := sorted(made.keys() - ready.keys()):
+            print(f"Left as they were, for want of results: {', '.join(kept)}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

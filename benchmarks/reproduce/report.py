@@ -14,7 +14,7 @@ from jax_filler.evaluation import GROUPS, LEVELS
 from jax_filler.evaluation.statistics import paired_p_value, spread
 from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.results import accuracies
-from jax_filler.experiment.settings import METHODS
+from jax_filler.experiment.rows import METHODS
 
 MODELS = ("sage", "gcn", "sgc", "gat", "gin")
 PUBLISHED = read_published()
@@ -35,16 +35,16 @@ def collect(root: Path, variant: str | None = None) -> Results:
     """Every cell of a variant under `root`, from the folder that has the most seeds of it."""
     found: dict[Cell, Measured] = {}
     for path in sorted(root.glob("*/settings.json")):
-        if variant != next((own for own in _VARIANTS if f"-{own}" in path.parent.name), None):
+        if variant != next((name for name in _VARIANTS if f"-{name}" in path.parent.name), None):
             continue
         folder = ResultFolder(path.parent)
         manifest, seeds = folder.manifest(), list(folder.finished().values())
-        settings = manifest["settings"]
-        what = settings.protocol, settings.scenario, settings.model, manifest["name"]
+        settings = manifest.settings
+        what = settings["protocol"], settings["scenario"], settings["model"], manifest.name
         for method, group in itertools.product(seeds[0].test if seeds else (), GROUPS):
             values, base = accuracies(seeds, method, group), accuracies(seeds, "base", group)
-            label = f"{method} tuned" if settings.tune and method != "base" else method
-            for column, level in enumerate(settings.levels):
+            label = f"{method} tuned" if settings["tune"] and method != "base" else method
+            for column, level in enumerate(settings["levels"]):
                 cell = Cell(*what, label, group, level)
                 if cell not in found or len(found[cell].values) < len(seeds):
                     found[cell] = Measured(values[:, column], base[:, column])
@@ -82,17 +82,31 @@ def variant_tables(results: Results, settled: Results, authors: Results) -> dict
     rows = []
     for (dataset, protocol), decay in SGC_DECAYS.items():
         cell = Cell(protocol, "removal", "sgc", dataset, protocol, "all", 0)
-        for name, own in (("the paper's", results), (decay, settled)):
-            if cell in own:
-                base = _beside(own, cell._replace(method="base"), own[cell].base)
-                rows.append(
-                    [dataset, protocol, name, len(own[cell].base), base, _beside(own, cell)]
-                )
+        for name, found in (("the paper's", results), (decay, settled)):
+            if cell in found:
+                base = _beside(found, cell._replace(method="base"), found[cell].base)
+                seeds = len(found[cell].base)
+                rows.append([dataset, protocol, name, seeds, base, _beside(found, cell)])
     every = [(dataset, model, "buffer") for model in MODELS for dataset in NAMES]
     return {
         "buffer-authors": _buffer(authors, every),
         "sgc-decay": markdown(["Dataset", "Method", "Decay", "Seeds", "Base", "With it"], rows),
     }
+
+
+def complete(made: Mapping[str, str], shown: Mapping[str, str]) -> dict[str, str]:
+    """The tables that may replace those `shown` in the manual, since they would lose no row."""
+
+    def has_rows(name: str) -> bool:
+        count = len(made[name].splitlines())
+        return count > 2 and count >= len(shown.get(name, "").splitlines())
+
+    # These sum up other tables, and their own rows say nothing of what is missing.
+    sources = {
+        "filler-summary": ["filler-removal"],
+        "low-cells": ["filler-removal", "filler-restoration", "buffer", "buffer-backbones"],
+    }
+    return {name: made[name] for name in made if all(map(has_rows, sources.get(name, [name])))}
 
 
 def standard_errors(cell: Cell, measured: Measured) -> float:

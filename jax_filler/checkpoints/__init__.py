@@ -1,5 +1,6 @@
 """Checkpoints of a training run: on disk, whose they are, and when they are written."""
 
+from jax_filler.checkpoints.resuming import OtherRunError
 from jax_filler.checkpoints.store import FORMAT, Checkpoints
 
-__all__ = ["FORMAT", "Checkpoints"]
+__all__ = ["FORMAT", "Checkpoints", "OtherRunError"]

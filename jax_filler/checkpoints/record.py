@@ -58,7 +58,7 @@ class Run:
             "learning_rate": float(self.adam[0]) if self.adam else None,
             "weight_decay": float(self.adam[1]) if self.adam else None,
             "max_epochs": int(self.schedule.max_epochs),
-            "patience": int(self.schedule.patience),
+            "patience": _plain(self.schedule.patience),
             "batching": "neighbor" if sampling else "full",
             "fanout": _plain(sampling and sampling.fanout),
             "batch_size": _plain(sampling and sampling.batch_size),

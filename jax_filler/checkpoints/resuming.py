@@ -24,6 +24,10 @@ Snapshot = Sequence[Sequence[np.ndarray]]
 ADVICE = "Use another folder, or delete it to start again."
 
 
+class OtherRunError(InputError):
+    """The checkpoint is sound, but of another run."""
+
+
 class Resumption:
     """One call's use of a store. Of several hosts only the first touches it, and tells the rest."""
 
@@ -35,12 +39,14 @@ class Resumption:
             if self._is_keeper:
                 held.enter_context(store.locked())
             self._saved = store.load(run) if self._is_keeper else []
-        except InputError:
-            from_first_host(np.int32(-1), hosts)  # or the others would wait for ever
+        except InputError as error:
+            # The others must fail in the same way, or they would wait for ever.
+            from_first_host(np.int32(-1 - isinstance(error, OtherRunError)), hosts)
             raise
         self._saved_groups = int(from_first_host(np.int32(len(self._saved)), hosts))
         if self._saved_groups < 0:
-            raise InputError(f"The first host refused the checkpoint in {store}.")
+            kind = InputError if self._saved_groups == -1 else OtherRunError
+            raise kind(f"The first host refused the checkpoint in {store}.")
         self._groups: list[Sequence[np.ndarray]] = []
         self._in_use, self._is_behind = self._saved_groups > 0, False
         self._saved_at = time.monotonic()
@@ -55,7 +61,7 @@ class Resumption:
         saved = self._saved[group] if self._is_keeper else blank
         fits = [(a.shape, a.dtype) for a in saved] == [(a.shape, a.dtype) for a in blank]
         if not from_first_host(fits, self._hosts):
-            raise InputError(
+            raise OtherRunError(
                 f"The checkpoint in {self._store} holds arrays of other shapes. {ADVICE}"
             )
         self._groups.append(from_first_host(list(saved), self._hosts))

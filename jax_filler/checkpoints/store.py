@@ -19,7 +19,7 @@ import numpy as np
 
 from jax_filler.checkpoints import older
 from jax_filler.checkpoints.record import Run
-from jax_filler.checkpoints.resuming import ADVICE, Resumption, Snapshot
+from jax_filler.checkpoints.resuming import ADVICE, OtherRunError, Resumption, Snapshot
 from jax_filler.errors import InputError, check_positive
 from jax_filler.files import exclusive
 
@@ -92,7 +92,7 @@ class Checkpoints:
             if saved["format"] < FORMAT:
                 saved = {1: older.from_format_1, 2: older.from_format_2}[saved["format"]](saved)
             if difference := run.difference(saved["record"], saved["functions"]):
-                raise InputError(
+                raise OtherRunError(
                     f"The checkpoint in {self} belongs to another run: {difference}. {ADVICE}"
                 )
             return [

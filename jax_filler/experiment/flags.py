@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,9 +14,10 @@ from jax_filler.experiment.settings import FILE_FIELDS, Settings, flag
 from jax_filler.ops import BACKENDS
 from jax_filler.version import __version__
 
-_DESCRIPTION = f"""Trains a graph neural network, hardens it, and prints its accuracy before and
-after as the graph shifts. Every setting comes from the protocol's preset for the dataset, unless
-a flag gives it. Lists are separated by commas. Datasets: {", ".join(NAMES)}."""
+_DESCRIPTION = f"""Trains a graph neural network, repairs it, prints its score before and after as
+the graph's edges change, and names the model to deploy. Every setting comes from the protocol's
+preset for the dataset, unless a flag gives it. Lists are separated by commas.
+Datasets: {", ".join(NAMES)}."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         section, text, check = (field.metadata[key] for key in ("section", "help", "check"))
         if section not in sections:
             sections[section] = parser.add_argument_group(section)
-        if isinstance(check, tuple):
+        if isinstance(check, Collection):
             text += f": {', '.join(check)}"
         sections[section].add_argument(
             flag(field.name),

@@ -1,21 +1,20 @@
 """The result folder. Every file is written atomically, and a finished seed only once.
 
-settings.json      the format's version, the settings, the data's digest, versions and device
+settings.json      the `Manifest`
 seeds/3.json       a finished seed's `SeedResult`
-models/3-base.safetensors, ...
-checkpoints/       of unfinished seeds
+models/            3-base.safetensors, ..., and deploy.safetensors
+checkpoints/       of unfinished training
 results.csv        made from seeds/, as are the plots
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import json
 import re
 import shutil
-import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,39 +23,98 @@ import numpy as np
 from jax_filler import storage
 from jax_filler.datasets import Dataset, write_text_csv
 from jax_filler.errors import InputError
+from jax_filler.experiment.manifest import Manifest
 from jax_filler.experiment.results import SeedResult
-from jax_filler.experiment.settings import LATER_FIELDS, Settings, flag
+from jax_filler.experiment.settings import SOURCE_FIELDS, Settings
 from jax_filler.files import exclusive, reading, replacing
 
-FORMAT_VERSION = 2
+RUNS = Path("runs")
 COLUMNS = ("dataset", "protocol", "model", "method", "scenario", "level", "group", "seed")
 _OURS = ("seeds", "models", "checkpoints", "results.csv", "accuracy.png", "terms.png")
 
 
+@dataclasses.dataclass(frozen=True)
 class ResultFolder:
     """The files of one experiment. With several hosts, only one of them `writes`."""
 
-    def __init__(self, path: Path, *, writes: bool = True) -> None:
-        self.path, self.writes = path, writes
-        self._to_repeat: set[int] = set()
+    path: Path
+    writes: bool = True
 
-    def locked(self) -> AbstractContextManager[None]:
-        advice = "Wait for it to end, or use another --out."
-        return exclusive(self.path, advice) if self.writes else nullcontext()
+    @property
+    def has_work(self) -> bool:
+        return any((self.path / entry).exists() for entry in _OURS)
 
-    def check_models(self, dataset: Dataset) -> list[int]:
-        """Raises if they know the data by other names. Returns the seeds that lack one of theirs.
+    @property
+    def deployed_path(self) -> Path:
+        return self.path / "models" / "deploy.safetensors"
 
-        Those no longer count as finished.
+    def model_path(self, seed: int, method: str) -> Path:
+        return self.path / "models" / f"{seed}-{method}.safetensors"
+
+    def checkpoint_path(self, seeds: Sequence[int]) -> Path:
+        return self.path / "checkpoints" / f"{seeds[0]}-{seeds[-1]}"
+
+    def manifest(self) -> Manifest:
+        if self.has_work and not (self.path / "settings.json").exists():
+            raise InputError(
+                f"{self.path} holds files that would be overwritten. Use another --out."
+            )
+        return Manifest.read(self.path / "settings.json")
+
+    @contextlib.contextmanager
+    def claimed(self, manifest: Manifest, settings: Settings, dataset: Dataset) -> Iterator[None]:
+        """Makes the folder this experiment's and locks it, unless it holds the work of another.
+
+        A run that fails before it has written any work leaves nothing behind.
         """
-        paths = {
-            seed: [self.model_path(seed, method) for method in result.test]
-            for seed, result in (self.finished() if self.writes else {}).items()
-        }
-        if first := next((path for own in paths.values() for path in own if path.exists()), None):
-            saved = storage.load(first)
+        if not self.writes:
+            yield
+            return
+        path, is_new = self.path / "settings.json", not self.path.exists()
+        try:
+            with exclusive(self.path, "Wait for it to end, or use another --out."):
+                stored = self.manifest() if path.exists() or self.has_work else None
+                if stored and self.has_work:
+                    self.refuse_if(stored.data_difference(dataset))
+                    self.refuse_if(stored.settings_difference(settings))
+                else:
+                    self._write_json(path, manifest.as_json(), indent=2)
+                try:
+                    yield
+                    self._clear_scratch()
+                finally:
+                    with contextlib.suppress(OSError):
+                        _remove_if_empty(self.path / "checkpoints")
+                        if not self.has_work:
+                            path.unlink()
+        finally:
+            if is_new:
+                _remove_if_empty(self.path)
+
+    def refuse_if(self, difference: str | None) -> None:
+        if difference:
+            raise InputError(
+                f"{self.path} holds results for other settings: {difference}. "
+                "Repeat those to resume, or use another --out."
+            )
+
+    def finished(self) -> dict[int, SeedResult]:
+        results = {}
+        for path in (self.path / "seeds").glob("[0-9]*.json") if self.writes else ():
+            with reading(path):
+                result = SeedResult.from_json(json.loads(path.read_bytes()))
+            results[result.seed] = result
+        return dict(sorted(results.items()))
+
+    def lacks_a_model(self, result: SeedResult) -> bool:
+        return not all(self.model_path(result.seed, method).exists() for method in result.test)
+
+    def check_names(self, dataset: Dataset) -> None:
+        """Raises if the saved models know the classes or features by other names."""
+        paths = sorted((self.path / "models").glob("[0-9]*.safetensors")) if self.writes else []
+        for saved in map(storage.load, paths[:1]):
             for what in ("class_names", "feature_names"):
-                before, now = (tuple(getattr(own, what) or ()) for own in (saved, dataset))
+                before, now = (tuple(getattr(holder, what) or ()) for holder in (saved, dataset))
                 if before and now and before != now:
                     old, new = next(p for p in itertools.zip_longest(before, now) if p[0] != p[1])
                     raise InputError(
@@ -64,96 +122,23 @@ class ResultFolder:
                         f"{what.replace('_', ' ')}, where the data now has {new!r}. "
                         "Use another --out."
                     )
-        self._to_repeat = {seed for seed, own in paths.items() if not all(map(Path.exists, own))}
-        return sorted(self._to_repeat)
-
-    def claim(
-        self, name: str, settings: Settings, digest: str, environment: Mapping[str, str]
-    ) -> None:
-        """Makes the folder this experiment's, unless it holds the work of another."""
-        if not self.writes:
-            return
-        manifest = self.path / "settings.json"
-        has_work = any((self.path / entry).exists() for entry in _OURS)
-        if has_work and not manifest.exists():
-            raise InputError(
-                f"{self.path} holds files that would be overwritten. Use another --out."
-            )
-        if manifest.exists():
-            stored = self.manifest()
-            differences = _differences(stored, settings, digest)
-            if not differences:
-                return
-            if has_work:
-                raise InputError(
-                    f"{self.path} holds results for other settings: {'; '.join(differences)}. "
-                    "Repeat those to resume, or use another --out."
-                )
-        content = {
-            "format_version": FORMAT_VERSION,
-            "name": name,
-            "settings": dataclasses.asdict(settings),
-            "data_digest": digest,
-            "environment": dict(environment),
-        }
-        self._write_json(manifest, content, indent=2)
-
-    def manifest(self) -> dict[str, Any]:
-        """The content of settings.json, with a `Settings` under `"settings"`."""
-        path = self.path / "settings.json"
-        with reading(path):
-            content = json.loads(path.read_text("utf-8"))
-            if not isinstance(content, dict) or "data_digest" not in content:
-                raise InputError(f"{path} is not jax_filler's. Use another --out.")
-            if content["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.path} was written by a newer jax_filler. Upgrade to read it."
-                )
-            fields: dict[str, Any] = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in content["settings"].items()
-            }
-            return content | {"settings": Settings(**fields)}
-
-    def environment_of(self, settings: Settings, digest: str) -> dict[str, str]:
-        """In which this experiment began, if the folder holds it."""
-        if not (self.path / "settings.json").is_file():
-            return {}
-        stored = self.manifest()
-        return {} if _differences(stored, settings, digest) else stored["environment"]
-
-    def finished(self) -> dict[int, SeedResult]:
-        results = {}
-        for path in (self.path / "seeds").glob("[0-9]*.json"):
-            with reading(path):
-                result = SeedResult(**json.loads(path.read_text("utf-8")))
-            results[result.seed] = result
-        return {seed: results[seed] for seed in sorted(results.keys() - self._to_repeat)}
 
     def add(self, result: SeedResult) -> None:
-        self._write_json(self.path / "seeds" / f"{result.seed}.json", dataclasses.asdict(result))
-
-    def model_path(self, seed: int, method: str) -> Path:
-        return self.path / "models" / f"{seed}-{method}.safetensors"
-
-    def checkpoint_path(self, seeds: Sequence[int], run: str) -> Path:
-        return self.path / "checkpoints" / f"{seeds[0]}-{seeds[-1]}" / run
-
-    def clear_scratch(self) -> None:
-        """Removes checkpoints, and what a killed run left half-written."""
         if self.writes:
-            shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
-            for folder in (self.path, self.path / "seeds", self.path / "models"):
-                for path in folder.glob(".*.part"):
-                    path.unlink(missing_ok=True)
+            self._write_json(self.path / "seeds" / f"{result.seed}.json", vars(result))
+
+    def clear_checkpoints(self, seeds: Sequence[int]) -> None:
+        if self.writes:
+            shutil.rmtree(self.checkpoint_path(seeds), ignore_errors=True)
 
     def write_table(
-        self, name: str, settings: Settings, results: Sequence[SeedResult], metric: str
+        self, name: str, settings: Settings, results: Mapping[int, SeedResult], metric: str
     ) -> None:
         what = name, settings.protocol, settings.model
         rows = [
-            (*what, method, settings.scenario, _plain(level), group, result.seed, _cell(value))
-            for result in results
-            for method, groups in result.test.items()
+            (*what, method, settings.scenario, _plain(level), group, seed, _cell(value))
+            for seed in sorted(results)
+            for method, groups in results[seed].test.items()
             for group, values in groups.items()
             for level, value in zip(settings.levels, values, strict=True)
         ]
@@ -161,11 +146,16 @@ class ResultFolder:
             columns = dict(zip((*COLUMNS, metric), zip(*rows, strict=True), strict=True))
             write_text_csv(self.path / "results.csv", columns)
 
+    def _clear_scratch(self) -> None:
+        """Removes checkpoints, and what a killed run left half-written."""
+        shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
+        for folder in (self.path, self.path / "seeds", self.path / "models"):
+            for path in folder.glob(".*.part"):
+                path.unlink(missing_ok=True)
+
     def _write_json(
         self, path: Path, content: Mapping[str, Any], indent: int | None = None
     ) -> None:
-        if not self.writes:
-            return
         try:
             with replacing(path) as scratch:
                 scratch.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")
@@ -176,49 +166,30 @@ class ResultFolder:
             ) from error
 
 
-def default_path(name: str, settings: Settings, digest: str) -> Path:
-    """Under `runs/`. Its last part stands for all the settings that the name does not show."""
-    named = {k: v for k, v in _identity(settings).items() if v or k not in LATER_FIELDS}
-    code = hashlib.sha256(repr((named, digest)).encode()).hexdigest()[:6]
-    parts = (
-        re.sub(r"[^\w.-]+", "_", name),
-        settings.protocol,
-        settings.model,
-        settings.scenario,
-        code,
-    )
-    return Path("runs") / "-".join(parts)
+def default_path(manifest: Manifest) -> Path:
+    """Its last part stands for the data, and for all the settings that the name does not show."""
+    settings = {k: v for k, v in manifest.settings.items() if k not in SOURCE_FIELDS}
+    code = hashlib.sha256(json.dumps([settings, manifest.data], sort_keys=True).encode())
+    shown = (settings[name] for name in ("protocol", "model", "scenario"))
+    return RUNS / "-".join((re.sub(r"[^\w.-]+", "_", manifest.name), *shown, code.hexdigest()[:6]))
 
 
-def data_digest(dataset: Dataset) -> str:
-    """Tells whether the data has changed between a run and its resumption."""
-    graph, checksum = dataset.graph, 0
-    masks = [mask for split in dataset.own_splits for mask in split]
-    extras = [array for array in (graph.edges, dataset.arrival) if array is not None]
-    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks, *extras):
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return f"{checksum:08x}"
+def unfinished_runs(given: Mapping[str, Any]) -> Iterator[ResultFolder]:
+    """Those under `runs/` that these flags may have begun, when the defaults were others."""
+    for path in sorted(RUNS.glob("*-" + "[0-9a-f]" * 6 + "/settings.json")):
+        with contextlib.suppress(InputError):  # a damaged folder is in nobody's way
+            folder = ResultFolder(path.parent)
+            stored = folder.manifest().settings
+            wanted = {"dataset": given.get("nodes", Settings.dataset), **given}
+            wanted.pop("methods", None)  # to which a protocol may add
+            agrees = all(stored.get(name, value) == value for name, value in wanted.items())
+            if agrees and folder.has_work and len(folder.finished()) < stored["seeds"]:
+                yield folder
 
 
-def _identity(settings: Settings) -> dict[str, Any]:
-    """Without the dataset's path: the digest stands for the data, wherever it lies."""
-    paths = ("dataset", "nodes", "edges")
-    return {name: value for name, value in vars(settings).items() if name not in paths}
-
-
-def _differences(stored: Mapping[str, Any], settings: Settings, digest: str) -> list[str]:
-    if stored["data_digest"] != digest:
-        return [f"the data of {stored['settings'].dataset} as it was then, which differs from this"]
-    before, now = _identity(stored["settings"]), _identity(settings)
-    return [
-        f"{flag(name)} {_shown(before[name])}, not {_shown(now[name])}"
-        for name in now
-        if before[name] != now[name]
-    ]
-
-
-def _shown(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+def _remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not any(path.is_file() for path in folder.rglob("*")):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cell(score: float) -> float | None:

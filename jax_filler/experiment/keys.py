@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 _KEY_USES = ("shift", "train", "method")
@@ -15,5 +14,5 @@ def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
         np.random.SeedSequence([seed, _KEY_USES.index(use)]).generate_state(2)
         for seed in np.ravel(seeds)
     ]
-    data = jnp.asarray(np.reshape(words, (*np.shape(seeds), 2)))
+    data = jax.device_put(np.reshape(words, (*np.shape(seeds), 2)))
     return jax.random.wrap_key_data(data, impl="threefry2x32")

@@ -1,56 +1,64 @@
 """The plots of a result folder. They use no pyplot state, and so no screen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
-from jax_filler.experiment.results import SeedResult, accuracies
-from jax_filler.experiment.settings import METHODS, Settings
+from jax_filler.experiment.results import SeedResult, accuracies, constants
+from jax_filler.experiment.rows import METHODS, title_of
+from jax_filler.experiment.settings import Settings
+from jax_filler.experiment.tables import shown_score
 from jax_filler.files import replacing
 from jax_filler.heads import Metric
 
 _MARKERS = "osD^vP<>Xph"
+# The end of the title, and the name of the horizontal axis.
+_WORDS = {
+    "removal": ("as edges disappear", "Edges removed after training"),
+    "restoration": ("as missing edges return", "Missing edges put back after training"),
+    "new-nodes": ("on new nodes", "New nodes' edges that are missing"),
+    "noise": ("as wrong edges appear", "Random edges added, against the real ones"),
+}
+_ROW_INCHES = 0.2
 
 
 def accuracy_figure(
-    name: str, settings: Settings, results: Sequence[SeedResult], metric: Metric
+    name: str, settings: Settings, results: Sequence[SeedResult], metric: Metric, chosen: str | None
 ) -> Figure:
-    """The score against the shift, with a band of one standard deviation over the seeds."""
-    figure = Figure(figsize=(6.4, 4.2))
+    """Each row's score against the shift. The `chosen` one, which is to be deployed, is bold."""
+    methods, scale = list(results[0].test), 100 if metric.is_share else 1
+    below = 0.95 + _ROW_INCHES * len(methods)  # for the legend and the caption
+    figure = Figure(figsize=(6.4, height := 3.7 + below))
     # Fixed margins: an automatic layout draws the figure twice, which takes longer than a fit.
-    figure.subplots_adjust(left=0.11, right=0.97, bottom=0.12, top=0.92)
-    axes = figure.subplots()
-    curves = {
-        method: accuracies(results, method, scale=100 if metric.is_share else 1)
-        for method in results[0].test
-    }
-    draw_accuracy(axes, settings.levels, curves, settings.scenario)
-    axes.set_ylabel(f"Test {metric.title}" + " (%)" * metric.is_share)
-    seeds = f"{len(results)} seed{'s' * (len(results) > 1)}"
-    axes.set_title(f"{settings.model.upper()} on {name}, {seeds}", parse_math=False)
-    axes.legend(frameon=False, ncols=1 + (len(curves) > 6))
-    return figure
-
-
-def draw_accuracy(
-    axes: Axes, levels: Sequence[float], curves: Mapping[str, np.ndarray], scenario: str
-) -> None:
-    """`curves` are `[seeds, levels]` in percent, by method."""
-    order = np.argsort(levels)
-    shares = 100 * np.asarray(levels)[order]
-    for method, table in curves.items():
-        mean, (colour, marker) = table.mean(axis=0)[order], _style(method)
-        axes.plot(shares, mean, color=colour, marker=marker, markersize=4, label=method)
+    axes = figure.add_axes((0.12, below / height, 0.85, 3.25 / height))
+    order = np.argsort(settings.levels)
+    shares = 100 * np.asarray(settings.levels)[order]
+    for method in methods:
+        table, (colour, marker) = accuracies(results, method, scale=scale)[:, order], _style(method)
+        mean, label = table.mean(axis=0), ": ".join(filter(None, (method, title_of(method))))
+        label, width = (f"{label} (deploy this)", 2.8) if method == chosen else (label, 1.3)
+        axes.plot(shares, mean, color=colour, marker=marker, markersize=4, lw=width, label=label)
         if len(table) > 1:
-            band = table.std(axis=0, ddof=1)[order]
-            axes.fill_between(shares, mean - band, mean + band, color=colour, alpha=0.12, lw=0)
-    meaning = LEVEL_MEANINGS[scenario].capitalize()
-    axes.set(xlabel=f"{meaning} (%)", ylabel="Test accuracy (%)", xticks=shares)
+            band = table.std(axis=0, ddof=1)
+            axes.fill_between(shares, mean - band, mean + band, color=colour, alpha=0.1, lw=0)
+    ending, shift = _WORDS[settings.scenario]
+    better = "higher" if metric.higher_is_better else "lower"
+    score = f"Test {metric.title}{' (%)' * metric.is_share}, {better} is better"
+    axes.set(xlabel=f"{shift} (%)", ylabel=score, xticks=shares)
+    axes.set_title(f"{name}: how {settings.model.upper()} does {ending}", parse_math=False)
     tidy(axes)
+    corner = (0.1, 0.25 / height)
+    figure.legend(
+        loc="lower left", bbox_to_anchor=corner, frameon=False, fontsize=9, labelspacing=0.4
+    )
+    caption = f"Mean of {len(results)} runs, ± one standard deviation. " * (len(results) > 1)
+    if (constant := constants(results, ["all"], 1)).size:
+        caption += f"Always giving the same answer scores {shown_score(constant, metric)}."
+    figure.text(0.5, 0.1 / height, caption, fontsize=8, color="0.35", ha="center")
+    return figure
 
 
 def terms_figure(result: SeedResult) -> Figure:
@@ -81,5 +89,5 @@ def _style(method: str) -> tuple[str, str]:
     """A method keeps its colour and marker in every plot."""
     if method not in METHODS:
         return "black", "o"
-    position = METHODS.index(method)
+    position = list(METHODS).index(method)
     return f"C{position}", _MARKERS[position % len(_MARKERS)]

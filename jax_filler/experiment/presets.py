@@ -1,4 +1,4 @@
-"""Each paper's preprocessing, splits and settings, by dataset."""
+"""The protocols: each paper's preprocessing, splits and settings, and those for deployment."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax_filler.datasets import NAMES, Dataset
 from jax_filler.errors import InputError, check_choice
 from jax_filler.evaluation import LEVELS
+from jax_filler.experiment.rows import FEATURES_ALONE
 from jax_filler.experiment.settings import Settings, flag
 
 # Between Physics, the largest of the FILLER paper's small graphs, and Flickr.
@@ -54,24 +55,39 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     # A file that happens to be called cora.npz is still the user's own graph.
     is_benchmark = chosen.dataset.lower() in NAMES and not chosen.nodes
     name = chosen.preset or (dataset.name if is_benchmark else "")
+    protocol = given.get("protocol", "filler" if name else "deploy")
+    model = given.get("model", "sage" if protocol == "deploy" else "gcn")
     is_large = name in _LARGE if name else len(dataset.labels) >= LARGE_FROM_NODES
     depth = len(chosen.hidden) + 1 if "hidden" in given else None
 
     preset: dict[str, Any] = {
+        "protocol": protocol,
+        "model": model,
+        "methods": ("filler", "filler-local", "auto"),
         "levels": LEVELS[chosen.scenario],
         "split": "own" if dataset.own_splits else "stratified",
         "batching": "neighbor" if name == "reddit" else "full",
     }
-    preset |= (_filler if chosen.protocol == "filler" else _buffer)(name, chosen.model, is_large)
-    if chosen.model == "sgc":
+    preset |= {"deploy": _deploy, "filler": _filler, "buffer": _buffer}[protocol](
+        name, model, is_large
+    )
+    if dataset.own_splits and protocol == "deploy":
+        preset["split"] = "own"
+    if model == "sgc":
         preset |= {"dropout": 0.0, "buffer_dropout": 0.0}
-    if chosen.protocol == "buffer" and chosen.model == "gat":
+    if protocol == "buffer" and model == "gat":
         preset["input_dropout"] = given.get("dropout", preset["dropout"])
     if name == "demo":
         preset["seeds"] = 5
     depth = depth or len(preset.get("hidden", chosen.hidden)) + 1
     preset["fanout"] = (_PAPER_FANOUT + _PAPER_FANOUT[-1:] * depth)[:depth]
-    return Settings(**(preset | dict(given)))
+    values = preset | dict(given)
+    if protocol == "deploy" and FEATURES_ALONE not in values["methods"]:
+        values["methods"] += (FEATURES_ALONE,)
+    settings = Settings(**values)
+    if settings.batching == "neighbor" and len(settings.fanout) != depth:
+        raise InputError(f"--fanout needs a number for each of {depth} layers.")
+    return settings
 
 
 def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,12 +95,20 @@ def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
     if chosen.time_column is None:
         return implied
     by_time = {"scenario": "new-nodes", "split": "own", "largest_component": False}
-    if clashes := [flag(name) for name, own in by_time.items() if given.get(name, own) != own]:
+    if clashes := [
+        flag(name) for name, value in by_time.items() if given.get(name, value) != value
+    ]:
         raise InputError(
             "--time-column decides which nodes train and which are new. "
             f"Leave out {' and '.join(clashes)}."
         )
     return implied | by_time
+
+
+def _deploy(name: str, model: str, is_large: bool) -> dict[str, Any]:
+    """The papers train on a few labels, and need a stronger decay than most labels do."""
+    sizes = _filler(name, model, is_large) if is_large else {"weight_decay": 1e-4}
+    return sizes | {"split": "60-20-20"}
 
 
 def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:
@@ -110,7 +134,8 @@ def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:
 
 def _buffer(name: str, model: str, is_large: bool) -> dict[str, Any]:
     row = _BUFFER_ROWS.get(name, _BUFFER_ROWS["arxiv" if is_large else "cora"])._asdict()
-    preset = {"methods": ("buffer",), "hidden": (row.pop("width"),), "max_epochs": 10_000, **row}
+    preset = {"hidden": (row.pop("width"),), "max_epochs": 10_000, **row}
+    preset["methods"] = ("buffer", "auto")
     if name in (*_CITATION, *_CO_PURCHASE, *_CO_AUTHOR, "wikics"):
         preset["split"] = "stratified"
     if name in _CITATION:

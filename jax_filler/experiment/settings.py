@@ -7,23 +7,17 @@ from typing import Any
 from jax_filler.datasets.transform import FEATURE_TRANSFORMS
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.evaluation import LEVELS
-from jax_filler.experiment import methods
+from jax_filler.experiment.rows import METHODS
 from jax_filler.heads import HEADS, metrics
 from jax_filler.methods.filler.factors import SOLVERS
 from jax_filler.models.architectures import NORMALISATIONS
 from jax_filler.models.base import ACTIVATIONS, DTYPES
 
-PROTOCOLS = ("filler", "buffer")
+PROTOCOLS = ("deploy", "filler", "buffer")
 MODELS = ("gcn", "sage", "sgc", "gat", "gin")
-METHODS = tuple(methods.METHODS)
-# Where these have their defaults, an experiment is one that the first version could run.
-LATER_FIELDS = (
-    *("task", "metric", "weight_column", "directed", "class_weights", "buffer_recipe"),
-    *("nodes", "edges", "id_column", "label_column", "source_column", "target_column"),
-    *("ignore_columns", "category_columns", "time_column", "time_cuts", "drop_unknown_edges"),
-)
 FILE_FIELDS = ("nodes", "edges")
-SPLITS = ("own", "citation", "per-class", "stratified")
+SOURCE_FIELDS = ("dataset", *FILE_FIELDS)
+SPLITS = ("own", "60-20-20", "citation", "per-class", "stratified")
 
 Check = Callable[[str, Any], None]
 
@@ -62,7 +56,11 @@ class Settings:
         _WHAT, "use the settings of this benchmark for your own file", None, None
     )
     protocol: str = _setting(
-        _WHAT, "the paper whose preprocessing, splits and settings to use", PROTOCOLS, "filler"
+        _WHAT,
+        "the preprocessing, splits and settings: those that suit your own graph (the default "
+        "for one), or a paper's. Choices",
+        PROTOCOLS,
+        "filler",
     )
     model: str = _setting(_WHAT, "the kind of network to train", MODELS, "gcn")
     methods: tuple[str, ...] = _setting(
@@ -89,11 +87,14 @@ class Settings:
     )
 
     nodes: str | None = _setting(
-        _TABLES, "a CSV, TSV or Parquet file with a row for each node", None, None
+        _TABLES, "a CSV, TSV, Parquet or .xlsx file with a row for each node", None, None
     )
     edges: str | None = _setting(_TABLES, "such a file with a row for each edge", None, None)
     id_column: str | None = _setting(_TABLES, "the column of the nodes' ids", None, None)
     label_column: tuple[str, ...] = _setting(_TABLES, "the column to predict, or several", None, ())
+    unlabelled: tuple[str, ...] | None = _setting(
+        _TABLES, "the labels that mean none, in place of NA, NULL, unknown and the like", None, None
+    )
     source_column: str | None = _setting(
         _TABLES, "the column of the node at which an edge starts", None, None
     )
@@ -112,6 +113,12 @@ class Settings:
     time_cuts: tuple[str, ...] = _setting(
         _TABLES, "the two times at which validation and testing begin", None, ()
     )
+    edge_time_column: str | None = _setting(
+        _TABLES, "the column that tells when each edge came, if that is in doubt", None, None
+    )
+    scale: bool = _setting(
+        _TABLES, "scale columns of numbers whose sizes are far apart", None, True
+    )
     drop_unknown_edges: bool = _setting(
         _TABLES, "drop edges to ids that the node table lacks", None, False
     )
@@ -126,9 +133,9 @@ class Settings:
     )
     split: str = _setting(
         _DATA,
-        "which nodes train, validate and test. own is the dataset's split; citation takes 20 "
-        "per class, 500 and 1,000; per-class takes 20 per class, 30 per class and the rest; "
-        "stratified takes 10, 10 and 80%. Choices",
+        "which nodes train, validate and test. own is the dataset's split; 60-20-20 takes those "
+        "percentages of each class, and stratified 10, 10 and 80; citation takes 20 per class, 500 "
+        "and 1,000; per-class takes 20 per class, 30 per class and the rest. Choices",
         SPLITS,
         "stratified",
     )

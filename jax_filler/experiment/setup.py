@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from jax_filler import datasets, models
@@ -15,14 +16,14 @@ from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
 from jax_filler.evaluation.scenarios import arrivals
 from jax_filler.experiment.keys import seed_key
-from jax_filler.experiment.methods import METHODS
+from jax_filler.experiment.presets import resolve
+from jax_filler.experiment.rows import method_named
 from jax_filler.experiment.settings import Settings
-from jax_filler.graph import Graph, Split, prepare
+from jax_filler.graph import Graph, Split, past_only, prepare
 from jax_filler.heads import Multiclass, choose_head
 from jax_filler.heads.classes import for_classes
 from jax_filler.heads.masks import nodes_owning
-from jax_filler.ops import SparseMatrix
-from jax_filler.training import make_task
+from jax_filler.methods.harden.reference import FEWEST_ROWS
 
 # The buffer's authors define these backbones differently from the FILLER paper.
 _BUFFER_FORMS: dict[str, dict[str, Any]] = {
@@ -30,6 +31,15 @@ _BUFFER_FORMS: dict[str, dict[str, Any]] = {
     "gin": {"mlp_depth": 1, "epsilon": 1.0, "train_epsilon": False},
     "sgc": {"separate_linear": True},
 }
+_EMBEDDING_WIDTH = 64  # for links, where no hidden layer gives one
+
+
+class Seen(NamedTuple):
+    """All that training and fitting get. In a split by time it has fewer nodes than the dataset."""
+
+    graph: Graph
+    labels: np.ndarray
+    split: Split
 
 
 class Trial(NamedTuple):
@@ -39,6 +49,7 @@ class Trial(NamedTuple):
     split: Split
     stage: Stage
     transform: FeatureTransform
+    seen: Seen
 
 
 def build_model(settings: Settings, num_classes: int, architecture: str) -> models.GNN:
@@ -65,40 +76,37 @@ class Setup:
     """A dataset under a protocol."""
 
     def __init__(self, settings: Settings, dataset: Dataset, backend: str = "auto") -> None:
-        self.settings, self.backend = settings, backend
-        self.kept_backends: dict[str, str] = {}  # of the run that this one resumes
+        self.settings, self.loaded, self.backend = settings, dataset, backend
+        self.notes: list[str] = []
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
-        labels, self._width = self.dataset.labels, dataset.num_classes
+        labels, width = self.dataset.labels, dataset.num_classes
         if dataset.task == "link":
-            labels, self._width = (
-                datasets.link_split(self.dataset.graph, 0)[0],
-                (64, *settings.hidden)[-1],
-            )
-        self.task_options: dict[str, Any] = {
-            "task": settings.task
-            if dataset.labels.ndim == 1 and dataset.task != "link"
-            else dataset.task,
-            "metric": settings.metric,
-            "class_weights": _class_weights(settings.class_weights),
-        }
+            labels = datasets.link_split(self.dataset.graph, 0)[0]
+            width = settings.hidden[-1] if settings.hidden else _EMBEDDING_WIDTH
+        if settings.split == "own" and not dataset.own_splits and dataset.task != "link":
+            raise InputError(f"{dataset.name} has no split of its own. Use --split 60-20-20.")
+        metric, weights = settings.metric, _class_weights(settings.class_weights)
+        if settings.protocol != "deploy" and labels.ndim == 1 and settings.task != "binary":
+            metric = metric or "accuracy"  # as both papers report it
         self.head, self.labels = choose_head(
-            labels, len(self.dataset.labels), self._width, **self.task_options
+            labels, len(self.dataset.labels), width, dataset.task, metric, weights, self.split(0)
         )
-        self.model = self.model_of(settings.model)
+        self.model = build_model(settings, width, settings.model)
         if settings.weight_column and not self.model.uses_weights:
             raise InputError(
                 f"--model {settings.model} cannot use weights. Leave out --weight-column."
             )
         for name in settings.methods:
-            if METHODS[name].needs_classes:
+            if method_named(name).needs_classes:
                 for_classes(self.head, name)
-        if settings.split == "own" and not dataset.own_splits and self.head.is_by_node:
-            raise InputError(f"{dataset.name} has no split of its own. Use --split stratified.")
 
-    def model_of(self, architecture: str) -> models.GNN:
-        return build_model(self.settings, self._width, architecture)
+    @functools.cached_property
+    def too_few_for_auto(self) -> str | None:
+        if (count := np.count_nonzero(self.split(0).validation)) >= FEWEST_ROWS:
+            return None
+        return f"The method auto needs {FEWEST_ROWS} validation nodes, but there are {count}."
 
     @property
     def name(self) -> str:
@@ -108,72 +116,60 @@ class Setup:
 
     @functools.cached_property
     def transform(self) -> FeatureTransform:
-        dataset = self.dataset
-        past = None if dataset.arrival is None else dataset.split.train
-        return FeatureTransform.fit(self.settings.features, np.asarray(dataset.graph.nodes), past)
+        return fit_preprocessing(self.dataset, self.settings.features)
 
     @functools.cached_property
     def graph(self) -> Graph:
         graph = self.dataset.graph
         graph = graph._replace(nodes=self.transform(np.asarray(graph.nodes)))
-        kept, weighted = self.kept_backends, graph.edges is not None
-        prepared = prepare(graph, backend="segment" if kept else self.backend, weights=weighted)
-        if not kept:
-            return prepared
-        if isinstance(nodes := prepared.nodes, SparseMatrix):
-            nodes = SparseMatrix(nodes.index.with_backend(kept["features"]), nodes.values)
-        index = prepared.index.with_backend(kept["edges"])
-        return dataclasses.replace(prepared, nodes=nodes, index=index)
-
-    @property
-    def backends(self) -> dict[str, str]:
-        """What `auto` chose, for the graph and for sparse features."""
-        nodes, chosen = self.graph.nodes, {"edges": self.graph.index.backend}
-        return chosen | (
-            {"features": nodes.index.backend} if isinstance(nodes, SparseMatrix) else {}
-        )
+        return prepare(graph, backend=self.backend, weights=graph.edges is not None)
 
     @functools.cached_property
     def traits(self) -> NodeTraits:
         return NodeTraits.of(self.graph, self.labels if isinstance(self.head, Multiclass) else None)
 
     def trial(self, seed: int) -> Trial:
-        split, transform = self.split(seed), self.transform
-        graph = self.head.messages(self.graph, self.labels, ~split.train)
+        split, transform, key = self.split(seed), self.transform, seed_key(seed, "shift")
         if self.dataset.arrival is not None:
-            drawn = arrivals(graph, self.dataset.arrival, key=seed_key(seed, "shift"))
-            return Trial(seed, split, drawn, transform)
+            drawn = arrivals(self.graph, self.dataset.arrival, key=key)
+            return Trial(seed, split, drawn, transform, self._past)
+        graph = self.head.messages(self.graph, self.labels, ~split.train)
         test = nodes_owning(self.head, self.labels, split.test, graph.num_nodes)
-        draw = functools.partial(
-            stage, self.settings.scenario, test=test, key=seed_key(seed, "shift")
-        )
-        drawn = draw(graph)
-        if self.settings.scenario == "new-nodes" and (refit := self._refitted(~drawn.scored)):
-            transform, features = refit, np.asarray(self.dataset.graph.nodes)
-            drawn = draw(dataclasses.replace(graph, nodes=jnp.asarray(transform(features))))
-        return Trial(seed, split, drawn, transform)
+        drawn = stage(self.settings.scenario, graph, test, key=key)
+        if drawn.name == "new-nodes":  # not even the features' scales may know of them
+            transform = fit_preprocessing(self.dataset, self.settings.features, ~drawn.scored)
+            if transform != self.transform:
+                nodes = jax.device_put(transform(self.dataset.graph.nodes))
+                drawn = stage(drawn.name, dataclasses.replace(graph, nodes=nodes), test, key=key)
+        return Trial(seed, split, drawn, transform, Seen(drawn.training_graph, self.labels, split))
 
-    def _refitted(self, seen: np.ndarray) -> FeatureTransform | None:
-        """Not even the features' scales may know of the new nodes. None if they have none."""
-        refitted = fit_preprocessing(self.dataset, self.settings.features, seen)
-        return refitted if refitted.kind == "standardise" else None
-
-    def check(self) -> None:
-        """Raises for what the first seed's training would."""
-        trial = self.trial(0)
-        make_task(
-            trial.stage.training_graph, self.labels, trial.split, (), None, self.head, self._width
-        )
+    @functools.cached_property
+    def _past(self) -> Seen:
+        return Seen(*past_only(self.graph, self.labels, self.dataset.split))
 
     def split(self, seed: int) -> Split:
         kind, labels = self.settings.split, self.dataset.labels
-        if not self.head.is_by_node:
+        if self.dataset.task == "link":
             return datasets.link_split(self.dataset.graph, seed)[1]
         if kind == "own":
             splits = self.dataset.own_splits[: self.settings.own_splits]
             return splits[seed % len(splits)]
+        if kind == "60-20-20":
+            return datasets.stratified_split(labels, seed, train=0.6, validation=0.2)
         if kind == "citation":
             return datasets.per_class_split(labels, seed, validation=500, test=1000)
         if kind == "per-class":
             return datasets.per_class_split(labels, seed)
         return datasets.stratified_split(labels, seed)
+
+
+def set_up(given: Mapping[str, Any], dataset: Dataset, backend: str = "auto") -> Setup:
+    """The dataset under the `given` flags, and the protocol's settings for the rest."""
+    setup = Setup(resolve(given, dataset), dataset, backend)
+    if "auto" in setup.settings.methods and (too_few := setup.too_few_for_auto):
+        if "methods" in given:
+            raise InputError(too_few)
+        methods = tuple(name for name in setup.settings.methods if name != "auto")
+        setup.settings = dataclasses.replace(setup.settings, methods=methods)
+        setup.notes.append(f"{too_few} It is left out.")
+    return setup

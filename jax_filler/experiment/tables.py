@@ -9,6 +9,7 @@ import numpy as np
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.evaluation.statistics import paired_p_value, spread
 from jax_filler.experiment.results import SeedResult, accuracies, constants
+from jax_filler.experiment.rows import title_of
 from jax_filler.experiment.settings import Settings
 from jax_filler.heads import DEFAULT_HEAD, Metric
 
@@ -33,11 +34,19 @@ def format_results(
         }
         constant = constants(results, groups, scale)
         blocks += _compare(f"by group, {levels[0]} {meaning}", groups, by_group, constant, metric)
+    titles = {method: title_of(method) for method in methods}
+    titles |= {"constant": "always the same answer"} if constant.size else {}
+    key = [f"{method:<{_LABEL_WIDTH}}  {title}" for method, title in titles.items() if title]
+    blocks.append("\n".join(["The rows", *key]))
     if choices := _choices(results):
-        blocks.append(
-            "\n".join(["Chosen without test nodes (lowest to highest over seeds)", *choices])
-        )
+        heading = "Chosen without test nodes (lowest to highest over seeds)"
+        blocks.append("\n".join([heading, *choices]))
     return "\n\n".join(blocks)
+
+
+def shown_score(scores: np.ndarray, metric: Metric) -> str:
+    """Their mean, as the tables round it."""
+    return f"{(100 * scores).mean():z.1f}%" if metric.is_share else f"{scores.mean():z.4g}"
 
 
 def _compare(
@@ -98,7 +107,7 @@ def _choices(results: Sequence[SeedResult]) -> list[str]:
     lines = []
     for method, chosen in results[0].choices.items():
         for name in chosen:
-            values = [result.choices[method][name] for result in results]
+            values = [result.choices[method].get(name, 0) for result in results]
             span = " to ".join(f"{value:g}" for value in sorted({min(values), max(values)}))
             lines.append(f"{method:<{_LABEL_WIDTH}}  {name} {span}")
     return lines

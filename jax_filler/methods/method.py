@@ -74,6 +74,10 @@ class Method:
         needs_classes: whether it only serves one class for each node.
         factorise: `(graph, **options) -> factor`, the work that fits on one graph can share, if
             `fit` takes the option `factor`.
+        title: a few plain words for the command's tables and plot.
+        flags: for each option of `fit` that the command passes, its flag, such as `"max_epochs"`.
+        from_scratch: whether it trains fresh weights, and so reads none of the job's params.
+        takes_rate: whether the command tries each of `--baseline-rates` as the option `rate`.
     """
 
     name: str
@@ -84,3 +88,12 @@ class Method:
     trains: bool = False
     needs_classes: bool = False
     factorise: Callable[..., Any] | None = None
+    title: str = ""
+    flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    from_scratch: bool = False
+    takes_rate: bool = False
+
+
+def same_names(*options: str) -> dict[str, str]:
+    """`Method.flags`, for options that are named as their flags."""
+    return {option: option for option in options}

@@ -8,7 +8,7 @@ from jax_filler.errors import InputError, check_choice
 from jax_filler.methods.backfill import factorise_backfill, fit_backfill
 from jax_filler.methods.buffer import fit_buffer
 from jax_filler.methods.filler import factorise_features, fit_filler
-from jax_filler.methods.method import Fitted, Job, Method
+from jax_filler.methods.method import Fitted, Job, Method, same_names
 
 METHODS: dict[str, Method] = {}
 
@@ -68,12 +68,41 @@ _FILLER: dict[str, Any] = {
     "strengths": (0.5, 1.0),
     "factorise": factorise_features,
 }
-register_method(
-    Method("filler", functools.partial(_filler, local=False), is_default=False, **_FILLER)
-)
-register_method(Method("filler-local", functools.partial(_filler, local=True), **_FILLER))
-# At 0.1 it leaves all but the edgeless nodes nearly as they were.
-register_method(
-    Method("backfill", _backfill, "backfill", (0.1, 1.0, 3.0, 10.0), factorise=factorise_backfill)
-)
-register_method(Method("buffer", _buffer, "buffer", is_default=False, trains=True))
+_PAPER_FLAGS = same_names("step_size", "iterations", "exponent", "perturbation", "draws")
+for _method in (
+    Method(
+        "filler",
+        functools.partial(_filler, local=False),
+        is_default=False,
+        title="repaired by FILLER, as published",
+        flags=same_names("ridge", "solver") | _PAPER_FLAGS,
+        **_FILLER,
+    ),
+    Method(
+        "filler-local",
+        functools.partial(_filler, local=True),
+        title="repaired by FILLER, node by node",
+        flags=same_names("ridge", "solver"),
+        **_FILLER,
+    ),
+    Method(
+        "backfill",
+        _backfill,
+        "backfill",
+        # At 0.1 it leaves all but the edgeless nodes nearly as they were.
+        strengths=(0.1, 1.0, 3.0, 10.0),
+        factorise=factorise_backfill,
+        title="features fill in where edges are few",
+    ),
+    Method(
+        "buffer",
+        _buffer,
+        "buffer",
+        is_default=False,
+        trains=True,
+        title="repaired by an Aggregation Buffer",
+        flags=same_names("edge_rate", "balance", "max_epochs", "patience")
+        | {option: f"buffer_{option}" for option in ("dropout", "learning_rate", "recipe")},
+    ),
+):
+    register_method(_method)

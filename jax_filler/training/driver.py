@@ -30,7 +30,7 @@ def optimise(
     weight_decay: float = 0.0,
     optimizer: optax.GradientTransformation | None = None,
     max_epochs: int = 1000,
-    patience: int = 100,
+    patience: int | None = 100,
     parallel_seeds: int | None = None,
     progress: Callable[[Progress], None] | None = None,
     batching: NeighborSampling | None = None,

@@ -36,7 +36,7 @@ class Progress(NamedTuple):
         epoch, last = int(epochs.max()), schedule.max_epochs
         if epoch_seconds is None:
             return cls(epoch, last, latest)
-        soonest = int(np.clip(np.max(status.best_epoch) + schedule.patience, epoch, last))
+        soonest = int(np.clip(np.max(status.best_epoch) + (schedule.patience or last), epoch, last))
         left = (soonest - epoch) * epoch_seconds, (last - epoch) * epoch_seconds
         return cls(epoch, last, latest, left)
 

@@ -56,7 +56,7 @@ class Schedule:
 
     optimizer: optax.GradientTransformation
     max_epochs: int
-    patience: int
+    patience: int | None  # None keeps the last weights
     stride: int = 1
 
 
@@ -101,7 +101,7 @@ def start(objective: Objective, schedule: Schedule, task: Any, key: jax.Array) -
 
 
 def is_running(schedule: Schedule, state: LoopState) -> Any:
-    patient = state.epoch - state.best_epoch < schedule.patience
+    patient = state.epoch - state.best_epoch < (schedule.patience or schedule.max_epochs + 1)
     return (state.epoch < schedule.max_epochs) & patient & ~state.diverged
 
 
@@ -133,7 +133,7 @@ def advance(
                 history[name] = history[name].at[position].set(value.astype(jnp.float32))
         score = history[objective.stop_on][epoch] * (1 if objective.higher_is_better else -1)
         finite = jnp.isfinite(jnp.stack([trained["loss"], *validated.values()])).all()
-        improved = (score > state.best_score) & (epoch > 0) & finite
+        improved = ((score > state.best_score) | (schedule.patience is None)) & (epoch > 0) & finite
         scored = state.weights if lead else weights
         return LoopState(
             epoch=epoch,

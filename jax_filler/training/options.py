@@ -20,7 +20,8 @@ class LoopOptions(TaskOptions, total=False):
         weight_decay: an L2 term in the gradient, as in PyTorch's Adam.
         optimizer: any optax optimizer, in place of Adam and the two above.
         max_epochs: the most epochs to run.
-        patience: stop after this many epochs without a better validation score.
+        patience: stop after this many epochs without a better validation score. With None all
+            `max_epochs` run, and the last weights are kept.
         parallel_seeds: how many seeds `vmap` runs at once on each device; 1 runs them one after
             another. By default 1 on a CPU, and elsewhere as many as fit in memory.
         progress: called with a `Progress` after each compiled chunk of epochs. By default a long
@@ -37,7 +38,7 @@ class LoopOptions(TaskOptions, total=False):
     weight_decay: float
     optimizer: optax.GradientTransformation | None
     max_epochs: int
-    patience: int
+    patience: int | None
     parallel_seeds: int | None
     progress: Callable[[Progress], None] | None
     track_robustness: float | None
@@ -53,11 +54,11 @@ class _UnknownOptionError(InputError, TypeError):
 def check_options(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         check_choice("option", name, LoopOptions.__annotations__, _UnknownOptionError)
-        if name in ("learning_rate", "weight_decay", "max_epochs", "patience"):
+        if name in ("learning_rate", "weight_decay", "max_epochs"):
             check_positive(name, value, or_zero=name == "weight_decay")
         elif value is None:
             continue
-        elif name == "parallel_seeds":
+        elif name in ("patience", "parallel_seeds"):
             check_positive(name, value)
         elif name == "track_robustness":
             check_rate(name, value)

@@ -13,11 +13,13 @@ import jax_filler as jf
 from jax_filler.core import predict
 from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.keys import seed_key
-from jax_filler.experiment.settings import METHODS
+from jax_filler.experiment.rows import METHODS
+from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.tables import format_results
 from tests import toy
 
-QUICK = ["--hidden", 8, "--max-epochs", 12, "--seeds", 3, "--devices", 1]
+QUICK = ["--protocol", "filler", "--hidden", 8, "--max-epochs", 12, "--seeds", 3, "--devices", 1]
+BUILT_IN = [name for name, method in METHODS.items() if method.title]
 SAMPLE = Path(__file__).parents[1] / "samples" / "result-folder-1"
 
 
@@ -51,7 +53,7 @@ def test_prints_and_writes_what_the_saved_models_score(command, tiny, tmp_path):
 
 
 def test_every_method_runs_under_the_buffer_protocol(command, tiny, tmp_path):
-    methods = [name for name in METHODS if name != "auto"]  # which needs more validation nodes
+    methods = [name for name in BUILT_IN if name != "auto"]  # which needs more validation nodes
     flags = ["--protocol", "buffer", "--hidden", 8, "--max-epochs", 1, "--seeds", 1, "--tune"]
     flags += ["--methods", ",".join(methods), "--baseline-rates", 0.5, "--levels", "0,1"]
     status, out, _ = command("--dataset", tiny, *flags, "--devices", 1, "--out", tmp_path)
@@ -101,7 +103,7 @@ def test_sampled_batches_are_printed_and_recorded(command, tiny, tmp_path):
     status, out, _ = command("--dataset", tiny, *flags, "--out", tmp_path)
     assert status == 0
     assert "sampled batches" in " ".join(out.split())
-    assert ResultFolder(tmp_path).manifest()["settings"].batching == "neighbor"
+    assert ResultFolder(tmp_path).manifest().settings["batching"] == "neighbor"
 
 
 def test_other_settings_and_other_files_are_refused_and_left_alone(command, tiny, tmp_path):
@@ -184,12 +186,13 @@ def test_a_job_too_large_for_memory_is_refused_with_the_flag_that_helps(
     status, _, error = command(*flags, "--out", tmp_path / "out")
     assert status == 2
     assert re.search(r"Training needs \d+\.\d GB .* 4.0 GB.* --parallel-seeds 1", error)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_folder_of_format_1_opens_whole(command, tmp_path):
     out = shutil.copytree(SAMPLE, tmp_path / "copy")
     folder, table = ResultFolder(out), (out / "results.csv").read_text()
-    settings = folder.manifest()["settings"]
+    settings = Settings(**folder.manifest().settings)
     (out / "results.csv").unlink()
     status, printed, error = command("--hidden", 2, "--seeds", 2, "--levels", "0,1", "--out", out)
     assert (status, "Resuming: 2 of 2" in error) == (0, True)

@@ -1,7 +1,5 @@
 """Both commands on tables with their own names, and a split by time."""
 
-import shlex
-
 import jax
 import numpy as np
 import pandas as pd
@@ -53,7 +51,8 @@ def test_changing_future_nodes_changes_nothing_that_was_trained(command, tmp_pat
     assert (first.columns, first.preprocessing) == (second.columns, second.preprocessing)
     jax.tree.map(np.testing.assert_array_equal, first.params, second.params)
 
-    advice = shlex.split(out.splitlines()[-1])[3:]
+    advice = ["--model", str(tmp_path / "b" / "models" / "0-backfill.safetensors")]
+    advice += ["--nodes", str(node_file), "--edges", str(edge_file)]
     nodes.iloc[::-1, ::-1].drop(columns="kind").to_parquet(node_file)
     predict_command.main([*advice, "--out", str(tmp_path / "p.csv"), "--write", "probabilities"])
     data = jf.datasets.from_tables(nodes, edges, **NAMES, columns=second.columns)

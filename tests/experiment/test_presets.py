@@ -1,15 +1,13 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 import jax_filler as jf
 from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.presets import resolve
-from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.settings import MODELS, PROTOCOLS, Settings
-from jax_filler.experiment.setup import Setup, build_model
-from jax_filler.experiment.warnings import validation_warnings
-from jax_filler.heads import DEFAULT_HEAD
+from jax_filler.experiment.setup import Setup, build_model, set_up
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +54,23 @@ def test_stand_in_features_never_carry_the_datasets_name(demo):
     assert Setup(Settings(), stand_in).name == "arxiv-stand-in"
 
 
-def test_a_correction_that_loses_on_validation_nodes_is_warned_of():
-    validation = {"base": [0.5, 0.4], "filler": [0.5, 0.45], "filler-local": [0.5, 0.37]}
-    results = [SeedResult(0, {}, validation, {}, {})]
-    (warning,) = validation_warnings(Settings(levels=(0, 1)), results, DEFAULT_HEAD.metric)
-    assert "filler-local is 3.0 points below the base at 100% edges removed. Try --tune" in warning
+def test_a_users_graph_gets_sage_most_of_its_labels_and_a_row_of_features_alone(demo):
+    mine = dataclasses.replace(demo, name="mine", own_splits=())
+    settings = resolve({"dataset": "mine.npz", "methods": ("backfill",)}, mine)
+    assert (settings.protocol, settings.model) == ("deploy", "sage")
+    assert settings.methods == ("backfill", "mlp")
+    shares = [mask.mean() for mask in Setup(settings, mine).split(0)]
+    assert shares == pytest.approx([0.6, 0.2, 0.2], abs=0.005)
+
+
+def test_only_the_papers_protocols_keep_accuracy_for_uneven_classes(demo):
+    labels = np.where(np.arange(2000) % 10 < 8, 0, demo.labels)
+    mine = dataclasses.replace(demo, name="mine", labels=labels)
+    metrics = {
+        protocol: set_up({"dataset": "mine.npz", "protocol": protocol}, mine).head.metric.name
+        for protocol in PROTOCOLS
+    }
+    assert metrics == {"deploy": "roc-auc", "filler": "accuracy", "buffer": "accuracy"}
 
 
 def test_filler_reproduces_its_gain_on_cora(cora, command, tmp_path):

@@ -52,7 +52,7 @@ def finish(process):
 
 def test_ctrl_c_during_the_imports_ends_the_command(start, tmp_path):
     process = start(tmp_path / "out")
-    while not any("jaxlib" in own.path for own in psutil.Process(process.pid).memory_maps()):
+    while not any("jaxlib" in area.path for area in psutil.Process(process.pid).memory_maps()):
         time.sleep(0.005)
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=DEADLINE)[1], process.returncode) == ("Interrupted.\n", 130)

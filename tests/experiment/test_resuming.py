@@ -1,4 +1,3 @@
-import json
 import shlex
 import shutil
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler import predict
+from jax_filler.experiment import presets
 from jax_filler.files import exclusive
 from tests import toy
 from tests.samples import make_result_folders
@@ -33,23 +33,42 @@ def tables(tmp_path):
 
 
 def flags(tables, *more):
-    small = "--seeds", 2, "--hidden", 4, "--max-epochs", 5, "--levels", "0,1"
+    small = "--seeds", 2, "--hidden", 4, "--max-epochs", 30, "--levels", "0,1"
     return "--dataset", tables, *small, "--out", tables.parent / "out", *more
 
 
 def test_a_default_run_has_auto_and_its_last_line_predicts(command, tables, tmp_path):
     status, out, _ = command(*flags(tables))
     assert status == 0
-    assert "0-auto.safetensors" in out.splitlines()[-1]
+    assert "\nauto " in out
+    assert "deploy.safetensors" in out.splitlines()[-1]
     written = tmp_path / "some.csv"
     predict.main([*shlex.split(out.splitlines()[-1])[3:], "--ids", "n7,n3", "--out", str(written)])
     assert list(pd.read_csv(written)["id"]) == ["n7", "n3"]
 
 
-def test_a_run_that_began_without_auto_resumes_without_it(command, tables):
-    first = command(*flags(tables, "--methods", "filler,filler-local"))
-    again = command(*flags(tables))
-    assert (again[0], again[1]) == (0, first[1])
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(command, tables, monkeypatch):
+    monkeypatch.chdir(tables.parent)
+    given = [*flags(tables)[:-2], "--methods", "backfill"]
+    first = command(*given)
+    (folder,) = Path("runs").iterdir()
+    (folder / "seeds" / "1.json").unlink()
+    monkeypatch.setattr(presets, "_deploy", lambda *_: {"weight_decay": 0.5})
+    status, out, error = command(*given)
+    assert (status, out, "Resuming: 1 of 2" in error) == (0, first[1], True)
+    assert (
+        "--weight-decay 0.0001, not 0.5"
+        in command(*given, "--weight-decay", 0.5, "--out", folder)[2]
+    )
+    assert "--hidden 4, not 64" in command(*given[:4], *given[6:], "--out", folder)[2]
+
+
+def test_a_checkpoint_of_another_grouping_of_the_seeds_only_costs_its_epochs(command, tmp_path):
+    out = shutil.copytree(SAMPLES / "unfinished-demo-2", tmp_path / "out")
+    (out / "checkpoints" / "1-1").rename(out / "checkpoints" / "0-1")
+    given = *make_result_folders.SMALL, "--parallel-seeds", 2, "--out", out
+    assert command(*given)[0] == 0
+    assert set(pd.read_csv(out / "results.csv")["seed"]) == {0, 1}
 
 
 def test_resuming_notices_a_rival_a_lost_model_and_a_renamed_class(command, tables):
@@ -66,11 +85,6 @@ def test_resuming_notices_a_rival_a_lost_model_and_a_renamed_class(command, tabl
     assert "seeds [1] again" in error
     assert table == first[1]
     toy.assert_same(jf.load(lost).params, before)
-
-    manifest = json.loads((out / "settings.json").read_text())
-    manifest["environment"]["backend_of_edges"] = "segment"
-    (out / "settings.json").write_text(json.dumps(manifest))
-    assert "sorted segment sums" in command(*given)[1]  # it keeps the back end that it began with
 
     (tables / "nodes.csv").write_text((tables / "nodes.csv").read_text().replace("dog", "fox"))
     status, _, error = command(*given)

@@ -9,7 +9,20 @@ from jax_filler import predict as predict_command
 from jax_filler.core import predict
 from tests import toy
 
-QUICK = ["--hidden", 8, "--max-epochs", 8, "--seeds", 2, "--devices", 1, "--levels", "0,1"]
+QUICK = [
+    "--model",
+    "gcn",
+    "--hidden",
+    8,
+    "--max-epochs",
+    8,
+    "--seeds",
+    2,
+    "--devices",
+    1,
+    "--levels",
+    "0,1",
+]
 GRAPH, CLASSES, SPLIT = toy.problem()
 PLAIN = GRAPH.to_graphs_tuple()
 PRICES = (1e5 + 1e4 * CLASSES + np.arange(60) / 8).round(3)
@@ -101,24 +114,16 @@ def test_links_need_no_labels_and_give_the_best_new_ones(command, tmp_path):
     assert links["rank"].tolist() == [1, 2, 3] * 60
 
 
-def test_a_model_that_flags_nobody_does_not_pass_for_a_good_one(command, tmp_path):
+def test_a_model_that_flags_nobody_is_not_named(command, tmp_path):
     data = write(tmp_path / "data", label=np.where(np.arange(60) % 10 == 4, "fraud", "fine"))
-    status, out, error = command(
-        "--dataset",
-        data,
-        *QUICK,
-        "--class-weights",
-        "1,0.001",
-        "--learning-rate",
-        0.3,
-        "--out",
-        tmp_path / "out",
+    flags = "--class-weights", "1,0.001", "--learning-rate", 0.3, "--metric", "accuracy"
+    status, out, _ = command("--dataset", data, *QUICK, *flags, "--out", tmp_path / "out")
+    assert (status, "What to deploy: nothing." in out, "jax_filler.predict" in out) == (
+        0,
+        True,
+        False,
     )
-    said = " ".join(error.split())
-    assert (status, "Task: binary (inferred; see --task), scored by accuracy" in out) == (0, True)
-    assert "One class has 90% of the labels" in said
-    assert "base predicts one class only in 2 of 2 seeds" in said
-    assert "base does no better than a constant" in said
+    assert not (tmp_path / "out" / "models" / "deploy.safetensors").exists()
     _, shares = predictions(tmp_path, "--write", "probabilities")
     assert list(shares) == ["id", "probability_fine", "probability_fraud"]
 

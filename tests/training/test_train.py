@@ -113,3 +113,13 @@ def test_bad_input_gets_a_clear_error(changes, message):
 def test_a_misspelt_option_is_not_swallowed():
     with pytest.raises(TypeError, match="epochs"):
         train(epochs=3)
+
+
+def test_without_patience_every_epoch_runs_and_the_last_weights_are_kept():
+    graph, labels, split = toy.problem()
+    model, misleading = toy.FIVE["sgc"], np.where(split.validation, (labels + 1) % 3, labels)
+    options = {"key": jax.random.key(0), "max_epochs": 30, "patience": None}
+    params, history = jf.train(model, graph, misleading, split, **options)
+    assert history.epochs == history.best_epoch == 30
+    assert history["validation_accuracy"][-1] < history["validation_accuracy"].max()
+    toy.assert_same(params, jf.train(model, graph, labels, split, **options)[0])

@@ -1,0 +1,132 @@
+"""What `settings.json` says of an experiment, in plain values. Nothing else knows its formats."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jax_filler.checkpoints.record import checksum
+from jax_filler.datasets import Dataset
+from jax_filler.errors import InputError
+from jax_filler.experiment.settings import SOURCE_FIELDS, Settings, flag
+from jax_filler.files import reading
+
+FORMAT_VERSION = 3
+_ALL_DATA = "data"  # formats 1 and 2 had one checksum
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """One experiment's record. A run and its record are compared in the names that both have.
+
+    Attributes:
+        name: the dataset's.
+        settings: the value of each flag, by its name with `_` for `-`.
+        defaulted: the flags that were not given. A resumed run takes their values from here, so
+            that a default may change from one release to the next.
+        data: checksums, by the part of the data.
+        environment: the device and the versions.
+    """
+
+    name: str
+    settings: dict[str, Any]
+    defaulted: list[str]
+    data: dict[str, str]
+    environment: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with reading(path):
+            content = json.loads(path.read_bytes())
+            if not (isinstance(content, dict) and {"format_version", "settings"} <= content.keys()):
+                raise InputError(f"{path} is not jax_filler's. Use another --out.")
+            if content["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{path.parent} was written by a newer jax_filler. Upgrade to read it."
+                )
+            for version in range(content["format_version"], FORMAT_VERSION):
+                content = {1: _from_format_1, 2: _from_format_2}[version](content)
+            settings = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in content["settings"].items()
+            }
+            return cls(
+                content["name"],
+                settings,
+                content["defaulted"],
+                content["data"],
+                content["environment"],
+            )
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **vars(self)}
+
+    def completing(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """These flags, with the defaults that held when the experiment began."""
+        known = {field.name for field in dataclasses.fields(Settings)} - set(SOURCE_FIELDS)
+        return {name: self.settings[name] for name in self.defaulted if name in known} | dict(given)
+
+    def data_difference(self, dataset: Dataset) -> str | None:
+        now = (
+            {_ALL_DATA: _single_checksum(dataset)} if _ALL_DATA in self.data else checksums(dataset)
+        )
+        changed = [part for part, value in self.data.items() if now.get(part, value) != value]
+        if not changed:
+            return None
+        source = self.settings["dataset"]
+        return f"the {' and '.join(changed)} of {source} as it was then, which differs from this"
+
+    def settings_difference(self, settings: Settings) -> str | None:
+        """Paths do not count: the checksums stand for the data, wherever it lies."""
+        differences = [
+            f"{flag(name)} {_shown(self.settings[name])}, not {_shown(value)}"
+            for name, value in vars(settings).items()
+            if name not in SOURCE_FIELDS and self.settings.get(name, value) != value
+        ]
+        return "; ".join(differences) or None
+
+
+def checksums(dataset: Dataset) -> dict[str, str]:
+    graph = dataset.graph
+    parts = {
+        "features": [graph.nodes],
+        "edges": [graph.senders, graph.receivers, graph.edges],
+        "labels": [dataset.labels],
+        "split": [*(mask for split in dataset.own_splits for mask in split), dataset.arrival],
+    }
+    return {part: checksum(a for a in arrays if a is not None) for part, arrays in parts.items()}
+
+
+def _shown(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """It knew classes and plain graphs only."""
+    unset = dict.fromkeys(("task", "metric", "weight_column", "class_weights", "buffer_recipe"))
+    return content | {"settings": content["settings"] | unset | {"directed": False}}
+
+
+def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+    """It did not say which flags were given. These are the defaults that have changed since."""
+    settings = content["settings"]
+    rows = ["buffer"] if settings["protocol"] == "buffer" else ["filler", "filler-local"]
+    defaults = {"protocol": ["filler"], "methods": [rows, [*rows, "auto"]]}
+    defaulted = [name for name, values in defaults.items() if settings[name] in values]
+    if not settings.get("nodes"):  # the features in a folder of tables stayed as they were
+        settings, defaulted = settings | {"scale": False}, [*defaulted, "scale"]
+    # A split by time had other edges, so its checksum says nothing any more.
+    data = {} if settings.get("time_column") else {_ALL_DATA: content["data_digest"]}
+    return content | {"settings": settings, "defaulted": defaulted, "data": data}
+
+
+def _single_checksum(dataset: Dataset) -> str:
+    graph, total = dataset.graph, 0
+    masks = [mask for split in dataset.own_splits for mask in split]
+    extras = [array for array in (graph.edges, dataset.arrival) if array is not None]
+    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks, *extras):
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return f"{total:08x}"
