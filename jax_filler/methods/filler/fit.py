@@ -1,5 +1,6 @@
 """FILLER for users: one step, and the fit, which checks its input, loops over it and reports."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -173,7 +174,9 @@ def fit_filler(
     features, keys = _checked_type(factor, graph), None if key is None else as_key(key)
     # Graphs that are drawn on the host take a call for each iteration.
     count = iterations if perturbation == 1 else 1
-    plan = _Plan(solver, count, may_choose_ridge=expect == "new-nodes", measures=measure)
+    # For new nodes, fits with and without some nodes share a program.
+    has_all_nodes = expect == "removal" and bool(np.asarray(graph.node_mask).all())
+    plan = _Plan(solver, count, expect == "new-nodes", measure, has_all_nodes)
     is_repeated = count < iterations or (keys is not None and keys.ndim > 0)
 
     def fit(params: Params, key: Any, seed: int = 0) -> tuple[Params, FillerReport]:
@@ -264,6 +267,7 @@ class _Plan(NamedTuple):
     iterations: int
     may_choose_ridge: bool
     measures: bool
+    has_all_nodes: bool
 
 
 class _Findings(NamedTuple):
@@ -298,6 +302,9 @@ def _loop(
 ) -> tuple[Any, _Findings]:
     """The correction after the plan's iterations. A `ridge` of NaN is to be chosen."""
 
+    if plan.has_all_nodes:  # as a constant, the mask costs no copy of each layer's input
+        graph = dataclasses.replace(graph, node_mask=jnp.ones_like(graph.node_mask))
+
     def chosen_ridge() -> jax.Array:
         gap = next(iter(_gaps(model, params, graph, None).values()))
         h = keep_rows(gap.site.h, graph.node_mask)
@@ -322,12 +329,20 @@ def _loop(
         ridge = jax.lax.cond(jnp.isnan(ridge), chosen_ridge, lambda: ridge)
     # What no iteration changes, above all the first layer's factor, is computed once.
     fillers = corrections_of(params, Filler.name)
-    body = hoist_invariants(step, fillers) if plan.iterations > 1 else step
+    body = hoist_invariants(step, fillers) if plan.iterations + plan.measures > 1 else step
     fillers, steps = jax.lax.scan(lambda fillers, _: body(fillers), fillers, length=plan.iterations)
-    fitted = with_correction(params, Filler.name, fillers)
-    gaps = _gaps(model, fitted, graph, perturbed) if plan.measures else {}
-    last = {name: Measures.of(gap) for name, gap in gaps.items()}
     is_finite = {name: jnp.isfinite(arrays["kernel"]).all() for name, arrays in fillers.items()}
+
+    def measured() -> dict[str, Measures]:
+        """Of one more step, only what it measures first is used, and so computed."""
+        found = body(fillers)[1] if plan.measures else {}
+        return {
+            name: first for name, by_solver in found.items() for first, *_ in by_solver.values()
+        }
+
+    # In a branch it reads the hoisted arrays, where XLA would keep what they were made of too.
+    blank = {name: Measures(*np.zeros(4, np.float32)) for name in fillers if plan.measures}
+    last = jax.lax.cond(jnp.array(list(is_finite.values())).all(), measured, lambda: blank)
     return fillers, _Findings(steps, last, ridge, is_finite, is_same)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_filler.methods.filler.step import Gap
 
-# The cosines are only reported, and over all rows of a large graph cost as much as the fit.
+# The measures are only reported, and over all rows of a large graph cost as much as the fit.
 _MOST_ROWS = 1 << 14
 
 
@@ -32,7 +32,7 @@ class Measures(NamedTuple):
             return cosines.mean(where=mask[rows])
 
         return cls(
-            gap=jnp.linalg.norm(gap.target * gap.scale),
+            gap=jnp.linalg.norm(jnp.where(mask[rows, None], gap.goal[rows] - gap.shifted[rows], 0)),
             stability=cosine(gap.original, gap.intact),
             robustness=cosine(gap.goal, gap.shifted),
             output=jnp.linalg.norm(jnp.where(mask[rows, None], gap.goal[rows], 0)),
@@ -52,7 +52,7 @@ class LayerReport:
         stability: on the intact graph, the mean cosine between a node's aggregation with and
             without the corrections.
         robustness: the mean cosine between its corrected aggregations on the two graphs.
-            Both cosines are over at most 16,384 evenly spaced nodes.
+            All three are over at most 16,384 evenly spaced nodes.
         converged: whether an iterating solver reached its tolerance in every iteration.
     """
 
