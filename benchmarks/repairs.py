@@ -20,7 +20,7 @@ from jax_filler.experiment.flags import build_parser
 from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.results import SeedResult, accuracies
 
-ROWS = ("base", "filler-local", "glnn", "backfill", "auto")
+ROWS = ("base", "filler-local", "backfill", "auto")
 MAIN = ("cora", "citeseer", "pubmed", "photo", "cs")
 # What follows `--dataset`. A name with a dot is a file or folder in the data folder.
 DATASETS = {
@@ -35,59 +35,47 @@ DATASETS = {
 Results = Mapping[tuple[str, str], Sequence[SeedResult]]
 
 
-def run(dataset: str, model: str, data_dir: Path, out: Path) -> None:
+def run(dataset: str, model: str, data_dir: Path, out: Path, with_glnn: bool) -> None:
     source, *flags = DATASETS[dataset].split()
     if "." in source and not Path(source := str(data_dir / source)).exists():
         print(f"Not run, for want of {source}.", file=sys.stderr)
         return
-    rows = [row for row in ROWS if row != "glnn" or dataset in (*MAIN, "arxiv-titles")]
+    rows = [*ROWS, *["glnn"] * (with_glnn and dataset in (*MAIN, "arxiv-titles"))]
     flags += ["--dataset", source, "--data-dir", str(data_dir), "--model", model]
-    flags += [
-        "--protocol",
-        "filler",
-        "--scenario",
-        "new-nodes",
-        "--methods",
-        ",".join(rows),
-        "--out",
-        str(out),
-    ]
+    flags += ["--protocol", "filler", "--scenario", "new-nodes", "--methods", ",".join(rows)]
+    flags += ["--out", str(out)]
     with contextlib.redirect_stdout(sys.stderr):
         run_experiment(build_parser().parse_args(flags))
     jax.clear_caches()
 
 
-def table(results: Results) -> str:
-    lines = [f"| | Seeds | {' | '.join(f'`{row}`' for row in ROWS)} |", "|---" * 7 + "|"]
+def tables(results: Results) -> dict[str, str]:
+    """By their names in the manual. One without results is left out."""
+    header = f"| | Seeds | {' | '.join(f'`{row}`' for row in ROWS)} | Log loss | ECE |"
+    repairs, glnn = [header, "|---" * 8 + "|"], ["| | `glnn` |", "|---|--:|"]
     for (dataset, model), seeds in results.items():
-        means = (accuracies(seeds, row).mean(0) if row in seeds[0].test else () for row in ROWS)
-        cells = (" / ".join(f"{value:.1f}" for value in own) for own in means)
-        lines.append(f"| {dataset} {model.upper()} | {len(seeds)} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        name = f"{dataset} {model.upper()}"
+        scores = [" / ".join(f"{x:.1f}" for x in accuracies(seeds, row).mean(0)) for row in ROWS]
+        repairs.append(f"| {name} | {len(seeds)} | {' | '.join([*scores, *_reliability(seeds)])} |")
+        if "glnn" in seeds[0].test:
+            glnn.append(f"| {name} | {accuracies(seeds, 'glnn').mean():.1f} |")
+    found = {"repairs": repairs, "glnn": glnn}
+    return {name: "\n".join(lines) for name, lines in found.items() if lines[2:]}
+
+
+def _reliability(seeds: Sequence[SeedResult]) -> tuple[str, str]:
+    """`auto`'s change of the log loss with all edges, and the ECE without any, before and after."""
+    if not seeds[0].reliability.get("auto"):
+        return "", ""
+    base, auto = (np.mean([s.reliability[row] for s in seeds], axis=0) for row in ("base", "auto"))
+    errors = f"{100 * base[-1, 1]:.1f} → {100 * auto[-1, 1]:.1f}"
+    return f"{auto[0, 0] / base[0, 0] - 1:+z.1%}", errors
 
 
 def summary(results: Results) -> Iterator[str]:
-    means = {
-        case: {row: accuracies(seeds, row).mean(0) for row in seeds[0].test}
-        for case, seeds in results.items()
-    }
-    main = [own for (dataset, _), own in means.items() if dataset in MAIN]
-    singles = ROWS[1:-1]
-    gaps = {
-        "backfill over glnn, no edges": [own["backfill"][2] - own["glnn"][2] for own in main],
-        "backfill over glnn and filler-local, half the edges": [
-            own["backfill"][1] - max(own["glnn"][1], own["filler-local"][1]) for own in main
-        ],
-        "auto over the best single method, no edges": [
-            own["auto"][2] - max(own[row][2] for row in singles) for own in main
-        ],
-        "auto over the base, every level and dataset": [
-            own["auto"] - own["base"] for own in means.values()
-        ],
-    }
-    for name, values in gaps.items():
-        if values:
-            yield f"{name}: {np.mean(values):+.2f} on average, {np.min(values):+.2f} at worst"
+    means = [{row: accuracies(s, row).mean(0) for row in ROWS} for s in results.values()]
+    gains = [scores["auto"] - scores["base"] for scores in means]
+    yield f"auto over the base: {np.mean(gains):+.2f} on average, {np.min(gains):+.2f} at worst"
     inside = []
     for seed in (seed for seeds in results.values() for seed in seeds):
         before, after = (np.array(seed.test[row]["all"]) for row in ("base", "auto"))
@@ -105,18 +93,19 @@ def main() -> None:
     add("--data-dir", type=Path, required=True, metavar="DIR")
     add("--out", type=Path, default=Path("runs/repairs"), metavar="DIR")
     add("--only", default="*", metavar="PATTERN", help="such as 'cora-sage'; '' runs nothing")
+    add("--glnn", action="store_true", help="also train GLNN's student, which takes longest")
     add("--update-docs", action="store_true", help="also write the table into docs/")
     arguments, results = parser.parse_args(), {}
     for dataset, model in ((name, model) for name in DATASETS for model in ("sage", "gcn")):
         out = arguments.out / f"{dataset}-{model}"
         if fnmatch.fnmatch(out.name, arguments.only):
-            run(dataset, model, arguments.data_dir, out)
+            run(dataset, model, arguments.data_dir, out, arguments.glnn)
         if seeds := list(ResultFolder(out).finished().values()):
             results[dataset, model] = seeds
     if results:
-        print(table(results), "", *summary(results), sep="\n")
+        print(*tables(results).values(), "\n".join(summary(results)), sep="\n\n")
     if results and arguments.update_docs:
-        update_docs({"repairs": table(results)})
+        update_docs(tables(results))
 
 
 if __name__ == "__main__":
