@@ -1,4 +1,4 @@
-"""Models as PyG's users write them. Each takes the numbers of features and of classes."""
+"""Models as PyG's users write them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch_geometric.nn as gnn
 from torch import Tensor, nn
 from torch.nn import functional
 
-WIDTH = 16
+WIDTH, TYPED_WIDTH = 16, 32
 
 
 class Plain(nn.Module):
@@ -17,7 +17,7 @@ class Plain(nn.Module):
         super().__init__()
         self.conv1, self.conv2 = conv(features, WIDTH), conv(WIDTH, classes)
 
-    def forward(self, x: Tensor, edge_index: Tensor) -> Any:
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         x = functional.dropout(self.conv1(x, edge_index).relu_(), 0.5, self.training)
         return self.conv2(x, edge_index)
 
@@ -75,7 +75,7 @@ def _sequential(features: int, classes: int) -> nn.Module:
     return gnn.Sequential("x, edge_index", steps)
 
 
-def _own(kind: Any, **options: Any) -> Callable[[int, int], nn.Module]:
+def _built_in(kind: Any, **options: Any) -> Callable[[int, int], nn.Module]:
     return lambda features, classes: kind(features, WIDTH, 2, classes, dropout=0.5, **options)
 
 
@@ -85,6 +85,7 @@ def _gin(features: int, classes: int) -> nn.Module:
     )
 
 
+# Each takes the numbers of features and of classes.
 ZOO: dict[str, Callable[[int, int], nn.Module]] = {
     "GCNConv": partial(Plain, gnn.GCNConv),
     "SAGEConv": partial(Plain, gnn.SAGEConv),
@@ -103,19 +104,127 @@ ZOO: dict[str, Callable[[int, int], nn.Module]] = {
     "shared layer": partial(Headed, partial(gnn.SAGEConv, WIDTH, WIDTH), 2),
     "APPNP": partial(Headed, partial(gnn.APPNP, K=5, alpha=0.1), 1),
     "Sequential": _sequential,
-    "models.GCN with BatchNorm": _own(gnn.GCN, norm="batch_norm"),
-    "models.GAT with ELU": _own(gnn.GAT, heads=2, act="elu"),
-    "jumping knowledge": _own(gnn.GraphSAGE, jk="cat"),
-    "models.EdgeCNN": _own(gnn.EdgeCNN),
+    "models.GCN with BatchNorm": _built_in(gnn.GCN, norm="batch_norm"),
+    "models.GAT with ELU": _built_in(gnn.GAT, heads=2, act="elu"),
+    "jumping knowledge": _built_in(gnn.GraphSAGE, jk="cat"),
+    "models.EdgeCNN": _built_in(gnn.EdgeCNN),
 }
 
 
-def train(module: nn.Module, data: Any, call: Callable[..., Tensor], epochs: int) -> nn.Module:
-    optimiser = torch.optim.Adam(module.parameters(), lr=0.01, weight_decay=5e-4)
+class Relational(nn.Module):
+    """Input projections, two layers over all types of nodes, and a linear head for each type."""
+
+    def __init__(self, conv: Callable[[Any], nn.Module], metadata: Any, classes: int) -> None:
+        super().__init__()
+        self.inputs = nn.ModuleDict({name: gnn.Linear(-1, TYPED_WIDTH) for name in metadata[0]})
+        self.convs = nn.ModuleList(conv(metadata) for _ in range(2))
+        self.head = nn.Linear(TYPED_WIDTH, classes)
+
+    def forward(self, x_dict: Any, edge_index_dict: Any) -> dict[str, Tensor]:
+        for name, x in x_dict.items():  # as PyG's HGT example does, into the caller's dict
+            x_dict[name] = functional.dropout(self.inputs[name](x).relu_(), 0.5, self.training)
+        for conv in self.convs:
+            found = conv(x_dict, edge_index_dict)
+            x_dict = {name: h.relu() for name, h in found.items() if h is not None}
+        return {name: self.head(h) for name, h in x_dict.items()}
+
+
+def _by_relation(metadata: Any) -> nn.Module:
+    return gnn.HeteroConv({key: gnn.SAGEConv(TYPED_WIDTH, TYPED_WIDTH) for key in metadata[1]})
+
+
+class ProjectedSage(nn.Module):
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.inputs = gnn.Linear(-1, TYPED_WIDTH)
+        self.conv1 = gnn.SAGEConv(TYPED_WIDTH, TYPED_WIDTH)
+        self.conv2, self.dropout = gnn.SAGEConv(TYPED_WIDTH, classes), nn.Dropout(0.5)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        x = self.conv1(self.dropout(self.inputs(x).relu()), edge_index).relu()
+        return self.conv2(x, edge_index)
+
+
+def _to_hetero(metadata: Any, classes: int) -> nn.Module:
+    return gnn.to_hetero(ProjectedSage(classes), metadata)
+
+
+# Each takes a HeteroData's metadata, and the number of classes.
+TYPED_ZOO: dict[str, Callable[[Any, int], nn.Module]] = {
+    "to_hetero SAGE": _to_hetero,
+    "HeteroConv": partial(Relational, _by_relation),
+    "HGT": partial(Relational, partial(gnn.HGTConv, TYPED_WIDTH, TYPED_WIDTH, heads=2)),
+    "HAN": partial(Relational, partial(gnn.HANConv, TYPED_WIDTH, TYPED_WIDTH, heads=2)),
+}
+
+
+class EncodeDecode(nn.Module):
+    """A link model with two methods, and no `forward`."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = gnn.GCNConv(features, WIDTH), gnn.GCNConv(WIDTH, WIDTH)
+        self.scorer = nn.Linear(WIDTH, 1)
+
+    def encode(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.conv2(self.conv1(x, edge_index).relu(), edge_index)
+
+    def decode(self, z: Tensor, edge_label_index: Tensor) -> Tensor:
+        return self.scorer((z[edge_label_index[0]] - z[edge_label_index[1]]).abs()).view(-1)
+
+
+class PairScorer(EncodeDecode):
+    def forward(self, x: Tensor, edge_index: Tensor, edge_label_index: Tensor) -> Tensor:
+        return self.decode(self.encode(x, edge_index), edge_label_index)
+
+
+class Variational(Plain):
+    def __init__(self, features: int) -> None:
+        super().__init__(gnn.GCNConv, features, WIDTH)
+        self.spread = gnn.GCNConv(WIDTH, WIDTH)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> tuple[Tensor, Tensor]:
+        h = self.conv1(x, edge_index).relu()
+        return self.conv2(h, edge_index), self.spread(h, edge_index)
+
+
+# Each takes the number of features.
+LINK_ZOO: dict[str, Callable[[int], nn.Module]] = {
+    "encode and decode": EncodeDecode,
+    "forward of pairs": PairScorer,
+    "GAE": lambda features: gnn.GAE(Plain(gnn.GCNConv, features, WIDTH)),
+    "VGAE": lambda features: gnn.VGAE(Variational(features)),
+}
+
+
+class Recommender(nn.Module):
+    """An `encoder` over all types, and a network that rates a pair of the two `ends`."""
+
+    def __init__(self, metadata: Any, ends: tuple[str, str]) -> None:
+        super().__init__()
+        self.encoder, self.ends = _to_hetero(metadata, WIDTH), ends
+        self.decoder = gnn.MLP([2 * WIDTH, WIDTH, 1], norm=None)
+
+    def forward(self, x_dict: Any, edge_index_dict: Any, edge_label_index: Tensor) -> Tensor:
+        z = self.encoder(x_dict, edge_index_dict)
+        both = [z[self.ends[0]][edge_label_index[0]], z[self.ends[1]][edge_label_index[1]]]
+        return self.decoder(torch.cat(both, dim=1)).view(-1)
+
+
+def optimise(module: nn.Module, loss: Callable[[], Tensor], epochs: int) -> nn.Module:
+    loss()  # gives lazy layers their weights
+    optimiser = torch.optim.Adam(module.train().parameters(), lr=0.01, weight_decay=5e-4)
     for _ in range(epochs):
         optimiser.zero_grad()
-        outputs = call(module.train(), data)
-        logits = outputs.log() if isinstance(module, Probabilities) else outputs
-        functional.cross_entropy(logits[data.train_mask], data.y[data.train_mask]).backward()
+        loss().backward()
         optimiser.step()
     return module.eval()
+
+
+def train(module: nn.Module, data: Any, call: Callable[..., Tensor], epochs: int) -> nn.Module:
+    def loss() -> Tensor:
+        outputs = call(module, data)
+        logits = outputs.log() if isinstance(module, Probabilities) else outputs
+        return functional.cross_entropy(logits[data.train_mask], data.y[data.train_mask])
+
+    return optimise(module, loss, epochs)

@@ -1,20 +1,25 @@
-"""`python -m benchmarks.pytorch`: PyG models on Cora's new nodes, and what hardening costs them."""
+"""`python -m benchmarks.pytorch`: PyG models on new nodes, and what hardening costs them."""
 
 import argparse
+import copy
+import os
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 import torch_geometric.nn as gnn
-from torch_geometric.data import Data
+from sklearn.metrics import accuracy_score, roc_auc_score
+from torch.nn import functional
+from torch_geometric.data import Data, HeteroData
 
 import jax_filler as jf
 from benchmarks.pages import update_docs
-from benchmarks.pyg_zoo import ZOO, train
+from benchmarks.pyg_zoo import TYPED_WIDTH, TYPED_ZOO, ZOO, optimise, train
 from benchmarks.speed.timing import median_seconds
 from jax_filler import pytorch
 from jax_filler.console import run_command
@@ -50,9 +55,9 @@ def new_nodes(name: str, cora: jf.datasets.Dataset, seed: int) -> list[float]:
     hardened, _ = pytorch.harden(module, seen)
     jax.clear_caches()
     return [
-        100 * (call(own, data).argmax(1) == whole.y)[new].float().mean().item()
+        100 * (call(model, data).argmax(1) == whole.y)[new].float().mean().item()
         for data in (whole, cut)
-        for own in (module, hardened)
+        for model in (module, hardened)
     ]
 
 
@@ -60,43 +65,121 @@ def accuracy_table(seeds: int) -> Iterator[str]:
     cora = jf.datasets.largest_component(jf.datasets.load("cora"))
     yield "| Model | All edges | Hardened | No edges | Hardened |\n|---|---|---|---|---|"
     for name in MODELS:
-        means = np.mean([new_nodes(name, cora, seed) for seed in range(seeds)], axis=0)
-        yield f"| {name} | {' | '.join(f'{own:.1f}' for own in means)} |"
+        yield _row([name], [new_nodes(name, cora, seed) for seed in range(seeds)])
 
 
-def timings(name: str, width: int, layers: int, limit: float) -> Iterator[str]:
-    """With both corrections, which is the most that `harden` adds."""
-    dataset = jf.datasets.load(name)
-    data = as_data(dataset, dataset.split)
-    some = data.subgraph(torch.arange(min(data.num_nodes, 5000)))  # any fit costs the same to apply
-    for kind in (gnn.GCN, gnn.GraphSAGE):
-        module = kind(data.num_features, width, layers, dataset.num_classes).eval()
-        filled, _ = pytorch.fit_filler(module, some, local=True)
-        state: Any = pytorch.fit_backfill(module, some)[0].state_dict()
-        both = pytorch.restore(module, filled.state_dict() | state)
-        with torch.no_grad():
-            plain, own = median_seconds(*(partial(call, m, data) for m in (module, both)), budget=3)
-        verdict = "met" if own <= limit * plain else "MISSED"
-        yield (
-            f"{name} {kind.__name__}: {1e3 * plain:.1f} ms, hardened {1e3 * own:.1f} ms, "
-            f"{own / plain:.2f} times (at most {limit:g}: {verdict})"
+def _row(titles: list[str], by_seed: list[list[float]]) -> str:
+    return f"| {' | '.join([*titles, *(f'{mean:.1f}' for mean in np.mean(by_seed, axis=0))])} |"
+
+
+class WithEmbeddings(torch.nn.Module):
+    """Learns a row for each node of the types that have no features."""
+
+    def __init__(self, model: torch.nn.Module, data: HeteroData) -> None:
+        super().__init__()
+        counts = {name: nodes.num_nodes for name, nodes in data.node_items() if "x" not in nodes}
+        rows = {name: 0.1 * torch.randn(count, TYPED_WIDTH) for name, count in counts.items()}
+        self.model, self.rows = model, torch.nn.ParameterDict(rows)
+
+    def forward(self, x_dict: Any, edge_index_dict: Any) -> Any:
+        return self.model({**x_dict, **self.rows}, edge_index_dict)
+
+
+def read_typed(path: Path) -> HeteroData:
+    """From arrays named `TYPE.x`, `TYPE.y`, `TYPE.num_nodes` and `SENDER.RELATION.RECEIVER`."""
+    data = HeteroData()
+    for key, values in np.load(path).items():
+        if len(parts := tuple(key.split("."))) == 3:
+            data[parts].edge_index = torch.tensor(values).long()
+        elif parts[1] == "num_nodes":
+            data[parts[0]].num_nodes = int(values)
+        else:
+            dtype = torch.float32 if parts[1] == "x" else torch.long
+            data[parts[0]][parts[1]] = torch.tensor(values, dtype=dtype)
+    return data
+
+
+def typed_new_nodes(name: str, whole: HeteroData, seed: int) -> list[float]:
+    """As `new_nodes`. Of the labelled type, 30% train, 20% validate and 20% are new."""
+    torch.manual_seed(seed)
+    ((kind, y),) = whole.y_dict.items()
+    place = torch.rand(len(y))
+    whole[kind].train_mask, whole[kind].val_mask = place < 0.3, (place >= 0.3) & (place < 0.5)
+    new = place >= 0.8
+    seen, cut = whole.subgraph({kind: ~new}), copy.copy(whole)
+    for relation, edges in whole.edge_index_dict.items():
+        touches = [new[edges[row]] for row in (0, 1) if relation[2 * row] == kind]
+        cut[relation].edge_index = edges[:, ~torch.stack(touches).any(dim=0)]
+    classes = y.shape[1] if y.ndim == 2 else int(y.max()) + 1
+    module = WithEmbeddings(TYPED_ZOO[name](whole.metadata(), classes), whole)
+
+    def loss() -> torch.Tensor:
+        logits, truth = (
+            rows[seen[kind].train_mask] for rows in (call(module, seen)[kind], seen[kind].y)
         )
+        if y.ndim == 1:
+            return functional.cross_entropy(logits, truth)
+        return functional.binary_cross_entropy_with_logits(logits, truth.float())
+
+    def score(logits: torch.Tensor) -> float:
+        return (
+            accuracy_score(y[new], logits.argmax(1))
+            if y.ndim == 1
+            else roc_auc_score(y[new], logits)
+        )
+
+    hardened, _ = pytorch.harden(
+        optimise(module, loss, 50), seen, metric=None if y.ndim == 1 else "roc-auc"
+    )
+    jax.clear_caches()
+    with torch.no_grad():
+        return [
+            100 * score(call(m, d)[kind][new]) for d in (whole, cut) for m in (module, hardened)
+        ]
+
+
+def types_table(seeds: int) -> Iterator[str]:
+    yield "| Graph | Model | All edges | Hardened | No edges | Hardened |"
+    yield "|---|---|--:|--:|--:|--:|"
+    for title, file in {"ACM, accuracy": "hgb_acm.npz", "IMDB, ROC-AUC": "hgb_imdb.npz"}.items():
+        whole = read_typed(Path(os.environ["JAX_FILLER_DATA"], file))
+        for name in ("to_hetero SAGE", "HGT"):
+            yield _row([title, name], [typed_new_nodes(name, whole, seed) for seed in range(seeds)])
+
+
+def speed_table() -> Iterator[str]:
+    """With both repairs and a calibration, which is the most that `harden` adds."""
+    yield "| Graph | Model | Original, ms | Hardened, ms | Ratio |\n|---|---|--:|--:|--:|"
+    for name, width, layers in (("cora", 64, 2), ("arxiv", 256, 3)):
+        dataset = jf.datasets.load(name)
+        data = as_data(dataset, dataset.split)
+        some = data.subgraph(torch.arange(min(data.num_nodes, 5000)))  # any fit costs the same
+        for kind in (gnn.GCN, gnn.GraphSAGE):
+            module = kind(data.num_features, width, layers, dataset.num_classes).eval()
+            both = pytorch.fit_backfill(pytorch.fit_filler(module, some, local=True)[0], some)[0]
+            full, report = pytorch.harden(
+                both, some, methods=[], expect="removal", max_loss_points=100
+            )
+            assert report.calibration is not None
+            with torch.no_grad():
+                runs = (partial(call, model, data) for model in (module, full))
+                plain, repaired = median_seconds(*runs, budget=3 if name == "cora" else 15)
+            cells = f"{1e3 * plain:.1f} | {1e3 * repaired:.1f} | {repaired / plain:.2f}"
+            yield f"| {name} | {kind.__name__}, {layers} x {width} | {cells} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pytorch", description=__doc__)
-    parser.add_argument("what", choices=("accuracy", "speed"))
+    parser.add_argument("what", choices=("accuracy", "types", "speed"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument(
-        "--update-docs", action="store_true", help="also write the table into docs/"
-    )
-    arguments = parser.parse_args()
-    if arguments.what == "speed":
-        print(*timings("cora", 64, 2, 1.5), *timings("arxiv", 256, 3, 2), sep="\n")
-        return
-    print(table := "\n".join(accuracy_table(arguments.seeds)))
+    parser.add_argument("--update-docs", action="store_true", help="also write the table to docs/")
+    arguments, rows = parser.parse_args(), []
+    table = {"accuracy": accuracy_table, "types": types_table}.get(arguments.what)
+    for row in table(arguments.seeds) if table else speed_table():
+        print(row, flush=True)
+        rows.append(row)
     if arguments.update_docs:
-        update_docs({"pytorch": table})
+        update_docs({f"pytorch-{arguments.what}": "\n".join(rows)})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Calling a PyG module as its author would. Nothing here imports torch."""
+"""Copying a PyG module, and calling it as its author would. It imports neither torch nor JAX."""
 
 import copy
 import inspect
+import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax_filler.errors import InputError
@@ -11,42 +13,80 @@ _EDGE_DATA = ("edge_weight", "edge_attr", "edge_type")
 
 def private_copy(module: Any) -> Any:
     """In eval mode, and without the adjacency that `cached=True` would put in a graph's place."""
-    # A cache can hold tensors that cannot be copied, so each becomes None on the way.
-    caches = {
+    # Caches and what training left behind cannot always be copied, so they become None on the way.
+    leftovers = {
         id(value): None
         for layer in module.modules()
         for name, value in vars(layer).items()
-        if name.startswith("_cached_") and value is not None
+        if name.startswith("_cached_") or getattr(value, "grad_fn", None) is not None
     }
-    module = copy.deepcopy(module, caches)
+    module = copy.deepcopy(module, leftovers)
     for layer in module.modules():
         if getattr(layer, "cached", None) is True:
             layer.cached = False
     return module.eval()
 
 
-def parameters_of(module: Any) -> list[inspect.Parameter]:
-    found = inspect.signature(module.forward).parameters.values()
-    return [own for own in found if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+def shallow_copy(module: Any, cls: type, attributes: Mapping[str, Any]) -> Any:
+    """An instance of `cls` with the module's weights and submodules, and these attributes too."""
+    clone: Any = object.__new__(cls)
+    for name, value in {**vars(module), **attributes}.items():
+        if name in ("_modules", "_buffers"):
+            value = copy.copy(value)
+        elif isinstance(value, types.MethodType) and (
+            value.__self__ is module or name in attributes
+        ):
+            value = types.MethodType(value.__func__, clone)
+        vars(clone)[name] = value
+    return clone
+
+
+def graph_layers(module: Any) -> dict[str, Any]:
+    """Its outermost `MessagePassing` layers, by name."""
+    layers = {name: part for name, part in module.named_modules() if hasattr(part, "propagate")}
+    inner = {id(part) for layer in layers.values() for part in list(layer.modules())[1:]}
+    return {name: layer for name, layer in layers.items() if id(layer) not in inner}
+
+
+def parameters_of(method: Callable[..., Any]) -> list[inspect.Parameter]:
+    found = inspect.signature(method).parameters.values()
+    return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def call_by_signature(module: Any, data: Any) -> Any:
-    """`module(data)`, or `module(x, edges, ...)` with those edge attributes that it names."""
-    parameters = parameters_of(module)
-    required = [own.name for own in parameters if own.default is own.empty]
+    """`module(data)`, or `module(x, edges, ...)` with those edge attributes that it names.
+
+    Where the data has an `edge_label_index`, that goes to `forward` if it asks for one, or else to
+    `decode`, with what `encode` gives.
+    """
+    pairs = next((s.edge_label_index for s in data.edge_stores if "edge_label_index" in s), None)
+    takes_pairs = "edge_label_index" in inspect.signature(module.forward).parameters
+    if hasattr(module, "encode") and not takes_pairs:
+        if pairs is not None and hasattr(module, "decode"):
+            return module.decode(_call(module.encode, module.encode, data, None), pairs)
+        if module.forward.__name__ == "_forward_unimplemented":
+            return _call(module.encode, module.encode, data, None)
+    return _call(module, module.forward, data, pairs)
+
+
+def _call(function: Any, method: Any, data: Any, pairs: Any) -> Any:
+    parameters = parameters_of(method)
+    required = [p.name for p in parameters if p.default is p.empty]
     if len(required) == 1 and required[0] != "x":
-        return module(data)
+        return function(data)
 
     def field(name: str) -> Any:
+        if name == "edge_label_index":
+            return pairs
         if hasattr(data, "node_types"):
             return data.collect(name.removesuffix("_dict"), allow_empty=True) or None
         return getattr(data, name, None)
 
     edges = field("edge_index")
     named = {
-        own.name: field(own.name)
-        for own in parameters[2:]
-        if own.name in required or own.name.startswith(_EDGE_DATA)
+        p.name: field(p.name)
+        for p in parameters[2:]
+        if p.name in required or p.name.startswith((*_EDGE_DATA, "edge_label_index"))
     }
     if lacking := [name for name in required[2:] if named[name] is None]:
         raise InputError(
@@ -54,7 +94,7 @@ def call_by_signature(module: Any, data: Any) -> Any:
             "call=lambda module, data: module(data.x, data.edge_index, ...)."
         )
     given = {name: value for name, value in named.items() if value is not None}
-    return module(field("x"), field("adj_t") if edges is None else edges, **given)
+    return function(field("x"), field("adj_t") if edges is None else edges, **given)
 
 
 def ends_of(edges: Any) -> tuple[Any, Any, Any]:

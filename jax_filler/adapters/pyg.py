@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from jax.typing import ArrayLike
 
 from jax_filler import models
 from jax_filler.adapters.pyg_layers import (
@@ -20,7 +21,7 @@ from jax_filler.adapters.pyg_layers import (
     fold_batch_norms,
     with_todays_names,
 )
-from jax_filler.adapters.pyg_proof import USE_HARDEN, difference, proven
+from jax_filler.adapters.pyg_proof import ROUNDED, USE_HARDEN, agrees, proven
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.core import Params
 from jax_filler.datasets.names import natural_order
@@ -29,6 +30,9 @@ from jax_filler.errors import InputError
 from jax_filler.files import reading
 from jax_filler.graph import GraphLike
 from jax_filler.models.base import ACTIVATIONS
+
+if TYPE_CHECKING:
+    import torch
 
 # Options that leave no trace in the weights, and the values that the built-in layers have.
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -42,12 +46,12 @@ _GIN_PARTS = {"Linear", "ReLU", "BatchNorm1d", "Dropout", "Identity", "ModuleLis
 
 
 def from_pyg(
-    weights: Any,
+    weights: "torch.nn.Module | Mapping[str, ArrayLike | torch.Tensor] | str | os.PathLike[str]",
     *,
     layers: Sequence[str] | None = None,
     activation: str | Callable[[jax.Array], jax.Array] | None = None,
-    check: tuple[GraphLike, Any] | None = None,
-    **settings: Any,
+    check: "tuple[GraphLike, ArrayLike | torch.Tensor] | None" = None,
+    **settings: object,
 ) -> tuple[models.GNN, Params]:
     """A built-in model with the weights of a stack of GCNConv, SAGEConv, GATConv or GINConv.
 
@@ -65,6 +69,12 @@ def from_pyg(
 
     Raises:
         InputError: if the built-in model cannot equal the original, or fails the `check`.
+
+    Example:
+        >>> from torch_geometric.nn import GCN
+        >>> imported, weights = jf.adapters.from_pyg(GCN(300, 16, 2, 6))
+        >>> imported.apply(weights, graph).shape
+        (2000, 6)
     """
     module = weights if hasattr(weights, "get_submodule") else None
     remaining = _read(weights) if module is not None else with_todays_names(_read(weights))
@@ -92,7 +102,7 @@ def from_pyg(
             "between them, and nothing else. To prove it, pass the module or `check`.",
             stacklevel=2,
         )
-    if check is not None and not difference(model, params, check[0], to_numpy(check[1])) <= 1:
+    if check is not None and not agrees(model, params, check[0], to_numpy(check[1]), ROUNDED):
         raise InputError(
             "The logits differ from PyG's. Check the activation, that the PyG model was in eval "
             f"mode, and that it has no skips or options that its weights do not show. {USE_HARDEN}"

@@ -132,7 +132,7 @@ def _gin_mlp(tensors: Tensors) -> list[tuple[str, str]]:
     if "nn.weight" in tensors:
         return [("nn", "")]
     count = len(tensors.names())
-    if "nn.lins.0.weight" in tensors:  # PyG's own MLP
+    if "nn.lins.0.weight" in tensors:  # PyG's MLP
         found = [i for i in range(count) if f"nn.lins.{i}.weight" in tensors]
         return [(f"nn.lins.{i}", f"nn.norms.{i}.module") for i in found]
     found = sorted(
@@ -180,11 +180,11 @@ def fold_batch_norms(
                     f"{name!r} follows averaged heads, and cannot be folded into them."
                 )
             scale = np.where(abs(scale) < 1e-15, np.float32(1e-15), scale)
-            for own in ("sender_attention", "receiver_attention"):
-                weights[own] = weights[own] / scale.reshape(weights[own].shape)
+            for key in ("sender_attention", "receiver_attention"):
+                weights[key] = weights[key] / scale.reshape(weights[key].shape)
         last = f"_{depth - 1}" if depth else ""
-        for own in weights.keys() & {f"kernel{last}", "self_kernel"}:
-            weights[own] = weights[own] * scale
+        for key in weights.keys() & {f"kernel{last}", "self_kernel"}:
+            weights[key] = weights[key] * scale
         weights[f"bias{last}"] = weights[f"bias{last}"] * scale + shift
     return names
 
@@ -193,19 +193,19 @@ def with_todays_names(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Before PyG 2, GCNConv and GATConv named and shaped their weights otherwise."""
     for key in list(arrays):
         layer, _, name = key.rpartition(".")
-        own = f"{layer}." if layer else ""
+        prefix = f"{layer}." if layer else ""
         if name == "att_l":  # PyG 1.5 to 1.7
             olds = "att_l", "att_r", "lin_l.weight", "lin_r.weight"
             news = "att_src", "att_dst", "lin_src.weight", "lin_dst.weight"
             for old, new in zip(olds, news, strict=True):
-                if own + old in arrays:
-                    arrays[own + new] = arrays.pop(own + old)
+                if prefix + old in arrays:
+                    arrays[prefix + new] = arrays.pop(prefix + old)
         # Only its name tells a convolution's `weight` from a Linear's.
         elif name == "weight" and re.search(r"conv\w*(\.\d+)?$", layer) and arrays[key].ndim == 2:
-            arrays[f"{own}lin.weight"] = arrays.pop(key).T
-            if f"{own}att" in arrays:
-                halves = np.array_split(arrays.pop(f"{own}att"), 2, axis=-1)
-                arrays[f"{own}att_dst"], arrays[f"{own}att_src"] = halves
+            arrays[f"{prefix}lin.weight"] = arrays.pop(key).T
+            if f"{prefix}att" in arrays:
+                halves = np.array_split(arrays.pop(f"{prefix}att"), 2, axis=-1)
+                arrays[f"{prefix}att_dst"], arrays[f"{prefix}att_src"] = halves
     return arrays
 
 

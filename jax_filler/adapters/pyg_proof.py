@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from jax_filler.adapters.tensors import to_numpy
-from jax_filler.core import Params, predict
+from jax_filler.core import Params, at_full_precision, predict
 from jax_filler.datasets.dataset import single_graph
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, prepare
@@ -19,24 +19,28 @@ from jax_filler.models import GNN
 from jax_filler.pyg_modules import call_by_signature, parameters_of, private_copy
 
 USE_HARDEN = "`jax_filler.pytorch.harden` takes any module as it is."
-_NODES, _EDGES, _TOLERANCE = 24, 60, 1e-4
+_NODES, _EDGES = 24, 60
+# Of the largest output. A module is run in float64 here, but the logits that a user brings may
+# come from an accelerator that rounds a product's factors to bfloat16.
+EXACT, ROUNDED = 1e-4, 2e-2
 
 
-def difference(model: GNN, params: Params, graph: GraphLike, expected: np.ndarray) -> float:
-    """Relative to the outputs' size, in units of the tolerance."""
+def agrees(
+    model: GNN, params: Params, graph: GraphLike, expected: np.ndarray, tolerance: float
+) -> bool:
     with jax.default_matmul_precision("highest"):
-        outputs = np.asarray(predict(model, params, graph))
+        outputs = np.asarray(predict(at_full_precision(model), params, graph))
     if outputs.shape != expected.shape:
         raise InputError(f"The logits are {list(outputs.shape)}, but PyG's {list(expected.shape)}.")
-    if abs(scipy.special.logsumexp(expected, axis=1)).max() < _TOLERANCE:  # a final log-softmax
+    if abs(scipy.special.logsumexp(expected, axis=1)).max() < tolerance:  # a final log-softmax
         outputs = scipy.special.log_softmax(outputs, axis=1)
-    return abs(outputs - expected).max() / max(abs(expected).max(), 1e-30) / _TOLERANCE
+    return bool(abs(outputs - expected).max() <= tolerance * abs(expected).max())
 
 
 def proven(module: Any, model: GNN, params: Params, width: int, activations: Sequence[Any]) -> GNN:
     """`model` with that of the `activations` which makes it equal `module`."""
     try:
-        cases = _cases(private_copy(module), width, bool(model.uses_weights))
+        cases = _cases(private_copy(module).cpu().double(), width, bool(model.uses_weights))
     except Exception as error:  # it is the user's code
         warnings.warn(
             f"The import is not proven, since the module fails on a small graph ({error!r}). "
@@ -46,7 +50,7 @@ def proven(module: Any, model: GNN, params: Params, width: int, activations: Seq
         return model
     for activation in activations:
         candidate = dataclasses.replace(model, activation=activation)
-        if all(difference(candidate, params, *case) <= 1 for case in cases):
+        if all(agrees(candidate, params, *case, EXACT) for case in cases):
             return candidate
     raise InputError(
         "On a small graph the module's outputs differ from those of the built-in model with its "
@@ -56,20 +60,20 @@ def proven(module: Any, model: GNN, params: Params, width: int, activations: Seq
 
 def _cases(module: Any, width: int, with_weights: bool) -> list[tuple[GraphLike, np.ndarray]]:
     """A directed graph with isolated nodes, repeated edges and loops; then with weights."""
-    rng, like = np.random.default_rng(0), next(module.parameters()).detach().float()
+    rng, like = np.random.default_rng(0), next(module.parameters()).detach()
     features, ends = rng.normal(size=(_NODES, width)), rng.integers(_NODES - 3, size=(2, _EDGES))
     ends[:, :5] = [[0, 0, 1, 1, 2], [0, 0, 2, 2, 2]]
     variants: list[tuple[np.ndarray, Any]] = [(ends, None)]
-    if with_weights and any(own.name == "edge_weight" for own in parameters_of(module)):
+    if with_weights and any(p.name == "edge_weight" for p in parameters_of(module.forward)):
         links = ends[:, ends[0] != ends[1]]
         variants.append((links, rng.uniform(0.2, 3, links.shape[1])))
     data_class, cases = importlib.import_module("torch_geometric.data").Data, []
     for edges, weights in variants:
         data = data_class(x=like.new_tensor(features), edge_index=like.new_tensor(edges).long())
         data.edge_weight = None if weights is None else like.new_tensor(weights)
-        outputs = call_by_signature(module.float(), data)
+        outputs = call_by_signature(module, data)
         expected = to_numpy(outputs[0] if isinstance(outputs, tuple) else outputs)
-        # PyG's own models pass weights only to the layers that take them.
+        # PyG's built-in models pass weights only to the layers that take them.
         if weights is None or getattr(module, "supports_edge_weight", True):
             graph = single_graph(features.astype(np.float32), *edges)
             cases.append((prepare(graph, weights=weights), expected))

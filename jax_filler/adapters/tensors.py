@@ -7,7 +7,7 @@ import scipy.sparse
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """A dense array on the host. One from torch is a copy, as an optimiser writes to its own."""
+    """A dense array on the host. One from torch is a copy, as an optimiser writes in place."""
     if scipy.sparse.issparse(values):
         return values.toarray()
     if hasattr(values, "detach"):

@@ -1,13 +1,30 @@
-"""PyTorch in, PyTorch out: hardening any PyG model as it is. See docs/pytorch.md."""
+"""PyTorch in, PyTorch out: hardening any PyG model as it is. See docs/pytorch.md.
 
+Loading and serving need torch alone. JAX and PyG are imported when a fit is first asked for.
+"""
+
+from importlib import import_module
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-if not (find_spec("torch") and find_spec("torch_geometric")):
-    raise ImportError(
-        "jax_filler.pytorch needs PyTorch and PyTorch Geometric: pip install 'jax-filler[torch]'"
-    )
+if not find_spec("torch"):
+    raise ImportError("jax_filler.pytorch needs PyTorch: pip install 'jax-filler[torch]'")
 
-from jax_filler.pytorch.fits import fit_backfill, fit_filler, harden
 from jax_filler.pytorch.hardened import restore
 
+if TYPE_CHECKING:
+    from jax_filler.pytorch.fits import fit_backfill, fit_filler, harden
+
 __all__ = ["fit_backfill", "fit_filler", "harden", "restore"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not (find_spec("jax") and find_spec("torch_geometric")):
+        raise ImportError(f"{name} needs JAX and PyG as well: pip install 'jax-filler[torch]'")
+    return getattr(import_module("jax_filler.pytorch.fits"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

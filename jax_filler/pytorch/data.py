@@ -1,130 +1,181 @@
-"""A PyG `Data` or `HeteroData` as a `Graph`, and that graph's shifts as PyG data again."""
+"""The user's `Data` or `HeteroData`, as the module is given it under a shift."""
 
 import copy
-import dataclasses
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from jax_filler.adapters.tensors import to_numpy
-from jax_filler.datasets.dataset import single_graph
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, Split, prepare
 from jax_filler.pyg_modules import ends_of
+from jax_filler.pytorch.edge_weights import renormaliser
+
+PygData: TypeAlias = Data | HeteroData
+Loader = Callable[[PygData], Iterable[PygData]]
+Transform = Callable[[PygData], PygData]
+# A `Data` has one type of nodes, None, and one relation between them.
+NodeType = str | None
+Relation = tuple[NodeType, str, NodeType]
+_ONLY_RELATION: Relation = (None, "", None)
+# What a loader adds to a batch.
+_OF_A_BATCH = ("n_id", "e_id", "input_id", "batch_size", "num_sampled_nodes", "num_sampled_edges")
 
 
-def edges_of(store: Any) -> Any:
-    if (edges := store.get("edge_index", store.get("adj_t"))) is None:
-        raise InputError("The data needs its edges in `edge_index` or `adj_t`.")
-    return edges
+def node_stores(data: PygData) -> dict[NodeType, Any]:
+    return dict(zip(getattr(data, "node_types", [None]), data.node_stores, strict=True))
 
 
-class PygGraph:
-    """The predicted nodes come first in `graph`. Those of other types only send and receive.
+def edge_stores(data: PygData) -> dict[Relation, Any]:
+    return dict(zip(getattr(data, "edge_types", [_ONLY_RELATION]), data.edge_stores, strict=True))
+
+
+def edges_by_relation(data: PygData) -> dict[Relation, Any]:
+    found = {key: s.get("edge_index", s.get("adj_t")) for key, s in edge_stores(data).items()}
+    return {relation: edges for relation, edges in found.items() if edges is not None}
+
+
+def count_links(edges: Any, rows: Iterable[int]) -> Tensor:
+    """How many links arrive at each node, at these rows of the `edge_index`."""
+    ends = torch.stack(ends_of(edges)[:2])
+    return ends[list(rows)][:, ends[0] != ends[1]].flatten().bincount()
+
+
+def with_pairs(data: PygData, relation: Relation, pairs: Tensor) -> PygData:
+    """A shallow copy in which these are the pairs to score."""
+    store = edge_stores(data := copy.copy(data))[relation]
+    store.edge_label_index = pairs
+    if "edge_label" in store:
+        store.edge_label = store.edge_label[:1].expand(pairs.shape[1], *store.edge_label.shape[1:])
+    return data
+
+
+def as_whole_graph(batch: PygData) -> PygData:
+    data = batch.clone()
+    for store in data.stores:
+        for name in _OF_A_BATCH:
+            store.pop(name, None)
+    return data
+
+
+class Source:
+    """Makes copies for the module to run on, since its `forward` may write to its arguments.
 
     Attributes:
-        count: the number of predicted nodes.
-        incoming: the positions in `data.edge_stores` of the edges into them.
-        looped: for each of those, whether the senders are of that type too.
+        data: the user's, which nothing changes.
+        edges: its `edge_index` or `adj_t`, by relation.
+        paired: the relation whose pairs a link model scores, if there is one.
+        unexplained_weights: the names of edge weights that no known normalisation made.
     """
 
-    def __init__(self, data: Data | HeteroData, node_type: str | None) -> None:
+    def __init__(
+        self, data: PygData, transform: Transform | None, loader: Loader | None, is_link: bool
+    ) -> None:
         if not isinstance(data, Data | HeteroData):
             raise InputError(f"Expected a PyG Data or HeteroData, but got {type(data).__name__}.")
-        self.data, self.node_type = data, _checked_type(data, node_type)
-        if (x := self.nodes(data).get("x")) is None or x.ndim != 2:
-            raise InputError("The predicted nodes need features, as `x` [nodes, features].")
-        self.count, starts, total = len(x), {self.node_type: 0}, len(x)
-        for name in getattr(data, "node_types", ()):
-            if name != self.node_type:
-                starts[name], total = total, total + data[name].num_nodes
-        kinds = getattr(data, "edge_types", [(None, "", None)])
-        self.incoming = [k for k, kind in enumerate(kinds) if kind[2] == self.node_type]
-        self.looped = [kinds[k][0] == self.node_type for k in self.incoming]
-        ends = [
-            np.stack([to_numpy(own) for own in ends_of(edges_of(store))[:2]])
-            + np.array([[starts[kind[0]]], [starts[kind[2]]]])
-            for kind, store in zip(kinds, data.edge_stores, strict=True)
-        ]
-        self._sizes = [own.shape[1] for own in ends]
-        senders, receivers = np.concatenate(ends, axis=1)
-        features = np.pad(to_numpy(x).astype(np.float32), ((0, total - self.count), (0, 0)))
-        plain = single_graph(features, senders, receivers)
-        graph = prepare(plain._replace(senders=senders, receivers=receivers))
-        mask: Any = np.arange(total) < self.count
-        self.graph: Graph = dataclasses.replace(graph, node_mask=mask)
+        self.data, self.edges = data, edges_by_relation(data)
+        if not self.edges:
+            raise InputError("The data needs its edges in `edge_index` or `adj_t`.")
+        self.loader, self._transform = loader, transform
+        self.paired = _paired_relation(data, is_link)
+        self.unexplained_weights: set[str] = set()
+        self._renormalisers: dict[tuple[Relation, str], Callable[[Tensor], Tensor]] = {}
+        for relation in self.edges if transform is None else ():
+            self._recognise_weights(relation)
 
-    def nodes(self, data: Any) -> Any:
-        """The storage of the predicted nodes."""
-        return data.node_stores[0] if self.node_type is None else data[self.node_type]
-
-    def with_edges(self, present: Tensor) -> Any:
-        """A shallow copy of the data with only these of `graph`'s edges."""
+    def shifted(self, kept: Mapping[Relation, Tensor]) -> PygData:
+        """With only these edges of each relation that is named."""
         data = copy.copy(self.data)
-        for store, kept in zip(data.edge_stores, present.split(self._sizes), strict=True):
-            if kept.all():
+        for relation, mask in kept.items():
+            store = edge_stores(data)[relation]
+            by_edge = [name for name in store if _is_by_edge(store, name, len(mask))]
+            for name in () if mask.all() else by_edge:
+                weigh = self._renormalisers.get((relation, name))
+                store[name] = _subset(name, store[name], mask, weigh(mask) if weigh else None)
+        return data if self._transform is None else self._transform(data.clone())
+
+    def parts(self, data: PygData, device: torch.device) -> Iterator[PygData]:
+        """The whole as a private copy, or else the loader's batches, which number their nodes."""
+        if self.loader is None:
+            yield data.clone()
+            return
+        stores = node_stores(data := copy.copy(data))
+        for store in stores.values():
+            store.n_id = torch.arange(store.num_nodes)
+        if self.paired is not None:  # so that a loader of links has each node among its seeds
+            sizes = [stores[node_type].num_nodes for node_type in self.paired[::2]]
+            ids = torch.arange(max(sizes))
+            data = with_pairs(data, self.paired, torch.stack([ids % size for size in sizes]))
+        yield from (batch.to(device) for batch in self.loader(data))
+
+    def seeds(self, part: PygData, node_type: NodeType) -> Tensor:
+        """The rows of a batch that have their whole neighbourhood in it."""
+        stores = node_stores(part)
+        if self.loader is None:
+            return torch.arange(stores[node_type].num_nodes)
+        if any("batch_size" in store for store in stores.values()):
+            return torch.arange(stores[node_type].get("batch_size", 0))
+        for relation, store in edge_stores(part).items():
+            if "edge_label_index" in store:
+                rows = [row for row in (0, 1) if relation[::2][row] == node_type]
+                return store.edge_label_index[rows].unique().cpu()
+        return torch.arange(stores[node_type].num_nodes)
+
+    def check_transform(self) -> None:
+        after = edges_by_relation(self.shifted({})) if self._transform else {}
+        for relation, edges in after.items():
+            before = self.edges.get(relation)
+            if before is None or not count_links(edges, [1]).equal(count_links(before, [1])):
+                raise InputError(
+                    "`transform` may weigh the edges and add self loops, but this one changes "
+                    "which nodes are linked. Apply that part of it to the data beforehand."
+                )
+
+    def _recognise_weights(self, relation: Relation) -> None:
+        store = edge_stores(self.data)[relation]
+        senders, receivers, values = ends_of(self.edges[relation])
+        found = {"adj_t": values} | {name: store.get(name) for name in ("edge_weight", "edge_attr")}
+        for name, weights in found.items():
+            if weights is None or weights.shape != senders.shape or (weights == 1).all():
                 continue
-            for name in [name for name in store if _is_by_edge(store, name, len(kept))]:
-                store[name] = _subset(name, store[name], kept)
-        return data
-
-    def supervision(self, labels: Any, split: Split | None) -> tuple[Any, Split | None]:
-        """By default `y` on `val_mask`, if the data has both."""
-        nodes = self.nodes(self.data)
-        if split is None and "val_mask" in nodes:
-            validation = self._mask(nodes, "val_mask")
-            train = self._mask(nodes, "train_mask") if "train_mask" in nodes else ~validation
-            split = Split(train, validation, np.zeros_like(train))
-        if labels is None and split is not None:
-            labels = nodes.get("y")
-        labels = None if labels is None else to_numpy(labels)
-        if not (others := self.graph.num_nodes - self.count) or split is None:
-            return labels, split
-        if labels is not None:  # no mask has the other nodes, so any label will do for them
-            labels = np.concatenate([labels, labels[:1].repeat(others, axis=0)])
-        return labels, Split(*(np.pad(mask, (0, others)) for mask in split))
-
-    def _mask(self, nodes: Any, name: str) -> np.ndarray:
-        mask = to_numpy(nodes[name])
-        if mask.shape != (self.count,) or not np.isin(mask, (0, 1)).all():
-            raise InputError(
-                f"{name} must have one flag for each node, but has the shape {list(mask.shape)}. "
-                "Of several splits, keep the column that the model was trained on."
-            )
-        return mask.astype(bool)
+            looped = relation[0] == relation[2]
+            if weights.is_floating_point() and (
+                weigh := renormaliser(senders, receivers, weights, looped)
+            ):
+                self._renormalisers[relation, name] = weigh
+            else:
+                self.unexplained_weights.add(name)
 
 
-def _checked_type(data: Any, node_type: str | None) -> str | None:
-    if not isinstance(data, HeteroData):
-        if node_type is not None:
-            raise InputError("node_type is for a HeteroData.")
-        return None
-    labelled = [name for name in data.node_types if "y" in data[name]]
-    if node_type is None and len(labelled) == 1:
-        return labelled[0]
-    if node_type not in data.node_types:
-        raise InputError(f"Pass the predicted node_type, one of {', '.join(data.node_types)}.")
-    return node_type
+def _paired_relation(data: PygData, is_link: bool) -> Relation | None:
+    stores = edge_stores(data).items()
+    found = [key for key, s in stores if "edge_label_index" in s or "pos_edge_label_index" in s]
+    if len(found) > 1:
+        raise InputError(
+            f"The relations {found[0]} and {found[1]} both have an `edge_label_index`. Keep the "
+            "one that the module scores."
+        )
+    return found[0] if found else _ONLY_RELATION if is_link and isinstance(data, Data) else None
 
 
 def _is_by_edge(store: Any, name: str, count: int) -> bool:
     if name in ("edge_index", "adj_t"):
         return True
     fits = isinstance(store[name], Tensor) and store[name].shape[:1] == (count,)
-    return (
-        fits and not name.startswith("edge_label") and ("edge" in name or store.is_edge_attr(name))
-    )
+    return fits and "edge_label" not in name and ("edge" in name or store.is_edge_attr(name))
 
 
-def _subset(name: str, values: Any, kept: Tensor) -> Any:
+def _subset(name: str, values: Any, kept: Tensor, weights: Tensor | None) -> Any:
+    if name == "edge_index":
+        return values[:, kept]
     if name != "adj_t":
-        return values[:, kept] if name == "edge_index" else values[kept]
+        return values[kept] if weights is None else weights
     if hasattr(values, "masked_select_nnz"):  # of torch_sparse
-        return values.masked_select_nnz(kept.to(values.device()), layout="coo")
-    senders, receivers, weights = (own[kept] for own in ends_of(values))
+        values = values.masked_select_nnz(kept.to(values.device()), layout="coo")
+        return values if weights is None else values.set_value(weights, layout="coo")
+    senders, receivers, given = (array[kept] for array in ends_of(values))
+    weights = given if weights is None else weights
     if values.layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(torch.stack([receivers, senders]), weights, values.shape)
     starts = torch.searchsorted(receivers, torch.arange(len(values) + 1, device=receivers.device))

@@ -1,159 +1,200 @@
 """The JAX fits, from a torch module to a torch module."""
 
-import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import jax
-import torch
-from torch import nn
+from jax.typing import ArrayLike
+from torch import Tensor, nn
 
-from jax_filler.core import Params, corrections_of, predict
-from jax_filler.core.corrections import OUTPUT
-from jax_filler.errors import FitError, InputError
+from jax_filler.core import Params
+from jax_filler.errors import InputError
 from jax_filler.graph import Split
-from jax_filler.heads import choose_head, head_of_model
+from jax_filler.heads import Head
+from jax_filler.heads.choice import MetricOption
 from jax_filler.methods import backfill, filler
 from jax_filler.methods import harden as choosing
-from jax_filler.pytorch.data import PygGraph
-from jax_filler.pytorch.hardened import as_outputs, install, plain_copy
-from jax_filler.pytorch.model import Loader, TorchModel
-from jax_filler.pytorch.survey import Call
+from jax_filler.methods.backfill import BackfillReport
+from jax_filler.methods.filler import FillerReport
+from jax_filler.methods.harden import HardeningReport
+from jax_filler.methods.registry import repairs
+from jax_filler.pytorch.call_trace import Call
+from jax_filler.pytorch.data import Loader, PygData, Source, Transform
+from jax_filler.pytorch.fitting import fit_module
+from jax_filler.pytorch.links import pair_labels
+from jax_filler.pytorch.model import TorchModel
+from jax_filler.pytorch.supervision import node_labels, squash_of, task_of
 
-_METHODS = ("filler-local", "backfill")
-_TOLERANCE = 1e-2  # wide enough for half precision
+Task = str | Mapping[str, str] | None
 
 
 def harden(
     module: nn.Module,
-    data: Any,
-    labels: Any = None,
+    data: PygData,
+    labels: ArrayLike | Tensor | None = None,
     split: Split | None = None,
     *,
-    call: Call | None = None,
-    node_type: str | None = None,
+    call: Call | Sequence[Call] | None = None,
+    node_type: str | Sequence[str] | None = None,
     loader: Loader | None = None,
-    methods: Sequence[str] = _METHODS,
-    task: str | None = None,
-    **options: Any,
-) -> tuple[nn.Module, choosing.HardeningReport]:
-    """`jax_filler.harden` for any PyG model that gives a row for each node.
+    transform: Transform | None = None,
+    methods: Sequence[str] | None = None,
+    task: Task = None,
+    metric: MetricOption = None,
+    **options: object,
+) -> tuple[nn.Module, HardeningReport | dict[str, HardeningReport]]:
+    """`jax_filler.harden` for any PyG model that gives a row for each node, or scores pairs.
 
     Args:
-        module: the trained model. It is left as it is, and so is `data`.
-        data: the training graph, a `Data` or `HeteroData` on the module's device.
+        module: the trained model. It is left as it is, and so is `data`. Earlier corrections stay,
+            unless they are of one of the `methods` and for the same type of nodes.
+        data: the training graph, a `Data` or `HeteroData` on the module's device. For a link
+            model, the validation data that `RandomLinkSplit` gives.
         labels: by default `data.y`, if there is a `val_mask`. Without labels, the choice goes by
             agreement with the module's own predictions.
         split: by default from `data.val_mask`.
         call: `(module, data) -> predictions`. By default `module(data)`, or
-            `module(data.x, edges)` with the edge attributes that its `forward` names.
-        node_type: of a `HeteroData`, the one that is predicted; by default the one with a `y`.
+            `module(data.x, edges)` with the edge attributes that its `forward` names; for a link
+            model, with `edge_label_index` or through `encode` and `decode`. In a list, further
+            calls name further methods that give the same predictions, and are repaired too.
+        node_type: of a `HeteroData`, one or several; by default those with a `y`, or for a link
+            model both ends.
         loader: for a graph too large for one pass, `data -> batches`, such as
             `lambda data: NeighborLoader(data, [-1, -1], batch_size=1024)`.
-        methods: those to try. With none, the result computes what `module` does.
-        task: see `TaskOptions`.
-        **options: see `jax_filler.harden`: `expect`, `metric`, `max_loss_points` and `key`.
+        transform: `data -> data`, which makes the edge weights from the raw `data`. It is applied
+            anew after each shift.
+        methods: those to try; by default `"filler-local"` and `"backfill"`. With none, it only
+            calibrates.
+        task: see `TaskOptions`, or one for each type of nodes. By default `y` tells it.
+        metric: see `TaskOptions`.
+        **options: see `jax_filler.harden`: `expect`, `max_loss_points` and `key`.
 
     Returns:
-        A copy of the module in eval mode, whose corrections are buffers, and the report.
+        A copy of the module in eval mode, whose corrections are buffers, and the report. For
+        several types of nodes, and for links in a `HeteroData`, a dict with a report for each.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from torch_geometric.nn import GraphSAGE
+        >>> from jax_filler import pytorch
+        >>> given = Data(torch.randn(200, 4), torch.randint(200, (2, 900)))
+        >>> hardened, report = pytorch.harden(GraphSAGE(4, 8, 2, 3), given, methods=["backfill"])
+        >>> hardened(given.x, given.edge_index).shape
+        torch.Size([200, 3])
     """
-    if isinstance(methods, str) or not set(methods) <= set(_METHODS):
-        raise InputError(f"methods must list some of {', '.join(_METHODS)}, but is {methods!r}.")
-    with _attached(module, data, call, node_type, loader) as model:
-        graph, width = model.source.graph, model.num_classes
-        labels, split = model.source.supervision(labels, split)
-        if labels is None:
-            name = head_of_model({}, width, task).name
+    known = {
+        name: method
+        for name, method in repairs().items()
+        if method.kind in ("filler", "backfill") and not method.trains
+    }
+    names = [name for name in known if known[name].is_default] if methods is None else methods
+    if isinstance(names, str) or not set(names) <= known.keys():
+        raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
+    if not (labels is split is None or node_type is None or isinstance(node_type, str)):
+        raise InputError("For several types of nodes, put the labels into `y` and `val_mask`.")
+
+    def fit(model: TorchModel, earlier: str | None) -> tuple[Params, str, HardeningReport]:
+        name = _settle_task(model, labels, task, earlier)
+        head: str | Head = name
+        if name != "link":
+            supervision = node_labels(model, labels, split)
+        elif labels is None and (pairs := pair_labels(model, _given(task, model), metric)):
+            head, supervision = pairs[0], pairs[1:]
+        elif labels is not None and model.runner.decodes:
+            raise InputError("Put a link model's pairs into the data's `edge_label_index`.")
         else:
-            name = choose_head(labels, graph.num_nodes, width, task)[0].name
-        _undo_final_squash(model, name)
-        tried = [own for own in methods if model.sites or own == "backfill"]
-        params, report = choosing.harden(
-            model, {}, graph, labels, split, methods=tried, task=task, **options
-        )
-        notes = (*report.notes, *(model.notes if "filler-local" in methods else ()))
-        return _hardened(model, params, name), dataclasses.replace(report, notes=notes)
+            supervision = (None, None) if labels is None else node_labels(model, labels, split)
+        fillers = [method for method in names if known[method].kind == "filler"]
+        tried = [method for method in names if model.sites or method not in fillers]
+        settings: dict = {"methods": tried, "task": head, "metric": metric, **options}
+        params, report = choosing.harden(model, {}, model.graph, *supervision, **settings)
+        notes = (*report.notes, *(model.notes if fillers else ()))
+        return params, name, dataclasses.replace(report, notes=notes)
+
+    source = Source(data, transform, loader, task == "link")
+    kinds = {str(known[name].kind) for name in names}
+    return fit_module(module, source, call, node_type, kinds, fit, is_local=True)
 
 
 def fit_filler(
-    module: nn.Module, data: Any, *, call: Call | None = None, **options: Any
-) -> tuple[nn.Module, filler.FillerReport]:
-    """`jax_filler.fit_filler`, with its options. The other arguments are `harden`'s."""
-    with _attached(module, data, call, None, None) as model:
+    module: nn.Module,
+    data: PygData,
+    *,
+    call: Call | None = None,
+    transform: Transform | None = None,
+    **options: object,
+) -> tuple[nn.Module, FillerReport]:
+    """`jax_filler.fit_filler`, with its options. The other arguments are `harden`'s.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from torch_geometric.nn import GCN
+        >>> from jax_filler import pytorch
+        >>> given = Data(torch.randn(200, 4), torch.randint(200, (2, 900)))
+        >>> hardened, report = pytorch.fit_filler(GCN(4, 8, 2, 3), given, local=True)
+        >>> hardened.convs[0].filler_kernel.shape
+        torch.Size([4, 8])
+    """
+
+    def fit(model: TorchModel, earlier: str | None) -> tuple[Params, str, FillerReport]:
         for note in model.notes:
-            warnings.warn(note, stacklevel=2)
+            warnings.warn(note, stacklevel=4)
         if not model.sites:
             raise InputError("No layer of this module can take FILLER. Use fit_backfill or harden.")
-        params, report = filler.fit_filler(model, {}, model.source.graph, **options)
-        return _hardened(model, params, None), report
+        settings: dict = options
+        params, report = filler.fit_filler(model, {}, model.graph, **settings)
+        return params, earlier or "", report
+
+    source = Source(data, transform, None, False)
+    if hasattr(data, "node_types"):
+        raise InputError("FILLER needs one type of nodes. Use fit_backfill or harden.")
+    hardened, report = fit_module(module, source, call, None, {"filler"}, fit)
+    assert isinstance(report, FillerReport)
+    return hardened, report
 
 
 def fit_backfill(
     module: nn.Module,
-    data: Any,
+    data: PygData,
     *,
-    call: Call | None = None,
-    node_type: str | None = None,
+    call: Call | Sequence[Call] | None = None,
+    node_type: str | Sequence[str] | None = None,
     loader: Loader | None = None,
-    task: str | None = None,
-    **options: Any,
-) -> tuple[nn.Module, backfill.BackfillReport]:
-    """`jax_filler.fit_backfill`, with its options. The other arguments are `harden`'s."""
-    with _attached(module, data, call, node_type, loader) as model:
-        task = head_of_model({}, model.num_classes, task).name
-        _undo_final_squash(model, task)
-        params, report = backfill.fit_backfill(model, {}, model.source.graph, task=task, **options)
-        return _hardened(model, params, task), report
+    transform: Transform | None = None,
+    task: Task = None,
+    **options: object,
+) -> tuple[nn.Module, BackfillReport | dict[str, BackfillReport]]:
+    """`jax_filler.fit_backfill`, with its options. The other arguments are `harden`'s.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from torch_geometric.nn import GCN
+        >>> from jax_filler import pytorch
+        >>> given = Data(torch.randn(200, 4), torch.randint(200, (2, 900)))
+        >>> hardened, report = pytorch.fit_backfill(GCN(4, 8, 2, 3), given, task="multiclass")
+        >>> isinstance(hardened, GCN), report.task
+        (True, 'multiclass')
+    """
+
+    def fit(model: TorchModel, earlier: str | None) -> tuple[Params, str, BackfillReport]:
+        name = _settle_task(model, None, task, earlier)
+        settings: dict = {"task": name, **options}
+        params, report = backfill.fit_backfill(model, {}, model.graph, **settings)
+        return params, name, report
+
+    source = Source(data, transform, loader, task == "link")
+    return fit_module(module, source, call, node_type, {"backfill"}, fit)
 
 
-def _attached(
-    module: nn.Module, data: Any, call: Call | None, node_type: str | None, loader: Loader | None
-) -> contextlib.closing[TorchModel]:
-    return contextlib.closing(TorchModel(module, PygGraph(data, node_type), call, loader))
+def _given(task: Task, model: TorchModel) -> str | None:
+    return task.get(str(model.node_type)) if isinstance(task, Mapping) else task
 
 
-def _undo_final_squash(model: TorchModel, task: str) -> None:
-    """Probabilities must not be taken for logits."""
-    outputs = model.intact
-    if task in ("regression", "link") or outputs.min() < 0 or outputs.max() > 1:
-        return
-    if task == "multilabel" or outputs.shape[1] == 1:
-        model.squash = "sigmoid"
-    elif (outputs.sum(dim=1) - 1).abs().max() < _TOLERANCE:
-        model.squash = "softmax"
-    model.intact = as_outputs(outputs, model.squash)
-
-
-def _hardened(model: TorchModel, params: Params, task: str | None) -> nn.Module:
-    """Raises unless it computes what was fitted."""
-    buffers = dict(_buffers(params, task))
-    rescales = "backfill_scales" in buffers and bool((buffers["backfill_scales"] != 1).any())
-    layout = model.layout | {"task": task, "squash": model.squash, "rescales": rescales}
-    hardened = install(plain_copy(model.module), layout, buffers)
-    if model.is_batched:  # batches are drawn anew each time, and have degrees of their own
-        return hardened
-    expected = _as_tensor(predict(model, params, model.source.graph))[: model.source.count]
-    found = model.outputs(hardened, model.source.data)
-    if model.squash:  # whose far tails float32 does not keep
-        expected, found = expected.clamp(-8, 8), found.clamp(-8, 8)
-    if not (found - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-        raise FitError(
-            "The hardened module does not give what was fitted. Is the module's forward random "
-            "in eval mode, as with a dropout that is not told `training=self.training`?"
-        )
-    return hardened
-
-
-def _buffers(params: Params, task: str | None) -> Iterator[tuple[str, torch.Tensor]]:
-    for kind in ("filler", "backfill"):
-        for site, arrays in corrections_of(params, kind).items():
-            owner = "" if (kind, site) == ("backfill", OUTPUT) or not site else f"{site}."
-            yield from (
-                (f"{owner}{kind}_{k}", _as_tensor(v)) for k, v in arrays.items() if k != task
-            )
-
-
-def _as_tensor(array: Any) -> torch.Tensor:
-    return torch.from_dlpack(jax.device_put(array, jax.devices("cpu")[0]))
+def _settle_task(model: TorchModel, labels: object, task: Task, earlier: str | None) -> str:
+    """From here on, the model gives logits where its module gives probabilities."""
+    name = task_of(model, labels, _given(task, model), earlier)
+    model.entry = model.entry._replace(squash=squash_of(model.intact, name))
+    return name

@@ -1,10 +1,9 @@
 """A torch module as a `Model`. Compiled fits call back into torch for each layer."""
 
 import contextlib
-import copy
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,42 +17,55 @@ from jax_filler.core import Hook, Params, Site, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
-from jax_filler.pyg_modules import call_by_signature
-from jax_filler.pytorch.data import PygGraph
-from jax_filler.pytorch.hardened import as_outputs, plain_copy
-from jax_filler.pytorch.places import argument, fetch, replaced
-from jax_filler.pytorch.survey import Call, survey
-
-Loader = Callable[[Any], Iterable[Any]]
-
-
-class _ReachedError(Exception):
-    """Ends a pass as soon as it has computed what was asked for."""
+from jax_filler.pytorch import reading
+from jax_filler.pytorch.argument_paths import argument, with_argument
+from jax_filler.pytorch.call_trace import intercepted
+from jax_filler.pytorch.data import NodeType
+from jax_filler.pytorch.numbering import Numbering
+from jax_filler.pytorch.runner import ReachedError, Runner
+from jax_filler.pytorch.terms import as_outputs
 
 
 class TorchModel:
-    """Its params hold corrections only. `squash` is as `as_outputs` takes it."""
+    """The module's outputs for one type of nodes. Its params hold corrections only.
 
-    @torch.no_grad()
-    def __init__(
-        self, module: nn.Module, source: PygGraph, call: Call | None, loader: Loader | None
-    ) -> None:
-        self.module, self.source, self._loader = plain_copy(module), source, loader
-        self._call, self._lock = call or call_by_signature, threading.Lock()
-        self.squash: str | None = None
-        self.is_batched = loader is not None
-        first, why_not = source.data, "FILLER needs one type of nodes." * bool(source.node_type)
-        if loader is not None:
-            first = next(self._batches(source.data))
-            why_not = "FILLER needs the whole graph in one pass, so a loader rules it out."
-        self.layout, self.sites, self.notes = survey(
-            self.module, source, first, self._call, why_not
-        )
-        self.intact = self.outputs(self.module, source.data)
-        self.num_classes = self.intact.shape[1]
-        if loader is None:  # so that an error comes from here, and not out of a compiled program
-            none = torch.zeros(len(source.graph.whole.slots), dtype=torch.bool)
-            self.outputs(self.module, source.with_edges(none))
+    Attributes:
+        graph: in which the nodes of other types are padding that sends and receives.
+        entry: where the module gives these outputs.
+        intact: the outputs on the data as it is.
+        notes: which layers are no sites for FILLER, and why.
+    """
+
+    def __init__(self, runner: Runner, node_type: NodeType) -> None:
+        self.runner, self.node_type, self._lock = runner, node_type, threading.Lock()
+        self.entry = runner.entry(node_type)
+        # A decoder also needs the other end of each pair.
+        self._outputs = {node_type: self.entry.output} | runner.paired_outputs()
+        features, outputs = runner.rows(runner.source.shifted({}), self._outputs, self.entry)
+        self.intact = outputs[node_type]
+        self.widths = {name: as_outputs(rows, "").shape[1] for name, rows in outputs.items()}
+        self.num_classes = max(self.widths.values())
+        self.numbering = Numbering(runner.source, node_type, runner.relations, runner.receivers)
+        self.graph = self.numbering.graph(features)
+        self.sites, self.notes = self._find_sites(features)
+        if runner.source.loader is None:  # an error here is clearer than one out of a program
+            edgeless = self.numbering.kept(
+                torch.zeros(len(self.graph.whole.slots), dtype=torch.bool)
+            )
+            alone, _ = runner.rows(runner.source.shifted(edgeless), self._outputs, self.entry)
+            if not alone.allclose(features, rtol=1e-2, atol=1e-6):
+                raise InputError(
+                    "The features that the module is given change with the edges, or at random. "
+                    "Compute them inside the module, or beforehand."
+                )
+
+    def _find_sites(self, features: Tensor) -> tuple[list[reading.TorchSite], list[str]]:
+        if self.runner.source.loader is not None:
+            return [], ["FILLER needs the whole graph in one pass, so a loader rules it out."]
+        if self.node_type is not None:
+            return [], ["FILLER needs one type of nodes."]
+        runner = self.runner
+        return reading.filler_sites(runner.trace, runner.step, runner.receivers, features)
 
     def close(self) -> None:
         """JAX's caches keep this object, but need not keep the module and the data."""
@@ -68,20 +80,17 @@ class TorchModel:
         inputs: tuple[Features, ...] = ()
         done: tuple[jax.Array, ...] = ()
         for site in self.sites:
-            h = (
-                graph.nodes
-                if site.reads_features
-                else self._ask("input", site.widths[0], graph, done)
-            )
+            width = site.widths[0]
+            h = graph.nodes if site.reads_features else self._ask("input", width, graph, done)
             inputs += (h,)
             aggregate = functools.partial(self._aggregate, done, h)
             done += (hook(Site(site.name, aggregate, graph, inputs)),)
         return self._ask("outputs", self.num_classes, graph, done)
 
-    def _aggregate(self, done: Sequence[Any], own: Features, graph: Graph, h: Features) -> Any:
+    def _aggregate(self, done: Sequence[Any], given: Features, graph: Graph, h: Features) -> Any:
         site = self.sites[len(done)]
-        is_given = site.reads_features and h is own
-        return self._ask("result", site.widths[1], graph, done, None if is_given else dense(h))
+        is_known = site.reads_features and h is given
+        return self._ask("result", site.widths[1], graph, done, None if is_known else dense(h))
 
     def _ask(self, what: str, width: int, graph: Graph, done: Sequence[Any], h: Any = None) -> Any:
         slots = graph.whole.slots
@@ -91,67 +100,37 @@ class TorchModel:
 
     @torch.no_grad()
     def _answer(self, what: str, *arrays: Any) -> np.ndarray:
-        present, done, h = jax.tree.map(torch.from_dlpack, arrays)
-        with self._lock, self._steered(what, done, h):
-            try:
-                found = self.outputs(self.module, self.source.with_edges(present))
-            except _ReachedError as reached:
-                (found,) = reached.args
-        others = self.source.graph.num_nodes - len(found)
-        return np.from_dlpack(
-            nn.functional.pad(found.float().cpu(), (0, 0, 0, others)).contiguous()
-        )
-
-    @contextlib.contextmanager
-    def _steered(self, what: str, done: Sequence[Tensor], h: Tensor | None) -> Iterator[None]:
         """The first sites give `done` without running. The next one ends the pass."""
+        present, done, h = jax.tree.map(torch.from_dlpack, arrays)
 
-        def forward(position: int, own: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-            place = self.sites[position].places["input"]
+        def steer(position: int, original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+            place = self.sites[position].repair.input
             states = argument(place, args, kwargs)
             if position < len(done):
                 return done[position].to(states, copy=True)  # what follows may work in place
             if what == "input":
-                raise _ReachedError(states)
+                raise ReachedError(states)
             if h is not None:
-                key = place[0] if place[0] is not None and place[0] < len(args) else place[1]
-                path, new = [int(isinstance(key, str)), key, *place[2]], h.to(states, copy=True)
-                args, kwargs = replaced((args, kwargs), path, new)
-            raise _ReachedError(own(*args, **kwargs))
+                args, kwargs = with_argument(place, args, kwargs, h.to(states, copy=True))
+            raise ReachedError(original(*args, **kwargs))
 
-        layers = [self.module.get_submodule(site.name) for site in self.sites[: len(done) + 1]]
-        before = [layer.forward for layer in layers]
-        for position, layer in enumerate(layers):
-            layer.forward = functools.partial(forward, position, before[position])
-        try:
-            yield
-        finally:
-            for layer, own in zip(layers, before, strict=True):
-                layer.forward = own
+        with self._lock, contextlib.ExitStack() as stack:
+            for position, site in enumerate(self.sites[: len(done) + 1]):
+                layer = self.runner.module.get_submodule(site.name)
+                stack.enter_context(
+                    intercepted(layer, "forward", functools.partial(steer, position))
+                )
+            data = self.runner.source.shifted(self.numbering.kept(present.cpu()))
+            try:
+                return self.outputs(self.runner.module, data).numpy()
+            except ReachedError as reached:
+                return reached.args[0].float().cpu().numpy()
 
-    @torch.no_grad()
     def outputs(self, module: nn.Module, data: Any) -> Tensor:
-        """`[predicted nodes, width]`, of the module or of a hardened copy."""
-
-        def of(part: Any) -> Tensor:
-            returned: list[Any] = []
-            with module.register_forward_hook(lambda *call: returned.append(call[-1])):
-                self._call(module, part)
-            return as_outputs(fetch(returned[0], self.layout["output"]).float().cpu(), self.squash)
-
-        if self._loader is None:
-            return of(data)
-        ids, parts = [], []
-        for batch in self._batches(data):
-            nodes = self.source.nodes(batch)
-            ids.append(nodes.n_id[: nodes.get("batch_size")].cpu())
-            parts.append(of(batch)[: len(ids[-1])])
-        if len(torch.cat(ids).unique()) != self.source.count:
-            raise InputError("The loader must cover every node. Leave out its input_nodes.")
-        whole = parts[0].new_empty(self.source.count, parts[0].shape[1])
-        return whole.index_copy_(0, torch.cat(ids), torch.cat(parts))
-
-    def _batches(self, data: Any) -> Iterator[Any]:
-        data, device = copy.copy(data), next(self.module.parameters()).device
-        self.source.nodes(data).n_id = torch.arange(self.source.count)
-        return (batch.to(device) for batch in self._loader(data))  # type: ignore[misc]
+        """`[graph's nodes, width]`, of the module or of a hardened copy."""
+        whole = torch.zeros(self.graph.num_nodes, self.num_classes)
+        for name, rows in self.runner.rows(data, self._outputs, None, module)[1].items():
+            whole[self.numbering.rows[name], : self.widths[name]] = as_outputs(
+                rows, self.entry.squash
+            )
+        return whole

@@ -193,6 +193,9 @@ def test_check_catches_what_weights_do_not_record(graph):
     net, data = randomised(NETS["gcn"]()), as_data(graph)
     check = graph_from_pyg(data), net(data.x, data.edge_index).log_softmax(dim=1)
     from_pyg(net.state_dict(), check=check)
+    with torch.autocast("cpu", torch.bfloat16):  # as an accelerator rounds
+        rounded = net(data.x, data.edge_index)
+    from_pyg(net.state_dict(), check=(check[0], rounded))
     with pytest.raises(jf.InputError, match="differ from PyG's"):
         from_pyg(net.state_dict(), activation="tanh", check=check)
 

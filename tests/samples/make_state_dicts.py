@@ -65,8 +65,9 @@ def main(folder, version):
         else:
             hardened = pytorch.fit_backfill(module, data, **options)[0]
         if name == "both":
-            filled = pytorch.fit_filler(module, data, local=True)[0]
-            hardened = pytorch.restore(module, filled.state_dict() | hardened.state_dict())
+            hardened = pytorch.fit_filler(hardened, data, local=True)[0]
+            data.y, data.val_mask = torch.arange(60) % 3, torch.arange(60) > 9
+            hardened = pytorch.harden(hardened, data, methods=[], max_loss_points=100)[0]
         few = edges[:, :40]
         found = outputs(name, hardened, as_data(name, x, few))
         assert not found.allclose(outputs(name, module, as_data(name, x, few)), atol=1e-3), name

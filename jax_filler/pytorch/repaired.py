@@ -1,0 +1,197 @@
+"""The class of a repaired module: a subclass of its own, whose methods apply the corrections.
+
+A class survives every kind of copy, where a hook or a patched method may be lost, and the module
+keeps its attributes and the names of its weights.
+"""
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from jax_filler.errors import InputError
+from jax_filler.pyg_modules import ends_of, shallow_copy
+from jax_filler.pytorch import scripting, terms
+from jax_filler.pytorch.argument_paths import argument, fetch, replaced
+from jax_filler.pytorch.layout import BUFFER, Edges, Entry, LayerRepair, OutputRepair, from_json
+
+Method = Callable[..., Any]
+_read_layout = functools.lru_cache(16)(from_json)
+
+
+class _Running(threading.local):
+    """The output repairs that a method further up this thread's stack is going to apply."""
+
+    repairs: tuple[str, ...] = ()
+
+
+_running = _Running()
+
+
+class Repaired(nn.Module):
+    """Comes before the module's own class among the bases of a repaired one."""
+
+    _layout_json: ClassVar[str]
+    _name_in_model: ClassVar[str]
+    _repair_buffers: ClassVar[tuple[str, ...]]
+    # The module's own methods that were attributes of the instance, as in PyG's `Sequential`.
+    _instance_methods: ClassVar[dict[str, Method]]
+
+    # These send `copy` to `__reduce_ex__`, also where the module's own class defines them.
+    __copy__ = __deepcopy__ = None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """The module's own class does the copying, as it may have its own way."""
+        buffers = {name: self._buffers[name] for name in self._repair_buffers}
+        return repaired, (unrepaired(self), self._layout_json, self._name_in_model, buffers)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        layout = _read_layout(self._layout_json)
+        return scripting.scriptable(self, self._name_in_model, layout, unrepaired)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The corrections follow `.to()`, but not below float32, whose range they need."""
+        before: Any = {name: self._buffers[name] for name in self._repair_buffers}
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            new: Any = self._buffers[name]
+            if new.dtype != old.dtype and (new.element_size() < 4 or name == BUFFER):
+                self._buffers[name] = old.to(new.device)
+        return self
+
+
+def repaired(
+    module: nn.Module, layout_json: str, name: str, buffers: Mapping[str, Tensor]
+) -> nn.Module:
+    """Gives the model's submodule `name` its part of the repairs. Pickles call this by name."""
+    layout, methods = _read_layout(layout_json), {}
+
+    def wrap(method: str, wrapper: Callable[..., Method], *settings: Any) -> None:
+        inner = methods.get(method) or _unbound(module, method)
+        methods[method] = outer = wrapper(inner, *settings)
+        # Not `functools.wraps`: TorchScript would follow `__wrapped__` to the unrepaired source.
+        outer.__name__, outer.__doc__ = method, inner.__doc__
+        outer.__signature__ = inspect.signature(inner)  # type: ignore[attr-defined]
+        # `torch.compile` keeps only a few programs for each code object.
+        outer.__code__ = outer.__code__.replace(co_name=method)
+
+    if name in layout.layers:
+        wrap("forward", _with_filler, layout.layers[name])
+    keyed = {f"{hash(layout_json)} {output.node_type}": output for output in layout.outputs}
+    for key, output in keyed.items():
+        if name in output.layers:
+            wrap("forward", _guarded, key, scripting.skipped(f"The layer {name!r}", output))
+        for entry in output.entries if name == output.owner else ():
+            wrap(entry.method, _with_output_repair, key, output, entry)
+    for buffer, values in buffers.items():
+        module.register_buffer(buffer, values)
+    attributes = {
+        "_layout_json": layout_json,
+        "_name_in_model": name,
+        "_repair_buffers": tuple(buffers),
+        "_instance_methods": {m: vars(module).pop(m) for m in methods if m in vars(module)},
+    }
+    base = type(module)
+    module.__class__ = type(base.__name__, (Repaired, base), methods | attributes)
+    return module
+
+
+def unrepaired(module: nn.Module) -> nn.Module:
+    """A shallow copy without the module's own repair. Its submodules keep theirs."""
+    if not isinstance(module, Repaired):
+        return shallow_copy(module, type(module), {})
+    plain = shallow_copy(module, type(module).__bases__[1], module._instance_methods)
+    for name in module._repair_buffers:
+        del plain._buffers[name]
+    return plain
+
+
+def _unbound(module: nn.Module, name: str) -> Method:
+    method = getattr(module, name)
+    if isinstance(method, types.MethodType):
+        return method.__func__
+    return lambda _, *args, **kwargs: method(*args, **kwargs)
+
+
+def _degree(rows: Tensor, relations: Sequence[Edges], args: Any, kwargs: Any) -> Tensor:
+    degree = terms.no_degree(rows)
+    for relation in relations:
+        if (edges := argument(relation.place, args, kwargs)) is None:
+            continue
+        if not isinstance(edges, Tensor):
+            edges = torch.stack(ends_of(edges)[:2])
+        edges = _beside(edges, rows)
+        degree = terms.add_degree(degree, edges, list(relation.receivers), relation.looped)
+    return degree
+
+
+def _beside(values: Tensor, other: Tensor) -> Tensor:
+    """Layer-wise inference keeps the graph on the host. A trace must not record a device."""
+    return values if values.device == other.device else values.to(other.device)
+
+
+# Each wrapper reads the arguments before the module runs, as that may write to them.
+
+
+def _with_filler(inner: Method, repair: LayerRepair) -> Method:
+    place = repair.input._replace(path=())
+
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        arrays = {name: getattr(self, f"filler_{name}") for name in repair.arrays}
+        h = argument(place, args, kwargs)
+        h = h if isinstance(h, Tensor) else fetch(h, repair.input.path or (0,))
+        term, degree = terms.filler_term(arrays, h), _degree(h, [repair.edges], args, kwargs)
+        result = inner(self, *args, **kwargs)
+        path = () if isinstance(result, Tensor) else (0,)  # with attention weights
+        return replaced(result, path, terms.with_filler(arrays, fetch(result, path), term, degree))
+
+    return method
+
+
+def _with_output_repair(inner: Method, key: str, repair: OutputRepair, entry: Entry) -> Method:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        outer = _running.repairs
+        if key in outer:
+            return inner(self, *args, **kwargs)
+        arrays = {
+            kind: {name: getattr(self, buffer) for name, buffer in buffers.items()}
+            for kind, buffers in repair.buffers.items()
+        }
+        if (x := argument(entry.features, args, kwargs)) is not None:
+            degree = _degree(x, entry.edges, args, kwargs)
+            if "backfill" in arrays:
+                student = {name: _beside(array, x) for name, array in arrays["backfill"].items()}
+                predictions, share = terms.student(student, x, degree)
+        _running.repairs = (*outer, key)
+        try:
+            result = inner(self, *args, **kwargs)
+        finally:
+            _running.repairs = outer
+        if (given := fetch(result, entry.output)) is None:
+            return result
+        if x is None:
+            raise InputError(f"The repair needs the nodes' features in {entry.features.name!r}.")
+        outputs = _beside(terms.as_outputs(given, entry.squash), x)
+        if "backfill" in arrays:
+            outputs = terms.blend(repair.task, outputs, predictions, share)
+        if "calibration" in arrays:
+            calibration = {name: _beside(a, x) for name, a in arrays["calibration"].items()}
+            outputs = terms.calibrated(calibration, outputs, degree)
+        outputs = _beside(terms.as_given(outputs, given, entry.squash), given)
+        return replaced(result, entry.output, outputs)
+
+    return method
+
+
+def _guarded(inner: Method, key: str, message: str) -> Method:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if key not in _running.repairs:
+            raise InputError(message)
+        return inner(self, *args, **kwargs)
+
+    return method

@@ -1,0 +1,201 @@
+"""A hardened module for TorchScript, which compiles source code and takes no `*args`.
+
+Each repaired method is written out with the original's signature. It calls `terms`, and the
+original method on a child named `unrepaired`.
+"""
+
+import inspect
+import itertools
+import linecache
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jax_filler.pyg_modules import shallow_copy
+from jax_filler.pytorch import terms
+from jax_filler.pytorch.argument_paths import Path, Place
+from jax_filler.pytorch.layout import Edges, Entry, LayerRepair, Layout, OutputRepair
+
+_numbers = itertools.count()
+_CALL = "<the original method>"
+
+
+def skipped(what: str, repair: OutputRepair) -> str:
+    """The message for a way into the model that passes none of the repaired methods."""
+    methods = ", ".join(f"{repair.owner}.{entry.method}".lstrip(".") for entry in repair.entries)
+    return (
+        f"{what} ran outside {methods}, which would skip this hardened module's repair. To have "
+        "another method repaired too, list it when you harden: call=[lambda module, data: "
+        "module(data.x, data.edge_index), lambda module, data: module.inference(...)]. For "
+        "values from inside the model, use the original module."
+    )
+
+
+def scriptable(
+    module: nn.Module, name: str, layout: Layout, unrepaired: Callable[[nn.Module], nn.Module]
+) -> nn.Module:
+    """A shallow copy of the model's submodule `name`, and of all below it."""
+    paths = {id(part): path for path, part in module.named_modules(prefix=name)}
+    done: dict[int, nn.Module] = {}
+
+    def convert(part: Any) -> Any:
+        if part is None or isinstance(part, torch.jit.ScriptModule):
+            return part
+        if id(part) not in done:
+            plain = unrepaired(part)
+            plain._modules.update({key: convert(child) for key, child in part._modules.items()})
+            bodies = _bodies(plain, paths[id(part)], layout)
+            done[id(part)] = _with_methods(plain, part._buffers, bodies) if bodies else plain
+        return done[id(part)]
+
+    return convert(module)
+
+
+def _bodies(module: nn.Module, name: str, layout: Layout) -> dict[str, list[str]]:
+    """The lines of each method that changes. They leave the return value in `_result`."""
+    bodies: dict[str, list[str]] = {}
+    if name in layout.layers:
+        bodies["forward"] = _filler(layout.layers[name])
+    for number, repair in enumerate(layout.outputs):
+        for entry in repair.entries if name == repair.owner else ():
+            inner = bodies.get(entry.method, [_CALL])
+            bodies[entry.method] = _output(repair, entry, f"_{number}", inner)
+    for repair in layout.outputs:
+        for method in _ways_around(module, repair) if name in ("", repair.owner) else ():
+            refusal = f"    raise RuntimeError({skipped(f'The method {method}', repair)!r})"
+            # The call is never reached, but gives the method its return type.
+            bodies.setdefault(method, ["if self.refuses:", refusal, _CALL])
+    return bodies
+
+
+def _ways_around(module: nn.Module, repair: OutputRepair) -> Iterator[str]:
+    """The methods that name a guarded layer. A script has no thread-local state to go by."""
+    below = (layer.removeprefix(repair.owner).lstrip(".") for layer in repair.layers)
+    parts = {layer.partition(".")[0] for layer in below}
+
+    def names(code: types.CodeType) -> set[str]:
+        nested = (names(value) for value in code.co_consts if isinstance(value, types.CodeType))
+        return set(code.co_names).union(*nested)
+
+    for method in dir(type(module)):
+        function = inspect.getattr_static(type(module), method)
+        is_users = method == "forward" or not hasattr(nn.Module, method)
+        if is_users and inspect.isfunction(function) and "reset" not in method:
+            yield from [method] * bool(parts & names(inspect.unwrap(function).__code__))
+
+
+def _filler(repair: LayerRepair) -> list[str]:
+    arrays = _dictionary({name: f"filler_{name}" for name in repair.arrays})
+    return [
+        f"_h = _first_tensor({repair.input.name})",
+        f"_term = _terms.filler_term({arrays}, _h)",
+        *_degree("_degree", "_h", [repair.edges]),
+        _CALL,
+        f"_result = _terms.with_filler({arrays}, _result, _term, _degree)",
+    ]
+
+
+def _output(repair: OutputRepair, entry: Entry, tag: str, inner: list[str]) -> list[str]:
+    arrays = {kind: _dictionary(names) for kind, names in repair.buffers.items()}
+    x, degree, given = f"_x{tag}", f"_degree{tag}", f"_result{_subscripts(entry.output)}"
+    before = [f"{x} = _first_tensor({_value(entry.features)})", *_degree(degree, x, entry.edges)]
+    after = [f"_outputs = _terms.as_outputs({given}, {entry.squash!r})"]
+    if "backfill" in arrays:
+        student = f"_student{tag}, _share{tag}"
+        before.append(f"{student} = _terms.student({arrays['backfill']}, {x}, {degree})")
+        after.append(f"_outputs = _terms.blend({repair.task!r}, _outputs, {student})")
+    if "calibration" in arrays:
+        after.append(f"_outputs = _terms.calibrated({arrays['calibration']}, _outputs, {degree})")
+    outputs = f"_terms.as_given(_outputs, {given}, {entry.squash!r})"
+    after.append(f"{given}.copy_({outputs})" if entry.output else f"_result = {outputs}")
+    return [*before, *inner, *after]
+
+
+def _degree(name: str, rows: str, relations: Sequence[Edges]) -> Iterator[str]:
+    yield f"{name} = _terms.no_degree({rows})"
+    for place, receivers, looped in relations:
+        if is_keyed := bool(place.path) and isinstance(place.path[-1], str):
+            yield f"if {place.path[-1]!r} in {_value(place._replace(path=place.path[:-1]))}:"
+        settings = f"_edge_tensor({_value(place)}), {list(receivers)}, {looped}"
+        yield f"{'    ' * is_keyed}{name} = _terms.add_degree({name}, {settings})"
+
+
+def _dictionary(buffers: Mapping[str, str]) -> str:
+    return "{" + ", ".join(f"{name!r}: self.{buffer}" for name, buffer in buffers.items()) + "}"
+
+
+def _value(place: Place) -> str:
+    return f"{place.name}{_subscripts(place.path)}"
+
+
+def _subscripts(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def _with_methods(
+    plain: nn.Module, buffers: Mapping[str, Any], bodies: Mapping[str, list[str]]
+) -> nn.Module:
+    methods = {name: _compiled(getattr(plain, name), name, body) for name, body in bodies.items()}
+    module = shallow_copy(plain, type(type(plain).__name__, (type(plain),), methods), {})
+    for name in methods:
+        vars(module).pop(name, None)
+    # The user's hooks run once, around the repaired method.
+    plain._forward_hooks, plain._forward_pre_hooks = {}, {}
+    module._buffers.update(buffers)
+    module.unrepaired, module.refuses = plain, True  # type: ignore[assignment]
+    return module
+
+
+def _compiled(original: Any, name: str, body: Sequence[str]) -> Callable[..., Any]:
+    scope = {
+        **inspect.unwrap(original).__globals__,
+        "_terms": terms,
+        "_first_tensor": _first_tensor,
+    }
+    sparse = sys.modules.get("torch_sparse")
+    scope["_edge_tensor"] = _first_tensor if sparse is None else _edge_tensor(sparse.SparseTensor)
+    declared, passed = ["self"], []
+    for number, parameter in enumerate(inspect.signature(original).parameters.values()):
+        # It selects among the overloads of PyG's attention layers, and was off in the fit.
+        if parameter.name == "return_attention_weights":
+            continue
+        text = str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
+        passed.append(text if "*" in text else f"{text}={text}")
+        if isinstance(parameter.annotation, str):
+            text += f": {parameter.annotation!r}"
+        elif parameter.annotation is not parameter.empty:
+            scope[f"_type_{number}"], text = parameter.annotation, f"{text}: _type_{number}"
+        if parameter.default is not parameter.empty:
+            scope[f"_default_{number}"], text = parameter.default, f"{text} = _default_{number}"
+        declared.append(text)
+    call = f"_result = self.unrepaired.{name}({', '.join(passed)})"
+    lines = [call if line == _CALL else line for line in (*body, "return _result")]
+    source = "\n    ".join([f"def {name}({', '.join(declared)}):", *lines]) + "\n"
+    file = f"<hardened method {next(_numbers)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), scope)
+    vars(scope[name]).update({k: v for k, v in vars(original).items() if "torchscript" in k})
+    return scope[name]
+
+
+def _first_tensor(value: Any) -> Tensor:
+    """Narrows the unions that PyG's layers declare."""
+    if isinstance(value, Tensor):
+        return value
+    if torch.jit.isinstance(value, tuple[Tensor, Tensor | None]):
+        return value[0]
+    raise RuntimeError("The repair needs a tensor here.")
+
+
+def _edge_tensor(sparse_tensor: Any) -> Callable[[Any], Tensor]:
+    def edge_tensor(edges: Any) -> Tensor:
+        if isinstance(edges, sparse_tensor):
+            receivers, senders, _ = edges.coo()
+            return torch.stack([senders, receivers])
+        return _first_tensor(edges)
+
+    return edge_tensor

@@ -1,0 +1,85 @@
+"""What a torch model's outputs mean, and the labels that they are scored against."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from jax_filler.adapters.tensors import to_numpy
+from jax_filler.errors import InputError
+from jax_filler.graph import Split
+from jax_filler.heads import head_of_model
+from jax_filler.heads.choice import infer_task
+from jax_filler.pytorch.data import node_stores
+from jax_filler.pytorch.model import TorchModel
+
+# A sum of probabilities in bfloat16 is off by less.
+_SUM_TOLERANCE = 2e-2
+
+
+def task_of(model: TorchModel, labels: Any, task: str | None, earlier: str | None) -> str:
+    """The one given, or else what the labels, an earlier fit or a final softmax show.
+
+    Outputs of which nothing is known are blended as plain values, which suits any task.
+    """
+    width, outputs = model.num_classes, model.intact
+    if model.runner.decodes or (task is None and labels is None and model.runner.is_link_model):
+        return "link"
+    labels = _nodes(model).get("y") if labels is None else labels
+    if task is None and labels is not None and len(labels := to_numpy(labels)) == len(outputs):
+        task = infer_task(labels, width)
+        if task == "multiclass" and width > 2 * (np.nanmax(labels) + 1):
+            raise InputError(
+                f"The module gives {width} outputs, far more than `y` has classes. Pass "
+                "task='link' if they are embeddings, or task='multiclass'."
+            )
+    if (task := task or earlier) is None:
+        task = (
+            "multiclass" if _sums_to_one(outputs) or _sums_to_one(outputs.exp()) else "regression"
+        )
+    return head_of_model({}, width, task).name
+
+
+def squash_of(outputs: Tensor, task: str) -> str:
+    """How the module ends. Probabilities must not be taken for logits."""
+    if task in ("regression", "link") or outputs.min() < 0 or outputs.max() > 1:
+        return ""
+    if task == "multilabel" or outputs[0].numel() == 1:
+        return "sigmoid"
+    return "softmax" if _sums_to_one(outputs) else ""
+
+
+def _sums_to_one(outputs: Tensor) -> bool:
+    is_several = outputs[0].numel() > 1 and bool(outputs.min() >= 0)
+    return is_several and bool((outputs.sum(dim=1) - 1).abs().max() < _SUM_TOLERANCE)
+
+
+def node_labels(model: TorchModel, labels: Any, split: Split | None) -> tuple[Any, Split | None]:
+    """Over the graph's nodes. By default `y` on `val_mask`, if the data has both."""
+    nodes, numbering = _nodes(model), model.numbering
+    if split is None and "val_mask" in nodes:
+        validation = _mask(nodes, "val_mask")
+        train = _mask(nodes, "train_mask") if "train_mask" in nodes else ~validation
+        split = Split(train, validation, np.zeros_like(train))
+    if labels is None and split is not None:
+        labels = nodes.get("y")
+    labels = None if labels is None else to_numpy(labels)
+    if not (others := model.graph.num_nodes - numbering.count) or split is None:
+        return labels, split
+    if labels is not None:  # no mask has the other nodes, so any label will do for them
+        labels = np.concatenate([labels, labels[:1].repeat(others, axis=0)])
+    return labels, Split(*(numbering.padded(to_numpy(mask)) for mask in split))
+
+
+def _nodes(model: TorchModel) -> Any:
+    return node_stores(model.runner.source.data)[model.node_type]
+
+
+def _mask(nodes: Any, name: str) -> np.ndarray:
+    mask = to_numpy(nodes[name])
+    if mask.shape != (nodes.num_nodes,) or not np.isin(mask, (0, 1)).all():
+        raise InputError(
+            f"{name} must have one flag for each node, but has the shape {list(mask.shape)}. "
+            "Of several splits, keep the column that the model was trained on."
+        )
+    return mask.astype(bool)

@@ -1,0 +1,131 @@
+"""The corrections' equations in torch, as `methods` has them in JAX.
+
+All of it must pass TorchScript and both ONNX exporters, with no size taken for a constant. That
+rules out module constants, `len`, `logaddexp` and `diff`.
+"""
+
+import torch
+from torch import Tensor
+
+from jax_filler.pytorch.products import affine, is_eager
+
+
+def add_degree(degree: Tensor, edges: Tensor, receivers: list[int], looped: bool) -> Tensor:
+    """`degree [nodes]` plus the links of an `edge_index`, or of a transposed sparse adjacency."""
+    if edges.layout != torch.strided:
+        edges = edges.to_sparse()._indices().flip(0)  # uncoalesced: a repeated edge counts again
+    is_link = edges[0] != edges[1] if looped else torch.ones_like(edges[0])
+    for row in receivers:
+        degree = degree.scatter_add(0, edges[row].long(), is_link.to(degree.dtype))
+    return degree
+
+
+def no_degree(rows: Tensor) -> Tensor:
+    return torch.zeros(rows.size(0), dtype=torch.float32, device=rows.device)
+
+
+def _precise(values: Tensor) -> Tensor:
+    values = values if values.layout == torch.strided else values.to_dense()
+    return values if values.dtype in [torch.float32, torch.float64] else values.float()
+
+
+def _like(arrays: dict[str, Tensor], values: Tensor) -> dict[str, Tensor]:
+    return {name: array.to(values.dtype) for name, array in arrays.items()}
+
+
+def filler_term(arrays: dict[str, Tensor], h: Tensor) -> Tensor:
+    h = _precise(h)
+    return affine(h, arrays["kernel"].to(h.dtype), None, False)
+
+
+def with_filler(arrays: dict[str, Tensor], z: Tensor, term: Tensor, degree: Tensor) -> Tensor:
+    """A layer that is given a batch may give rows for the first of its nodes only."""
+    degree = degree[: z.size(0), None]
+    load = arrays["mean_degree"] if "mean_degree" in arrays else degree.mean()
+    if "degree_weight" in arrays:
+        load = arrays["degree_weight"] * load * degree
+    scale = (1 + load) ** -arrays["exponent"]
+    return torch.addcmul(_precise(z), term[: z.size(0)], scale.to(term.dtype)).to(z.dtype)
+
+
+def student(arrays: dict[str, Tensor], x: Tensor, degree: Tensor) -> tuple[Tensor, Tensor]:
+    """Backfill's predictions from the features, and the share `[nodes, 1]` that they get."""
+    x = _precise(x)
+    arrays = _like(arrays, x)
+    share = arrays["strength"] / (arrays["strength"] + degree[:, None]).clamp(min=1e-30)
+    if "low" in arrays:  # it fades out beyond the range of features that it was fitted on
+        span = arrays["high"] - arrays["low"]
+        units = torch.where(span > 0, 8 / span, torch.zeros_like(span))
+        excess = (x.clamp(arrays["low"], arrays["high"]) - x) * units
+        share = share / (1 + torch.linalg.vector_norm(excess, dim=1, keepdim=True) ** 2)
+    if "mean" not in arrays:
+        x = x * arrays["scales"] if "scales" in arrays else x
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).clamp(min=1e-30)
+        return affine(x, arrays["kernel"], None, False) / lengths + arrays["bias"], share
+    if not torch.jit.is_scripting() and not is_eager():  # a loop would fix the number of nodes
+        return _dense_student(arrays, x), share
+    return torch.cat([_dense_student(arrays, rows) for rows in x.split(2048)]), share
+
+
+def _dense_student(arrays: dict[str, Tensor], x: Tensor, farthest: float = 30.0) -> Tensor:
+    z = ((x - arrays["mean"]) * arrays["scales"]).clamp(-farthest, farthest)
+    kernel, width = arrays["kernel"], arrays["mean"].size(0)
+    linear = affine(z, kernel[:width], arrays["bias"], False)
+    if "mixing" not in arrays:
+        return linear
+    random = affine(z, arrays["mixing"], arrays["shift"], True)
+    return linear + affine(random, kernel[width:], None, False)
+
+
+def as_outputs(given: Tensor, squash: str) -> Tensor:
+    """`[nodes, width]`, and logits where the module ends in a softmax or a sigmoid."""
+    outputs = _precise(given[:, None] if given.dim() == 1 else given)
+    if squash == "softmax":
+        return outputs.clamp(min=1e-30).log()
+    if squash == "sigmoid":
+        outputs = outputs.clamp(1e-7, 1 - 1e-7)
+        return (outputs / (1 - outputs)).log()
+    return outputs
+
+
+def as_given(outputs: Tensor, given: Tensor, squash: str) -> Tensor:
+    """The inverse of `as_outputs`."""
+    if squash != "":
+        outputs = outputs.exp() if squash == "softmax" else outputs.sigmoid()
+    return (outputs[:, 0] if given.dim() == 1 else outputs).to(given.dtype)
+
+
+def blend(task: str, outputs: Tensor, predictions: Tensor, share: Tensor) -> Tensor:
+    """As `Head.blend`."""
+    predictions = predictions[: outputs.size(0)].to(outputs.dtype)
+    share = share[: outputs.size(0)].to(outputs.dtype)
+    if task in ["regression", "link"]:
+        return outputs + share * (predictions - outputs)
+    if task == "multilabel":
+        predictions = torch.stack([1 - predictions, predictions], 2)
+    elif outputs.size(1) > 1:
+        return _blend_logits(outputs, predictions, share)
+    else:
+        predictions = predictions[:, None]
+    coins = torch.stack([torch.zeros_like(outputs), outputs], 2)
+    blended = _blend_logits(coins, predictions, share[:, :, None])
+    return blended[:, :, 1] - blended[:, :, 0]
+
+
+def _blend_logits(logits: Tensor, shares: Tensor, weight: Tensor, bend: float = 0.02) -> Tensor:
+    squared = (bend / shares.size(-1)) ** 2
+    larger = (shares.abs() + (shares * shares + 4 * squared).sqrt()) / 2
+    positive = torch.where(shares > 0, larger, squared / larger)
+    level = logits.logsumexp(-1, keepdim=True)
+    mixed = (1 - weight) * (logits - level).exp() + weight / positive.sum(-1, True) * positive
+    return torch.where(weight > 0, mixed.clamp(min=1e-37).log() + level, logits)
+
+
+def calibrated(arrays: dict[str, Tensor], outputs: Tensor, degree: Tensor) -> Tensor:
+    """A temperature and a bias for each class, both of which depend on the node's degree."""
+    arrays = _like(arrays, outputs)
+    half, scale, bias = arrays["half_degree"], arrays["log_scale"], arrays["bias"]
+    weight = (half / (half + degree[: outputs.size(0), None])).to(outputs.dtype)
+    scaled = outputs * (scale[0] + weight * scale[1]).exp() + bias[0] + weight * bias[1]
+    level = outputs.logsumexp(1, keepdim=True) - scaled.logsumexp(1, keepdim=True)
+    return scaled + arrays["keeps_level"] * level
