@@ -114,6 +114,11 @@ class Head:
     def score(self, outputs: Array, targets: Array, mask: Array) -> Array:
         return self.metric.score(self, outputs, targets, mask)
 
+    @property
+    def judged_as(self) -> "Head":
+        """The head whose outputs `pick` gives, which differs where a decoder lies between."""
+        return self
+
     def condensed(self, outputs: np.ndarray) -> np.ndarray:
         """Picked outputs in the smallest form that `score` takes, for scoring them many times."""
         return outputs.astype(np.float64)

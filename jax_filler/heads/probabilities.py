@@ -55,7 +55,7 @@ def has_probabilities(head: Head) -> bool:
 
 def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers | None:
     """For picked rows; None for values. A link asks about itself, and about one non-link."""
-    if isinstance(head, Multiclass):
+    if isinstance(head := head.judged_as, Multiclass):
         logs, truth = head.log_probabilities(outputs), targets[:, None]
         confidence = np.exp(logs.max(axis=1, keepdims=True))
         loss = -np.take_along_axis(logs, truth, axis=1)
