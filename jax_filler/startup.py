@@ -60,7 +60,7 @@ def _exit_now(number: int, frame: FrameType | None) -> None:
 
 
 def _raise_when_safe(number: int, frame: FrameType | None) -> None:
-    callers = {own.f_code.co_name for own, _ in traceback.walk_stack(frame)}
+    callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
     if callers.isdisjoint({"_find_and_load", "_xla_gc_callback", "__del__"}):
         raise KeyboardInterrupt
     threading.Timer(0.02, signal.raise_signal, [number]).start()

@@ -4,7 +4,7 @@
 #   packages  the wheel, the sdist and a git URL of HEAD run the demo, with and without a compiler
 #   colab     a notebook's first cell upgrades the jax that Colab has shipped, and says when to restart
 #   serving   a hardened module runs where torch is installed and jax is not
-# PYTHON names the interpreter.
+# PYTHON names the interpreter. `serving` needs an active environment with the extra `torch`.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)

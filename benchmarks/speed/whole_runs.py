@@ -20,7 +20,10 @@ _SEEDS = 10
 def experiment(bench: Bench) -> Outcome:
     """Ours is a second run, which finds its programs compiled."""
     graph, caches = bench.graph("cora"), _empty_caches(bench)
-    flags = *graph.flags, "--model", "sage", "--methods", "filler", "--seeds", str(_SEEDS)
+    flags = (
+        *graph.flags,
+        *f"--protocol filler --model sage --methods filler --seeds {_SEEDS}".split(),
+    )
     found = {name: _command(bench, caches, *flags) for name in ("ours, first run", "ours")}
     outcome = Outcome(f"{_SEEDS} seeds of SAGE with FILLER, whole process", graph.label, found)
     ours = found["ours"]

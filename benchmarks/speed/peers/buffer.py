@@ -36,7 +36,7 @@ class Plain(nn.Module):
     def __init__(self, data: Data, arrays: Arrays, dropout: float, setting: Setting) -> None:
         super().__init__()
         self.x, self.dropout = data.x, dropout
-        self.frozen = nn.ModuleList(make_layer("gcn", own) for own in by_layer(arrays))
+        self.frozen = nn.ModuleList(make_layer("gcn", weights) for weights in by_layer(arrays))
         self.frozen.requires_grad_(False)
         self.hidden = _hidden
         if settings.COMPILED_ACTIVATIONS in setting:
@@ -63,7 +63,7 @@ class Cached(Plain):
     def make_buffers(self, first: Arrays, second: Arrays, setting: Setting) -> None:
         features = Product.of_dense(self.x, setting)
         self.first, self.second = (
-            linear(own["kernel_0"], own["bias"], features) for own in (first, second)
+            linear(layer["kernel_0"], layer["bias"], features) for layer in (first, second)
         )
         self.second_kernel = parameter(second["kernel_1"])
         self.mapped = self.frozen[0].lin(self.x)
