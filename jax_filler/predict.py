@@ -48,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(note, file=sys.stderr)
     if saved.preprocessing is not None:
         features = saved.preprocessing(features)
-    graph = prepare(data.graph._replace(nodes=features), weights=data.graph.edges is not None)
+    is_weighted = data.graph.edges is not None and saved.model.uses_weights
+    graph = prepare(data.graph._replace(nodes=features), weights=is_weighted)
     _check_weights(options.model, saved.model, saved.params, graph)
 
     ids = data.node_ids or range(graph.num_nodes)

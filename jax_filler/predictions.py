@@ -42,8 +42,8 @@ def _labels(found: Predicted) -> Columns:
     """A confidence is the probability of the answer beside it, also where that is 0."""
     head, outputs = found.head, found.outputs
     if not isinstance(head, Multiclass):
-        labels = found.by_column((outputs > 0).astype(int), "label")
-        return labels | found.by_column(head.link(abs(outputs)).round(6), "confidence")
+        flags = found.by_column((outputs > 0).astype(int), "label")
+        return flags | found.by_column(head.link(abs(outputs)).round(6), "confidence")
     outputs = outputs[found.rows]
     shares = head.link(outputs)
     names = found.names or range(shares.shape[1])

@@ -12,6 +12,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler import console, predict
+from jax_filler.core.corrections import WEIGHTED
 from jax_filler.datasets import FeatureTransform
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -108,7 +109,10 @@ def test_bad_input_ends_in_one_message(folder, capsys, params, saved, arguments,
 
 @pytest.mark.parametrize(
     "model",
-    sorted(SAMPLES.glob("models-*/*.safetensors")),
+    [
+        pytest.param(path, marks=[pytest.mark.slow] * path.stem.endswith(("not-given", "none")))
+        for path in sorted(SAMPLES.glob("models-*/*.safetensors"))
+    ],
     ids=lambda path: f"{path.parent.name}/{path.stem}",
 )
 def test_stored_models_predict_what_their_release_did(model):
@@ -170,3 +174,16 @@ def test_a_model_saved_with_a_datasets_names_keeps_its_scales(folder):
     jf.save("model.safetensors", PARAMS, **plain)
     assert (run(), run([*ARGUMENTS, "--unscaled"])) == (2, 0)
     assert not pd.read_csv("out.csv").equals(shares[0])
+
+
+def test_a_datasets_columns_tell_how_its_edges_were_read(folder):
+    (folder / "graph/edges.csv").write_text("source,target,cost\n007,NA,3\n")
+    reading = {"ignore": "age", "require_labels": False}
+    data = jf.datasets.load("graph", weight_column="cost", directed=True, **reading)
+    params, model = PARAMS | {WEIGHTED: {}}, SAVED["model"]
+    jf.save("model.safetensors", params, model=model, task="binary", columns=data.columns)
+    assert run([*ARGUMENTS, "--write", "probabilities"]) == 0
+    expected = jax.nn.softmax(model.apply(params, jf.prepare(data.graph, weights=True)))
+    np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 1:], expected, atol=1e-5)
+    columns = jf.load("model.safetensors").columns
+    assert jf.datasets.load("graph", columns=columns, **reading).graph.n_edge == 1

@@ -118,3 +118,12 @@ def test_a_split_that_trains_on_the_future_is_refused():
 def test_a_predictor_knows_whether_edges_have_a_direction(directed):
     graph = dataset(0, directed=directed).graph
     assert jf.Predictor(MODEL, MODEL.init(KEY, jf.prepare(graph)), graph).directed == directed
+
+
+def test_a_class_that_training_never_had_counts_as_wrong():
+    data = dataset(0)
+    known, test = data.labels < data.num_classes, data.split.test
+    logits = np.eye(3, dtype=np.float32)[np.where(known, data.labels, 0)]
+    table = jf.evaluate(lambda _: logits, data.graph, data.labels, data.split, key=KEY, levels=[0])
+    assert 0 < known[test].mean() < 1
+    assert table.iloc[0, 0] == pytest.approx(known[test].mean())

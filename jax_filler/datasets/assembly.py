@@ -33,7 +33,7 @@ class Wanted(NamedTuple):
         if numbers.ndim == 1:  # Whether a file has 3 or 3.0 tells nothing.
             numbers = numbers[numbers == numbers]
             if (numbers == np.rint(numbers)).all():
-                numbers = np.clip(np.float64(numbers), -(2**62), 2**62).astype(np.int64)
+                numbers = np.clip(numbers.astype(float), -(2**62), 2**62).astype(np.int64)
         try:
             return self.task or infer_task(numbers)
         except InputError as error:

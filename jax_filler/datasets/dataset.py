@@ -33,8 +33,8 @@ class Dataset:
         node_ids: A name for each node, where the files have them.
         class_names: A name for each class or column of `labels`, where the files have them.
         feature_names: A name for each column of `graph.nodes`, where the files have them.
-        stand_in: Whether a `STAND_IN.txt` lies beside the files, which marks them as synthetic:
-            accuracy on them is not the benchmark's.
+        stand_in: Whether the files are not the benchmark's, by their size or by a `STAND_IN.txt`
+            beside them. Accuracy on them is then not the benchmark's either.
         notes: What loading changed or ignored, a sentence each.
         task: What is to be predicted: the task that was asked for, or that the labels show.
         columns: For a graph from tables, the transform that made `graph.nodes` of their columns.

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_filler.datasets.assembly import usable_splits
 from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
-from jax_filler.datasets.transform import FeatureTransform
+from jax_filler.datasets.transform import FeatureTransform, are_far_apart
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
@@ -57,6 +57,13 @@ def largest_component(dataset: Dataset) -> Dataset:
         node_ids=tuple(str(row) if ids is None else ids[row] for row in rows),
         notes=tuple(dict.fromkeys([*dataset.notes, note, *split_notes])),
     )
+
+
+def needs_scaling(dataset: Dataset) -> bool:
+    """Whether its features came as arrays, with sizes far enough apart to scale a table's."""
+    features = np.asarray(dataset.graph.nodes)
+    sizes = np.maximum(features.max(axis=0), -features.min(axis=0))
+    return dataset.columns is None and are_far_apart(sizes)
 
 
 def fit_preprocessing(

@@ -13,6 +13,7 @@ from jax_filler.errors import InputError, check_choice
 
 FEATURE_TRANSFORMS = ("none", "binarise", "row-normalise", "standardise")
 COLUMN_KINDS = ("number", "date", "category")
+_FAR = 100
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class FeatureTransform:
         mean: `[features]`, for `"standardise"` only.
         std: `[features]`, for `"standardise"` only. It is 1 for a constant column.
         columns: How each column of a table was read, in the order of the features.
-        headers: The names that the `id`, `source` and `target` columns had.
+        headers: The names that the `id`, `source`, `target` and any `weight` columns had.
+        directed: Whether the edges kept their directions.
 
     Example:
         >>> transform = jf.datasets.FeatureTransform.fit("standardise", [[1.0], [3.0]])
@@ -88,6 +90,7 @@ class FeatureTransform:
     std: np.ndarray | None = field(default=None, repr=False)
     columns: tuple[Column, ...] = field(default=(), repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    directed: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("feature transform", self.kind, FEATURE_TRANSFORMS)
@@ -179,6 +182,12 @@ class FeatureNames(tuple[str, ...]):
         self = super().__new__(cls, names)
         self.transform = transform
         return self
+
+
+def are_far_apart(sizes: ArrayLike) -> bool:
+    """Whether the features' largest magnitudes differ so much, or from 1, that learning suffers."""
+    sizes = np.asarray(sizes)[np.asarray(sizes) > 0]
+    return bool(sizes.size and sizes.max() > _FAR * np.clip(sizes.min(), 0.1, 10))
 
 
 def _matrix(features: ArrayLike) -> np.ndarray:

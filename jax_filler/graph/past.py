@@ -15,7 +15,8 @@ from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.split import Split
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def sees_only_the_past(fit: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

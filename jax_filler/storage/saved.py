@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
-from jax_filler.core.corrections import TASK
+from jax_filler.core.corrections import TASK, WEIGHTED
 from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
@@ -84,6 +84,7 @@ def save(
         weight_column: if the model was trained with edge weights, where `predict` finds them.
         directed: whether it was trained on a directed graph, which `predict` then keeps so.
         columns: `dataset.columns`, with which `predict` reads a new table as the first was read.
+            It also tells `weight_column` and `directed`.
 
     Raises:
         InputError: if something cannot be saved, or the file cannot be written.
@@ -108,6 +109,10 @@ def save(
     columns = columns or getattr(feature_names, "transform", None)
     if columns is None and features:
         columns = FeatureTransform.of_numbers(features)
+    if columns is not None:
+        directed = directed or columns.directed
+        if isinstance(params, Mapping) and WEIGHTED in params:
+            weight_column = weight_column or columns.headers.get("weight")
     transforms = {"columns": columns, "preprocessing": preprocessing}
     contents: dict[str, Any] = {
         "written_by": __version__,
@@ -169,7 +174,7 @@ def load(
         if _BASE not in contents:
             params = _checked_base(base, contents["base_fingerprint"], path)
         elif base is not None:
-            raise InputError(f"{path} has base weights of its own. Leave out `base`.")
+            raise InputError(f"{path} has base weights. Leave out `base`.")
         else:
             stored = trees.StoredTree(**contents[_BASE])
             params = trees.unflatten(stored, arrays, _BASE, path, _split(as_arrays(like))[0])
@@ -188,7 +193,9 @@ def load(
             params=params,
             preprocessing=_build_transform(contents, arrays, "preprocessing"),
             class_names=None if classes is None else tuple(classes),
-            feature_names=columns and FeatureNames(features or columns.feature_names, columns),
+            feature_names=FeatureNames(features or columns.feature_names, columns)
+            if columns
+            else None,
             task=task or (recorded_task(params) if _has_record(params) else None),
             weight_column=contents["weight_column"],
             directed=contents["directed"],
@@ -224,7 +231,8 @@ def _build_transform(
         return None
     mean, std = (arrays.get(f"{role}/{name}") for name in _STATISTICS)
     columns = tuple(Column(**fields) for fields in stored.get("columns", ()))
-    return FeatureTransform(stored["kind"], mean, std, columns, stored.get("headers", {}))
+    headers, directed = stored.get("headers", {}), bool(columns) and contents["directed"]
+    return FeatureTransform(stored["kind"], mean, std, columns, headers, directed)
 
 
 def _plain(tree: Any) -> Any:

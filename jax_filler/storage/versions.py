@@ -6,7 +6,8 @@ import numpy as np
 
 from jax_filler.datasets.transform import Column
 
-Contents, Arrays = dict[str, Any], dict[str, np.ndarray]
+Contents = dict[str, Any]
+Arrays = dict[str, np.ndarray]
 
 
 def as_current(version: int, contents: Contents, arrays: Arrays) -> tuple[Contents, Arrays]:

@@ -5,12 +5,14 @@ import pickle
 import shutil
 import zipfile
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.sparse
 
 from jax_filler.datasets import NAMES, largest_component, load
+from jax_filler.datasets.catalogue import SOURCES
 from jax_filler.errors import InputError
 
 PART = np.arange(12) // 4
@@ -238,8 +240,10 @@ def test_a_zip_in_the_data_folder_is_unpacked_elsewhere(tmp_path, graph, monkeyp
     assert [zipfile.is_zipfile(file) for file in (tmp_path / "mine").iterdir()] == [True]
 
 
-def test_stand_ins_are_marked_even_when_cached(tmp_path, graph):
+def test_stand_ins_are_marked_even_when_cached(tmp_path, graph, monkeypatch):
     write_flickr(tmp_path, **graph)
+    assert load("flickr", data_dir=tmp_path).stand_in  # by its size
+    monkeypatch.setitem(SOURCES, "flickr", replace(SOURCES["flickr"], num_nodes=12))
     assert not load("flickr", data_dir=tmp_path).stand_in
     (tmp_path / "STAND_IN.txt").touch()
     assert load("flickr", data_dir=tmp_path).stand_in

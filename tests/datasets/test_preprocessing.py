@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from jax_filler.datasets import FeatureTransform, blocks, largest_component, load
+from jax_filler.datasets.protocol import needs_scaling
 from jax_filler.errors import InputError
 
 
@@ -71,3 +72,9 @@ def test_largest_component_renumbers_everything(tmp_path, arrays):
 def test_largest_component_of_cora_is_shchurs(real_data):
     component = largest_component(load("cora", data_dir=real_data("ind.cora.allx")))
     assert (component.graph.n_node, component.graph.n_edge) == (2485, 2 * 5069)
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, False), (0, False), (-1e4, True)])
+def test_arrays_of_very_different_sizes_need_scaling(tmp_path, arrays, factor, expected):
+    np.savez(tmp_path / "g.npz", **arrays | {"x": arrays["x"] * [1, 1, 1, factor]})
+    assert needs_scaling(load(tmp_path / "g.npz")) == expected

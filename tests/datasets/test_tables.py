@@ -198,20 +198,21 @@ def test_a_missing_list_is_a_gap(from_files, contents):
     assert contents(from_files(NODES.assign(size=cells))) == contents(data)
 
 
-@pytest.mark.parametrize("form", ["1,{:03},567", "{},5", "1 {:03}"])
+@pytest.mark.parametrize("form", ["1,{:03},567", "{},5", "1 {:03}", "1,23,1{:02}"])
 def test_one_number_is_no_list(form):
     data = from_tables(NODES.assign(size=list(map(form.format, ROWS))), EDGES)
     assert data.feature_names == ("size",)
 
 
-def test_a_workbook_equals_its_csv_files(tmp_path, contents):
+@pytest.mark.parametrize("names", [("Edges", "Nodes"), ("Sheet1", "Sheet2")])
+def test_a_workbook_equals_its_csv_files(tmp_path, contents, names):
     nodes, edges = mixed_tables(3)
     nodes = nodes.assign(amount=nodes.amount.round(2), share=np.arange(60) % 7 / 100)
     with pd.ExcelWriter(path := tmp_path / "graph.xlsx") as book:
-        edges.to_excel(book, sheet_name="Edges", index=False)
-        nodes.to_excel(book, sheet_name="Nodes", index=False, startrow=2)
-        book.sheets["Nodes"]["A1"] = "Customers, May"
-        for cell in book.sheets["Nodes"]["J"]:
+        edges.to_excel(book, sheet_name=names[0], index=False)
+        nodes.to_excel(book, sheet_name=names[1], index=False, startrow=2)
+        book.sheets[names[1]]["A1"] = "Customers, May"
+        for cell in book.sheets[names[1]]["J"]:
             cell.number_format = "0%"
     expected = from_tables(nodes.assign(share=nodes.share.map("{:.0%}".format)), edges)
     found = from_tables(path, path)
@@ -283,6 +284,7 @@ def test_edges_to_unknown_nodes_are_counted_or_dropped():
         (NODES.assign(id=ROWS + 99, key=ROWS), EDGES, {}, "'key' has them: --id-column key"),
         (NODES.assign(id=ROWS + 99), EDGES, {}, "29 of 29 edges .* Check --id-column"),
         (NODES.assign(size=["[1 2]"] * 29 + ["[1]"]), EDGES, {}, "row 30, .* length is 1"),
+        (NODES.assign(size=["1 23"] + ["1 234"] * 29), EDGES, {}, "row 1, .* not a number"),
         (NODES.assign(size="[1. 2. ... 9.]"), EDGES, {}, "in place of numbers"),
         (NODES.assign(year=ROWS % 2), EDGES, {"time": "year"}, "2 different times"),
         (NODES.assign(year=ROWS), EDGES, {"time": "year", "time_cuts": [5, 99]}, "other --time-c"),

@@ -13,6 +13,7 @@ import pandas as pd
 import jax_filler as jf
 from jax_filler import predict
 from jax_filler.datasets import FeatureTransform
+from jax_filler.heads import with_task
 from jax_filler.storage import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name(f"models-{FORMAT_VERSION}")
@@ -79,7 +80,7 @@ def main():
         "names": (numbers, {"feature_names": list(numbers.feature_names)}),
         "nameless": (plain, {}),
     }.items():
-        params = model.init(key, dataset.graph)
+        params = with_task(model.init(key, dataset.graph), "multiclass")
         for kind in KINDS if described else KINDS[-1:]:
             described["preprocessing"] = FeatureTransform.fit(kind, dataset.graph.nodes)
             write(f"{name}-{kind}", params, model, "probabilities", **described)

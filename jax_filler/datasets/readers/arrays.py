@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from jax_filler.datasets import limits
 from jax_filler.errors import InputError
@@ -67,31 +68,21 @@ def open_archive(path: Path) -> Iterator[Archive]:
             yield Archive(path, arrays)
 
 
-def csr_coordinates(archive: Archive, prefix: str = "") -> tuple[np.ndarray, np.ndarray]:
-    """The row and the column of each entry of a CSR matrix that is saved as separate arrays."""
-    num_rows, num_columns = csr_shape(archive, prefix)
-    starts = archive.integers(f"{prefix}indptr").astype(np.int64)
-    columns = archive.integers(f"{prefix}indices")
-    if not (
-        starts.shape == (num_rows + 1,)
-        and starts[0] == 0
-        and np.all(np.diff(starts) >= 0)
-        and columns.shape == archive[f"{prefix}data"].shape == (starts[-1],)
-        and np.all((columns >= 0) & (columns < num_columns))
-    ):
+def sparse_matrix(archive: Archive, prefix: str) -> csr_array:
+    """A CSR matrix that is saved as separate arrays."""
+    shape = tuple(archive.integers(f"{prefix}shape").ravel().tolist())
+    indices, starts = (archive.integers(f"{prefix}{part}") for part in ("indices", "indptr"))
+    with np.errstate(over="ignore"):
+        values = archive[f"{prefix}data"].astype(np.float32)
+    try:
+        matrix = csr_array((values, indices, starts), shape)
+        matrix.check_format(full_check=True)
+    except ValueError as error:
         raise InputError(
             f"{archive.path}: {prefix}indptr, {prefix}indices and {prefix}data do not make a CSR "
-            f"matrix of the claimed shape {num_rows:,} x {num_columns:,}. Save it again."
-        )
-    return np.repeat(np.arange(num_rows, dtype=np.int32), np.diff(starts)), columns
-
-
-def csr_shape(archive: Archive, prefix: str = "") -> tuple[int, int]:
-    shape, where = archive.integers(f"{prefix}shape"), archive.where(f"{prefix}shape")
-    if shape.shape != (2,) or shape.min() < 0:
-        raise InputError(f"{where} must hold two sizes, but holds {shape}.")
-    limits.check_limit(where, "rows", int(shape[0]), limits.MAX_NODES)
-    return int(shape[0]), int(shape[1])
+            f"matrix of the claimed shape {shape} ({error}). Save it again."
+        ) from None
+    return matrix
 
 
 def mask_of(nodes: Sequence[int] | np.ndarray, num_nodes: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.readers.arrays import csr_coordinates, mask_of, open_archive
+from jax_filler.datasets.readers.arrays import mask_of, open_archive, sparse_matrix
 from jax_filler.files import reading
 from jax_filler.graph.split import Split
 
@@ -15,7 +15,7 @@ def read(adjacency: Path, feats: Path, class_map: Path, role: Path) -> RawGraph:
     with reading(feats):
         features = np.load(feats, allow_pickle=False)
     with open_archive(adjacency) as archive:
-        sources, targets = csr_coordinates(archive)
+        sources, targets = sparse_matrix(archive, "").tocoo().coords
     with reading(class_map):
         classes = json.loads(class_map.read_bytes())
         labels = np.array([classes[str(node)] for node in range(len(classes))], np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph, Wanted, has_classes
 from jax_filler.datasets.dataset import UNLABELLED
-from jax_filler.datasets.readers.arrays import Archive, csr_coordinates, csr_shape, open_archive
+from jax_filler.datasets.readers.arrays import Archive, open_archive, sparse_matrix
 from jax_filler.datasets.readers.npz_splits import read_splits
 from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
 from jax_filler.errors import InputError
@@ -52,13 +52,8 @@ def _features(archive: Archive) -> np.ndarray:
         return features
     if "attr_data" not in archive:
         raise _missing(archive, "features", "'x', 'node_features' or 'attr_data'")
-    shape = csr_shape(archive, "attr_")
-    limits.check_feature_shape(archive.where("attr_shape"), *shape)
-    coordinates = csr_coordinates(archive, "attr_")
-    features = np.zeros(shape, np.float32)
-    with np.errstate(over="ignore"):
-        np.add.at(features, coordinates, archive["attr_data"].astype(np.float32))
-    return features
+    limits.check_feature_shape(archive.where("attr_shape"), *archive["attr_shape"].tolist())
+    return sparse_matrix(archive, "attr_").toarray()
 
 
 def _edges(
@@ -75,13 +70,13 @@ def _edges(
         return sources, targets, slice(None)
     if "adj_indices" not in archive:
         raise _missing(archive, "edges", "'edge_index', 'edges' or 'adj_indices'")
-    if (shape := csr_shape(archive, "adj_")) != (num_nodes, num_nodes):
+    adjacency = sparse_matrix(archive, "adj_").tocoo()
+    if adjacency.shape != (num_nodes, num_nodes):
         raise InputError(
-            f"{archive.where('adj_shape')} is {shape}, "
+            f"{archive.where('adj_shape')} is {adjacency.shape}, "
             f"but there are features for {counted(num_nodes, 'node')}."
         )
-    sources, targets = csr_coordinates(archive, "adj_")
-    weights = archive["adj_data"]
+    (sources, targets), weights = adjacency.coords, adjacency.data
     present = weights != 0
     if zeros := np.sum(~present):
         notes.append(f"Dropped {counted(zeros, 'edge')} of weight 0 in 'adj_data'.")

@@ -81,6 +81,7 @@ def from_tables(
         edge_time: The column of `edges` that tells when each came, if that is in doubt.
         drop_unknown_edges: Whether to drop edges to ids that `nodes` lacks, and not refuse them.
         columns: The `columns` of an earlier dataset or of a saved model, to use and not fit anew.
+            The edges are then directed if they were there.
         scale: If every feature column is full of numbers, they stay as they are unless their sizes
             are far apart. False keeps them as they are even then.
         require_labels: As for `load`.
@@ -108,6 +109,7 @@ def from_tables(
         check_choice("task", task, HEADS)
     if columns is not None and not columns.columns:
         raise InputError("columns must be those of a table: `dataset.columns` or `saved.columns`.")
+    directed = directed or (columns is not None and columns.directed)
     request = Request(
         Wanted(require_labels, task, weight_column),
         {"id": id, "source": source, "target": target},
@@ -121,6 +123,7 @@ def from_tables(
         drop_unknown_edges,
         columns,
         scale,
+        directed,
     )
     raw = read_graph(nodes, edges, request)
     if not isinstance(nodes, str | os.PathLike):

@@ -25,7 +25,8 @@ def folded(texts: pa.Array) -> pa.Array:
 
 def usual_spellings(table: Table, what: str, texts: pa.Array, counts: np.ndarray) -> list[str]:
     """For each text, the commonest of those that are the same once `folded`."""
-    keys, spellings = folded(texts).to_pylist(), defaultdict(dict)
+    keys = folded(texts).to_pylist()
+    spellings: dict[str, dict[str, None]] = defaultdict(dict)
     for _, text, key in sorted(zip(-counts, texts.to_pylist(), keys, strict=True)):
         spellings[key][text] = None
     if merged := [text for group in spellings.values() if len(group) > 1 for text in group]:

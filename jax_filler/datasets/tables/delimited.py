@@ -24,7 +24,7 @@ from jax_filler.files import foreign_format, reading
 
 RowTest = Callable[[list[str]], bool]
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 50
+HEADER_WITHIN_LINES = 50
 _COMMENTS = ("#", "%")
 # Ctrl-Z ends a DOS file, and ``` a pasted one.
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\x1a`"
@@ -32,7 +32,7 @@ _ENCODINGS = ["utf_8", "cp1252"]
 # In these, every delimiter and line break has a zero byte.
 _WIDE_ENCODINGS = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
 _UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80")
-_CELLS_AT_ONCE = 1 << 16
+_ROWS_AT_ONCE = 256  # More would keep the garbage collector busy.
 
 
 def read_utf8(path: Path, notes: list[str]) -> bytes:
@@ -75,14 +75,14 @@ def from_text(
     """If no row `is_header`, the first full one is taken for it, unless that `is_data`."""
     with reading(path):
         file = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-        lines = list(islice(file, _HEADER_WITHIN_LINES))
+        lines = list(islice(file, HEADER_WITHIN_LINES))
         start, delimiter = _first_row(path, lines, is_header)
         first = [plain_text(cell) for cell in next(_records(lines[start:], delimiter))]
         has_header = is_header(first) or not is_data(first)
         if any(line.strip(f" \r\n{_DELIMITERS}") for line in lines[:start]):
             below = "header" if has_header else "data"
             notes.append(f"Skipped {counted(start, 'row')} above the {below} of {path.name}.")
-        columns, widths = _parse(path, chain(lines[start:], file), delimiter, start, len(first))
+        columns, widths = _parse(path, chain(lines[start:], file), delimiter, start)
 
     kept = ~_blank_rows(columns)
     if has_header:
@@ -140,7 +140,7 @@ def _first_row(path: Path, lines: list[str], is_header: RowTest) -> tuple[int, s
 
 
 def _parse(
-    path: Path, lines: Iterable[str], delimiter: str, above: int, usual_width: int
+    path: Path, lines: Iterable[str], delimiter: str, above: int
 ) -> tuple[list[pa.Array], np.ndarray]:
     """The columns, and each row's number of cells.
 
@@ -148,11 +148,11 @@ def _parse(
     unclosed quote swallow the rows after it.
     """
     records, widths, batches = _records(lines, delimiter, strict=True), array("i"), []
-    widest = 0
+    widest, empty = 0, pa.array([""] * _ROWS_AT_ONCE, pa.large_string())
     while True:
         rows: list[list[str]] = []
         try:
-            rows.extend(islice(records, max(_CELLS_AT_ONCE // usual_width, 256)))
+            rows.extend(islice(records, _ROWS_AT_ONCE))
         except csv.Error as error:
             raise InputError(
                 f"{path}, row {above + len(widths) + len(rows) + 1}: a quote is not closed where "
@@ -164,9 +164,9 @@ def _parse(
         widest = max(widest, *widths[-len(rows) :])
         limits.check_limit(path, "cells", len(widths) * widest, limits.MAX_FEATURE_VALUES)
         columns = [pa.array(cells, pa.large_string()) for cells in zip_longest(*rows, fillvalue="")]
-        batches.append((columns, pa.repeat(pa.scalar("", pa.large_string()), len(rows))))
+        batches.append((columns, empty[: len(rows)]))
     joined = [
-        pa.chunked_array([columns[c] if c < len(columns) else empty for columns, empty in batches])
+        pa.concat_arrays([columns[c] if c < len(columns) else gap for columns, gap in batches])
         for c in range(widest)
     ]
     return joined, np.asarray(widths)

@@ -18,7 +18,7 @@ from jax_filler.datasets.tables.dates import read_dates
 from jax_filler.datasets.tables.encoding import Values
 from jax_filler.datasets.tables.numbers import is_empty, read_numbers
 from jax_filler.datasets.tables.table import Table, is_text
-from jax_filler.datasets.transform import Column, FeatureTransform
+from jax_filler.datasets.transform import Column, FeatureTransform, are_far_apart
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
@@ -27,7 +27,6 @@ _ROW_INDEX = re.compile(r"Unnamed: \d+.*|__index_level_\d+__")
 _COUNTERS = {"index", "idx", "row", "line", "level", "no", "nr", "num", "number", "seq", "serial"}
 _RAREST_SHARE = 0.001
 _FEW_TEXTS = 20
-_FAR = 100
 _SHOWN = 30
 
 
@@ -74,7 +73,8 @@ def fit_columns(
         raise InputError(
             f"{table.where} has no features.{left_out} Add numbers, dates or categories."
         )
-    if all(found.column.is_plain for found in fitted) and not (scale and _far_apart(fitted)):
+    needs_scaling = scale and are_far_apart([found.size for found in fitted])
+    if all(found.column.is_plain for found in fitted) and not needs_scaling:
         fitted = [found._replace(mean=0.0, std=1.0) for found in fitted]
     table.notes += _describe(fitted)
     return _transform(fitted), [found.cells for found in fitted]
@@ -160,12 +160,6 @@ def _fit_category(table: Table, column: int, rows: np.ndarray, is_forced: bool) 
         name, "category", categories=kept, pools=len(sizes) > len(kept), flags_gaps=has_gaps
     )
     return _Fitted(read, (texts.cast(pa.large_string()), codes))
-
-
-def _far_apart(fitted: list[_Fitted]) -> bool:
-    """Whether the columns' sizes are so far from each other, or from 1, that learning suffers."""
-    sizes = [found.size for found in fitted if found.size]
-    return bool(sizes) and max(sizes) > _FAR * np.clip(min(sizes), 0.1, 10)
 
 
 def _describe(fitted: list[_Fitted]) -> list[str]:

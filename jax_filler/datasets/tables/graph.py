@@ -52,7 +52,7 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
 
     free, labels = _free_columns(nodes, id_column, request), label_columns(nodes, request)
     periods, used = _read_split(raw, nodes, free, labels, ids.order, request)
-    past = np.ones(len(nodes.rows), bool) if periods is None else ~periods.split.test
+    past = np.ones(len(nodes.rows), bool) if periods is None else periods.arrival == 0
     raw.task, values, raw.class_names = read_labels(nodes, labels, request, past)
     raw.labels = None if values is None else values[ids.order]
 
@@ -75,7 +75,9 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
             request.columns,
             _read_as_in_training(nodes, free, features, request.columns),
         )
-    raw.columns = replace(transform, headers=headers)
+    if request.wanted.weight_column:
+        headers["weight"] = request.wanted.weight_column
+    raw.columns = replace(transform, headers=headers, directed=request.directed)
     raw.features = encode(nodes.where, transform, cells, ids.order)
     raw.feature_names = raw.columns.feature_names
     raw.node_ids = tuple(ids.texts.to_pylist())
@@ -92,10 +94,11 @@ def _open(
         raise InputError(f"{what}s must be a DataFrame or a path, not a {type(source).__name__}.")
     elif (path := Path(source).expanduser()).suffix.lower() in (".parquet", ".pq"):
         table = from_parquet(path, notes)
-    else:
-        is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-        text = sheet_as_csv(path, f"{what}s", notes) if is_workbook else read_utf8(path, notes)
+    elif path.suffix.lower() in (".xlsx", ".xlsm"):
+        text = sheet_as_csv(path, f"{what}s", is_header, notes)
         return from_text(path, text, is_header, is_data, notes)
+    else:
+        return from_text(path, read_utf8(path, notes), is_header, is_data, notes)
     table.fetch = lru_cache(1)(table.fetch)
     return table
 

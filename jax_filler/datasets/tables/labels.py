@@ -140,7 +140,8 @@ def _class_of_each(
         return [
             "" if gap or (name or text) == unlabelled else name or text for name, text, gap in named
         ]
-    is_alphabet = (counts > 0).sum() > _MANY_CLASSES and pc.max(pc.utf8_length(texts)).as_py() == 1
+    lengths = to_numpy(pc.utf8_length(texts))[counts > 0]
+    is_alphabet = len(lengths) > _MANY_CLASSES and lengths.max() == 1
     return texts.to_pylist() if is_alphabet else usual_spellings(table, "labels", texts, counts)
 
 

@@ -17,10 +17,12 @@ _UNITS = "$€£¥%"  # Dropped where every cell of a column has the same one.
 _MARK_NAMES = {".": "point", ",": "comma"}
 _SPACERS = "'\u2019 \u00a0\u2009\u202f"
 _GROUPING = {".": f"[,{_SPACERS}]", ",": f"[.{_SPACERS}]"}
+_GROUPED = {mark: rf"[1-9]\d{{0,2}}({between}\d{{3}})+" for mark, between in _GROUPING.items()}
+_GROUPED["."] += r"|[1-9]\d?(,\d\d)+,\d{3}"  # as in India
 _NUMBER = {
     mark: rf"^[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf(inity)?"
-    rf"|[1-9]\d{{0,2}}({grouping}\d{{3}})+([{mark}]\d*)?)$"
-    for mark, grouping in _GROUPING.items()
+    rf"|({grouped})([{mark}]\d*)?)$"
+    for mark, grouped in _GROUPED.items()
 }
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -115,16 +117,25 @@ def _written_numbers(
     coded = (cells := table.cells(column)).dictionary_encode()
     texts, codes = _lowered(coded.dictionary), coded.indices.to_numpy()
     filled, flags = ~is_gap(texts), to_numpy(pc.index_in(texts, _FLAGS)) % 2
-    if not np.isnan(flags[filled]).any():
+    seen = codes if among is None else codes[among]
+    telling = filled & (np.bincount(seen, minlength=len(texts)) > 0)
+    if not np.isnan(flags[telling]).any():
+        if (odd := filled & np.isnan(flags)).any() and telling.any():
+            problem = "the cell is not true or false, as those of the training period are."
+            raise table.error(int(odd[codes].argmax()), column, problem)
         return Numbers(flags[codes].astype(np.float64))
     unit = ""
     for sign in _UNITS if advice else ():
-        if to_numpy(pc.match_substring(texts, sign))[filled].all():
+        if (signed := to_numpy(pc.match_substring(texts, sign)))[telling].all():
+            if (odd := filled & ~signed).any():
+                problem = (
+                    f"the cell lacks the sign {sign}, which those of the training period have."
+                )
+                raise table.error(int(odd[codes].argmax()), column, problem)
             texts, unit = pc.utf8_trim_whitespace(pc.replace_substring(texts, sign, "")), sign
     readings = {mark: _parsed(texts, mark) for mark in _MARK_NAMES}
     whole = {mark: values for mark, (values, wrong) in readings.items() if not wrong.any()}
     if not whole:
-        seen = codes if among is None else codes[among]
         wrong = min((wrong for _, wrong in readings.values()), key=np.sum)
         if advice is None or wrong[seen].sum() * 2 >= max(filled[seen].sum(), 1):
             return None

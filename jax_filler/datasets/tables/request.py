@@ -22,6 +22,7 @@ class Request(NamedTuple):
     drop_unknown_edges: bool
     columns: FeatureTransform | None
     scale: bool
+    directed: bool
 
     def header_of(self, role: str) -> tuple[str | None, str | None]:
         """The name that was given, and the one that the column had in training."""

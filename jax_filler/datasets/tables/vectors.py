@@ -51,14 +51,15 @@ def _lists(table: Table, column: int, rows: np.ndarray, is_known: bool) -> pa.Ar
     """Lists of one length, with null for a gap. None if the column holds something else."""
     cells = table.cells(column)
     if is_text(cells):
-        filled = ~is_gap(cells)
-        sample = cells.take(rows[filled[rows]][:_SAMPLE])
-        if not (is_known or _look_like_lists(sample)):
+        sample = cells.take(rows[:_SAMPLE])
+        if is_gap(sample).all():
+            sample = cells.take(rows[~is_gap(cells)[rows]][:_SAMPLE])
+        if not (is_known or _look_like_lists(sample.filter(~is_gap(sample)))):
             return None
         if (cut := to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}"))).any():
             problem = "the list was printed with '...' in place of numbers. Save all of them."
             raise table.error(int(cut.argmax()), column, problem)
-        bare = pc.if_else(filled, _without_brackets(cells), None)
+        bare = pc.if_else(is_gap(cells), None, _without_brackets(cells))
         cells = pc.split_pattern_regex(bare, _BETWEEN)
     elif not hasattr(cells.type, "value_type"):
         return None
@@ -83,9 +84,8 @@ def _look_like_lists(sample: pa.Array) -> bool:
     count = "*" if has_brackets else "+"
     pattern = rf"^{_NUMBER}(({_BETWEEN})({_NUMBER}|\.\.\.)){count}$"
     fits = to_numpy(pc.match_substring_regex(_without_brackets(sample), pattern, ignore_case=True))
-    return bool(
-        fits.sum() * 2 > len(sample) and (has_brackets or not is_number(sample)[fits].all())
-    )
+    are_numbers = not has_brackets and is_number(sample).sum() * 2 > len(sample)
+    return bool(fits.sum() * 2 > len(sample) and not are_numbers)
 
 
 def _without_brackets(cells: pa.Array) -> pa.Array:
