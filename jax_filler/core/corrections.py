@@ -75,6 +75,15 @@ def register_kind(kind: KindClass) -> KindClass:
     """A class decorator. From then on, every model applies corrections of this `Kind`.
 
     Defining a class again, as a notebook does, replaces it. Another class's name is refused.
+
+    Example:
+        >>> @jf.register_kind
+        ... class Shift(jf.Kind):
+        ...     name, at_output = "shift", True
+        ...
+        ...     def apply(self, arrays, site, value):
+        ...         return value + arrays["by"]
+        >>> shifted = jf.with_correction(params, "shift", {"output": {"by": jnp.ones(6)}})
     """
     known = type(KINDS.get(kind.name, kind()))
     if (known.__module__, known.__name__) != (kind.__module__, kind.__name__):
@@ -170,20 +179,37 @@ def corrected(
 
 
 def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:
-    """The arrays of one kind of correction, by site."""
+    """The arrays of one kind of correction, by site.
+
+    Example:
+        >>> repaired = jf.with_zero_filler(model, params, graph)
+        >>> jf.corrections_of(repaired, "filler")["layer_1"]["kernel"].shape
+        (16, 6)
+    """
     sites = params.get("corrections", {})
     return {site: as_arrays(kinds[kind]) for site, kinds in sites.items() if kind in kinds}
 
 
 def describe_corrections(params: Params) -> str:
-    """A line for each correction in `params`, with its site."""
+    """A line for each correction in `params`, with its site.
+
+    Example:
+        >>> print(jf.describe_corrections(jf.with_zero_filler(model, params, graph)))
+        layer_0: filler
+        layer_1: filler
+    """
     Corrector(params)
     sites = as_arrays(params.get("corrections", {})).items()
     return "\n".join(f"{s}: {KINDS[k].describe(a)}" for s, kinds in sites for k, a in kinds.items())
 
 
 def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) -> Params:
-    """`params` with these arrays for each site, in place of an earlier correction of that kind."""
+    """`params` with these arrays for each site, in place of an earlier correction of that kind.
+
+    Example:
+        >>> repaired = jf.with_zero_filler(model, params, graph)
+        >>> moved = jf.with_correction(params, "filler", jf.corrections_of(repaired, "filler"))
+    """
     _check_kind(kind)
     sites = dict(_without(params, {kind}).get("corrections", {}))
     for site, arrays in by_site.items():
@@ -195,6 +221,11 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
     """`params` without the correction of this kind, such as `"filler"`; by default, without any.
 
     A calibration goes with the correction that it was fitted on.
+
+    Example:
+        >>> repaired = jf.with_zero_filler(model, params, graph)
+        >>> "corrections" in jf.without_correction(repaired, "filler")
+        False
     """
     if kind is None:
         return {name: value for name, value in params.items() if name != "corrections"}

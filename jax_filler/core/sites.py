@@ -12,7 +12,12 @@ from jax_filler.graph import Graph, GraphLike, prepare
 
 
 def list_sites(model: Model, params: Params, graph: GraphLike) -> tuple[SiteShape, ...]:
-    """The aggregations that can take a correction, in the order in which they run."""
+    """The aggregations that can take a correction, in the order in which they run.
+
+    Example:
+        >>> [(site.name, site.width) for site in jf.list_sites(model, params, graph)]
+        [('layer_0', 16), ('layer_1', 6)]
+    """
     leaves, structure = jax.tree.flatten((as_arrays(params), prepare(graph)))
     shapes = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
     return _trace_sites(model, structure, shapes)

@@ -55,6 +55,11 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
     | `noise`       | the whole graph              | random edges added, to the real ones|
 
     In `new-nodes` at most a fifth of all nodes is scored, so that a graph remains to train on.
+
+    Example:
+        >>> stage = jf.stage("new-nodes", graph, data.split.test, key=key)
+        >>> bool(stage.graph_at(1.0).degree[stage.scored].any())
+        False
     """
     check_choice("scenario", scenario, LEVELS)
     whole, scored = prepare(graph), np.asarray(test)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -55,7 +55,7 @@ class Fitted(NamedTuple):
     choices: Mapping[str, float] = {}
     model: Model | None = None
     history: History | None = None
-    report: Any = None
+    report: object = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Method:
     is_default: bool = True
     trains: bool = False
     needs_classes: bool = False
-    factorise: Callable[..., Any] | None = None
+    factorise: Callable[..., object] | None = None
     title: str = ""
     flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     from_scratch: bool = False

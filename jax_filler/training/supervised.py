@@ -148,6 +148,11 @@ def train(
     Raises:
         InputError: for a bad graph, labels, split or option.
         FitError: if the loss stops being finite.
+
+    Example:
+        >>> params, history = jf.train(model, graph, data.labels, data.split, key=key, max_epochs=5)
+        >>> history.task
+        'multiclass'
     """
     if params is None and not hasattr(model, "init"):
         raise InputError("This model cannot make its own weights. Pass them as `params`.")

@@ -60,6 +60,10 @@ def fit_buffer(
 
     Returns:
         The params, and a history that also has the terms `bias` and `robustness`.
+
+    Example:
+        >>> problem = graph, data.labels, data.split
+        >>> buffered, history = jf.fit_buffer(model, params, *problem, key=key, max_epochs=5)
     """
     if recipe is not None:
         check_choice("recipe", recipe, ("authors",))
@@ -87,6 +91,10 @@ def train_with_buffer(
 
     With no frozen model to stay near, the bias term is the task's loss on the labels. The
     arguments are `fit_buffer`'s; the options, and stopping on the validation metric, are `train`'s.
+
+    Example:
+        >>> problem = graph, data.labels, data.split
+        >>> buffered, history = jf.train_with_buffer(model, *problem, key=key, max_epochs=5)
     """
     objective = _JointBuffer(model, edge_rate, dropout, balance)
     return objective.fit(None, graph, labels, split, key, BASE_OPTIONS | options)

@@ -52,7 +52,12 @@ def _shapes(site: SiteShape) -> dict[str, tuple[int, ...]]:
 
 
 def with_zero_buffer(model: Model, params: Params, graph: GraphLike) -> Params:
-    """`params` with an untrained buffer, which changes no logit. For use with `buffer_loss`."""
+    """`params` with an untrained buffer, which changes no logit. For use with `buffer_loss`.
+
+    Example:
+        >>> list(jf.corrections_of(jf.with_zero_buffer(model, params, graph), "buffer"))
+        ['layer_0', 'layer_1']
+    """
     zeros = {
         site.name: {name: jnp.zeros(shape, jnp.float32) for name, shape in _shapes(site).items()}
         for site in core.list_sites(model, params, graph)
@@ -84,6 +89,11 @@ def buffer_loss(
 
     `task` is by default the one that `train` made the params for. Values and
     embeddings have the mean squared distance in place of KL.
+
+    Example:
+        >>> def loss(params):
+        ...     return jf.buffer_loss(model, params, graph, data.split.train, key=key)[0]
+        >>> gradient = jax.jit(jax.grad(loss))(jf.with_zero_buffer(model, params, graph))
     """
     check_settings(edge_rate, dropout, balance)
     graph = prepare(graph)
