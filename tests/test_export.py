@@ -11,8 +11,8 @@ import jax_filler as jf
 from benchmarks import tasks
 from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.training import loop, seeds
+from jax_filler.training.data import make_training_data
 from jax_filler.training.supervised import Supervised
-from jax_filler.training.task import make_task
 
 ARCHITECTURES = ["gcn", "sage", "sgc", "gat", "gin"]
 SCHEDULE = loop.Schedule(loop.adam(0.01, 1e-3), max_epochs=10, patience=5)
@@ -56,7 +56,7 @@ def exported_loop(platform, objective, params=None, keys=()):
     data, graph = demo(platform)
     if params is not None:
         params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, keys + leaf.shape), params)
-    task = make_task(graph, data.labels, data.split, keys, params)
+    task = make_training_data(graph, data.labels, data.split, keys, params)
 
     def run(task, key):
         state = seeds.start(objective, SCHEDULE, task, key)

@@ -14,7 +14,15 @@ from jax_filler.datasets import Dataset
 from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.setup import build_model
 from jax_filler.methods.buffer.fit import _Buffer
-from jax_filler.training import Objective, Schedule, Supervised, Task, loop, make_task, seeds
+from jax_filler.training import (
+    Objective,
+    Schedule,
+    Supervised,
+    TrainingData,
+    loop,
+    make_training_data,
+    seeds,
+)
 
 
 class Program(NamedTuple):
@@ -76,12 +84,12 @@ class Programs:
     def filler_local(self, count: int) -> Program:
         return self.filler(count, local=True)
 
-    def _task(self, count: int, params: Any) -> Task:
+    def _task(self, count: int, params: Any) -> TrainingData:
         axis = () if count == 1 else (count,)
         params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, axis + leaf.shape), params)
-        return make_task(self.graph, self.dataset.labels, self.dataset.split, axis, params)
+        return make_training_data(self.graph, self.dataset.labels, self.dataset.split, axis, params)
 
-    def _loop(self, objective: Objective, task: Task, decay: float) -> Program:
+    def _loop(self, objective: Objective, task: TrainingData, decay: float) -> Program:
         settings, key = self.settings, jax.random.split(jax.random.key(0), task.train.shape[:-1])
         optimizer = loop.adam(settings.learning_rate, decay)
         schedule = Schedule(optimizer, settings.max_epochs, settings.patience, self.stride)

@@ -9,7 +9,7 @@ import jax
 from benchmarks.speed.ours import Result, load
 from benchmarks.speed.timing import median_seconds
 from jax_filler.methods.buffer.fit import _Buffer
-from jax_filler.training import Schedule, Supervised, loop, make_task, seeds
+from jax_filler.training import Schedule, Supervised, loop, make_training_data, seeds
 from jax_filler.training.memory import compiled_bytes
 
 _NEVER = 1 << 62
@@ -33,7 +33,7 @@ def each_switched_off(graph: str, hidden: list[int], buffer: bool, budget: float
     )
     run = objective, Schedule(loop.adam(0.01, 1e-3), epochs, epochs)
     frozen = jax.jit(model.init)(key, prepared) if buffer else None
-    task = jax.device_put(make_task(prepared, data.labels, data.split, (), frozen))
+    task = jax.device_put(make_training_data(prepared, data.labels, data.split, (), frozen))
     arguments = task, key, seeds.start(*run, task, key), epochs - 1
     programs, texts = {}, set()
     for name, switch in {"all tricks": None, **_SWITCHES}.items():

@@ -12,7 +12,7 @@ from jax_filler.core import Hook, Model, Params, Site, corrected
 from jax_filler.errors import InputError, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, Split, sees_only_the_past, thin_edges
 from jax_filler.ops import SparseMatrix, bits
-from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training import History, LoopOptions, Metrics, TrainingData
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
@@ -107,9 +107,9 @@ class _Dropping(ModelObjective):
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        logits = self.logits(self.merge(weights, task.params), task.graph, key)
-        return self.head.training_loss(logits, task, key), {}
+    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        logits = self.logits(self.merge(weights, data.params), data.graph, key)
+        return self.head.training_loss(logits, data, key), {}
 
 
 class _DropEdge(_Dropping):

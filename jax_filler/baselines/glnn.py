@@ -11,7 +11,7 @@ from jax_filler.core.corrections import TASK, UNITS
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, Split, sees_only_the_past
 from jax_filler.models import MLP
-from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training import History, LoopOptions, Metrics, TrainingData
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
@@ -47,24 +47,24 @@ def train_glnn(
 
 @dataclasses.dataclass(frozen=True)
 class _Distil(ModelObjective):
-    """`model` is the student, and the task's params are the teacher's."""
+    """`model` is the student, and the data's params are the teacher's."""
 
     name = "glnn"
 
     teacher: Model
 
-    def init(self, task: Task, key: jax.Array) -> Any:
-        return self.model.init(key, task.graph)["params"]
+    def init(self, data: TrainingData, key: jax.Array) -> Any:
+        return self.model.init(key, data.graph)["params"]
 
     def merge(self, weights: Any, params: Params | None) -> Params:
         return {"params": weights} | {k: v for k, v in (params or {}).items() if k in (UNITS, TASK)}
 
-    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        target = self.teacher.apply(task.params, task.graph)
+    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        target = self.teacher.apply(data.params, data.graph)
         if target.shape[1] != self.model.num_classes:
             raise InputError(
                 f"The student has {self.model.num_classes} classes, but the model has "
                 f"{target.shape[1]}."
             )
-        logits = corrected(self.model, self.merge(weights, task.params), task.graph, key)
-        return self.head.divergence(target, logits, task.graph.node_mask, task.statistics), {}
+        logits = corrected(self.model, self.merge(weights, data.params), data.graph, key)
+        return self.head.divergence(target, logits, data.graph.node_mask, data.statistics), {}

@@ -12,7 +12,7 @@ from jax_filler.errors import check_rate
 from jax_filler.graph import GraphLike, Split, sees_only_the_past, thin_edges
 from jax_filler.heads.classes import for_classes
 from jax_filler.ops.bits import named_key
-from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training import History, LoopOptions, Metrics, TrainingData
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 
@@ -48,14 +48,14 @@ class _TuneUp(ModelObjective):
 
     rate: float
 
-    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
+    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
         head = for_classes(self.head, "TUNEUP")
-        graph, params = task.graph, self.merge(weights, task.params)
+        graph, params = data.graph, self.merge(weights, data.params)
         # These do not depend on `weights`, so the loop computes them outside its body.
-        predicted = head.decide(self.model.apply(task.params, graph))
-        labels = jnp.where(task.train, task.labels, predicted)
-        labelled = task.train | (graph.node_mask & (graph.degree > 0))
+        predicted = head.decide(self.model.apply(data.params, graph))
+        labels = jnp.where(data.train, data.labels, predicted)
+        labelled = data.train | (graph.node_mask & (graph.degree > 0))
 
         thinned = thin_edges(graph, self.rate, named_key(key, "edges"))
         logits = corrected(self.model, params, thinned, key)
-        return head.loss(logits, labels, labelled, task.statistics), {}
+        return head.loss(logits, labels, labelled, data.statistics), {}

@@ -22,7 +22,7 @@ from jax_filler.graph.sharding import is_key
 from jax_filler.heads import Head
 from jax_filler.heads.metrics import UsersScore
 from jax_filler.ops import SparseMatrix
-from jax_filler.training import NeighborSampling, Objective, Schedule, Task, seeds
+from jax_filler.training import NeighborSampling, Objective, Schedule, TrainingData, seeds
 from jax_filler.version import __version__
 
 Plain = str | int | float | bool | None | list["Plain"]
@@ -42,7 +42,7 @@ class Run:
     schedule: Schedule
     adam: tuple[float, float] | None
     batching: NeighborSampling | None
-    task: Task
+    task: TrainingData
     key: jax.Array
     seeds_at_once: int
 
@@ -113,8 +113,10 @@ class Run:
     def _head(self) -> Head | None:
         return getattr(self.objective, "head", None)
 
-    def _task_of(self, seed: int) -> Task:
-        return seeds.take_task(self.task, seed).of_one_seed() if self.key.ndim else self.task
+    def _task_of(self, seed: int) -> TrainingData:
+        return (
+            seeds.take_training_data(self.task, seed).of_one_seed() if self.key.ndim else self.task
+        )
 
 
 def checksum(arrays: Iterable[Any]) -> str:
@@ -187,7 +189,7 @@ def _program(function: Callable[..., Any], *arguments: Any) -> str:
     return f"{zlib.crc32(traced.lower(lowering_platforms=('cpu',)).as_text().encode()):08x}"
 
 
-def _score_on_a_probe(head: Head, task: Task) -> str:
+def _score_on_a_probe(head: Head, task: TrainingData) -> str:
     targets = np.asarray(task.labels)[np.asarray(task.validation)]
     outputs = head.ideal(targets, 0)
     outputs = outputs * np.random.default_rng(0).normal(0.2, 0.5, outputs.shape)

@@ -11,8 +11,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
-import numpy as np
-from jax.typing import ArrayLike
 
 from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
 from jax_filler.core.settings import Setting, as_arrays, value_of
@@ -58,7 +56,7 @@ class Kind:
         """A short phrase for people."""
         return self.name
 
-    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
+    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
         """At 0 the correction must change nothing. By default every array is scaled."""
         return {name: strength * array for name, array in arrays.items()}
 
@@ -276,8 +274,10 @@ def _protected(kind: str, arrays: Arrays) -> dict[str, Any]:
 def at_strength(params: Params, kind: str, strength: float) -> Params:
     """`params` with its freshly fitted correction of this kind made weaker or stronger."""
     # On the host, where scaling compiles nothing.
-    sites, factor = jax.device_get(corrections_of(params, kind)), np.float32(strength)
-    scaled = {site: KINDS[kind].at_strength(arrays, factor) for site, arrays in sites.items()}
+    sites = jax.device_get(corrections_of(params, kind))
+    scaled = {
+        site: KINDS[kind].at_strength(arrays, float(strength)) for site, arrays in sites.items()
+    }
     return with_correction(params, kind, jax.device_put(scaled))
 
 

@@ -1,5 +1,6 @@
 """Scoring predictors as the graph shifts. `evaluate`, `harden` and the command all do it here."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -43,7 +44,8 @@ class Scores(NamedTuple):
     reliability: Reliability | None
 
 
-class Scorer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Scorer:
     """The usual `measure`: `head`'s metric against its `targets`, on named lists of rows."""
 
     head: Head
@@ -51,7 +53,7 @@ class Scorer(NamedTuple):
     groups: Mapping[str, np.ndarray]
 
     def __call__(self, outputs: np.ndarray) -> Scores:
-        head, targets, groups = self
+        head, targets, groups = self.head, self.targets, self.groups
         picked = head.pick(outputs, targets, next(iter(groups.values())))[:2]
         is_one_class = isinstance(head, Multiclass) and not np.ptp(head.decide(picked[0]))
         by_group = {name: head.measure(outputs, targets, rows) for name, rows in groups.items()}

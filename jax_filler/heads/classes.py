@@ -1,7 +1,7 @@
 """Classification: each node has one of several classes, or of two."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Multiclass(Head):
     """Outputs are logits, one for each class. Labels are integers from 0, and -1 if unknown."""
 
     name = "multiclass"
-    metrics = ("accuracy", "balanced-accuracy", "macro-f1", "roc-auc")
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced-accuracy", "macro-f1", "roc-auc")
     takes_class_weights = True
 
     def logits(self, outputs: Array) -> Array:

@@ -108,8 +108,8 @@ class Head:
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         raise NotImplementedError
 
-    def training_loss(self, outputs: jax.Array, task: Any, key: jax.Array) -> jax.Array:
-        return self.loss(outputs, task.labels, task.train, task.statistics)
+    def training_loss(self, outputs: jax.Array, data: Any, key: jax.Array) -> jax.Array:
+        return self.loss(outputs, data.labels, data.train, data.statistics)
 
     def score(self, outputs: Array, targets: Array, mask: Array) -> Array:
         return self.metric.score(self, outputs, targets, mask)

@@ -89,28 +89,28 @@ class Link(Head):
 
     def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
         """In place of outputs, the logits `[rows, 1 + rivals]` of each pair and of its rivals."""
-        own = targets[rows]
+        nodes = targets[rows]
         if isinstance(outputs, jax.Array):
-            return (outputs[own[:, :1]] * outputs[own[:, 1:]]).sum(axis=2), own, rows >= 0
-        first = outputs[own[:, 0]].astype(np.float64)  # a column at a time, to bound the memory
-        logits = [np.einsum("ij,ij->i", first, outputs[others]) for others in own[:, 1:].T]
-        return np.stack(logits, axis=1), own, rows >= 0
+            return (outputs[nodes[:, :1]] * outputs[nodes[:, 1:]]).sum(axis=2), nodes, rows >= 0
+        first = outputs[nodes[:, 0]].astype(np.float64)  # a column at a time, to bound the memory
+        logits = [np.einsum("ij,ij->i", first, outputs[others]) for others in nodes[:, 1:].T]
+        return np.stack(logits, axis=1), nodes, rows >= 0
 
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         return (
             masked_mean(softplus(-outputs[:, 0]) + softplus(outputs[:, 1:]).mean(axis=1), mask) / 2
         )
 
-    def training_loss(self, outputs: jax.Array, task: Any, key: jax.Array) -> jax.Array:
+    def training_loss(self, outputs: jax.Array, data: Any, key: jax.Array) -> jax.Array:
         """Every link against a non-link: the same receiver, and a sender some way further on.
 
         One random shift serves a whole step. Each non-link is still uniform, and their dot products
         keep the graph's own pattern, which needs no scatter on the way back.
         """
-        index, trained, present = task.graph.index, task.statistics, task.graph.node_mask
+        index, trained, present = data.graph.index, data.statistics, data.graph.node_mask
         shift = jax.random.randint(bits.named_key(key, "non-links"), (), 1, len(outputs))
         true, false = (
-            sddmm(index, outputs, own) for own in (outputs, jnp.roll(outputs, -shift, 0))
+            sddmm(index, outputs, senders) for senders in (outputs, jnp.roll(outputs, -shift, 0))
         )
         is_pair = jnp.roll(present, -shift)[index.cols] & (
             (index.cols + shift) % len(outputs) != index.rows

@@ -62,8 +62,8 @@ def choose_ridge(
 
 def ridge_for(h: Features, mask: jax.Array, targets: jax.Array) -> jax.Array:
     """The best of `RIDGES` for `h W = targets`. Both are zero outside the rows of the `mask`."""
-    held_h, is_held, held_targets = held_out_rows(h, mask, targets)
-    held_h = keep_rows(held_h, is_held)
+    rows, is_held, held_targets = held_out_rows(h, mask, targets)
+    held_h: Any = keep_rows(rows, is_held)
     held_right = transposed_linear(held_h, held_targets)
     most: NormalEquations
     held: NormalEquations

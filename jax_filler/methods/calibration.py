@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jax_filler import core
 from jax_filler.core import Arrays, Site, SiteShape
@@ -49,7 +48,7 @@ class Calibration(core.Kind):
             "bias": (2, site.width),
         }
 
-    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
+    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
         return {**arrays, **{name: strength * arrays[name] for name in ("log_scale", "bias")}}
 
 
@@ -101,7 +100,7 @@ def fit_calibration(
     is_softmax = bool(arrays["keeps_level"])
     if is_softmax:
         logits = logits - logits.max(axis=1, keepdims=True)
-        truth, is_known = targets[:, None] == np.arange(width), np.True_
+        truth, is_known = targets[:, None] == np.arange(width), np.ones((1, 1), bool)
     else:
         targets = targets.reshape(len(logits), width)
         truth, is_known = targets == 1, targets >= 0
@@ -112,7 +111,7 @@ def fit_calibration(
     unit = unit[:, : 1 + width * has_bias]
 
     def loss_and_slope(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        terms = np.float32(basis @ (unit * flat.reshape(unit.shape)))
+        terms = (basis @ (unit * flat.reshape(unit.shape))).astype(np.float32)
         scaled = np.exp(np.minimum(terms[:, :1], 20)) * logits
         moved = scaled + terms[:, 1:] if has_bias else scaled
         if is_softmax:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -136,7 +136,9 @@ def tune_filler(
         fits = rehearsal.final_fits([method.name] if best else [])
         # Seeds are stacked, so each needs the correction, if only at strength 0.
         applied = ((method.name, best),) if best or keys.ndim else ()
-        report = TuningReport(best, tuple(levels), table, fits[method.name].report, rule)
+        report = TuningReport(
+            best, tuple(levels), table, cast(FillerReport, fits[method.name].report), rule
+        )
         return rehearsal.combined(job.params, fits, applied), report
 
     params = before_fit(params, Filler.name)

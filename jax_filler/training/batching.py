@@ -21,10 +21,10 @@ from jax_filler.graph.sample import Neighbours, Sample
 from jax_filler.graph.sampling import Sampler
 from jax_filler.graph.sharding import SPLIT, WHOLE, sum_over_devices
 from jax_filler.ops.bits import named_key
+from jax_filler.training.data import TrainingData
 from jax_filler.training.loop import Gradient, Metrics, Objective
 from jax_filler.training.placement import Placement
-from jax_filler.training.seeds import take_task
-from jax_filler.training.task import Task
+from jax_filler.training.seeds import take_training_data
 
 # A second, smaller shape is compiled only where it leaves out this many rows of padding.
 _WORTH_A_SHAPE = 8192
@@ -83,8 +83,8 @@ class NeighborSampling:
         return tuple(next(numbers) if reads else 0 for reads in reversed(reads_graph))
 
 
-def with_neighbours(task: Task, objective: Any, batching: object) -> Task:
-    """The task, ready for sampling. Raises if this run cannot be sampled."""
+def with_neighbours(data: TrainingData, objective: Any, batching: object) -> TrainingData:
+    """The data, ready for sampling. Raises if this run cannot be sampled."""
     if not isinstance(batching, NeighborSampling):
         raise InputError(f"batching must be a NeighborSampling or None, but is {batching!r}.")
     if getattr(objective, "batches_over", None) is None or not objective.head.is_by_node:
@@ -92,10 +92,10 @@ def with_neighbours(task: Task, objective: Any, batching: object) -> Task:
             f"This loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
             "cannot train on sampled batches. Train it without batching."
         )
-    if task.variation is not None:
+    if data.variation is not None:
         raise InputError("Sampled batches need one graph for all seeds. Train them in turn.")
     check_layered(objective.model, "Neighbour sampling")
-    return task._replace(neighbours=Neighbours.of(task.graph))
+    return data._replace(neighbours=Neighbours.of(data.graph))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,22 +123,24 @@ class Batched(Objective):
         cls,
         objective: Any,
         sampling: NeighborSampling,
-        task: Task,
+        data: TrainingData,
         key: jax.Array,
         placement: Placement,
     ) -> Self:
         """Chooses the shapes, on the host, for one seed or for a group that runs at once."""
         mesh, vmapped = placement.batches, key.size > placement.lanes
-        fanout = sampling.by_hop(_reads_graph(objective, take_task(task, 0) if key.ndim else task))
-        members = max(map(np.flatnonzero, np.atleast_2d(_members(objective, task))), key=len)
+        fanout = sampling.by_hop(
+            _reads_graph(objective, take_training_data(data, 0) if key.ndim else data)
+        )
+        members = max(map(np.flatnonzero, np.atleast_2d(_members(objective, data))), key=len)
         count, parts = len(members), 1 if mesh is None else mesh.size
         steps = math.ceil(count / sampling.batch_size)
         part = math.ceil(count / (steps * parts))
-        sampler = Sampler.of(task.graph, task.neighbours, fanout, part)
+        sampler = Sampler.of(data.graph, data.neighbours, fanout, part)
         # Under `vmap`, a choice between two shapes would compute both.
-        snug = None if vmapped else _snug(sampler, task, members, part)
+        snug = None if vmapped else _snug(sampler, data, members, part)
         devices = None if mesh is None else list(mesh.devices)
-        model = in_blocks(objective.model, task.graph, devices=devices)
+        model = in_blocks(objective.model, data.graph, devices=devices)
         objective = dataclasses.replace(objective, model=model)
         return cls(objective, steps, part * parts, sampler, snug, mesh)
 
@@ -150,15 +152,15 @@ class Batched(Objective):
     def higher_is_better(self) -> bool:  # type: ignore[override]
         return self.objective.higher_is_better
 
-    def init(self, task: Task, key: jax.Array) -> Any:
-        return self.objective.init(task, key)
+    def init(self, data: TrainingData, key: jax.Array) -> Any:
+        return self.objective.init(data, key)
 
-    def validate(self, weights: Any, task: Task) -> Metrics:
-        return self.objective.validate(weights, task)
+    def validate(self, weights: Any, data: TrainingData) -> Metrics:
+        return self.objective.validate(weights, data)
 
-    def batches(self, task: Task, key: jax.Array) -> jax.Array:
+    def batches(self, data: TrainingData, key: jax.Array) -> jax.Array:
         """`[steps, batch_size]`: the nodes in random order, and -1 at the end of a short batch."""
-        members = _members(self.objective, task)
+        members = _members(self.objective, data)
         nodes = jnp.where(members, jnp.arange(len(members), dtype=jnp.int32), -1)
         *_, nodes = lax.sort((~members, jax.random.bits(key, nodes.shape), nodes), num_keys=2)
         size = self.steps * self.batch_size
@@ -166,41 +168,41 @@ class Batched(Objective):
         return nodes.reshape(self.batch_size, self.steps).T
 
     def batch_loss(
-        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        sample, _ = _draw(self.sampler, task, batch, key)
-        return self._loss_on(weights, task, batch, key, sample)
+        sample, _ = _draw(self.sampler, data, batch, key)
+        return self._loss_on(weights, data, batch, key, sample)
 
     def batch_gradient(
-        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> Gradient:
         gradient: Any = self._gradient_on_device
         if self.mesh is not None:
             specs = (WHOLE, WHOLE, SPLIT, WHOLE)
             gradient = jax.shard_map(gradient, mesh=self.mesh, in_specs=specs, out_specs=WHOLE)
-        return gradient(weights, task, batch, key)
+        return gradient(weights, data, batch, key)
 
     def _gradient_on_device(
-        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> Gradient:
-        with_full_room = functools.partial(super().batch_gradient, weights, task, batch, key)
+        with_full_room = functools.partial(super().batch_gradient, weights, data, batch, key)
         if self.snug is None:
             return with_full_room()
-        sample, reached = _draw(self.snug, task, batch, key)
+        sample, reached = _draw(self.snug, data, batch, key)
         overflows = sum_over_devices((reached > np.array(self.snug.room)).sum())
         gradient = jax.value_and_grad(self._loss_on, has_aux=True)
         # Both shapes hold the same draws, so the choice changes only the rounding.
         return lax.cond(
-            overflows > 0, with_full_room, lambda: gradient(weights, task, batch, key, sample)
+            overflows > 0, with_full_room, lambda: gradient(weights, data, batch, key, sample)
         )
 
     def _loss_on(
-        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array, sample: Sample
+        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array, sample: Sample
     ) -> tuple[jax.Array, Metrics]:
-        part = task._replace(
+        part = data._replace(
             graph=sample,
-            labels=task.labels[batch],
-            train=task.train[batch] & sample.node_mask,
+            labels=data.labels[batch],
+            train=data.train[batch] & sample.node_mask,
         )
         return self.objective.loss(weights, part, key)
 
@@ -209,33 +211,35 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _members(objective: Any, task: Task) -> Any:
-    return task.train if objective.batches_over == "train" else task.graph.node_mask
+def _members(objective: Any, data: TrainingData) -> Any:
+    return data.train if objective.batches_over == "train" else data.graph.node_mask
 
 
-def _reads_graph(objective: Any, task: Task) -> list[bool]:
+def _reads_graph(objective: Any, data: TrainingData) -> list[bool]:
     reads: list[bool] = []
 
-    def list_layers(task: Task) -> None:
-        params = objective.merge(objective.init(task, jax.random.key(0)), task.params)
+    def list_layers(data: TrainingData) -> None:
+        params = objective.merge(objective.init(data, jax.random.key(0)), data.params)
         reads.extend(layer.reads_graph for layer in objective.model.layers(params))
 
-    jax.eval_shape(list_layers, task)
+    jax.eval_shape(list_layers, data)
     return reads
 
 
-def _draw(sampler: Sampler, task: Task, batch: jax.Array, key: jax.Array) -> tuple[Sample, Any]:
-    return sampler.sample(task.graph, task.neighbours, batch, named_key(key, "neighbours"))
+def _draw(
+    sampler: Sampler, data: TrainingData, batch: jax.Array, key: jax.Array
+) -> tuple[Sample, Any]:
+    return sampler.sample(data.graph, data.neighbours, batch, named_key(key, "neighbours"))
 
 
-def _snug(sampler: Sampler, task: Task, nodes: np.ndarray, size: int) -> Sampler | None:
+def _snug(sampler: Sampler, data: TrainingData, nodes: np.ndarray, size: int) -> Sampler | None:
     """A sampler with the room that trial batches needed, if that is much less."""
     if sum(sampler.room) < _WORTH_A_SHAPE:
         return None
     rng = np.random.default_rng(0)
     trials = [rng.choice(nodes, size, replace=False) for _ in range(_TRIAL_BATCHES)]
     reached = np.max(
-        [_reach(sampler, task.graph, task.neighbours, np.int32(batch)) for batch in trials], axis=0
+        [_reach(sampler, data.graph, data.neighbours, np.int32(batch)) for batch in trials], axis=0
     )
     # In coarse steps, so that other splits of the same graph mostly share the compilation.
     coarse = np.ceil(2 ** (np.ceil(8 * np.log2(_SPARE_ROOM * reached)) / 8))

@@ -11,10 +11,10 @@ from jax_filler.errors import FitError
 from jax_filler.graph.sharding import from_first_host, to_host
 from jax_filler.progress import working
 from jax_filler.training import memory, seeds
+from jax_filler.training.data import TrainingData
 from jax_filler.training.history import Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, is_running
 from jax_filler.training.placement import Placement
-from jax_filler.training.task import Task
 
 # Each chunk repeats the hoisted work once, so slow epochs still get several to a chunk, unless
 # that would hold up progress and checkpoints for long.
@@ -24,16 +24,16 @@ _CHUNK_SECONDS, _SEVERAL_EPOCHS, _LONGEST_SECONDS = 1.0, 5, 20.0
 def run_group(
     objective: Objective,
     schedule: Schedule,
-    task: Task,
+    data: TrainingData,
     key: jax.Array,
     placement: Placement,
     resumption: Any,
     progress: Callable[[Progress], None] | None,
 ) -> LoopState:
     """To its end. Only the best weights are kept, on the host. `resumption` may be None."""
-    state = seeds.start(objective, schedule, task, key, mesh=placement.seeds)
+    state = seeds.start(objective, schedule, data, key, mesh=placement.seeds)
     state = resumption.restore(state) if resumption else state
-    run, mesh = (objective, schedule, task, key), placement.seeds
+    run, mesh = (objective, schedule, data, key), placement.seeds
     memory.check_program("Training", seeds.advance, *run, state, 1, mesh=mesh)
     status, chunk, is_compiled = _status(state), schedule.stride, False
     with working() as work:

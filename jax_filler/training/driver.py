@@ -14,16 +14,16 @@ from jax_filler.ops.bits import as_key, take_keys
 from jax_filler.training import memory, seeds
 from jax_filler.training.batching import Batched, NeighborSampling, with_neighbours
 from jax_filler.training.chunks import run_group
+from jax_filler.training.data import TrainingData
 from jax_filler.training.grouping import group_size
 from jax_filler.training.history import History, Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam
 from jax_filler.training.placement import Placement
-from jax_filler.training.task import Task
 
 
 def optimise(
     objective: Objective,
-    task: Task,
+    data: TrainingData,
     key: jax.Array,
     *,
     learning_rate: float = 0.01,
@@ -45,15 +45,19 @@ def optimise(
     )
     key = as_key(key)
     placement = Placement.of(devices, key.size, has_batches=batching is not None)
-    task = task if batching is None else with_neighbours(task, objective, batching)
-    graph, neighbours = placement.put((task.graph, task.neighbours))
-    task = task._replace(graph=graph, neighbours=neighbours)
+    data = data if batching is None else with_neighbours(data, objective, batching)
+    graph, neighbours = placement.put((data.graph, data.neighbours))
+    data = data._replace(graph=graph, neighbours=neighbours)
 
     def planned(first: int, size: int) -> Any:
-        """The objective, schedule, task and keys of a group, on its devices."""
+        """The objective, schedule, data and keys of a group, on its devices."""
         # The last group repeats a seed to keep its size, so nothing compiles twice.
         group = first if size == 1 else np.minimum(np.arange(first, first + size), key.size - 1)
-        data = (seeds.take_task(task, group), take_keys(key, group)) if key.ndim else (task, key)
+        data = (
+            (seeds.take_training_data(data, group), take_keys(key, group))
+            if key.ndim
+            else (data, key)
+        )
         batched = (
             objective if batching is None else Batched.of(objective, batching, *data, placement)
         )
@@ -71,12 +75,12 @@ def optimise(
     if key.size > 1 and placement.batches is None:
         size = group_size(key.size, placement.lanes, parallel_seeds, share_of_memory)
     adam_settings = None if optimizer else (learning_rate, weight_decay)
-    identity = objective, schedule, adam_settings, batching, task, key, size
+    identity = objective, schedule, adam_settings, batching, data, key, size
     ends: list[LoopState] = []
     store = checkpoint.resumption(placement.hosts, *identity) if checkpoint else nullcontext()
     with store as resumption:
         for first in range(0, key.size, size):
-            run: tuple[Objective, Schedule, Task, jax.Array] = planned(first, size)
+            run: tuple[Objective, Schedule, TrainingData, jax.Array] = planned(first, size)
             end = run_group(*run, placement, resumption, progress)
             ends += [end] if size == 1 else [seeds.take_seeds(end, seed) for seed in range(size)]
     end = seeds.stack_seeds(ends[: key.size]) if key.ndim else ends[0]

@@ -24,30 +24,30 @@ class Objective:
     stop_on: ClassVar[str] = "validation_loss"
     higher_is_better: ClassVar[bool] = False
 
-    def init(self, task: Any, key: jax.Array) -> Any:
+    def init(self, data: Any, key: jax.Array) -> Any:
         """The weights to train."""
         raise NotImplementedError
 
-    def loss(self, weights: Any, task: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
+    def loss(self, weights: Any, data: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
         """The loss of one step, and further scalars for the history."""
         raise NotImplementedError
 
-    def validate(self, weights: Any, task: Any) -> Metrics:
+    def validate(self, weights: Any, data: Any) -> Metrics:
         """Scalars for the history, `stop_on` among them."""
         raise NotImplementedError
 
-    def batches(self, task: Any, key: jax.Array) -> Any:
+    def batches(self, data: Any, key: jax.Array) -> Any:
         """A pytree with a leading axis of steps, or None if an epoch is a single step."""
         return None
 
     def batch_loss(
-        self, weights: Any, task: Any, batch: Any, key: jax.Array
+        self, weights: Any, data: Any, batch: Any, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """`loss`, for one of `batches`."""
         raise NotImplementedError
 
-    def batch_gradient(self, weights: Any, task: Any, batch: Any, key: jax.Array) -> Gradient:
-        return jax.value_and_grad(self.batch_loss, has_aux=True)(weights, task, batch, key)
+    def batch_gradient(self, weights: Any, data: Any, batch: Any, key: jax.Array) -> Gradient:
+        return jax.value_and_grad(self.batch_loss, has_aux=True)(weights, data, batch, key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +78,10 @@ class LoopState(NamedTuple):
     history: Metrics  # indexed by epoch, from 1
 
 
-def start(objective: Objective, schedule: Schedule, task: Any, key: jax.Array) -> LoopState:
-    weights = objective.init(task, named_key(key, "init"))
+def start(objective: Objective, schedule: Schedule, data: Any, key: jax.Array) -> LoopState:
+    weights = objective.init(data, named_key(key, "init"))
     state = LoopState(
-        epoch=jnp.int32(-_lead(objective, task, key)),
+        epoch=jnp.int32(-_lead(objective, data, key)),
         weights=weights,
         optimizer_state=schedule.optimizer.init(weights),
         best_weights=weights,
@@ -91,7 +91,7 @@ def start(objective: Objective, schedule: Schedule, task: Any, key: jax.Array) -
         history={},
     )
     *_, trained, validated = jax.eval_shape(
-        functools.partial(_run_epoch, objective, schedule, task),
+        functools.partial(_run_epoch, objective, schedule, data),
         weights,
         state.optimizer_state,
         key,
@@ -108,15 +108,15 @@ def is_running(schedule: Schedule, state: LoopState) -> Any:
 def advance(
     objective: Objective,
     schedule: Schedule,
-    task: Any,
+    data: Any,
     key: jax.Array,
     state: LoopState,
     until: int | jax.Array,
 ) -> LoopState:
     """Trains up to epoch `until`, or until the run stops. Draws depend on the epoch alone."""
-    lead = _lead(objective, task, key)
+    lead = _lead(objective, data, key)
     run_epoch = hoist_invariants(
-        functools.partial(_run_epoch, objective, schedule, task),
+        functools.partial(_run_epoch, objective, schedule, data),
         state.weights,
         state.optimizer_state,
         key,
@@ -159,9 +159,9 @@ def advance(
     return lax.while_loop(goes_on, body if schedule.stride == 1 else stride, state)
 
 
-def _lead(objective: Objective, task: Any, key: jax.Array) -> int:
+def _lead(objective: Objective, data: Any, key: jax.Array) -> int:
     """By how many epochs the steps run ahead of validation; see `_run_epoch`."""
-    return int(jax.eval_shape(lambda: objective.batches(task, key)) is None)
+    return int(jax.eval_shape(lambda: objective.batches(data, key)) is None)
 
 
 # `start` and `advance` share its trace. Inlined, since `hoist_invariants` looks into no call.
@@ -169,7 +169,7 @@ def _lead(objective: Objective, task: Any, key: jax.Array) -> int:
 def _run_epoch(
     objective: Objective,
     schedule: Schedule,
-    task: Any,
+    data: Any,
     weights: Any,
     optimizer_state: Any,
     key: jax.Array,
@@ -180,19 +180,19 @@ def _run_epoch(
         updates, optimizer_state = schedule.optimizer.update(gradient, optimizer_state, weights)
         return (optax.apply_updates(weights, updates), optimizer_state), {"loss": value, **metrics}
 
-    carry, batches = (weights, optimizer_state), objective.batches(task, named_key(key, "batches"))
+    carry, batches = (weights, optimizer_state), objective.batches(data, named_key(key, "batches"))
     if batches is None:
         # Validating the weights from before the step lets XLA share all that precedes the
         # first dropout between the two passes: usually the whole first layer.
-        validated = objective.validate(weights, task)
-        key = after(validated, key, task)
-        derived = jax.value_and_grad(objective.loss, has_aux=True)(weights, task, key)
+        validated = objective.validate(weights, data)
+        key = after(validated, key, data)
+        derived = jax.value_and_grad(objective.loss, has_aux=True)(weights, data, key)
         carry, trained = step(carry, derived)
         return *carry, trained, validated
 
     def batch_step(carry: tuple[Any, Any], drawn: Any) -> tuple[tuple[Any, Any], Metrics]:
-        return step(carry, objective.batch_gradient(carry[0], task, *drawn))
+        return step(carry, objective.batch_gradient(carry[0], data, *drawn))
 
     keys = jax.random.split(key, len(jax.tree.leaves(batches)[0]))
     carry, trained = lax.scan(batch_step, carry, (batches, keys))
-    return *carry, jax.tree.map(jnp.mean, trained), objective.validate(carry[0], task)
+    return *carry, jax.tree.map(jnp.mean, trained), objective.validate(carry[0], data)

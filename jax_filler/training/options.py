@@ -1,7 +1,8 @@
 """The options of every function that trains, and their checks."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import optax
 
@@ -10,6 +11,12 @@ from jax_filler.graph.sharding import Devices
 from jax_filler.heads import TaskOptions
 from jax_filler.training.batching import NeighborSampling
 from jax_filler.training.history import Progress
+
+
+class Resumable(Protocol):
+    """What the loop needs of `Checkpoints`."""
+
+    def resumption(self, hosts: Any, *run: Any) -> AbstractContextManager[Any]: ...
 
 
 class LoopOptions(TaskOptions, total=False):
@@ -44,7 +51,7 @@ class LoopOptions(TaskOptions, total=False):
     track_robustness: float | None
     batching: NeighborSampling | None
     devices: Devices | None
-    checkpoint: Any
+    checkpoint: Resumable | None
 
 
 class _UnknownOptionError(InputError, TypeError):

@@ -13,30 +13,35 @@ from jax_filler.core import Params, Setting, as_arrays
 from jax_filler.graph.sharding import SPLIT, WHOLE
 from jax_filler.ops.bits import as_key, is_key, take_keys
 from jax_filler.training import loop
+from jax_filler.training.data import TrainingData, check_seed_axis
 from jax_filler.training.loop import LoopState, Objective, Schedule
-from jax_filler.training.task import Task, check_seed_axis
 
 Report = TypeVar("Report")
-_SEED_AXES = Task(*(None if field in ("graph", "neighbours") else 0 for field in Task._fields))  # type: ignore[arg-type]
+_AXES: list[Any] = [None if name in ("graph", "neighbours") else 0 for name in TrainingData._fields]
+_SEED_AXES = TrainingData(*_AXES)
 
 
 @jax.jit(static_argnums=(0, 1), static_argnames="mesh", compiler_options=unstable.QUICK_COMPILATION)
 def start(
-    objective: Objective, schedule: Schedule, task: Task, key: jax.Array, mesh: Mesh | None = None
+    objective: Objective,
+    schedule: Schedule,
+    data: TrainingData,
+    key: jax.Array,
+    mesh: Mesh | None = None,
 ) -> LoopState:
     """`loop.start` for one key or a batch of them, which a `mesh` spreads over its devices."""
 
-    def run(task: Task, key: jax.Array) -> LoopState:
-        return loop.start(objective, schedule, task.of_one_seed(), key)
+    def run(data: TrainingData, key: jax.Array) -> LoopState:
+        return loop.start(objective, schedule, data.of_one_seed(), key)
 
-    return _over_seeds(run, (_SEED_AXES, 0), key, mesh)(task, key)
+    return _over_seeds(run, (_SEED_AXES, 0), key, mesh)(data, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="mesh")
 def advance(
     objective: Objective,
     schedule: Schedule,
-    task: Task,
+    data: TrainingData,
     key: jax.Array,
     state: LoopState,
     until: int,
@@ -44,10 +49,10 @@ def advance(
 ) -> LoopState:
     """`loop.advance`, likewise. A seed that has stopped stays as it is."""
 
-    def run(task: Task, *rest: Any) -> LoopState:
-        return loop.advance(objective, schedule, task.of_one_seed(), *rest)
+    def run(data: TrainingData, *rest: Any) -> LoopState:
+        return loop.advance(objective, schedule, data.of_one_seed(), *rest)
 
-    return _over_seeds(run, (_SEED_AXES, 0, 0, None), key, mesh)(task, key, state, until)
+    return _over_seeds(run, (_SEED_AXES, 0, 0, None), key, mesh)(data, key, state, until)
 
 
 def _over_seeds(
@@ -89,9 +94,9 @@ def take_seeds(tree: Any, seeds: int | np.ndarray) -> Any:
     return jax.tree.map(take, tree)
 
 
-def take_task(task: Task, seeds: int | np.ndarray) -> Task:
-    rest = take_seeds(task._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
-    return rest._replace(graph=task.graph, neighbours=task.neighbours)
+def take_training_data(data: TrainingData, seeds: int | np.ndarray) -> TrainingData:
+    rest = take_seeds(data._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
+    return rest._replace(graph=data.graph, neighbours=data.neighbours)
 
 
 def stack_seeds(trees: Sequence[Any]) -> Any:

@@ -12,19 +12,19 @@ from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
 from jax_filler.ops.bits import as_key
+from jax_filler.training.data import TrainingData, make_training_data
 from jax_filler.training.driver import optimise
 from jax_filler.training.history import History
 from jax_filler.training.loop import Metrics, Objective
 from jax_filler.training.options import LoopOptions, check_options
 from jax_filler.training.seeds import with_seed_axis
-from jax_filler.training.task import Task, make_task
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelObjective(Objective):
     """An objective whose weights are a part of a model's params: by default, the base weights.
 
-    Setting `batches_over` says that `loss` also runs on a task whose graph is a `Sample`, and over
+    Setting `batches_over` says that `loss` also runs on data whose graph is a `Sample`, and over
     which nodes an epoch's batches go. Such a loss takes its means through the head.
     """
 
@@ -47,27 +47,27 @@ class ModelObjective(Objective):
     def higher_is_better(self) -> bool:  # type: ignore[override]
         return self.stop_on != "validation_loss" and self.head.metric.higher_is_better
 
-    def init(self, task: Task, key: jax.Array) -> Any:
-        is_given = "params" in (task.params or {})
-        return (task.params if is_given else self.model.init(key, task.graph))["params"]
+    def init(self, data: TrainingData, key: jax.Array) -> Any:
+        is_given = "params" in (data.params or {})
+        return (data.params if is_given else self.model.init(key, data.graph))["params"]
 
     def merge(self, weights: Any, params: Params | None) -> Params:
         """The model's whole params."""
         return {**(params or {}), "params": weights}
 
-    def validate(self, weights: Any, task: Task) -> Metrics:
-        head, params = self.head, self.merge(weights, task.params)
-        outputs = self.model.apply(params, task.graph)
-        picked = head.pick(outputs, task.labels, task.validation_rows)
-        metrics = {"validation_loss": head.loss(*picked, task.statistics)}
+    def validate(self, weights: Any, data: TrainingData) -> Metrics:
+        head, params = self.head, self.merge(weights, data.params)
+        outputs = self.model.apply(params, data.graph)
+        picked = head.pick(outputs, data.labels, data.validation_rows)
+        metrics = {"validation_loss": head.loss(*picked, data.statistics)}
         metrics[head.metric.key] = head.score(*picked)
         if self.track_robustness is not None:
             # The same edges in every epoch, so that the curve shows the model's change alone.
-            thinned = thin_edges(task.graph, self.track_robustness, jax.random.key(0))
-            nodes = task.validation if head.is_by_node else task.graph.node_mask
+            thinned = thin_edges(data.graph, self.track_robustness, jax.random.key(0))
+            nodes = data.validation if head.is_by_node else data.graph.node_mask
             shifted = self.model.apply(params, thinned)
             metrics["validation_robustness"] = head.divergence(
-                outputs, shifted, nodes, task.statistics
+                outputs, shifted, nodes, data.statistics
             )
         return metrics
 
@@ -90,17 +90,17 @@ class ModelObjective(Objective):
         width = output_width(self.model, params, first, as_key(key).ndim)
         chosen["task"] = task_of(params, chosen["task"])
         head, labels = choose_head(labels, first.num_nodes, width, split=split, **chosen)
-        task = make_task(graph, labels, split, as_key(key).shape, params, head, width)
+        data = make_training_data(graph, labels, split, as_key(key).shape, params, head, width)
         if params is None:
-            params = head.units(task.statistics) | ({} if first.weights is None else {WEIGHTED: {}})
+            params = head.units(data.statistics) | ({} if first.weights is None else {WEIGHTED: {}})
         params = with_task(params, head.name)
-        task = task._replace(params=with_seed_axis(params, as_key(key).shape))
-        own: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
+        data = data._replace(params=with_seed_axis(params, as_key(key).shape))
+        scoring: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
         objective = dataclasses.replace(
-            self, track_robustness=rest.pop("track_robustness", None), **own
+            self, track_robustness=rest.pop("track_robustness", None), **scoring
         )
-        weights, history = optimise(objective, task, key, **rest)
-        trained = as_settings(self.merge(weights, task.params))
+        weights, history = optimise(objective, data, key, **rest)
+        trained = as_settings(self.merge(weights, data.params))
         return trained, dataclasses.replace(history, task=head.name)
 
 
@@ -111,9 +111,9 @@ class Supervised(ModelObjective):
     name = "train"
     batches_over = "train"
 
-    def loss(self, weights: Any, task: Task, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        outputs = corrected(self.model, self.merge(weights, task.params), task.graph, key)
-        return self.head.training_loss(outputs, task, key), {}
+    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        outputs = corrected(self.model, self.merge(weights, data.params), data.graph, key)
+        return self.head.training_loss(outputs, data, key), {}
 
 
 BASE_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=1e-3, max_epochs=1000, patience=100)

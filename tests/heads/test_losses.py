@@ -6,7 +6,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.heads import head_named
-from jax_filler.training import make_task
+from jax_filler.training import make_training_data
 from tests import toy
 
 torch = pytest.importorskip("torch")
@@ -83,7 +83,7 @@ def test_values_by_their_own_spread(seed):
 def test_links_against_the_non_links_of_some_shift():
     graph, head = toy.problem().graph, head_named("link")
     pairs, split = jf.datasets.link_split(graph, 0)
-    task = make_task(graph, pairs, split, (), None, head, 4)
+    task = make_training_data(graph, pairs, split, (), None, head, 4)
     embeddings = np.random.default_rng(0).normal(size=(60, 4))
     receivers, senders = np.r_[pairs[split.train], pairs[split.train, ::-1]].T
     z = torch.tensor(embeddings)

@@ -8,7 +8,7 @@ import jax_filler as jf
 from jax_filler.graph.sample import Neighbours
 from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.models import GAT, GCN, MLP, SAGE, SGC
-from jax_filler.training import Supervised, make_task
+from jax_filler.training import Supervised, make_training_data
 from jax_filler.training.batching import Batched
 from jax_filler.training.placement import Placement
 from jax_filler.training.supervised import ModelObjective
@@ -20,7 +20,9 @@ EVERYTHING = jf.NeighborSampling((100, 100), batch_size=100)
 
 
 def planned(objective, sampling, graph=GRAPH, params=None, devices=None):
-    task = make_task(graph, LABELS, SPLIT, (), params)._replace(neighbours=Neighbours.of(graph))
+    task = make_training_data(graph, LABELS, SPLIT, (), params)._replace(
+        neighbours=Neighbours.of(graph)
+    )
     batched = Batched.of(objective, sampling, task, KEY, Placement.of(devices, 1, has_batches=True))
     return batched, task
 
@@ -55,7 +57,7 @@ def test_so_does_the_buffer_with_its_dropedge_on_a_graph_with_hidden_nodes():
     model = GCN((8,), 3)
     graph, params = GRAPH.without_nodes(np.arange(60) % 7 == 0), toy.random_params(model)
     objective = _Buffer(model, edge_rate=0.5, dropout=0.5, balance=0.5)
-    task = make_task(graph, LABELS, SPLIT, (), params)
+    task = make_training_data(graph, LABELS, SPLIT, (), params)
     weights = toy.randomised(jax.eval_shape(objective.init, task, KEY))
     assert_whole_graph_gradient(objective, weights, graph, params)
 
@@ -89,7 +91,7 @@ def test_a_large_sparse_graph_gets_a_snug_shape():
     ring = jf.prepare(toy.ring(40_000))
     nodes = np.arange(40_000)
     split = jf.Split(nodes < 2048, nodes >= 2048, nodes >= 2048)
-    task = make_task(ring, nodes % 3, split, ())._replace(neighbours=Neighbours.of(ring))
+    task = make_training_data(ring, nodes % 3, split, ())._replace(neighbours=Neighbours.of(ring))
     sampling, placement = jf.NeighborSampling((5, 5), 2048), Placement.of(None, 1, has_batches=True)
     batched = Batched.of(Supervised(GCN((8,), 3)), sampling, task, KEY, placement)
     assert batched.sampler.room == (2048 * 3, 2048 * 9)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_filler.training import Objective, Schedule, loop, make_task, optimise
+from jax_filler.training import Objective, Schedule, loop, make_training_data, optimise
 from tests import toy
 
 KEY = jax.random.key(0)
@@ -68,7 +68,7 @@ def plain_loop(targets, max_epochs, patience):
 
 @pytest.fixture(scope="module")
 def task():
-    return make_task(*toy.problem(), ())
+    return make_training_data(*toy.problem(), ())
 
 
 @pytest.mark.parametrize(

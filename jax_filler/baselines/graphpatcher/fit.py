@@ -22,10 +22,10 @@ from jax_filler.graph import Graph, GraphLike, Split, prepare, sees_only_the_pas
 from jax_filler.heads.classes import for_classes
 from jax_filler.ops.bits import as_key, named_key
 from jax_filler.ops.hoist import hoist_invariants
-from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training import History, LoopOptions, Metrics, TrainingData
+from jax_filler.training.data import check_seed_axis
 from jax_filler.training.seeds import take_seeds
 from jax_filler.training.supervised import ModelObjective
-from jax_filler.training.task import check_seed_axis
 
 PATCHER_OPTIONS = LoopOptions(learning_rate=1e-4, weight_decay=5e-4, max_epochs=40, patience=20)
 STEPS_PER_EPOCH = 10
@@ -113,24 +113,24 @@ class _Patching(ModelObjective):
     capacity: Capacity
     validation_size: int
 
-    def init(self, task: Task, key: jax.Array) -> Any:
+    def init(self, data: TrainingData, key: jax.Array) -> Any:
         for_classes(self.head, "GraphPatcher")
-        return self.patched.init_generator(key, task.graph)
+        return self.patched.init_generator(key, data.graph)
 
     def merge(self, weights: Any, params: Params | None) -> Params:
         return {"frozen": params, "generator": weights}
 
-    def batches(self, task: Task, key: jax.Array) -> jax.Array:
+    def batches(self, data: TrainingData, key: jax.Array) -> jax.Array:
         """Anchors, drawn from all nodes that have a neighbour to lose."""
-        eligible = task.graph.degree > 0
+        eligible = data.graph.degree > 0
         drawn = jax.random.randint(key, (STEPS_PER_EPOCH, self.batch_size), 0, eligible.sum())
         return jnp.flatnonzero(eligible, size=len(eligible))[drawn]
 
     def batch_loss(
-        self, weights: Any, task: Task, batch: jax.Array, key: jax.Array
+        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        egos = EgoGraphs.around(task.graph, batch, self.capacity)
-        frozen, encoder = self.patched.activations(self.merge(weights, task.params), task.graph)
+        egos = EgoGraphs.around(data.graph, batch, self.capacity)
+        frozen, encoder = self.patched.activations(self.merge(weights, data.params), data.graph)
 
         def target(drawn: tuple[jax.Array, jax.Array]) -> jax.Array:
             return Anchors(egos.activations(frozen, egos.survivors(*drawn)), egos.anchors).output()
@@ -150,21 +150,21 @@ class _Patching(ModelObjective):
         )
         return (losses / np.asarray(counts)[stages]).sum(), {}
 
-    def validate(self, weights: Any, task: Task) -> Metrics:
-        params = self.merge(weights, task.params)
-        head, rows = self.head, task.validation_rows[: self.validation_size]
+    def validate(self, weights: Any, data: TrainingData) -> Metrics:
+        params = self.merge(weights, data.params)
+        head, rows = self.head, data.validation_rows[: self.validation_size]
         nodes = jnp.maximum(rows, 0)
-        labels, real = task.labels[nodes], rows >= 0
-        by_count = self.patched.logits_by_count(params, task.graph, nodes)
+        labels, real = data.labels[nodes], rows >= 0
+        by_count = self.patched.logits_by_count(params, data.graph, nodes)
         scores = jax.vmap(head.score, (0, None, None))(by_count, labels, real)
         best = (head.metric.sign * scores).argmax()
         metrics = {
-            "validation_loss": head.loss(by_count[best], labels, real, task.statistics),
+            "validation_loss": head.loss(by_count[best], labels, real, data.statistics),
             head.metric.key: scores[best],
             "patches": best + 1.0,
         }
         if self.track_robustness is not None:
-            thinned = thin_edges(task.graph, self.track_robustness, jax.random.key(0))
+            thinned = thin_edges(data.graph, self.track_robustness, jax.random.key(0))
             shifted = self.patched.logits_by_count(params, thinned, nodes)[best]
             metrics["validation_robustness"] = head.divergence(by_count[best], shifted, real)
         return metrics

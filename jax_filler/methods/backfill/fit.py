@@ -23,7 +23,7 @@ from jax_filler.ops import SparseMatrix, tall
 from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
-_RIDGES = np.float32([ridge for ridge in RIDGES if ridge])
+_RIDGES = np.array([ridge for ridge in RIDGES if ridge], np.float32)
 _FEWEST_NODES = 20
 _OTHER_FEATURES = "`factor` must come from `factorise_backfill`, for these very features."
 
@@ -136,7 +136,7 @@ def fit_backfill(
     ):
         raise InputError(_OTHER_FEATURES)
     # Of one length, so that a given ridge and a search share a program.
-    ridges = _RIDGES if ridge is None else np.float32([ridge, *np.nan * _RIDGES[1:]])
+    ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
 
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
         outputs = core.predict(model, params, graph)
@@ -215,8 +215,8 @@ def _fit_student(
     predictions = head.link(outputs)
     mean = predictions.sum(axis=0, where=mask[:, None]) / counts[0]
     centred: Any = keep_rows(predictions - mean, mask)
-    held_h, is_held, held = held_out_rows(h, mask, centred)
-    held = keep_rows(held, is_held)
+    held_h, is_held, rows = held_out_rows(h, mask, centred)
+    held: Any = keep_rows(rows, is_held)
     # The held-out rows and the others are each centred on a mean of their own.
     offsets = _three_parts(jnp.zeros_like(mean), held.sum(axis=0))
     products = _three_parts(

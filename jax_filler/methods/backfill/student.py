@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jax_filler import core
 from jax_filler.core import Arrays, Site, SiteShape
@@ -59,8 +58,8 @@ class Backfill(core.Kind):
         found = jnp.shape(arrays["scales"]), jnp.shape(arrays["bias"])
         return found == ((site.input_widths[-1],), predictions.shape[1:])
 
-    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
-        return {**arrays, "strength": strength}
+    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
+        return {**arrays, "strength": 0 * arrays["strength"] + strength}
 
     def describe(self, arrays: Arrays) -> str:
         strengths = np.unique(arrays["strength"])

@@ -25,5 +25,5 @@ def layer_norms(params: Params) -> dict[str, Any]:
 
 
 def with_layer_norms(params: Params, norms: dict[str, Any]) -> Params:
-    layers = {name: {**params["params"][name], "norm": own} for name, own in norms.items()}
+    layers = {name: {**params["params"][name], "norm": norm} for name, norm in norms.items()}
     return {**params, "params": {**params["params"], **layers}}

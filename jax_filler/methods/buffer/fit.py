@@ -13,7 +13,7 @@ from jax_filler.graph import GraphLike, Split, sees_only_the_past
 from jax_filler.methods.buffer import authors
 from jax_filler.methods.buffer.loss import Buffer, check_settings, controlled_loss, with_zero_buffer
 from jax_filler.models import GAT, GNN
-from jax_filler.training import History, LoopOptions, Metrics, Task
+from jax_filler.training import History, LoopOptions, Metrics, TrainingData
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 
 BUFFER_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=0.0, max_epochs=10_000, patience=100)
@@ -114,18 +114,18 @@ class _Buffer(ModelObjective):
     def __post_init__(self) -> None:
         check_settings(self.edge_rate, self.dropout, self.balance)
 
-    def init(self, task: Task, key: jax.Array) -> Any:
-        return corrections_of(with_zero_buffer(self.model, task.params, task.graph), Buffer.name)
+    def init(self, data: TrainingData, key: jax.Array) -> Any:
+        return corrections_of(with_zero_buffer(self.model, data.params, data.graph), Buffer.name)
 
     def merge(self, weights: Any, params: Any) -> Params:
         return with_correction(params, Buffer.name, weights)
 
     def loss(
-        self, weights: Any, task: Task, key: jax.Array, bias_of: Any = None, **passes: Any
+        self, weights: Any, data: TrainingData, key: jax.Array, bias_of: Any = None, **passes: Any
     ) -> tuple[jax.Array, Metrics]:
-        params, graph = self.merge(weights, task.params), task.graph
-        train = task.train if self.head.is_by_node else graph.node_mask
-        divergence = functools.partial(self.head.divergence, statistics=task.statistics)
+        params, graph = self.merge(weights, data.params), data.graph
+        train = data.train if self.head.is_by_node else graph.node_mask
+        divergence = functools.partial(self.head.divergence, statistics=data.statistics)
         settings = self.edge_rate, self.dropout, self.balance
         return controlled_loss(
             self.model, params, graph, train, key, divergence, *settings, bias_of, **passes
@@ -135,35 +135,35 @@ class _Buffer(ModelObjective):
 class _AuthorsBuffer(_Buffer):
     name = "buffer by its authors' recipe"
 
-    def init(self, task: Task, key: jax.Array) -> Any:
-        return {"buffer": super().init(task, key), "norms": authors.layer_norms(task.params)}
+    def init(self, data: TrainingData, key: jax.Array) -> Any:
+        return {"buffer": super().init(data, key), "norms": authors.layer_norms(data.params)}
 
     def merge(self, weights: Any, params: Any) -> Params:
         return super().merge(weights["buffer"], authors.with_layer_norms(params, weights["norms"]))
 
     def loss(
-        self, weights: Any, task: Task, key: jax.Array, *_: Any, **__: Any
+        self, weights: Any, data: TrainingData, key: jax.Array, *_: Any, **__: Any
     ) -> tuple[jax.Array, Metrics]:
-        train = task.train if self.head.is_by_node else task.graph.node_mask
-        frozen = self.model.apply(task.params, task.graph)  # with LayerNorm as it was
+        train = data.train if self.head.is_by_node else data.graph.node_mask
+        frozen = self.model.apply(data.params, data.graph)  # with LayerNorm as it was
         bias_of = functools.partial(
-            self.head.divergence, frozen, mask=train, statistics=task.statistics
+            self.head.divergence, frozen, mask=train, statistics=data.statistics
         )
-        passes = {"thin": authors.thin_each_slot, "own_dropout": isinstance(self.model, GAT)}
-        return super().loss(weights, task, key, bias_of, **passes)
+        passes = {"thin": authors.thin_each_slot, "has_model_dropout": isinstance(self.model, GAT)}
+        return super().loss(weights, data, key, bias_of, **passes)
 
 
 class _JointBuffer(_Buffer):
     name = "buffer-joint"
     prefers_loss = False
 
-    def init(self, task: Task, key: jax.Array) -> Params:
-        return with_zero_buffer(self.model, self.model.init(key, task.graph), task.graph)
+    def init(self, data: TrainingData, key: jax.Array) -> Params:
+        return with_zero_buffer(self.model, self.model.init(key, data.graph), data.graph)
 
     def merge(self, weights: Params, params: Any) -> Params:
         return {**(params or {}), **weights}
 
     def loss(
-        self, weights: Any, task: Task, key: jax.Array, *_: Any, **__: Any
+        self, weights: Any, data: TrainingData, key: jax.Array, *_: Any, **__: Any
     ) -> tuple[jax.Array, Metrics]:
-        return super().loss(weights, task, key, lambda own: self.head.training_loss(own, task, key))
+        return super().loss(weights, data, key, lambda z: self.head.training_loss(z, data, key))

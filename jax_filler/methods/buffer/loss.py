@@ -137,7 +137,7 @@ def _buffered_passes(
     edge_rate: float,
     dropout: float,
     thin: Callable[..., Graph] = thin_edges,
-    own_dropout: bool = False,
+    has_model_dropout: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The outputs on the intact graph and under DropEdge, with or without the model's dropout."""
     buffers, rest = (
@@ -164,11 +164,11 @@ def _buffered_passes(
         core.corrected(
             model,
             rest,
-            own,
-            named_key(key, f"{name} model") if own_dropout else None,
+            edges,
+            named_key(key, f"{name} model") if has_model_dropout else None,
             functools.partial(buffered, named_key(key, name)),
         )
-        for name, own in (("intact", graph), ("dropped", thinned))
+        for name, edges in (("intact", graph), ("dropped", thinned))
     )
     return intact, dropped
 

@@ -86,12 +86,12 @@ class _Problem(NamedTuple):
 class _SquaredError(Objective):
     stop_on = "error"
 
-    def init(self, task: _Problem, key: jax.Array) -> jax.Array:
-        return jnp.zeros((task.h.shape[1], task.targets.shape[1]), task.targets.dtype)
+    def init(self, data: _Problem, key: jax.Array) -> jax.Array:
+        return jnp.zeros((data.h.shape[1], data.targets.shape[1]), data.targets.dtype)
 
-    def loss(self, weights: jax.Array, task: _Problem, key: Any) -> tuple[jax.Array, Metrics]:
-        error = ((task.h @ weights - task.targets) ** 2).sum() + task.damping * (weights**2).sum()
-        return error / task.targets.size, {}
+    def loss(self, weights: jax.Array, data: _Problem, key: Any) -> tuple[jax.Array, Metrics]:
+        error = ((data.h @ weights - data.targets) ** 2).sum() + data.damping * (weights**2).sum()
+        return error / data.targets.size, {}
 
-    def validate(self, weights: jax.Array, task: _Problem) -> Metrics:
-        return {"error": self.loss(weights, task, None)[0]}
+    def validate(self, weights: jax.Array, data: _Problem) -> Metrics:
+        return {"error": self.loss(weights, data, None)[0]}

@@ -220,7 +220,7 @@ def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
     if isinstance(mean_degree, Graph | tuple):
         mean_degree = float(links_per_node(prepare(mean_degree)))
     check_positive("mean_degree", mean_degree, or_zero=True)
-    pinned = {
+    pinned: Any = {
         site: {**arrays, "mean_degree": np.full(arrays["exponent"].shape, mean_degree, "float32")}
         for site, arrays in corrections_of(params, Filler.name).items()
     }
@@ -375,7 +375,14 @@ def _report(
             :, : None if end.last else 0
         ]
         layers[site.name] = LayerReport(
-            solver, site.input_widths[-1], rank, ridge, *curves, bool(converged.all())
+            solver,
+            site.input_widths[-1],
+            rank,
+            ridge,
+            curves[0],
+            curves[1],
+            curves[2],
+            bool(converged.all()),
         )
     return layers
 

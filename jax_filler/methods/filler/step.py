@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jax_filler import core, unstable
 from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
@@ -40,7 +39,7 @@ class Filler(core.Kind):
     def describe(self, arrays: Arrays) -> str:
         return "filler-local" if "degree_weight" in arrays else "filler"
 
-    def at_strength(self, arrays: Arrays, strength: ArrayLike) -> Arrays:
+    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
         return {**arrays, "kernel": strength * arrays["kernel"]}
 
     def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:

@@ -23,7 +23,7 @@ class Guards:
         self._targets = self._reference.targets[rehearsal.rows[self._is_intact]]
         self._base_answers = self._answers(base)
         self._base_values = (
-            (base[self._is_intact], base[self._is_far]) if self._is_far.any() else ()
+            [base[self._is_intact], base[self._is_far]] if self._is_far.any() else []
         )
 
     def objection(self, outputs: np.ndarray) -> str | None:

@@ -17,7 +17,7 @@ from jax_filler.heads.masks import check_mask, check_varied
 _ROWS_ROUNDED_TO = 64
 
 
-class Task(NamedTuple):
+class TrainingData(NamedTuple):
     """The data of a training run. Test labels are not in it.
 
     With several seeds the graph and its neighbours are shared; all else has a leading seed axis.
@@ -50,11 +50,11 @@ class Task(NamedTuple):
         if self.variation is None:
             return self
         leaves, structure = jax.tree.flatten(self.graph)
-        own = [self.variation.get(position, leaf) for position, leaf in enumerate(leaves)]
-        return self._replace(graph=jax.tree.unflatten(structure, own), variation=None)
+        leaves = [self.variation.get(position, leaf) for position, leaf in enumerate(leaves)]
+        return self._replace(graph=jax.tree.unflatten(structure, leaves), variation=None)
 
 
-def make_task(
+def make_training_data(
     graph: GraphLike | list[GraphLike],
     labels: ArrayLike,
     split: Split,
@@ -62,7 +62,7 @@ def make_task(
     params: Params | None = None,
     head: Head = DEFAULT_HEAD,
     width: int = 0,
-) -> Task:
+) -> TrainingData:
     """Checks the input of a run. `seeds` is the shape of its keys: `()` or `(count,)`."""
     check_seed_axis(params, seeds)
     if isinstance(graph, list) and (len(graph),) != seeds:
@@ -70,24 +70,24 @@ def make_task(
     count = seeds[0] if seeds else 1
     graphs = list(map(prepare, graph)) if isinstance(graph, list) else [prepare(graph)] * count
     labels, rows = head.checked(labels, graphs[0].num_nodes), []
-    for seed, own in enumerate(graphs):
+    for seed, seen in enumerate(graphs):
         train, validation = (
-            check_mask(f"split.{name}", getattr(split, name), head, labels, own, seeds, seed)
+            check_mask(f"split.{name}", getattr(split, name), head, labels, seen, seeds, seed)
             for name in ("train", "validation")
         )
         if width:
             head.check_width(labels[train | validation], width)
-        own = graphs[seed] = head.messages(own, labels, ~train)
-        targets = head.targets(labels, train | validation, own)
+        seen = graphs[seed] = head.messages(seen, labels, ~train)
+        targets = head.targets(labels, train | validation, seen)
         check_varied("split.validation", head, targets[validation])
-        rows.append((targets, train, validation, head.statistics(targets, train, own, width)))
+        rows.append((targets, train, validation, head.statistics(targets, train, seen, width)))
     longest = max(validation.sum() for _, _, validation, _ in rows)
     size, tasks = longest + -longest % _ROWS_ROUNDED_TO, []
     for targets, train, validation, statistics in rows:
         listed = np.r_[np.flatnonzero(validation), np.full(size, -1)][:size].astype(np.int32)
         tasks.append((targets, train, validation, listed, statistics))
     parts = jax.tree.map(lambda *leaves: np.stack(leaves), *tasks) if seeds else tasks[0]
-    return Task(graphs[0], *parts)._replace(params=params, variation=_variation(graphs))
+    return TrainingData(graphs[0], *parts)._replace(params=params, variation=_variation(graphs))
 
 
 def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | None:
