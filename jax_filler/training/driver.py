@@ -53,15 +53,15 @@ def optimise(
         """The objective, schedule, data and keys of a group, on its devices."""
         # The last group repeats a seed to keep its size, so nothing compiles twice.
         group = first if size == 1 else np.minimum(np.arange(first, first + size), key.size - 1)
-        data = (
+        run = (
             (seeds.take_training_data(data, group), take_keys(key, group))
             if key.ndim
             else (data, key)
         )
         batched = (
-            objective if batching is None else Batched.of(objective, batching, *data, placement)
+            objective if batching is None else Batched.of(objective, batching, *run, placement)
         )
-        return batched, schedule, *placement.put(data)
+        return batched, schedule, *placement.put(run)
 
     def share_of_memory(size: int) -> float:
         """By the compiler's figure. The run then finds the program compiled."""

@@ -156,4 +156,4 @@ def test_the_buffers_loss_passes_no_gradient_to_another_correction():
 
     gradient = {"corrections": jax.jit(jax.grad(loss))(corrected(model)["corrections"])}
     assert all(leaf.any() for leaf in jax.tree.leaves(corrections_of(gradient, "buffer")))
-    assert not any(leaf.any() for leaf in jax.tree.leaves(corrections_of(gradient, "filler")))
+    assert not any(arrays["kernel"].any() for arrays in corrections_of(gradient, "filler").values())

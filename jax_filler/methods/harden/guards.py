@@ -10,6 +10,8 @@ from jax_filler.heads.probabilities import Answers, answers
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal
 
 _LOG_LOSS_PERCENT, _RECALL_POINTS, _OUT_OF_RANGE_PERCENT = 4, 10, 10
+# Below this log loss a model is all but certain, and a share of it would allow no change at all.
+_SMALLEST_LOSS = 0.05
 # How often chance alone may make some class's recall seem to fall.
 _FALSE_ALARMS = 0.1
 
@@ -45,10 +47,10 @@ class Guards:
     def _raises_log_loss(self, before: Answers, after: Answers) -> bool:
         """With a standard error to spare, so that the bound holds on other nodes too."""
         base, rise = (
-            loss.sum(axis=1, where=before.truth >= 0)
+            np.where(before.truth >= 0, loss, 0).mean(axis=1)
             for loss in (before.loss, after.loss - before.loss)
         )
-        bound = _LOG_LOSS_PERCENT * self._points / 100 * base.mean()
+        bound = _LOG_LOSS_PERCENT * self._points / 100 * max(base.mean(), _SMALLEST_LOSS)
         return not rise.mean() + rise.std() / len(rise) ** 0.5 <= bound + 1e-7
 
     def _lowers_recall(self, before: Answers, after: Answers) -> bool:
