@@ -15,7 +15,7 @@ MODULES = (jf, jf.models, jf.datasets, jf.adapters, pytorch, jf.baselines, jf.op
 MADE_BY_FUNCTIONS = {"Graph", "SparseIndex"}
 _INTERNAL_METHODS = {
     "Checkpoints": {"load", "save", "resumption"},
-    "Graph": {"given_loops", "whole", "for_layers", "own_linear", "given_edges"},
+    "Graph": {"given_loops", "whole", "for_layers", "receiver_linear", "given_edges"},
     "NeighborSampling": {"by_hop"},
 }
 

@@ -14,7 +14,7 @@ from jax_filler.adapters.marks import node_array
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare_row
 from jax_filler.adapters.program import Values, Variable
 from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
-from jax_filler.core import Hook, Params, Site, SiteShape, corrected
+from jax_filler.core import Hook, Params, Site, SiteShape, as_arrays, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import are_exact_integers, dense
@@ -47,7 +47,7 @@ class AttachedModel:
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """Logits `[nodes, classes]`, with the corrections in `params`."""
         _weights_and_state(params)  # Before `jit` can fail on them less clearly.
-        return _apply(self, params, prepare(graph))
+        return _apply(self, as_arrays(params), prepare(graph))
 
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None

@@ -201,7 +201,7 @@ def _probe(model: AttachedModel, params: Params, graph: Graph) -> tuple[jax.Arra
     def hook(site: Site) -> jax.Array:
         z, alone = uncorrected(site), site.aggregate(isolated, site.h)
         findings[site.name] = (z != alone).any(where=real), jnp.isfinite(alone).all(where=real)
-        return z + graph.own_linear(site.h, jnp.zeros((site.h.shape[1], z.shape[1]), z.dtype))
+        return z + graph.receiver_linear(site.h, jnp.zeros((site.h.shape[1], z.shape[1]), z.dtype))
 
     with jax.default_matmul_precision("highest"):
         return model.forward(params, graph, hook), findings

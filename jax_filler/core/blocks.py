@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax_filler import unstable
 from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_precision
 from jax_filler.core.corrections import corrected
+from jax_filler.core.settings import as_arrays
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Block, Graph, GraphLike, prepare
 from jax_filler.graph.row_blocks import RowBlocks
@@ -94,7 +95,7 @@ class InBlocks:
         graph = prepare(graph)
         if not isinstance(graph, Block):
             self.blocks.check(graph)
-        return _apply(self, params, graph)
+        return _apply(self, as_arrays(params), graph)
 
     def _in_blocks(self, layer: Part, params: Params, key: jax.Array | None) -> Part:
         if not layer.reads_graph:

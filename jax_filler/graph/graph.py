@@ -99,7 +99,7 @@ class Graph:
         """The receivers' rows of an array over the senders."""
         return values[: self.num_nodes]
 
-    def own_linear(
+    def receiver_linear(
         self, h: Features, kernel: jax.Array, dtype: DTypeLike | None = None
     ) -> jax.Array:
         """The receivers' rows of `h @ kernel`."""

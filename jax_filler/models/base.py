@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax
 
-from jax_filler.core import Corrector, Hook, Layer, Params, run_layers
+from jax_filler.core import Corrector, Hook, Layer, Params, as_arrays, run_layers
 from jax_filler.core.corrections import WEIGHTED
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
@@ -125,7 +125,7 @@ class GNN(nn.Module):
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             return super().apply(variables, *args, **kwargs)
-        return _apply(self, variables, prepare(args[0]))
+        return _apply(self, as_arrays(variables), prepare(args[0]))
 
     @nn.nowrap
     def forward(

@@ -67,7 +67,9 @@ class GraphLayer(nn.Module):
         if self.has_skip:
             shape = h.shape[1], self.features
             kernel = self.param("self_kernel", _torch_uniform(shape[0]), shape)
-            z = z + graph.own_linear(h, kernel if merge is None else kernel + merge, self.dtype)
+            z = z + graph.receiver_linear(
+                h, kernel if merge is None else kernel + merge, self.dtype
+            )
         return z.astype(jnp.promote_types(z.dtype, jnp.float32))
 
     @nn.compact
@@ -238,5 +240,5 @@ class LinearLayer(GraphLayer):
     def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
         initialiser = _torch_uniform(h.shape[1])
         kernel = self.param("kernel", initialiser, (h.shape[1], self.features))
-        z = graph.own_linear(h, kernel, self.dtype)
+        z = graph.receiver_linear(h, kernel, self.dtype)
         return z + self.param("bias", initialiser, (self.features,))

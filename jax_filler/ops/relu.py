@@ -5,6 +5,9 @@ was summed into the input: on a large graph a third of the memory. It removes op
 before it fuses, so the mask goes through a native call that does nothing.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -21,7 +24,19 @@ def relu(z: jax.Array) -> jax.Array:
     # XLA cannot partition a custom call.
     if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE or not mesh.empty:
         return jax.nn.relu(z)
-    return jnp.where(_stored(z <= 0)[0], 0, z)
+    return _large_relu(z)
+
+
+@jax.custom_jvp
+def _large_relu(z: jax.Array) -> jax.Array:
+    """Where no gradient is taken there is no mask, and XLA fuses this with the layer's sum."""
+    return jnp.maximum(z, 0)
+
+
+@_large_relu.defjvp
+def _with_stored_mask(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
+    (is_off,) = _stored(primals[0] <= 0)
+    return jnp.where(is_off, 0, primals[0]), jnp.where(is_off, 0, tangents[0])
 
 
 _stored = dense_primitive("stored", lambda masks: [(masks[0].shape, masks[0].dtype)])

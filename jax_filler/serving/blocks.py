@@ -75,7 +75,7 @@ class LayerBlocks:
         rows, cols = np.concatenate([rows, loops]), np.concatenate([cols, loops])
         edges = np.concatenate([edges, np.full(len(loops), -1)])
         order = np.argsort(rows, kind="stable")
-        starts = np.r_[0, np.cumsum(np.bincount(rows))]
+        starts = np.append(0, np.cumsum(np.bincount(rows)))
         return nodes, _Hop(starts, rows[order], cols[order], edges[order])
 
     def _numbered(self, first: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

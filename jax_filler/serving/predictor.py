@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, output_width, predict
+from jax_filler.core import Model, Params, as_arrays, output_width, predict
 from jax_filler.core.blocks import InBlocks
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
@@ -53,7 +53,7 @@ class Predictor:
             graph = dataclasses.replace(graph, origin=graph.whole._replace(globals=None))
         self._model: Any = model.model if isinstance(model, InBlocks) else model
         self._params, self._store, self._lock = (
-            jax.device_put(params),
+            jax.device_put(as_arrays(params)),
             Store(graph),
             threading.Lock(),
         )

@@ -90,10 +90,10 @@ class FeatureRows:
 
     def append(self, rows: np.ndarray) -> None:
         if self.is_sparse:
-            sparse = scipy.sparse.csr_array(rows)
-            self._starts.append(self.size + sparse.indptr[1:])
-            self._columns.append(sparse.indices)
-            rows = sparse.data
+            is_entry = rows != 0
+            self._starts.append(self.size + np.cumsum(is_entry.sum(axis=1)))
+            self._columns.append(np.flatnonzero(is_entry) % self.width)
+            rows = rows[is_entry]
         self._values.append(rows)
 
     def entries(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -101,7 +101,7 @@ class FeatureRows:
         starts = self._starts.values[nodes]
         counts = self._starts.values[nodes + 1] - starts
         places = spans(starts, counts)
-        indptr = np.r_[0, np.cumsum(counts)]
+        indptr = np.append(0, np.cumsum(counts))
         return self._values.values[places], self._columns.values[places], indptr
 
     def dense(self, nodes: np.ndarray, count: int) -> np.ndarray:

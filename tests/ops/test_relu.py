@@ -26,10 +26,12 @@ def test_values_and_gradients_equal_jaxs(transform):
     np.testing.assert_array_equal(ours(finite), theirs(finite))
 
 
-def test_only_a_program_for_this_cpu_has_the_native_call():
-    lowered = jax.jit(relu).trace(Z).lower(lowering_platforms=("cpu",))
+def test_only_a_gradient_for_this_cpu_has_the_native_call():
+    assert "jax_filler_store" not in jax.jit(relu).lower(Z).as_text()
+    gradient = jax.jit(jax.grad(lambda z: relu(z).sum()))
+    lowered = gradient.trace(Z).lower(lowering_platforms=("cpu",))
     assert ("jax_filler_store" in lowered.as_text()) == ops.native_available()
-    exported = jax.export.export(jax.jit(relu), platforms=("cpu", "cuda", "tpu"))(Z)
+    exported = jax.export.export(gradient, platforms=("cpu", "cuda", "tpu"))(Z)
     assert "jax_filler_store" not in exported.mlir_module()
 
 

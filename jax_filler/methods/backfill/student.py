@@ -73,12 +73,15 @@ def _task(arrays: Arrays) -> str:
 def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
     """Its predictions for the graph's receivers."""
     if "mixing" not in arrays:
-        return graph.own_linear(phi(arrays, h), arrays["kernel"]) + arrays["bias"]
-    rows = graph.own(dense(h))
-    return (
-        _by_blocks(lambda block: linear(phi(arrays, block), arrays["kernel"]), rows)
-        + arrays["bias"]
-    )
+        return graph.receiver_linear(phi(arrays, h), arrays["kernel"]) + arrays["bias"]
+
+    # The two parts of `phi` are multiplied apart, which saves a copy of both.
+    def predictions(rows: jax.Array) -> jax.Array:
+        z, kernel = _standardised(arrays, rows), arrays["kernel"]
+        direct, mixed = kernel[: z.shape[1]], kernel[z.shape[1] :]
+        return linear(z, direct) + linear(_random_relus(arrays, z), mixed)
+
+    return _by_blocks(predictions, graph.own(dense(h))) + arrays["bias"]
 
 
 def fit_phi(h: Any, mask: jax.Array, is_sparse: bool) -> dict[str, Any]:
@@ -109,10 +112,16 @@ def phi(arrays: Arrays, h: Features) -> Any:
         squares = h.with_values(h.values**2) if isinstance(h, SparseMatrix) else h**2
         lengths = squares @ jnp.ones(h.shape[1], h.dtype)
         return scale_rows(h, lax.rsqrt(jnp.where(lengths > 0, lengths, 1)))
-    z = jnp.clip((dense(h) - arrays["mean"]) * arrays["scales"], -FARTHEST, FARTHEST)
-    if "mixing" not in arrays:
-        return z
-    return jnp.concatenate([z, jnp.maximum(linear(z, arrays["mixing"]) + arrays["shift"], 0)], 1)
+    z = _standardised(arrays, dense(h))
+    return jnp.concatenate([z, _random_relus(arrays, z)], 1) if "mixing" in arrays else z
+
+
+def _standardised(arrays: Arrays, h: jax.Array) -> jax.Array:
+    return jnp.clip((h - arrays["mean"]) * arrays["scales"], -FARTHEST, FARTHEST)
+
+
+def _random_relus(arrays: Arrays, z: jax.Array) -> jax.Array:
+    return jnp.maximum(linear(z, arrays["mixing"]) + arrays["shift"], 0)
 
 
 def fit_range(h: Features, mask: jax.Array) -> dict[str, jax.Array]:

@@ -32,7 +32,7 @@ class Buffer(core.Kind):
         graph, term = site.graph, of_first_input(arrays, site) if first is None else first
         # A sum of products is the product of the concatenation, without building it.
         for position, h in enumerate(site.inputs[1:], 1):
-            term = term + graph.own_linear(h, arrays[f"kernel_{position}"])
+            term = term + graph.receiver_linear(h, arrays[f"kernel_{position}"])
         return value + (1 / (1 + graph.own(graph.degree)))[:, None] * term
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
@@ -43,7 +43,7 @@ class Buffer(core.Kind):
 
 
 def of_first_input(arrays: Arrays, site: Site) -> jax.Array:
-    return site.graph.own_linear(site.inputs[0], arrays["kernel_0"]) + arrays["bias"]
+    return site.graph.receiver_linear(site.inputs[0], arrays["kernel_0"]) + arrays["bias"]
 
 
 def _shapes(site: SiteShape) -> dict[str, tuple[int, ...]]:

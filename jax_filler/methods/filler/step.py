@@ -30,7 +30,9 @@ class Filler(core.Kind):
     settings = ("exponent", "degree_weight", "mean_degree")
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
-        return value + scale(arrays, site.graph) * site.graph.own_linear(site.h, arrays["kernel"])
+        return value + scale(arrays, site.graph) * site.graph.receiver_linear(
+            site.h, arrays["kernel"]
+        )
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
         shapes = {name: jnp.shape(arrays[name]) for name in arrays.keys() - _OPTIONAL}
@@ -121,7 +123,7 @@ def visit_gaps(
 
     def on_intact(others: Hook, site: Site) -> jax.Array:
         original, arrays = others(site), fillers[site.name]
-        term = graph.own_linear(site.h, arrays["kernel"])
+        term = graph.receiver_linear(site.h, arrays["kernel"])
         z = original + scale(arrays, graph) * term
         intact[site.name] = original, z
         if is_local:
@@ -133,9 +135,9 @@ def visit_gaps(
 
     def without_edges(others: Hook, site: Site) -> jax.Array:
         original, z = intact[site.name]
-        alone = others(site) + graph.own_linear(site.h, fillers[site.name]["kernel"])
+        alone = others(site) + graph.receiver_linear(site.h, fillers[site.name]["kernel"])
         change = visit(Gap(site, original, z, original, alone))
-        return alone if change is None else alone + graph.own_linear(site.h, change)
+        return alone if change is None else alone + graph.receiver_linear(site.h, change)
 
     def run(on: Graph, hook: Callable[[Hook, Site], jax.Array]) -> None:
         def around(others: Hook, site: Site) -> jax.Array:
