@@ -42,11 +42,8 @@ def _reduced(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array
 def _spelled_out(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     columns = jnp.unstack(logits, axis=1)
     largest = functools.reduce(jnp.maximum, columns)
-    of_label = (
-        jnp.asarray(logits)
-        .at[jnp.arange(len(logits)), labels]
-        .get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    )
+    entries = jnp.asarray(logits).at[jnp.arange(len(logits)), labels]
+    of_label = entries.get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return largest + jnp.log(sum(jnp.exp(column - largest) for column in columns)), of_label
 
 

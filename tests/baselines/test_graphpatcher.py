@@ -124,7 +124,7 @@ def test_fitting_lowers_the_loss_and_keeps_the_best_patch_count_of_each_seed():
     patched, fitted, history = fit_graphpatcher(model, params, graph, labels, splits, **options)
 
     assert {patched} == {patcher.PatchedModel(model, 16, 2)}
-    toy.assert_same(fitted["frozen"], params)
+    toy.assert_same(fitted["frozen"]["params"], params["params"])
     assert {leaf.dtype for leaf in jax.tree.leaves(fitted)} == {np.dtype("float32")}
     assert (history["loss"][:, -2:].mean(axis=1) < 0.8 * history["loss"][:, 0]).all()
     for seed, nodes in enumerate(splits.validation):
