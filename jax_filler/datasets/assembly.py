@@ -20,6 +20,12 @@ from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
 from jax_filler.heads import Multiclass, head_named, infer_task
 
+# `none` and `-` can be classes.
+_GAP_WORDS = (
+    *("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"),
+    *("unknown", "unlabelled", "unlabeled"),
+)
+
 
 class Wanted(NamedTuple):
     """What a reader is asked for. Without a need for `labels`, doubt about them is no error."""
@@ -27,6 +33,13 @@ class Wanted(NamedTuple):
     labels: bool = True
     task: str | None = None
     weight_column: str | None = None
+    unlabelled: tuple[str, ...] | None = None
+
+    @property
+    def gap_words(self) -> list[str]:
+        """The labels that mean no label, in lower case."""
+        words = _GAP_WORDS if self.unlabelled is None else self.unlabelled
+        return [word.lower() for word in words if word]
 
     def task_for(self, numbers: np.ndarray, where: object) -> str:
         """The task that was asked for, or else what `heads` makes of numbers with NaN for gaps."""

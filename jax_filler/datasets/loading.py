@@ -12,6 +12,7 @@ from jax_filler.datasets.cache import CacheEntry
 from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.download import download, unpack
+from jax_filler.datasets.names import as_names
 from jax_filler.datasets.readers import csv_folder, npz
 from jax_filler.datasets.tables import TableOptions, from_tables
 from jax_filler.datasets.transform import FeatureTransform
@@ -43,7 +44,7 @@ def load(
         weight_column: The column of `edges.csv`, or the array of an `.npz`, with the edges'
             weights. They become `graph.edges`, for `prepare(graph, weights=True)`.
         directed: Whether to keep the edges' directions, from source to target.
-        **table_options: For a folder, those of `from_tables`.
+        **table_options: For a folder, those of `from_tables`. An `.npz` takes `unlabelled`.
 
     Raises:
         InputError: If the files cannot be found, fetched or understood.
@@ -90,9 +91,11 @@ def load(
             f"{path} is {foreign_format(path) or 'neither an .npz nor a folder of tables'}. Give a "
             "folder with nodes.csv and edges.csv, or tables of other names as --nodes and --edges."
         )
+    unlabelled = table_options.pop("unlabelled", None)
+    gap_words = None if unlabelled is None else as_names(unlabelled)
     _refuse_table_options(path, table_options)
     with reading(path):
-        raw = npz.read(path, Wanted(require_labels, task, weight_column))
+        raw = npz.read(path, Wanted(require_labels, task, weight_column, gap_words))
         dataset = assemble(path.stem, raw, path, require_labels=require_labels, directed=directed)
     return mark_stand_in(dataset, path.parent)
 

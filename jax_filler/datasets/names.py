@@ -1,6 +1,9 @@
 """Comparing and ordering the names of nodes, classes and columns."""
 
 import re
+from collections.abc import Sequence
+
+import numpy as np
 
 _DIGITS = re.compile(r"[0-9]+")
 
@@ -19,3 +22,8 @@ def words_of(name: str) -> list[str]:
 def natural_order(name: str) -> str:
     """A sort key that puts `n2` before `n10`, and differs for different names."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name) + "\0" + name
+
+
+def as_names(given: str | Sequence[object] | None) -> tuple[str, ...]:
+    """An option that is one name, several, or none."""
+    return () if given is None else tuple(map(str, np.atleast_1d(np.asarray(given, object))))

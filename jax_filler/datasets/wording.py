@@ -26,3 +26,10 @@ def unused_weights(name: str) -> str:
     return (
         f"Ignored the edge weights in {name!r}. To use them: --weight-column {shlex.quote(name)}."
     )
+
+
+def taken_as_unlabelled(words: Iterable[str], column: str) -> str:
+    return (
+        f"Took {listed(words)} in {quoted(column)} to mean unlabelled. --unlabelled lists the "
+        "words that do."
+    )

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 
@@ -57,7 +56,7 @@ class Saved:
 
 def save(
     path: str | os.PathLike[str],
-    params: chex.ArrayTree,
+    params: object,
     *,
     model: Model | None = None,
     preprocessing: FeatureTransform | None = None,
@@ -147,8 +146,8 @@ def save(
 def load(
     path: str | os.PathLike[str],
     *,
-    base: chex.ArrayTree | None = None,
-    like: chex.ArrayTree | None = None,
+    base: object = None,
+    like: object = None,
 ) -> Saved:
     """Reads a file that `save` wrote. No code in it is run.
 

@@ -62,7 +62,8 @@ def test_other_ways_to_save_an_array(load_with, arrays, contents, key, resave):
         ([0, 1, -1], None),
         ([0, 1, -100], None),
         ([0, 1, np.nan], None),
-        (["NA", "b", ""], ("NA", "b")),
+        (["a", "b", ""], ("a", "b")),
+        (["a", "b", "nan"], ("a", "b")),
         ([b"a", "é".encode(), b""], ("a", "é")),
         ([2019, 10**12, -1], ("2019", "1000000000000")),
     ],
@@ -167,3 +168,11 @@ def test_an_array_past_the_limit_is_not_read(load_with, monkeypatch):
     monkeypatch.delattr(np, "load")
     with pytest.raises(InputError, match="bytes in one array, but the limit is 300"):
         load_with()
+
+
+@pytest.mark.parametrize(
+    ("labels", "unlabelled"), [([0, 1, 99], 99), ([0, 1, 9.0], "9"), (["NA", "b", "TBD"], "tbd")]
+)
+def test_other_words_for_unlabelled(tmp_path, arrays, labels, unlabelled):
+    np.savez(tmp_path / "g.npz", **arrays | {"y": np.tile(labels, 4)})
+    assert load(tmp_path / "g.npz", unlabelled=unlabelled).labels.tolist() == [0, 1, -1] * 4

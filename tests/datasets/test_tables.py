@@ -123,6 +123,12 @@ def test_lists_without_a_header(from_files, contents, above, between):
     assert contents(from_files(edges=edges)) == contents(from_files())
 
 
+def test_the_numbers_that_pandas_gives_columns_are_a_header(from_files, contents):
+    nodes = NODES[["label", "id", "size"]].set_axis(range(3), axis=1)
+    expected = from_files(NODES.rename(columns={"size": "2"}))
+    assert contents(from_files(nodes, id="1", label="0")) == contents(expected)
+
+
 def test_ids_saved_as_floats(from_files, contents):
     clean = contents(from_files())
     assert contents(from_files(edges=EDGES.astype(float))) == clean

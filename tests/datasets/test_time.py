@@ -75,3 +75,9 @@ def test_a_class_of_the_test_period_alone_gets_no_output(known, last_label, test
 def test_a_late_cell_does_not_change_what_a_column_is(past, last):
     with pytest.raises(InputError, match=r"row 30, column 'f'.* of the training period"):
         from_tables(NODES.assign(f=[*(past * 15)[:29], last]), EDGES, time="day")
+
+
+def test_ignoring_a_column_of_the_nodes_keeps_the_edges_dates_of_that_name():
+    tables = NODES.assign(made=DAYS), EDGES.assign(made=DAYS[EDGE_DAYS])
+    data = from_tables(*tables, time="day", ignore="made", directed=True)
+    assert (data.feature_names, data.graph.senders.tolist()) == (("size",), ON_TIME)

@@ -11,7 +11,7 @@ from jax_filler.datasets.assembly import RawGraph, Wanted, has_classes
 from jax_filler.datasets.dataset import UNLABELLED
 from jax_filler.datasets.readers.arrays import Archive, open_archive, sparse_matrix
 from jax_filler.datasets.readers.npz_splits import read_splits
-from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
+from jax_filler.datasets.wording import counted, listed, quoted, taken_as_unlabelled, unused_weights
 from jax_filler.errors import InputError
 
 _BENCHMARK = Wanted(task="multiclass")
@@ -111,6 +111,11 @@ def _labels(
     values, where = archive[key], archive.where(key)
     values = values[:, 0] if values.shape[1:] == (1,) else values
     are_numbers = values.dtype.kind in "biuf"
+    if wanted.unlabelled or not are_numbers:
+        texts = np.strings.mod("%.15g", values) if are_numbers else _text(values)
+        if (gaps := np.isin(np.strings.lower(texts), wanted.gap_words)).any():
+            notes.append(taken_as_unlabelled(np.unique(texts[gaps]).tolist(), key))
+            values = np.where(gaps, np.nan, values) if are_numbers else np.where(gaps, "", texts)
     if has_classes(wanted.task) and are_numbers and _is_one_hot(values):
         values = np.where(values.any(axis=1), values.argmax(axis=1), UNLABELLED)
     task = wanted.task_for(values, where) if are_numbers else wanted.task

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
-import numpy as np
-
 from jax_filler.datasets.assembly import Wanted, assemble, mark_stand_in
 from jax_filler.datasets.dataset import Dataset
+from jax_filler.datasets.names import as_names
 from jax_filler.datasets.tables.request import Request
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.errors import InputError, check_choice
@@ -71,7 +70,7 @@ def from_tables(
             and the like. An empty cell always does.
         source: The column of `edges` with the node at which an edge starts.
         target: The column of `edges` with the node at which it ends.
-        ignore: Columns of either table to leave out.
+        ignore: Columns to leave out, of `nodes` or else of `edges`.
         categories: Columns to read as categories whatever they hold, such as postcodes.
         time: The column of dates or numbers that tells when each node arrived. The earliest nodes
             then train, the next validate and the latest test, and `columns` is fitted on the
@@ -110,13 +109,13 @@ def from_tables(
     if columns is not None and not columns.columns:
         raise InputError("columns must be those of a table: `dataset.columns` or `saved.columns`.")
     directed = directed or (columns is not None and columns.directed)
+    gap_words = None if unlabelled is None else as_names(unlabelled)
     request = Request(
-        Wanted(require_labels, task, weight_column),
+        Wanted(require_labels, task, weight_column, gap_words),
         {"id": id, "source": source, "target": target},
-        _names(label),
-        None if unlabelled is None else _names(unlabelled),
-        _names(ignore),
-        _names(categories),
+        as_names(label),
+        as_names(ignore),
+        as_names(categories),
         time,
         tuple(map(str, time_cuts)),
         edge_time,
@@ -135,7 +134,3 @@ def from_tables(
     name = path.parent.resolve().name if stem.lower() == "nodes" else stem
     dataset = assemble(name, raw, path, require_labels=require_labels, directed=directed)
     return mark_stand_in(dataset, path.parent)
-
-
-def _names(given: str | Sequence[object] | None) -> tuple[str, ...]:
-    return () if given is None else tuple(map(str, np.atleast_1d(np.asarray(given, object))))

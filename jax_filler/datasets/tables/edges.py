@@ -19,7 +19,12 @@ ENDS = ("source", "target")
 
 
 def read_edges(
-    raw: RawGraph, table: Table, ids: NodeIds, periods: Periods | None, request: Request
+    raw: RawGraph,
+    table: Table,
+    ignored: list[int],
+    ids: NodeIds,
+    periods: Periods | None,
+    request: Request,
 ) -> dict[str, str]:
     """Returns the headers of the two ends."""
     limits.check_edge_count(table.where, len(table.rows))
@@ -31,7 +36,6 @@ def read_edges(
         if not request.drop_unknown_edges:
             raise ids.refuse_unknown(table, ends)
         raw.notes.append(f"Dropped {counted(np.sum(~kept), 'edge')} to unknown nodes.")
-    ignored = [column for name in request.ignore for column in roles.called(table.header, name)]
     others = roles.named_columns(table, {*columns, *ignored})
     weights = _weights(table, others, request.wanted.weight_column)
     if periods is not None:

@@ -9,18 +9,44 @@ import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
+from jax_filler.datasets.matching import matching_columns
+from jax_filler.datasets.names import loose
 from jax_filler.datasets.tables.categories import category_codes, folded
 from jax_filler.datasets.tables.dates import read_dates
 from jax_filler.datasets.tables.numbers import is_empty, not_numbers, read_numbers
 from jax_filler.datasets.tables.table import Table, to_numpy
+from jax_filler.datasets.tables.vectors import with_vectors_spread
 from jax_filler.datasets.transform import Column, FeatureTransform
 from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.errors import InputError
 
 # Numbers with NaN for gaps; or distinct texts, and the place of each row's among them.
 Values: TypeAlias = np.ndarray | tuple[pa.Array, np.ndarray]
 
 
-def read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str | None) -> Values:
+def read_as_in_training(
+    table: Table, free: list[int], features: list[int], trained: FeatureTransform
+) -> list[Values]:
+    """Any `free` column may be one of the model's, but only `features` are expected to be."""
+    names, taken = [column.name for column in trained.columns], set(free) - set(features)
+    lists = {loose(name.removesuffix("[0]")) for name in names if name.endswith("[0]")}
+    are_lists = {column: loose(table.header[column]) in lists for column in free}
+    table, free = with_vectors_spread(table, free, np.arange(len(table.rows)), are_lists)
+    chosen = [free[c] for c in matching_columns(table.name, [table.header[c] for c in free], names)]
+    if unused := [table.header[column] for column in sorted(set(free) - taken - set(chosen))]:
+        if longer := [name for name in unused if loose(name.rpartition("[")[0]) in lists]:
+            raise InputError(f"{table.where} has longer lists than training had: {listed(longer)}.")
+        table.notes.append(
+            f"Ignored the columns that the model was not trained on: {listed(unused)}."
+        )
+    marks = {column.decimal_mark for column in trained.columns} - {None}
+    mark = marks.pop() if len(marks) == 1 else None
+    return [
+        _read_as_fitted(table, *pair, mark) for pair in zip(chosen, trained.columns, strict=True)
+    ]
+
+
+def _read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str | None) -> Values:
     """Notes the cells of a kind that training never met.
 
     `usual_mark` is the decimal mark of the training table, for a column that showed none.

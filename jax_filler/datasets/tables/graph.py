@@ -1,35 +1,28 @@
 """Putting a node table and an edge table together."""
 
-import os
 from collections import Counter
 from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.dataset import UNLABELLED
-from jax_filler.datasets.matching import matching_columns
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.splits import strata
 from jax_filler.datasets.tables import roles
-from jax_filler.datasets.tables.delimited import RowTest, from_text, read_utf8
-from jax_filler.datasets.tables.edges import ENDS, read_edges
-from jax_filler.datasets.tables.encoding import Values, encode, read_as_fitted
+from jax_filler.datasets.tables.edges import read_edges
+from jax_filler.datasets.tables.encoding import Values, encode, read_as_in_training
 from jax_filler.datasets.tables.fitting import fit_columns
-from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
+from jax_filler.datasets.tables.ids import NodeIds
 from jax_filler.datasets.tables.labels import label_columns, read_labels
-from jax_filler.datasets.tables.numbers import is_number
+from jax_filler.datasets.tables.opening import open_edges, open_nodes
 from jax_filler.datasets.tables.parts import read_split
 from jax_filler.datasets.tables.periods import Periods, read_periods
 from jax_filler.datasets.tables.request import Request
-from jax_filler.datasets.tables.table import Table, from_frame, from_parquet
+from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.tables.vectors import with_vectors_spread
-from jax_filler.datasets.tables.workbook import sheet_as_csv
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import listed, quoted
 from jax_filler.errors import InputError
@@ -40,7 +33,7 @@ _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 def read_graph(node_source: object, edge_source: object, request: Request) -> RawGraph:
     notes: list[str] = []
-    nodes = _open(node_source, "node", _has_roles(request, "id"), _is_node(request), notes)
+    nodes = open_nodes(node_source, request, notes)
     if not len(nodes.rows):
         raise InputError(f"{nodes.where} has a header but no nodes.")
     limits.check_limit(nodes.where, "nodes", len(nodes.rows), limits.MAX_NODES)
@@ -56,13 +49,9 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
     raw.task, values, raw.class_names = read_labels(nodes, labels, request, past)
     raw.labels = None if values is None else values[ids.order]
 
-    def is_edge(cells: list[str]) -> bool:
-        known = ids.nodes_of(pa.array(cells[:2], pa.large_string())) != UNKNOWN
-        return bool(known.all()) or all(cell.isdigit() for cell in cells[:2])
-
-    edges = _open(edge_source, "edge", _has_roles(request, *ENDS), is_edge, notes)
-    _check_ignored(nodes, edges, request.ignore)
-    headers |= read_edges(raw, edges, ids, periods, request)
+    edges = open_edges(edge_source, request, ids, notes)
+    ignored = _ignored_edge_columns(nodes, edges, request.ignore)
+    headers |= read_edges(raw, edges, ignored, ids, periods, request)
     del edges
     _check_last_row(raw, nodes, id_column, ids)
 
@@ -71,10 +60,8 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
         fit_rows = ids.order if periods is None else ids.order[periods.split.train[ids.order]]
         transform, cells = _fit_features(nodes, features, fit_rows, values, request)
     else:
-        transform, cells = (
-            request.columns,
-            _read_as_in_training(nodes, free, features, request.columns),
-        )
+        transform = request.columns
+        cells = read_as_in_training(nodes, free, features, transform)
     if request.wanted.weight_column:
         headers["weight"] = request.wanted.weight_column
     raw.columns = replace(transform, headers=headers, directed=request.directed)
@@ -85,52 +72,17 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
     return raw
 
 
-def _open(
-    source: object, what: str, is_header: RowTest, is_data: RowTest, notes: list[str]
-) -> Table:
-    if isinstance(source, pd.DataFrame):
-        table = from_frame(source, f"the {what} table", notes)
-    elif not isinstance(source, str | os.PathLike):
-        raise InputError(f"{what}s must be a DataFrame or a path, not a {type(source).__name__}.")
-    elif (path := Path(source).expanduser()).suffix.lower() in (".parquet", ".pq"):
-        table = from_parquet(path, notes)
-    elif path.suffix.lower() in (".xlsx", ".xlsm"):
-        text = sheet_as_csv(path, f"{what}s", is_header, notes)
-        return from_text(path, text, is_header, is_data, notes)
-    else:
-        return from_text(path, read_utf8(path, notes), is_header, is_data, notes)
-    table.fetch = lru_cache(1)(table.fetch)
-    return table
-
-
-def _has_roles(request: Request, *wanted: str) -> RowTest:
-    def is_header(cells: list[str]) -> bool:
-        found = [roles.candidates(cells, role, *request.header_of(role)) for role in wanted]
-        if len(cells) < 2 or not all(found):
-            return False
-        # 1, 2, ... name the columns of a table without a header, and match its data by chance.
-        return not all(cells[c].isdigit() and cells[c] != "0" for c, *_ in found)
-
-    return is_header
-
-
-def _is_node(request: Request) -> RowTest:
-    given, former = request.header_of("id")
-
-    def is_node(cells: list[str]) -> bool:
-        if given is not None:
-            return given.isdigit()
-        return (former or "").isdigit() or bool(is_number(pa.array(cells, pa.string())).any())
-
-    return is_node
-
-
-def _check_ignored(nodes: Table, edges: Table, names: tuple[str, ...]) -> None:
+def _ignored_edge_columns(nodes: Table, edges: Table, names: tuple[str, ...]) -> list[int]:
+    """A name that both tables have means the nodes' column, so the edges' times are not lost."""
+    columns = []
     for name in names:
-        if not roles.called(edges.header, name):
+        if roles.called(nodes.header, name) or not roles.called(edges.header, name):
             roles.named(nodes, name, "--ignore-columns")
+        else:
+            columns += roles.called(edges.header, name)
     if names:
         nodes.notes.append(f"Ignored, as asked: {listed(names, 30)}.")
+    return columns
 
 
 def _free_columns(table: Table, id_column: int, request: Request) -> list[int]:
@@ -162,9 +114,8 @@ def _read_split(
     periods = None
     if request.time is not None:
         every_row = np.ones(len(table.rows), bool)
-        if (
-            values := read_labels(replace(table, notes=[]), labels, request, every_row).values
-        ) is None:
+        values = read_labels(replace(table, notes=[]), labels, request, every_row).values
+        if values is None:
             raise InputError("--time-column splits labelled nodes, so it needs a task with labels.")
         if used:
             names = listed(table.header[column] for column in used)
@@ -185,28 +136,6 @@ def _fit_features(
     table, columns = with_vectors_spread(table, columns, rows, dict.fromkeys(categories, False))
     labels = np.full(len(table.rows), UNLABELLED) if labels is None else labels
     return fit_columns(table, columns, categories, rows, labels, request.scale)
-
-
-def _read_as_in_training(
-    table: Table, free: list[int], features: list[int], trained: FeatureTransform
-) -> list[Values]:
-    """Any `free` column may be one of the model's, but only `features` are expected to be."""
-    names, taken = [column.name for column in trained.columns], set(free) - set(features)
-    lists = {loose(name.removesuffix("[0]")) for name in names if name.endswith("[0]")}
-    are_lists = {column: loose(table.header[column]) in lists for column in free}
-    table, free = with_vectors_spread(table, free, np.arange(len(table.rows)), are_lists)
-    chosen = [free[c] for c in matching_columns(table.name, [table.header[c] for c in free], names)]
-    if unused := [table.header[column] for column in sorted(set(free) - taken - set(chosen))]:
-        if longer := [name for name in unused if loose(name.rpartition("[")[0]) in lists]:
-            raise InputError(f"{table.where} has longer lists than training had: {listed(longer)}.")
-        table.notes.append(
-            f"Ignored the columns that the model was not trained on: {listed(unused)}."
-        )
-    marks = {column.decimal_mark for column in trained.columns} - {None}
-    mark = marks.pop() if len(marks) == 1 else None
-    return [
-        read_as_fitted(table, *pair, mark) for pair in zip(chosen, trained.columns, strict=True)
-    ]
 
 
 def _check_last_row(raw: RawGraph, table: Table, id_column: int, ids: NodeIds) -> None:

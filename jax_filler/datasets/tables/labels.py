@@ -17,16 +17,11 @@ from jax_filler.datasets.tables.categories import folded, usual_spellings
 from jax_filler.datasets.tables.numbers import is_gap, maybe_numbers, numbers
 from jax_filler.datasets.tables.request import Request
 from jax_filler.datasets.tables.table import Table, is_text, to_numpy, without_point_zero
-from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.datasets.wording import counted, listed, quoted, taken_as_unlabelled
 from jax_filler.errors import InputError
 
 _PREFIX = "label_"
 _ADVICE = "For this task a label is a number, or empty."
-# `none` and `-` can be classes, and so are gaps only among numbers.
-_UNLABELLED = (
-    *("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"),
-    *("unknown", "unlabelled", "unlabeled"),
-)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2})?")
 _MANY_CLASSES = 20
 
@@ -60,12 +55,12 @@ def read_labels(table: Table, columns: list[int], request: Request, past: np.nda
         return Labels(wanted.task)
     names = [table.header[column] for column in columns]
     where = f"{table.where}, {listed(names)}"
-    table = _with_gaps_emptied(table, columns, request.unlabelled)
+    table = _with_gaps_emptied(table, columns, wanted)
     if len(columns) == 1 and (request.labels or not names[0].lower().startswith(_PREFIX)):
         values = maybe_numbers(table, columns[0], None) if wanted.task is None else None
         task = wanted.task if values is None else wanted.task_for(values[past], where)
         if has_classes(task):
-            return _classes(table, columns[0], request, past)
+            return _classes(table, columns[0], wanted, past)
         values = numbers(table, columns[0], _ADVICE) if values is None else values
         return Labels(task, values.astype(np.float32)[:, None])
     values = np.column_stack([numbers(table, c, _ADVICE) for c in columns]).astype(np.float32)
@@ -77,47 +72,44 @@ def read_labels(table: Table, columns: list[int], request: Request, past: np.nda
     return Labels(task, values, tuple(re.sub(f"(?i)^{_PREFIX}", "", name) for name in names))
 
 
-def _with_gaps_emptied(table: Table, columns: list[int], words: tuple[str, ...] | None) -> Table:
+def _with_gaps_emptied(table: Table, columns: list[int], wanted: Wanted) -> Table:
     """The table in which the cells that mean unlabelled are empty."""
-    gap_words = folded(pa.array([w for w in (_UNLABELLED if words is None else words) if w], "str"))
+    gap_words = folded(pa.array(wanted.gap_words, pa.string()))
     emptied = {}
     for column in columns:
         cells = table.cells(column)
-        if words is None and not is_text(cells):
+        if wanted.unlabelled is None and not is_text(cells):
             continue
         texts, codes = table.distinct(column)
         means_gap = to_numpy(pc.is_in(folded(without_point_zero(texts)), gap_words))
         if means_gap.any():
             emptied[column] = pc.if_else(means_gap[codes], None, cells)
-            table.notes.append(
-                f"Took {listed(texts.filter(means_gap).to_pylist())} in "
-                f"{quoted(table.header[column])} to mean unlabelled. --unlabelled lists the words "
-                "that do."
-            )
+            found = texts.filter(means_gap).to_pylist()
+            table.notes.append(taken_as_unlabelled(found, table.header[column]))
     return replace(table, fetch=lambda c: emptied[c] if c in emptied else table.fetch(c))
 
 
-def _classes(table: Table, column: int, request: Request, past: np.ndarray) -> Labels:
+def _classes(table: Table, column: int, wanted: Wanted, past: np.ndarray) -> Labels:
     texts, codes = table.distinct(column)
-    if request.wanted.labels and len(texts) == len(codes) > _MANY_CLASSES:
+    if wanted.labels and len(texts) == len(codes) > _MANY_CLASSES:
         raise InputError(
             f"{table.where}: {quoted(table.header[column])} differs in every row, like a name. "
             f"Say which of {listed(table.header, 30)} is to be predicted: --label-column NAME."
         )
     limits.check_limit(table.where, "classes", len(texts) - 1, limits.MAX_CLASSES)
     counts = np.bincount(codes[past], minlength=len(texts))
-    names = _class_of_each(table, texts, counts, request.unlabelled is None)
+    names = _class_of_each(table, texts, counts, wanted.unlabelled is None)
     known = {name for name, count in zip(names, counts, strict=True) if name and count}
     classes = sorted(known, key=natural_order)
     later = sorted(set(names) - known - {""}, key=natural_order)
     number = {name: place for place, name in enumerate(classes + later)}
     labels = np.array([number.get(name, UNLABELLED) for name in names])[codes]
     if later:
-        labels = _with_later_classes(table, labels, len(classes), later, request.wanted)
+        labels = _with_later_classes(table, labels, len(classes), later, wanted)
     sizes = np.bincount(labels[labels >= 0], minlength=len(classes))[: len(classes)]
     if rare := [classes[label] for label in np.flatnonzero(sizes == 1)]:
         table.notes.append(f"These labels occur only once, and may be typos: {listed(rare)}.")
-    return Labels(request.wanted.task, labels, tuple(classes))
+    return Labels(wanted.task, labels, tuple(classes))
 
 
 def _class_of_each(

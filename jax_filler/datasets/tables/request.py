@@ -13,7 +13,6 @@ class Request(NamedTuple):
     wanted: Wanted
     headers: Mapping[str, str | None]
     labels: tuple[str, ...]
-    unlabelled: tuple[str, ...] | None
     ignore: tuple[str, ...]
     categories: tuple[str, ...]
     time: str | None
