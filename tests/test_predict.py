@@ -187,3 +187,18 @@ def test_a_datasets_columns_tell_how_its_edges_were_read(folder):
     np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 1:], expected, atol=1e-5)
     columns = jf.load("model.safetensors").columns
     assert jf.datasets.load("graph", columns=columns, **reading).graph.n_edge == 1
+
+
+@pytest.mark.slow
+def test_a_hardened_models_confidence_is_its_share_of_right_answers(capsys):
+    data, model = jf.datasets.load("demo"), jf.models.GCN((16,), 6)
+    problem, test = (data.graph, data.labels, data.split), data.split.test
+    base, _ = jf.train(model, *problem, key=jax.random.key(0), max_epochs=10)
+    gaps = []
+    for params in (base, jf.harden(model, base, *problem, methods=["backfill"])[0]):
+        jf.save("model.safetensors", params, model=model)
+        assert run([*ARGUMENTS, "--dataset", "demo"]) == 0
+        assert ("without a calibration" in capsys.readouterr().err) == (params is base)
+        written = pd.read_csv("out.csv")[test]
+        gaps.append(abs(written.confidence.mean() - (written.label == data.labels[test]).mean()))
+    assert gaps[1] < 0.05 < gaps[0]
