@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import expit, log_softmax
 
 from jax_filler import core
 from jax_filler.core import Arrays, Site, SiteShape
@@ -19,6 +20,7 @@ from jax_filler.heads.metrics import library_of
 
 # Standard deviations of a prior around no change, which keeps a fit on few nodes sane.
 _LOG_SCALE_SPREAD, _BIAS_SPREAD = 1.0, 0.5
+_BRIER_WEIGHT = 4
 # So few parameters need no more data than this.
 _ENOUGH_ROWS, _ENOUGH_ENTRIES = 1000, 250_000
 
@@ -79,7 +81,10 @@ def fit_calibration(
     has_bias: bool,
     spares_linked_nodes: bool,
 ) -> Arrays:
-    """Minimises the log loss of some picked rows.
+    """Minimises the log loss plus a multiple of the Brier score, on some picked rows.
+
+    Both are least for the true probabilities. The log loss alone yields to the few nodes whose
+    class the student all but rules out, and leaves all others underconfident.
 
     Args:
         head: of a task that has probabilities.
@@ -105,7 +110,7 @@ def fit_calibration(
         targets = targets.reshape(len(logits), width)
         truth, is_known = targets == 1, targets >= 0
     share = _share(arrays, degree)
-    basis, weight = np.c_[np.ones_like(share), share], min(nodes / len(logits), 1)
+    basis, weight = np.c_[np.ones_like(share), share], min(nodes / len(logits), 1) / _BRIER_WEIGHT
     # Parameters are counted in units of their prior, and one that is not fitted has the unit 0.
     unit = np.outer([not spares_linked_nodes, 1], [_LOG_SCALE_SPREAD, *[_BIAS_SPREAD] * width])
     unit = unit[:, : 1 + width * has_bias]
@@ -114,12 +119,7 @@ def fit_calibration(
         terms = (basis @ (unit * flat.reshape(unit.shape))).astype(np.float32)
         scaled = np.exp(np.minimum(terms[:, :1], 20)) * logits
         moved = scaled + terms[:, 1:] if has_bias else scaled
-        if is_softmax:
-            logs = head.log_probabilities(moved)  # type: ignore[attr-defined]
-            loss, errors = -logs[truth].sum(dtype=float), np.exp(logs) - truth
-        else:
-            loss = np.logaddexp(0, np.where(truth, -moved, moved)).sum(where=is_known, dtype=float)
-            errors = np.where(is_known, (1 + np.tanh(moved / 2)) / 2 - truth, 0)
+        loss, errors = (_softmax_loss if is_softmax else _sigmoid_loss)(moved, truth, is_known)
         slopes = np.c_[(errors * scaled).sum(axis=1), errors[:, : width * has_bias]]
         return weight * loss + flat @ flat / 2, (weight * unit * (basis.T @ slopes)).ravel() + flat
 
@@ -128,6 +128,25 @@ def fit_calibration(
     arrays["log_scale"][:] = fitted[:, 0]
     arrays["bias"][:, : width * has_bias] = fitted[:, 1:]
     return arrays
+
+
+def _softmax_loss(logits: np.ndarray, truth: np.ndarray, _: np.ndarray) -> tuple[float, np.ndarray]:
+    """The sum over the rows, and its slope in each logit."""
+    logs = log_softmax(logits, axis=1)
+    errors = (shares := np.exp(logs)) - truth
+    loss = _BRIER_WEIGHT * (errors**2).sum(dtype=float) - logs[truth].sum(dtype=float)
+    brier_slope = 2 * shares * (errors - (shares * errors).sum(axis=1, keepdims=True))
+    return loss, errors + _BRIER_WEIGHT * brier_slope
+
+
+def _sigmoid_loss(
+    logits: np.ndarray, truth: np.ndarray, is_known: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """As `_softmax_loss` of two classes, for each known entry."""
+    errors = np.where(is_known, (shares := expit(logits)) - truth, 0)
+    losses = np.logaddexp(0, np.where(truth, -logits, logits)) + 2 * _BRIER_WEIGHT * errors**2
+    slope = errors * (1 + 4 * _BRIER_WEIGHT * shares * (1 - shares))
+    return losses.sum(where=is_known, dtype=float), slope
 
 
 def _share(arrays: Arrays, degree: Any) -> Any:

@@ -55,7 +55,7 @@ def student(arrays: dict[str, Tensor], x: Tensor, degree: Tensor) -> tuple[Tenso
     share = arrays["strength"] / (arrays["strength"] + degree[:, None]).clamp(min=1e-30)
     if "low" in arrays:  # it fades out beyond the range of features that it was fitted on
         span = arrays["high"] - arrays["low"]
-        units = torch.where(span > 0, 8 / span, torch.zeros_like(span))
+        units = torch.where(span > 0, 4 / span, torch.zeros_like(span))
         excess = (x.clamp(arrays["low"], arrays["high"]) - x) * units
         share = share / (1 + torch.linalg.vector_norm(excess, dim=1, keepdim=True) ** 2)
     if "mean" not in arrays:

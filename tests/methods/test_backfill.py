@@ -51,7 +51,7 @@ def test_equals_scikit_learn_on_nodes_that_it_has_not_seen(density, monkeypatch)
 
     share = 3 / (3 + toy.adjacency(given).sum(1, keepdims=True))
     low, high = given.nodes[seen].min(0), given.nodes[seen].max(0)
-    excess = 8 * (given.nodes - given.nodes.clip(low, high)) / (high - low)
+    excess = 4 * (given.nodes - given.nodes.clip(low, high)) / (high - low)
     share = share / (1 + (excess**2).sum(1, keepdims=True))
     expected = (1 - share) * predict(MODEL, PARAMS, graph) + share * fitted(seen)
     toy.assert_close(predict(MODEL, params, graph), expected, 1e-3)

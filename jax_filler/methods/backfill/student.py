@@ -26,7 +26,7 @@ BLOCK_ROWS = 4096
 # An outlier in a new node's column counts as this many standard deviations at most.
 FARTHEST = 30.0
 # A feature that leaves its range by this share of the range's width halves the student's say.
-HALVING_EXCESS = 1 / 8
+HALVING_EXCESS = 1 / 4
 
 
 @core.register_kind
