@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, roc_auc_score
+from sklearn.model_selection import GridSearchCV
 
 from benchmarks.pages import update_docs
 from jax_filler import predict
@@ -51,9 +52,11 @@ def named_model(
     return accuracies(results, "auto")[:, 0].mean(), pd.read_csv(out, index_col="id")
 
 
-def logistic_regression(nodes: pd.DataFrame) -> LogisticRegressionCV:
+def logistic_regression(nodes: pd.DataFrame) -> GridSearchCV:
     """Its penalty is chosen by cross-validation on these nodes."""
-    model = LogisticRegressionCV(Cs=[0.1, 1, 10, 100], cv=3, scoring="neg_log_loss", max_iter=1000)
+    model = GridSearchCV(
+        LogisticRegression(max_iter=1000), {"C": [0.1, 1, 10, 100]}, cv=3, scoring="neg_log_loss"
+    )
     common = nodes.groupby("label").filter(lambda rows: len(rows) >= 3)
     return model.fit(common.filter(like="x"), common["label"])
 

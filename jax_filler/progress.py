@@ -10,10 +10,11 @@ import dataclasses
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-Item = TypeVar("Item")
+Item, Result = TypeVar("Item"), TypeVar("Result")
 SECONDS_BEFORE_LINE, SECONDS_BETWEEN_LOG_LINES = 2.0, 10.0
 
 
@@ -25,9 +26,11 @@ class Line:
         self._is_live = not quiet and (is_terminal or "ipykernel" in sys.modules)
         self._logs = logs and not quiet
         self._most = shutil.get_terminal_size().columns - 1 if is_terminal else 120
-        self._since, self._width = time.monotonic(), 0
+        self._since, self._width, self._is_stopped = time.monotonic(), 0, False
 
     def show(self, text: str) -> None:
+        if self._is_stopped:
+            raise KeyboardInterrupt
         waited = time.monotonic() - self._since
         if self._is_live and waited >= SECONDS_BEFORE_LINE:
             text = text[-self._most :]  # a line that wraps cannot be overwritten
@@ -36,6 +39,10 @@ class Line:
         elif self._logs and waited >= SECONDS_BETWEEN_LOG_LINES:
             print(text, file=sys.stderr, flush=True)
             self._since = time.monotonic()
+
+    def stop(self) -> None:
+        """Interrupts the work of other threads, each when it next reports."""
+        self._is_stopped = True
 
     def wipe(self) -> None:
         if self._width:
@@ -99,6 +106,24 @@ def in_steps(what: str, items: Sequence[Item]) -> Iterator[Iterator[Item]]:
 
     with working() as work:
         yield steps(work)
+
+
+@contextlib.contextmanager
+def mapped(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> Iterator[Iterator[Result]]:
+    """`map` in several threads, which report on this line, and stop if the block fails."""
+    if threads == 1:
+        yield map(function, items)
+        return
+    with working() as work, ThreadPoolExecutor(threads) as pool:
+        pending = [pool.submit(contextvars.copy_context().run, function, item) for item in items]
+        try:
+            yield (pending.pop(0).result() for _ in items)
+        except BaseException:
+            work.line.stop()
+            pool.shutdown(cancel_futures=True)
+            raise
 
 
 def time_left(fewest: float, most: float) -> str:

@@ -66,3 +66,21 @@ def test_long_training_shows_its_time_left_in_a_notebook_and_nowhere_else(capsys
     fewest, most = reports[-2].seconds_left
     epochs_left = min(history.best_epoch + 2000, 3000) - reports[-2].epoch
     assert fewest / most == pytest.approx(epochs_left / (3000 - reports[-2].epoch))
+
+
+def test_threads_give_their_results_in_order_and_stop_when_the_caller_fails():
+    def step(item):
+        begun.append(item)
+        with progress.working() as work:
+            while item > 1:  # only an interruption ends this
+                work.update("busy")
+        return -item
+
+    def fail_after_two():
+        with progress.mapped(step, range(10), 2) as results:
+            raise ValueError([next(results), next(results)])
+
+    begun = []
+    with pytest.raises(ValueError, match=r"\[0, -1\]"):
+        fail_after_two()
+    assert len(begun) < 10

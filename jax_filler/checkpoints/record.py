@@ -16,7 +16,6 @@ import numpy as np
 import optax
 import scipy.sparse
 
-from jax_filler.adapters.attached import AttachedModel
 from jax_filler.graph import Graph
 from jax_filler.graph.sharding import is_key
 from jax_filler.heads import Head
@@ -138,7 +137,7 @@ def _settings(holder: object, prefix: str = "") -> Iterator[tuple[str, Plain]]:
     fields = dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ()
     for field in (field for field in fields if field.repr and field.name not in ("parent", "name")):
         name, value = prefix + field.name, getattr(holder, field.name)
-        if isinstance(value, AttachedModel):
+        if type(value).__module__.startswith("jax_filler.adapters"):
             yield name, "attached"  # `Run.functions` tells two of them apart
         elif hasattr(value, "apply"):
             yield name, type(value).__name__

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from importlib import metadata
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -49,7 +50,7 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
             print(_header(setup, manifest.environment), end="\n\n", flush=True)
         fitter = Fitter(setup, machine)
         with working(line=line):
-            first_models = run_seeds(fitter, folder, by_seed)
+            first_models = run_seeds(fitter, folder, by_seed, meanwhile=_plots)
         results = [by_seed[seed] for seed in sorted(by_seed)]
         row = row_to_deploy(settings, results, metric) if folder.writes else None
         if folder.writes:
@@ -130,11 +131,17 @@ def _header(setup: Setup, environment: Mapping[str, str]) -> str:
     return "\n".join(map(_wrap, lines))
 
 
+def _plots() -> ModuleType:
+    """Matplotlib takes as long to import as a seed of a small graph takes to run."""
+    from jax_filler.experiment import plots
+
+    return plots
+
+
 def _save_plots(
     setup: Setup, folder: ResultFolder, results: Sequence[SeedResult], row: str | None
 ) -> None:
-    from jax_filler.experiment import plots  # slow to import, so the tables come first
-
+    plots = _plots()
     figure = plots.accuracy_figure(setup.name, setup.settings, results, setup.head.metric, row)
     plots.save_figure(figure, folder.path / "accuracy.png")
     if results[0].terms:

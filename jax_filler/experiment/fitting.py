@@ -1,7 +1,7 @@
 """Fits any method of the registry for a group of seeds."""
 
-import dataclasses
 import shutil
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,13 @@ from jax_filler.training.seeds import stack_seeds, take_seeds
 _COMPARED = {"buffer", "dropedge"}
 
 
-@dataclasses.dataclass
 class Fitter:
     """It keeps the factorisations that all seeds and methods with the same features share."""
 
-    setup: Setup
-    machine: Machine
-    _factors: dict[Callable[..., Any], tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    def __init__(self, setup: Setup, machine: Machine) -> None:
+        self.setup, self.machine = setup, machine
+        self._factors: dict[Callable[..., Any], tuple[Any, Any]] = {}
+        self._lock = threading.Lock()
 
     def fit_rows(
         self, names: Sequence[str], trials: Sequence[Trial], checkpoints: Path
@@ -151,7 +151,8 @@ class Fitter:
     def _factor(
         self, factorise: Callable[..., Any], seen: Graph, placed: Graph, options: dict[str, Any]
     ) -> Any:
-        if self._factors.get(factorise, (None,))[0] is not seen.nodes:
-            self._factors.pop(factorise, None)  # frees the last one first
-            self._factors[factorise] = seen.nodes, factorise(placed, **options)
-        return self._factors[factorise][1]
+        with self._lock:
+            if self._factors.get(factorise, (None,))[0] is not seen.nodes:
+                self._factors.pop(factorise, None)  # frees the last one first
+                self._factors[factorise] = seen.nodes, factorise(placed, **options)
+            return self._factors[factorise][1]

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Self
 
@@ -19,6 +20,8 @@ from jax_filler.training import join_hosts
 from jax_filler.training.grouping import group_size
 
 _BLOCKS_WORTH_CUTTING = 8
+_VALUES_OF_A_SMALL_GRAPH = 10**7  # below which a seed takes little memory
+_MOST_THREADS = 4  # more would wait for Python's lock
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,19 @@ class Machine:
         if settings.batching == "full":
             size = group_size(count, len(self.devices), self.parallel_seeds)
         return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+    def groups_at_once(self, settings: Settings, graph: Graph) -> int:
+        """A small graph's operations are too short to keep a CPU's cores busy; several seeds do."""
+        is_one_cpu = len(self.devices) == 1 and self.devices[0].platform == "cpu"
+        values = len(graph.links) + graph.num_nodes * (graph.nodes.shape[1] + sum(settings.hidden))
+        if not is_one_cpu or self.parallel_seeds is not None or values > _VALUES_OF_A_SMALL_GRAPH:
+            return 1
+        cores = (
+            os.sched_getaffinity(0)
+            if hasattr(os, "sched_getaffinity")
+            else range(os.cpu_count() or 1)
+        )
+        return min(len(cores), _MOST_THREADS)
 
     def for_inference(self, settings: Settings, model: Model, graph: Graph) -> tuple[Model, Graph]:
         """In blocks, to share a large graph between devices or to bound the scratch of one."""

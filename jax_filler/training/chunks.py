@@ -51,8 +51,9 @@ def run_group(
             report = Progress.of(status, schedule, epoch_seconds if is_compiled else None)
             is_compiled = True
             if progress is None:
-                score = f"{objective.stop_on} {report.metrics[objective.stop_on]:.3g}"
-                work.update(f"epoch {report.epoch}, {score.replace('_', ' ')}", report.seconds_left)
+                shown = objective.stop_on if schedule.patience else "loss"
+                score = f"{shown.replace('_', ' ')} {report.metrics[shown]:.3g}"
+                work.update(f"epoch {report.epoch}, {score}", report.seconds_left)
             else:
                 progress(report)
     return status._replace(best_weights=to_host(state.best_weights))

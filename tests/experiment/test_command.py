@@ -92,7 +92,12 @@ def test_nothing_of_the_new_nodes_reaches_any_weight(command, tiny, tmp_path):
 
 
 def test_seeds_on_several_devices_or_vmapped_score_as_on_one(command, tiny, tmp_path):
-    ways = {"one": [], "spread": ["--devices", 3], "vmap": ["--parallel-seeds", 3]}
+    ways = {
+        "one": ["--parallel-seeds", 1],
+        "threads": [],
+        "spread": ["--devices", 3],
+        "vmap": ["--parallel-seeds", 3],
+    }
     for name, flags in ways.items():
         assert command("--dataset", tiny, *QUICK, *flags, "--out", tmp_path / name)[0] == 0
     assert len({(tmp_path / name / "results.csv").read_text() for name in ways}) == 1

@@ -45,7 +45,7 @@ def cut_off_in_seed_1(flags, out):
             raise KeyboardInterrupt
 
     with mock.patch.object(Checkpoints, "save", save_and_stop):
-        run.main([*flags, "--checkpoint-seconds", "0", "--out", str(out)])
+        run.main([*flags, "--parallel-seeds", "1", "--checkpoint-seconds", "0", "--out", str(out)])
     for marker in out.rglob("commit_success.txt"):
         marker.write_text("Committed.\n")  # in place of this machine's path
 

@@ -1,0 +1,97 @@
+"""From one seed's models to its `SeedResult`."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from jax_filler.core import predict
+from jax_filler.evaluation.scoring import Scorer, score_under_shift
+from jax_filler.experiment.keys import seed_key
+from jax_filler.experiment.machine import Machine
+from jax_filler.experiment.results import SeedResult
+from jax_filler.experiment.setup import Setup, Trial
+from jax_filler.graph import Graph, drop_edges
+from jax_filler.graph.sharding import to_host
+from jax_filler.heads.masks import nodes_owning, present_rows
+from jax_filler.methods.method import Fitted
+
+_TERMS = {"bias": "validation_loss", "robustness": "validation_robustness"}
+_JACKKNIFE_GROUPS = 20
+
+
+def measure(
+    setup: Setup, machine: Machine, trial: Trial, models: Mapping[str, Fitted]
+) -> SeedResult:
+    head, labels, stage, seen = setup.head, setup.labels, trial.stage, trial.seen
+    levels, owners = setup.settings.levels, head.nodes_of(labels)[:, 0]
+    scored = np.asarray(trial.split.test) & stage.scored[owners]
+    groups = setup.traits.groups(scored, owners)
+    on_test = Scorer(head, head.targets(labels, scored, setup.graph), groups)
+    validation = np.asarray(seen.split.validation) & present_rows(head, seen.labels, seen.graph)
+    targets, rows = head.targets(seen.labels, validation, seen.graph), np.flatnonzero(validation)
+    on_validation = functools.partial(head.measure, targets=targets, rows=rows)
+
+    def outputs(fitted: Fitted, graph: Graph) -> np.ndarray:
+        model, graph = machine.for_inference(setup.settings, fitted.model, graph)
+        return to_host(predict(model, fitted.params, graph))
+
+    predictors = {name: functools.partial(outputs, fitted) for name, fitted in models.items()}
+    if stage.name == "new-nodes":  # the shift spares the validation nodes, so they get another
+        nodes = nodes_owning(head, seen.labels, validation, seen.graph.num_nodes)
+        key = seed_key(trial.seed, "shift")
+        cut_off = functools.partial(drop_edges, seen.graph, key=key, touching=nodes)
+        tests = score_under_shift(predictors, stage.graph_at, levels, on_test)
+        validated = score_under_shift(predictors, cut_off, levels, on_validation)
+    else:
+        both = score_under_shift(
+            predictors, stage.graph_at, levels, lambda out: (on_test(out), on_validation(out))
+        )
+        tests = {name: [scores for scores, _ in row] for name, row in both.items()}
+        validated = {name: [score for _, score in row] for name, row in both.items()}
+    constant = head.constant(seen.labels[seen.split.train], setup.model.num_classes)
+    constant = np.broadcast_to(constant, (setup.graph.num_nodes, len(constant)))
+    margins = {}
+    if trial.seed == 0:
+        margin = functools.partial(_margin_of_gain, on_test, constant)
+        margins = score_under_shift(predictors, stage.graph_at, [min(levels)], margin)
+    report = models["auto"].report if "auto" in models else None
+    return SeedResult(
+        seed=trial.seed,
+        test={
+            name: {group: [scores.by_group[group] for scores in row] for group in groups}
+            for name, row in tests.items()
+        },
+        validation=validated,
+        choices={name: dict(fitted.choices) for name, fitted in models.items() if fitted.choices},
+        terms={name: terms for name, fitted in models.items() if (terms := _terms(fitted))},
+        constant=on_test(constant).by_group,
+        one_class={
+            name: [level for level, scores in zip(levels, row, strict=True) if scores.is_one_class]
+            for name, row in tests.items()
+        },
+        estimates={"auto": list(map(list, report.by_level.values()))} if report else {},
+        reliability={
+            name: [list(scores.reliability) for scores in row if scores.reliability]
+            for name, row in tests.items()
+        },
+        margins={name: row[0] for name, row in margins.items()},
+    )
+
+
+def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: np.ndarray) -> float:
+    """Two standard errors of the gain over the constant, by the jackknife."""
+    head, targets, rows = scorer.head, scorer.targets, scorer.groups["all"]
+    if (count := min(_JACKKNIFE_GROUPS, len(rows))) < 2:
+        return float("nan")
+    group = np.random.default_rng(0).permutation(len(rows)) % count
+    rests = (rows[group != left_out] for left_out in range(count))
+    gains = [head.measure(outputs, targets, r) - head.measure(constant, targets, r) for r in rests]
+    return float(2 * np.std(gains) * (count - 1) ** 0.5)
+
+
+def _terms(fitted: Fitted) -> dict[str, list[float]]:
+    history = fitted.history
+    if history is None or _TERMS["robustness"] not in history.metrics:
+        return {}
+    return {term: history[name][: history.epochs].tolist() for term, name in _TERMS.items()}
