@@ -60,11 +60,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"The logits of node {ids[int(finite.argmin())]!r} are not finite. Check the size of "
             "its and its neighbours' features, and the model's weights."
         )
-    found = Predicted(
-        head, logits.astype(float), graph, ids, saved.class_names, options.top_k, rows
-    )
+    is_calibrated = bool(core.corrections_of(saved.params, "calibration"))
+    outputs, names = logits.astype(float), saved.class_names
+    found = Predicted(head, outputs, graph, ids, names, options.top_k, rows, is_calibrated)
     datasets.write_text_csv(out, FORMS[form](found))
-    if form in ("labels", "probabilities") and not core.corrections_of(saved.params, "calibration"):
+    if form in ("labels", "probabilities") and not is_calibrated:
         print(_NOT_CALIBRATED, file=sys.stderr)
     print(f"Wrote predictions for {counted(len(rows), 'node')} to {out}.", file=sys.stderr)
 

@@ -24,6 +24,7 @@ class Predicted(NamedTuple):
     names: Sequence[str] | None
     top_k: int
     rows: np.ndarray
+    is_calibrated: bool
 
     @property
     def written_ids(self) -> list[Any]:
@@ -41,9 +42,10 @@ class Predicted(NamedTuple):
 def _labels(found: Predicted) -> Columns:
     """A confidence is the probability of the answer beside it, also where that is 0."""
     head, outputs = found.head, found.outputs
+    confidence = "confidence" if found.is_calibrated else "uncalibrated_confidence"
     if not isinstance(head, Multiclass):
         flags = found.by_column((outputs > 0).astype(int), "label")
-        return flags | found.by_column(head.link(abs(outputs)).round(6), "confidence")
+        return flags | found.by_column(head.link(abs(outputs)).round(6), confidence)
     outputs = outputs[found.rows]
     shares = head.link(outputs)
     names = found.names or range(shares.shape[1])
@@ -51,7 +53,7 @@ def _labels(found: Predicted) -> Columns:
     return {
         "id": found.written_ids,
         "label": labels,
-        "confidence": shares.max(axis=1).round(6).tolist(),
+        confidence: shares.max(axis=1).round(6).tolist(),
     }
 
 

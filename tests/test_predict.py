@@ -67,7 +67,9 @@ def test_command_equals_the_model_by_hand_and_caches_its_compilations(folder):
     assert {row["label"] for row in rows.values()} == {"'=cat", "dog"}
     for node, expected in zip(["'007", "'=A1", "NA"], shares, strict=True):
         assert rows[node]["label"] == ["'=cat", "dog"][expected.argmax()]
-        assert float(rows[node]["confidence"]) == pytest.approx(expected.max(), abs=1e-5)
+        assert float(rows[node]["uncalibrated_confidence"]) == pytest.approx(
+            expected.max(), abs=1e-5
+        )
 
 
 def test_without_names_nodes_and_classes_are_numbers(folder):
@@ -154,7 +156,12 @@ def test_each_label_has_the_probability_of_its_answer(capsys):
         assert run([*ARGUMENTS, "--task", "multilabel", "--write", form]) == 0
         tables[form] = pd.read_csv("out.csv").iloc[:, 1:]
     shares, labels = tables["probabilities"].to_numpy(), tables["labels"]
-    assert list(labels) == ["label_a", "label_b", "confidence_a", "confidence_b"]
+    assert list(labels) == [
+        "label_a",
+        "label_b",
+        "uncalibrated_confidence_a",
+        "uncalibrated_confidence_b",
+    ]
     assert (shares < 0.5).any()
     np.testing.assert_array_equal(labels.iloc[:, :2], shares > 0.5)
     np.testing.assert_allclose(labels.iloc[:, 2:], np.maximum(shares, 1 - shares), atol=2e-6)
@@ -200,5 +207,6 @@ def test_a_hardened_models_confidence_is_its_share_of_right_answers(capsys):
         assert run([*ARGUMENTS, "--dataset", "demo"]) == 0
         assert ("without a calibration" in capsys.readouterr().err) == (params is base)
         written = pd.read_csv("out.csv")[test]
-        gaps.append(abs(written.confidence.mean() - (written.label == data.labels[test]).mean()))
+        claimed = written["uncalibrated_confidence" if params is base else "confidence"]
+        gaps.append(abs(claimed.mean() - (written.label == data.labels[test]).mean()))
     assert gaps[1] < 0.05 < gaps[0]
