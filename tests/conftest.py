@@ -6,6 +6,7 @@
 import os
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -84,6 +85,15 @@ def private_cache(tmp_path_factory):
     """No test reads or writes the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_FILLER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def private_methods():
+    """What a test registers is forgotten after it."""
+    from jax_filler.methods.registry import METHODS
+
+    with mock.patch.dict(METHODS):
         yield
 
 

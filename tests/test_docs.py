@@ -19,7 +19,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
     [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))],
     ids=lambda p: p.name,
 )
-def test_examples_run_as_written(page, tmp_path, monkeypatch):
+def test_examples_run_as_written(page, tmp_path, monkeypatch, private_methods):
     if page.stem == "pytorch":
         pytest.importorskip("torch_geometric")
     monkeypatch.setattr("jax_filler.core.corrections.KINDS", corrections.KINDS.copy())

@@ -42,7 +42,7 @@ def names():
 
 
 @pytest.mark.parametrize(("text", "path", "line"), list(docstrings_with_examples()))
-def test_example(text, path, line, names, tmp_path, monkeypatch):
+def test_example(text, path, line, names, tmp_path, monkeypatch, private_methods):
     for word, library in {
         "torch": "torch_geometric",
         "pyg": "torch_geometric",
