@@ -58,5 +58,5 @@ def from_haiku(
     def marking() -> Any:
         return hk.intercept_methods(mark)
 
-    apply = getattr(model, "apply", model)
+    apply: Any = getattr(model, "apply", model)
     return attach_function(apply, params, graph, state, train_apply, selection, marking)

@@ -207,6 +207,9 @@ def mean_degree(degree: Any, node_mask: Any, origin: Origin) -> Any:
         degree = degree * node_mask
     if count == 1:
         return xp.asarray(degree.sum() / xp.maximum(node_mask.sum(dtype=np.float32), 1))
+    owner: Any
+    links: Any
+    nodes: Any
     if xp is np:
         owner = np.repeat(np.arange(count), n_node)
         links, nodes = (np.float32(np.bincount(owner, v, count)) for v in (degree, node_mask))

@@ -44,8 +44,8 @@ def drop_edges(
     graph = prepare(graph)
     if touching is not None and (touching.shape != (graph.num_nodes,) or touching.dtype != bool):
         raise InputError(f"`touching` must be a boolean mask over the {graph.num_nodes} nodes.")
-    rate = rate if unstable.is_traced(rate) else np.asarray(rate)  # type: ignore[assignment]
-    return _drop_share(graph, rate.astype(np.float32), bits.as_key(key), touching)  # type: ignore[union-attr]
+    share: Any = rate if unstable.is_traced(rate) else np.asarray(rate)
+    return _drop_share(graph, share.astype(np.float32), bits.as_key(key), touching)
 
 
 @graph_change
@@ -107,7 +107,9 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array, room: float = 0
 
 
 @graph_change
-def _drop_share(graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | None) -> Graph:
+def _drop_share(
+    graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | np.ndarray | None
+) -> Graph:
     rows, cols, among = graph.index.rows, graph.index.cols, graph.links
     if touching is not None:
         among = among & (touching[rows] | touching[cols])

@@ -117,13 +117,13 @@ class GNN(nn.Module):
     @nn.nowrap
     def init(self, rngs: Any, graph: GraphLike, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         # Flax would run each operation as a program. So would its `apply`.
-        if args or kwargs:
+        if args or kwargs or self.scope is not None:
             return super().init(rngs, graph, *args, **kwargs)
         return _init(self, rngs, prepare(graph))
 
     @nn.nowrap
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs:
+        if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
             return super().apply(variables, *args, **kwargs)
         return _apply(self, as_arrays(variables), prepare(args[0]))
 

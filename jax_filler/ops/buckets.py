@@ -6,7 +6,7 @@ second adds up those of long rows.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -35,7 +35,9 @@ class Buckets(NamedTuple):
     slots: jax.Array
 
     @classmethod
-    def build(cls, indptr: Any, cols: Any, order: Any = None) -> Buckets:
+    def build(
+        cls, indptr: np.ndarray, cols: np.ndarray, order: np.ndarray | None = None
+    ) -> Buckets:
         """Cuts CSR rows on the host. `order` gives the entries' positions, if they are permuted."""
         counts = np.diff(indptr)
         # No longer than the mean row, so that padding less than doubles the entries.
@@ -43,7 +45,7 @@ class Buckets(NamedTuple):
         length = min(1 << max(mean.bit_length() - 1, 0), _LONGEST_TILE)
         positions, starts, counts = _cut(indptr[:-1], counts, length)
 
-        def listed(values: Any) -> Any:
+        def listed(values: np.ndarray) -> np.ndarray:
             return np.append(values, np.int32(_NOTHING)).take(positions, mode="clip")
 
         slots = np.where(counts > 0, starts, _NOTHING)
@@ -61,7 +63,7 @@ class Buckets(NamedTuple):
         return cls(entries, listed(cols), merges, slots.astype(np.int32))  # type: ignore[arg-type]
 
 
-def _cut(starts: Any, counts: Any, length: int) -> tuple[Any, Any, Any]:
+def _cut(starts: np.ndarray, counts: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
     """Cuts runs of places into tiles `[length, tiles]`. Also gives each run's first, and number."""
     tiles = -(-counts // length)
     first = np.cumsum(tiles) - tiles

@@ -18,6 +18,7 @@ from jax_filler.training.data import TrainingData
 from jax_filler.training.grouping import group_size
 from jax_filler.training.history import History, Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam
+from jax_filler.training.options import Resumable
 from jax_filler.training.placement import Placement
 
 
@@ -35,7 +36,7 @@ def optimise(
     progress: Callable[[Progress], None] | None = None,
     batching: NeighborSampling | None = None,
     devices: Devices | None = None,
-    checkpoint: Any = None,
+    checkpoint: Resumable | None = None,
 ) -> tuple[Any, History]:
     """The weights with the best validation score, and the history. See `LoopOptions`."""
     # An epoch of batches is long enough that a look at the condition costs nothing.

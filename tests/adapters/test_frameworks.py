@@ -14,6 +14,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler import adapters
+from jax_filler.core import as_arrays
 
 rng = np.random.default_rng(1)
 SHAPES = {"w1": (5, 4), "b1": (4,), "w2": (4, 4), "b2": (4,), "head": (4, 3), "mean": (4,)}
@@ -283,9 +284,8 @@ def test_own_model_is_untouched_and_refuses_hardened_params(attached, graph, cor
 def test_params_are_saved_without_a_template(attached, corrections, tmp_path):
     params = hardened(attached, corrections)
     jf.save(tmp_path / "own.safetensors", params)
-    jax.tree.map(
-        np.testing.assert_array_equal, jf.load(tmp_path / "own.safetensors").params, params
-    )
+    loaded = jf.load(tmp_path / "own.safetensors").params
+    jax.tree.map(np.testing.assert_array_equal, as_arrays(loaded), as_arrays(params))
 
 
 def test_filler_equals_least_squares_by_hand(attached, graph):
@@ -311,7 +311,7 @@ def task(graph):
 def test_buffer_trains_and_leaves_the_base_alone(build, task):
     model, params, _ = build(nnx)
     fitted, _ = jf.fit_buffer(model, params, *task, key=jax.random.key(0), max_epochs=5)
-    jax.tree.map(np.testing.assert_array_equal, jf.without_correction(fitted), params)
+    jax.tree.map(np.testing.assert_array_equal, {name: fitted[name] for name in params}, params)
     assert all(np.abs(leaf).max() > 0 for leaf in jax.tree.leaves(fitted["corrections"]))
 
 

@@ -28,7 +28,7 @@ def network(precision=None, dtype=jnp.float32):
     return apply
 
 
-@pytest.mark.parametrize("divided", ["graphs", "corrections"])
+@pytest.mark.parametrize("divided", ["graphs", pytest.param("corrections", marks=pytest.mark.slow)])
 def test_logits_and_gradients_under_shard_map_equal_one_devices(graph, divided):
     graph = jf.prepare(graph, sparse_features=True)
     model, base = from_apply(network(), WEIGHTS, graph)
@@ -56,7 +56,7 @@ def test_logits_and_gradients_under_shard_map_equal_one_devices(graph, divided):
     toy.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("rounding", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("rounding", [pytest.param("tf32", marks=pytest.mark.slow), "bfloat16"])
 @pytest.mark.parametrize(
     "options", [{}, {"precision": "default"}, {"dtype": jnp.bfloat16}], ids=str
 )

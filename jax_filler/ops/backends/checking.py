@@ -57,13 +57,13 @@ def _check(backend: Segment, device: jax.Device) -> bool:
         for dtype in _DTYPES
         for width in {*backend.product_widths, *backend.dot_widths}
     ]
-    operands = index, values, values[:, :1], values[:_HEADS], tuple(scores), tables
+    operands: Any = index, values, values[:, :1], values[:_HEADS], tuple(scores), tables
     found = jax.device_get(_on_device(backend, *jax.device_put(operands, device)))
     expected = _operations(_Exact(), backend, *operands)
     for name, result in found.items():
         wanted = expected[name]
         rounding = float(jnp.finfo(result.dtype).eps) * abs(wanted)
-        error = (abs(np.float64(result) - wanted) - rounding).max() / abs(wanted).max()
+        error = (abs(result.astype(float) - wanted) - rounding).max() / abs(wanted).max()
         if not error <= _TOLERANCE:
             raise ArithmeticError(f"its {name} is off by {error:.1e}")
     return True
@@ -110,15 +110,15 @@ class _Exact:
 
     def spmm(self, index: Pattern, values: Array, x: Array, *, transpose: bool) -> Array:
         into, sources = (index.cols, index.rows) if transpose else (index.rows, index.cols)
-        return _sums(into, values[:, :, None] * np.float64(x)[sources])
+        return _sums(into, values[:, :, None] * x.astype(float)[sources])
 
     def sddmm(self, index: Pattern, a: Array, b: Array) -> Array:
-        return _IS_REAL * (np.float64(a)[index.rows] * np.float64(b)[index.cols]).sum(axis=2)
+        return _IS_REAL * (a.astype(float)[index.rows] * b.astype(float)[index.cols]).sum(axis=2)
 
     def attention(
         self, index: Pattern, weights: Array, by_row: Array, by_col: Array, *, slope: float
     ) -> Array:
-        scores = np.float64(by_row)[index.rows] + by_col[index.cols]
+        scores = by_row.astype(float)[index.rows] + by_col[index.cols]
         shares = _IS_REAL * weights * np.exp(np.maximum(scores, slope * scores))
         return shares / np.maximum(_sums(index.rows, shares), 1e-300)[index.rows]
 
@@ -130,7 +130,7 @@ class _Exact:
         return _sums(index.rows, d_scores), _sums(index.cols, d_scores)
 
     def tall_product(self, x: Array, y: Array, *, transpose: bool, precision: str) -> Array:
-        return np.float64(x.T if transpose else x) @ y
+        return (x.T if transpose else x).astype(float) @ y
 
     def stored(self, array: Array) -> Array:
         return array
