@@ -59,7 +59,7 @@ def exported_loop(platform, objective, params=None, keys=()):
     task = make_training_data(graph, data.labels, data.split, keys, params)
 
     def run(task, key):
-        state = seeds.start(objective, SCHEDULE, task, key)
+        state = seeds.start.__wrapped__(objective, SCHEDULE, task, key)
         return seeds.advance(objective, SCHEDULE, task, key, state, 10).best_weights
 
     return exported(platform, run, task, jax.random.split(jax.random.key(0), keys))
@@ -85,7 +85,7 @@ class TestOnEachPlatform:
         objective, made = tasks.problem(task, model, graph, data, (2,))
 
         def run(task, key):
-            state = seeds.start(objective, SCHEDULE, task, key)
+            state = seeds.start.__wrapped__(objective, SCHEDULE, task, key)
             return seeds.advance(objective, SCHEDULE, task, key, state, 10).best_weights
 
         assert "stablehlo.while" in exported(

@@ -308,6 +308,7 @@ def task(graph):
     return graph, np.arange(16) % 3, jf.Split(part == 0, part == 1, part == 2)
 
 
+@pytest.mark.slow
 def test_buffer_trains_and_leaves_the_base_alone(build, task):
     model, params, _ = build(nnx)
     fitted, _ = jf.fit_buffer(model, params, *task, key=jax.random.key(0), max_epochs=5)
@@ -315,6 +316,7 @@ def test_buffer_trains_and_leaves_the_base_alone(build, task):
     assert all(np.abs(leaf).max() > 0 for leaf in jax.tree.leaves(fitted["corrections"]))
 
 
+@pytest.mark.slow
 def test_training_goes_on_for_each_seed_without_touching_running_statistics(build, task):
     model, params, _ = build(linen)
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), params)

@@ -30,6 +30,7 @@ def attach(name, graph=IDS):
 
 
 @pytest.mark.parametrize("name", READERS)
+@pytest.mark.slow
 def test_it_attaches_and_hardens(name):
     apply, model, params = attach(name)
     sparser = jf.drop_edges(IDS, 0.5, key=KEY)

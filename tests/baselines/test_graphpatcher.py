@@ -116,6 +116,7 @@ def test_the_patched_model_generates_each_patch_from_the_earlier_ones(untidy, mo
         toy.assert_close(logits, np.array([expected(node, count) for node in range(len(x))]))
 
 
+@pytest.mark.slow
 def test_fitting_lowers_the_loss_and_keeps_the_best_patch_count_of_each_seed():
     model, (graph, labels, split) = MODELS["gcn"], toy.problem()
     params = toy.stacked([toy.random_params(model, seed) for seed in (0, 1)])

@@ -81,6 +81,7 @@ def test_a_gram_matrix_is_whole_however_it_is_cut_into_strips(rows, width):
     np.testing.assert_allclose(jax.jit(tall.gram)(x), exact.T @ exact, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_gram_matrix_survives_the_compilers_own_settings():
     """The other tests turn off the emitter that can crash on these widths, and on few others."""
     script = """

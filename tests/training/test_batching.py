@@ -72,6 +72,7 @@ def test_an_epoch_deals_each_training_node_once_and_evenly():
     assert (batches != deal(task, jax.random.key(1))).any()
 
 
+@pytest.mark.slow
 def test_four_devices_give_one_devices_gradient_whether_or_not_a_batch_fits_the_snug_shape():
     model, sampling = SAGE((8,), 3), jf.NeighborSampling((3, 2), batch_size=9)
     weights = toy.random_params(model)["params"]
@@ -98,6 +99,7 @@ def test_a_large_sparse_graph_gets_a_snug_shape():
     assert all(2052 <= room < 2400 for room in batched.snug.room)
 
 
+@pytest.mark.slow
 def test_the_default_fanout_suits_any_depth():
     default = jf.NeighborSampling()
     assert default.fanout == (15, 10, 5)

@@ -68,6 +68,7 @@ def test_looking_less_often_whether_to_stop_changes_nothing(pose, key):
 
 @pytest.mark.parametrize("scenario", ["new-nodes", "restoration"])
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_seeds_with_graphs_of_their_own_train_together_as_they_do_apart(scenario, sparse):
     whole, keys = jf.prepare(GRAPH.to_graphs_tuple(), sparse_features=sparse), KEYS[:2]
     graphs = [jf.stage(scenario, whole, SPLIT.test, key=key).training_graph for key in keys]
