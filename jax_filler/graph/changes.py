@@ -1,5 +1,6 @@
 """Where a change to a graph is computed: in NumPy, as one program, or in the caller's."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -36,8 +37,8 @@ def graph_change(change: Change) -> Change:
     def run(graph: Any, *args: Any, **kwargs: Any) -> Any:
         given = jax.tree.leaves((graph, args, kwargs))
         if any(map(unstable.is_traced, given)):
-            graph, args, kwargs = jax.tree.map(_in_jax, (graph, args, kwargs))
-            return change(graph, *args, **kwargs)
+            traceable, args, kwargs = jax.tree.map(_in_jax, (graph, args, kwargs))
+            return _with_same_features(change(traceable, *args, **kwargs), graph)
         leaves, structure = jax.tree.flatten(graph)
         arrays = [leaf for leaf in given if isinstance(leaf, jax.Array) and not is_key(leaf)]
         is_small = sum(array.nbytes for array in arrays) <= _MOST_BYTES_ON_HOST
@@ -48,9 +49,16 @@ def graph_change(change: Change) -> Change:
         else:
             changed = compiled(graph, *args, **kwargs)
         merged = (old if new is None else new for old, new in zip(leaves, changed, strict=True))
-        return jax.tree.unflatten(structure, merged)
+        return _with_same_features(jax.tree.unflatten(structure, merged), graph)
 
     return run  # type: ignore[return-value]
+
+
+def _with_same_features(changed: Any, graph: Any) -> Any:
+    """Methods know the features by identity, which a rebuilt sparse matrix would lose."""
+    pairs = zip(jax.tree.leaves(changed.nodes), jax.tree.leaves(graph.nodes), strict=True)
+    is_same = all(new is old for new, old in pairs)
+    return dataclasses.replace(changed, nodes=graph.nodes) if is_same else changed
 
 
 def _in_jax(leaf: Any) -> Any:
