@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -202,7 +202,7 @@ def load(
         )
 
 
-def _has_record(params: object) -> bool:
+def _has_record(params: object) -> TypeGuard[Params]:
     """A tree of the user's may have weights under the record's name."""
     return isinstance(params, Mapping) and TASK in params and not jax.tree.leaves(params[TASK])
 
