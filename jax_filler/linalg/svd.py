@@ -1,6 +1,7 @@
 """The pseudoinverse, from the singular values and right singular vectors of `H`.
 
-Both are those of the small matrix `HᵀH`, so a tall `H` is read twice and never decomposed.
+Both are those of the small matrix `HᵀH`, so a tall `H` is read twice and never decomposed. A wide
+one goes by `H Hᵀ` and the left singular vectors in the same way.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ class SvdFactor(Factor):
     @classmethod
     def of(cls, h: Features) -> Self:
         matrix = shared_by_rows(dense(h))
-        gram = tall.gram(matrix)
+        gram = tall.gram(matrix if len(matrix) >= matrix.shape[1] else matrix.T)
         # It passes no gradient, which is not finite where two singular values are equal.
         return cls(matrix, gram, *jnp.linalg.eigh(lax.stop_gradient(gram)))
 
@@ -40,8 +41,9 @@ class SvdFactor(Factor):
         return (self.squares > CUTOFF**2 * self.squares[-1]).sum()
 
     def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
-        right = tall.matmul(self.h, targets, transpose=True)
-        damping = ridge * jnp.diag(self.gram).mean()
+        is_wide = len(self.h) < self.h.shape[1]
+        right = targets if is_wide else tall.matmul(self.h, targets, transpose=True)
+        damping = ridge * jnp.trace(self.gram) / self.h.shape[1]
         largest = jnp.where(self.squares[-1] <= 0, 1, self.squares[-1])
         relative = jnp.maximum(lax.stop_gradient(self.squares + damping) / largest, CUTOFF**2)
         # Directions fade in between the cutoff and twice that. At a sharp one, devices would
@@ -53,4 +55,5 @@ class SvdFactor(Factor):
 
         # One step of refinement carries the gradient that the decomposition does not.
         first = lax.stop_gradient(solved(right))
-        return Solution(first + solved(right - self.gram @ first - damping * first))
+        refined = first + solved(right - self.gram @ first - damping * first)
+        return Solution(self.h.T @ refined if is_wide else refined)
