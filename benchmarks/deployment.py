@@ -9,7 +9,8 @@ import argparse
 import contextlib
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -74,11 +75,17 @@ def tolokers(data_dir: Path, folder: Path, flags: Sequence[str]) -> tuple[float,
     return table, *(100 * roc_auc_score(unseen["label"], found) for found in (ours, linear))
 
 
-def arxiv_titles(data_dir: Path, folder: Path, flags: Sequence[str]) -> tuple[float, float, float]:
+def arxiv_titles(
+    last_year: int, data_dir: Path, folder: Path, flags: Sequence[str]
+) -> tuple[float, float, float]:
     """The papers of the last year, and their citations, are in no file that the command reads."""
     arrays = np.load(data_dir / "arxiv_titles.npz")
-    nodes, edges = node_table(arrays["x"], arrays["y"], year=arrays["year"]), arrays["edge_index"].T
-    is_last = nodes["year"] == nodes["year"].max()
+    nodes, edges = (
+        node_table(np.float32(arrays["x"]), arrays["y"], year=arrays["year"]),
+        arrays["edge_index"].T,
+    )
+    nodes = nodes[nodes["year"] <= last_year]
+    is_last = nodes["year"] == last_year
     known = [*write(folder, "known", nodes[~is_last], edges), "--time-column", "year", *flags]
     later = write(folder, "later", nodes.drop(columns="label"), edges)
     table, classes = named_model(folder, known, later, "labels")
@@ -88,9 +95,10 @@ def arxiv_titles(data_dir: Path, folder: Path, flags: Sequence[str]) -> tuple[fl
     return table, *(100 * accuracy_score(unseen["label"], found) for found in (ours, linear))
 
 
-CASES = {
+CASES: dict[str, tuple[str, Callable[..., tuple[float, float, float]]]] = {
     "tolokers": ("Tolokers, ROC-AUC on a fifth of the nodes", tolokers),
-    "arxiv-titles": ("The arxiv titles by time, accuracy in 2023", arxiv_titles),
+    "titles-2022": ("The arxiv titles by time, accuracy in 2022", partial(arxiv_titles, 2022)),
+    "titles-2023": ("The arxiv titles by time, accuracy in 2023", partial(arxiv_titles, 2023)),
 }
 
 

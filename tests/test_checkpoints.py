@@ -89,6 +89,7 @@ def test_importing_the_package_leaves_orbax_out():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.plumbing
 def test_another_run_is_refused_and_overwrites_nothing(begun):
     graph, labels, split = toy.problem()
     plain = graph.to_graphs_tuple()
@@ -152,6 +153,7 @@ def attached(rate):
     ],
     ids=["within multi_transform", "in an array", "activation", "attached", "metric"],
 )
+@pytest.mark.plumbing
 def test_the_users_own_functions_are_told_apart(checkpoint, name, options):
     interrupted(1, checkpoint=checkpoint, **options(0.1))
     with pytest.raises(jf.InputError, match=f"its {name} is another function"):
@@ -160,7 +162,7 @@ def test_the_users_own_functions_are_told_apart(checkpoint, name, options):
 
 
 @pytest.mark.filterwarnings("ignore:Other versions wrote this checkpoint")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("name", make_checkpoints.RUNS)
 def test_a_sample_of_each_format_resumes(tmp_path, version, name):
     folder = shutil.copytree(
@@ -185,6 +187,7 @@ def test_a_sample_of_each_format_resumes(tmp_path, version, name):
         ("optimizer", {"optimizer": None}, "optimizer is the caller's, not Adam"),
     ],
 )
+@pytest.mark.plumbing
 def test_an_older_format_still_refuses_another_run(tmp_path, version, name, options, message):
     samples = Path(make_checkpoints.__file__).with_name(f"checkpoints-{version}")
     checkpoint = jf.Checkpoints(shutil.copytree(samples / name, tmp_path / name))

@@ -67,7 +67,7 @@ class Run:
             "table of features": checksum(rows for graph in graphs for rows in _features(graph)),
             "labelling or split": checksum((task.labels, task.train, task.validation)),
             "starting point": checksum(jax.tree.leaves(task.params)),
-            "metric": head and head.metric.name,
+            "metric": head.metric.name if head else None,
             "class_weights": _plain(head and head.class_weights),
             "stopping rule": self.objective.stop_on,
         }

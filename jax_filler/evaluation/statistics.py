@@ -1,19 +1,17 @@
 """Statistics over seeds."""
 
-import warnings
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 
 def paired_p_value(first: ArrayLike, second: ArrayLike) -> float:
     """The two-sided paired t-test. NaN for a single pair, and 1 if no pair differs."""
-    from scipy.stats import ttest_rel  # slow to import
+    from scipy.special import stdtr  # `scipy.stats.ttest_rel` takes four times as long to import
 
-    if np.size(first) > 1 and np.array_equal(first, second):
-        return 1.0
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of equal differences
-        return float(ttest_rel(first, second).pvalue)
+    differences = np.subtract(first, second, dtype=float)
+    if (error := spread(differences) / np.sqrt(differences.size)) == 0:
+        return float(not differences.any())
+    return float(2 * stdtr(differences.size - 1, -abs(differences.mean()) / error))
 
 
 def spread(values: ArrayLike) -> float:

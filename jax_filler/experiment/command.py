@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jax_filler import ops
-from jax_filler.errors import check_choice
+from jax_filler.errors import InputError, check_choice
 from jax_filler.experiment.deployment import deploy
 from jax_filler.experiment.fitting import Fitter
 from jax_filler.experiment.flags import given_settings
@@ -72,19 +72,33 @@ def _open(
     """The experiment that these flags began earlier, or else a new one."""
     out, writes = arguments.out, jax.process_index() == 0
     for folder in [ResultFolder(out, writes)] if out else unfinished_runs(given):
-        if not folder.has_work:
-            continue
-        stored = folder.manifest()
-        flags = stored.completing(given)
-        dataset = load_dataset(Settings(**flags), arguments.data_dir)
-        if not (difference := stored.data_difference(dataset)):
-            setup = set_up(flags, dataset, arguments.backend)
-            if not (difference := stored.settings_difference(setup.settings)):
+        if folder.has_work:
+            setup, difference = _resumed(folder.manifest(), given, arguments)
+            if setup is not None:
                 return setup, _manifest(setup, given, machine), ResultFolder(folder.path, writes)
-        folder.refuse_if(out and difference)
+            folder.refuse_if(difference if out else None)
     setup = set_up(given, load_dataset(Settings(**given), arguments.data_dir), arguments.backend)
     manifest = _manifest(setup, given, machine)
     return setup, manifest, ResultFolder(out or default_path(manifest), writes)
+
+
+def _resumed(
+    stored: Manifest, given: Mapping[str, Any], arguments: argparse.Namespace
+) -> tuple[Setup | None, str | None]:
+    """The stored experiment, or else how these flags or their data differ from it."""
+    difference = None
+    for flags in stored.completions(given):
+        try:
+            dataset = load_dataset(Settings(**flags), arguments.data_dir)
+        except InputError:
+            if difference is None:
+                raise
+            continue  # the data cannot be read in this way, so it never was
+        if not (difference := stored.data_difference(dataset)):
+            setup = set_up(flags, dataset, arguments.backend)
+            difference = stored.settings_difference(setup.settings)
+            return None if difference else setup, difference
+    return None, difference
 
 
 def _manifest(setup: Setup, given: Mapping[str, Any], machine: Machine) -> Manifest:

@@ -46,7 +46,7 @@ def deploy(
         whole, everything = _with_all_labels(setup, trial, data_dir)
         final = Fitter(whole, fitter.machine)
         model = _fit_again(final, everything, row, first_models, checkpoints / "deploy")
-        if report := _report_on(fitter, trial, row, first_models[row]):
+        if report := _report_on(fitter, trial, first_models[row]):
             job = final.job(everything, model)
             model = model._replace(params=repeat(report, job))
     if folder.writes:
@@ -106,9 +106,9 @@ def _fit_again(
     return fitted._replace(params=at_strength(fitted.params, str(method.kind), strength))
 
 
-def _report_on(fitter: Fitter, trial: Trial, row: str, fitted: Fitted) -> HardeningReport | None:
+def _report_on(fitter: Fitter, trial: Trial, fitted: Fitted) -> HardeningReport | None:
     """What `auto` chose. Any other row is only calibrated, if there are the nodes for that."""
-    if row == "auto":
+    if isinstance(fitted.report, HardeningReport):
         return fitted.report
     if fitter.setup.too_few_for_auto:
         return None

@@ -64,10 +64,16 @@ class Manifest:
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
-    def completing(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """These flags, with the defaults that held when the experiment began."""
+    def completions(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """These flags with the defaults that held when the experiment began, in each likely way."""
         known = {field.name for field in dataclasses.fields(Settings)} - set(SOURCE_FIELDS)
-        return {name: self.settings[name] for name in self.defaulted if name in known} | dict(given)
+        kept = {name: self.settings[name] for name in self.defaulted if name in known}
+        # Formats 1 and 2 took -1 for a gap and NA for a class. The checksum tells if it mattered.
+        readings: list[dict[str, Any]] = [{}, {"unlabelled": ("-1",)}, {"unlabelled": ()}]
+        return [
+            kept | reading | dict(given)
+            for reading in readings[: 3 if _ALL_DATA in self.data else 1]
+        ]
 
     def data_difference(self, dataset: Dataset) -> str | None:
         now = (
@@ -114,7 +120,7 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     """It did not say which flags were given. These are the defaults that have changed since."""
     settings = content["settings"]
     rows = ["buffer"] if settings["protocol"] == "buffer" else ["filler", "filler-local"]
-    defaults = {"protocol": ["filler"], "methods": [rows, [*rows, "auto"]]}
+    defaults: dict[str, list[Any]] = {"protocol": ["filler"], "methods": [rows, [*rows, "auto"]]}
     defaulted = [name for name, values in defaults.items() if settings[name] in values]
     if not settings.get("nodes"):  # the features in a folder of tables stayed as they were
         settings, defaulted = settings | {"scale": False}, [*defaulted, "scale"]

@@ -14,6 +14,7 @@ from jax_filler.experiment.setup import Setup, Trial
 from jax_filler.graph import Graph, drop_edges
 from jax_filler.graph.sharding import to_host
 from jax_filler.heads.masks import nodes_owning, present_rows
+from jax_filler.methods.harden import HardeningReport
 from jax_filler.methods.method import Fitted
 
 _TERMS = {"bias": "validation_loss", "robustness": "validation_robustness"}
@@ -33,8 +34,8 @@ def measure(
     on_validation = functools.partial(head.measure, targets=targets, rows=rows)
 
     def outputs(fitted: Fitted, graph: Graph) -> np.ndarray:
-        model, graph = machine.for_inference(setup.settings, fitted.model, graph)
-        return to_host(predict(model, fitted.params, graph))
+        model, graph = machine.for_inference(setup.settings, fitted.model or setup.model, graph)
+        return np.asarray(to_host(predict(model, fitted.params, graph)))
 
     predictors = {name: functools.partial(outputs, fitted) for name, fitted in models.items()}
     if stage.name == "new-nodes":  # the shift spares the validation nodes, so they get another
@@ -55,7 +56,7 @@ def measure(
     if trial.seed == 0:
         margin = functools.partial(_margin_of_gain, on_test, constant)
         margins = score_under_shift(predictors, stage.graph_at, [min(levels)], margin)
-    report = models["auto"].report if "auto" in models else None
+    reports = {name: fitted.report for name, fitted in models.items()}
     return SeedResult(
         seed=trial.seed,
         test={
@@ -70,7 +71,11 @@ def measure(
             name: [level for level, scores in zip(levels, row, strict=True) if scores.is_one_class]
             for name, row in tests.items()
         },
-        estimates={"auto": list(map(list, report.by_level.values()))} if report else {},
+        estimates={
+            name: list(map(list, report.by_level.values()))
+            for name, report in reports.items()
+            if isinstance(report, HardeningReport)
+        },
         reliability={
             name: [list(scores.reliability) for scores in row if scores.reliability]
             for name, row in tests.items()

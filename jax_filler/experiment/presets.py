@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_filler.datasets import NAMES, Dataset
+from jax_filler.datasets.protocol import needs_scaling
 from jax_filler.errors import InputError, check_choice
 from jax_filler.evaluation import LEVELS
 from jax_filler.experiment.rows import FEATURES_ALONE
@@ -71,8 +72,9 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     preset |= {"deploy": _deploy, "filler": _filler, "buffer": _buffer}[protocol](
         name, model, is_large
     )
-    if dataset.own_splits and protocol == "deploy":
-        preset["split"] = "own"
+    if protocol == "deploy":
+        preset["split"] = "own" if dataset.own_splits else "60-20-20"
+        preset["features"] = "standardise" if needs_scaling(dataset) else "none"
     if model == "sgc":
         preset |= {"dropout": 0.0, "buffer_dropout": 0.0}
     if protocol == "buffer" and model == "gat":
@@ -106,9 +108,8 @@ def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _deploy(name: str, model: str, is_large: bool) -> dict[str, Any]:
-    """The papers train on a few labels, and need a stronger decay than most labels do."""
-    sizes = _filler(name, model, is_large) if is_large else {"weight_decay": 1e-4}
-    return sizes | {"split": "60-20-20"}
+    """It trains on most of the labels, which need less decay than the papers' few."""
+    return _filler(name, model, is_large) if is_large else {"weight_decay": 1e-4}
 
 
 def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from jax_filler import baselines
-from jax_filler.core import Params
+from jax_filler.core import Model, Params
 from jax_filler.methods.buffer import train_with_buffer
 from jax_filler.methods.harden import harden
 from jax_filler.methods.method import Fitted, Job, Method, same_names
@@ -54,6 +54,7 @@ def _from_scratch(name: str, title: str, function: Callable[..., Any], **fields:
 def _auto(job: Job, **options: Any) -> Fitted:
     options |= {"expect": job.expect, "key": job.key, "task": job.task, "metric": job.metric}
     params, report = harden(job.model, job.params, job.graph, job.labels, job.split, **options)
+    assert not isinstance(report, list)
     tried = (name for name, method in repairs().items() if method.is_default)
     choices = {f"{name} strength": report.chosen.get(name, 0.0) for name in tried}
     return Fitted(params, choices, report=report)
@@ -65,6 +66,7 @@ def _tuned_filler(job: Job, *, local: bool, **options: Any) -> Fitted:
     options |= {"local": local, "expect": job.expect if local else "removal", "key": job.key}
     options |= {"task": job.task, "metric": job.metric}
     params, report = tune_filler(job.model, job.params, job.graph, job.labels, job.split, **options)
+    assert not isinstance(report, list)
     return Fitted(params, {"strength": report.strength}, report=report)
 
 
@@ -94,7 +96,7 @@ def _graphpatcher(job: Job, *, max_epochs: int) -> Fitted:
     model, params, history = baselines.fit_graphpatcher(
         *problem, key=job.key, task=job.task, metric=job.metric, max_epochs=most
     )
-    return Fitted(params, model=model, history=history)
+    return Fitted(params, model=cast(Model, model), history=history)  # it has no hook
 
 
 _BASE = _from_scratch("base", "as trained, with no repair", train)

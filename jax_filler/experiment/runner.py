@@ -26,7 +26,8 @@ def run_seeds(
 
     `meanwhile` is work for this thread, while others run the seeds.
     """
-    setup, machine, first = fitter.setup, fitter.machine, {}
+    setup, machine = fitter.setup, fitter.machine
+    first: dict[str, Fitted] = {}
     settings, metric = setup.settings, setup.head.metric.name
     finished = machine.as_first_host(np.isin(np.arange(settings.seeds), list(results)))
     # The groups do not depend on what is finished, so a resumed run computes just the same.

@@ -45,6 +45,7 @@ def _filler(job: Job, *, local: bool, **options: Any) -> Fitted:
     expect = job.expect if local else "removal"
     options = {"local": local, "expect": expect, "key": job.key, "measure": False, **options}
     params, report = fit_filler(job.model, job.params, job.graph, **options)
+    assert not isinstance(report, list)
     has_chosen = expect == "new-nodes" and options.get("ridge") is None
     choices = {"ridge": next(iter(report.layers.values())).ridge} if has_chosen else {}
     return Fitted(params, choices, report=report)
@@ -52,6 +53,7 @@ def _filler(job: Job, *, local: bool, **options: Any) -> Fitted:
 
 def _backfill(job: Job, **options: Any) -> Fitted:
     params, report = fit_backfill(job.model, job.params, job.graph, task=job.task, **options)
+    assert not isinstance(report, list)
     return Fitted(params, {"ridge": report.ridge}, report=report)
 
 

@@ -52,6 +52,8 @@ def test_prints_and_writes_what_the_saved_models_score(command, tiny, tmp_path):
     assert f"({p_value:.3f})" in out
 
 
+@pytest.mark.slow
+@pytest.mark.plumbing
 def test_every_method_runs_under_the_buffer_protocol(command, tiny, tmp_path):
     methods = [name for name in BUILT_IN if name != "auto"]  # which needs more validation nodes
     flags = ["--protocol", "buffer", "--hidden", 8, "--max-epochs", 1, "--seeds", 1, "--tune"]
@@ -64,12 +66,14 @@ def test_every_method_runs_under_the_buffer_protocol(command, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("scenario", ["restoration", "noise"])
+@pytest.mark.slow
 def test_other_scenarios_have_their_own_levels(command, tiny, tmp_path, scenario):
     command("--dataset", tiny, *QUICK, "--scenario", scenario, "--out", tmp_path)
     levels = {"restoration": {0, 0.5, 1}, "noise": {0, 0.25, 0.5, 1}}[scenario]
     assert set(pd.read_csv(tmp_path / "results.csv")["level"]) == levels
 
 
+@pytest.mark.slow
 def test_nothing_of_the_new_nodes_reaches_any_weight(command, tiny, tmp_path):
     graph, _, split = toy.problem()
     new = jf.stage("new-nodes", graph, split.test, key=seed_key(0, "shift")).scored
@@ -91,6 +95,7 @@ def test_nothing_of_the_new_nodes_reaches_any_weight(command, tiny, tmp_path):
         assert first.preprocessing == second.preprocessing
 
 
+@pytest.mark.slow
 def test_seeds_on_several_devices_or_vmapped_score_as_on_one(command, tiny, tmp_path):
     ways = {
         "one": ["--parallel-seeds", 1],
@@ -103,6 +108,7 @@ def test_seeds_on_several_devices_or_vmapped_score_as_on_one(command, tiny, tmp_
     assert len({(tmp_path / name / "results.csv").read_text() for name in ways}) == 1
 
 
+@pytest.mark.slow
 def test_sampled_batches_are_printed_and_recorded(command, tiny, tmp_path):
     flags = [*QUICK, "--seeds", 1, "--batching", "neighbor", "--batch-size", 8, "--devices", 2]
     status, out, _ = command("--dataset", tiny, *flags, "--out", tmp_path)
@@ -111,6 +117,7 @@ def test_sampled_batches_are_printed_and_recorded(command, tiny, tmp_path):
     assert ResultFolder(tmp_path).manifest().settings["batching"] == "neighbor"
 
 
+@pytest.mark.plumbing
 def test_other_settings_and_other_files_are_refused_and_left_alone(command, tiny, tmp_path):
     command("--dataset", tiny, *QUICK, "--out", tmp_path / "ours")
     (tmp_path / "theirs").mkdir()
@@ -126,6 +133,7 @@ def test_other_settings_and_other_files_are_refused_and_left_alone(command, tiny
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.plumbing
 def test_a_full_disk_loses_no_finished_seed(command, tiny, tmp_path, monkeypatch):
     command("--dataset", tiny, *QUICK, "--out", tmp_path / "whole")
     out = tmp_path / "full"
@@ -163,6 +171,7 @@ def test_a_full_disk_loses_no_finished_seed(command, tiny, tmp_path, monkeypatch
         (["--colour"], "unrecognized arguments"),
     ],
 )
+@pytest.mark.plumbing
 def test_wrong_input_gives_one_line_and_no_folder(command, tmp_path, flags, message):
     status, out, error = command(*flags, "--out", tmp_path / "out")
     assert (status, out, error.count("\n")) == (2, "", 1)
@@ -173,6 +182,7 @@ def test_wrong_input_gives_one_line_and_no_folder(command, tmp_path, flags, mess
 @pytest.mark.parametrize(
     ("key", "value", "message"), [("x", np.nan, "(?i)nan"), ("edge_index", 600, "600")]
 )
+@pytest.mark.plumbing
 def test_bad_values_in_a_file_are_named(command, tiny, tmp_path, key, value, message):
     arrays = dict(np.load(tiny))
     arrays[key][1, 2] = value
@@ -183,6 +193,7 @@ def test_bad_values_in_a_file_are_named(command, tiny, tmp_path, key, value, mes
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.plumbing
 def test_a_job_too_large_for_memory_is_refused_with_the_flag_that_helps(
     command, tmp_path, monkeypatch
 ):
@@ -194,6 +205,7 @@ def test_a_job_too_large_for_memory_is_refused_with_the_flag_that_helps(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.plumbing
 def test_a_folder_of_format_1_opens_whole(command, tmp_path):
     out = shutil.copytree(SAMPLE, tmp_path / "copy")
     folder, table = ResultFolder(out), (out / "results.csv").read_text()
@@ -206,6 +218,7 @@ def test_a_folder_of_format_1_opens_whole(command, tmp_path):
     assert jf.load(folder.model_path(1, "filler-local")).model.hidden == (2,)
 
 
+@pytest.mark.plumbing
 def test_a_folder_of_format_2_opens_whole(command, tmp_path):
     out = shutil.copytree(SAMPLE.with_name("result-folder-2"), tmp_path / "copy")
     table = (out / "results.csv").read_text()

@@ -86,6 +86,7 @@ def test_the_named_model_is_trained_on_all_labels_for_the_epochs_that_validation
     toy.assert_same(jf.load(path).params, deployed)
 
 
+@pytest.mark.slow
 def test_the_repair_that_validation_chose_is_fitted_again(command, tmp_path):
     status, out, _ = command(*tables(tmp_path, 1, 2), *QUICK, "--methods", "auto")
     assert (status, "from the row auto" in " ".join(out.split())) == (0, True)
@@ -99,6 +100,7 @@ def test_the_repair_that_validation_chose_is_fitted_again(command, tmp_path):
     assert (pd.read_csv(tmp_path / "p.csv").iloc[:, 1] == LABELS).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_where_edges_mislead_the_features_alone_are_named(command, tmp_path):
     flags = *tables(tmp_path, 2, 0), *QUICK, "--model", "gcn", "--methods", "base"
     assert "from the row mlp" in " ".join(command(*flags)[1].split())
@@ -113,6 +115,7 @@ def test_labels_that_are_noise_give_nothing_to_deploy(command, tmp_path, seed):
     assert (status, "What to deploy: nothing." in out) == (0, True)
 
 
+@pytest.mark.plumbing
 def test_one_registration_gives_a_row_of_the_command_and_a_candidate_of_harden(
     command, tmp_path, monkeypatch
 ):
@@ -134,6 +137,7 @@ def test_one_registration_gives_a_row_of_the_command_and_a_candidate_of_harden(
     assert "mine at strength 0.7" in report.candidates
 
 
+@pytest.mark.slow
 def test_after_a_split_by_time_the_named_model_knows_the_last_periods_class(command, tmp_path):
     flags = tables(tmp_path, 2, 2)
     nodes = pd.read_csv(tmp_path / "n.csv").assign(year=2015 + np.arange(COUNT) // 40)

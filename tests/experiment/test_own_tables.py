@@ -35,6 +35,7 @@ def with_another_future(since):
     return nodes, edges
 
 
+@pytest.mark.slow
 def test_changing_future_nodes_changes_nothing_that_was_trained(command, tmp_path):
     saved = []
     for name, (nodes, edges) in {"a": (NODES, EDGES), "b": with_another_future(2023)}.items():

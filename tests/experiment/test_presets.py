@@ -93,3 +93,11 @@ def test_filler_reproduces_its_gain_on_cora(cora, command, tmp_path):
     assert intact > 0.76  # published: 80.8 ± 2.0 and 57.9 ± 4.9; with FILLER 81.0 and 74.6 ± 2.1
     assert kept > intact - 0.01
     assert filled > max(empty + 0.08, 0.69)
+
+
+def test_a_users_arrays_are_scaled_if_their_sizes_are_far_apart(demo):
+    nodes = np.random.default_rng(0).normal(size=(2000, 2)).astype(np.float32)
+    for scale, kind in ((1, "none"), (1e5, "standardise")):
+        graph = demo.graph._replace(nodes=nodes * np.float32([1, scale]))
+        mine = dataclasses.replace(demo, name="mine", graph=graph)
+        assert resolve({"dataset": "mine.npz"}, mine).features == kind

@@ -37,6 +37,7 @@ def flags(tables, *more):
     return "--dataset", tables, *small, "--out", tables.parent / "out", *more
 
 
+@pytest.mark.slow
 def test_a_default_run_has_auto_and_its_last_line_predicts(command, tables, tmp_path):
     status, out, _ = command(*flags(tables))
     assert status == 0
@@ -63,6 +64,7 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(command, tables, mo
     assert "--hidden 4, not 64" in command(*given[:4], *given[6:], "--out", folder)[2]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_grouping_of_the_seeds_only_costs_its_epochs(command, tmp_path):
     out = shutil.copytree(SAMPLES / "unfinished-demo-2", tmp_path / "out")
     (out / "checkpoints" / "1-1").rename(out / "checkpoints" / "0-1")
@@ -91,7 +93,17 @@ def test_resuming_notices_a_rival_a_lost_model_and_a_renamed_class(command, tabl
     assert (status, "'dog'" in error, "'fox'" in error) == (2, True, True)
 
 
-@pytest.mark.parametrize(("name", "version"), [("demo", 1), ("demo", 2), ("tables", 2)])
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("demo", 1),
+        ("folder", 2),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("demo", 2), ("tables", 2), ("tables", 3)]
+        ),
+    ],
+)
 def test_an_unfinished_folder_of_each_release_ends_as_it_would_have(
     command, tmp_path, monkeypatch, name, version
 ):

@@ -75,6 +75,7 @@ def test_a_weighted_directed_regression_is_predicted_as_it_was_trained(command, 
         predictions(tmp_path, "--write", "labels")
 
 
+@pytest.mark.slow
 def test_several_labels(command, tmp_path):
     flags = {
         "label_red": CLASSES != 0,
@@ -91,6 +92,7 @@ def test_several_labels(command, tmp_path):
     np.testing.assert_array_equal(predictions(tmp_path)[1].iloc[:, 1:], logits > 0)
 
 
+@pytest.mark.slow
 def test_links_need_no_labels_and_give_the_best_new_ones(command, tmp_path):
     data = write(tmp_path / "data")
     flags = (
@@ -114,6 +116,7 @@ def test_links_need_no_labels_and_give_the_best_new_ones(command, tmp_path):
     assert links["rank"].tolist() == [1, 2, 3] * 60
 
 
+@pytest.mark.plumbing
 def test_a_model_that_flags_nobody_is_not_named(command, tmp_path):
     data = write(tmp_path / "data", label=np.where(np.arange(60) % 10 == 4, "fraud", "fine"))
     flags = "--class-weights", "1,0.001", "--learning-rate", 0.3, "--metric", "accuracy"
@@ -146,6 +149,7 @@ def test_a_model_that_flags_nobody_is_not_named(command, tmp_path):
         (CLASSES, ["--class-weights", "heavy"], "--class-weights must be balanced"),
     ],
 )
+@pytest.mark.plumbing
 def test_what_does_not_fit_is_one_line_and_no_folder(command, tmp_path, labels, flags, message):
     data = write(tmp_path / "data", label=labels)
     status, _, error = command("--dataset", data, *flags, "--out", tmp_path / "out")

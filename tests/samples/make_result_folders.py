@@ -18,7 +18,11 @@ from jax_filler import Checkpoints, run
 SMALL = ["--hidden", "2", "--seeds", "2", "--max-epochs", "8", "--levels", "0,1", "--devices", "1"]
 TABLES = ["--nodes", "accounts/nodes.csv", "--edges", "accounts/edges.csv"]
 # Each sample's flags, and the first format that had them.
-COMMANDS = {"demo": (SMALL, 1), "tables": ([*SMALL, *TABLES], 2)}
+COMMANDS = {
+    "demo": (SMALL, 1),
+    "tables": ([*SMALL, *TABLES], 2),
+    "folder": ([*SMALL, "--dataset", "ratings", "--methods", "filler"], 2),
+}
 
 
 def write_accounts(folder):
@@ -33,6 +37,17 @@ def write_accounts(folder):
     pairs = [f"a{source},a{target}\n" for source, target in zip(sources, targets, strict=True)]
     folder.mkdir()
     (folder / "nodes.csv").write_text("id,label,amount,plan\n" + "".join(lines))
+    (folder / "edges.csv").write_text("source,target\n" + "".join(pairs))
+
+
+def write_ratings(folder):
+    """Labels of -1, 0 and 1, and features whose sizes are far apart."""
+    rng, labels = np.random.default_rng(0), np.arange(90) % 3 - 1
+    rows = enumerate(zip(labels, rng.normal(labels), rng.normal(9000, 2000, 90), strict=True))
+    lines = [f"{i},{label},{small:.2f},{large:.0f}\n" for i, (label, small, large) in rows]
+    folder.mkdir()
+    (folder / "nodes.csv").write_text("id,label,small,large\n" + "".join(lines))
+    pairs = [f"{i},{(i + 3) % 90}\n" for i in range(90)]
     (folder / "edges.csv").write_text("source,target\n" + "".join(pairs))
 
 
@@ -52,11 +67,11 @@ def cut_off_in_seed_1(flags, out):
 
 if __name__ == "__main__":
     version = int(sys.argv[1])
-    if not Path("accounts").exists():
-        write_accounts(Path("accounts"))
+    for folder, write in {Path("accounts"): write_accounts, Path("ratings"): write_ratings}.items():
+        if not folder.exists():
+            write(folder)
     for name, (flags, since) in COMMANDS.items():
-        if version >= since:
-            out = Path(f"unfinished-{name}-{version}")
+        if version >= since and not (out := Path(f"unfinished-{name}-{version}")).exists():
             cut_off_in_seed_1(flags, out)
             with tempfile.TemporaryDirectory() as whole:
                 run.main([*flags, "--out", whole])
