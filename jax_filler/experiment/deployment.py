@@ -98,7 +98,7 @@ def _fit_again(
     bases = [] if method.from_scratch else [_fit_again(fitter, trial, "base", earlier, checkpoints)]
     settled: dict[str, object] = dict(earlier[row].choices)
     settled.pop("strength", None)
-    if history is not None:
+    if method.trains and history is not None:
         settled |= {"max_epochs": int(history.best_epoch), "patience": None}
     (fitted,) = fitter.fit(row, [trial], bases, checkpoints, **settled)
     if (strength := earlier[row].choices.get("strength")) is None:

@@ -108,6 +108,36 @@ def test_where_edges_mislead_the_features_alone_are_named(command, tmp_path):
     assert isinstance(deployed.model, jf.models.MLP)
 
 
+@pytest.mark.slow
+@pytest.mark.plumbing
+@pytest.mark.parametrize(
+    ("row", "labels", "flags"),
+    [
+        ("auto", LABELS, ["--task", "link"]),
+        ("filler", 2.5 * LABELS + np.arange(COUNT) / 1e3, ["--tune", "--scenario", "new-nodes"]),
+        ("buffer", LABELS, []),
+        ("dropedge", LABELS, ["--baseline-rates", "0.2,0.6"]),
+    ],
+    ids=["links", "a tuned regression", "buffer", "a chosen rate"],
+)
+def test_any_row_is_fitted_again_for_any_task(command, tmp_path, monkeypatch, row, labels, flags):
+    monkeypatch.setattr("jax_filler.experiment.command.row_to_deploy", lambda *_: row)
+    status, out, error = command(*tables(tmp_path, 1, 2, labels), *QUICK, "--methods", row, *flags)
+    assert status == 0, error
+    scored, deployed = (
+        jf.load(tmp_path / "out" / "models" / f"{name}.safetensors").params
+        for name in (f"0-{row}", "deploy")
+    )
+    for kind in ("filler", "backfill", "buffer"):
+        assert (
+            jf.core.corrections_of(scored, kind).keys()
+            == jf.core.corrections_of(deployed, kind).keys()
+        )
+    assert not np.allclose(*(jax.tree.leaves(each["params"])[-1] for each in (scored, deployed)))
+    predict.main([*shlex.split(out.splitlines()[-1])[3:], "--out", str(tmp_path / "p.csv")])
+    assert pd.read_csv(tmp_path / "p.csv")["id"].nunique() == COUNT
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_labels_that_are_noise_give_nothing_to_deploy(command, tmp_path, seed):
     noise = np.random.default_rng(seed).permutation(LABELS)
