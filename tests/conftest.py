@@ -20,7 +20,26 @@ MARKED_PATHS = {
         "tests/test_console.py",
         "tests/test_files.py",
     ),
-    "slow": ("tests/experiment/test_processes.py",),
+    "slow": (
+        "tests/adapters/test_frameworks.py",
+        "tests/adapters/test_sites.py",
+        "tests/baselines",
+        "tests/experiment/test_deployment.py",
+        "tests/experiment/test_processes.py",
+        "tests/experiment/test_resuming.py",
+        "tests/experiment/test_tasks.py",
+        "tests/heads/test_tasks.py",
+        "tests/ops/test_cuda.py",
+        "tests/pytorch/test_deploy.py",
+        "tests/pytorch/test_links.py",
+        "tests/pytorch/test_types.py",
+        "tests/test_accelerators_benchmark.py",
+        "tests/test_checkpoints.py",
+        "tests/test_docstrings.py",
+        "tests/test_serving.py",
+        "tests/training/test_batching.py",
+        "tests/training/test_devices.py",
+    ),
 }
 UNOPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 if version("jaxlib").startswith("0.10."):  # later ones abort on this flag

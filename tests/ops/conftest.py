@@ -83,15 +83,6 @@ def normal():
     return lambda *shape: rng.standard_normal(shape, np.float32)
 
 
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """On arrays this small, optimising the machine code is most of a test's time."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(scope="session")
 def cuda_library(tmp_path_factory):
     if not (compiler := shutil.which("g++") or shutil.which("clang++")):

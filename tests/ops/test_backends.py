@@ -10,8 +10,6 @@ import pytest
 from jax_filler import ops
 from jax_filler.ops.backends import PLATFORMS, Bucketed, Platform, Segment
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 NAMED = [name for name in ops.BACKENDS if name not in ("auto", "cuda")]
 # shape, entries, heads, width
 CASES = [((13, 9), 61, 1, 7), ((6, 11), 23, 3, 5), ((4, 3), 0, 2, 3)]

@@ -11,8 +11,6 @@ from jax.sharding import AxisType, PartitionSpec
 from jax_filler import ops
 from jax_filler.errors import InputError
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 N, NNZ = 7, 20
 
 

@@ -30,7 +30,6 @@ def test_two_processes_give_one_devices_results_and_resume_together(tmp_path):
         **{name: value for name, value in os.environ.items() if "proxy" not in name.lower()},
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "1",
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }
     command = [sys.executable, "-m", "tests.training.two_hosts", str(port)]
     root = Path(__file__).parents[2]
