@@ -62,6 +62,22 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Like `replacing`, with an `InputError` that names the file for whatever goes wrong."""
+    try:
+        with replacing(path) as scratch:
+            yield scratch
+    except Exception as error:  # Those of safetensors have no narrower base.
+        raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+    with suppress(OSError):  # Makes the rename last. Windows and some network drives cannot.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
 def exclusive(folder: Path, advice: str) -> Iterator[None]:
     """Keeps other processes out of `folder`. The system lifts the lock if this one is killed."""
     from filelock import FileLock, Timeout

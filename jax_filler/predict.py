@@ -12,11 +12,11 @@ import numpy as np
 from jax_filler import core, datasets, storage
 from jax_filler.console import run_command
 from jax_filler.core.paths import named_leaves
-from jax_filler.datasets.readers.csv_folder import FILE_NAMES
+from jax_filler.datasets.loading import TABLE_NAMES
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, prepare
-from jax_filler.heads import HEADS, Head, head_of_model
+from jax_filler.heads import HEADS, head_of_model
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted
 
@@ -29,14 +29,16 @@ _NOT_CALIBRATED = (
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     out = options.out.expanduser()
-    _check_out(out, options.model.expanduser(), options)
+    _check_out(out, options)
     saved = storage.load(options.model)
     if saved.model is None:
         raise InputError(
             f"{options.model} has weights but no architecture. Save a built-in model with "
             "`jax_filler.save(path, params, model=model)`."
         )
-    head = _head(options, saved.model, saved)
+    if not (task := options.task or saved.task):
+        raise InputError(f"{options.model} does not say what it predicts. Pass --task.")
+    head = head_of_model(saved.params, saved.model.num_classes, task)
     if (form := options.write or head.forms[0]) not in head.forms:
         raise InputError(
             f"A model for the task {head.name!r} gives {' or '.join(head.forms)}, not {form}."
@@ -78,15 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", required=True, type=Path, metavar="FILE", help="a saved model (.safetensors)")
-    add(
-        "--dataset",
-        metavar="NAME|PATH",
-        help="a folder with nodes.csv and edges.csv, an .npz file or a benchmark's name",
-    )
-    add(
-        "--nodes", metavar="FILE", help="a CSV, TSV, Parquet or .xlsx file with a row for each node"
-    )
-    add("--edges", metavar="FILE", help="such a file with a row for each edge")
+    add("--dataset", metavar="NAME|PATH", help="a folder of tables, an .npz file or a benchmark")
+    add("--nodes", metavar="FILE", help="a CSV, TSV, Parquet or .xlsx table of the nodes")
+    add("--edges", metavar="FILE", help="such a table of the edges")
     for role in ("id", "source", "target"):
         add(f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name has changed")
     for name in ("--label-column", "--ignore-columns"):
@@ -114,12 +110,6 @@ def _rows_of(wanted: Sequence[str], ids: Sequence[object]) -> np.ndarray:
     if unknown := [name for name in names if name not in rows]:
         raise InputError(f"--ids has nodes that the graph lacks: {listed(unknown)}.")
     return np.array([rows[name] for name in names], int)
-
-
-def _head(options: argparse.Namespace, model: GNN, saved: storage.Saved) -> Head:
-    if not (options.task or saved.task):
-        raise InputError(f"{options.model} does not say what it predicts. Pass --task.")
-    return head_of_model(saved.params, model.num_classes, options.task or saved.task)
 
 
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
@@ -154,14 +144,14 @@ def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> d
     return data
 
 
-def _check_out(out: Path, model: Path, options: argparse.Namespace) -> None:
+def _check_out(out: Path, options: argparse.Namespace) -> None:
     if out.is_dir():
         raise InputError(f"--out must name a file, but {out} is a folder.")
-    given = (options.dataset, options.nodes, options.edges)
-    inputs = [model, *(Path(name).expanduser() for name in given if name)]
+    given = (options.model, options.dataset, options.nodes, options.edges)
+    inputs = [Path(name).expanduser() for name in given if name]
     if options.dataset:
         folder = inputs[1] if inputs[1].is_dir() else inputs[1].parent
-        inputs += [path for path in folder.glob("*") if path.name.lower() in FILE_NAMES]
+        inputs += [path for path in folder.glob("*") if path.name.lower() in TABLE_NAMES]
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise InputError(f"--out would overwrite {out}, which is an input. Choose another name.")
 

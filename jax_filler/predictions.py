@@ -64,12 +64,9 @@ def _as_float32(values: np.ndarray) -> np.ndarray:
 
 def _links(found: Predicted) -> Columns:
     """For each node, the likeliest of those that it has no edge with. It takes nodes² time."""
-    embeddings, index, links = (
-        found.outputs.astype(np.float32),
-        found.graph.index,
-        np.asarray(found.graph.links),
-    )
-    count, ends = len(embeddings), (np.asarray(index.rows)[links], np.asarray(index.cols)[links])
+    embeddings, count = found.outputs.astype(np.float32), len(found.outputs)
+    index, links = found.graph.index, np.asarray(found.graph.links)
+    ends = np.asarray(index.rows)[links], np.asarray(index.cols)[links]
     linked = scipy.sparse.csr_array((np.ones(links.sum(), bool), ends), shape=(count, count))
     linked = (linked + linked.T + scipy.sparse.eye_array(count, dtype=bool)).tocsr()
     columns: dict[str, list[Any]] = {"id": [], "rank": [], "target": [], "probability": []}
@@ -78,16 +75,14 @@ def _links(found: Predicted) -> Columns:
         nodes = found.rows[start : start + step]
         logits = embeddings[nodes] @ embeddings.T
         logits[linked[nodes].nonzero()] = -np.inf
-        best = np.sort(np.argpartition(-logits, most - 1, axis=1)[:, :most], axis=1)
-        order = np.argsort(-np.take_along_axis(logits, best, 1), axis=1, kind="stable")
-        best = np.take_along_axis(best, order, 1)
+        best = np.argpartition(-logits, most - 1, axis=1)[:, :most]
+        best = np.take_along_axis(best, np.lexsort((best, -np.take_along_axis(logits, best, 1))), 1)
         rows, ranks = np.nonzero(np.take_along_axis(logits, best, 1) > -np.inf)
-        columns["id"] += [found.ids[row] for row in nodes[rows].tolist()]
+        targets = best[rows, ranks]
+        columns["id"] += [found.ids[node] for node in nodes[rows].tolist()]
         columns["rank"] += (ranks + 1).tolist()
-        columns["target"] += [found.ids[node] for node in best[rows, ranks].tolist()]
-        columns["probability"] += (
-            sigmoid(np.float64(logits[rows, best[rows, ranks]])).round(6).tolist()
-        )
+        columns["target"] += [found.ids[node] for node in targets.tolist()]
+        columns["probability"] += sigmoid(logits[rows, targets].astype(float)).round(6).tolist()
     return dict(columns)
 
 

@@ -2,12 +2,11 @@
 
 from jax_filler.datasets.catalogue import NAMES
 from jax_filler.datasets.dataset import Dataset
-from jax_filler.datasets.loading import load
+from jax_filler.datasets.loading import from_tables, load
 from jax_filler.datasets.matching import match_features, unused_features
 from jax_filler.datasets.protocol import largest_component
 from jax_filler.datasets.splits import link_split, per_class_split, stratified_split
 from jax_filler.datasets.spreadsheet import write_text_csv
-from jax_filler.datasets.tables import from_tables
 from jax_filler.datasets.transform import FeatureTransform
 
 __all__ = [

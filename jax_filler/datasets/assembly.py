@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,47 +11,14 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
 from jax_filler.datasets.edges import simplify
-from jax_filler.datasets.splits import complete_split, strata, stratified_split
+from jax_filler.datasets.request import Request
+from jax_filler.datasets.splits import usable_splits
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
 from jax_filler.heads import Multiclass, head_named, infer_task
-
-# `none` and `-` can be classes.
-_GAP_WORDS = (
-    *("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"),
-    *("unknown", "unlabelled", "unlabeled"),
-)
-
-
-class Wanted(NamedTuple):
-    """What a reader is asked for. Without a need for `labels`, doubt about them is no error."""
-
-    labels: bool = True
-    task: str | None = None
-    weight_column: str | None = None
-    unlabelled: tuple[str, ...] | None = None
-
-    @property
-    def gap_words(self) -> list[str]:
-        """The labels that mean no label, in lower case."""
-        words = _GAP_WORDS if self.unlabelled is None else self.unlabelled
-        return [word.lower() for word in words if word]
-
-    def task_for(self, numbers: np.ndarray, where: object) -> str:
-        """The task that was asked for, or else what `heads` makes of numbers with NaN for gaps."""
-        if numbers.ndim == 1:  # Whether a file has 3 or 3.0 tells nothing.
-            numbers = numbers[numbers == numbers]
-            if (numbers == np.rint(numbers)).all():
-                numbers = np.clip(numbers.astype(float), -(2**62), 2**62).astype(np.int64)
-        try:
-            return self.task or infer_task(numbers)
-        except InputError as error:
-            if self.labels:
-                raise InputError(f"{where}: {error}") from None
-            return "regression"
 
 
 def has_classes(task: str | None) -> bool:
@@ -81,44 +47,50 @@ class RawGraph:
     arrival: np.ndarray | None = None
 
 
-def assemble(
-    name: str, raw: RawGraph, where: object, *, require_labels: bool = True, directed: bool = False
-) -> Dataset:
+def assemble(name: str, raw: RawGraph, where: object, request: Request | None = None) -> Dataset:
     """Checks and tidies `raw`. Errors name `where` as the culprit."""
-    features = _checked_features(raw.features, where)
-    _check_edges(raw.sources, raw.targets, len(features), where)
-    task = raw.task
+    try:
+        return _assemble(name, raw, request or Request())
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
+    features, task = _checked_features(raw.features), raw.task
+    _check_edges(raw, len(features))
     if has_classes(task) or raw.labels is None:
-        labels = _checked_labels(raw.labels, len(features), where)
+        labels = _checked_classes(raw.labels, len(features))
         num_classes = len(raw.class_names) if raw.class_names else int(labels.max()) + 1
         if task is None and raw.labels is not None:
             task = infer_task(labels, max(num_classes, 2))
     else:
-        labels = _checked_table(raw.labels, str(raw.task), len(features), where)
+        labels = head_named(str(task)).checked(raw.labels, len(features)).astype(np.float32)
         num_classes = labels.shape[1]
     for split in raw.splits:
-        _check_split(split, len(features), where)
-    weights = _checked_weights(raw, where)
-    senders, receivers, weights, edge_notes = simplify(raw.sources, raw.targets, weights, directed)
+        _check_split(split, len(features))
+
+    senders, receivers, weights, edge_notes = simplify(
+        raw.sources, raw.targets, _checked_weights(raw), request.directed
+    )
     later = None
     if raw.arrival is not None:
-        later = LaterNodes.of(raw.arrival > 0, directed)
+        later = LaterNodes.of(raw.arrival > 0, request.directed)
         forwards = raw.arrival[senders] <= raw.arrival[receivers]
         senders, receivers = senders[forwards], receivers[forwards]
         weights = None if weights is None else weights[forwards]
-    require_labels &= raw.task != "link"
     notes = [*raw.notes, *edge_notes]
     if not len(senders):
         notes.append("The graph has no edges.")
 
+    needs_split = request.require_labels and task != "link"
     try:
         if labels.ndim == 1:
             _check_enough_classes(labels)
         split, own_splits, split_notes = usable_splits(raw.splits, labels)
-        notes += split_notes if require_labels else []
-    except InputError as error:
-        if require_labels:
-            raise InputError(f"{where}: {error}") from None
+        notes += split_notes if needs_split else []
+    except InputError:
+        if needs_split:
+            raise
         split, own_splits = Split(*np.zeros((3, len(labels)), bool)), ()
     return Dataset(
         name=name,
@@ -145,28 +117,13 @@ def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
     return replace(dataset, stand_in=True, notes=(note, *dataset.notes))
 
 
-def usable_splits(
-    given: Sequence[Split], labels: np.ndarray
-) -> tuple[Split, tuple[Split, ...], list[str]]:
-    """`Dataset.split`, `Dataset.own_splits`, and notes."""
-    labels, notes = strata(labels), []
-    if unlabelled := np.sum(labels == UNLABELLED):
-        notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")
-    completed = [complete_split(split, labels) for split in given if np.any(split)]
-    if not completed:
-        return stratified_split(labels, seed=0), (), notes
-    notes += dict.fromkeys(note for _, split_notes in completed for note in split_notes)
-    own_splits = tuple(split for split, _ in completed)
-    return own_splits[0], own_splits, notes
-
-
-def _checked_features(features: np.ndarray, where: object) -> np.ndarray:
+def _checked_features(features: np.ndarray) -> np.ndarray:
     if features.ndim != 2 or features.dtype.kind not in "biuf" or features.size == 0:
         raise InputError(
-            f"{where}: the features must be numbers of shape [nodes, features], at least 1 x 1, "
+            f"the features must be numbers of shape [nodes, features], at least 1 x 1, "
             f"but are {features.dtype} of shape {features.shape}."
         )
-    limits.check_feature_shape(where, *features.shape)
+    limits.check_feature_shape("the graph", *features.shape)
     with np.errstate(over="ignore"):
         single = np.ascontiguousarray(features, np.float32)
     for block in row_blocks(single):
@@ -174,45 +131,39 @@ def _checked_features(features: np.ndarray, where: object) -> np.ndarray:
             row, column = np.argwhere(~np.isfinite(single[block]))[0]
             node = block.start + row
             raise InputError(
-                f"{where}: feature {column} of node {node} is {features[node, column]}. "
+                f"feature {column} of node {node} is {features[node, column]}. "
                 "Features must be finite as float32: fill it in, or remove the column."
             )
     return single
 
 
-def _check_edges(sources: np.ndarray, targets: np.ndarray, num_nodes: int, where: object) -> None:
-    limits.check_edge_count(where, len(sources))
+def _check_edges(raw: RawGraph, num_nodes: int) -> None:
+    sources, targets = raw.sources, raw.targets
+    limits.check_edge_count("the graph", len(sources))
     if sources.ndim != 1 or sources.shape != targets.shape:
-        raise InputError(f"{where}: every edge needs one source and one target.")
+        raise InputError("every edge needs one source and one target.")
     for ends in (sources, targets):
         if len(ends) and not 0 <= ends.min() <= ends.max() < num_nodes:
             edge = np.argmax((ends < 0) | (ends >= num_nodes))
             raise InputError(
-                f"{where}: edge {edge} joins nodes {sources[edge]} and {targets[edge]}, but nodes "
+                f"edge {edge} joins nodes {sources[edge]} and {targets[edge]}, but nodes "
                 f"are numbered 0 to {num_nodes - 1}, by their row in the features."
             )
 
 
-def _checked_labels(labels: np.ndarray | None, num_nodes: int, where: object) -> np.ndarray:
+def _checked_classes(labels: np.ndarray | None, num_nodes: int) -> np.ndarray:
     if labels is None:
         return np.full(num_nodes, UNLABELLED, np.int32)
     if labels.shape != (num_nodes,):
         raise InputError(
-            f"{where}: there are features for {counted(num_nodes, 'node')}, but the labels have "
+            f"there are features for {counted(num_nodes, 'node')}, but the labels have "
             f"shape {labels.shape}. Give one label per node, -1 where it is unknown."
         )
-    limits.check_limit(where, "classes", int(labels.max()) + 1, limits.MAX_CLASSES)
+    limits.check_limit("the graph", "classes", int(labels.max()) + 1, limits.MAX_CLASSES)
     return np.maximum(labels.astype(np.int64), UNLABELLED).astype(np.int32)
 
 
-def _checked_table(labels: np.ndarray, task: str, num_nodes: int, where: object) -> np.ndarray:
-    try:
-        return head_named(task).checked(labels, num_nodes).astype(np.float32)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-
-
-def _checked_weights(raw: RawGraph, where: object) -> np.ndarray | None:
+def _checked_weights(raw: RawGraph) -> np.ndarray | None:
     if raw.weights is None:
         return None
     with np.errstate(over="ignore"):
@@ -220,7 +171,7 @@ def _checked_weights(raw: RawGraph, where: object) -> np.ndarray | None:
     if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
         edge, ids = int(wrong.argmax()), raw.node_ids or range(len(raw.features))
         raise InputError(
-            f"{where}: the edge from {ids[raw.sources[edge]]!r} to {ids[raw.targets[edge]]!r} has "
+            f"the edge from {ids[raw.sources[edge]]!r} to {ids[raw.targets[edge]]!r} has "
             f"the weight {raw.weights[edge]:g}. Weights must be finite, and 0 or more."
         )
     return weights
@@ -233,17 +184,15 @@ def _check_enough_classes(labels: np.ndarray) -> None:
         raise InputError(f"{found}. Training needs labelled nodes of at least two classes.")
 
 
-def _check_split(split: Split, num_nodes: int, where: object) -> None:
+def _check_split(split: Split, num_nodes: int) -> None:
     parts = split._asdict()
     for name, mask in parts.items():
         if mask.shape != (num_nodes,):
-            raise InputError(
-                f"{where}: the {name} mask has shape {mask.shape}, "
-                f"but there are {counted(num_nodes, 'node')}."
-            )
+            nodes = counted(num_nodes, "node")
+            raise InputError(f"the {name} mask has shape {mask.shape}, but there are {nodes}.")
     for first, second in combinations(parts, 2):
         if (both := parts[first] & parts[second]).any():
             raise InputError(
-                f"{where}: node {np.argmax(both)} is in both the {first} and the {second} mask. "
+                f"node {np.argmax(both)} is in both the {first} and the {second} mask. "
                 "Put each node in at most one."
             )

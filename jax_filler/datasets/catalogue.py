@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.readers import geom_gcn, graphsaint, npz, ogb, planetoid, reddit, wikics
+from jax_filler.datasets.readers import npz, planetoid, published
 
 _PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data/"
 _GNN_BENCHMARK = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz/"
@@ -49,8 +49,8 @@ def _planetoid(num_nodes: int, *stems: str) -> Source:
     return Source(num_nodes, _PLANETOID, layouts, folder_names=stems)
 
 
-def _gnn_benchmark(num_nodes: int, published: str, in_dgl: str) -> Source:
-    layouts = tuple(Layout((f"{stem}.npz",), npz.read) for stem in (published, in_dgl))
+def _gnn_benchmark(num_nodes: int, file_stem: str, in_dgl: str) -> Source:
+    layouts = tuple(Layout((f"{stem}.npz",), npz.read) for stem in (file_stem, in_dgl))
     return Source(num_nodes, _GNN_BENCHMARK, layouts, folder_names=(in_dgl,))
 
 
@@ -61,11 +61,14 @@ def _yandex(num_nodes: int, stem: str, *others: Layout) -> Source:
 
 def _geom_gcn(stem: str) -> Layout:
     splits = (f"{stem}_split_0.6_0.2_{index}.npz" for index in range(10))
-    return Layout(("out1_node_feature_label.txt", "out1_graph_edges.txt", *splits), geom_gcn.read)
+    files = ("out1_node_feature_label.txt", "out1_graph_edges.txt", *splits)
+    return Layout(files, published.read_actor)
 
 
-_FLICKR = Layout(("adj_full.npz", "feats.npy", "class_map.json", "role.json"), graphsaint.read)
-_REDDIT = Layout(("reddit_data.npz", "reddit_graph.npz"), reddit.read)
+_FLICKR_FILES = ("adj_full.npz", "feats.npy", "class_map.json", "role.json")
+_FLICKR = Layout(_FLICKR_FILES, published.read_flickr)
+_ARXIV = Layout(published.OGB_FILES, published.read_arxiv)
+_REDDIT = Layout(("reddit_data.npz", "reddit_graph.npz"), published.read_reddit)
 
 SOURCES = {
     "cora": _planetoid(2_708, "cora", "cora_v2"),
@@ -75,12 +78,12 @@ SOURCES = {
     "computers": _gnn_benchmark(13_752, "amazon_electronics_computers", "amazon_co_buy_computer"),
     "cs": _gnn_benchmark(18_333, "ms_academic_cs", "coauthor_cs"),
     "physics": _gnn_benchmark(34_493, "ms_academic_phy", "coauthor_physics"),
-    "wikics": Source(11_701, _WIKICS, (Layout(("data.json",), wikics.read),)),
+    "wikics": Source(11_701, _WIKICS, (Layout(("data.json",), published.read_wikics),)),
     "actor": _yandex(7_600, "actor", _geom_gcn("film"), _geom_gcn("actor")),
     "chameleon": _yandex(890, "chameleon_filtered"),
     "squirrel": _yandex(2_223, "squirrel_filtered"),
     "flickr": Source(89_250, _DGL, (_FLICKR,), "flickr.zip"),
-    "arxiv": Source(169_343, _OGB, (Layout(ogb.FILES, ogb.read),), "arxiv.zip", ("ogbn_arxiv",)),
+    "arxiv": Source(169_343, _OGB, (_ARXIV,), "arxiv.zip", ("ogbn_arxiv",)),
     "reddit": Source(232_965, _DGL, (_REDDIT,), "reddit.zip"),
 }
 

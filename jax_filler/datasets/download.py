@@ -3,6 +3,7 @@
 import shutil
 import sys
 import zipfile
+from contextlib import suppress
 from os.path import isfile
 from pathlib import Path
 
@@ -16,26 +17,21 @@ TIMEOUT_SECONDS, RETRIES = 30.0, 3
 
 def download(source: Source, folder: Path) -> None:
     """Puts the published files that `folder` lacks into it."""
-    with exclusive(folder, "It is downloading this dataset. Try again when it has."):
-        _download(source, folder)
-
-
-def _download(source: Source, folder: Path) -> None:
     files = source.layouts[0].files
-    if source.archive is None:
-        for file in files:
-            if not isfile(folder / file):
-                _fetch(source.base_url, folder / file)
-        return
-    archive = folder / source.archive
-    if isfile(archive):  # Put there by the user, and so left there.
-        unpack(archive, files, folder)
-        return
-    _fetch(source.base_url, archive)
-    try:
-        unpack(archive, files, folder)
-    finally:
-        archive.unlink(missing_ok=True)
+    with exclusive(folder, "It is downloading this dataset. Try again when it has."):
+        if source.archive is None:
+            for file in files:
+                if not isfile(folder / file):
+                    _fetch(source.base_url, folder / file)
+        elif isfile(archive := folder / source.archive):  # Put there by the user, and so kept.
+            unpack(archive, files, folder)
+        else:
+            try:
+                _fetch(source.base_url, archive)
+                unpack(archive, files, folder)
+            finally:
+                with suppress(OSError):
+                    archive.unlink()
 
 
 def unpack(archive: Path, files: tuple[str, ...], folder: Path) -> None:

@@ -70,11 +70,8 @@ def simplify(
         return senders, receivers, None, notes
     values = np.ones(len(sources), np.float32) if weights is None else weights
     kept, loops = (sources != targets) & (values > 0), int(np.sum(sources == targets))
-    sources, targets, values = (
-        sources[kept].astype(np.int64),
-        targets[kept].astype(np.int64),
-        values[kept],
-    )
+    sources, targets = sources[kept].astype(np.int64), targets[kept].astype(np.int64)
+    values = values[kept]
     keys = targets << 32 | sources
     distinct = len(np.unique(keys))
     if not directed:

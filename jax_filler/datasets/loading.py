@@ -1,25 +1,49 @@
-"""From a name or a path to a `Dataset`."""
+"""From a name, a path or two tables to a `Dataset`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, TypeAlias, TypedDict, Unpack
 
 from jax_filler.datasets import demo, search
-from jax_filler.datasets.assembly import Wanted, assemble, has_classes, mark_stand_in
+from jax_filler.datasets.assembly import assemble, has_classes, mark_stand_in
 from jax_filler.datasets.cache import CacheEntry
 from jax_filler.datasets.catalogue import NAMES, SOURCES, Layout
 from jax_filler.datasets.dataset import Dataset
-from jax_filler.datasets.download import download, unpack
-from jax_filler.datasets.names import as_names
-from jax_filler.datasets.readers import csv_folder, npz
-from jax_filler.datasets.tables import TableOptions, from_tables
+from jax_filler.datasets.readers import npz
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice
-from jax_filler.files import cache_folder, foreign_format, reading
-from jax_filler.heads import HEADS
+from jax_filler.files import foreign_format, reading
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TableLike: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_PACKED = (text + end for end in (".gz", ".bz2", ".xz", ".zip") for text in _TEXT_SUFFIXES)
+_SUFFIXES = (*_TEXT_SUFFIXES, *_PACKED, ".parquet", ".xlsx")
+TABLE_NAMES = tuple(stem + suffix for stem in ("nodes", "edges") for suffix in _SUFFIXES)
+
+
+class TableOptions(TypedDict, total=False):
+    """The options of `from_tables` that `load` passes on for a folder."""
+
+    id: str | None
+    label: str | Sequence[str] | None
+    unlabelled: str | Sequence[object] | None
+    source: str | None
+    target: str | None
+    ignore: str | Sequence[str]
+    categories: str | Sequence[str]
+    time: str | None
+    time_cuts: Sequence[object]
+    edge_time: str | None
+    drop_unknown_edges: bool
+    columns: FeatureTransform | None
+    scale: bool
 
 
 def load(
@@ -54,54 +78,137 @@ def load(
         Dataset('demo': 2,000 nodes, 9,356 directed edges, 300 features, 6 classes)
     """
     given = os.fspath(name_or_path)
-    if task is not None:
-        check_choice("task", task, HEADS)
+    request = Request(require_labels, task, weight_column, directed, **table_options)
     if isinstance(name_or_path, str) and (name := given.lower()) in NAMES:
         _refuse_table_options(name, table_options)
-        if weight_column is not None or not (has_classes(task) or task == "link"):
-            lacking = (
-                "edge weights" if weight_column is not None else f"labels for the task {task!r}"
-            )
-            raise InputError(f"{name} has one class for each node, and no {lacking}.")
+        if weight_column is not None:
+            raise InputError(f"{name} has no edge weights.")
+        if not (has_classes(task) or task == "link"):
+            raise InputError(f"{name} has one class for each node, and no labels for {task!r}.")
         if name == "demo":
-            dataset = assemble(name, demo.generate(), name, directed=directed)
+            dataset = assemble(name, demo.generate(), name, Request(directed=request.directed))
         else:
-            dataset = _load_benchmark(name, _data_folder(data_dir), directed)
+            dataset = _load_benchmark(name, *search.obtain(name, data_dir), request.directed)
         names = None if task == "link" else dataset.class_names
         return replace(dataset, task=task or dataset.task, class_names=names)
+
     path = Path(os.path.expanduser(given))
     if not given or not os.path.exists(path):
         if isinstance(name_or_path, str) and path.name == given and not path.suffix:
             check_choice("dataset", given, (*NAMES, "or the path of an .npz or a CSV folder"))
         raise InputError(f"There is no file or folder {path}.")
-    if _is_tables(path):
+    if path.is_dir() or path.name.lower() in TABLE_NAMES:
         with reading(path):
-            nodes, edges = csv_folder.find(path, "nodes"), csv_folder.find(path, "edges")
-        return from_tables(
-            nodes,
-            edges,
-            require_labels=require_labels,
-            task=task,
-            weight_column=weight_column,
-            directed=directed,
-            **table_options,
-        )
+            nodes, edges = _table_in(path, "nodes"), _table_in(path, "edges")
+        return _load_tables(nodes, edges, request)
     if path.suffix.lower() != ".npz":
         raise InputError(
             f"{path} is {foreign_format(path) or 'neither an .npz nor a folder of tables'}. Give a "
             "folder with nodes.csv and edges.csv, or tables of other names as --nodes and --edges."
         )
-    unlabelled = table_options.pop("unlabelled", None)
-    gap_words = None if unlabelled is None else as_names(unlabelled)
-    _refuse_table_options(path, table_options)
+    _refuse_table_options(path, {**table_options, "unlabelled": None})
     with reading(path):
-        raw = npz.read(path, Wanted(require_labels, task, weight_column, gap_words))
-        dataset = assemble(path.stem, raw, path, require_labels=require_labels, directed=directed)
+        dataset = assemble(path.stem, npz.read(path, request), path, request)
     return mark_stand_in(dataset, path.parent)
 
 
-def _is_tables(path: Path) -> bool:
-    return path.is_dir() or path.name.lower() in csv_folder.FILE_NAMES
+def from_tables(
+    nodes: "TableLike | None",
+    edges: "TableLike | None",
+    *,
+    id: str | None = None,
+    label: str | Sequence[str] | None = None,
+    unlabelled: str | Sequence[object] | None = None,
+    source: str | None = None,
+    target: str | None = None,
+    ignore: str | Sequence[str] = (),
+    categories: str | Sequence[str] = (),
+    time: str | None = None,
+    time_cuts: Sequence[object] = (),
+    edge_time: str | None = None,
+    drop_unknown_edges: bool = False,
+    columns: FeatureTransform | None = None,
+    scale: bool = True,
+    require_labels: bool = True,
+    task: str | None = None,
+    weight_column: str | None = None,
+    directed: bool = False,
+) -> Dataset:
+    """Reads a graph from two tables. The result's `notes` say how each column was read.
+
+    Args:
+        nodes: A DataFrame, or a CSV, TSV, Parquet or `.xlsx` file, with a row for each node.
+        edges: Another, with a row for each edge.
+        id: The column of the nodes' ids, if it has none of the usual names.
+        label: The column to predict, or several.
+        unlabelled: The words or numbers that mean no label, in place of `NA`, `NULL`, `unknown`
+            and the like. An empty cell always does.
+        source: The column of `edges` with the node at which an edge starts.
+        target: The column of `edges` with the node at which it ends.
+        ignore: Columns to leave out, of `nodes` or else of `edges`.
+        categories: Columns to read as categories whatever they hold, such as postcodes.
+        time: The column of dates or numbers that tells when each node arrived. The earliest nodes
+            then train, the next validate and the latest test, and `columns` is fitted on the
+            training period alone.
+        time_cuts: The times at which validation and testing begin. By default they leave about
+            60, 20 and 20% of the labelled nodes.
+        edge_time: The column of `edges` that tells when each came, if that is in doubt.
+        drop_unknown_edges: Whether to drop edges to ids that `nodes` lacks, and not refuse them.
+        columns: The `columns` of an earlier dataset or of a saved model, to use and not fit anew.
+            The edges are then directed if they were there.
+        scale: If every feature column is full of numbers, they stay as they are unless their sizes
+            are far apart. False keeps them as they are even then.
+        require_labels: As for `load`.
+        task: As for `load`.
+        weight_column: As for `load`.
+        directed: As for `load`.
+
+    Raises:
+        InputError: If a table cannot be read, or can be read in two ways.
+
+    Example:
+        >>> import pandas as pd
+        >>> nodes = pd.DataFrame({"id": range(6), "label": [*"aaabbb"], "plan": [*"xyxyxy"]})
+        >>> edges = pd.DataFrame({"source": [0, 3], "target": [1, 4]})
+        >>> jf.datasets.from_tables(nodes, edges).feature_names
+        ('plan=x', 'plan=y')
+    """
+    options = {name: value for name, value in locals().items() if name not in ("nodes", "edges")}
+    if nodes is None:
+        raise InputError("Without a node table there are no features. Give one: --nodes FILE.")
+    if edges is None:
+        raise InputError("A graph needs a table of edges too. Give one: --edges FILE.")
+    return _load_tables(nodes, edges, Request(**options))
+
+
+def _load_tables(nodes: "TableLike", edges: "TableLike", request: Request) -> Dataset:
+    from jax_filler.datasets.tables.graph import read_graph  # pandas is slow to import
+
+    if request.columns is not None and not request.columns.columns:
+        raise InputError("columns must be those of a table: `dataset.columns` or `saved.columns`.")
+    raw = read_graph(nodes, edges, request)
+    if not isinstance(nodes, str | os.PathLike):
+        return assemble("tables", raw, "The tables", request)
+    path = Path(nodes).expanduser()
+    stem = path.name.partition(".")[0]
+    name = path.parent.resolve().name if stem.lower() == "nodes" else stem
+    return mark_stand_in(assemble(name, raw, path, request), path.parent)
+
+
+def _table_in(path: Path, stem: str) -> Path:
+    """`path` is the folder, or one of its two files."""
+    if path.is_file() and path.name.lower().startswith(stem):
+        return path
+    folder = path if path.is_dir() else path.parent
+    files = {file.name.lower(): file for file in sorted(folder.iterdir())}
+    for suffix in _SUFFIXES:
+        if stem + suffix in files:
+            return files[stem + suffix]
+    raise InputError(
+        f"{folder} has no {stem}.csv. Your own graph needs nodes.csv, which holds the features, "
+        "and edges.csv; give files of other names as --nodes and --edges. For a benchmark, give "
+        "its name as the dataset and this folder as the data folder."
+    )
 
 
 def _refuse_table_options(what: object, options: Mapping[str, object]) -> None:
@@ -115,15 +222,14 @@ def _refuse_table_options(what: object, options: Mapping[str, object]) -> None:
         raise InputError(f"{what} is not made of tables. Leave out the options {listed(given)}.")
 
 
-def _load_benchmark(name: str, data_folder: Path | None, directed: bool) -> Dataset:
-    folder, layout = _obtain(name, data_folder)
+def _load_benchmark(name: str, folder: Path, layout: Layout, directed: bool) -> Dataset:
     paths = [folder / file for file in layout.files]
     entry = CacheEntry(name, paths, directed)
     dataset = entry.read()
     if dataset is None:
         where = paths[0] if len(paths) == 1 else folder
         with reading(where):
-            dataset = assemble(name, layout.read(*paths), where, directed=directed)
+            dataset = assemble(name, layout.read(*paths), where, Request(directed=directed))
         entry.write(dataset)
     if len(dataset.labels) != SOURCES[name].num_nodes:
         note = (
@@ -132,34 +238,3 @@ def _load_benchmark(name: str, data_folder: Path | None, directed: bool) -> Data
         )
         dataset = replace(dataset, stand_in=True, notes=(note, *dataset.notes))
     return mark_stand_in(dataset, folder)
-
-
-def _obtain(name: str, data_folder: Path | None) -> tuple[Path, Layout]:
-    """The folder with the benchmark's files: the user's, or else that of the downloads."""
-    source, downloads = SOURCES[name], cache_folder() / "downloads" / name
-    published = source.layouts[0]
-    if data_folder and (found := search.find_files(data_folder, name, source)):
-        return found
-    if all(os.path.isfile(downloads / file) for file in published.files):
-        return downloads, published
-    if data_folder and (archive := search.find_archive(data_folder, name, source)):
-        unpack(archive, published.files, downloads)
-        return downloads, published
-    try:
-        download(source, downloads)
-    except InputError as error:
-        if data_folder is None:
-            raise
-        raise InputError(f"{search.describe_missing(data_folder, name, source)} {error}") from error
-    return downloads, published
-
-
-def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:
-    chosen = data_dir or os.environ.get("JAX_FILLER_DATA")
-    if not chosen:
-        return None
-    folder = Path(os.path.expanduser(chosen))
-    if not os.path.isdir(folder):
-        setting = "The data folder" if data_dir else "JAX_FILLER_DATA is set, but"
-        raise InputError(f"{setting} {folder} does not exist or is not a folder.")
-    return folder

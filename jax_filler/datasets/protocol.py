@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_filler.datasets.assembly import usable_splits
 from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
+from jax_filler.datasets.splits import usable_splits
 from jax_filler.datasets.transform import FeatureTransform, are_far_apart
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError

@@ -1,14 +1,40 @@
-"""Finding a benchmark's files in a folder, lying flat or as PyG, DGL or OGB left them."""
+"""Finding a benchmark's files, flat or as PyG, DGL or OGB left them, or else fetching them."""
 
+import os
 import re
 from collections.abc import Iterator
 from os.path import isdir, isfile  # Unlike Path's, they pass over what may not be read.
 from pathlib import Path
 
-from jax_filler.datasets.catalogue import Layout, Source
+from jax_filler.datasets.catalogue import SOURCES, Layout, Source
+from jax_filler.datasets.download import download, unpack
+from jax_filler.errors import InputError
+from jax_filler.files import cache_folder
 
 _SHARED_FOLDERS = {"raw", "data", "dataset", "datasets", "dgl", "planetoid", "amazon", "coauthor"}
 _MAX_DEPTH = 4
+
+
+def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, Layout]:
+    """The folder with the benchmark's files: the user's, or else that of the downloads."""
+    source, downloads = SOURCES[name], cache_folder() / "downloads" / name
+    root, published = _data_folder(data_dir), source.layouts[0]
+    if root and (found := find_files(root, name, source)):
+        return found
+    if all(isfile(downloads / file) for file in published.files):
+        return downloads, published
+    if root and source.archive:
+        for folder in _folders(root, name, source):
+            if isfile(folder / source.archive):
+                unpack(folder / source.archive, published.files, downloads)
+                return downloads, published
+    try:
+        download(source, downloads)
+    except InputError as error:
+        if root is None:
+            raise
+        raise InputError(f"{_describe_missing(root, name, source)} {error}") from error
+    return downloads, published
 
 
 def find_files(root: Path, name: str, source: Source) -> tuple[Path, Layout] | None:
@@ -20,15 +46,18 @@ def find_files(root: Path, name: str, source: Source) -> tuple[Path, Layout] | N
     return None
 
 
-def find_archive(root: Path, name: str, source: Source) -> Path | None:
-    """The published zip file, not yet unpacked."""
-    if source.archive is None:
+def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:
+    chosen = data_dir or os.environ.get("JAX_FILLER_DATA")
+    if not chosen:
         return None
-    paths = (folder / source.archive for folder in _folders(root, name, source))
-    return next((path for path in paths if isfile(path)), None)
+    folder = Path(os.path.expanduser(chosen))
+    if not isdir(folder):
+        setting = "The data folder" if data_dir else "JAX_FILLER_DATA is set, but"
+        raise InputError(f"{setting} {folder} does not exist or is not a folder.")
+    return folder
 
 
-def describe_missing(root: Path, name: str, source: Source) -> str:
+def _describe_missing(root: Path, name: str, source: Source) -> str:
     """What the most nearly complete folder lacks."""
     files = source.layouts[0].files
     lacking = {

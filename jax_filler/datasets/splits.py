@@ -30,6 +30,11 @@ def part_named(name: str) -> int | None:
     return PARTS[match[1]] if match else None
 
 
+def split_of(parts: np.ndarray) -> Split:
+    """From each node's place in a `Split`. Any other number puts it in no mask."""
+    return Split(parts == _TRAIN, parts == _VALIDATION, parts == _TEST)
+
+
 def per_class_split(
     labels: ArrayLike,
     seed: int,
@@ -88,7 +93,7 @@ def per_class_split(
         )
     part[rest[: validation or 0]] = _VALIDATION
     part[rest[validation or 0 :][:test]] = _TEST
-    return Split(part == _TRAIN, part == _VALIDATION, part == _TEST)
+    return split_of(part)
 
 
 def stratified_split(
@@ -142,6 +147,21 @@ def link_split(
 def strata(labels: np.ndarray) -> np.ndarray:
     """The classes to split by. Rows of values or flags count as one, or as unlabelled."""
     return np.where(np.isnan(labels).all(axis=1), -1, 0) if labels.ndim == 2 else labels
+
+
+def usable_splits(
+    given: Sequence[Split], labels: np.ndarray
+) -> tuple[Split, tuple[Split, ...], list[str]]:
+    """`Dataset.split`, `Dataset.own_splits`, and notes."""
+    labels, notes = strata(labels), []
+    if unlabelled := np.sum(labels < 0):
+        notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")
+    completed = [complete_split(split, labels) for split in given if np.any(split)]
+    if not completed:
+        return stratified_split(labels, seed=0), (), notes
+    notes += dict.fromkeys(note for _, split_notes in completed for note in split_notes)
+    own_splits = tuple(split for split, _ in completed)
+    return own_splits[0], own_splits, notes
 
 
 def complete_split(split: Split, labels: np.ndarray) -> tuple[Split, list[str]]:

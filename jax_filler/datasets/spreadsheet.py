@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.errors import InputError
-from jax_filler.files import replacing
+from jax_filler.files import writing
 
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
@@ -51,11 +51,8 @@ def write_text_csv(
         raise InputError(f"The columns for {path} differ in length: {lengths}.")
     cells = [[_cell(name), *map(_cell, values)] for name, values in columns.items()]
     text = "".join(",".join(row) + "\n" for row in zip(*cells, strict=True))
-    try:
-        with replacing(Path(path)) as scratch:
-            scratch.write_text(text, "utf-8" if text.isascii() else "utf-8-sig", newline="")
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+    with writing(Path(path)) as scratch:
+        scratch.write_text(text, "utf-8" if text.isascii() else "utf-8-sig", newline="")
 
 
 def plain_text(cell: str) -> str:

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from jax_filler.errors import InputError
-from jax_filler.files import reading, replacing
+from jax_filler.files import reading, writing
 from jax_filler.storage.versions import as_current
 
 FORMAT_VERSION = 3
@@ -24,13 +22,8 @@ def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarr
     """After a failure or a power cut, `path` is either the old file or the whole new one."""
     text = json.dumps({**contents, "format": FORMAT_VERSION}, separators=(",", ":"))
     metadata = {_VERSION: str(FORMAT_VERSION), _CONTENTS: text, _CHECKSUM: digest(arrays, text)}
-    try:
-        data = safetensors.numpy.save(dict(arrays), metadata)
-        with replacing(path) as scratch:
-            scratch.write_bytes(data)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
-    _sync_folder(path.parent)
+    with writing(path) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(dict(arrays), metadata))
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -71,13 +64,3 @@ def _check_version(path: Path, metadata: Mapping[str, str]) -> None:
         )
     if version < 1:
         raise ValueError(f"there is no format version {version}")
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes the rename last. Windows and some network drives cannot, and the file is whole."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

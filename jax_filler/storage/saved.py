@@ -1,7 +1,6 @@
 """What a file holds: weights, corrections, and all it takes to run a built-in model again."""
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,7 +22,6 @@ from jax_filler.storage import container, trees
 from jax_filler.version import __version__
 
 _BASE, _CORRECTIONS = "base", "corrections"
-_STATISTICS = ("mean", "std")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,17 +92,14 @@ def save(
     base, corrections = _split(as_arrays(params))
     if correction_only and not corrections:
         raise InputError("These params have no correction to save. Fit one first.")
-    task, classes = (
-        task_of(params if _has_record(params) else None, task),
-        _names("class_names", class_names),
-    )
+    task = task_of(params if _has_record(params) else None, task)
+    classes, features = _names("class_names", class_names), _names("feature_names", feature_names)
     if isinstance(model, GNN) and classes is not None:
         outputs = 2 if task == "binary" else model.num_classes
         if len(classes) != outputs:
             raise InputError(
                 f"The model has {outputs} classes, but class_names has {len(classes)}."
             )
-    features = _names("feature_names", feature_names)
     columns = columns or getattr(feature_names, "transform", None)
     if columns is None and features:
         columns = FeatureTransform.of_numbers(features)
@@ -112,7 +107,6 @@ def save(
         directed = directed or columns.directed
         if isinstance(params, Mapping) and WEIGHTED in params:
             weight_column = weight_column or columns.headers.get("weight")
-    transforms = {"columns": columns, "preprocessing": preprocessing}
     contents: dict[str, Any] = {
         "written_by": __version__,
         "model": None if model is None else _describe_model(model),
@@ -121,10 +115,6 @@ def save(
         "feature_names": None if columns and features == list(columns.feature_names) else features,
         "weight_column": weight_column,
         "directed": bool(directed),
-        **{
-            role: transform and _describe_transform(transform)
-            for role, transform in transforms.items()
-        },
     }
     stored, arrays = trees.flatten(base, _BASE)
     if not arrays:
@@ -137,18 +127,15 @@ def save(
         stored, correction_arrays = trees.flatten(_plain(corrections), _CORRECTIONS)
         contents[_CORRECTIONS] = stored._asdict()
         arrays |= correction_arrays
-    for role, name in itertools.product(transforms, _STATISTICS):
-        if (values := getattr(transforms[role], name, None)) is not None:
-            arrays[f"{role}/{name}"] = np.asarray(values, order="C")
+    for role, transform in (("columns", columns), ("preprocessing", preprocessing)):
+        contents[role] = transform and _describe_transform(transform)
+        if transform and transform.mean is not None:
+            arrays[f"{role}/mean"] = np.ascontiguousarray(transform.mean)
+            arrays[f"{role}/std"] = np.ascontiguousarray(transform.std)
     container.write(Path(path).expanduser(), contents, arrays)
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    base: object = None,
-    like: object = None,
-) -> Saved:
+def load(path: str | os.PathLike[str], *, base: object = None, like: object = None) -> Saved:
     """Reads a file that `save` wrote. No code in it is run.
 
     Args:
@@ -187,14 +174,13 @@ def load(
             params = as_settings(params)
         columns = _build_transform(contents, arrays, "columns")
         classes, features = contents["class_names"], contents["feature_names"]
+        names = FeatureNames(features or columns.feature_names, columns) if columns else None
         return Saved(
             model=contents["model"] and _build_model(path, **contents["model"]),
             params=params,
             preprocessing=_build_transform(contents, arrays, "preprocessing"),
             class_names=None if classes is None else tuple(classes),
-            feature_names=FeatureNames(features or columns.feature_names, columns)
-            if columns
-            else None,
+            feature_names=names,
             task=task or (recorded_task(params) if _has_record(params) else None),
             weight_column=contents["weight_column"],
             directed=contents["directed"],
@@ -228,7 +214,7 @@ def _build_transform(
 ) -> FeatureTransform | None:
     if (stored := contents[role]) is None:
         return None
-    mean, std = (arrays.get(f"{role}/{name}") for name in _STATISTICS)
+    mean, std = arrays.get(f"{role}/mean"), arrays.get(f"{role}/std")
     columns = tuple(Column(**fields) for fields in stored.get("columns", ()))
     headers, directed = stored.get("headers", {}), bool(columns) and contents["directed"]
     return FeatureTransform(stored["kind"], mean, std, columns, headers, directed)

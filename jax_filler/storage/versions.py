@@ -19,12 +19,8 @@ def as_current(version: int, contents: Contents, arrays: Arrays) -> tuple[Conten
 
 
 def _from_version_1(contents: Contents, arrays: Arrays) -> tuple[Contents, Arrays]:
-    return contents | {
-        "task": None,
-        "weight_column": None,
-        "directed": False,
-        "columns": None,
-    }, arrays
+    added = {"task": None, "weight_column": None, "directed": False, "columns": None}
+    return contents | added, arrays
 
 
 def _from_version_2(contents: Contents, arrays: Arrays) -> tuple[Contents, Arrays]:

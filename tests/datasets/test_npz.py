@@ -1,12 +1,13 @@
 import io
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.sparse
 from numpy.lib import format as npy
 
-from jax_filler.datasets import limits, load
+from jax_filler.datasets import FeatureTransform, limits, load
 from jax_filler.datasets.wording import unused_weights
 from jax_filler.errors import InputError
 
@@ -176,3 +177,9 @@ def test_an_array_past_the_limit_is_not_read(load_with, monkeypatch):
 def test_other_words_for_unlabelled(tmp_path, arrays, labels, unlabelled):
     np.savez(tmp_path / "g.npz", **arrays | {"y": np.tile(labels, 4)})
     assert load(tmp_path / "g.npz", unlabelled=unlabelled).labels.tolist() == [0, 1, -1] * 4
+
+
+def test_a_models_columns_keep_an_archives_directions(tmp_path, arrays):
+    np.savez(tmp_path / "g.npz", **arrays | {"edge_index": [[0, 1], [1, 2]]})
+    columns = replace(FeatureTransform.of_numbers(["a"]), directed=True)
+    assert load(tmp_path / "g.npz", columns=columns).graph.senders.tolist() == [0, 1]

@@ -39,8 +39,11 @@ class Archive:
             if "allow_pickle" in str(error):
                 return None
             raise
-        self.unread = [name for name in self.unread if name != key]
+        self.mark_read(key)
         return values
+
+    def mark_read(self, *keys: str | None) -> None:
+        self.unread = [key for key in self.unread if key not in keys]
 
     def first_of(self, *keys: str) -> str | None:
         return next((key for key in keys if key in self), None)

@@ -7,30 +7,31 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.assembly import RawGraph, Wanted, has_classes
+from jax_filler.datasets.assembly import RawGraph, has_classes
 from jax_filler.datasets.dataset import UNLABELLED
 from jax_filler.datasets.readers.arrays import Archive, open_archive, sparse_matrix
 from jax_filler.datasets.readers.npz_splits import read_splits
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.wording import counted, listed, quoted, taken_as_unlabelled, unused_weights
 from jax_filler.errors import InputError
 
-_BENCHMARK = Wanted(task="multiclass")
+_BENCHMARK = Request(task="multiclass")
 
 
-def read(path: Path, wanted: Wanted = _BENCHMARK) -> RawGraph:
+def read(path: Path, request: Request = _BENCHMARK) -> RawGraph:
     notes: list[str] = []
     with open_archive(path) as archive:
         features = _features(archive)
         num_nodes, num_features = features.shape
-        sources, targets, present = _edges(archive, num_nodes, notes, wanted.weight_column)
-        weights = _weights(archive, wanted.weight_column, len(sources), notes)
-        task, labels, class_names = _labels(archive, notes, wanted)
+        sources, targets, present = _edges(archive, num_nodes, notes, request.weight_column)
+        weights = _weights(archive, request.weight_column, len(sources), notes)
+        task, labels, class_names = _labels(archive, notes, request)
         raw = RawGraph(
             features,
             sources[present],
             targets[present],
             labels,
-            read_splits(archive, num_nodes, wanted.labels),
+            read_splits(archive, num_nodes, request.require_labels),
             node_ids=_names(archive, ("node_ids", "node_names"), num_nodes),
             class_names=class_names,
             feature_names=_names(archive, ("feature_names", "attr_names"), num_features),
@@ -89,7 +90,7 @@ def _weights(archive: Archive, key: str | None, count: int, notes: list[str]) ->
     if key is None:
         names = [name for name in archive.unread if "weight" in name.lower()]
         notes += map(unused_weights, names)
-        archive.unread = [name for name in archive.unread if name not in names]
+        archive.mark_read(*names)
         return None
     weights = archive[key]
     if weights.shape not in ((count,), (count, 1)) or weights.dtype.kind not in "biuf":
@@ -101,31 +102,31 @@ def _weights(archive: Archive, key: str | None, count: int, notes: list[str]) ->
 
 
 def _labels(
-    archive: Archive, notes: list[str], wanted: Wanted
+    archive: Archive, notes: list[str], request: Request
 ) -> tuple[str | None, np.ndarray | None, tuple[str, ...] | None]:
     """The task, the labels, and the names of their classes or columns."""
     key = archive.first_of("y", "labels", "node_labels")
-    if key is None or wanted.task == "link":
-        archive.unread = [name for name in archive.unread if name not in (key, "class_names")]
-        return wanted.task, None, None
+    if key is None or request.task == "link":
+        archive.mark_read(key, "class_names")
+        return request.task, None, None
     values, where = archive[key], archive.where(key)
     values = values[:, 0] if values.shape[1:] == (1,) else values
     are_numbers = values.dtype.kind in "biuf"
-    if wanted.unlabelled or not are_numbers:
+    if request.unlabelled is not None or not are_numbers:
         texts = np.strings.mod("%.15g", values) if are_numbers else _text(values)
-        if (gaps := np.isin(np.strings.lower(texts), wanted.gap_words)).any():
+        if (gaps := np.isin(np.strings.lower(texts), request.gap_words)).any():
             notes.append(taken_as_unlabelled(np.unique(texts[gaps]).tolist(), key))
             values = np.where(gaps, np.nan, values) if are_numbers else np.where(gaps, "", texts)
-    if has_classes(wanted.task) and are_numbers and _is_one_hot(values):
+    if has_classes(request.task) and are_numbers and _is_one_hot(values):
         values = np.where(values.any(axis=1), values.argmax(axis=1), UNLABELLED)
-    task = wanted.task_for(values, where) if are_numbers else wanted.task
+    task = request.task_for(values, where) if are_numbers else request.task
     if not has_classes(task):
         return task, values, _names(archive, ("class_names",), prod(values.shape[1:]))
     if values.ndim != 1:
         raise InputError(
             f"{where} has shape {values.shape} and is not one-hot. See --task multilabel."
         )
-    return wanted.task, *_classes(archive, key, values, notes)
+    return request.task, *_classes(archive, key, values, notes)
 
 
 def _classes(

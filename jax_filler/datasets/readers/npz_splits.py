@@ -4,7 +4,7 @@ import numpy as np
 
 from jax_filler.datasets.names import loose, words_of
 from jax_filler.datasets.readers.arrays import Archive
-from jax_filler.datasets.splits import PARTS, part_named
+from jax_filler.datasets.splits import PARTS, part_named, split_of
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
@@ -45,8 +45,7 @@ def _from_words(archive: Archive, num_nodes: int) -> Split | None:
     if codes.shape != (num_nodes,) or not {loose(word) for word in words} <= {"", *PARTS}:
         archive.unread.append("split")
         return None
-    parts = np.array([PARTS.get(loose(word), -1) for word in words])[codes]
-    return Split(parts == 0, parts == 1, parts == 2)
+    return split_of(np.array([PARTS.get(loose(word), -1) for word in words])[codes])
 
 
 def _masks(archive: Archive, key: str | None, num_nodes: int) -> np.ndarray:

@@ -57,13 +57,9 @@ def read_dates(
     else:
         wrong = min((filled & np.isnan(found) for found in readings.values()), key=np.sum)
         doubt = "cannot be read as a date"
+    advice = "Write dates as 2024-01-31, or leave the column out with --ignore-columns."
     index = int(wrong[codes].argmax())
-    raise table.error(
-        index,
-        column,
-        f"{quoted(str(written[codes[index]]))} {doubt}. Write dates as 2024-01-31, or leave the "
-        "column out with --ignore-columns.",
-    )
+    raise table.error(index, column, f"{quoted(str(written[codes[index]]))} {doubt}. {advice}")
 
 
 def days(texts: "pd.Series[str]", form: str = "ISO8601") -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +10,10 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import mode
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from bs4 import UnicodeDammit
 from pandas.io.common import get_handle
 
 from jax_filler.datasets import limits
@@ -28,10 +29,10 @@ HEADER_WITHIN_LINES = 50
 _COMMENTS = ("#", "%")
 # Ctrl-Z ends a DOS file, and ``` a pasted one.
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\x1a`"
-_ENCODINGS = ["utf_8", "cp1252"]
-# In these, every delimiter and line break has a zero byte.
-_WIDE_ENCODINGS = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80")
+# A Latin letter or a dash in UTF-8, or two letters of another script.
+_UTF8_LETTER = re.compile(
+    rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80|([\xce-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}){2}"
+)
 _ROWS_AT_ONCE = 256  # More would keep the garbage collector busy.
 
 
@@ -47,26 +48,17 @@ def read_utf8(path: Path, notes: list[str]) -> bytes:
                 f"{path} is {kind}. A table with a header and rows is needed: CSV, TSV, Parquet or "
                 ".xlsx."
             )
-        encodings = _ENCODINGS + _WIDE_ENCODINGS * (b"\0" in data)
-        # A table is no prose, so no reading is ruled out for looking unlike a language.
-        readings = charset_normalizer.from_bytes(
-            data, cp_isolation=encodings, threshold=np.inf, language_threshold=np.inf
-        )
-        found = max(readings, key=_as_a_table, default=None)
-    if found is None or (found.encoding == "cp1252" and _UTF8_LETTER.search(data)):
+        # It takes the first that fits. Libraries that guess do so for prose, and garble tables.
+        found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"])
+    encoding = str(found.original_encoding)
+    if encoding == "cp1252" and not _UTF8_LETTER.search(data):
+        notes.append(f"{path.name} is not UTF-8: read it as Windows-1252 (Latin-1).")
+    elif data and (found.contains_replacement_characters or not encoding.startswith("utf")):
         raise InputError(
             f"{path} is not wholly in one of UTF-8, UTF-16, UTF-32 and Windows-1252. Check its "
             "accented letters, and save it as UTF-8."
         )
-    if found.encoding == "cp1252" and not data.isascii():
-        notes.append(f"{path.name} is not UTF-8: read it as Windows-1252 (Latin-1).")
-    return str(found).encode()
-
-
-def _as_a_table(reading: charset_normalizer.CharsetMatch) -> tuple[bool, bool, bool]:
-    """The library ranks readings as prose, which can put a garbled one before valid UTF-8."""
-    text = str(reading)
-    return "\n" in text or "\r" in text, "\0" not in text[:4], reading.encoding == "utf_8"
+    return str(found.unicode_markup).encode()
 
 
 def from_text(

@@ -3,13 +3,13 @@
 import numpy as np
 
 from jax_filler.datasets.names import words_of
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.dates import read_dates
 from jax_filler.datasets.tables.numbers import maybe_numbers
 from jax_filler.datasets.tables.periods import Periods, read_times
-from jax_filler.datasets.tables.request import Request
 from jax_filler.datasets.tables.table import Table
-from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.datasets.wording import counted, quoted
 from jax_filler.errors import InputError
 
 _TIME_WORDS = {
@@ -28,20 +28,20 @@ def time_column(
         return roles.named(table, request.edge_time, "--edge-time-column")
     if same := [c for c in roles.called(table.header, str(request.time)) if c in others]:
         return same[0]
-    numbers = {column: maybe_numbers(table, column, None) for column in others}
+    numbers = {column: maybe_numbers(table, column) for column in others}
     dates = [c for c in others if numbers[c] is None and read_dates(table, c)]
     doubtful = [
         column
-        for column, values in numbers.items()
+        for column, found in numbers.items()
         if column in dates
         or _TIME_WORDS & set(words_of(table.header[column]))
-        or (values is not None and _may_be_times(values, periods, earliest))
+        or (found and _may_be_times(found.values, periods, earliest))
     ]
     if periods.are_dates and len(doubtful) == 1 and dates:
         return dates[0]
     if doubtful:
         raise InputError(
-            f"{table.where} may date its edges in {listed(table.header[c] for c in doubtful)}, and "
+            f"{table.where} may date its edges in {table.names(doubtful)}, and "
             "edges from the future would give answers away. Name the column in "
             "--edge-time-column, or in --ignore-columns if it is no time."
         )

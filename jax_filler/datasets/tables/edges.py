@@ -1,16 +1,17 @@
 """The ends, weights and times of the rows of an edge table."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.names import loose
+from jax_filler.datasets.names import as_names, loose
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.edge_times import late_edges, time_column
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
-from jax_filler.datasets.tables.numbers import numbers
+from jax_filler.datasets.tables.numbers import read_numbers
 from jax_filler.datasets.tables.periods import Periods
-from jax_filler.datasets.tables.request import Request
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
 from jax_filler.errors import InputError
@@ -18,15 +19,19 @@ from jax_filler.errors import InputError
 ENDS = ("source", "target")
 
 
+class Edges(NamedTuple):
+    """`headers` has the names of the columns that were used, by role."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray | None
+    headers: dict[str, str]
+
+
 def read_edges(
-    raw: RawGraph,
-    table: Table,
-    ignored: list[int],
-    ids: NodeIds,
-    periods: Periods | None,
-    request: Request,
-) -> dict[str, str]:
-    """Returns the headers of the two ends."""
+    table: Table, nodes: Table, ids: NodeIds, periods: Periods | None, request: Request
+) -> Edges:
+    ignored = _ignored_columns(nodes, table, as_names(request.ignore))
     limits.check_edge_count(table.where, len(table.rows))
     columns = _end_columns(table, request)
     ends = {column: ids.nodes_of(table.cells(column)) for column in columns}
@@ -35,23 +40,36 @@ def read_edges(
     if not kept.all():
         if not request.drop_unknown_edges:
             raise ids.refuse_unknown(table, ends)
-        raw.notes.append(f"Dropped {counted(np.sum(~kept), 'edge')} to unknown nodes.")
+        table.notes.append(f"Dropped {counted(np.sum(~kept), 'edge')} to unknown nodes.")
     others = roles.named_columns(table, {*columns, *ignored})
-    weights = _weights(table, others, request.wanted.weight_column)
+    weights = _weights(table, others, request.weight_column)
     if periods is not None:
         node_times = periods.times[ids.order]
         earliest = np.maximum(node_times[sources], node_times[targets])
         if (dated := time_column(table, others, periods, earliest, request)) is not None:
             kept &= ~late_edges(table, dated, periods, earliest)
             others = [column for column in others if column != dated]
-    if names := [table.header[column] for column in others]:
-        raw.notes.append(
-            f"Ignored {counted(len(names), 'column')} of {table.name}: {listed(names)}."
-        )
-    chosen = slice(None) if kept.all() else kept
-    raw.sources, raw.targets = sources[chosen], targets[chosen]
-    raw.weights = None if weights is None else weights[chosen]
-    return {role: table.header[column] for role, column in zip(ENDS, columns, strict=True)}
+    if others:
+        count = counted(len(others), "column")
+        table.notes.append(f"Ignored {count} of {table.name}: {table.names(others)}.")
+    headers = {role: table.header[column] for role, column in zip(ENDS, columns, strict=True)}
+    if request.weight_column:
+        headers["weight"] = request.weight_column
+    rows = slice(None) if kept.all() else kept
+    return Edges(sources[rows], targets[rows], None if weights is None else weights[rows], headers)
+
+
+def _ignored_columns(nodes: Table, edges: Table, names: tuple[str, ...]) -> list[int]:
+    """A name that both tables have means the nodes' column, so the edges' times are not lost."""
+    columns = []
+    for name in names:
+        if roles.called(nodes.header, name) or not roles.called(edges.header, name):
+            roles.named(nodes, name, "--ignore-columns")
+        else:
+            columns += roles.called(edges.header, name)
+    if names:
+        nodes.notes.append(f"Ignored, as asked: {listed(names, 30)}.")
+    return columns
 
 
 def _end_columns(table: Table, request: Request) -> list[int]:
@@ -80,11 +98,10 @@ def _weights(table: Table, others: list[int], name: str | None) -> np.ndarray | 
     if len(chosen) != 1:
         raise InputError(
             f"{table.where} must have one column {name!r} for the weights, but beside its source "
-            f"and target it has {listed(table.header[column] for column in others) or 'none'}."
+            f"and target it has {table.names(others) or 'none'}."
         )
     others.remove(chosen[0])
     advice = "Every edge needs a number as its weight."
-    weights = numbers(table, chosen[0], advice)
-    if (gaps := np.isnan(weights)).any():
-        raise table.error(int(gaps.argmax()), chosen[0], f"the cell is empty. {advice}")
+    weights = read_numbers(table, chosen[0], advice).values
+    table.refuse(np.isnan(weights), chosen[0], f"the cell is empty. {advice}")
     return weights

@@ -13,7 +13,7 @@ from jax_filler.datasets.matching import matching_columns
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.tables.categories import category_codes, folded
 from jax_filler.datasets.tables.dates import read_dates
-from jax_filler.datasets.tables.numbers import is_empty, not_numbers, read_numbers
+from jax_filler.datasets.tables.numbers import is_empty, read_numbers
 from jax_filler.datasets.tables.table import Table, to_numpy
 from jax_filler.datasets.tables.vectors import with_vectors_spread
 from jax_filler.datasets.transform import Column, FeatureTransform
@@ -70,25 +70,20 @@ def _read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str |
     if (gaps := np.isnan(values)).any():
         if fitted.fill is None:
             problem = "the cell is empty, and the model has no value to fill it with."
-            raise table.error(int(gaps.argmax()), column, problem)
+            table.refuse(gaps, column, problem)
         table.notes.append(f"Filled {counted(gaps.sum(), 'gap')} in {name} with the training mean.")
     return values
 
 
 def _numbers_as_fitted(table: Table, column: int, mark: str | None, unit: str | None) -> np.ndarray:
     advice = "The model was trained on numbers in this column."
-    if (found := read_numbers(table, column, advice, trained_mark=mark)) is None:
-        raise not_numbers(table, column, advice)
+    found = read_numbers(table, column, advice, mark)
     # A currency sign may come and go, but 12% may stand for 12 or for 0.12.
     units = {unit, found.unit}
     if unit is not None and len(units) == 2 and ("%" in units or "" not in units):
-        index = int(np.isnan(found.values).argmin())
-        raise table.error(
-            index,
-            column,
-            f"the cell has {quoted(str(table.cells(column)[index]))}, but in training this column "
-            f"had {f'the sign {unit}' if unit else 'no percent sign'}. Write it as it was then.",
-        )
+        sign = f"the sign {unit}" if unit else "no percent sign"
+        problem = f"the cell has {{cell}}, but in training this column had {sign}."
+        table.refuse(~np.isnan(found.values), column, f"{problem} Write it as it was then.")
     return found.values
 
 

@@ -10,14 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.names import natural_order, words_of
+from jax_filler.datasets.dataset import UNLABELLED
+from jax_filler.datasets.names import as_names, natural_order, words_of
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.splits import PARTS, strata
+from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.categories import category_codes, usual_spellings
 from jax_filler.datasets.tables.copies import renames_label
 from jax_filler.datasets.tables.dates import read_dates
 from jax_filler.datasets.tables.encoding import Values
-from jax_filler.datasets.tables.numbers import is_empty, read_numbers
+from jax_filler.datasets.tables.numbers import is_empty, maybe_numbers
 from jax_filler.datasets.tables.table import Table, is_text
+from jax_filler.datasets.tables.vectors import with_vectors_spread
 from jax_filler.datasets.transform import Column, FeatureTransform, are_far_apart
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
@@ -45,15 +49,13 @@ class _Fitted(NamedTuple):
 
 
 def fit_columns(
-    table: Table,
-    columns: list[int],
-    categories: set[int],
-    rows: np.ndarray,
-    labels: np.ndarray,
-    scale: bool,
+    table: Table, columns: list[int], rows: np.ndarray, labels: np.ndarray | None, request: Request
 ) -> tuple[FeatureTransform, list[Values]]:
     """The transform, and its columns' cells. Only the `rows`, in their order, decide anything."""
+    categories = {roles.named(table, n, "--category-columns") for n in as_names(request.categories)}
+    table, columns = with_vectors_spread(table, columns, rows, dict.fromkeys(categories, False))
     limits.check_feature_shape(table.where, len(table.rows), len(columns))
+    labels = np.full(len(table.rows), UNLABELLED) if labels is None else labels
     labelled = rows[strata(labels)[rows] >= 0]
     fitted, ignored = [], defaultdict(list)
     for column in columns:
@@ -73,7 +75,7 @@ def fit_columns(
         raise InputError(
             f"{table.where} has no features.{left_out} Add numbers, dates or categories."
         )
-    needs_scaling = scale and are_far_apart([found.size for found in fitted])
+    needs_scaling = request.scale and are_far_apart([found.size for found in fitted])
     if all(found.column.is_plain for found in fitted) and not needs_scaling:
         fitted = [found._replace(mean=0.0, std=1.0) for found in fitted]
     table.notes += _describe(fitted)
@@ -103,11 +105,9 @@ def _fit(table: Table, column: int, rows: np.ndarray, is_only: bool) -> _Fitted 
         return "empty columns"
     if {"mask", "split", "fold"} & set(words) and (PARTS.keys() & words or words[-1].isdigit()):
         return "further masks and splits"
-    if numbers := read_numbers(table, column, _ADVICE, rows):
-        values, read = (
-            numbers.values,
-            Column(name, decimal_mark=numbers.decimal_mark, unit=numbers.unit),
-        )
+    if numbers := maybe_numbers(table, column, _ADVICE, rows):
+        values, mark, unit = numbers
+        read = Column(name, decimal_mark=mark, unit=unit)
     elif dates := read_dates(table, column, rows):
         values, read = dates.values, Column(name, "date", day_first=dates.day_first)
     elif is_text(table.cells(column)):

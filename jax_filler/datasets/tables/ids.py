@@ -26,8 +26,8 @@ class NodeIds:
         texts = as_text(cells)
         if not pc.ends_with(texts, ".0").false_count:
             texts = without_point_zero(texts)
-        if (index := pc.index(texts, "").as_py()) >= 0:
-            raise table.error(index, column, "the cell is empty. Every node needs an id.")
+        problem = "the cell is empty. Every node needs an id."
+        table.refuse(to_numpy(pc.equal(texts, "")), column, problem)
         self.order = _natural_argsort(texts)
         self.texts, self._table, self._column = texts.take(self.order), table, column
         if len(repeats := np.flatnonzero(to_numpy(pc.equal(self.texts[1:], self.texts[:-1])))):

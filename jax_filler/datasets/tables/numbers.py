@@ -36,22 +36,21 @@ class Numbers(NamedTuple):
     unit: str = ""
 
 
-def numbers(table: Table, column: int, advice: str) -> np.ndarray:
-    """Refuses a cell that is no number, and ends the message with `advice`."""
-    if (values := maybe_numbers(table, column, advice)) is None:
-        raise not_numbers(table, column, advice)
-    return values
-
-
-def maybe_numbers(table: Table, column: int, advice: str | None) -> np.ndarray | None:
-    found = read_numbers(table, column, advice)
-    return None if found is None else found.values
-
-
 def read_numbers(
+    table: Table, column: int, advice: str, trained_mark: str | None = None
+) -> Numbers:
+    """Refuses a cell that is no number, and ends the message with `advice`."""
+    if (found := maybe_numbers(table, column, advice, trained_mark=trained_mark)) is None:
+        index = int(_parsed(_lowered(table.cells(column)), ".")[1].argmax())
+        cell = quoted(str(table.cells(column)[index]))
+        raise table.error(index, column, f"{cell} is not a number. {advice}")
+    return found
+
+
+def maybe_numbers(
     table: Table,
     column: int,
-    advice: str | None,
+    advice: str | None = None,
     among: np.ndarray | None = None,
     trained_mark: str | None = None,
 ) -> Numbers | None:
@@ -67,14 +66,10 @@ def read_numbers(
         found = Numbers(to_numpy(cells.cast(pa.float64(), safe=False)))
     else:
         return None
-    if found and (huge := np.abs(found.values) > _LARGEST).any():
-        problem = f"{quoted(str(cells[huge.argmax()]))} is not a finite number in float32's range."
-        raise table.error(int(huge.argmax()), column, problem)
+    if found:
+        problem = "{cell} is not a finite number in float32's range."
+        table.refuse(np.abs(found.values) > _LARGEST, column, problem)
     return found
-
-
-def not_numbers(table: Table, column: int, advice: str) -> Exception:
-    return _unreadable(table, column, _parsed(_lowered(table.cells(column)), ".")[1], advice)
 
 
 def is_number(texts: pa.Array) -> np.ndarray:
@@ -120,18 +115,15 @@ def _written_numbers(
     seen = codes if among is None else codes[among]
     telling = filled & (np.bincount(seen, minlength=len(texts)) > 0)
     if not np.isnan(flags[telling]).any():
-        if (odd := filled & np.isnan(flags)).any() and telling.any():
+        if telling.any():
             problem = "the cell is not true or false, as those of the training period are."
-            raise table.error(int(odd[codes].argmax()), column, problem)
+            table.refuse((filled & np.isnan(flags))[codes], column, problem)
         return Numbers(flags[codes].astype(np.float64))
     unit = ""
     for sign in _UNITS if advice else ():
         if (signed := to_numpy(pc.match_substring(texts, sign)))[telling].all():
-            if (odd := filled & ~signed).any():
-                problem = (
-                    f"the cell lacks the sign {sign}, which those of the training period have."
-                )
-                raise table.error(int(odd[codes].argmax()), column, problem)
+            problem = f"the cell lacks the sign {sign}, which those of the training period have."
+            table.refuse((filled & ~signed)[codes], column, problem)
             texts, unit = pc.utf8_trim_whitespace(pc.replace_substring(texts, sign, "")), sign
     readings = {mark: _parsed(texts, mark) for mark in _MARK_NAMES}
     whole = {mark: values for mark, (values, wrong) in readings.items() if not wrong.any()}
@@ -141,7 +133,7 @@ def _written_numbers(
             return None
         if not (readings["."][1] & readings[","][1]).any():
             advice = "Its decimal mark is not that of the other cells: use one throughout."
-        raise _unreadable(table, column, wrong[codes], advice)
+        table.refuse(wrong[codes], column, f"{{cell}} is not a number. {advice}")
     mark = next(iter(whole))
     if len(whole) == 2:
         if not (differs := filled & (whole["."] != whole[","])).any():
@@ -219,9 +211,3 @@ def _parsed(lowered: pa.Array, mark: str) -> tuple[np.ndarray, np.ndarray]:
     for value, word in enumerate(("false", "true")):
         values[to_numpy(pc.equal(lowered, word))] = value
     return values, np.isnan(values) & ~is_gap(lowered)
-
-
-def _unreadable(table: Table, column: int, wrong: np.ndarray, advice: str) -> Exception:
-    index = int(wrong.argmax())
-    cell = quoted(str(table.cells(column)[index]))
-    return table.error(index, column, f"{cell} is not a number. {advice}")

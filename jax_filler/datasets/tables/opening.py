@@ -7,12 +7,12 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.delimited import RowTest, from_text, read_utf8
 from jax_filler.datasets.tables.edges import ENDS
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
 from jax_filler.datasets.tables.numbers import is_number
-from jax_filler.datasets.tables.request import Request
 from jax_filler.datasets.tables.table import Table, from_frame, from_parquet
 from jax_filler.datasets.tables.workbook import sheet_as_csv
 from jax_filler.errors import InputError
@@ -61,7 +61,7 @@ def _has_roles(request: Request, *wanted: str) -> RowTest:
         if len(cells) < 2 or not all(found):
             return False
         is_from_pandas = len(cells) > 2 and cells == [str(place) for place in range(len(cells))]
-        if is_from_pandas and (wanted != ENDS or request.headers["source"]):
+        if is_from_pandas and (wanted != ENDS or request.source):
             return True
         # 1, 2, ... name the columns of a table without a header, and match its data by chance.
         return not all(cells[c].isdigit() and cells[c] != "0" for c, *_ in found)

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from jax_filler.datasets.names import loose, words_of
-from jax_filler.datasets.splits import PARTS, part_named
+from jax_filler.datasets.splits import PARTS, part_named, split_of
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.numbers import maybe_numbers
 from jax_filler.datasets.tables.table import Table, as_text, is_text
-from jax_filler.datasets.wording import listed, quoted
+from jax_filler.datasets.wording import quoted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
 
@@ -32,13 +32,13 @@ def read_split(table: Table, free: Collection[int]) -> tuple[Split | None, list[
     used = [column for way in ways for column in way]
     if any(not np.array_equal(split, splits[0]) for split in splits):
         raise InputError(
-            f"{table.where} has different splits, in {listed(table.header[c] for c in used)}. "
+            f"{table.where} has different splits, in {table.names(used)}. "
             "Leave out all but one with --ignore-columns."
         )
     if used:
-        table.notes.append(f"Took the split from {listed(table.header[c] for c in used)}.")
-    if others := [table.header[column] for column in worded if column not in used]:
-        table.notes.append(f"Ignored the further splits in {listed(others)}.")
+        table.notes.append(f"Took the split from {table.names(used)}.")
+    if others := [column for column in worded if column not in used]:
+        table.notes.append(f"Ignored the further splits in {table.names(others)}.")
     return (splits[0] if splits else None), [*used, *worded]
 
 
@@ -54,25 +54,23 @@ def _names_parts(cells: pa.Array) -> bool:
 
 def _from_words(table: Table, column: int) -> Split:
     distinct, codes = table.distinct(column)
-    parts = []
-    for code, text in enumerate(distinct.to_pylist()):
-        if loose(text) not in (*PARTS, *_NO_PART):
-            problem = f"{quoted(text)} is not train, validation, test or empty."
-            raise table.error(int(np.argmax(codes == code)), column, problem)
-        parts.append(PARTS.get(loose(text), -1))
-    return Split(*(np.array(parts)[codes] == part for part in range(3)))
+    words = [loose(text) for text in distinct.to_pylist()]
+    is_odd = ~np.isin(words, (*PARTS, *_NO_PART))
+    table.refuse(is_odd[codes], column, "{cell} is not train, validation, test or empty.")
+    return split_of(np.array([PARTS.get(word, -1) for word in words])[codes])
 
 
 def _mask_columns(table: Table, free: Collection[int]) -> dict[int, np.ndarray]:
     """A bare `train` or `test` may be a feature, so those must also divide most rows."""
     masks, bare = {}, {}
     for column in (c for c in free if part_named(table.header[c]) is not None):
-        values = maybe_numbers(table, column, None)
-        are_flags = values is not None and np.isin(np.nan_to_num(values), (0, 1)).all()
+        found = maybe_numbers(table, column)
+        flags = np.nan_to_num(found.values) if found else np.array(np.nan)
+        are_flags = np.isin(flags, (0, 1)).all()
         if are_flags and loose(table.header[column]) in PARTS:
-            bare[column] = np.asarray(values == 1)
+            bare[column] = flags == 1
         elif are_flags and words_of(table.header[column]) not in _EVERYDAY:
-            masks[column] = np.asarray(values == 1)
+            masks[column] = flags == 1
         elif "mask" in loose(table.header[column]):
             raise InputError(
                 f"{table.where}: {quoted(table.header[column])} must be true or false in each row."
@@ -84,8 +82,7 @@ def _mask_columns(table: Table, free: Collection[int]) -> dict[int, np.ndarray]:
 def _from_masks(table: Table, masks: dict[int, np.ndarray]) -> Split:
     parts = np.zeros((3, len(table.rows)), bool)
     for column, mask in masks.items():
-        if (twice := mask & parts.any(axis=0)).any():
-            problem = "the node is in another mask too. Put each node in at most one."
-            raise table.error(int(twice.argmax()), column, problem)
+        problem = "the node is in another mask too. Put each node in at most one."
+        table.refuse(mask & parts.any(axis=0), column, problem)
         parts[part_named(table.header[column])] |= mask
     return Split(*parts)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from jax_filler.datasets.splits import split_of
 from jax_filler.datasets.tables.dates import days, read_dates
-from jax_filler.datasets.tables.numbers import maybe_numbers, numbers
+from jax_filler.datasets.tables.numbers import maybe_numbers, read_numbers
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import counted, quoted
 from jax_filler.errors import InputError
@@ -25,8 +26,7 @@ class Periods(NamedTuple):
 
     @property
     def split(self) -> Split:
-        part = np.digitize(self.times, (self.validation_from, self.test_from))
-        return Split(part == 0, part == 1, part == 2)
+        return split_of(np.digitize(self.times, (self.validation_from, self.test_from)))
 
     @property
     def arrival(self) -> np.ndarray:
@@ -42,13 +42,10 @@ class Periods(NamedTuple):
 
 def read_times(table: Table, column: int) -> tuple[np.ndarray, bool]:
     """The times, and whether they are dates."""
-    dates = read_dates(table, column) if maybe_numbers(table, column, None) is None else None
-    times = (
-        numbers(table, column, "A time is a date or a number.") if dates is None else dates.values
-    )
-    if (gaps := np.isnan(times)).any():
-        problem = "the cell is empty. With --time-column every row needs a time."
-        raise table.error(int(gaps.argmax()), column, problem)
+    dates = None if maybe_numbers(table, column) else read_dates(table, column)
+    times = (dates or read_numbers(table, column, "A time is a date or a number.")).values
+    problem = "the cell is empty. With --time-column every row needs a time."
+    table.refuse(np.isnan(times), column, problem)
     return times, dates is not None
 
 

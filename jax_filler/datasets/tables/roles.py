@@ -57,8 +57,7 @@ def find(
     if len(found) > 1:
         advice = "Rename one." if role == "split" else f"Say which: --{role}-column NAME."
         raise InputError(
-            f"{table.where}: the {role} column could be any of "
-            f"{listed(table.header[column] for column in found)}. {advice}"
+            f"{table.where}: the {role} column could be any of {table.names(found)}. {advice}"
         )
     return found[0] if found else None
 

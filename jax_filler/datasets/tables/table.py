@@ -1,6 +1,6 @@
 """A table of any origin, as Arrow columns that know where their cells came from."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.spreadsheet import plain_text
-from jax_filler.datasets.wording import quoted
+from jax_filler.datasets.wording import listed, quoted
 from jax_filler.errors import InputError
 from jax_filler.files import reading
 
@@ -64,6 +64,16 @@ class Table:
         coded = self.cells(column).dictionary_encode(null_encoding="encode")
         return as_text(coded.dictionary), coded.indices.to_numpy()
 
+    def names(self, columns: Iterable[int]) -> str:
+        return listed(self.header[column] for column in columns)
+
+    def refuse(self, is_wrong: np.ndarray, column: int, problem: str) -> None:
+        """Raises for the first row in the mask, if any. `{cell}` stands for what that holds."""
+        if is_wrong.any():
+            index = int(is_wrong.argmax())
+            cell = quoted(str(self.cells(column)[index]))
+            raise self.error(index, column, problem.replace("{cell}", cell))
+
     def error(self, index: int, column: int, problem: str) -> InputError:
         name = quoted(self.header[column]) if self.header[column] else column + 1
         return InputError(f"{self.where}, row {self.rows[index]}, column {name}: {problem}")
@@ -78,7 +88,7 @@ def from_parquet(path: Path, notes: list[str]) -> Table:
         with reading(path):
             return file.read([names[column]], use_threads=False).column(names[column])
 
-    rows = _numbered(file.metadata.num_rows)
+    rows = range(1, file.metadata.num_rows + 1)
     numeric = {c for c, kind in enumerate(file.schema_arrow.types) if pa.types.is_primitive(kind)}
     return Table(path, list(map(plain_text, names)), fetch, rows, notes, numeric=numeric)
 
@@ -99,7 +109,7 @@ def from_frame(frame: pd.DataFrame, where: str, notes: list[str]) -> Table:
 
     limits.check_limit(where, "columns", frame.shape[1], limits.MAX_FEATURES)
     header = [plain_text(str(name)) for name in frame.columns]
-    return Table(where, header, fetch, _numbered(len(frame)), notes)
+    return Table(where, header, fetch, range(1, len(frame) + 1), notes)
 
 
 def is_text(cells: pa.Array) -> bool:
@@ -127,7 +137,3 @@ def without_point_zero(texts: pa.Array) -> pa.Array:
 
 def to_numpy(cells: pa.Array) -> np.ndarray:
     return cells.to_numpy(zero_copy_only=False)
-
-
-def _numbered(count: int) -> range:
-    return range(1, count + 1)

@@ -56,9 +56,8 @@ def _lists(table: Table, column: int, rows: np.ndarray, is_known: bool) -> pa.Ar
             sample = cells.take(rows[~is_gap(cells)[rows]][:_SAMPLE])
         if not (is_known or _look_like_lists(sample.filter(~is_gap(sample)))):
             return None
-        if (cut := to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}"))).any():
-            problem = "the list was printed with '...' in place of numbers. Save all of them."
-            raise table.error(int(cut.argmax()), column, problem)
+        problem = "the list was printed with '...' in place of numbers. Save all of them."
+        table.refuse(to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}")), column, problem)
         bare = pc.if_else(is_gap(cells), None, _without_brackets(cells))
         cells = pc.split_pattern_regex(bare, _BETWEEN)
     elif not hasattr(cells.type, "value_type"):
