@@ -100,10 +100,11 @@ def read_typed(path: Path) -> HeteroData:
 
 
 def typed_new_nodes(name: str, whole: HeteroData, seed: int) -> list[float]:
-    """As `new_nodes`. Of the labelled type, 30% train, 20% validate and 20% are new."""
+    """As `new_nodes`. Of the labelled nodes, 30% train, 20% validate and 20% are new."""
     torch.manual_seed(seed)
     ((kind, y),) = whole.y_dict.items()
-    place = torch.rand(len(y))
+    is_labelled = y >= 0 if y.ndim == 1 else y.any(dim=1)
+    place = torch.rand(len(y)).where(is_labelled, torch.nan)
     whole[kind].train_mask, whole[kind].val_mask = place < 0.3, (place >= 0.3) & (place < 0.5)
     new = place >= 0.8
     seen, cut = whole.subgraph({kind: ~new}), copy.copy(whole)

@@ -36,6 +36,7 @@ _running = _Running()
 class Repaired(nn.Module):
     """Comes before the module's own class among the bases of a repaired one."""
 
+    _plain_class: ClassVar[type]
     _layout_json: ClassVar[str]
     _name_in_model: ClassVar[str]
     _repair_buffers: ClassVar[tuple[str, ...]]
@@ -91,13 +92,16 @@ def repaired(
     for buffer, values in buffers.items():
         module.register_buffer(buffer, values)
     attributes = {
+        "_plain_class": type(module),
         "_layout_json": layout_json,
         "_name_in_model": name,
         "_repair_buffers": tuple(buffers),
         "_instance_methods": {m: vars(module).pop(m) for m in methods if m in vars(module)},
     }
-    base = type(module)
-    module.__class__ = type(base.__name__, (Repaired, base), methods | attributes)
+    # Exporters run a GraphModule's graph and not its `forward`, so the result must not be one.
+    is_graph = isinstance(module, torch.fx.GraphModule) and "forward" in methods
+    bases = (Repaired,) if is_graph else (Repaired, type(module))
+    module.__class__ = type(type(module).__name__, bases, methods | attributes)
     return module
 
 
@@ -105,7 +109,7 @@ def unrepaired(module: nn.Module) -> nn.Module:
     """A shallow copy without the module's own repair. Its submodules keep theirs."""
     if not isinstance(module, Repaired):
         return shallow_copy(module, type(module), {})
-    plain = shallow_copy(module, type(module).__bases__[1], module._instance_methods)
+    plain = shallow_copy(module, module._plain_class, module._instance_methods)
     for name in module._repair_buffers:
         del plain._buffers[name]
     return plain

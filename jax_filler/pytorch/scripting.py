@@ -140,7 +140,10 @@ def _with_methods(
     plain: nn.Module, buffers: Mapping[str, Any], bodies: Mapping[str, list[str]]
 ) -> nn.Module:
     methods = {name: _compiled(getattr(plain, name), name, body) for name, body in bodies.items()}
-    module = shallow_copy(plain, type(type(plain).__name__, (type(plain),), methods), {})
+    # Under the original's name, TorchScript would look for that one's overloads in this class.
+    module = shallow_copy(
+        plain, type(f"Hardened{type(plain).__name__}", (type(plain),), methods), {}
+    )
     for name in methods:
         vars(module).pop(name, None)
     # The user's hooks run once, around the repaired method.

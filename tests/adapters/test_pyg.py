@@ -122,7 +122,7 @@ def test_safetensors_file_of_more_than_ten_layers(tmp_path):
     net = randomised(Net(*(gnn.GCNConv(4, 4) for _ in range(11))))
     save_file(net.state_dict(), tmp_path / "net.safetensors")
     model, params = from_pyg(tmp_path / "net.safetensors", dropout=0.1)
-    assert model == jf.models.GCN(hidden=(4,) * 10, num_classes=4, dropout=0.1)
+    assert model == jf.models.GCN(hidden=(4,) * 10, num_classes=4, dropout=0.1, counts_loops=True)
     for position, conv in enumerate(net.children()):
         kernel = params["params"][f"layer_{position}"]["kernel"]
         np.testing.assert_array_equal(kernel, conv.lin.weight.detach().T)
