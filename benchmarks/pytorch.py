@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch_geometric.nn as gnn
 from sklearn.metrics import accuracy_score, roc_auc_score
+from torch import Tensor
 from torch.nn import functional
 from torch_geometric.data import Data, HeteroData
 
@@ -85,25 +86,54 @@ class WithEmbeddings(torch.nn.Module):
         return self.model({**x_dict, **self.rows}, edge_index_dict)
 
 
-def read_typed(path: Path) -> HeteroData:
-    """From arrays named `TYPE.x`, `TYPE.y`, `TYPE.num_nodes` and `SENDER.RELATION.RECEIVER`."""
+def read_typed(file: str) -> HeteroData:
+    """From arrays named `TYPE.x`, `TYPE.num_nodes` and `SENDER.RELATION.RECEIVER`.
+
+    HGB scrambles the labels of its test nodes, so none of its labels are read.
+    """
     data = HeteroData()
-    for key, values in np.load(path).items():
+    for key, values in np.load(Path(os.environ["JAX_FILLER_DATA"], file)).items():
         if len(parts := tuple(key.split("."))) == 3:
             data[parts].edge_index = torch.tensor(values).long()
         elif parts[1] == "num_nodes":
             data[parts[0]].num_nodes = int(values)
-        else:
-            dtype = torch.float32 if parts[1] == "x" else torch.long
-            data[parts[0]][parts[1]] = torch.tensor(values, dtype=dtype)
+        elif parts[1] == "x":
+            data[parts[0]].x = torch.tensor(values).float()
     return data
+
+
+def commonest(data: HeteroData, kind: str, other: str, count: int) -> tuple[Tensor, Tensor]:
+    """The nodes of the type `other` with most links, and whether each of `kind` has each."""
+    edges = data[kind, other].edge_index
+    top = edges[1].bincount().argsort(descending=True, stable=True)[:count]
+    links = torch.zeros(data[kind].num_nodes, data[other].num_nodes, dtype=torch.bool)
+    return top, links.index_put((edges[0], edges[1]), torch.tensor(True))[:, top].long()
+
+
+def acm_subjects() -> HeteroData:
+    """Which of five subjects a paper has. Its terms are its features, so need no nodes."""
+    data = read_typed("hgb_acm.npz")
+    _, flags = commonest(data, "paper", "subject", 5)
+    data["paper"].y = flags.argmax(dim=1).where(flags.any(dim=1), -1)
+    return data.node_type_subgraph(["paper", "author"])
+
+
+def imdb_keywords() -> HeteroData:
+    """Which of ten keywords a movie has. Their nodes go, and so do the features that name them."""
+    data = read_typed("hgb_imdb.npz")
+    movies, (top, flags) = data["movie"], commonest(data, "movie", "keyword", 10)
+    correlations = torch.cat([flags, movies.x], dim=1).T.corrcoef()[:10, 10:].nan_to_num()
+    movies.x = movies.x[:, correlations.amax(dim=0) < 0.5]
+    # Among all movies, the number of keywords left would give away which had any of these.
+    movies.y = flags.where(flags.any(dim=1, keepdim=True), -1)
+    return data.subgraph({"keyword": ~torch.isin(torch.arange(data["keyword"].num_nodes), top)})
 
 
 def typed_new_nodes(name: str, whole: HeteroData, seed: int) -> list[float]:
     """As `new_nodes`. Of the labelled nodes, 30% train, 20% validate and 20% are new."""
     torch.manual_seed(seed)
     ((kind, y),) = whole.y_dict.items()
-    is_labelled = y >= 0 if y.ndim == 1 else y.any(dim=1)
+    is_labelled = y.view(len(y), -1)[:, 0] >= 0
     place = torch.rand(len(y)).where(is_labelled, torch.nan)
     whole[kind].train_mask, whole[kind].val_mask = place < 0.3, (place >= 0.3) & (place < 0.5)
     new = place >= 0.8
@@ -114,7 +144,7 @@ def typed_new_nodes(name: str, whole: HeteroData, seed: int) -> list[float]:
     classes = y.shape[1] if y.ndim == 2 else int(y.max()) + 1
     module = WithEmbeddings(TYPED_ZOO[name](whole.metadata(), classes), whole)
 
-    def loss() -> torch.Tensor:
+    def loss() -> Tensor:
         logits, truth = (
             rows[seen[kind].train_mask] for rows in (call(module, seen)[kind], seen[kind].y)
         )
@@ -122,7 +152,7 @@ def typed_new_nodes(name: str, whole: HeteroData, seed: int) -> list[float]:
             return functional.cross_entropy(logits, truth)
         return functional.binary_cross_entropy_with_logits(logits, truth.float())
 
-    def score(logits: torch.Tensor) -> float:
+    def score(logits: Tensor) -> float:
         return (
             accuracy_score(y[new], logits.argmax(1))
             if y.ndim == 1
@@ -142,8 +172,7 @@ def typed_new_nodes(name: str, whole: HeteroData, seed: int) -> list[float]:
 def types_table(seeds: int) -> Iterator[str]:
     yield "| Graph | Model | All edges | Hardened | No edges | Hardened |"
     yield "|---|---|--:|--:|--:|--:|"
-    for title, file in {"ACM, accuracy": "hgb_acm.npz", "IMDB, ROC-AUC": "hgb_imdb.npz"}.items():
-        whole = read_typed(Path(os.environ["JAX_FILLER_DATA"], file))
+    for title, whole in (("ACM, accuracy", acm_subjects()), ("IMDB, ROC-AUC", imdb_keywords())):
         for name in ("to_hetero SAGE", "HGT"):
             yield _row([title, name], [typed_new_nodes(name, whole, seed) for seed in range(seeds)])
 

@@ -19,6 +19,7 @@ def private_copy(module: Any) -> Any:
         for layer in module.modules()
         for name, value in vars(layer).items()
         if name.startswith("_cached_") or getattr(value, "grad_fn", None) is not None
+        if not isinstance(value, int | float | str)  # whose one object stands in other places too
     }
     module = copy.deepcopy(module, leftovers)
     for layer in module.modules():

@@ -65,6 +65,7 @@ class Source:
     Attributes:
         data: the user's, which nothing changes.
         edges: its `edge_index` or `adj_t`, by relation.
+        is_link: whether the caller named the task "link".
         paired: the relation whose pairs a link model scores, if there is one.
         unexplained_weights: the names of edge weights that no known normalisation made.
     """
@@ -78,7 +79,7 @@ class Source:
         if not self.edges:
             raise InputError("The data needs its edges in `edge_index` or `adj_t`.")
         self.loader, self._transform = loader, transform
-        self.paired = _paired_relation(data, is_link)
+        self.is_link, self.paired = is_link, _paired_relation(data, is_link)
         self.unexplained_weights: set[str] = set()
         self._renormalisers: dict[tuple[Relation, str], Callable[[Tensor], Tensor]] = {}
         for relation in self.edges if transform is None else ():
@@ -168,7 +169,7 @@ def _is_by_edge(store: Any, name: str, count: int) -> bool:
 
 def _subset(name: str, values: Any, kept: Tensor, weights: Tensor | None) -> Any:
     if name == "edge_index":
-        return values[:, kept]
+        return values[:, kept].contiguous()  # as pyg-lib's samplers need it
     if name != "adj_t":
         return values[kept] if weights is None else weights
     if hasattr(values, "masked_select_nnz"):  # of torch_sparse

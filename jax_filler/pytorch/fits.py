@@ -112,7 +112,7 @@ def harden(
         notes = (*report.notes, *(model.notes if fillers else ()))
         return params, name, dataclasses.replace(report, notes=notes)
 
-    source = Source(data, transform, loader, task == "link")
+    source = Source(data, transform, loader, task == "link" and labels is None)
     kinds = {str(known[name].kind) for name in names}
     return fit_module(module, source, call, node_type, kinds, fit, is_local=True)
 

@@ -59,7 +59,7 @@ def fit_module(
         for name in node_types:
             task = next((o.task for o in repairs.layout.outputs if o.node_type == name), None)
             repairs = _without(repairs, kinds, name)
-            if any(repairs.layout):  # what stays counts as part of the model
+            if reports or any(repairs.layout):  # what stays counts as part of the model
                 runner = Runner(with_repairs(plain, repairs), source, first)
             with contextlib.closing(TorchModel(runner, name)) as model:
                 params, task, reports[name] = fit(model, task)

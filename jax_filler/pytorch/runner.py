@@ -54,7 +54,8 @@ class Runner:
     @property
     def is_link_model(self) -> bool:
         has_labels = any("y" in store for store in node_stores(self.source.data).values())
-        return self.decodes or (self.source.paired is not None and not has_labels)
+        has_pairs = self.source.paired is not None
+        return self.decodes or (has_pairs and (self.source.is_link or not has_labels))
 
     def entry(self, node_type: NodeType) -> Entry:
         return reading.entry_of(self.trace, self.step, node_type, self.receivers, self.decodes)
