@@ -71,7 +71,10 @@ def replaced(value: Any, path: Path, new: Any) -> Any:
     """A copy of `value` with `new` at the path."""
     if not path:
         return new
-    items: Any = list(value) if isinstance(value, tuple) else copy.copy(value)
+    if isinstance(value, dict | list):
+        items: Any = value.copy()  # `torch.compile` cannot follow `copy.copy`
+    else:
+        items = list(value) if isinstance(value, tuple) else copy.copy(value)
     items[path[0]] = replaced(value[path[0]], path[1:], new)
     return getattr(value, "_make", tuple)(items) if isinstance(value, tuple) else items
 

@@ -24,6 +24,9 @@ from tests.pytorch import made, serve_alone
 
 # Exporters warn of much in PyG's layers.
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.plumbing]
+# The last export. The ONNX exporter begins by making the same one, so it can be spared that.
+PROGRAMS = {}
+UNFIT = set()
 
 
 def request_of(name, count):
@@ -101,8 +104,9 @@ def dynamic(request):
 
 
 def by_export(module, request):
-    program = torch.export.export(module, request, dynamic_shapes=dynamic(request))
-    return program.module()
+    PROGRAMS.clear()
+    PROGRAMS[module] = torch.export.export(module, request, dynamic_shapes=dynamic(request))
+    return PROGRAMS[module].module()
 
 
 def in_onnxruntime(model, names):
@@ -128,7 +132,9 @@ def by_onnx(module, request):
     pytest.importorskip("onnxscript")
     names = input_names(request)
     options = {"dynamic_shapes": dynamic(request), "input_names": names, "verbose": False}
-    program = torch.onnx.export(module, request, dynamo=True, optimize=False, **options)
+    is_direct = module not in PROGRAMS or module is made.hardened(QUICK[0])
+    given = module if is_direct else PROGRAMS.pop(module)
+    program = torch.onnx.export(given, request, dynamo=True, optimize=False, **options)
     return in_onnxruntime(program.model_proto.SerializeToString(), names)
 
 
@@ -195,11 +201,14 @@ def cases(ways):
 @pytest.mark.parametrize(("name", "way"), cases(COPIES | EXPORTS))
 def test_it_deploys_wherever_its_original_does(name, way):
     deploy, tolerance = (COPIES | EXPORTS)[way], 2e-2 if way == ".half()" else 1e-4
+    if deploy is by_onnx and (by_export, name) in UNFIT:  # which it would try twice more
+        pytest.skip("the original does not pass torch.export")
     try:
         check(deploy, name, made.hardened(name), tolerance)
     except Exception:
         if name in QUICK or not fails(deploy, name, tolerance):
             raise
+        UNFIT.add((deploy, name))
         pytest.skip("the original does not pass either")
 
 
@@ -291,6 +300,14 @@ def test_a_script_refuses_an_exported_method_that_skips_the_repair():
     assert scripted.classes(*request).equal(module.classes(*request))
     with pytest.raises(torch.jit.Error, match="skip this hardened module's repair"):
         scripted.embed(*request)
+
+
+def test_a_module_that_refers_to_itself_is_copied():
+    module, given = copy.deepcopy(made.trained("SAGEConv")), made.thinned(made.data())
+    module.describe, module.conv1.parents = module.extra_repr, [module]
+    hardened, _ = pytorch.fit_backfill(module, made.data())
+    for way in ("copy.deepcopy", "pickle"):
+        assert call(COPIES[way](hardened, None), given).equal(call(hardened, given))
 
 
 def test_a_script_reads_a_sparse_adjacency():

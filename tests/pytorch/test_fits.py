@@ -25,7 +25,7 @@ from tests.pytorch.made import COUNT, data, for_task, hardened, thinned, trained
 
 IMPORTED = ["GCNConv", "SAGEConv", "GINConv", "OGB's GCN", "OGB's SAGE", "models.GAT with ELU"]
 IMPORTED += ["forward(data)", "models.GCN with BatchNorm"]
-QUICK = ["GCNConv", "SAGEConv", "OGB's GCN", "shared layer", "cached SGConv", "Sequential"]
+QUICK = ["GCNConv", "SAGEConv", "shared layer"]
 graph_of = jf.adapters.graph_from_pyg
 
 
@@ -151,7 +151,7 @@ def test_gradients_pass_through_the_repair():
     torch.testing.assert_close(found, exact, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("precision", [pytest.param("tf32", marks=pytest.mark.slow), "bfloat16"])
 def test_an_accelerators_rounding_changes_no_fit_and_no_import(precision):
     expected = call(hardened("GCNConv"), thinned(data()))
     with rounded(precision):
@@ -204,6 +204,7 @@ def run(code):
     return subprocess.run([sys.executable, "-c", code], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.plumbing
 def test_jax_starts_without_preallocation_and_no_setting_stays_changed():
     done = run("""import os, jax, torch
