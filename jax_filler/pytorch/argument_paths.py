@@ -71,8 +71,8 @@ def replaced(value: Any, path: Path, new: Any) -> Any:
     """A copy of `value` with `new` at the path."""
     if not path:
         return new
-    if isinstance(value, dict | list):
-        items: Any = value.copy()  # `torch.compile` cannot follow `copy.copy`
+    if isinstance(value, (dict, list)):
+        items: Any = value.copy()  # `torch.compile` follows neither `copy.copy` nor `dict | list`
     else:
         items = list(value) if isinstance(value, tuple) else copy.copy(value)
     items[path[0]] = replaced(value[path[0]], path[1:], new)

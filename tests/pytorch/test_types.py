@@ -18,7 +18,7 @@ MODELS = [pytest.param(n, marks=[pytest.mark.slow] * (n != "HAN")) for n in zoo.
 @pytest.mark.parametrize("name", MODELS)
 def test_one_call_hardens_each_labelled_type_and_reports_what_it_then_gets(name):
     given, module = typed().clone(), trained(name)
-    result, reports = pytorch.harden(module, given, expect="removal")
+    result, reports = pytorch.harden(module, given, expect="removal", max_loss_points=10)
     torch.testing.assert_close(given.to_dict(), typed().to_dict(), rtol=0, atol=0)
     alone = given.edge_subgraph(dict.fromkeys(given.edge_types, torch.arange(0)))
     assert list(reports) == ["tag", "paper"]
