@@ -44,8 +44,8 @@ def graph_change(change: Change) -> Change:
         is_small = sum(array.nbytes for array in arrays) <= _MOST_BYTES_ON_HOST
         if is_small and all(array.is_fully_replicated for array in arrays):
             with jax.ensure_compile_time_eval():
-                graph, args, kwargs = jax.tree.map(_in_numpy, (graph, args, kwargs))
-                changed = list(map(_placed_like, leaves, new_leaves(graph, *args, **kwargs)))
+                on_host, args, kwargs = jax.tree.map(_in_numpy, (graph, args, kwargs))
+                changed = list(map(_placed_like, leaves, new_leaves(on_host, *args, **kwargs)))
         else:
             changed = compiled(graph, *args, **kwargs)
         merged = (old if new is None else new for old, new in zip(leaves, changed, strict=True))

@@ -55,6 +55,7 @@ def test_the_three_ways_agree(monkeypatch):
     monkeypatch.setattr(changes, "_MOST_BYTES_ON_HOST", 0)
     large = changed(graph, KEY)
     toy.assert_close(large, on_host, 1e-6)
+    assert on_host[1].nodes is large[1].nodes is graph.nodes  # methods know them by identity
     for result in (*on_host, *large):
         assert result.index.cols is graph.index.cols
         assert list(map(jax.typeof, jax.tree.leaves(result))) == list(
