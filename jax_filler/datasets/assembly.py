@@ -139,7 +139,7 @@ def _checked_features(features: np.ndarray) -> np.ndarray:
 
 def _check_edges(raw: RawGraph, num_nodes: int) -> None:
     sources, targets = raw.sources, raw.targets
-    limits.check_edge_count("the graph", len(sources))
+    limits.check_limit("the graph", "edges", len(sources), limits.MAX_EDGES)
     if sources.ndim != 1 or sources.shape != targets.shape:
         raise InputError("every edge needs one source and one target.")
     for ends in (sources, targets):

@@ -23,7 +23,3 @@ def check_feature_shape(where: object, num_nodes: int, num_features: int) -> Non
     check_limit(where, "features", num_features, MAX_FEATURES)
     values = num_nodes * num_features
     check_limit(where, "feature values (nodes x features)", values, MAX_FEATURE_VALUES)
-
-
-def check_edge_count(where: object, num_edges: int) -> None:
-    check_limit(where, "edges", num_edges, MAX_EDGES)

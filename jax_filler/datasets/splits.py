@@ -154,7 +154,7 @@ def usable_splits(
 ) -> tuple[Split, tuple[Split, ...], list[str]]:
     """`Dataset.split`, `Dataset.own_splits`, and notes."""
     labels, notes = strata(labels), []
-    if unlabelled := np.sum(labels < 0):
+    if unlabelled := int(np.sum(labels < 0)):
         notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")
     completed = [complete_split(split, labels) for split in given if np.any(split)]
     if not completed:

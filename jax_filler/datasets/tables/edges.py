@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.names import as_names, loose
+from jax_filler.datasets.names import as_names
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.tables import roles
-from jax_filler.datasets.tables.edge_times import late_edges, time_column
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
 from jax_filler.datasets.tables.numbers import read_numbers
-from jax_filler.datasets.tables.periods import Periods
+from jax_filler.datasets.tables.periods import Periods, edge_time_column, late_edges
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
 from jax_filler.errors import InputError
@@ -32,7 +31,7 @@ def read_edges(
     table: Table, nodes: Table, ids: NodeIds, periods: Periods | None, request: Request
 ) -> Edges:
     ignored = _ignored_columns(nodes, table, as_names(request.ignore))
-    limits.check_edge_count(table.where, len(table.rows))
+    limits.check_limit(table.where, "edges", len(table.rows), limits.MAX_EDGES)
     columns = _end_columns(table, request)
     ends = {column: ids.nodes_of(table.cells(column)) for column in columns}
     sources, targets = ends.values()
@@ -46,7 +45,7 @@ def read_edges(
     if periods is not None:
         node_times = periods.times[ids.order]
         earliest = np.maximum(node_times[sources], node_times[targets])
-        if (dated := time_column(table, others, periods, earliest, request)) is not None:
+        if (dated := edge_time_column(table, others, periods, earliest, request)) is not None:
             kept &= ~late_edges(table, dated, periods, earliest)
             others = [column for column in others if column != dated]
     if others:
@@ -94,7 +93,7 @@ def _weights(table: Table, others: list[int], name: str | None) -> np.ndarray | 
             table.notes.append(unused_weights(table.header[column]))
             others.remove(column)
         return None
-    chosen = [column for column in others if loose(table.header[column]) == loose(name)]
+    chosen = [column for column in roles.called(table.header, name) if column in others]
     if len(chosen) != 1:
         raise InputError(
             f"{table.where} must have one column {name!r} for the weights, but beside its source "

@@ -5,7 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from jax_filler.datasets.names import words_of
+from jax_filler.datasets.request import Request
 from jax_filler.datasets.splits import split_of
+from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.dates import days, read_dates
 from jax_filler.datasets.tables.numbers import maybe_numbers, read_numbers
 from jax_filler.datasets.tables.table import Table
@@ -14,6 +17,12 @@ from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
 
 _SHARES_BEFORE = (0.6, 0.8)
+_TIME_WORDS = {
+    *("t", "ts", "time", "timestamp", "timestep", "step", "epoch", "date", "datetime", "dt"),
+    *("day", "week", "month", "quarter", "year", "period", "when", "since", "at", "created"),
+}
+# Years, dates such as 20240131, and Unix times from seconds to nanoseconds.
+_CALENDARS = ((1900, 2100), (19e6, 21e6), *((3e8 * 1e3**k, 4e9 * 1e3**k) for k in range(4)))
 
 
 class Periods(NamedTuple):
@@ -40,7 +49,7 @@ class Periods(NamedTuple):
         return str(pd.Timestamp(round(time * 86_400), unit="s")).removesuffix(" 00:00:00")
 
 
-def read_times(table: Table, column: int) -> tuple[np.ndarray, bool]:
+def _read_times(table: Table, column: int) -> tuple[np.ndarray, bool]:
     """The times, and whether they are dates."""
     dates = None if maybe_numbers(table, column) else read_dates(table, column)
     times = (dates or read_numbers(table, column, "A time is a date or a number.")).values
@@ -50,7 +59,7 @@ def read_times(table: Table, column: int) -> tuple[np.ndarray, bool]:
 
 
 def read_periods(table: Table, column: int, cuts: tuple[str, ...], labelled: np.ndarray) -> Periods:
-    times, are_dates = read_times(table, column)
+    times, are_dates = _read_times(table, column)
     name = quoted(table.header[column])
     if cuts:
         given = pd.Series(cuts)
@@ -87,3 +96,55 @@ def _default_starts(times: np.ndarray, where: str) -> np.ndarray:
     first, second = (int(np.abs(before - share).argmin()) for share in _SHARES_BEFORE)
     second = max(second, 2)
     return distinct[[min(max(first, 1), second - 1), second]]
+
+
+def edge_time_column(
+    table: Table, others: list[int], periods: Periods, earliest: np.ndarray, request: Request
+) -> int | None:
+    """The one among the `others` that dates the edges. `earliest` is when each could have come."""
+    if request.edge_time is not None:
+        return roles.named(table, request.edge_time, "--edge-time-column")
+    if same := [c for c in roles.called(table.header, str(request.time)) if c in others]:
+        return same[0]
+    numbers = {column: maybe_numbers(table, column) for column in others}
+    dates = [c for c in others if numbers[c] is None and read_dates(table, c)]
+    doubtful = [
+        column
+        for column, found in numbers.items()
+        if column in dates
+        or _TIME_WORDS & set(words_of(table.header[column]))
+        or (found and _may_be_times(found.values, periods, earliest))
+    ]
+    if periods.are_dates and len(doubtful) == 1 and dates:
+        return dates[0]
+    if doubtful:
+        raise InputError(
+            f"{table.where} may date its edges in {table.names(doubtful)}, and "
+            "edges from the future would give answers away. Name the column in "
+            "--edge-time-column, or in --ignore-columns if it is no time."
+        )
+    return None
+
+
+def late_edges(table: Table, column: int, periods: Periods, earliest: np.ndarray) -> np.ndarray:
+    """Those dated in the test period and after both their nodes."""
+    (times, are_dates), name = _read_times(table, column), quoted(table.header[column])
+    late = (times >= periods.test_from) & (times > earliest)
+    if are_dates != periods.are_dates or (len(late) and late.all()):
+        raise InputError(
+            f"{table.where}: the times in {name} do not fit those of the nodes, whose test period "
+            f"begins at {periods.shown(periods.test_from)}. Write both in the same way."
+        )
+    table.notes.append(
+        f"Dropped {counted(late.sum(), 'edge')} that {name} dates in the test period and after "
+        "both nodes."
+    )
+    return late
+
+
+def _may_be_times(values: np.ndarray, periods: Periods, earliest: np.ndarray) -> bool:
+    """Whether they follow their nodes' times, or lie where a calendar's numbers do."""
+    latest = periods.times.max() + np.ptp(periods.times)
+    follows = np.count_nonzero((values >= earliest) & (values <= latest)) > len(values) / 4
+    inside = (np.count_nonzero((values >= low) & (values <= high)) for low, high in _CALENDARS)
+    return bool(follows or max(inside) > 0.9 * len(values))
