@@ -53,10 +53,10 @@ def named_model(
     return accuracies(results, "auto")[:, 0].mean(), pd.read_csv(out, index_col="id")
 
 
-def logistic_regression(nodes: pd.DataFrame) -> GridSearchCV:
+def logistic_regression(nodes: pd.DataFrame, metric: str) -> GridSearchCV:
     """Its penalty is chosen by cross-validation on these nodes."""
     model = GridSearchCV(
-        LogisticRegression(max_iter=1000), {"C": [0.1, 1, 10, 100]}, cv=3, scoring="neg_log_loss"
+        LogisticRegression(max_iter=1000), {"C": [0.001, 0.01, 0.1, 1]}, cv=3, scoring=metric
     )
     common = nodes.groupby("label").filter(lambda rows: len(rows) >= 3)
     return model.fit(common.filter(like="x"), common["label"])
@@ -71,7 +71,9 @@ def tolokers(data_dir: Path, folder: Path, flags: Sequence[str]) -> tuple[float,
     table, shares = named_model(folder, [*files, *flags], files, "probabilities")
     unseen = nodes[hidden]
     ours = shares.loc[unseen["id"], "probability_class 01"]
-    linear = logistic_regression(nodes[~hidden]).predict_proba(unseen.filter(like="x"))[:, 1]
+    linear = logistic_regression(nodes[~hidden], "roc_auc").predict_proba(unseen.filter(like="x"))[
+        :, 1
+    ]
     return table, *(100 * roc_auc_score(unseen["label"], found) for found in (ours, linear))
 
 
@@ -91,7 +93,7 @@ def arxiv_titles(
     table, classes = named_model(folder, known, later, "labels")
     unseen = nodes[is_last]
     ours = classes.loc[unseen["id"]].iloc[:, 0]
-    linear = logistic_regression(nodes[~is_last]).predict(unseen.filter(like="x"))
+    linear = logistic_regression(nodes[~is_last], "accuracy").predict(unseen.filter(like="x"))
     return table, *(100 * accuracy_score(unseen["label"], found) for found in (ours, linear))
 
 

@@ -45,7 +45,7 @@ def check_program(what: str, jitted: jax.stages.Wrapped, *given: object, **named
 
 
 def compiled_bytes(program: jax.stages.Compiled) -> int:
-    """What a program needs on each device beside its arguments, by the compiler's own plan."""
+    """What a program needs on each device beside its arguments, by the compiler's plan."""
     plan = program.memory_analysis()
     assert plan is not None
     return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
