@@ -88,7 +88,7 @@ def from_pyg(
     inferred |= {"hidden": tuple(hidden), "num_classes": classes, "layer_norm": False}
     if fixed := inferred.keys() & settings.keys():
         raise InputError(f"The weights decide {listed(sorted(fixed))}. Leave that out.")
-    model = architecture(activation=activation or "relu", **inferred, **settings)
+    model = architecture(activation=activation or "relu", **{**inferred, **settings})
     arrays = {f"layer_{position}": layer.weights for position, layer in enumerate(stack)}
     params = jax.device_put({"params": arrays})
     if module is not None:

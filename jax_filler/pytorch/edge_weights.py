@@ -25,12 +25,13 @@ def renormaliser(
             raw = raw * (total**exponent).nan_to_num(posinf=0)
         return raw.to(weights.dtype)
 
+    rules: list[tuple[Tensor, tuple[float, ...]]]
     rules = [(ones, _SYMMETRIC), (given, _MEAN), (given, _WALK)]
     if looped and (is_loop := senders == receivers).any():
         # `GCNNorm` adds loops of weight 1, whose new weights give each node's sum away.
         loops = ones.new_ones(size).index_put((senders[is_loop],), given[is_loop])
         rules = [(given / (loops[senders] * loops[receivers]).sqrt(), _GCN), *rules]
-    rules = [(ones, _GCN)] * looped + rules
+    rules = [(ones, _GCN), *rules] if looped else rules
     tolerance = max(1e-4, 4 * torch.finfo(weights.dtype).eps)
     for rule in rules:
         if normalised(*rule, ones.bool()).allclose(weights, rtol=tolerance):

@@ -109,6 +109,7 @@ def harden(
         tried = [method for method in names if model.sites or method not in fillers]
         settings: dict = {"methods": tried, "task": head, "metric": metric, **options}
         params, report = choosing.harden(model, {}, model.graph, *supervision, **settings)
+        assert isinstance(report, HardeningReport)
         notes = (*report.notes, *(model.notes if fillers else ()))
         return params, name, dataclasses.replace(report, notes=notes)
 
@@ -145,6 +146,7 @@ def fit_filler(
             raise InputError("No layer of this module can take FILLER. Use fit_backfill or harden.")
         settings: dict = options
         params, report = filler.fit_filler(model, {}, model.graph, **settings)
+        assert isinstance(report, FillerReport)
         return params, earlier or "", report
 
     source = Source(data, transform, None, False)
@@ -183,6 +185,7 @@ def fit_backfill(
         name = _settle_task(model, None, task, earlier)
         settings: dict = {"task": name, **options}
         params, report = backfill.fit_backfill(model, {}, model.graph, **settings)
+        assert isinstance(report, BackfillReport)
         return params, name, report
 
     source = Source(data, transform, loader, task == "link")

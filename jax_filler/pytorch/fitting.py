@@ -180,8 +180,9 @@ def _with_fitted(
         if old.owner != step.name:
             raise InputError(f"The earlier repair belongs to {old.owner!r}. Pass the same `call`.")
         by_method = {entry.method: entry for entry in (*old.entries, *entries)}
-        merged = {"entries": tuple(by_method.values()), "buffers": {**old.buffers, **names}}
-        outputs[model.node_type] = old._replace(**merged)
+        outputs[model.node_type] = old._replace(
+            entries=tuple(by_method.values()), buffers={**old.buffers, **names}
+        )
     return Repairs(Layout(layers, tuple(outputs.values())), buffers)
 
 

@@ -92,7 +92,7 @@ def pair_labels(
     edges = pairs[:0]
     if source.paired in source.edges:
         edges = model.numbering.ids(source.paired, ends_of(source.edges[source.paired])[:2]).T
-    if 2 * are_among(*edges.T, pairs).sum() > len(edges):
+    if 2 * are_among(edges[:, 0], edges[:, 1], pairs).sum() > len(edges):
         raise InputError(
             "Most of the graph's edges are in `edge_label_index`, so these are training pairs. "
             "Pass the validation data, which is the second that `RandomLinkSplit` returns."
@@ -103,7 +103,7 @@ def pair_labels(
         model, model.outputs(model.runner.module, source.shifted({})).numpy(), pairs.T
     )
     if len(np.unique(values)) == 1:  # true links alone, which are ranked among others
-        scorer, _ = choose_head([[0, 1]], 2, None, "link", metric)
+        scorer, _ = choose_head(np.array([[0, 1]]), 2, None, "link", metric)
         count = RIVALS if scorer.metric.name.startswith(("hits", "mrr")) else 1
         rivals = _non_links(pairs[:, 0], model.numbering.rows[ends[1]], np.r_[pairs, edges], count)
         values = pairs
@@ -114,7 +114,7 @@ def pair_labels(
             task = None if width > 1 else "binary" if is_flags else "regression"
         scorer, values = choose_head(values, len(values), width, task, metric)
     squash = squash_of(intact, "binary" if scorer.name == "link" else scorer.name)
-    arrays = {"pairs": pairs, "rivals": rivals, "values": values}
+    arrays: dict[str, Any] = {"pairs": pairs, "rivals": rivals, "values": values}
     head = DecodedPairs(scorer.metric, scorer=scorer, model=model, squash=squash, **arrays)
     nothing = np.zeros(len(pairs), bool)
     return head, pairs, Split(nothing, ~nothing, nothing)

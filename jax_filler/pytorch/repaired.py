@@ -70,7 +70,8 @@ def repaired(
     module: nn.Module, layout_json: str, name: str, buffers: Mapping[str, Tensor]
 ) -> nn.Module:
     """Gives the model's submodule `name` its part of the repairs. Pickles call this by name."""
-    layout, methods = _read_layout(layout_json), {}
+    layout = _read_layout(layout_json)
+    methods: dict[str, Method] = {}
 
     def wrap(method: str, wrapper: Callable[..., Method], *settings: Any) -> None:
         inner = methods.get(method) or _unbound(module, method)

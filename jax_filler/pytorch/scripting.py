@@ -149,7 +149,7 @@ def _with_methods(
     # The user's hooks run once, around the repaired method.
     plain._forward_hooks, plain._forward_pre_hooks = {}, {}
     module._buffers.update(buffers)
-    module.unrepaired, module.refuses = plain, True  # type: ignore[assignment]
+    module.unrepaired, module.refuses = plain, True
     return module
 
 
