@@ -49,7 +49,7 @@ def typed(count=COUNT):
     given[RATES].edge_index = torch.stack([tagged, drawn]).unique(dim=1)
     given["tag", "on", "paper"].edge_index = given[RATES].edge_index.flip(0)
     given["paper", "cites", "paper"].edge_index = papers.edge_index
-    return given
+    return given.contiguous()  # as pyg-lib needs it
 
 
 @functools.cache
