@@ -334,7 +334,7 @@ def test_threads_do_not_share_a_repair():
 
 def test_loading_and_serving_import_torch_alone(tmp_path):
     serve_alone.write(tmp_path)
-    hidden = ["jax", "jaxlib", "numpy", "scipy", "torch_geometric", "flax", "pandas"]
+    hidden = ["jax", "jaxlib", "numpy", "scipy", "torch_geometric", "flax", "lazy_loader"]
     code = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); "
     code += f"runpy.run_path({serve_alone.__file__!r})['serve']({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
