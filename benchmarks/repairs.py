@@ -25,12 +25,13 @@ MAIN = ("cora", "citeseer", "pubmed", "photo", "cs")
 # What follows `--dataset`. A name with a dot is a file or folder in the data folder.
 DATASETS = {
     **{name: name for name in (*MAIN, "actor", "chameleon", "squirrel")},
+    "cs": "cs --seeds 3",
     "pubmed": "pubmed_assembled.npz --preset pubmed",
-    "tolokers": "tolokers.npz --metric roc-auc",
+    "tolokers": "tolokers.npz --metric roc-auc --seeds 3",
     "humloc": "humloc.npz",
     "counties": "./counties --features standardise",
     "cora-links": "cora --task link",
-    "arxiv-titles": "arxiv_titles.npz --seeds 2",
+    "arxiv-titles": "arxiv_titles.npz --seeds 1",
 }
 Results = Mapping[tuple[str, str], Sequence[SeedResult]]
 
