@@ -70,7 +70,7 @@ def test_the_loss_and_its_gradient_equal_a_dense_version(name):
     def run(params, graph):
         def loss(corrections):
             full = {**params, "corrections": corrections}
-            return jf.buffer_loss(model, full, graph, train, **settings)
+            return jf.buffer_loss(model, full, graph, train, task="multiclass", **settings)
 
         # The random draws are all that the dense version shares with the package.
         keys = (named_key(named_key(KEY, name), "layer_1") for name in ("intact", "dropped"))
