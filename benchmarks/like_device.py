@@ -1,7 +1,6 @@
 """Makes JAX's CPU compute as an accelerator does. It reaches into the internals of jax 0.10."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -12,6 +11,8 @@ from jax import lax
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jax._src.lax.lax import _dot_general_lower
+
+from jax_filler.ops import tall
 
 # TF32 is the default on an A100, L4 or H100, and bfloat16 on a TPU.
 MANTISSA_BITS = {"float32": 23, "tf32": 10, "bfloat16": 7}
@@ -31,8 +32,11 @@ def rounded(to: str) -> Iterator[None]:
             a, b = mlir.lower_fun(cut)(factors, a, b)
         return _dot_general_lower(context, a, b, precision=precision, platform="cpu", **rest)
 
-    # The native dense kernels would not round.
-    with mock.patch.dict(os.environ, JAX_FILLER_NATIVE="0"), _lowered(lax.dot_general_p, lower):
+    # The native dense kernels would not round. The sparse ones do not on an accelerator either.
+    with (
+        mock.patch.object(tall, "_is_tall", return_value=False),
+        _lowered(lax.dot_general_p, lower),
+    ):
         yield
 
 
