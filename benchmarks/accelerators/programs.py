@@ -93,6 +93,8 @@ class Programs:
         settings, key = self.settings, jax.random.split(jax.random.key(0), task.train.shape[:-1])
         optimizer = loop.adam(settings.learning_rate, decay)
         schedule = Schedule(optimizer, settings.max_epochs, settings.patience, self.stride)
-        state = jax.eval_shape(functools.partial(seeds.start, objective, schedule), task, key)
+        state = jax.eval_shape(
+            functools.partial(seeds.start.__wrapped__, objective, schedule), task, key
+        )
         advance = functools.partial(seeds.advance, objective, schedule)
         return Program(advance, (task, key, state, 10), self.stride)
