@@ -8,6 +8,7 @@ import pytest
 import jax_filler as jf
 from jax_filler.core import corrections_of, predict, with_correction
 from jax_filler.graph import features, thin_edges
+from jax_filler.heads import with_task
 from jax_filler.methods.buffer import authors
 from jax_filler.models import GCN
 from jax_filler.ops.bits import named_key
@@ -17,6 +18,7 @@ from tests import toy
 MODEL, KEYS = toy.FIVE["gcn"], jax.random.split(jax.random.key(0))
 KEY = KEYS[0]
 OPTIONS = {"max_epochs": 25, "patience": 25, "learning_rate": 0.02}
+BASE = with_task(toy.random_params(MODEL), "multiclass")
 
 
 def with_random_buffer(model, graph, seed=0):
@@ -111,7 +113,7 @@ def test_the_loss_and_its_gradient_equal_a_dense_version(name):
 
 
 def test_base_weights_come_back_bit_for_bit(fitted):
-    toy.assert_same(jf.without_correction(fitted[0]), toy.random_params(MODEL))
+    toy.assert_same(jf.without_correction(fitted[0]), BASE)
 
 
 def test_fitting_lowers_the_robustness_term_and_stops_on_validation_loss(fitted):
@@ -130,7 +132,7 @@ def test_fitting_again_replaces_the_buffer(fitted):
 
 def test_filler_and_the_buffer_stack_in_either_order(fitted):
     graph, (buffered, _) = toy.problem().graph, fitted
-    filled, _ = jf.fit_filler(MODEL, toy.random_params(MODEL), graph)
+    filled, _ = jf.fit_filler(MODEL, BASE, graph)
     buffer_last, _ = fit(filled)
     filler_last, _ = jf.fit_filler(MODEL, buffered, graph)
     toy.assert_same(jf.without_correction(buffer_last, "buffer"), filled)
@@ -215,4 +217,4 @@ def test_the_authors_recipe_trains_layer_norm_and_no_other_weight():
         *(authors.layer_norms(own)["layer_0"]["scale"] for own in (base, params))
     )
     restored = authors.with_layer_norms(params, authors.layer_norms(base))
-    toy.assert_same(jf.without_correction(restored), base)
+    toy.assert_same(jf.without_correction(restored), with_task(base, "multiclass"))
