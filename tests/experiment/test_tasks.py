@@ -89,7 +89,7 @@ def test_several_labels(command, tmp_path):
     assert list(shares) == ["id", "probability_red", "probability_big"]
     logits = np.asarray(predict(saved.model, saved.params, GRAPH))
     np.testing.assert_allclose(shares.iloc[:, 1:], 1 / (1 + np.exp(-logits)), atol=2e-6)
-    np.testing.assert_array_equal(predictions(tmp_path)[1].iloc[:, 1:], logits > 0)
+    np.testing.assert_array_equal(predictions(tmp_path)[1].iloc[:, 1:3], logits > 0)
 
 
 @pytest.mark.slow
@@ -134,7 +134,7 @@ def test_a_model_that_flags_nobody_is_not_named(command, tmp_path):
 @pytest.mark.parametrize(
     ("labels", "flags", "message"),
     [
-        (7 * np.arange(60), [], "--task (or task=) regression or multiclass"),
+        (7 * np.arange(60), [], "(or --task) as 'regression' or 'multiclass'"),
         (PRICES, ["--metric", "accuracy"], "does not fit the task 'regression'"),
         (PRICES, ["--methods", "tuneup"], "tuneup needs one class for each node"),
         (
