@@ -116,10 +116,12 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture
 def private_methods():
-    """What a test registers is forgotten after it."""
+    """The methods and kinds that a test registers are forgotten after it."""
+    import jax_filler.experiment.rows  # noqa: F401  (what it registers outlives the test)
+    from jax_filler.core.corrections import KINDS
     from jax_filler.methods.registry import METHODS
 
-    with mock.patch.dict(METHODS):
+    with mock.patch.dict(METHODS), mock.patch.dict(KINDS):
         yield
 
 

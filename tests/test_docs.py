@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-import jax_filler.methods.registry  # noqa: F401  (its kinds outlive each example)
-from jax_filler.core import corrections
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -22,7 +19,6 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 def test_examples_run_as_written(page, tmp_path, monkeypatch, private_methods):
     if page.stem == "pytorch":
         pytest.importorskip("torch_geometric")
-    monkeypatch.setattr("jax_filler.core.corrections.KINDS", corrections.KINDS.copy())
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for example in EXAMPLE.findall(page.read_text("utf-8")):

@@ -8,7 +8,6 @@ import jax
 import pytest
 
 import jax_filler.methods.registry  # noqa: F401  (its kinds outlive each example)
-from jax_filler.core import corrections
 from tools.example_names import SETUP
 
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
@@ -52,7 +51,6 @@ def test_example(text, path, line, names, tmp_path, monkeypatch, private_methods
     }.items():
         if word in text or word in str(path.relative_to(PACKAGE)):
             pytest.importorskip(library)
-    monkeypatch.setattr(corrections, "KINDS", corrections.KINDS.copy())
     monkeypatch.chdir(tmp_path)
     params = jax.tree.map(lambda leaf: leaf, names["params"])  # fresh dicts, which it may change
     if report := failures(text, names | {"params": params}, path, line):
