@@ -11,6 +11,7 @@ from jax_filler.adapters.haiku import from_haiku
 from jax_filler.adapters.linen import from_linen
 from jax_filler.adapters.marks import site
 from jax_filler.adapters.nnx import from_nnx
+from jax_filler.adapters.outputs import from_outputs
 from jax_filler.adapters.pyg import from_pyg
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "from_layers",
     "from_linen",
     "from_nnx",
+    "from_outputs",
     "from_pyg",
     "graph_from_networkx",
     "graph_from_pyg",

@@ -10,6 +10,7 @@ from jax_filler.core.contract import (
     Site,
     SiteShape,
     at_full_precision,
+    in_logits,
     run_layers,
     uncorrected,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "corrections_of",
     "describe_corrections",
     "in_blocks",
+    "in_logits",
     "list_sites",
     "output_width",
     "predict",

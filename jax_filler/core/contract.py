@@ -24,6 +24,7 @@ class Site(NamedTuple):
         reads_graph: false for a layer that is not meant to; it gets no correction.
         merged: `(graph, h, kernel) -> aggregate(graph, h) + h @ kernel`, if the layer has a
             product of its own that takes `kernel` in for free.
+        is_stored: `[senders]`, at the output of a table of stored outputs: the nodes that it knows.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Site(NamedTuple):
     inputs: tuple[Features, ...]
     reads_graph: bool = True
     merged: MergedAggregate | None = None
+    is_stored: jax.Array | None = None
 
     @property
     def h(self) -> Features:
@@ -105,6 +107,11 @@ def run_layers(layers: Sequence[Layer], graph: Graph, hook: Hook) -> jax.Array:
         z = hook(Site(layer.name, layer.aggregate, block, inputs, layer.reads_graph, layer.merged))
         inputs += (layer.update(z, inputs[-1]),)
     return inputs[-1]
+
+
+def in_logits(model: Model) -> Model:
+    """The twin of a model that gives probabilities, and offers one through `in_logits`."""
+    return getattr(model, "in_logits", lambda: model)()
 
 
 def at_full_precision(model: Model) -> Model:

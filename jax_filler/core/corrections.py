@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
 from jax_filler.core.settings import Setting, as_arrays, value_of
@@ -23,6 +24,8 @@ WEIGHTED = "weighted"  # an empty entry, if the model was trained with edge weig
 TASK = "task"  # its name is a key, since a string breaks `jit`
 # The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
 UNITS = "units"
+# The key of a table of `outputs`, whose `known` rows no correction changes.
+STORED = "stored"
 
 
 class Kind:
@@ -110,6 +113,7 @@ class Corrector:
     def __init__(self, params: Params) -> None:
         self._sites: Mapping[str, Mapping[str, Arrays]] = as_arrays(params.get("corrections", {}))
         self._units = jax.lax.stop_gradient(units_of(params))
+        self._table = {STORED: params[STORED]} if has_stored_outputs(params) else None
         self._met: dict[str, None] = {}
         for kinds in self._sites.values():
             for name in kinds:
@@ -138,12 +142,26 @@ class Corrector:
                     )
         if self._units is not None:
             outputs = outputs * self._units["scale"] + self._units["offset"]
-        site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,))
-        return _applied(self._at(OUTPUT, output=True), site, outputs)
+        known = None if self._table is None else is_stored(self._table, graph)
+        site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
+        changed = _applied(self._at(OUTPUT, output=True), site, outputs)
+        return changed if known is None else jnp.where(graph.own(known)[:, None], outputs, changed)
 
     def _at(self, site: str, output: bool) -> list[tuple[Kind, Arrays]]:
         kinds = sorted(self._sites.get(site, {}).items())
         return [(KINDS[name], arrays) for name, arrays in kinds if KINDS[name].at_output == output]
+
+
+def has_stored_outputs(params: Params) -> bool:
+    """Whether they are a table's, and not a user's own with weights under that name."""
+    table = params.get(STORED)
+    return isinstance(table, Mapping) and table.keys() == {"outputs", "known", "mean"}
+
+
+def is_stored(params: Params, graph: Graph) -> jax.Array:
+    """`[senders]`: the nodes that the table in `params` knows."""
+    known = jnp.take(params[STORED]["known"], graph.numbers, mode="fill", fill_value=0)
+    return (known > 0) & (graph.numbers >= 0)
 
 
 def _applied(corrections: list[tuple[Kind, Arrays]], site: Site, value: jax.Array) -> jax.Array:

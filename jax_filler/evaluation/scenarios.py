@@ -75,7 +75,7 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
     if scenario == "noise":
         return Stage(scenario, whole, scored, functools.partial(add_edges, whole, key=key, room=1))
     new = _new_nodes(scored, int(np.count_nonzero(whole.node_mask)), key)
-    cut_off = functools.partial(drop_edges, whole, key=key, touching=new)
+    cut_off = functools.partial(drop_edges, whole.as_new(new), key=key, touching=new)
     return Stage(scenario, whole.without_nodes(new), new, cut_off)
 
 
@@ -89,7 +89,7 @@ def arrivals(graph: GraphLike, arrival: np.ndarray, *, key: jax.Array) -> Stage:
     forwards = arrival[np.asarray(whole.index.cols)] <= arrival[np.asarray(whole.index.rows)]
 
     def on_arrival(level: float) -> Graph:
-        thinned = drop_edges(whole, level, key=key, touching=new)
+        thinned = drop_edges(whole.as_new(new), level, key=key, touching=new)
         return thinned.with_links(np.asarray(thinned.links) & forwards)
 
     return Stage("new-nodes", whole.without_nodes(new), new, on_arrival)

@@ -67,6 +67,10 @@ class Source(Protocol):
     @property
     def mean_degree(self) -> Array: ...
     @property
+    def numbers(self) -> Array: ...
+    @property
+    def is_item(self) -> Array | None: ...
+    @property
     def weights(self) -> Array | None: ...
     @property
     def weight_sum(self) -> Array | None: ...
@@ -127,6 +131,8 @@ def make_block(
         degree=degree,
         mean_degree=of_senders(source.mean_degree),
         node_mask=node_mask,
+        numbers=of_senders(source.numbers),
+        is_item=of_senders(source.is_item),
         weights=None if source.weights is None else source.weights.take(slots.ids, mode="clip"),
         weight_sum=of_senders(source.weight_sum),
         loop_weights=of_senders(source.loop_weights),

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jraph
 import numpy as np
+import scipy.sparse
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
@@ -19,9 +20,10 @@ def check_shapes(graph: jraph.GraphsTuple) -> None:
             f"Expected a jraph.GraphsTuple or a prepared Graph, but got {type(graph).__name__}."
         )
     shape = getattr(graph.nodes, "shape", None)
-    if shape is None or len(shape) != 2 or not hasattr(graph.nodes, "__array__"):
+    is_array = hasattr(graph.nodes, "__array__") or scipy.sparse.issparse(graph.nodes)
+    if shape is None or len(shape) != 2 or not is_array:
         found = type(graph.nodes).__name__ + ("" if shape is None else f" of shape {shape}")
-        raise InputError(f"graph.nodes must be a dense array [nodes, features], but is {found}.")
+        raise InputError(f"graph.nodes must be an array [nodes, features], but is {found}.")
     senders, receivers = np.shape(graph.senders), np.shape(graph.receivers)
     if len(senders) != 1 or senders != receivers:
         raise InputError(
@@ -37,9 +39,9 @@ def check_shapes(graph: jraph.GraphsTuple) -> None:
         raise InputError(f"A graph can have at most {MAX_SLOTS:,} nodes and edges together.")
 
 
-def check_values(graph: jraph.GraphsTuple, features: np.ndarray) -> None:
+def check_values(graph: jraph.GraphsTuple, features: Any, is_item: Any = None) -> None:
     """Checks the counts, the node ids and that `features`, as float32, are finite."""
-    num_nodes = len(features)
+    num_nodes = features.shape[0]
     for name, size in (("n_node", num_nodes), ("n_edge", len(graph.senders))):
         counts = np.asarray(getattr(graph, name))
         if counts.ndim != 1 or counts.sum() != size or (counts < 0).any():
@@ -51,13 +53,38 @@ def check_values(graph: jraph.GraphsTuple, features: np.ndarray) -> None:
         raise InputError("graph.n_node and graph.n_edge must list the same number of graphs.")
     for name in ("senders", "receivers"):
         _check_ids(name, np.asarray(getattr(graph, name)), num_nodes)
+    if is_item is not None:
+        senders, receivers, is_item = map(np.asarray, (graph.senders, graph.receivers, is_item))
+        if (alike := (is_item[senders] == is_item[receivers]) & (senders != receivers)).any():
+            edge = alike.argmax()
+            raise InputError(
+                f"Edge {edge} joins the nodes {senders[edge]} and {receivers[edge]}, which are "
+                "of one kind. With `is_item`, every edge must join a user and an item."
+            )
     # Two reductions find NaN and infinity without a mask of the features' size.
     if features.size and not np.isfinite([features.min(), features.max()]).all():
-        node, column = np.argwhere(~np.isfinite(features))[0]
+        entries = scipy.sparse.coo_array(features)
+        node, column = (axis[np.isfinite(entries.data).argmin()] for axis in entries.coords)
         raise InputError(
             f"Feature {column} of node {node} is {features[node, column]} in float32. "
             "Replace missing and infinite features, for example by 0 or the column's mean."
         )
+
+
+def checked_kinds(graph: jraph.GraphsTuple, marks: dict[str, Any]) -> dict[str, Any]:
+    """`is_item` as an array, if it is among the `marks`. They must be of this graph's nodes."""
+    count = graph.nodes.shape[0]
+    for name in marks.keys() & {"numbers", "is_item"}:
+        if np.shape(marks[name]) != (count,):
+            raise InputError(
+                f"The graph has {count} nodes, but its `{name}` has the shape "
+                f"{np.shape(marks[name])}. Pass one for these nodes, and no `globals` of others."
+            )
+    if (is_item := marks.get("is_item")) is None or unstable.is_traced(is_item):
+        return {}
+    if (is_item := np.asarray(is_item)).dtype != bool or is_item.all() or not is_item.any():
+        raise InputError("is_item must be a boolean mask, with some users and some items.")
+    return {"is_item": is_item}
 
 
 def looks_like_weights(edges: Any) -> bool:

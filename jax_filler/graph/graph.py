@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.pairs import are_among, checked_pairs
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
@@ -47,6 +49,8 @@ class Graph:
         degree: `[senders]`, the number of links into each node.
         mean_degree: of the graph that each node belongs to; a scalar if there is only one.
         node_mask: `[receivers]`, false for padding and hidden nodes.
+        numbers: `[senders]`, each node's row in a table of stored outputs; -1 if it counts as new.
+        is_item: `[senders]`, where every edge joins a user and an item: true for the items.
         weights: `[slots]`, each edge's weight, if `prepare` was asked to use them.
 
     Example:
@@ -62,6 +66,8 @@ class Graph:
     degree: jax.Array
     mean_degree: jax.Array
     node_mask: jax.Array
+    numbers: jax.Array
+    is_item: jax.Array | None = None
     origin: Origin | None = None
     weights: jax.Array | None = None
     weight_sum: jax.Array | None = None  # [senders]: of the weights of the links into each node
@@ -70,6 +76,8 @@ class Graph:
     may_have_weights: bool = dataclasses.field(default=False, metadata={"static": True})
     # That of the features as they were given, if they were integers or booleans.
     feature_type: str | None = dataclasses.field(default=None, metadata={"static": True})
+    # Whether they were given as a SciPy matrix, and so may be too many to write out.
+    came_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
 
     # Only a `Block` has places in another graph.
     receiver_rows = link_scale = sender_ids = slot_ids = None
@@ -164,6 +172,11 @@ class Graph:
         graph = dataclasses.replace(self, nodes=keep_rows(self.nodes, kept), node_mask=kept)
         return graph.with_links(self.links & ~(hidden[self.index.rows] | hidden[self.index.cols]))
 
+    @graph_change
+    def as_new(self, nodes: jax.Array | np.ndarray) -> Self:
+        """The graph in which no table of stored outputs knows the nodes of this mask."""
+        return dataclasses.replace(self, numbers=array_module(nodes).where(nodes, -1, self.numbers))
+
     def given_edges(self) -> np.ndarray:
         """`[edges]`, on the host: which of the caller's edges are present. Its self loops are."""
         links, rows, cols = map(np.asarray, (self.links, self.index.rows, self.index.cols))
@@ -173,15 +186,20 @@ class Graph:
         """A plain tuple of the edges that are present, in their given order. Not for `jit`."""
         origin, present = jax.device_get(self.whole), self.given_edges()
         owner = np.repeat(np.arange(len(origin.n_edge)), origin.n_edge)
-        nodes = dense(jax.device_get(self.nodes))
+        nodes: Any = jax.device_get(self.nodes)
+        if self.came_sparse and isinstance(nodes, SparseMatrix):
+            entries = nodes.values, nodes.index.cols, nodes.index.indptr
+            nodes = scipy.sparse.csr_array(entries, nodes.shape)
+        nodes = dense(nodes)
         if self.feature_type and are_exact_integers(nodes):
             nodes = nodes.astype(self.feature_type)
+        marks = NodeMarks.of(self.numbers, self.is_item)
         return jraph.GraphsTuple(
             nodes=nodes,
             edges=jax.tree.map(lambda values: values[present], origin.edges),
             senders=np.asarray(self.index.cols)[origin.slots[present]],
             receivers=np.asarray(self.index.rows)[origin.slots[present]],
-            globals=origin.globals,
+            globals=marks if origin.globals is None else origin.globals,
             n_node=origin.n_node,
             n_edge=np.bincount(owner[present], minlength=len(origin.n_edge)).astype(np.int32),
         )

@@ -8,9 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jraph
 import numpy as np
+import scipy.sparse
 
 from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.split import Split
@@ -75,7 +77,8 @@ def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
     index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
     plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)
     weights = None if graph.weights is None else np.asarray(graph.weights)[slots[inside]]
-    past = prepare(plain, backend=graph.backend, weights=weights)
+    marks = NodeMarks.of(np.asarray(graph.numbers)[kept])
+    past = prepare(plain._replace(globals=marks), backend=graph.backend, weights=weights)
     links = np.zeros(past.links.shape, bool)
     links[np.asarray(past.whole.slots)] = np.asarray(graph.links)[slots[inside]]
     return past.with_links(links).without_nodes(~np.asarray(graph.node_mask)[kept])
@@ -85,12 +88,13 @@ def _subgraph(graph: jraph.GraphsTuple, kept: np.ndarray) -> tuple[jraph.GraphsT
     """The `kept` nodes as a single graph, and which edges lie between them."""
     senders, receivers = np.asarray(graph.senders), np.asarray(graph.receivers)
     inside, position = kept[senders] & kept[receivers], np.cumsum(kept, dtype=np.int32) - 1
+    as_rows: Any = scipy.sparse.csr_array if scipy.sparse.issparse(graph.nodes) else np.asarray
     subgraph = jraph.GraphsTuple(
-        nodes=np.asarray(graph.nodes)[kept],
+        nodes=as_rows(graph.nodes)[kept],
         edges=jax.tree.map(lambda values: np.asarray(values)[inside], graph.edges),
         senders=position[senders[inside]],
         receivers=position[receivers[inside]],
-        globals=None,
+        globals=NodeMarks.of(np.flatnonzero(kept)),
         n_node=np.array([kept.sum()], np.int32),
         n_edge=np.array([inside.sum()], np.int32),
     )

@@ -8,12 +8,20 @@ import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
-from jax_filler.graph.checks import check_shapes, check_values, checked_weights, looks_like_weights
+from jax_filler.graph.checks import (
+    check_shapes,
+    check_values,
+    checked_kinds,
+    checked_weights,
+    looks_like_weights,
+)
 from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree, row_totals
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.ops import SparseIndex, SparseMatrix
 
 # Near this share of non-zeros, a CPU's sparse and dense products take equally long.
@@ -27,6 +35,7 @@ def prepare(
     sparse_features: bool | None = None,
     backend: str = "auto",
     weights: ArrayLike | bool | None = None,
+    is_item: ArrayLike | None = None,
 ) -> Graph:
     """Checks a graph and builds its index. Do it once, and pass the result around.
 
@@ -36,7 +45,8 @@ def prepare(
     out of range turns all features and degrees into NaN.
 
     Args:
-        graph: a tuple with dense `[nodes, features]` in `nodes`. A `Graph` is returned as it is.
+        graph: a tuple with `[nodes, features]` in `nodes`, dense or as a SciPy sparse matrix. A
+            `Graph` is returned as it is.
         padded: whether `jraph.pad_with_graphs` added padding. It is never guessed.
         sparse_features: whether to store the features sparse; by default, if under a fifth of
             them are non-zero.
@@ -45,6 +55,8 @@ def prepare(
         weights: `[edges]`, each 0 or more, or True for those in `graph.edges`. They multiply the
             messages of GCN, SAGE, SGC and GIN. With False, every edge counts alike. To train one of
             those on a graph with a number for each edge, you must say which.
+        is_item: `[nodes]`, for a graph of users and items. Links are then only drawn, ranked and
+            proposed between the two kinds. A dataset's graph brings its own.
 
     Raises:
         InputError: for node ids out of range, features or weights that are not finite, negative
@@ -56,7 +68,8 @@ def prepare(
         (2000, 6)
     """
     if isinstance(graph, Graph):
-        if padded or sparse_features is not None or backend != "auto" or weights is not None:
+        options = sparse_features, weights, is_item
+        if padded or backend != "auto" or any(option is not None for option in options):
             raise InputError("This graph is prepared already. Pass its `to_graphs_tuple()`.")
         return graph
     if isinstance(graph, jraph.GraphsTuple) and graph.senders is None and graph.receivers is None:
@@ -64,17 +77,30 @@ def prepare(
     check_shapes(graph)
     if padded and len(graph.n_node) < 2:
         raise InputError("padded=True, but there is no padding graph: use jraph.pad_with_graphs.")
-    given = (graph.nodes if isinstance(graph.nodes, jax.Array) else np.asarray(graph.nodes)).dtype
-    kind = jax.dtypes.canonicalize_dtype(given).name if given.kind in "biu" else None
+    came_sparse = scipy.sparse.issparse(graph.nodes)
+    is_array = came_sparse or isinstance(graph.nodes, jax.Array)
+    given = (graph.nodes if is_array else np.asarray(graph.nodes)).dtype
+    is_whole = given.kind in "biu" and not came_sparse
+    facts: dict[str, Any] = {
+        "feature_type": jax.dtypes.canonicalize_dtype(given).name if is_whole else None
+    }
+    if isinstance(graph.globals, NodeMarks):
+        facts, graph = facts | graph.globals.arrays(), graph._replace(globals=None)
+    facts |= {} if is_item is None else {"is_item": is_item}
+    facts |= checked_kinds(graph, facts)
     values = checked_weights(graph, weights)
-    if any(unstable.is_traced(leaf) for leaf in jax.tree.leaves((graph, values))):
-        return dataclasses.replace(_traced(graph, values, padded, backend), feature_type=kind)
+    if any(unstable.is_traced(leaf) for leaf in jax.tree.leaves((graph, values, facts))):
+        return dataclasses.replace(_traced(graph, values, padded, backend), **facts)
 
     with np.errstate(over="ignore"):
-        features = np.asarray(graph.nodes, np.float32)
-    check_values(graph, features)
+        convert = scipy.sparse.csr_array if came_sparse else np.asarray
+        features: Any = convert(graph.nodes, dtype=np.float32)
+    check_values(graph, features, facts.get("is_item"))
     if sparse_features is None:
-        sparse_features = int(np.count_nonzero(features)) < SPARSE_BELOW * features.size
+        entries = features.count_nonzero() if came_sparse else np.count_nonzero(features)
+        sparse_features = int(entries) < SPARSE_BELOW * np.prod(features.shape)
+    if came_sparse and not sparse_features:
+        features = features.toarray()
     # A tuple that a jitted function closes over is concrete, and must stay so here.
     with jax.ensure_compile_time_eval():
         built = _assemble(graph._replace(nodes=features), values, padded, backend, np)
@@ -82,7 +108,9 @@ def prepare(
             nodes = SparseMatrix.from_dense(features, backend=built.index.backend)
             built = dataclasses.replace(built, nodes=nodes)
         is_open = weights is None and looks_like_weights(graph.edges)
-        built = dataclasses.replace(built, feature_type=kind, may_have_weights=is_open)
+        built = dataclasses.replace(
+            built, may_have_weights=is_open, came_sparse=came_sparse, **facts
+        )
         return jax.device_put(built)
 
 
@@ -135,6 +163,7 @@ def _assemble(
         degree=degree,
         mean_degree=mean_degree(degree, node_mask, origin),
         node_mask=node_mask,
+        numbers=every_node,
         origin=origin,
         weights=weights,
         weight_sum=None if weights is None else row_totals(index, links * weights),

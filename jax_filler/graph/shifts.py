@@ -81,7 +81,7 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array, room: float = 0
     if len(graph.whole.n_node) != 1:
         raise InputError("add_edges takes a single graph, neither batched nor padded.")
     no_features: Any = np.zeros((graph.num_nodes, 0))
-    plain = dataclasses.replace(graph, nodes=no_features).to_graphs_tuple()
+    plain = dataclasses.replace(graph, nodes=no_features, is_item=None).to_graphs_tuple()
     count, most = (round(s * np.count_nonzero(graph.links) / 2) for s in (share, max(share, room)))
     rng = np.random.default_rng(bits.key_words(key))
     low, high = _unlinked_pairs(rng, plain, np.asarray(graph.node_mask), count, most)
@@ -101,8 +101,8 @@ def add_edges(graph: GraphLike, share: float, *, key: jax.Array, room: float = 0
     )
     links = np.array(grown.links)
     links[np.asarray(grown.whole.slots)[len(plain.senders) :].reshape(2, -1)[:, count:]] = False
-    kept = {name: getattr(graph, name) for name in ("nodes", "node_mask", "feature_type")}
-    kept["may_have_weights"] = graph.may_have_weights
+    names = "nodes node_mask numbers is_item feature_type may_have_weights came_sparse"
+    kept = {name: getattr(graph, name) for name in names.split()}
     return dataclasses.replace(grown, **kept).with_links(links)
 
 

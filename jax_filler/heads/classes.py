@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.heads.head import Head, blend_logits, check_weight_count, masked_mean
+from jax_filler.heads.head import Head, blend_logits, check_weight_count, log_of, masked_mean
 from jax_filler.heads.metrics import Array, library_of
 from jax_filler.ops.classes import negative_log_likelihood
 
@@ -102,6 +102,16 @@ class Multiclass(Head):
         logits = self.logits(outputs)
         shares = library_of(logits).exp(logits - logits.max(axis=1, keepdims=True))
         return shares / shares.sum(axis=1, keepdims=True)
+
+    def unlink(self, predictions: Array, width: int) -> Array:
+        logits = log_of(predictions)
+        return logits if width > 1 else logits[:, 1:] - logits[:, :1]
+
+    def as_predictions(self, probabilities: Array) -> Array:
+        """One column is the probability of class 1."""
+        if probabilities.shape[1] > 1:
+            return probabilities
+        return library_of(probabilities).concatenate([1 - probabilities, probabilities], axis=1)
 
     def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
         logits = blend_logits(self.logits(outputs), predictions, share)

@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.graph.sharding import sum_over_devices
-from jax_filler.heads.metrics import Array, Metric
+from jax_filler.heads.metrics import Array, Metric, library_of
 
 # How much probability, in all, it takes to bend a student's estimates above zero.
 BEND = 0.02
+_SMALLEST_PROBABILITY = 1e-12
 ClassWeights = str | tuple[float, ...] | None
 
 
@@ -136,6 +137,14 @@ class Head:
         """From outputs to predictions, such as from logits to probabilities."""
         return outputs
 
+    def unlink(self, predictions: Array, width: int) -> Array:
+        """`width` outputs whose `link` is these predictions."""
+        return predictions
+
+    def as_predictions(self, probabilities: Array) -> Array:
+        """A user's table of them, in the form that `link` gives."""
+        return probabilities
+
     def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
         """The outputs whose link is `(1 - share) link(outputs) + share predictions`."""
         return (1 - share) * outputs + share * predictions
@@ -156,6 +165,12 @@ def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array
     total = sum_over_devices(jnp.where(mask, weights * values, 0).sum())
     count = sum_over_devices(jnp.where(mask, weights, 0).sum(dtype=jnp.float32))
     return total / jnp.where(count > 0, count, 1)
+
+
+def log_of(probabilities: Array) -> Array:
+    """Finite, also where a table has rounded one to 0."""
+    xp = library_of(probabilities)
+    return xp.log(xp.maximum(probabilities, _SMALLEST_PROBABILITY))
 
 
 def blend_logits(logits: jax.Array, shares: jax.Array, weight: jax.Array) -> jax.Array:

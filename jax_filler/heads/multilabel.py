@@ -10,7 +10,14 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.heads.head import Head, as_table, blend_logits, check_weight_count, masked_mean
+from jax_filler.heads.head import (
+    Head,
+    as_table,
+    blend_logits,
+    check_weight_count,
+    log_of,
+    masked_mean,
+)
 from jax_filler.heads.metrics import Array, library_of
 
 
@@ -65,6 +72,9 @@ class Multilabel(Head):
 
     def link(self, outputs: Array) -> Array:
         return sigmoid(outputs)
+
+    def unlink(self, predictions: Array, width: int) -> Array:
+        return log_of(predictions) - log_of(1 - predictions)
 
     def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
         coins = jnp.stack([0 * outputs, outputs], 2), jnp.stack([1 - predictions, predictions], 2)

@@ -53,6 +53,15 @@ def has_probabilities(head: Head) -> bool:
     return isinstance(head, Multiclass | Multilabel)
 
 
+def are_probabilities(head: Head, outputs: np.ndarray) -> bool:
+    """Whether outputs for a task with logits look like their link, perhaps rounded to 2 digits."""
+    if not (has_probabilities(head) and outputs.min() >= 0 and outputs.max() <= 1):
+        return False
+    if isinstance(head, Multilabel) or outputs.shape[1] == 1:
+        return True
+    return bool(abs(outputs.sum(axis=1) - 1).max() <= min(0.0051 * outputs.shape[1], 0.25))
+
+
 def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers | None:
     """For picked rows; None for values. A link asks about itself, and about one non-link."""
     if isinstance(head := head.judged_as, Multiclass):

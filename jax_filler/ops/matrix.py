@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,15 +32,19 @@ class SparseMatrix:
 
     @classmethod
     def from_dense(cls, dense: ArrayLike, *, backend: str = "auto") -> SparseMatrix:
-        """Keeps the nonzero entries of a concrete matrix, as float32 or better."""
-        dense = np.asarray(dense)
-        if dense.ndim != 2:
-            raise InputError(f"A sparse matrix needs two dimensions, but got shape {dense.shape}.")
-        # NumPy searches a flat mask many times faster than a matrix of floats.
-        rows, cols = np.divmod(np.flatnonzero(dense != 0), max(dense.shape[1], 1))
-        index, _ = SparseIndex.from_coordinates(rows, cols, dense.shape, backend=backend)
-        dtype = np.float64 if dense.dtype == np.float64 else np.float32
-        return cls(index, jax.device_put(dense[rows, cols].astype(dtype, copy=False)))
+        """Keeps the nonzero entries of a concrete matrix or SciPy's, as float32 or better."""
+        matrix: Any = dense if scipy.sparse.issparse(dense) else np.asarray(dense)
+        if matrix.ndim != 2:
+            raise InputError(f"A sparse matrix needs two dimensions, but got shape {matrix.shape}.")
+        if isinstance(matrix, np.ndarray):
+            # NumPy searches a flat mask many times faster than a matrix of floats.
+            rows, cols = np.divmod(np.flatnonzero(matrix != 0), max(matrix.shape[1], 1))
+            values = matrix[rows, cols]
+        else:
+            rows, cols, values = scipy.sparse.find(scipy.sparse.csr_array(matrix))
+        index, order = SparseIndex.from_coordinates(rows, cols, matrix.shape, backend=backend)
+        dtype = np.float64 if matrix.dtype == np.float64 else np.float32
+        return cls(index, jax.device_put(values[np.asarray(order)].astype(dtype, copy=False)))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -135,6 +135,7 @@ class Store:
         self.out_of = Incidence(np.asarray(index.cols[slots]), graph.num_nodes)
         self.edge_data = jax.tree.map(lambda values: Growing(values[present]), graph.whole.edges)
         self.globals = graph.whole.globals
+        self._numbers, self.is_item = Growing(graph.numbers), None
         self._degree, self._weight_sum = Growing(graph.degree), Growing(graph.weighted_degree())
         self._weights = None if graph.weights is None else Growing(graph.weights[slots])
         self._loop_weights = None if graph.weights is None else Growing(graph.loop_weights)
@@ -155,6 +156,10 @@ class Store:
     @property
     def degree(self) -> np.ndarray:
         return self._degree.values
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return self._numbers.values
 
     @property
     def mean_degree(self) -> np.float32:
@@ -178,6 +183,7 @@ class Store:
     def append(self, rows: np.ndarray, pairs: np.ndarray, weights: np.ndarray, data: Any) -> None:
         """All of it is checked already."""
         self.features.append(rows)
+        self._numbers.append(np.full(len(rows), -1))
         for values, fill in ((self.is_node, True), (self._degree, 0), (self._weight_sum, 0)):
             values.append(np.full(len(rows), fill))
         (senders, receivers), is_link = pairs.T, pairs[:, 0] != pairs[:, 1]

@@ -18,10 +18,12 @@ from jax_filler.files import reading
 from jax_filler.heads import recorded_task, task_of
 from jax_filler.models import ARCHITECTURES, GNN
 from jax_filler.models.base import ACTIVATIONS
+from jax_filler.models.stored import StoredOutputs
 from jax_filler.storage import container, trees
 from jax_filler.version import __version__
 
 _BASE, _CORRECTIONS = "base", "corrections"
+_MODELS: dict[str, type] = {**ARCHITECTURES, "stored-outputs": StoredOutputs}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Saved:
     """What `load` returns. Whatever `save` was not given is None.
 
     Attributes:
-        model: the built-in model.
+        model: the built-in model, or that of `adapters.from_outputs`.
         params: the base weights with their corrections.
         preprocessing: to apply to the features before the model.
         class_names: a name for each column of the logits.
@@ -41,7 +43,7 @@ class Saved:
             only their names, it takes the columns of those names as they are.
     """
 
-    model: GNN | None
+    model: GNN | StoredOutputs | None
     params: Params = dataclasses.field(repr=False)
     preprocessing: FeatureTransform | None
     class_names: tuple[str, ...] | None
@@ -71,7 +73,7 @@ def save(
     Args:
         path: the file. Missing folders are made.
         params: any pytree of arrays, with or without corrections.
-        model: a built-in model, whose architecture is then saved too.
+        model: a built-in model or that of `adapters.from_outputs`, which is then saved too.
         preprocessing: what was applied to the features before training.
         class_names: a name for each class, label or target.
         feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
@@ -94,7 +96,7 @@ def save(
         raise InputError("These params have no correction to save. Fit one first.")
     task = task_of(params if _has_record(params) else None, task)
     classes, features = _names("class_names", class_names), _names("feature_names", feature_names)
-    if isinstance(model, GNN) and classes is not None:
+    if isinstance(model, GNN | StoredOutputs) and classes is not None:
         outputs = 2 if task == "binary" else model.num_classes
         if len(classes) != outputs:
             raise InputError(
@@ -245,20 +247,20 @@ def _names(what: str, names: Sequence[str] | None) -> list[str] | None:
     return None if names is None else [str(name) for name in names]
 
 
-def _settings_of(architecture: type[GNN]) -> list[str]:
+def _settings_of(architecture: type) -> list[str]:
     fields = dataclasses.fields(architecture)
     return [field.name for field in fields if field.name not in ("parent", "name")]
 
 
 def _describe_model(model: Model) -> dict[str, Any]:
-    names = {architecture: name for name, architecture in ARCHITECTURES.items()}
-    if not isinstance(model, GNN) or type(model) not in names:
+    names = {architecture: name for name, architecture in _MODELS.items()}
+    if type(model) not in names:
         raise InputError(
             f"Only a built-in model's architecture can be saved, not a {type(model).__name__}. "
             "Leave out `model`, and use your own code with the loaded params."
         )
     settings = {name: getattr(model, name) for name in _settings_of(type(model))}
-    if callable(model.activation):
+    if isinstance(model, GNN) and callable(model.activation):
         known = [name for name, function in ACTIVATIONS.items() if function is model.activation]
         if not known:
             raise InputError(
@@ -271,8 +273,8 @@ def _describe_model(model: Model) -> dict[str, Any]:
     return {"architecture": names[type(model)], "settings": settings}
 
 
-def _build_model(path: Path, architecture: str, settings: dict[str, Any]) -> GNN:
-    known = ARCHITECTURES.get(architecture)
+def _build_model(path: Path, architecture: str, settings: dict[str, Any]) -> Any:
+    known = _MODELS.get(architecture)
     unknown = [architecture] if known is None else sorted(settings.keys() - _settings_of(known))
     if known is None or unknown:
         raise InputError(

@@ -30,8 +30,8 @@ def test_a_bad_id_is_named_before_any_cast(side, bad):
     [
         (with_feature(np.nan), "Feature 5 of node 2 is nan"),
         (with_feature(1e300), "Feature 5 of node 2 is inf"),
-        (PATH._replace(nodes=np.zeros(4)), "dense array"),
-        (PATH._replace(nodes={"x": PATH.nodes}), "dense array"),
+        (PATH._replace(nodes=np.zeros(4)), "must be an array"),
+        (PATH._replace(nodes={"x": PATH.nodes}), "must be an array"),
         (PATH._replace(senders=PATH.senders[:3]), "must both have the shape"),
         (PATH._replace(senders=PATH.senders + 0.5), "integer node ids"),
         (PATH._replace(n_node=np.array([5])), "n_node must list"),

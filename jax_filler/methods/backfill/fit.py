@@ -122,7 +122,7 @@ def fit_backfill(
         'output: backfill with strength 3'
     """
     check_not_traced("fit_backfill", "`model.apply` with its result", params, graph, key)
-    graph, keys = prepare(graph), keys_or_default(key)
+    model, graph, keys = core.in_logits(model), prepare(graph), keys_or_default(key)
     check_positive("strength", strength, or_zero=True)
     if ridge is not None:
         check_positive("ridge", ridge)

@@ -8,7 +8,15 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core import Arrays, Model, Params, before_fit, output_width, with_correction
+from jax_filler.core import (
+    Arrays,
+    Model,
+    Params,
+    before_fit,
+    in_logits,
+    output_width,
+    with_correction,
+)
 from jax_filler.core.corrections import OUTPUT
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
@@ -83,7 +91,7 @@ def harden(
     if labels is None and metric is not None:
         raise InputError("A metric needs labels. Without them, agreement is scored.")
     tried = _methods_to_try(methods, labels is not None, buffer_options)
-    graph, keys = prepare(graph), keys_or_default(key)
+    model, graph, keys = in_logits(model), prepare(graph), keys_or_default(key)
     params = before_fit(params, *(str(method.kind) for method in tried))
     params = pin_mean_degree(params, graph)  # of a FILLER correction that stays
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_filler import core, progress
 from jax_filler.core import Params
-from jax_filler.core.corrections import KINDS, at_strength
+from jax_filler.core.corrections import KINDS, STORED, at_strength, has_stored_outputs
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
@@ -165,7 +165,8 @@ class Rehearsal:
     def _finish(
         self, outer: Candidate, part: _Round, outputs: list[np.ndarray]
     ) -> Iterator[jax.Array]:
-        alone = core.as_arrays(self.combined({}, part.fits, outer))
+        table = {STORED: self.job.params[STORED]} if has_stored_outputs(self.job.params) else {}
+        alone = core.as_arrays(self.combined(table, part.fits, outer))
         for graph, rows in zip(part.graphs.values(), outputs, strict=True):
             yield _corrected_outputs(alone, graph, part.nodes, rows)
 

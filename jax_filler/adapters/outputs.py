@@ -1,0 +1,89 @@
+"""A model's stored outputs, in place of the model."""
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.core import Params
+from jax_filler.core.corrections import STORED
+from jax_filler.errors import InputError
+from jax_filler.heads import head_of_model, with_task
+from jax_filler.heads.probabilities import are_probabilities, has_probabilities
+from jax_filler.models.stored import StoredOutputs
+
+
+def from_outputs(
+    outputs: ArrayLike, *, task: str, probabilities: bool | None = None
+) -> tuple[StoredOutputs, Params]:
+    """A model and its params from a table of any system's predictions or embeddings.
+
+    Known nodes keep their row. A new one gets the mean of its neighbours' rows, and after `harden`
+
+        (k student(features) + the sum of its neighbours' rows) / (k + degree)
+
+    Args:
+        outputs: `[nodes, width]`, or `[nodes]` for one column, in the graph's order. A node is new
+            if its row is all NaN, or lies past the table's end.
+        task: what the outputs are for, as in `TaskOptions`. Embeddings are `"link"`.
+        probabilities: whether they are those, and not logits. By default, whether all lie between 0
+            and 1, and for several classes add up to 1. The model gives what the table has.
+
+    Example:
+        >>> stored = np.asarray(model.apply(params, graph))[:1900]
+        >>> table, rows = jf.adapters.from_outputs(stored, task="multiclass")
+        >>> rows, report = jf.harden(table, rows, graph)
+        >>> table.apply(rows, graph).shape
+        (2000, 6)
+    """
+    table, is_known = _checked_table(outputs)
+    width, known = table.shape[1], table[is_known]
+    head = head_of_model({}, width, task)
+    if probabilities and not has_probabilities(head):
+        raise InputError(f"Outputs for the task {task!r} are no probabilities.")
+    could_be = are_probabilities(head, known)
+    if probabilities and not could_be:
+        raise InputError(
+            "These outputs are no probabilities: those lie between 0 and 1, and add up to 1 over "
+            "a node's classes."
+        )
+    if probabilities is None and not could_be and has_probabilities(head):
+        _check_could_be_logits(known, task)
+    probabilities = could_be if probabilities is None else probabilities
+    predictions = head.as_predictions(known) if probabilities else head.link(known)
+    arrays = {
+        "outputs": np.where(is_known[:, None], table, 0),
+        "known": is_known.astype(np.float32),
+        "mean": predictions.mean(axis=0, dtype=np.float64).astype(np.float32),
+    }
+    model = StoredOutputs(head.name, width, probabilities, probabilities)
+    return model, with_task({STORED: jax.device_put(arrays)}, head.name)
+
+
+def _checked_table(outputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """In float32, and which rows are known."""
+    table = np.asarray(outputs)
+    if table.ndim not in (1, 2) or table.dtype.kind not in "biufV" or not table.size:
+        raise InputError(
+            f"outputs must be numbers [nodes, width], but is {table.dtype} of shape {table.shape}."
+        )
+    with np.errstate(over="ignore"):
+        table = table.reshape(len(table), -1).astype(np.float32, copy=False)
+    is_known = ~np.isnan(table).all(axis=1)
+    if (wrong := is_known & ~np.isfinite(table).all(axis=1)).any():
+        raise InputError(
+            f"Row {wrong.argmax()} of outputs has a gap, or a number that is not finite in "
+            "float32. A known node needs all its outputs, and a new one's are all NaN."
+        )
+    if not is_known.any():
+        raise InputError("Every row of outputs is NaN, so no node is known.")
+    return table, is_known
+
+
+def _check_could_be_logits(known: np.ndarray, task: str) -> None:
+    """Percentages, top-k probabilities and classes' numbers would pass for logits unnoticed."""
+    if known.min() >= 0:
+        raise InputError(
+            f"No output is below 0, so they hardly are logits, but neither are they probabilities "
+            f"for the task {task!r}, which lie between 0 and 1 and add up to 1 over a node's "
+            "classes. Scale them so, or pass probabilities=False if they are logits."
+        )
