@@ -26,6 +26,8 @@ TASK = "task"  # its name is a key, since a string breaks `jit`
 UNITS = "units"
 # The key of a table of `outputs`, whose `known` rows no correction changes.
 STORED = "stored"
+# The key of what `harden` records of the training graph, by which drift is told. No pass reads it.
+PROFILE = "profile"
 
 
 class Kind:
@@ -236,7 +238,8 @@ def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) ->
 def without_correction(params: Params, kind: str | None = None) -> Params:
     """`params` without the correction of this kind, such as `"filler"`; by default, without any.
 
-    A calibration goes with the correction that it was fitted on.
+    A calibration goes with the correction that it was fitted on. Without any, `harden`'s profile of
+    the training graph goes too.
 
     Example:
         >>> repaired = jf.with_zero_filler(model, params, graph)
@@ -244,7 +247,7 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
         False
     """
     if kind is None:
-        return {name: value for name, value in params.items() if name != "corrections"}
+        return {k: v for k, v in without_profile(params).items() if k != "corrections"}
     _check_kind(kind)
     return before_fit(params, kind) if corrections_of(params, kind) else _without(params, set())
 
@@ -263,8 +266,20 @@ def _without(params: Params, unwanted: set[str]) -> Params:
         for site, kinds in params.get("corrections", {}).items()
         if (others := {name: arrays for name, arrays in kinds.items() if name not in unwanted})
     }
-    base = without_correction(params)
+    base = {name: value for name, value in params.items() if name != "corrections"}
     return {**base, "corrections": sites} if sites else base
+
+
+def profile_of(params: Params) -> Arrays | None:
+    """None also for a user's own weights under that name."""
+    found = params.get(PROFILE)
+    return as_arrays(found) if isinstance(found, Mapping) and "degree_shares" in found else None
+
+
+def without_profile(params: Params) -> Params:
+    if profile_of(params) is None:
+        return params
+    return {name: value for name, value in params.items() if name != PROFILE}
 
 
 def units_of(params: Params) -> Arrays | None:
@@ -272,10 +287,13 @@ def units_of(params: Params) -> Arrays | None:
 
 
 def as_settings(params: Params) -> Params:
-    """The inverse of `as_arrays`: the units, and each correction's settings, are no leaves."""
+    """The inverse of `as_arrays`: the units, the profile and all settings are no leaves."""
     protected = dict(params)
     if units := units_of(params):
         protected[UNITS] = {name: Setting(array, 1) for name, array in units.items()}
+    if profile := profile_of(params):
+        seeds = jnp.ndim(profile["nodes"])
+        protected[PROFILE] = {k: Setting(v, jnp.ndim(v) - seeds) for k, v in profile.items()}
     if "corrections" in params:
         protected["corrections"] = {
             site: {kind: _protected(kind, arrays) for kind, arrays in kinds.items()}
@@ -301,7 +319,7 @@ def at_strength(params: Params, kind: str, strength: float) -> Params:
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
     """`model.apply`, compiled once for each model and shape."""
-    return _predict(model, as_arrays(params), prepare(graph))
+    return _predict(model, as_arrays(without_profile(params)), prepare(graph))
 
 
 @functools.partial(jax.jit, static_argnums=0)

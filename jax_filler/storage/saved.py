@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
-from jax_filler.core.corrections import TASK, WEIGHTED
+from jax_filler.core.corrections import PROFILE, TASK, WEIGHTED, profile_of
 from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
@@ -91,8 +91,26 @@ def save(
     Example:
         >>> jf.save("model.safetensors", params, model=model, columns=data.columns)
     """
-    base, corrections = _split(as_arrays(params))
-    if correction_only and not corrections:
+    described = {name: value for name, value in locals().items() if name != "path"}
+    container.write(Path(path).expanduser(), *packed(**described))
+
+
+def packed(
+    params: object,
+    *,
+    model: Model | None = None,
+    preprocessing: FeatureTransform | None = None,
+    class_names: Sequence[str] | None = None,
+    feature_names: Sequence[str] | None = None,
+    correction_only: bool = False,
+    task: str | None = None,
+    weight_column: str | None = None,
+    directed: bool = False,
+    columns: FeatureTransform | None = None,
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The contents and the arrays that `save` writes."""
+    base, added = _split(as_arrays(params))
+    if correction_only and not added.get(_CORRECTIONS):
         raise InputError("These params have no correction to save. Fit one first.")
     task = task_of(params if _has_record(params) else None, task)
     classes, features = _names("class_names", class_names), _names("feature_names", feature_names)
@@ -125,16 +143,16 @@ def save(
         contents["base_fingerprint"], arrays = container.digest(arrays), {}
     else:
         contents[_BASE] = stored._asdict()
-    if corrections:
-        stored, correction_arrays = trees.flatten(_plain(corrections), _CORRECTIONS)
-        contents[_CORRECTIONS] = stored._asdict()
-        arrays |= correction_arrays
+    for root, tree in added.items():
+        stored, added_arrays = trees.flatten(_plain(tree), root)
+        contents[root] = stored._asdict()
+        arrays |= added_arrays
     for role, transform in (("columns", columns), ("preprocessing", preprocessing)):
         contents[role] = transform and _describe_transform(transform)
         if transform and transform.mean is not None:
             arrays[f"{role}/mean"] = np.ascontiguousarray(transform.mean)
             arrays[f"{role}/std"] = np.ascontiguousarray(transform.std)
-    container.write(Path(path).expanduser(), contents, arrays)
+    return contents, arrays
 
 
 def load(path: str | os.PathLike[str], *, base: object = None, like: object = None) -> Saved:
@@ -157,7 +175,18 @@ def load(path: str | os.PathLike[str], *, base: object = None, like: object = No
         (True, 'multiclass')
     """
     path = Path(path).expanduser()
-    contents, arrays = container.read(path)
+    return unpacked(path, *container.read(path), base=base, like=like)
+
+
+def unpacked(
+    path: Path,
+    contents: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    *,
+    base: object = None,
+    like: object = None,
+) -> Saved:
+    """The inverse of `packed`. Errors name the `path`."""
     with reading(path):
         if _BASE not in contents:
             params = _checked_base(base, contents["base_fingerprint"], path)
@@ -166,9 +195,9 @@ def load(path: str | os.PathLike[str], *, base: object = None, like: object = No
         else:
             stored = trees.StoredTree(**contents[_BASE])
             params = trees.unflatten(stored, arrays, _BASE, path, _split(as_arrays(like))[0])
-        if _CORRECTIONS in contents:
-            stored = trees.StoredTree(**contents[_CORRECTIONS])
-            params = {**params, _CORRECTIONS: trees.unflatten(stored, arrays, _CORRECTIONS, path)}
+        for root in (root for root in (_CORRECTIONS, PROFILE) if root in contents):
+            stored = trees.StoredTree(**contents[root])
+            params = {**params, root: trees.unflatten(stored, arrays, root, path)}
         task = contents["task"]
         if isinstance(params, dict):
             if task and "params" in params:  # A tree of another shape is the user's, and stays.
@@ -195,10 +224,12 @@ def _has_record(params: object) -> TypeGuard[Params]:
     return isinstance(params, Mapping) and TASK in params and not jax.tree.leaves(params[TASK])
 
 
-def _split(params: Any) -> tuple[Any, Any]:
-    if isinstance(params, Mapping) and _CORRECTIONS in params:
-        return without_correction(params), params[_CORRECTIONS]
-    return params, None
+def _split(params: Any) -> tuple[Any, dict[str, Any]]:
+    """The base weights, and what hardening has put beside them, by its key."""
+    if not isinstance(params, Mapping) or not (_CORRECTIONS in params or profile_of(params)):
+        return params, {}
+    added = {_CORRECTIONS: params.get(_CORRECTIONS), PROFILE: profile_of(params)}
+    return without_correction(params), {root: tree for root, tree in added.items() if tree}
 
 
 def _describe_transform(transform: FeatureTransform) -> dict[str, Any]:
