@@ -1,7 +1,6 @@
 """`python -m jax_filler.predict`: what a saved model says of the nodes of a graph."""
 
 import argparse
-import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,11 @@ import numpy as np
 from jax_filler import core, datasets, storage
 from jax_filler.console import run_command
 from jax_filler.core.paths import named_leaves
-from jax_filler.datasets.loading import TABLE_NAMES
+from jax_filler.datasets.transform import KINDS
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, prepare
+from jax_filler.graph_flags import add_graph_flags, check_out, read_graph
 from jax_filler.heads import HEADS, head_of_model
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted
@@ -29,7 +29,7 @@ _NOT_CALIBRATED = (
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     out = options.out.expanduser()
-    _check_out(out, options)
+    check_out("--out", out, options, [options.model])
     saved = storage.load(options.model)
     if saved.model is None:
         raise InputError(
@@ -55,7 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _check_weights(options.model, saved.model, saved.params, graph)
 
     ids = data.node_ids or range(graph.num_nodes)
-    rows = np.arange(len(ids)) if options.ids is None else _rows_of(options.ids, ids)
+    kinds = data.node_kinds
+    rows = np.arange(len(ids)) if options.ids is None else _rows_of(options.ids, ids, kinds)
     logits = np.asarray(core.predict(saved.model, saved.params, graph))
     if not (finite := np.isfinite(logits).all(axis=1)).all():
         raise InputError(
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     is_calibrated = bool(core.corrections_of(saved.params, "calibration"))
     outputs, names = logits.astype(float), saved.class_names
-    found = Predicted(head, outputs, graph, ids, names, options.top_k, rows, is_calibrated)
+    found = Predicted(head, outputs, graph, ids, names, options.top_k, rows, is_calibrated, kinds)
     datasets.write_text_csv(out, FORMS[form](found))
     if form in ("labels", "probabilities") and not is_calibrated:
         print(_NOT_CALIBRATED, file=sys.stderr)
@@ -80,60 +81,48 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", required=True, type=Path, metavar="FILE", help="a saved model (.safetensors)")
-    add("--dataset", metavar="NAME|PATH", help="a folder of tables, an .npz file or a benchmark")
-    add("--nodes", metavar="FILE", help="a CSV, TSV, Parquet or .xlsx table of the nodes")
-    add("--edges", metavar="FILE", help="such a table of the edges")
-    for role in ("id", "source", "target"):
-        add(f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name has changed")
-    for name in ("--label-column", "--ignore-columns"):
-        add(name, metavar="NAME,...", type=_names, default=(), help="columns that are no features")
-    add("--drop-unknown-edges", action="store_true", help="drop edges to ids that no node has")
     add("--unscaled", action="store_true", help="for a model saved without columns: scale none")
     add("--task", choices=HEADS, help="what the model predicts, if its file does not say")
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
-    add("--ids", nargs="+", metavar="ID", help="write only these nodes, in this order")
+    add("--ids", nargs="+", metavar="ID", help="write only these, such as 5 or item:5")
     add("--write", choices=FORMS, help="by default labels, values or links, as the task has it")
     add("--top-k", type=int, default=10, metavar="K", help="links for each node (default: 10)")
     add("--weight-column", metavar="NAME", help="the weights' column, if its name has changed")
-    add("--data-dir", metavar="DIR", help="a folder to search for a benchmark before downloading")
+    add_graph_flags(parser)
     return parser
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
-
-
-def _rows_of(wanted: Sequence[str], ids: Sequence[object]) -> np.ndarray:
-    """`a,b` stands for two ids, unless it is one."""
+def _rows_of(
+    wanted: Sequence[str], ids: Sequence[object], kinds: Sequence[str] | None
+) -> np.ndarray:
+    """`a,b` stands for two ids, unless it is one. `user:5` is told from `item:5`."""
     rows = {str(name): row for row, name in enumerate(ids)}
+    if kinds is not None:
+        shared = {str(name) for row, name in enumerate(ids) if rows[str(name)] != row}
+        rows |= dict.fromkeys(shared, -1)
+        rows |= {f"{kind}:{ids[row]}": row for row, kind in enumerate(kinds)}
     names = [part for arg in wanted for part in ([arg] if arg in rows else arg.split(",")) if part]
     if unknown := [name for name in names if name not in rows]:
         raise InputError(f"--ids has nodes that the graph lacks: {listed(unknown)}.")
+    if both := [name for name in names if rows[name] < 0]:
+        raise InputError(
+            f"--ids has {listed(both)}, which both a user and an item have. Say which, as in "
+            f"{' or '.join(f'{kind}:{both[0]}' for kind in KINDS)}."
+        )
     return np.array([rows[name] for name in names], int)
 
 
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
     if options.weight_column and not saved.weight_column:
         raise InputError(f"{options.model} was trained without weights. Leave out --weight-column.")
-    if bool(options.dataset) == bool(options.nodes or options.edges):
-        raise InputError("Give the graph to predict on: either --dataset, or --nodes and --edges.")
-    if options.dataset:
-        read = functools.partial(datasets.load, options.dataset, data_dir=options.data_dir)
-    else:
-        read = functools.partial(datasets.from_tables, options.nodes, options.edges)
-    data = read(
-        task="link",  # which reads no labels
-        require_labels=False,
+    data = read_graph(
+        options,
+        finds_kinds=saved.columns is not None,
         columns=saved.columns,
         scale=not options.unscaled,
+        text=(),  # A model that reads words has them among its columns.
         weight_column=options.weight_column or saved.weight_column,
         directed=saved.directed,
-        id=options.id_column,
-        source=options.source_column,
-        target=options.target_column,
-        label=options.label_column,
-        ignore=options.ignore_columns,
-        drop_unknown_edges=options.drop_unknown_edges,
     )
     if saved.columns is None and data.columns is not None and not data.columns.is_plain:
         raise InputError(
@@ -142,18 +131,6 @@ def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> d
             "--unscaled if it was trained on these numbers as they are."
         )
     return data
-
-
-def _check_out(out: Path, options: argparse.Namespace) -> None:
-    if out.is_dir():
-        raise InputError(f"--out must name a file, but {out} is a folder.")
-    given = (options.model, options.dataset, options.nodes, options.edges)
-    inputs = [Path(name).expanduser() for name in given if name]
-    if options.dataset:
-        folder = inputs[1] if inputs[1].is_dir() else inputs[1].parent
-        inputs += [path for path in folder.glob("*") if path.name.lower() in TABLE_NAMES]
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise InputError(f"--out would overwrite {out}, which is an input. Choose another name.")
 
 
 def _feature_notes(data: datasets.Dataset, names: Sequence[str] | None) -> list[str]:

@@ -15,7 +15,10 @@ _CELLS_AT_ONCE = 1 << 24
 
 
 class Predicted(NamedTuple):
-    """`names` are those of the classes, labels or targets. Only the nodes `rows` are written."""
+    """`names` are those of the classes, labels or targets. Only the nodes `rows` are written.
+
+    `kinds` has each node's, where a user and an item may have the same id.
+    """
 
     head: Head
     outputs: np.ndarray
@@ -25,18 +28,20 @@ class Predicted(NamedTuple):
     top_k: int
     rows: np.ndarray
     is_calibrated: bool
+    kinds: Sequence[str] | None = None
 
-    @property
-    def written_ids(self) -> list[Any]:
-        return [self.ids[row] for row in self.rows.tolist()]
+    def named(self, nodes: np.ndarray) -> Columns:
+        """The first columns of a table with a row for each of these."""
+        names = {"id": self.ids} | ({"kind": self.kinds} if self.kinds else {})
+        return {key: [values[node] for node in nodes.tolist()] for key, values in names.items()}
 
     def by_column(self, table: np.ndarray, prefix: str) -> Columns:
         # With a prefix, so that no name can be taken for `id`.
         names, table = self.names or range(table.shape[1]), table[self.rows]
         if self.names is None and len(names) == 1:
-            return {"id": self.written_ids, prefix: table[:, 0].tolist()}
+            return self.named(self.rows) | {prefix: table[:, 0].tolist()}
         columns = zip(names, table.T.tolist(), strict=True)
-        return {"id": self.written_ids, **{f"{prefix}_{name}": values for name, values in columns}}
+        return self.named(self.rows) | {f"{prefix}_{name}": values for name, values in columns}
 
 
 def _labels(found: Predicted) -> Columns:
@@ -51,7 +56,7 @@ def _labels(found: Predicted) -> Columns:
     names = found.names or range(shares.shape[1])
     labels = [names[label] for label in head.decide(outputs).tolist()]
     return {
-        "id": found.written_ids,
+        **found.named(found.rows),
         "label": labels,
         confidence: shares.max(axis=1).round(6).tolist(),
     }
@@ -69,7 +74,7 @@ def _links(found: Predicted) -> Columns:
     ends = np.asarray(index.rows)[links], np.asarray(index.cols)[links]
     linked = scipy.sparse.csr_array((np.ones(links.sum(), bool), ends), shape=(count, count))
     linked = (linked + linked.T + scipy.sparse.eye_array(count, dtype=bool)).tocsr()
-    columns: dict[str, list[Any]] = {"id": [], "rank": [], "target": [], "probability": []}
+    columns: dict[str, list[Any]] = {"node": [], "rank": [], "target": [], "probability": []}
     step, most = max(_CELLS_AT_ONCE // count, 1), min(found.top_k, count)
     for start in range(0, len(found.rows), step):
         nodes = found.rows[start : start + step]
@@ -79,11 +84,11 @@ def _links(found: Predicted) -> Columns:
         best = np.take_along_axis(best, np.lexsort((best, -np.take_along_axis(logits, best, 1))), 1)
         rows, ranks = np.nonzero(np.take_along_axis(logits, best, 1) > -np.inf)
         targets = best[rows, ranks]
-        columns["id"] += [found.ids[node] for node in nodes[rows].tolist()]
+        columns["node"] += nodes[rows].tolist()
         columns["rank"] += (ranks + 1).tolist()
         columns["target"] += [found.ids[node] for node in targets.tolist()]
         columns["probability"] += sigmoid(logits[rows, targets].astype(float)).round(6).tolist()
-    return dict(columns)
+    return found.named(np.array(columns.pop("node"), int)) | columns
 
 
 FORMS: dict[str, Callable[[Predicted], Columns]] = {

@@ -10,7 +10,7 @@ from jax_filler.core.corrections import KINDS
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
 ORDER = """version startup unstable errors pyg_modules files progress ops graph linalg core heads
 models training evaluation methods baselines datasets adapters pytorch storage serving checkpoints
-experiment console run predictions predict __init__""".split()  # noqa: SIM905
+experiment console run graph_flags predictions predict extend __init__""".split()  # noqa: SIM905
 
 
 def names_imported(path):

@@ -11,11 +11,13 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
 from jax_filler.datasets.edges import simplify
+from jax_filler.datasets.matrices import Matrix
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.splits import usable_splits
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
 from jax_filler.heads import Multiclass, head_named, infer_task
@@ -32,7 +34,7 @@ class RawGraph:
     Classes need no `task`: their number decides it.
     """
 
-    features: np.ndarray
+    features: Matrix
     sources: np.ndarray
     targets: np.ndarray
     labels: np.ndarray | None
@@ -45,6 +47,7 @@ class RawGraph:
     task: str | None = None
     columns: FeatureTransform | None = None
     arrival: np.ndarray | None = None
+    is_item: np.ndarray | None = None
 
 
 def assemble(name: str, raw: RawGraph, where: object, request: Request | None = None) -> Dataset:
@@ -57,24 +60,25 @@ def assemble(name: str, raw: RawGraph, where: object, request: Request | None = 
 
 def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
     features, task = _checked_features(raw.features), raw.task
-    _check_edges(raw, len(features))
+    num_nodes = features.shape[0]
+    _check_edges(raw, num_nodes)
     if has_classes(task) or raw.labels is None:
-        labels = _checked_classes(raw.labels, len(features))
+        labels = _checked_classes(raw.labels, num_nodes)
         num_classes = len(raw.class_names) if raw.class_names else int(labels.max()) + 1
         if task is None and raw.labels is not None:
             task = infer_task(labels, max(num_classes, 2))
     else:
-        labels = head_named(str(task)).checked(raw.labels, len(features)).astype(np.float32)
+        labels = head_named(str(task)).checked(raw.labels, num_nodes).astype(np.float32)
         num_classes = labels.shape[1]
     for split in raw.splits:
-        _check_split(split, len(features))
+        _check_split(split, num_nodes)
 
     senders, receivers, weights, edge_notes = simplify(
         raw.sources, raw.targets, _checked_weights(raw), request.directed
     )
-    later = None
+    marks: NodeMarks | LaterNodes | None = NodeMarks.of(is_item=raw.is_item)
     if raw.arrival is not None:
-        later = LaterNodes.of(raw.arrival > 0, request.directed)
+        marks = LaterNodes.of(raw.arrival > 0, request.directed)
         forwards = raw.arrival[senders] <= raw.arrival[receivers]
         senders, receivers = senders[forwards], receivers[forwards]
         weights = None if weights is None else weights[forwards]
@@ -94,7 +98,7 @@ def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
         split, own_splits = Split(*np.zeros((3, len(labels)), bool)), ()
     return Dataset(
         name=name,
-        graph=single_graph(features, senders, receivers, weights, later),
+        graph=single_graph(features, senders, receivers, weights, marks),
         labels=labels,
         split=split,
         num_classes=num_classes,
@@ -117,7 +121,9 @@ def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
     return replace(dataset, stand_in=True, notes=(note, *dataset.notes))
 
 
-def _checked_features(features: np.ndarray) -> np.ndarray:
+def _checked_features(features: Matrix) -> Matrix:
+    if not isinstance(features, np.ndarray):  # Only tables give one, and they check each cell.
+        return features
     if features.ndim != 2 or features.dtype.kind not in "biuf" or features.size == 0:
         raise InputError(
             f"the features must be numbers of shape [nodes, features], at least 1 x 1, "
@@ -169,7 +175,7 @@ def _checked_weights(raw: RawGraph) -> np.ndarray | None:
     with np.errstate(over="ignore"):
         weights = raw.weights.astype(np.float32)
     if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
-        edge, ids = int(wrong.argmax()), raw.node_ids or range(len(raw.features))
+        edge, ids = int(wrong.argmax()), raw.node_ids or range(raw.features.shape[0])
         raise InputError(
             f"the edge from {ids[raw.sources[edge]]!r} to {ids[raw.targets[edge]]!r} has "
             f"the weight {raw.weights[edge]:g}. Weights must be finite, and 0 or more."

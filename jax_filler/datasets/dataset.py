@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import jraph
 import numpy as np
 
-from jax_filler.datasets.transform import FeatureTransform
+from jax_filler.datasets.matrices import Matrix, as_matrix
+from jax_filler.datasets.transform import KINDS, FeatureTransform
 from jax_filler.datasets.wording import counted
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
 
@@ -16,21 +18,24 @@ UNLABELLED = -1
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A graph and what is to be predicted on it. Every array is NumPy's.
+    """A graph and what is to be predicted on it. Its arrays are on the host.
 
     Attributes:
         name: The benchmark's name, or that of the user's file or folder.
         graph: Dense float32 `nodes`, and int32 edges in both directions, without repeats or self
             loops, sorted by receiver and then by sender. If weights were asked for they are its
             `edges`, and if directions were, no reverse is added. In a split by time, no edge leads
-            from the test period back in time, and `globals` marks that period's nodes.
+            from the test period back in time, and `globals` marks that period's nodes; with
+            two kinds of node, it marks the items. The `nodes` are a SciPy `csr_array` only if they
+            have a table's words, over 2^24 values, and under a fifth of those non-zero.
         labels: `[nodes]` int32, with -1 for an unlabelled node. For a multilabel task or a
             regression, `[nodes, columns]` float32 with NaN for gaps.
         split: The first of `own_splits`, or else a stratified 10/10/80% split with seed 0.
         num_classes: The outputs that a model needs: one for each class, or for each column of
             `labels`. A class that only a test period has is not counted, and has a higher number.
         own_splits: The splits that were published or given by the user, if any.
-        node_ids: A name for each node, where the files have them.
+        node_ids: A name for each node, where the files have them. A user and an item from two
+            tables may have the same.
         class_names: A name for each class or column of `labels`, where the files have them.
         feature_names: A name for each column of `graph.nodes`, where the files have them.
         stand_in: Whether the files are not the benchmark's, by their size or by a `STAND_IN.txt`
@@ -58,6 +63,19 @@ class Dataset:
     arrival: np.ndarray | None = None
 
     @property
+    def is_item(self) -> np.ndarray | None:
+        """`[nodes]` bool, for a graph of users and items. From two tables, the users come first."""
+        marks = self.graph.globals
+        return marks.arrays().get("is_item") if isinstance(marks, NodeMarks) else None
+
+    @property
+    def node_kinds(self) -> list[str] | None:
+        """`"user"` or `"item"` for each node, if they came in two tables, whose ids may clash."""
+        if self.is_item is None or not (self.columns and self.columns.has_two_tables):
+            return None
+        return [KINDS[is_item] for is_item in self.is_item.tolist()]
+
+    @property
     def outputs_phrase(self) -> str:
         what = {"multilabel": "label", "regression": "target"}.get(str(self.task), "class")
         return "" if self.task == "link" else f", {counted(self.num_classes, what)}"
@@ -71,11 +89,11 @@ class Dataset:
 
 
 def single_graph(
-    features: np.ndarray,
+    features: Matrix,
     senders: np.ndarray,
     receivers: np.ndarray,
     weights: np.ndarray | None = None,
-    later: LaterNodes | None = None,
+    marks: LaterNodes | NodeMarks | None = None,
 ) -> jraph.GraphsTuple:
     """One unpadded graph with no other edge features than `weights`."""
     return jraph.GraphsTuple(
@@ -83,12 +101,12 @@ def single_graph(
         edges=weights,
         senders=senders,
         receivers=receivers,
-        globals=later,
-        n_node=np.array([len(features)], np.int32),
+        globals=marks,
+        n_node=np.array([features.shape[0]], np.int32),
         n_edge=np.array([len(senders)], np.int32),
     )
 
 
-def graph_arrays(graph: jraph.GraphsTuple) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def graph_arrays(graph: jraph.GraphsTuple) -> tuple[Matrix, np.ndarray, np.ndarray]:
     """Features, senders and receivers."""
-    return np.asarray(graph.nodes), np.asarray(graph.senders), np.asarray(graph.receivers)
+    return as_matrix(graph.nodes), np.asarray(graph.senders), np.asarray(graph.receivers)

@@ -8,6 +8,7 @@ MAX_FEATURES = 1_000_000
 MAX_FEATURE_VALUES = 2**32  # 16 GiB as float32.
 MAX_CLASSES = 100_000
 MAX_CATEGORIES = 100  # Of one column. The rarer ones are pooled.
+MAX_WORDS = 20_000  # Of one column. The rarer ones are left out.
 MAX_ARRAY_BYTES = 8 * MAX_FEATURE_VALUES
 MAX_CSV_BYTES = 2**36  # 64 GiB.
 MAX_LINE = 2**26  # Characters, in the lines that are searched for the header.

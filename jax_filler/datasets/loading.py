@@ -25,7 +25,8 @@ TableLike: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _PACKED = (text + end for end in (".gz", ".bz2", ".xz", ".zip") for text in _TEXT_SUFFIXES)
 _SUFFIXES = (*_TEXT_SUFFIXES, *_PACKED, ".parquet", ".xlsx")
-TABLE_NAMES = tuple(stem + suffix for stem in ("nodes", "edges") for suffix in _SUFFIXES)
+TABLES = ("nodes", "users", "items", "edges")
+TABLE_NAMES = tuple(stem + suffix for stem in TABLES for suffix in _SUFFIXES)
 
 
 class TableOptions(TypedDict, total=False):
@@ -38,6 +39,10 @@ class TableOptions(TypedDict, total=False):
     target: str | None
     ignore: str | Sequence[str]
     categories: str | Sequence[str]
+    text: str | Sequence[str] | None
+    user_column: str | None
+    item_column: str | None
+    two_kinds: bool | None
     time: str | None
     time_cuts: Sequence[object]
     edge_time: str | None
@@ -59,7 +64,8 @@ def load(
     """Loads a whole graph, by default symmetrised. Only the features of tables are ever scaled.
 
     Args:
-        name_or_path: One of `NAMES`, an `.npz` file, or a folder with `nodes.csv` and `edges.csv`.
+        name_or_path: One of `NAMES`, an `.npz` file, or a folder with `edges.csv` and
+            `nodes.csv`, or in place of that `users.csv`, `items.csv` or both.
         data_dir: Searched for a benchmark's files before they are downloaded, and never written
             to. The default is `$JAX_FILLER_DATA`.
         require_labels: If False, the user's graph may have too few labels to train on, or none.
@@ -99,8 +105,8 @@ def load(
         raise InputError(f"There is no file or folder {path}.")
     if path.is_dir() or path.name.lower() in TABLE_NAMES:
         with reading(path):
-            nodes, edges = _table_in(path, "nodes"), _table_in(path, "edges")
-        return _load_tables(nodes, edges, request)
+            tables = _tables_in(path)
+        return _load_tables(*tables, request)
     if path.suffix.lower() != ".npz":
         raise InputError(
             f"{path} is {foreign_format(path) or 'neither an .npz nor a folder of tables'}. Give a "
@@ -113,9 +119,11 @@ def load(
 
 
 def from_tables(
-    nodes: "TableLike | None",
-    edges: "TableLike | None",
+    nodes: "TableLike | None" = None,
+    edges: "TableLike | None" = None,
     *,
+    users: "TableLike | None" = None,
+    items: "TableLike | None" = None,
     id: str | None = None,
     label: str | Sequence[str] | None = None,
     unlabelled: str | Sequence[object] | None = None,
@@ -123,6 +131,10 @@ def from_tables(
     target: str | None = None,
     ignore: str | Sequence[str] = (),
     categories: str | Sequence[str] = (),
+    text: str | Sequence[str] | None = None,
+    user_column: str | None = None,
+    item_column: str | None = None,
+    two_kinds: bool | None = None,
     time: str | None = None,
     time_cuts: Sequence[object] = (),
     edge_time: str | None = None,
@@ -134,11 +146,14 @@ def from_tables(
     weight_column: str | None = None,
     directed: bool = False,
 ) -> Dataset:
-    """Reads a graph from two tables. The result's `notes` say how each column was read.
+    """Reads a graph from tables. The result's `notes` say how each column was read.
 
     Args:
         nodes: A DataFrame, or a CSV, TSV, Parquet or `.xlsx` file, with a row for each node.
         edges: Another, with a row for each edge.
+        users: In place of `nodes`, for links between two kinds of node: a table of the users.
+        items: One of the items, with ids and columns of its own. If only one of the two is given,
+            the other kind has the ids that the edges name, and no features.
         id: The column of the nodes' ids, if it has none of the usual names.
         label: The column to predict, or several.
         unlabelled: The words or numbers that mean no label, in place of `NA`, `NULL`, `unknown`
@@ -147,6 +162,11 @@ def from_tables(
         target: The column of `edges` with the node at which it ends.
         ignore: Columns to leave out, of `nodes` or else of `edges`.
         categories: Columns to read as categories whatever they hold, such as postcodes.
+        text: The columns to read as weighted words, in place of those that look like prose.
+        user_column: The column of the users' ids, in their table, in `edges`, or in both.
+        item_column: That of the items' ids.
+        two_kinds: Whether edges join users with items. For links in one table of `nodes`, that is
+            found out unless you say. With `edges` alone, True takes both kinds from them.
         time: The column of dates or numbers that tells when each node arrived. The earliest nodes
             then train, the next validate and the latest test, and `columns` is fitted on the
             training period alone.
@@ -173,37 +193,76 @@ def from_tables(
         >>> jf.datasets.from_tables(nodes, edges).feature_names
         ('plan=x', 'plan=y')
     """
-    options = {name: value for name, value in locals().items() if name not in ("nodes", "edges")}
-    if nodes is None:
-        raise InputError("Without a node table there are no features. Give one: --nodes FILE.")
+    options = {name: value for name, value in locals().items() if name not in TABLES}
     if edges is None:
         raise InputError("A graph needs a table of edges too. Give one: --edges FILE.")
-    return _load_tables(nodes, edges, Request(**options))
+    return _load_tables(nodes, users, items, edges, Request(**options))
 
 
-def _load_tables(nodes: "TableLike", edges: "TableLike", request: Request) -> Dataset:
+def _load_tables(
+    nodes: object, users: object, items: object, edges: object, request: Request
+) -> Dataset:
     from jax_filler.datasets.tables.graph import read_graph  # pandas is slow to import
+    from jax_filler.datasets.tables.two_tables import read_two_tables
 
     if request.columns is not None and not request.columns.columns:
         raise InputError("columns must be those of a table: `dataset.columns` or `saved.columns`.")
-    raw = read_graph(nodes, edges, request)
-    if not isinstance(nodes, str | os.PathLike):
+    if _has_two_tables(nodes, users is not None or items is not None, request):
+        request.task = "link"
+        raw = read_two_tables((users, items), edges, request)
+    else:
+        raw = read_graph(nodes, edges, request)
+    if not isinstance(named := edges if nodes is None else nodes, str | os.PathLike):
         return assemble("tables", raw, "The tables", request)
-    path = Path(nodes).expanduser()
+    path = Path(named).expanduser()
     stem = path.name.partition(".")[0]
-    name = path.parent.resolve().name if stem.lower() == "nodes" else stem
+    name = path.parent.resolve().name if stem.lower() in TABLES else stem
     return mark_stand_in(assemble(name, raw, path, request), path.parent)
 
 
-def _table_in(path: Path, stem: str) -> Path:
-    """`path` is the folder, or one of its two files."""
-    if path.is_file() and path.name.lower().startswith(stem):
-        return path
+def _has_two_tables(nodes: object, has_a_kind: bool, request: Request) -> bool:
+    """Raises for options that do not go with the answer."""
+    is_asked = has_a_kind or bool(request.user_column or request.item_column)
+    was_trained_so = request.columns is not None and request.columns.has_two_tables
+    if nodes is not None:
+        if was_trained_so:
+            raise InputError(
+                "The model reads users and items. Give --users or --items, not --nodes."
+            )
+        if is_asked:
+            raise InputError("Give either --nodes, or --users and --items with their columns.")
+        return False
+    if not (is_asked or was_trained_so or request.two_kinds):
+        raise InputError(
+            "Without a node table there are no features. Give one: --nodes FILE, or --users or "
+            "--items FILE. To take users and items from the edges alone: --two-kinds."
+        )
+    if request.columns is not None and not was_trained_so:
+        raise InputError("The model was trained on one table of nodes. Give it: --nodes FILE.")
+    if request.task not in (None, "link") or request.time or request.two_kinds is False:
+        raise InputError(
+            "Tables of users and items are two kinds of node, for the task 'link' and without "
+            "--time-column. For anything else, put them in one table with different ids: --nodes."
+        )
+    return True
+
+
+def _tables_in(path: Path) -> tuple[Path | None, Path | None, Path | None, Path]:
+    """The nodes, users, items and edges. `path` is the folder, or one of its files."""
     folder = path if path.is_dir() else path.parent
     files = {file.name.lower(): file for file in sorted(folder.iterdir())}
-    for suffix in _SUFFIXES:
-        if stem + suffix in files:
-            return files[stem + suffix]
+
+    def find(stem: str) -> Path | None:
+        if path.is_file() and path.name.lower().startswith(stem):
+            return path
+        return next((files[stem + end] for end in _SUFFIXES if stem + end in files), None)
+
+    nodes, users, items, edges = map(find, TABLES)
+    if nodes and edges:
+        return nodes, None, None, edges
+    if edges and (users or items):
+        return None, users, items, edges
+    stem = "edges" if nodes or users or items else "nodes"
     raise InputError(
         f"{folder} has no {stem}.csv. Your own graph needs nodes.csv, which holds the features, "
         "and edges.csv; give files of other names as --nodes and --edges. For a benchmark, give "

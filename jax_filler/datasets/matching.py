@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_filler.datasets.dataset import Dataset
+from jax_filler.datasets.matrices import Matrix, as_matrix, dense_if_small
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 
-def match_features(dataset: Dataset, feature_names: Sequence[str] | None) -> np.ndarray:
+def match_features(dataset: Dataset, feature_names: Sequence[str] | None) -> Matrix:
     """The dataset's features, `[nodes, len(feature_names)]`, in the order that a model expects.
 
     A name that is not there as written may differ in case, spaces, `_` and `-`. Where either side
@@ -22,15 +23,16 @@ def match_features(dataset: Dataset, feature_names: Sequence[str] | None) -> np.
         >>> jf.datasets.match_features(data, [f"word {k}" for k in range(300)]).shape
         (2000, 300)
     """
-    features = np.asarray(dataset.graph.nodes)
+    features = as_matrix(dataset.graph.nodes)
     columns = _matching_columns(dataset, feature_names)
     trained, read = getattr(feature_names, "transform", None), dataset.columns
-    if trained and read and not _scales(read, columns) <= _scales(trained):
+    if trained and read and not _is_read_alike(read, trained, columns):
         raise InputError(
             f"The features of {dataset.name} are not scaled as the model's were. Read its tables "
             "with `columns=saved.columns`."
         )
-    return features if columns == list(range(features.shape[1])) else features.take(columns, 1)
+    is_whole = columns == list(range(features.shape[1]))
+    return features if is_whole else dense_if_small(features[:, columns])
 
 
 def unused_features(dataset: Dataset, feature_names: Sequence[str] | None) -> tuple[str, ...]:
@@ -47,6 +49,11 @@ def unused_features(dataset: Dataset, feature_names: Sequence[str] | None) -> tu
     return tuple(name for column, name in enumerate(names) if column not in used)
 
 
+def _is_read_alike(read: FeatureTransform, trained: FeatureTransform, features: list[int]) -> bool:
+    texts = {column for column in trained.columns if column.kind == "text"}
+    return _scales(read, features) <= _scales(trained) and texts <= set(read.columns)
+
+
 def _scales(transform: FeatureTransform, features: list[int] | None = None) -> set[tuple]:
     """The mean and the deviation of these features, or of all."""
     if transform.mean is None or transform.std is None:
@@ -56,7 +63,7 @@ def _scales(transform: FeatureTransform, features: list[int] | None = None) -> s
 
 
 def _matching_columns(dataset: Dataset, wanted: Sequence[str] | None) -> list[int]:
-    present, width = dataset.feature_names, np.asarray(dataset.graph.nodes).shape[1]
+    present, width = dataset.feature_names, np.shape(dataset.graph.nodes)[1]
     if wanted is None or present is None:
         if wanted is not None and len(wanted) != width:
             raise InputError(

@@ -1,11 +1,15 @@
 """Comparing and ordering the names of nodes, classes and columns."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
 _DIGITS = re.compile(r"[0-9]+")
+USER_WORDS = ("user", "customer", "member", "visitor", "client", "buyer", "reader", "reviewer")
+ITEM_WORDS = (
+    *("item", "product", "article", "movie", "film", "video", "book", "song", "track", "artist"),
+    *("game", "post", "news", "business", "recipe", "course", "job", "listing"),
+)
 
 
 def loose(name: str) -> str:
@@ -24,6 +28,6 @@ def natural_order(name: str) -> str:
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name) + "\0" + name
 
 
-def as_names(given: str | Sequence[object] | None) -> tuple[str, ...]:
+def as_names(given: object) -> tuple[str, ...]:
     """An option that is one name, several, or none."""
     return () if given is None else tuple(map(str, np.atleast_1d(np.asarray(given, object))))

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
+from jax_filler.datasets.matrices import as_dense, as_matrix
 from jax_filler.datasets.splits import usable_splits
 from jax_filler.datasets.transform import FeatureTransform, are_far_apart
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.split import Split
 
 
@@ -26,7 +28,7 @@ def largest_component(dataset: Dataset) -> Dataset:
     from scipy.sparse.csgraph import connected_components
 
     features, senders, receivers = graph_arrays(dataset.graph)
-    shape = (len(features), len(features))
+    shape = (features.shape[0],) * 2
     adjacency = coo_array((np.ones(len(senders), bool), (receivers, senders)), shape=shape)
     _, component = connected_components(adjacency, directed=False)
     kept = component == np.bincount(component).argmax()
@@ -39,6 +41,7 @@ def largest_component(dataset: Dataset) -> Dataset:
     inside, rows = kept[receivers], np.flatnonzero(kept).tolist()
     labels, ids = dataset.labels[kept], dataset.node_ids
     weights = None if dataset.graph.edges is None else np.asarray(dataset.graph.edges)[inside]
+    marks = None if dataset.is_item is None else NodeMarks.of(is_item=dataset.is_item[kept])
     split, *given = (
         Split(*(mask[kept] for mask in masks)) for masks in (dataset.split, *dataset.own_splits)
     )
@@ -49,7 +52,7 @@ def largest_component(dataset: Dataset) -> Dataset:
     return replace(
         dataset,
         graph=single_graph(
-            features[kept], position[senders[inside]], position[receivers[inside]], weights
+            features[kept], position[senders[inside]], position[receivers[inside]], weights, marks
         ),
         labels=labels,
         split=split,
@@ -61,9 +64,10 @@ def largest_component(dataset: Dataset) -> Dataset:
 
 def needs_scaling(dataset: Dataset) -> bool:
     """Whether its features came as arrays, with sizes far enough apart to scale a table's."""
+    if dataset.columns is not None:
+        return False
     features = np.asarray(dataset.graph.nodes)
-    sizes = np.maximum(features.max(axis=0), -features.min(axis=0))
-    return dataset.columns is None and are_far_apart(sizes)
+    return are_far_apart(np.maximum(features.max(axis=0), -features.min(axis=0)))
 
 
 def fit_preprocessing(
@@ -74,13 +78,18 @@ def fit_preprocessing(
     Only the nodes in the mask `seen` set its scales, and it redoes those that reading a table took
     from other nodes too. In a split by time, the training period alone sets both.
     """
-    features = np.asarray(dataset.graph.nodes)
+    features = as_matrix(dataset.graph.nodes)
     if dataset.arrival is not None:
         return FeatureTransform.fit(kind, features, dataset.split.train)
     read = dataset.columns
     if kind != "none" or seen is None or read is None or read.kind == "none":
         return FeatureTransform.fit(kind, features, seen)
-    refitted = FeatureTransform.fit("standardise", features, seen)
     is_scaled = (read.mean != 0) | (read.std != 1)
-    mean, std = np.asarray(refitted.mean), np.asarray(refitted.std)
-    return replace(refitted, mean=np.where(is_scaled, mean, 0), std=np.where(is_scaled, std, 1))
+    tables = read.for_features([column.table for column in read.columns])
+    mean, std = np.zeros(len(tables), np.float32), np.ones(len(tables), np.float32)
+    for table in set(tables[is_scaled]):
+        own = is_scaled & (tables == table)
+        rows = seen if table is None else seen & (dataset.is_item == (table == "item"))
+        refitted = FeatureTransform.fit("standardise", as_dense(features[:, own]), rows)
+        mean[own], std[own] = refitted.scales
+    return FeatureTransform("standardise", mean, std)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax_filler.datasets.names import as_names
-from jax_filler.datasets.transform import FeatureTransform
+from jax_filler.datasets.transform import KINDS, FeatureTransform
 from jax_filler.errors import InputError, check_choice
 from jax_filler.heads import HEADS, infer_task
 
@@ -32,6 +32,10 @@ class Request:
     target: str | None = None
     ignore: str | Sequence[str] = ()
     categories: str | Sequence[str] = ()
+    text: str | Sequence[str] | None = None
+    user_column: str | None = None
+    item_column: str | None = None
+    two_kinds: bool | None = None
     time: str | None = None
     time_cuts: Sequence[object] = ()
     edge_time: str | None = None
@@ -51,8 +55,9 @@ class Request:
         return [word.lower() for word in words if word]
 
     def header_of(self, role: str) -> tuple[str | None, str | None]:
-        """For the id, source or target: the name that was given, and that from training."""
-        return getattr(self, role), self.columns.headers.get(role) if self.columns else None
+        """For a role such as the id: the name that was given, and that from training."""
+        given = getattr(self, f"{role}_column" if role in KINDS else role)
+        return given, self.columns.headers.get(role) if self.columns else None
 
     def task_for(self, numbers: np.ndarray, where: object) -> str:
         """The task that was asked for, or else what `heads` makes of numbers with NaN for gaps."""

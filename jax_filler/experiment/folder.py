@@ -180,7 +180,7 @@ def unfinished_runs(given: Mapping[str, Any]) -> Iterator[ResultFolder]:
         with contextlib.suppress(InputError):  # a damaged folder is in nobody's way
             folder = ResultFolder(path.parent)
             stored = folder.manifest().settings
-            wanted = {"dataset": given.get("nodes", Settings.dataset), **given}
+            wanted = {"dataset": given.get("nodes", given.get("edges", Settings.dataset)), **given}
             wanted.pop("methods", None)  # to which a protocol may add
             agrees = all(stored.get(name, value) == value for name, value in wanted.items())
             if agrees and folder.has_work and len(folder.finished()) < stored["seeds"]:

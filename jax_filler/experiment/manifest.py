@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_filler.checkpoints.record import checksum
 from jax_filler.datasets import Dataset
+from jax_filler.datasets.matrices import arrays_of
 from jax_filler.errors import InputError
 from jax_filler.experiment.settings import SOURCE_FIELDS, Settings, flag
 from jax_filler.files import reading
@@ -98,8 +99,8 @@ class Manifest:
 def checksums(dataset: Dataset) -> dict[str, str]:
     graph = dataset.graph
     parts = {
-        "features": [graph.nodes],
-        "edges": [graph.senders, graph.receivers, graph.edges],
+        "features": arrays_of(graph.nodes),
+        "edges": [graph.senders, graph.receivers, graph.edges, dataset.is_item],
         "labels": [dataset.labels],
         "split": [*(mask for split in dataset.own_splits for mask in split), dataset.arrival],
     }
@@ -124,6 +125,8 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     defaulted = [name for name, values in defaults.items() if settings[name] in values]
     if not settings.get("nodes"):  # the features in a folder of tables stayed as they were
         settings, defaulted = settings | {"scale": False}, [*defaulted, "scale"]
+    unknown_then = {"text_columns": [], "two_kinds": False}
+    settings, defaulted = settings | unknown_then, [*defaulted, *unknown_then]
     # A split by time had other edges, so its checksum says nothing any more.
     data = {} if settings.get("time_column") else {_ALL_DATA: content["data_digest"]}
     return content | {"settings": settings, "defaulted": defaulted, "data": data}
@@ -133,6 +136,7 @@ def _single_checksum(dataset: Dataset) -> str:
     graph, total = dataset.graph, 0
     masks = [mask for split in dataset.own_splits for mask in split]
     extras = [array for array in (graph.edges, dataset.arrival) if array is not None]
-    for array in (graph.nodes, graph.senders, graph.receivers, dataset.labels, *masks, *extras):
+    ends = graph.senders, graph.receivers
+    for array in (*arrays_of(graph.nodes), *ends, dataset.labels, *masks, *extras):
         total = zlib.crc32(np.ascontiguousarray(array).data, total)
     return f"{total:08x}"

@@ -54,7 +54,7 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     if chosen.preset is not None:
         check_choice("preset", chosen.preset, NAMES)
     # A file that happens to be called cora.npz is still the user's own graph.
-    is_benchmark = chosen.dataset.lower() in NAMES and not chosen.nodes
+    is_benchmark = chosen.dataset.lower() in NAMES and not chosen.edges
     name = chosen.preset or (dataset.name if is_benchmark else "")
     protocol = given.get("protocol", "filler" if name else "deploy")
     model = given.get("model", "sage" if protocol == "deploy" else "gcn")
@@ -93,7 +93,7 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
 
 
 def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
-    implied: dict[str, Any] = {"dataset": chosen.nodes} if chosen.nodes else {}
+    implied: dict[str, Any] = {"dataset": chosen.nodes or chosen.edges} if chosen.edges else {}
     if chosen.time_column is None:
         return implied
     by_time = {"scenario": "new-nodes", "split": "own", "largest_component": False}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jax_filler import datasets
 from jax_filler.errors import InputError
-from jax_filler.experiment.settings import Settings
+from jax_filler.experiment.settings import FILE_FIELDS, Settings
 
 # Each setting's name as an argument of `from_tables`.
 TABLE_OPTIONS = {
@@ -15,6 +15,10 @@ TABLE_OPTIONS = {
     "target_column": "target",
     "ignore_columns": "ignore",
     "category_columns": "categories",
+    "text_columns": "text",
+    "user_column": "user_column",
+    "item_column": "item_column",
+    "two_kinds": "two_kinds",
     "time_column": "time",
     "time_cuts": "time_cuts",
     "edge_time_column": "edge_time",
@@ -26,8 +30,9 @@ TABLE_OPTIONS = {
 def load_dataset(settings: Settings, data_dir: Path | None) -> datasets.Dataset:
     options = {name: getattr(settings, name) for name in ("task", "weight_column", "directed")}
     options |= {option: getattr(settings, name) for name, option in TABLE_OPTIONS.items()}
-    if settings.nodes is None and settings.edges is None:
+    tables = {name: getattr(settings, name) for name in FILE_FIELDS}
+    if not any(tables.values()):
         return datasets.load(settings.dataset, data_dir=data_dir, **options)
-    if settings.dataset not in (Settings.dataset, settings.nodes):
+    if settings.dataset not in (Settings.dataset, settings.nodes or settings.edges):
         raise InputError("Give either --dataset, or --nodes and --edges.")
-    return datasets.from_tables(settings.nodes, settings.edges, **options)
+    return datasets.from_tables(**tables, **options)

@@ -15,7 +15,7 @@ from jax_filler.models.base import ACTIVATIONS, DTYPES
 
 PROTOCOLS = ("deploy", "filler", "buffer")
 MODELS = ("gcn", "sage", "sgc", "gat", "gin")
-FILE_FIELDS = ("nodes", "edges")
+FILE_FIELDS = ("nodes", "users", "items", "edges")
 SOURCE_FIELDS = ("dataset", *FILE_FIELDS)
 SPLITS = ("own", "60-20-20", "citation", "per-class", "stratified")
 
@@ -90,6 +90,17 @@ class Settings:
         _TABLES, "a CSV, TSV, Parquet or .xlsx file with a row for each node", None, None
     )
     edges: str | None = _setting(_TABLES, "such a file with a row for each edge", None, None)
+    users: str | None = _setting(
+        _TABLES, "in place of --nodes, for links: such a file with a row for each user", None, None
+    )
+    items: str | None = _setting(
+        _TABLES, "one for the items; of the two, one may be left out", None, None
+    )
+    user_column: str | None = _setting(_TABLES, "the column of the users' ids", None, None)
+    item_column: str | None = _setting(_TABLES, "the column of the items' ids", None, None)
+    two_kinds: bool | None = _setting(
+        _TABLES, "links only join users with items; by default as the edges show", None, None
+    )
     id_column: str | None = _setting(_TABLES, "the column of the nodes' ids", None, None)
     label_column: tuple[str, ...] = _setting(_TABLES, "the column to predict, or several", None, ())
     unlabelled: tuple[str, ...] | None = _setting(
@@ -106,6 +117,9 @@ class Settings:
     )
     category_columns: tuple[str, ...] = _setting(
         _TABLES, "columns to read as categories, even if they hold numbers", None, ()
+    )
+    text_columns: tuple[str, ...] | None = _setting(
+        _TABLES, "the columns to read as words, in place of those that look like prose", None, None
     )
     time_column: str | None = _setting(
         _TABLES, "the column of dates by which to train on old nodes and test on new", None, None

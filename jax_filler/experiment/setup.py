@@ -24,6 +24,7 @@ from jax_filler.heads import Multiclass, choose_head
 from jax_filler.heads.classes import for_classes
 from jax_filler.heads.masks import nodes_owning
 from jax_filler.methods.harden.reference import FEWEST_ROWS
+from jax_filler.ops import SparseMatrix
 
 # The buffer's authors define these backbones differently from the FILLER paper.
 _BUFFER_FORMS: dict[str, dict[str, Any]] = {
@@ -121,7 +122,7 @@ class Setup:
     @functools.cached_property
     def graph(self) -> Graph:
         graph = self.dataset.graph
-        graph = graph._replace(nodes=self.transform(np.asarray(graph.nodes)))
+        graph = graph._replace(nodes=self.transform(graph.nodes))
         return prepare(graph, backend=self.backend, weights=graph.edges is not None)
 
     @functools.cached_property
@@ -139,7 +140,10 @@ class Setup:
         if drawn.name == "new-nodes":  # not even the features' scales may know of them
             transform = fit_preprocessing(self.dataset, self.settings.features, ~drawn.scored)
             if transform != self.transform:
-                nodes = jax.device_put(transform(self.dataset.graph.nodes))
+                nodes: Any = transform(self.dataset.graph.nodes)
+                if not isinstance(nodes, np.ndarray):
+                    nodes = SparseMatrix.from_dense(nodes, backend=graph.index.backend)
+                nodes = jax.device_put(nodes)
                 drawn = stage(drawn.name, dataclasses.replace(graph, nodes=nodes), test, key=key)
         return Trial(seed, split, drawn, transform, Seen(drawn.training_graph, self.labels, split))
 

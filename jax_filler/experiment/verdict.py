@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_filler.experiment.results import SeedResult, accuracies, constants
 from jax_filler.experiment.rows import FEATURES_ALONE, title_of
-from jax_filler.experiment.settings import Settings
+from jax_filler.experiment.settings import FILE_FIELDS, Settings
 from jax_filler.experiment.tables import shown_score
 from jax_filler.heads import Metric
 
@@ -95,7 +95,7 @@ def closing_lines(
 def predict_line(settings: Settings, path: Path, data_dir: Path | None) -> str:
     """The command that reads the same graph. The model knows the columns' names."""
     words = ["--model", path, *(["--data-dir", data_dir] * bool(data_dir))]
-    for name in ("nodes", "edges") if settings.nodes else ("dataset",):
+    for name in [name for name in FILE_FIELDS if getattr(settings, name)] or ["dataset"]:
         words += [f"--{name}", getattr(settings, name)]
     words += ["--drop-unknown-edges"] * settings.drop_unknown_edges
     return f"python -m jax_filler.predict {shlex.join(map(str, words))}"

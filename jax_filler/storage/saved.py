@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
 from jax_filler.core.corrections import PROFILE, TASK, WEIGHTED, profile_of
-from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform
+from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform, Kinds
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
 from jax_filler.files import reading
@@ -239,7 +239,8 @@ def _describe_transform(transform: FeatureTransform) -> dict[str, Any]:
         {name: value for name, value in vars(column).items() if value != defaults[name]}
         for column in transform.columns
     ]
-    return {"kind": transform.kind, "columns": columns, "headers": dict(transform.headers)}
+    described = {"kind": transform.kind, "columns": columns, "headers": dict(transform.headers)}
+    return described | ({"kinds": vars(transform.kinds)} if transform.kinds else {})
 
 
 def _build_transform(
@@ -250,7 +251,8 @@ def _build_transform(
     mean, std = arrays.get(f"{role}/mean"), arrays.get(f"{role}/std")
     columns = tuple(Column(**fields) for fields in stored.get("columns", ()))
     headers, directed = stored.get("headers", {}), bool(columns) and contents["directed"]
-    return FeatureTransform(stored["kind"], mean, std, columns, headers, directed)
+    kinds = Kinds(**stored["kinds"]) if "kinds" in stored else None
+    return FeatureTransform(stored["kind"], mean, std, columns, headers, directed, kinds)
 
 
 def _plain(tree: Any) -> Any:

@@ -1,6 +1,7 @@
 """Columns that only rename the label. A model would read its answer from them."""
 
 import numpy as np
+import scipy.sparse
 
 from jax_filler.datasets.tables.encoding import Values
 
@@ -11,6 +12,8 @@ _FIRST_ROWS = 256
 
 def renames_label(cells: Values, labels: np.ndarray, rows: np.ndarray) -> bool:
     """Whether, in the labelled `rows`, the cells and a label tell each other exactly."""
+    if isinstance(cells, scipy.sparse.csr_array):
+        return labels.ndim == 1 and _spell_out(cells[rows], labels[rows])
     if isinstance(cells, tuple):
         texts, codes = cells
         values = np.where(codes == texts.index("").as_py(), np.nan, codes)
@@ -31,6 +34,21 @@ def renames_label(cells: Values, labels: np.ndarray, rows: np.ndarray) -> bool:
             ):
                 return True
     return False
+
+
+def _spell_out(words: scipy.sparse.csr_array, labels: np.ndarray) -> bool:
+    """Whether every class, or all but one, has a word that is in all its rows and in no other."""
+    sizes = np.bincount(labels, minlength=1)
+    if len(labels) < _FEWEST_ROWS or len(labels) - sizes.max() < _FEWEST_UNUSUAL:
+        return False
+    entries = words.tocoo()
+    places = labels[entries.row], entries.col
+    counts = scipy.sparse.coo_array(
+        (np.ones(entries.nnz, int), places), (len(sizes), words.shape[1])
+    )
+    counts.sum_duplicates()
+    is_own = (counts.data == sizes[counts.row]) & (counts.data == counts.sum(axis=0)[counts.col])
+    return len(set(counts.row[is_own])) >= np.count_nonzero(sizes) - 1
 
 
 def _tell_each_other(

@@ -6,29 +6,33 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import scipy.sparse
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.matching import matching_columns
+from jax_filler.datasets.matrices import Matrix
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.tables.categories import category_codes, folded
 from jax_filler.datasets.tables.dates import read_dates
 from jax_filler.datasets.tables.numbers import is_empty, read_numbers
 from jax_filler.datasets.tables.table import Table, to_numpy
+from jax_filler.datasets.tables.text import read_words
 from jax_filler.datasets.tables.vectors import with_vectors_spread
 from jax_filler.datasets.transform import Column, FeatureTransform
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
-# Numbers with NaN for gaps; or distinct texts, and the place of each row's among them.
-Values: TypeAlias = np.ndarray | tuple[pa.Array, np.ndarray]
+# Numbers with NaN for gaps; distinct texts, and the place of each row's among them; or words.
+Values: TypeAlias = "np.ndarray | tuple[pa.Array, np.ndarray] | scipy.sparse.csr_array"
 
 
 def read_as_in_training(
     table: Table, free: list[int], features: list[int], trained: FeatureTransform
 ) -> list[Values]:
     """Any `free` column may be one of the model's, but only `features` are expected to be."""
-    names, taken = [column.name for column in trained.columns], set(free) - set(features)
+    wanted = [column for column in trained.columns if column.kind != "constant"]
+    names, taken = [column.name for column in wanted], set(free) - set(features)
     lists = {loose(name.removesuffix("[0]")) for name in names if name.endswith("[0]")}
     are_lists = {column: loose(table.header[column]) in lists for column in free}
     table, free = with_vectors_spread(table, free, np.arange(len(table.rows)), are_lists)
@@ -41,9 +45,9 @@ def read_as_in_training(
         )
     marks = {column.decimal_mark for column in trained.columns} - {None}
     mark = marks.pop() if len(marks) == 1 else None
-    return [
-        _read_as_fitted(table, *pair, mark) for pair in zip(chosen, trained.columns, strict=True)
-    ]
+    constants = [np.ones(len(table.rows))] * (len(trained.columns) - len(wanted))
+    cells = [_read_as_fitted(table, *pair, mark) for pair in zip(chosen, wanted, strict=True)]
+    return [*constants, *cells]
 
 
 def _read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str | None) -> Values:
@@ -52,6 +56,11 @@ def _read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str |
     `usual_mark` is the decimal mark of the training table, for a column that showed none.
     """
     name = quoted(table.header[column])
+    if fitted.kind == "text":
+        words = read_words(table, column, fitted)
+        if count := np.count_nonzero(np.diff(words.indptr) == 0):
+            table.notes.append(f"{name} has no word from training in {counted(count, 'row')}.")
+        return words
     if fitted.kind == "category":
         texts, codes = category_codes(table, column)
         is_other = (_places(fitted, texts) < 0) & to_numpy(pc.not_equal(texts, ""))
@@ -89,14 +98,27 @@ def _numbers_as_fitted(table: Table, column: int, mark: str | None, unit: str | 
 
 def encode(
     where: object, transform: FeatureTransform, cells: Sequence[Values], order: np.ndarray
+) -> Matrix:
+    """`[nodes, features]` float32, where node `i` is the row `order[i]`. Words make it sparse."""
+    words = [values[order] for values in cells if isinstance(values, scipy.sparse.csr_array)]
+    if not words:
+        return _dense(where, transform, cells, order)
+    limits.check_limit(where, "features", transform.width, limits.MAX_FEATURES)
+    others = transform.columns[: -len(words)]  # Texts come last, and are never scaled.
+    mean, std = transform.scales[:, : sum(column.width for column in others)]
+    dense = _dense(where, FeatureTransform("standardise", mean, std, others), cells, order)
+    return scipy.sparse.hstack([scipy.sparse.csr_array(dense), *words], "csr", np.float32)
+
+
+def _dense(
+    where: object, transform: FeatureTransform, cells: Sequence[Values], order: np.ndarray
 ) -> np.ndarray:
-    """`[nodes, features]` float32, where node `i` is the row `order[i]`."""
     columns = transform.columns
-    starts = np.cumsum([0, *(len(column.feature_names) for column in columns)])
+    starts = np.cumsum([0, *(column.width for column in columns)])
     limits.check_feature_shape(where, len(order), int(starts[-1]))
     slots = [
         _slots(column, values[0]) if isinstance(values, tuple) else None
-        for column, values in zip(columns, cells, strict=True)
+        for column, values in zip(columns, cells, strict=False)
     ]
     features = np.empty((len(order), starts[-1]), np.float32)
     nodes = np.empty_like(order)

@@ -1,23 +1,24 @@
 """Putting a node table and an edge table together."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from jax_filler.datasets import limits
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.names import as_names, loose
+from jax_filler.datasets.matrices import dense_if_small
+from jax_filler.datasets.names import loose
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.splits import strata
 from jax_filler.datasets.tables import roles
-from jax_filler.datasets.tables.edges import Edges, read_edges
+from jax_filler.datasets.tables.edges import ENDS, Edges, end_columns, read_edges
 from jax_filler.datasets.tables.encoding import encode, read_as_in_training
+from jax_filler.datasets.tables.features import free_columns
 from jax_filler.datasets.tables.fitting import fit_columns
 from jax_filler.datasets.tables.ids import NodeIds
+from jax_filler.datasets.tables.kinds import read_kinds
 from jax_filler.datasets.tables.labels import label_columns, read_labels
-from jax_filler.datasets.tables.opening import open_edges, open_nodes
+from jax_filler.datasets.tables.opening import Finder, open_edges, open_nodes
 from jax_filler.datasets.tables.parts import read_split
 from jax_filler.datasets.tables.periods import Periods, read_periods
 from jax_filler.datasets.tables.table import Table
@@ -30,20 +31,18 @@ _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 def read_graph(node_source: object, edge_source: object, request: Request) -> RawGraph:
     notes: list[str] = []
-    nodes = open_nodes(node_source, request, notes)
-    if not len(nodes.rows):
-        raise InputError(f"{nodes.where} has a header but no nodes.")
-    limits.check_limit(nodes.where, "nodes", len(nodes.rows), limits.MAX_NODES)
+    nodes = open_nodes(node_source, _finder("id", request), *request.header_of("id"), notes)
     if (id_column := roles.find(nodes, "id", *request.header_of("id"))) is None:
         raise roles.missing(nodes, "id")
     ids = NodeIds(nodes, id_column)
 
-    free, to_predict = _free_columns(nodes, id_column, request), label_columns(nodes, request)
+    free, to_predict = free_columns(nodes, id_column, request), label_columns(nodes, request)
     split, periods, used = _read_split(nodes, free, to_predict, request)
     past = np.ones(len(nodes.rows), bool) if periods is None else periods.arrival == 0
     task, labels, class_names = read_labels(nodes, to_predict, request, past)
-    edges = read_edges(open_edges(edge_source, request, ids, notes), nodes, ids, periods, request)
+    edges = _read_edges(edge_source, ids, periods, request)
     _check_last_row(nodes, id_column, ids, edges)
+    kinds, is_item = read_kinds(ids, free, edges, request)
 
     features = [column for column in free if column not in (*to_predict, *used)]
     if (transform := request.columns) is None:
@@ -52,9 +51,9 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
     else:
         cells = read_as_in_training(nodes, free, features, transform)
     headers = {"id": nodes.header[id_column], **edges.headers}
-    transform = replace(transform, headers=headers, directed=request.directed)
+    transform = replace(transform, headers=headers, directed=request.directed, kinds=kinds)
     raw = RawGraph(
-        encode(nodes.where, transform, cells, ids.order),
+        dense_if_small(encode(nodes.where, transform, cells, ids.order)),
         edges.sources,
         edges.targets,
         labels=None if labels is None else labels[ids.order],
@@ -67,22 +66,21 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
         task=task,
         columns=transform,
         arrival=None if periods is None else periods.arrival[ids.order],
+        is_item=is_item,
     )
     pa.default_memory_pool().release_unused()
     return raw
 
 
-def _free_columns(table: Table, id_column: int, request: Request) -> list[int]:
-    ignored = [c for name in as_names(request.ignore) for c in roles.called(table.header, name)]
-    free = roles.named_columns(table, {id_column, *ignored})
-    for name, times in Counter(table.header[column] for column in free).most_common(1):
-        if times > 1:
-            first, second = [column + 1 for column in free if table.header[column] == name][:2]
-            raise InputError(
-                f"{table.where}: columns {first} and {second} have the same name, {quoted(name)}. "
-                "Rename one."
-            )
-    return free
+def _finder(role: str, request: Request) -> Finder:
+    return lambda header: roles.candidates(header, role, *request.header_of(role))
+
+
+def _read_edges(source: object, ids: NodeIds, periods: Periods | None, request: Request) -> Edges:
+    finders = [_finder(end, request) for end in ENDS]
+    table = open_edges(source, finders, (ids, ids), ids.table.notes, bool(request.source))
+    columns = end_columns(table, ids, request)
+    return read_edges(table, columns, (ids, ids), [ids.table], periods, request)
 
 
 def _read_split(

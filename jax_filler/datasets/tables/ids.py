@@ -1,14 +1,17 @@
 """The nodes' ids, and the edges that refer to them."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jax_filler.datasets import limits
 from jax_filler.datasets.names import natural_order
 from jax_filler.datasets.tables.table import Table, as_text, to_numpy, without_point_zero
 from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.errors import InputError
 
 UNKNOWN = -1
 
@@ -21,7 +24,11 @@ class NodeIds:
         order: The row of each node.
     """
 
-    def __init__(self, table: Table, column: int) -> None:
+    def __init__(self, table: Table, column: int, flag: str = "--id-column") -> None:
+        if not len(table.rows):
+            raise InputError(f"{table.where} has a header but no nodes.")
+        limits.check_limit(table.where, "nodes", len(table.rows), limits.MAX_NODES)
+        self.header, self._flag = table.header[column], flag
         cells = _whole_if_possible(table.cells(column))
         texts = as_text(cells)
         if not pc.ends_with(texts, ".0").false_count:
@@ -29,7 +36,7 @@ class NodeIds:
         problem = "the cell is empty. Every node needs an id."
         table.refuse(to_numpy(pc.equal(texts, "")), column, problem)
         self.order = _natural_argsort(texts)
-        self.texts, self._table, self._column = texts.take(self.order), table, column
+        self.texts, self.table, self.column = texts.take(self.order), table, column
         if len(repeats := np.flatnonzero(to_numpy(pc.equal(self.texts[1:], self.texts[:-1])))):
             first, second = self.order[repeats[0] : repeats[0] + 2]
             problem = (
@@ -54,23 +61,23 @@ class NodeIds:
         return nodes
 
     def refuse_unknown(self, edges: Table, ends: dict[int, np.ndarray]) -> Exception:
-        """`ends` has the result of `nodes_of` for two columns."""
+        """`ends` has the result of `nodes_of` for one or two columns."""
         lost = {column: np.flatnonzero(nodes == UNKNOWN) for column, nodes in ends.items()}
         index, column = min((rows[0], column) for column, rows in lost.items() if len(rows))
         texts = {end: as_text(edges.cells(end).take(rows[:1000])) for end, rows in lost.items()}
         names = dict.fromkeys(name for cells in texts.values() for name in cells.to_pylist())
         first = texts[column][0].as_py()
-        problem = f"{quoted(first)} is not an id in {self._table.name}."
+        problem = f"{quoted(first)} is not an id in {self.table.name}."
         if not first:
             problem = "the cell is empty."
         elif similar := self._similar(first):
             problem += f" It has {quoted(similar)}: write ids in the same way in both tables."
-        count = len(np.union1d(*lost.values()))
+        count = len(np.unique(np.concatenate(list(lost.values()))))
         advice = "Add the nodes, or pass --drop-unknown-edges."
         if count * 2 > len(edges.rows) and (better := self._column_with(list(names))):
-            advice = f"The column {quoted(better)} has them: --id-column {shlex.quote(better)}."
+            advice = f"The column {quoted(better)} has them: {self._flag} {shlex.quote(better)}."
         elif count == len(edges.rows):
-            advice = "Check --id-column, --source-column and --target-column."
+            advice = f"Check {self._flag}, --source-column and --target-column."
         return edges.error(
             index,
             column,
@@ -80,9 +87,9 @@ class NodeIds:
 
     def _column_with(self, names: list[str]) -> str | None:
         """Another column of the node table that could be the ids, and has most of these."""
-        for column, title in enumerate(self._table.header):
-            cells = self._table.cells(column)
-            if column == self._column or pa.types.is_nested(cells.type):
+        for column, title in enumerate(self.table.header):
+            cells = self.table.cells(column)
+            if column == self.column or pa.types.is_nested(cells.type):
                 continue
             if len(cells.unique()) == len(cells):
                 texts = as_text(_whole_if_possible(cells))
@@ -97,6 +104,14 @@ class NodeIds:
         wanted = essence(pa.array([text], self.texts.type))[0]
         node = pc.index(essence(self.texts), wanted).as_py()
         return self.texts[node].as_py() if node >= 0 else None
+
+
+def distinct_ids(edges: Table, column: int) -> NodeIds:
+    """Those that a column of the edges names, as a table of their own."""
+    texts = without_point_zero(as_text(_whole_if_possible(edges.cells(column).unique()))).unique()
+    texts = texts.filter(pc.not_equal(texts, ""))
+    header, rows = [edges.header[column]], range(len(texts))
+    return NodeIds(replace(edges, header=header, fetch=lambda _: texts, rows=rows, numeric=()), 0)
 
 
 def _positions(cells: pa.Array, ids: pa.Array) -> np.ndarray:

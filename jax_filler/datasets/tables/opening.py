@@ -1,40 +1,61 @@
 """Opening a node table or an edge table of any format, and telling its header from its data."""
 
 import os
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 
-from jax_filler.datasets.request import Request
-from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.delimited import RowTest, from_text, read_utf8
-from jax_filler.datasets.tables.edges import ENDS
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
 from jax_filler.datasets.tables.numbers import is_number
 from jax_filler.datasets.tables.table import Table, from_frame, from_parquet
 from jax_filler.datasets.tables.workbook import sheet_as_csv
 from jax_filler.errors import InputError
 
+Finder = Callable[[list[str]], list[int]]  # the columns of a header that could have some role
 
-def open_nodes(source: object, request: Request, notes: list[str]) -> Table:
-    given, former = request.header_of("id")
+
+def open_nodes(
+    source: object,
+    find_id: Finder,
+    given: str | None,
+    former: str | None,
+    notes: list[str],
+    what: str = "node",
+) -> Table:
+    """`given` and `former` are the names of the ids' column, as asked for and in training."""
 
     def is_node(cells: list[str]) -> bool:
         if given is not None:
             return given.isdigit()
         return (former or "").isdigit() or bool(is_number(pa.array(cells, pa.string())).any())
 
-    return _open(source, "node", _has_roles(request, "id"), is_node, notes)
+    return _open(source, what, _has_roles([find_id]), is_node, notes)
 
 
-def open_edges(source: object, request: Request, ids: NodeIds, notes: list[str]) -> Table:
+def open_edges(
+    source: object,
+    find_ends: Sequence[Finder],
+    ids: Sequence[NodeIds | None],
+    notes: list[str],
+    is_named: bool,
+) -> Table:
+    """`ids` are those of each end, where a table has them. `is_named` if the source column is."""
+
     def is_edge(cells: list[str]) -> bool:
-        known = ids.nodes_of(pa.array(cells[:2], pa.large_string())) != UNKNOWN
-        return bool(known.all()) or all(cell.isdigit() for cell in cells[:2])
+        known = [
+            end.nodes_of(pa.array([cell], pa.large_string()))[0] != UNKNOWN
+            for end, cell in zip(ids, cells, strict=False)
+            if end is not None
+        ]
+        if not known:  # Without any table, ids differ from names only by their digits.
+            return all(any(map(str.isdigit, cell)) for cell in cells[:2])
+        return all(known) or all(cell.isdigit() for cell in cells[:2])
 
-    return _open(source, "edge", _has_roles(request, *ENDS), is_edge, notes)
+    return _open(source, "edge", _has_roles(find_ends, is_named), is_edge, notes)
 
 
 def _open(
@@ -55,13 +76,13 @@ def _open(
     return table
 
 
-def _has_roles(request: Request, *wanted: str) -> RowTest:
+def _has_roles(finders: Sequence[Finder], takes_numbers: bool = True) -> RowTest:
     def is_header(cells: list[str]) -> bool:
-        found = [roles.candidates(cells, role, *request.header_of(role)) for role in wanted]
+        found = [find(cells) for find in finders]
         if len(cells) < 2 or not all(found):
             return False
         is_from_pandas = len(cells) > 2 and cells == [str(place) for place in range(len(cells))]
-        if is_from_pandas and (wanted != ENDS or request.source):
+        if is_from_pandas and takes_numbers:
             return True
         # 1, 2, ... name the columns of a table without a header, and match its data by chance.
         return not all(cells[c].isdigit() and cells[c] != "0" for c, *_ in found)

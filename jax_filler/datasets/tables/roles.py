@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from jax_filler.datasets.names import loose
+from jax_filler.datasets.names import ITEM_WORDS, USER_WORDS, loose
 from jax_filler.datasets.tables.numbers import is_empty
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import listed, quoted
@@ -26,6 +26,8 @@ _USUAL = {
         ":endid dstid targetid toid tonodeid targetnode destination ~to",
         "end node2 id2",
     ),
+    "user": ("userid", " ".join(f"{word}id" for word in USER_WORDS), "id", " ".join(USER_WORDS)),
+    "item": ("itemid", " ".join(f"{word}id" for word in ITEM_WORDS), "id", " ".join(ITEM_WORDS)),
 }
 _NEO4J_ROLE = re.compile(r":(ID|START_ID|END_ID|LABEL)(\(.*\))?(\{.*\})?$")
 
@@ -53,7 +55,10 @@ def find(
 ) -> int | None:
     if given is not None:
         return named(table, given, f"--{role}-column")
-    found = candidates(table.header, role, None, former)
+    return only(table, role, candidates(table.header, role, None, former))
+
+
+def only(table: Table, role: str, found: list[int]) -> int | None:
     if len(found) > 1:
         advice = "Rename one." if role == "split" else f"Say which: --{role}-column NAME."
         raise InputError(
@@ -83,11 +88,11 @@ def named_columns(table: Table, taken: set[int]) -> list[int]:
     return [column for column in columns if table.header[column]]
 
 
-def missing(table: Table, *roles: str) -> InputError:
+def missing(table: Table, *roles: str, advice: str = "") -> InputError:
     return InputError(
         f"{table.where}: there is no column {' and '.join(map(repr, roles))}, only "
         f"{_shown_header(table)}. Say which it is: "
-        f"{' '.join(f'--{role}-column NAME' for role in roles)}."
+        f"{' '.join(f'--{role}-column NAME' for role in roles)}. {advice}".strip()
     )
 
 

@@ -1,0 +1,144 @@
+"""Users and items that share one table, and are known by the edges joining only the two."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jax_filler.datasets.request import Request
+from jax_filler.datasets.tables import roles
+from jax_filler.datasets.tables.categories import category_codes, folded
+from jax_filler.datasets.tables.edges import Edges
+from jax_filler.datasets.tables.ids import NodeIds
+from jax_filler.datasets.tables.numbers import is_gap
+from jax_filler.datasets.tables.table import is_text, to_numpy
+from jax_filler.datasets.transform import Kinds
+from jax_filler.datasets.wording import counted, listed, quoted
+from jax_filler.errors import InputError
+from jax_filler.graph.pairs import codes
+
+_USER, _ITEM, _UNKNOWN = 0, 1, -1
+# A tree has two sides whatever its nodes are. Each further edge halves the odds of chance.
+_FEWEST_CYCLES = 20
+_MOST_VALUES = 20
+_SAMPLE = 1000
+
+
+def read_kinds(
+    ids: NodeIds, free: list[int], edges: Edges, request: Request
+) -> tuple[Kinds | None, np.ndarray | None]:
+    """What tells the kinds apart, and which nodes are items. Twice None for one kind."""
+    kinds = request.columns and request.columns.kinds
+    may_find = request.task == "link" and request.columns is None
+    if request.two_kinds is False or not (kinds or may_find or request.two_kinds):
+        return None, None
+    ends = np.stack([edges.sources, edges.targets])[:, edges.sources != edges.targets]
+    kinds = kinds or _find(ids, free, ends)
+    if kinds is None and request.two_kinds:
+        raise InputError(
+            f"Nothing in {ids.table.name} tells users from items such that each edge joins the "
+            "two. Add a column for the kind, or give the tables as --users and --items."
+        )
+    if kinds is None or (may_find and not request.two_kinds and not _is_beyond_chance(ends)):
+        return None, None
+    is_item = _sides(ids, kinds, ends) == _ITEM
+    if is_item.all() or not is_item.any():
+        raise InputError(
+            f"All nodes of {ids.table.name} are of one kind, but the model links users with items. "
+            "List both, or pass --no-two-kinds."
+        )
+    ids.table.notes.append(
+        f"Every edge joins one of {counted(np.sum(~is_item), 'user')} and one of "
+        f"{counted(is_item.sum(), 'item')}{_told(kinds)}, so only such links are scored and "
+        "proposed. If they are of one kind: --no-two-kinds."
+    )
+    return kinds, is_item
+
+
+def _find(ids: NodeIds, free: list[int], ends: np.ndarray) -> Kinds | None:
+    """Of the columns that agree with the edges, the one that knows most nodes."""
+    if not ends.size:
+        return None
+    found = []
+    for told_by, column in _candidates(ids, free):
+        values, places = _values(ids, told_by, column)
+        if len(values) > _MOST_VALUES or np.equal(*places[ends[:, :_SAMPLE]]).any():
+            continue
+        starting, ending = (np.bincount(places[end], minlength=len(values)) for end in ends)
+        is_mixed = ((starting > 0) & (ending > 0)).any()
+        is_linked = starting + ending > 0
+        if is_mixed and (is_linked.sum() != 2 or np.equal(*places[ends]).any()):
+            continue
+        is_user = np.arange(len(values)) == starting.argmax() if is_mixed else starting > 0
+        users, items = (tuple(sorted(values[side])) for side in (is_user, is_linked & ~is_user))
+        rank = np.sum(~is_linked[places]), told_by == "gaps", len(values)
+        found.append((rank, Kinds(told_by, ids.table.header[column], users, items)))
+    if found:
+        return min(found, key=lambda ranked: ranked[0])[1]
+    return None if np.isin(*ends, kind="table").any() else Kinds("edges")
+
+
+def _candidates(ids: NodeIds, free: list[int]) -> Iterator[tuple[str, int]]:
+    for column in free:
+        cells = ids.table.cells(column)
+        if not pa.types.is_nested(cells.type) and len(cells[:_SAMPLE].unique()) <= _MOST_VALUES:
+            yield "values", column
+        if _gaps(cells).any():
+            yield "gaps", column
+    yield "prefixes", ids.column
+
+
+def _gaps(cells: pa.Array) -> np.ndarray:
+    return is_gap(cells) if is_text(cells) else to_numpy(cells.is_null(nan_is_null=True))
+
+
+def _values(ids: NodeIds, told_by: str, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values that could tell the kinds apart, and the place of each node's."""
+    if told_by == "gaps":
+        return np.array(["filled", "empty"], object), _gaps(ids.table.cells(column))[ids.order] * 1
+    if told_by == "prefixes":
+        texts, places = pc.replace_substring_regex(ids.texts, r"(?s)\PL.*", ""), slice(None)
+    else:
+        texts, rows = category_codes(ids.table, column)
+        places = rows[ids.order]
+    coded = folded(texts).dictionary_encode()
+    return to_numpy(coded.dictionary), coded.indices.to_numpy()[places]
+
+
+def _is_beyond_chance(ends: np.ndarray) -> bool:
+    return len(np.unique(codes(*ends))) >= len(np.unique(ends)) + _FEWEST_CYCLES
+
+
+def _sides(ids: NodeIds, kinds: Kinds, ends: np.ndarray) -> np.ndarray:
+    """By the column; or else by a neighbour; or else by the end of its edges that a node is at."""
+    sides = np.full(len(ids.texts), _UNKNOWN)
+    columns = roles.called(ids.table.header, kinds.column) if kinds.column else []
+    for column in [ids.column] if kinds.told_by == "prefixes" else columns[:1]:
+        values, places = _values(ids, kinds.told_by, column)
+        choices = [np.isin(values, side) for side in (kinds.users, kinds.items)]
+        sides = np.select(choices, [_USER, _ITEM], _UNKNOWN)[places]
+    for near, far in (ends, ends[::-1]):
+        is_told = (sides[near] == _UNKNOWN) & (sides[far] != _UNKNOWN)
+        sides[near[is_told]] = 1 - sides[far[is_told]]
+    for side, nodes in enumerate(ends):
+        sides[nodes[sides[nodes] == _UNKNOWN]] = side
+    if (alike := np.equal(*sides[ends])).any():
+        first, second = (quoted(ids.texts[node].as_py()) for node in ends[:, alike.argmax()])
+        raise InputError(
+            f"An edge joins {first} and {second}, which are of one kind{_told(kinds)}. In "
+            "training, every edge joined a user and an item. Mend it, or pass --no-two-kinds."
+        )
+    if len(unknown := np.flatnonzero(sides == _UNKNOWN)):
+        ids.table.notes.append(
+            f"Took {counted(len(unknown), 'node')} without edges for items, as no column tells "
+            f"their kind: {listed(ids.texts.take(unknown[:5]).to_pylist())}."
+        )
+    return np.where(sides == _UNKNOWN, _ITEM, sides)
+
+
+def _told(kinds: Kinds) -> str:
+    if kinds.column is None:
+        return " (the users are the edges' sources)"
+    where = "ids begin with" if kinds.told_by == "prefixes" else f"{quoted(kinds.column)} is"
+    return f" (the users' {where} {listed(kinds.users)})"
