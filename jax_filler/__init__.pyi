@@ -31,6 +31,7 @@ from .methods.filler import (
 from .methods.harden import HardeningReport, harden
 from .methods.method import Fitted, Job, Method
 from .methods.registry import register_method
+from .methods.screen import ScreenReport, SuspectEdges, fit_screen, suspect_edges
 from .methods.tuning import TuningReport, tune_filler
 from .serving import Predictor
 from .storage import Saved, load, save
@@ -54,10 +55,12 @@ __all__ = [
     "NeighborSampling",
     "Predictor",
     "Saved",
+    "ScreenReport",
     "Site",
     "SiteShape",
     "Split",
     "Stage",
+    "SuspectEdges",
     "TaskOptions",
     "TuningReport",
     "__version__",
@@ -76,6 +79,7 @@ __all__ = [
     "fit_backfill",
     "fit_buffer",
     "fit_filler",
+    "fit_screen",
     "harden",
     "in_blocks",
     "join_hosts",
@@ -90,6 +94,7 @@ __all__ = [
     "replicate",
     "save",
     "stage",
+    "suspect_edges",
     "train",
     "train_with_buffer",
     "training",

@@ -26,7 +26,9 @@ from jax_filler.core.corrections import (
     predict,
     register_kind,
     with_correction,
+    with_graph_corrected,
     without_correction,
+    without_graph_corrections,
 )
 from jax_filler.core.settings import Setting, as_arrays
 from jax_filler.core.sites import list_sites, output_width
@@ -59,5 +61,7 @@ __all__ = [
     "run_layers",
     "uncorrected",
     "with_correction",
+    "with_graph_corrected",
     "without_correction",
+    "without_graph_corrections",
 ]

@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
 from jax_filler.core.settings import Setting, as_arrays, value_of
 from jax_filler.errors import InputError, check_choice
-from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph import Block, Graph, GraphLike, prepare
 
 Arrays = Mapping[str, jax.Array]
-OUTPUT = "output"
+# Where a kind can act, in the order of a pass. The first and the last are also their sites' names.
+PLACES = GRAPH, AGGREGATION, OUTPUT = "graph", "aggregation", "output"
 WEIGHTED = "weighted"  # an empty entry, if the model was trained with edge weights
 TASK = "task"  # its name is a key, since a string breaks `jit`
 # The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
@@ -39,6 +40,8 @@ class Kind:
         name: its key in params and in files. The kinds at one site apply in the order of these.
         at_output: whether it changes the model's output, as the site `"output"`, in place of an
             aggregation. That site's input is the features.
+        at_graph: whether it changes the graph before the first layer, as the site `"graph"`. Its
+            value is then the mask `graph.links`, and all that follows sees the new degrees.
         settings: the names of those scalars among its arrays that must not be trained.
         is_fitted_last: whether it is fitted on top of all other corrections, and so goes when one
             of those is removed or fitted again.
@@ -46,11 +49,17 @@ class Kind:
 
     name: ClassVar[str]
     at_output: ClassVar[bool] = False
+    at_graph: ClassVar[bool] = False
     settings: ClassVar[tuple[str, ...]] = ()
     is_fitted_last: ClassVar[bool] = False
 
+    @property
+    def place(self) -> str:
+        """`"graph"`, `"aggregation"` or `"output"`."""
+        return GRAPH if self.at_graph else OUTPUT if self.at_output else AGGREGATION
+
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
-        """The corrected `value [receivers, width]`. Pure."""
+        """The corrected `value [receivers, width]`, or at the graph `[slots]`. Pure."""
         raise NotImplementedError
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
@@ -110,7 +119,7 @@ def _check_kind(name: str) -> None:
 
 
 class Corrector:
-    """The hook that adds the corrections in `params`. `finish` adds those at the output."""
+    """The hook that adds the corrections in `params`, between `begin` and `finish`."""
 
     def __init__(self, params: Params) -> None:
         self._sites: Mapping[str, Mapping[str, Arrays]] = as_arrays(params.get("corrections", {}))
@@ -121,11 +130,24 @@ class Corrector:
             for name in kinds:
                 _check_kind(name)
 
+    def begin(self, graph: Graph) -> Graph:
+        """The graph that the pass is to run on."""
+        if not (present := self._at(GRAPH, GRAPH)):
+            return graph
+        if isinstance(graph, Block):
+            name = present[0][0].name
+            raise InputError(
+                f"The {name} correction needs the whole graph, not a sample or a block of it. "
+                f"Take it out with `without_correction(params, {name!r})`, and fit it afterwards."
+            )
+        site = Site(GRAPH, lambda graph, h: graph.links, graph, (graph.nodes,))
+        return graph.with_links(graph.links & _applied(present, site, graph.links))
+
     def __call__(self, site: Site) -> jax.Array:
         if not site.reads_graph:
             return uncorrected(site)
         self._met[site.name] = None
-        present = self._at(site.name, output=False)
+        present = self._at(site.name, AGGREGATION)
         if present and site.merged is not None:
             (kind, arrays), *others = present
             _check(kind, arrays, site, jax.eval_shape(lambda: uncorrected(site)).shape[1])
@@ -137,7 +159,8 @@ class Corrector:
         """The corrected outputs of a pass. Raises if that never met a site with a correction."""
         for name, kinds in self._sites.items():
             for kind in kinds:
-                if name not in ((OUTPUT,) if KINDS[kind].at_output else self._met):
+                place = KINDS[kind].place
+                if name not in (self._met if place == AGGREGATION else (place,)):
                     raise InputError(
                         f"The params have a {kind} correction for {name!r}, but this model's sites "
                         f"are {', '.join((*self._met, OUTPUT))}. Was it fitted on another model?"
@@ -146,12 +169,12 @@ class Corrector:
             outputs = outputs * self._units["scale"] + self._units["offset"]
         known = None if self._table is None else is_stored(self._table, graph)
         site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
-        changed = _applied(self._at(OUTPUT, output=True), site, outputs)
+        changed = _applied(self._at(OUTPUT, OUTPUT), site, outputs)
         return changed if known is None else jnp.where(graph.own(known)[:, None], outputs, changed)
 
-    def _at(self, site: str, output: bool) -> list[tuple[Kind, Arrays]]:
+    def _at(self, site: str, place: str) -> list[tuple[Kind, Arrays]]:
         kinds = sorted(self._sites.get(site, {}).items())
-        return [(KINDS[name], arrays) for name, arrays in kinds if KINDS[name].at_output == output]
+        return [(KINDS[name], arrays) for name, arrays in kinds if KINDS[name].place == place]
 
 
 def has_stored_outputs(params: Params) -> bool:
@@ -168,7 +191,7 @@ def is_stored(params: Params, graph: Graph) -> jax.Array:
 
 def _applied(corrections: list[tuple[Kind, Arrays]], site: Site, value: jax.Array) -> jax.Array:
     for kind, arrays in corrections:
-        _check(kind, arrays, site, value.shape[1])
+        _check(kind, arrays, site, value.shape[1] if value.ndim > 1 else 1)
         value = kind.apply(arrays, site, value)
     return value
 
@@ -192,8 +215,41 @@ def corrected(
 ) -> jax.Array:
     """A pass with all corrections. `around` may change each site, or what the hook gives for it."""
     corrector = Corrector(params)
+    graph = corrector.begin(graph)
     outputs = model.forward(params, graph, functools.partial(around, corrector), key)
     return corrector.finish(graph, outputs)
+
+
+def without_graph_corrections(params: Params) -> Params:
+    """The rest of `params`, for a graph that has been through those corrections already."""
+    if not (names := _graph_kinds(params)):
+        return params
+    sites = {
+        site: others
+        for site, kinds in params["corrections"].items()
+        if (others := {name: arrays for name, arrays in kinds.items() if name not in names})
+    }
+    rest = {name: value for name, value in params.items() if name != "corrections"}
+    return {**rest, "corrections": sites} if sites else rest
+
+
+def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
+    """The start of a pass alone. A model gives the same for the result as for the arguments."""
+    if not (names := _graph_kinds(params)):
+        return params, graph
+    alone = {"corrections": {GRAPH: {name: params["corrections"][GRAPH][name] for name in names}}}
+    links = _corrected_links(as_arrays(alone), graph)
+    return without_graph_corrections(params), graph.with_links(links)
+
+
+def _graph_kinds(params: Params) -> list[str]:
+    names = params.get("corrections", {}).get(GRAPH, {})
+    return [name for name in names if _is_known(name) and KINDS[name].at_graph]
+
+
+@jax.jit
+def _corrected_links(params: Params, graph: Graph) -> jax.Array:
+    return Corrector(params).begin(graph).links
 
 
 def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:

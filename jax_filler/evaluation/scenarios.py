@@ -1,15 +1,18 @@
 """How the graph changes between training and test time."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from jax_filler.errors import check_choice, check_rate
-from jax_filler.graph import Graph, GraphLike, add_edges, drop_edges, prepare
-from jax_filler.ops.bits import as_key
+from jax_filler.errors import InputError, check_choice, check_positive, check_rate
+from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
+from jax_filler.graph.wrong_edges import with_room
+from jax_filler.ops.bits import key_words
 
 LEVELS: dict[str, tuple[float, ...]] = {
     "removal": (0.0, 0.25, 0.5, 0.75, 1.0),
@@ -21,11 +24,14 @@ LEVEL_MEANINGS = {
     "removal": "edges removed",
     "restoration": "missing edges put back",
     "new-nodes": "new nodes' edges missing",
-    "noise": "random edges added",
+    "noise": "wrong edges added",
 }
+WRONG_EDGES = ("random", "hubs", "aimed")
 
 _MISSING_IN_RESTORATION = 0.4
 MOST_NEW_NODES = 0.2
+# Of the nodes. A dense graph gets more hubs, so that each links to a quarter of the nodes at most.
+_HUBS, _MOST_OF_A_HUB = 0.01, 0.25
 
 
 class Stage(NamedTuple):
@@ -44,7 +50,15 @@ class Stage(NamedTuple):
     graph_at: Callable[[float], Graph]
 
 
-def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) -> Stage:
+def stage(
+    scenario: str,
+    graph: GraphLike,
+    test: np.ndarray,
+    *,
+    key: jax.Array,
+    wrong_edges: str = "random",
+    classes: ArrayLike | None = None,
+) -> Stage:
     """Draws a scenario for the nodes in the mask `test`.
 
     | Scenario      | Training sees                | A level is the share of             |
@@ -52,9 +66,13 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
     | `removal`     | the whole graph              | edges removed                       |
     | `restoration` | 60% of the edges             | the missing edges put back          |
     | `new-nodes`   | nothing of the scored nodes  | their edges that is missing         |
-    | `noise`       | the whole graph              | random edges added, to the real ones|
+    | `noise`       | the whole graph              | wrong edges added, to the real ones |
 
     In `new-nodes` at most a fifth of all nodes is scored, so that a graph remains to train on.
+
+    In `noise`, `wrong_edges` says where they come: `"random"` between any two nodes, `"hubs"` from
+    a hundredth of the nodes to any others, and `"aimed"` at the scored nodes from nodes of another
+    class. Those need the `classes [nodes]` that the model predicts on the intact graph.
 
     Example:
         >>> stage = jf.stage("new-nodes", graph, data.split.test, key=key)
@@ -62,6 +80,11 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
         False
     """
     check_choice("scenario", scenario, LEVELS)
+    check_choice("kind of wrong edges", wrong_edges, WRONG_EDGES)
+    if wrong_edges != "random" and scenario != "noise":
+        raise InputError(f"Only the scenario 'noise' adds wrong edges, and {scenario!r} does not.")
+    if (wrong_edges == "aimed") == (classes is None):
+        raise InputError("Aimed edges need the model's predicted `classes`, and no others do.")
     whole, scored = prepare(graph), np.asarray(test)
     if scenario == "removal":
         return Stage(scenario, whole, scored, functools.partial(drop_edges, whole, key=key))
@@ -73,7 +96,15 @@ def stage(scenario: str, graph: GraphLike, test: np.ndarray, *, key: jax.Array) 
 
         return Stage(scenario, restored(0.0), scored, restored)
     if scenario == "noise":
-        return Stage(scenario, whole, scored, functools.partial(add_edges, whole, key=key, room=1))
+        touching = _hubs(whole, key) if wrong_edges == "hubs" else None
+        touching = scored if wrong_edges == "aimed" else touching
+        grown = functools.lru_cache(1)(lambda room: with_room(whole, room, key, touching, classes))
+
+        def noisy(level: float) -> Graph:
+            check_positive("A level", level, or_zero=True)
+            return grown(max(level, 1))(level)
+
+        return Stage(scenario, whole, scored, noisy)
     new = _new_nodes(scored, int(np.count_nonzero(whole.node_mask)), key)
     cut_off = functools.partial(drop_edges, whole.as_new(new), key=key, touching=new)
     return Stage(scenario, whole.without_nodes(new), new, cut_off)
@@ -95,8 +126,16 @@ def arrivals(graph: GraphLike, arrival: np.ndarray, *, key: jax.Array) -> Stage:
     return Stage("new-nodes", whole.without_nodes(new), new, on_arrival)
 
 
+def _hubs(graph: Graph, key: jax.Array) -> np.ndarray:
+    nodes = np.flatnonzero(graph.node_mask)
+    edges_per_node = np.asarray(graph.degree).sum() / 2 / len(nodes)
+    count = math.ceil(max(_HUBS * len(nodes), edges_per_node / _MOST_OF_A_HUB))
+    hubs = np.random.default_rng(key_words(key)).permutation(nodes)[:count]
+    return np.isin(np.arange(graph.num_nodes), hubs)
+
+
 def _new_nodes(test: np.ndarray, num_nodes: int, key: jax.Array) -> np.ndarray:
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
+    rng = np.random.default_rng(key_words(key))
     new = np.zeros_like(test)
     new[rng.permutation(np.flatnonzero(test))[: max(int(MOST_NEW_NODES * num_nodes), 1)]] = True
     return new

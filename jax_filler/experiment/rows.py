@@ -10,7 +10,7 @@ from jax_filler.core import Model, Params
 from jax_filler.methods.buffer import train_with_buffer
 from jax_filler.methods.harden import harden
 from jax_filler.methods.method import Fitted, Job, Method, same_names
-from jax_filler.methods.registry import METHODS, register_method, repairs
+from jax_filler.methods.registry import METHODS, default_repairs, register_method
 from jax_filler.methods.tuning import tune_filler
 from jax_filler.models import GNN, MLP
 from jax_filler.training import History, train
@@ -55,7 +55,7 @@ def _auto(job: Job, **options: Any) -> Fitted:
     options |= {"expect": job.expect, "key": job.key, "task": job.task, "metric": job.metric}
     params, report = harden(job.model, job.params, job.graph, job.labels, job.split, **options)
     assert not isinstance(report, list)
-    tried = (name for name, method in repairs().items() if method.is_default)
+    tried = default_repairs([job.expect])
     choices = {f"{name} strength": report.chosen.get(name, 0.0) for name in tried}
     return Fitted(params, choices, report=report)
 
@@ -63,7 +63,8 @@ def _auto(job: Job, **options: Any) -> Fitted:
 def _tuned_filler(job: Job, *, local: bool, **options: Any) -> Fitted:
     assert job.labels is not None
     assert job.split is not None
-    options |= {"local": local, "expect": job.expect if local else "removal", "key": job.key}
+    expect = "new-nodes" if local and job.expect == "new-nodes" else "removal"
+    options |= {"local": local, "expect": expect, "key": job.key}
     options |= {"task": job.task, "metric": job.metric}
     params, report = tune_filler(job.model, job.params, job.graph, job.labels, job.split, **options)
     assert not isinstance(report, list)

@@ -6,8 +6,9 @@ from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.past import past_only, sees_only_the_past
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.sharding import replicate
-from jax_filler.graph.shifts import add_edges, drop_edges, thin_edges
+from jax_filler.graph.shifts import drop_edges, thin_edges
 from jax_filler.graph.split import Split
+from jax_filler.graph.wrong_edges import add_edges
 
 __all__ = [
     "Block",

@@ -1,15 +1,13 @@
-"""Removing and adding edges. Both directions of an edge always go together."""
+"""Removing edges. Both directions of an edge always go together."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jraph
 import numpy as np
 
 from jax_filler import unstable
-from jax_filler.errors import InputError, check_positive, check_rate
+from jax_filler.errors import InputError, check_rate
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
@@ -57,55 +55,6 @@ def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
     return graph.with_links(graph.links & bits.survives(draws, rate))
 
 
-def add_edges(graph: GraphLike, share: float, *, key: jax.Array, room: float = 0.0) -> Graph:
-    """Adds undirected edges between random unlinked nodes, `share` times as many as there are.
-
-    The arrays grow, so this runs on the host. The new edges come last, with zero edge features.
-    In a weighted graph they have the mean weight.
-
-    Args:
-        graph: a single one.
-        share: 0 or more.
-        key: decides which edges come.
-        room: a share to make room for. With the same key, all shares up to it give graphs of one
-            shape, which share compiled programs. A higher one adds the same edges and more.
-
-    Example:
-        >>> noisy = jf.add_edges(graph, 0.5, key=key)
-        >>> round(float(noisy.mean_degree) / float(graph.mean_degree), 2)
-        1.5
-    """
-    check_positive("The share of edges to add", share, or_zero=True)
-    check_positive("room", room, or_zero=True)
-    graph = prepare(graph)
-    if len(graph.whole.n_node) != 1:
-        raise InputError("add_edges takes a single graph, neither batched nor padded.")
-    no_features: Any = np.zeros((graph.num_nodes, 0))
-    plain = dataclasses.replace(graph, nodes=no_features, is_item=None).to_graphs_tuple()
-    count, most = (round(s * np.count_nonzero(graph.links) / 2) for s in (share, max(share, room)))
-    rng = np.random.default_rng(bits.key_words(key))
-    low, high = _unlinked_pairs(rng, plain, np.asarray(graph.node_mask), count, most)
-    added, weights = 2 * len(low), None
-    if graph.weights is not None:
-        weights = np.asarray(graph.weights)[np.asarray(graph.whole.slots)[graph.given_edges()]]
-        weights = np.pad(weights, (0, added), "mean") if added else weights
-    grown = prepare(
-        plain._replace(
-            senders=np.concatenate([plain.senders, low, high]),
-            receivers=np.concatenate([plain.receivers, high, low]),
-            edges=jax.tree.map(lambda values: _append_zeros(values, added), plain.edges),
-            n_edge=plain.n_edge + added,
-        ),
-        backend=graph.index.backend,
-        weights=weights,
-    )
-    links = np.array(grown.links)
-    links[np.asarray(grown.whole.slots)[len(plain.senders) :].reshape(2, -1)[:, count:]] = False
-    names = "nodes node_mask numbers is_item feature_type may_have_weights came_sparse"
-    kept = {name: getattr(graph, name) for name in names.split()}
-    return dataclasses.replace(grown, **kept).with_links(links)
-
-
 @graph_change
 def _drop_share(
     graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | np.ndarray | None
@@ -138,28 +87,3 @@ def _quantile(draws: jax.Array, among: jax.Array, rank: jax.Array) -> jax.Array:
         rank -= jnp.where(below, counts[:-1], 0).sum(dtype=jnp.int32)
         among &= draws >> shift == value >> shift
     return value
-
-
-def _unlinked_pairs(
-    rng: np.random.Generator, graph: jraph.GraphsTuple, node_mask: np.ndarray, least: int, most: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of `most` pairs in random order, or of all that there are."""
-    size, nodes = len(node_mask), np.flatnonzero(node_mask)
-
-    def encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        codes = np.minimum(first, second).astype(np.int64) * size + np.maximum(first, second)
-        return codes[first != second]
-
-    taken = np.unique(encode(graph.senders, graph.receivers))
-    free = len(nodes) * (len(nodes) - 1) // 2 - len(taken)
-    if least > free:
-        raise InputError(f"Cannot add {least} edges: only {free} pairs of nodes are unlinked.")
-    chosen, count = np.zeros(0, np.int64), min(most, free)
-    while len(chosen) < count:
-        drawn = encode(*rng.choice(nodes, (2, 2 * count)))
-        chosen = np.union1d(chosen, drawn[~np.isin(drawn, taken)])
-    return np.divmod(rng.permutation(chosen)[:count], size)
-
-
-def _append_zeros(values: np.ndarray, count: int) -> np.ndarray:
-    return np.concatenate([values, np.zeros((count, *values.shape[1:]), values.dtype)])

@@ -12,6 +12,8 @@ from jax_filler.graph import Graph, Split
 from jax_filler.heads.choice import MetricOption
 from jax_filler.training import History
 
+SHIFTS = ("removal", "new-nodes", "noise")
+
 
 class Job(NamedTuple):
     """What a method's `fit` is given.
@@ -22,7 +24,8 @@ class Job(NamedTuple):
         graph: the training graph, prepared.
         task: its name, as in `TaskOptions`.
         key: for whatever the fit draws.
-        expect: the shift to prepare for: `"removal"` or `"new-nodes"`.
+        expect: the shift to prepare for: `"removal"`, `"new-nodes"` or `"noise"`. Of several, it
+            is `"new-nodes"` if that is among them, and else the first.
         labels: as for `train`, if there are any.
         split: likewise.
         metric: as in `TaskOptions`.
@@ -49,6 +52,7 @@ class Fitted(NamedTuple):
         model: the model that takes these params, if it is not the job's.
         history: of a method that trains.
         report: the method's own.
+        doubt: why its correction will change nothing, if so. `harden` then leaves it out.
     """
 
     params: Params
@@ -56,6 +60,7 @@ class Fitted(NamedTuple):
     model: Model | None = None
     history: History | None = None
     report: object = None
+    doubt: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +71,10 @@ class Method:
         name: in `--methods` and in `harden(methods=...)`.
         fit: `(job, **options) -> Fitted`.
         kind: the name of the `Kind` of correction that it adds. `harden` takes only methods that
-            have one, and combines those at an aggregation with those at the output.
+            have one, and combines those that act at different places.
         strengths: the ones that `harden` tries, as `Kind.at_strength` takes them.
         is_default: whether `harden` tries it unasked.
+        serves: the shifts for which it does so; by default all.
         trains: whether it needs labels and takes `LoopOptions`. Its job may then be for several
             seeds, as `train` takes them: a batch of keys, and a list of graphs.
         needs_classes: whether it only serves one class for each node.
@@ -92,6 +98,7 @@ class Method:
     flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     from_scratch: bool = False
     takes_rate: bool = False
+    serves: tuple[str, ...] = SHIFTS
 
 
 def same_names(*options: str) -> dict[str, str]:

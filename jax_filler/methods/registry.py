@@ -1,6 +1,7 @@
 """The table of methods, with the repairs that are built in."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from jax_filler.core.corrections import KINDS
@@ -9,6 +10,7 @@ from jax_filler.methods.backfill import factorise_backfill, fit_backfill
 from jax_filler.methods.buffer import fit_buffer
 from jax_filler.methods.filler import factorise_features, fit_filler
 from jax_filler.methods.method import Fitted, Job, Method, same_names
+from jax_filler.methods.screen import fit_screen
 
 METHODS: dict[str, Method] = {}
 
@@ -37,12 +39,17 @@ def repairs() -> dict[str, Method]:
     return {name: method for name, method in METHODS.items() if method.kind is not None}
 
 
+def default_repairs(shifts: Sequence[str]) -> list[str]:
+    """The names of those that `harden` tries unasked."""
+    return [name for name, m in repairs().items() if m.is_default and set(m.serves) & set(shifts)]
+
+
 def _module_of(method: Method) -> str:
     return getattr(method.fit, "func", method.fit).__module__
 
 
 def _filler(job: Job, *, local: bool, **options: Any) -> Fitted:
-    expect = job.expect if local else "removal"
+    expect = "new-nodes" if local and job.expect == "new-nodes" else "removal"
     options = {"local": local, "expect": expect, "key": job.key, "measure": False, **options}
     params, report = fit_filler(job.model, job.params, job.graph, **options)
     assert not isinstance(report, list)
@@ -57,6 +64,12 @@ def _backfill(job: Job, **options: Any) -> Fitted:
     return Fitted(params, {"ridge": report.ridge}, report=report)
 
 
+def _screen(job: Job, **options: Any) -> Fitted:
+    params, report = fit_screen(job.model, job.params, job.graph, task=job.task, **options)
+    assert not isinstance(report, list)
+    return Fitted(params, report=report, doubt="" if report.is_active else str(report))
+
+
 def _buffer(job: Job, **options: Any) -> Fitted:
     assert job.labels is not None
     assert job.split is not None
@@ -69,6 +82,7 @@ _FILLER: dict[str, Any] = {
     "kind": "filler",
     "strengths": (0.5, 1.0),
     "factorise": factorise_features,
+    "serves": ("removal", "new-nodes"),
 }
 _PAPER_FLAGS = same_names("step_size", "iterations", "exponent", "perturbation", "draws")
 for _method in (
@@ -95,6 +109,14 @@ for _method in (
         strengths=(0.1, 1.0, 3.0, 10.0),
         factorise=factorise_backfill,
         title="features fill in where edges are few",
+    ),
+    Method(
+        "screen",
+        _screen,
+        "screen",
+        strengths=(1.0, 2.0),
+        serves=("noise",),
+        title="edges that look wrong are dropped",
     ),
     Method(
         "buffer",

@@ -9,11 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, before_fit
-from jax_filler.errors import InputError, check_not_traced, check_positive
+from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import Metric
 from jax_filler.heads.choice import MetricOption
 from jax_filler.methods.filler import FillerReport
+from jax_filler.methods.filler.fit import EXPECTATIONS
 from jax_filler.methods.filler.step import Filler
 from jax_filler.methods.harden.choice import entries_by_level
 from jax_filler.methods.harden.reference import Reference
@@ -101,6 +102,7 @@ def tune_filler(
     """
     check_not_traced("tune_filler", "`filler_step`", params, graph, labels, split, key)
     check_positive("max_loss_points", max_loss_points, or_zero=True)
+    check_choice("expectation", expect, EXPECTATIONS)
     for strength in strengths:
         check_positive("A strength", strength, or_zero=True)
     if not strengths:
@@ -124,8 +126,8 @@ def tune_filler(
     def tune(
         job: Job, reference: Reference, rng: np.random.Generator
     ) -> tuple[Params, TuningReport]:
-        rehearsal, rule, table = Rehearsal(job, reference, [method], rng), reference.head.metric, {}
-        levels = entries_by_level(rehearsal)
+        rehearsal = Rehearsal(job, reference, [method], [expect], rng)
+        levels, rule, table = entries_by_level(rehearsal, expect), reference.head.metric, {}
         for candidate in rehearsal.candidates():
             condensed = reference.for_scorer(rehearsal.outputs(candidate))
             scores = [reference.score(condensed[at], rehearsal.rows[at]) for at in levels.values()]

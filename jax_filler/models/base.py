@@ -112,6 +112,7 @@ class GNN(nn.Module):
         if hook is not None:
             return run_layers(self._bound_layers(key), graph, hook)
         corrector = Corrector(self.variables)
+        graph = corrector.begin(graph)
         return corrector.finish(graph, run_layers(self._bound_layers(key), graph, corrector))
 
     @nn.nowrap

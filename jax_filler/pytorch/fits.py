@@ -17,7 +17,7 @@ from jax_filler.methods import harden as choosing
 from jax_filler.methods.backfill import BackfillReport
 from jax_filler.methods.filler import FillerReport
 from jax_filler.methods.harden import HardeningReport
-from jax_filler.methods.registry import repairs
+from jax_filler.methods.registry import default_repairs, repairs
 from jax_filler.pytorch.call_trace import Call
 from jax_filler.pytorch.data import Loader, PygData, Source, Transform
 from jax_filler.pytorch.fitting import fit_module
@@ -88,7 +88,8 @@ def harden(
         for name, method in repairs().items()
         if method.kind in ("filler", "backfill") and not method.trains
     }
-    names = [name for name in known if known[name].is_default] if methods is None else methods
+    defaults = default_repairs(choosing.checked_shifts(options.get("expect", "new-nodes")))
+    names = [name for name in known if name in defaults] if methods is None else methods
     if isinstance(names, str) or not set(names) <= known.keys():
         raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
     if not (labels is split is None or node_type is None or isinstance(node_type, str)):

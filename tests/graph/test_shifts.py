@@ -94,7 +94,24 @@ def test_no_edge_is_added_at_a_hidden_node():
 
 def test_edges_can_be_added_until_the_graph_is_full():
     assert toy.adjacency(jf.add_edges(toy.ring(5), 1, key=KEY)).sum() == 20
-    with pytest.raises(jf.InputError, match="only 5 pairs"):
+    with pytest.raises(jf.InputError, match="only 5 such pairs"):
         jf.add_edges(toy.ring(5), 2, key=KEY)
     with pytest.raises(jf.InputError, match="single graph"):
         jf.add_edges(jraph.batch_np([toy.path(), toy.ring(4)]), 1, key=KEY)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_added_edges_keep_to_their_nodes_and_can_fill_all_that_is_allowed(seed):
+    rng = np.random.default_rng(seed)
+    (touching, is_item), classes = rng.random((2, 20)) < 0.4, rng.integers(3, size=20)
+    unlike = is_item[:, None] != is_item if seed % 2 else ~np.eye(20, dtype=bool)
+    given = np.triu(unlike & (rng.random((20, 20)) < 0.2))
+    given |= given.T
+    plain = toy.graph_of(*given.nonzero(), toy.features(20))
+    graph = jf.drop_edges(jf.prepare(plain, is_item=is_item if seed % 2 else None), 0.3, key=KEY)
+    allowed = unlike & ~given & (classes[:, None] != classes) & (touching[:, None] | touching)
+    share, options = allowed.sum() / graph.links.sum(), {"touching": touching, "classes": classes}
+    grown = jf.add_edges(graph, float(share), key=KEY, **options)
+    np.testing.assert_array_equal(toy.adjacency(grown), toy.adjacency(graph) + allowed)
+    with pytest.raises(jf.InputError, match=f"only {allowed.sum() // 2} such pairs"):
+        jf.add_edges(graph, float(share) + 0.2, key=KEY, **options)

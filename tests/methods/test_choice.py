@@ -16,11 +16,15 @@ A, B = (("a", 1.0),), (("b", 1.0),)
 
 def rehearsal(head, targets, outputs, levels=(0.0, 1.0), has_labels=True):
     nodes = np.arange(len(targets))
+    degrees = np.repeat(np.float32([5, 0]), len(nodes))
     return SimpleNamespace(
         reference=Reference(head, nodes, nodes, targets, head, targets, has_labels),
         rows=np.tile(nodes, len(levels)),
+        expect=("removal",),
+        shifts=np.full(len(levels) * len(nodes), "removal"),
         levels=np.repeat(levels, len(nodes)),
-        degrees=np.repeat(np.float32([5, 0]), len(nodes)),
+        degrees=degrees,
+        degrees_under=lambda candidate: degrees,
         candidates=lambda: list(outputs),
         outputs=outputs.get,
     )
@@ -37,7 +41,7 @@ def test_a_loss_past_the_bound_or_a_gain_by_chance_is_not_chosen():
     strict = Contest(given, 0.5)
     assert (strict.winner.candidate, strict.objections) == ((), {A: "the score"})
     assert Contest(given, 2.0).winner.candidate == A
-    margin = strict.estimates()[0][1.0].margin
+    margin = strict.estimates()[0]["removal"][1.0].margin
     assert margin == pytest.approx(1.96 * (2 * 0.25 / 200) ** 0.5, rel=0.35)
 
 

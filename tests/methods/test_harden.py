@@ -173,7 +173,7 @@ def test_every_task_with_labels_and_without(task, tmp_path):
         ("needs labels", {"labels": None, "metric": "accuracy"}),
         ("Did you mean 'backfill'", {"methods": ["backfil"]}),
         ("must list", {"methods": "backfill"}),
-        ("Unknown expectation", {"expect": "noise"}),
+        ("Unknown expectation", {"expect": ["noise", "drift"]}),
     ],
 )
 def test_refusals(message, options):

@@ -1,7 +1,7 @@
 """The one call."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,8 +30,8 @@ from jax_filler.methods.harden.reference import Reference, check_enough
 from jax_filler.methods.harden.rehearsal import Rehearsal, with_share_of
 from jax_filler.methods.harden.report import HardeningReport, describe
 from jax_filler.methods.harden.trials import for_each_trial
-from jax_filler.methods.method import Fitted, Job, Method
-from jax_filler.methods.registry import repairs
+from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
+from jax_filler.methods.registry import default_repairs, repairs
 from jax_filler.training.seeds import keys_or_default
 
 
@@ -43,7 +43,7 @@ def harden(
     labels: ArrayLike | None = None,
     split: Split | None = None,
     *,
-    expect: str = "new-nodes",
+    expect: str | Sequence[str] = "new-nodes",
     max_loss_points: float = 0.5,
     methods: Sequence[str] | None = None,
     task: str | None = None,
@@ -54,8 +54,8 @@ def harden(
     """Picks the repair that serves a trained model best under the expected shift, and fits it.
 
     The shift is rehearsed on validation nodes. Each method is tried at several strengths, alone and
-    combined, and so is no repair. With labels, probabilities are calibrated too. The result is
-    local: a node's output depends on its own neighbourhood alone.
+    combined, and so is no repair. With labels, probabilities are calibrated too. A node's output
+    depends on its own neighbourhood alone, and with a screen, on the graph's share of wrong edges.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
@@ -65,12 +65,14 @@ def harden(
         labels: as for `train`. Only those of validation nodes are scored. Without labels, the
             choice goes by agreement with the model's own predictions on the intact graph.
         split: as for `train`, with 30 validation nodes or more. It is needed with `labels`.
-        expect: `"new-nodes"`, which keeps validation nodes out of the trial fits, or `"removal"`.
+        expect: `"new-nodes"`, which keeps validation nodes out of the trial fits; `"removal"`;
+            `"noise"`, for wrong edges; or a list of them, for one repair that serves them all.
         max_loss_points: how many percentage points the intact graph, or any other level, may lose;
             for a score with a unit, how many percent. On the intact graph the log loss may rise
             by 4 times as many percent, and a class's recall may fall by 10 times as many points.
-        methods: those to try: by default `"filler-local"`, `"backfill"` and any that you have
-            registered. Add `"buffer"`, which trains. With none, it only calibrates.
+        methods: those to try: by default `"backfill"`, `"filler-local"` for missing edges,
+            `"screen"` for wrong ones, and any that you have registered. Add `"buffer"`, which
+            trains. With none, it only calibrates.
         task: see `TaskOptions`. Without labels it must be given, unless the params know it.
         metric: see `TaskOptions`.
         buffer_options: passed to `fit_buffer`.
@@ -90,7 +92,8 @@ def harden(
         raise InputError("With labels, pass a split too, to say which nodes validate.")
     if labels is None and metric is not None:
         raise InputError("A metric needs labels. Without them, agreement is scored.")
-    tried = _methods_to_try(methods, labels is not None, buffer_options)
+    shifts = checked_shifts(expect)
+    tried = _methods_to_try(methods, shifts, labels is not None, buffer_options)
     model, graph, keys = in_logits(model), prepare(graph), keys_or_default(key)
     params = before_fit(params, *(str(method.kind) for method in tried))
     params = pin_mean_degree(params, graph)  # of a FILLER correction that stays
@@ -99,10 +102,19 @@ def harden(
         job: Job, reference: Reference, rng: np.random.Generator
     ) -> tuple[Params, HardeningReport]:
         check_enough(reference.rows, "labelled")
-        rehearsal = Rehearsal(job, reference, tried, rng)
+        rehearsal = Rehearsal(job, reference, tried, shifts, rng)
         return _hardened(rehearsal, Contest(rehearsal, max_loss_points), is_stacked=keys.ndim > 0)
 
-    return for_each_trial(run, model, params, graph, labels, split, keys, expect, task, metric)
+    fit_for = _shift_of_fits(shifts)
+    return for_each_trial(run, model, params, graph, labels, split, keys, fit_for, task, metric)
+
+
+def checked_shifts(expect: str | Iterable[str]) -> tuple[str, ...]:
+    is_list = isinstance(expect, Iterable) and not isinstance(expect, str)
+    shifts: Any = tuple(expect) if is_list else (expect,)
+    for shift in shifts or [expect]:
+        check_choice("expectation", shift, SHIFTS)
+    return tuple(dict.fromkeys(shifts))
 
 
 def repeat(report: HardeningReport, job: Job) -> Params:
@@ -110,9 +122,10 @@ def repeat(report: HardeningReport, job: Job) -> Params:
 
     It chooses nothing, so the `job` needs labels only for a method that trains.
     """
-    methods = _methods_to_try(tuple(report.chosen), job.labels is not None, None)
+    shifts = tuple(report.by_shift)
+    methods = _methods_to_try(tuple(report.chosen), shifts, job.labels is not None, None)
     params = before_fit(with_task(job.params, report.task), *(str(m.kind) for m in methods))
-    job = job._replace(params=params, task=report.task, expect=report.expect)
+    job = job._replace(params=params, task=report.task, expect=_shift_of_fits(shifts))
     for method in methods:
         fitted = method.fit(job, **report.options[method.name])
         params = with_share_of(params, fitted.params, str(method.kind), report.chosen[method.name])
@@ -137,18 +150,18 @@ def _hardened(
             width = output_width(job.model, job.params, job.graph)
             calibration = no_calibration(reference.head, width)
     params = rehearsal.combined(job.params, fits, (*unused.items(), *chosen.items()))
-    by_level, by_degree = contest.estimates()
+    by_shift, by_degree = contest.estimates()
     return _with_calibration(params, calibration), HardeningReport(
         chosen=chosen,
-        expect=job.expect,
+        expect=rehearsal.expect if rehearsal.expect[1:] else job.expect,
         task=job.task,
         metric=reference.scorer.metric,
         used_labels=reference.has_labels,
-        by_level=by_level,
+        by_shift=by_shift,
         by_degree=by_degree,
         candidates={describe(dict(tried)): row for tried, row in contest.scores.items()},
         notes=tuple(rehearsal.notes),
-        reliability=contest.reliability(),
+        reliability_by_shift=contest.reliability(),
         ruled_out={describe(dict(tried)): why for tried, why in contest.objections.items()},
         options={name: dict(fits[name].choices) for name in chosen},
         calibration=winner.calibration,
@@ -161,19 +174,27 @@ def _with_calibration(params: Params, arrays: Arrays | None) -> Params:
     return with_correction(params, Calibration.name, {OUTPUT: jax.device_put(arrays)})
 
 
+def _shift_of_fits(shifts: Sequence[str]) -> str:
+    return "new-nodes" if "new-nodes" in shifts else shifts[0]
+
+
 def _methods_to_try(
-    names: Sequence[str] | None, has_labels: bool, buffer_options: Mapping[str, object] | None
+    names: Sequence[str] | None,
+    shifts: Sequence[str],
+    has_labels: bool,
+    buffer_options: Mapping[str, object] | None,
 ) -> list[Method]:
     known = repairs()
     if isinstance(names, str):
         raise InputError(f"methods must list some of {', '.join(known)}, but is {names!r}.")
     if names is None:
-        names = [n for n, m in known.items() if m.is_default and (has_labels or not m.trains)]
+        names = [n for n in default_repairs(shifts) if has_labels or not known[n].trains]
     for name in names:
         check_choice("method", name, known)
         if known[name].trains and not has_labels:
             raise InputError(f"The method {name!r} needs labels, to know when to stop.")
-    given = {"buffer": buffer_options or {}}
+    # The screen gets its backfill by being combined with that method.
+    given = {"buffer": buffer_options or {}, "screen": {"backfill": 0}}
     return [_kept_local(known[name], given.get(name, {})) for name in names]
 
 

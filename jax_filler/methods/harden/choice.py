@@ -1,7 +1,7 @@
 """From a rehearsal to the best candidate, and to estimates of what it will do."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ _MARGIN = 2.09 * 2**0.5
 _DEGREES = {"0": (0, 0), "1-2": (1, 2), "3-5": (3, 5), "6-10": (6, 10), "11+": (11, np.inf)}
 _FEWEST_TO_SHOW = 20
 
+Found = TypeVar("Found")
+
 
 class Outcome(NamedTuple):
     """What is kept of a candidate's outputs. For classes, that does not grow with their number."""
@@ -28,7 +30,7 @@ class Outcome(NamedTuple):
     candidate: Candidate
     calibration: Arrays | None
     condensed: np.ndarray
-    scores: np.ndarray  # by level
+    scores: np.ndarray  # at each level of each shift, with the intact graph once
     answers: Answers | None = None
 
 
@@ -49,7 +51,10 @@ class Contest:
     def __init__(self, rehearsal: Rehearsal, max_loss_points: float) -> None:
         self._rehearsal, self._reference = rehearsal, rehearsal.reference
         self._max_loss_points = max_loss_points
-        self._levels = entries_by_level(rehearsal)
+        self._shifts = {shift: entries_by_level(rehearsal, shift) for shift in rehearsal.expect}
+        self._levels = [rehearsal.levels == 0] + [
+            group for levels in self._shifts.values() for level, group in levels.items() if level
+        ]
         _, ranks = np.unique(rehearsal.rows, return_inverse=True)
         self._groups = np.random.default_rng(0).permutation(ranks.max() + 1)[ranks]
         self._groups %= _JACKKNIFE_GROUPS
@@ -60,8 +65,8 @@ class Contest:
             for candidate in candidates:
                 self._consider(candidate)
 
-    def estimates(self) -> tuple[dict[float, Estimate], dict[str, Estimate]]:
-        """By level; and by the degree that a node has at any level, where enough nodes have it."""
+    def estimates(self) -> tuple[dict[str, dict[float, Estimate]], dict[str, Estimate]]:
+        """By shift and level; and by the degree that a node has there, where enough have it."""
         rehearsal, by_degree = self._rehearsal, {}
         for name, (low, high) in _DEGREES.items():
             group = (low <= rehearsal.degrees) & (rehearsal.degrees <= high)
@@ -69,18 +74,21 @@ class Contest:
             if len(np.unique(rehearsal.rows[group])) >= _FEWEST_TO_SHOW:
                 by_degree[name] = self._estimate(group)
         return (
-            {level: self._estimate(group) for level, group in self._levels.items()},
+            self._by_shift(self._estimate),
             {name: found for name, found in by_degree.items() if np.isfinite(found.after)},
         )
 
-    def reliability(self) -> dict[float, tuple[Reliability, Reliability]]:
-        """By level, before and after. Empty without labels or probabilities."""
+    def reliability(self) -> dict[str, dict[float, tuple[Reliability, Reliability]]]:
+        """By shift and level, before and after. Empty without labels or probabilities."""
         if self.base.answers is None or self.winner.answers is None:
             return {}
         before, after = self.base.answers, self.winner.answers
+        return self._by_shift(lambda group: (before.reliability(group), after.reliability(group)))
+
+    def _by_shift(self, measure: Callable[[np.ndarray], Found]) -> dict[str, dict[float, Found]]:
         return {
-            level: (before.reliability(group), after.reliability(group))
-            for level, group in self._levels.items()
+            shift: {level: measure(group) for level, group in levels.items()}
+            for shift, levels in self._shifts.items()
         }
 
     def _consider(self, candidate: Candidate) -> None:
@@ -104,10 +112,9 @@ class Contest:
 
     def _first_allowed(self, candidate: Candidate, raw: np.ndarray) -> tuple[Outcome, np.ndarray]:
         """The candidate with the fullest calibration that keeps what it must, or else with none."""
-        for calibration in self._calibrations(candidate, raw):
-            outputs = raw
-            if calibration is not None:
-                outputs = calibrated(calibration, raw, self._rehearsal.degrees)
+        degrees = self._rehearsal.degrees_under(candidate)
+        for calibration in self._calibrations(candidate, raw, degrees):
+            outputs = raw if calibration is None else calibrated(calibration, raw, degrees)
             outcome = self._outcome(candidate, calibration, outputs)
             self.scores[candidate], gains = outcome.scores, self._gains(outcome.scores)
             is_close = gains.min() >= -self._max_loss_points - 1e-7
@@ -117,7 +124,9 @@ class Contest:
         self.objections[candidate] = str(objection)
         return outcome, outputs
 
-    def _calibrations(self, candidate: Candidate, logits: np.ndarray) -> Iterator[Arrays | None]:
+    def _calibrations(
+        self, candidate: Candidate, logits: np.ndarray, degrees: np.ndarray
+    ) -> Iterator[Arrays | None]:
         reference, rehearsal = self._reference, self._rehearsal
         if reference.has_labels and has_probabilities(reference.head) and np.isfinite(logits).all():
             targets = reference.targets[rehearsal.rows]
@@ -126,7 +135,7 @@ class Contest:
                     reference.head,
                     logits,
                     targets,
-                    rehearsal.degrees,
+                    degrees,
                     half_degree=dict(candidate).get(Backfill.name, 1.0),
                     nodes=len(reference.rows),
                     has_bias=reference.head.has_uneven_classes(targets),
@@ -149,7 +158,7 @@ class Contest:
         return self._reference.score(condensed[entries], self._rehearsal.rows[entries])
 
     def _by_level(self, condensed: np.ndarray, among: Any = True) -> np.ndarray:
-        return np.array([self._score(condensed, level & among) for level in self._levels.values()])
+        return np.array([self._score(condensed, level & among) for level in self._levels])
 
     def _gains(self, scores: np.ndarray, base: np.ndarray | None = None) -> np.ndarray:
         metric = self._reference.scorer.metric
@@ -178,7 +187,8 @@ class Contest:
         return values.std(axis=0) * (_JACKKNIFE_GROUPS - 1) ** 0.5
 
 
-def entries_by_level(rehearsal: Rehearsal) -> dict[float, np.ndarray]:
+def entries_by_level(rehearsal: Rehearsal, shift: str) -> dict[float, np.ndarray]:
     """A mask for each level of the shift."""
-    levels = np.unique(rehearsal.levels[rehearsal.levels != OUT_OF_RANGE])
-    return {float(level): rehearsal.levels == level for level in levels}
+    levels = rehearsal.levels
+    among = (levels == 0) | (rehearsal.shifts == shift) & (levels != OUT_OF_RANGE)
+    return {float(level): among & (levels == level) for level in np.unique(levels[among])}

@@ -1,6 +1,7 @@
-"""Staging the expected shift on validation nodes, and what each candidate predicts there."""
+"""Staging the expected shifts on validation nodes, and what each candidate predicts there."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,12 +12,19 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler import core, progress
-from jax_filler.core import Params
-from jax_filler.core.corrections import KINDS, STORED, at_strength, has_stored_outputs
+from jax_filler.core import Model, Params
+from jax_filler.core.blocks import InBlocks
+from jax_filler.core.corrections import (
+    KINDS,
+    OUTPUT,
+    PLACES,
+    STORED,
+    at_strength,
+    has_stored_outputs,
+)
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
-from jax_filler.evaluation.scoring import score_under_shift
 from jax_filler.graph import Graph, receiver_block
 from jax_filler.methods.harden.reference import Reference
 from jax_filler.methods.method import Fitted, Job, Method
@@ -34,56 +42,82 @@ _NEGLIGIBLE_SHARE = 0.1
 
 
 class _Round(NamedTuple):
-    """One draw of the shift. `nodes` are those whose outputs its validation `rows` need."""
+    """One draw of the shifts. `nodes` are those whose outputs its validation `rows` need."""
 
-    graphs: dict[float, Graph]
+    graphs: dict[tuple[str, float], Graph]  # by shift and level
     fits: dict[str, Fitted]
     rows: np.ndarray
     nodes: np.ndarray
 
 
+class _Pass(NamedTuple):
+    """The outputs for a round's nodes, and the graph that the layers saw."""
+
+    outputs: np.ndarray
+    graph: Graph
+
+
 class Rehearsal:
-    """Fits each method for a trial. An *entry* is one validation row at one level of the shift.
+    """Fits each method for a trial. An *entry* is one validation row at one level of one shift.
 
     Attributes:
+        expect: the shifts. They are staged one at a time, and share the first one's level 0.
         rows: the validation row of each entry.
+        shifts: its shift.
         levels: its level.
         degrees: the degree of its node at that level.
         methods: by name, those that could be fitted.
-        notes: why a method is missing.
+        notes: why a method is missing, or is no candidate.
     """
 
     def __init__(
-        self, job: Job, reference: Reference, methods: Sequence[Method], rng: np.random.Generator
+        self,
+        job: Job,
+        reference: Reference,
+        methods: Sequence[Method],
+        expect: Sequence[str],
+        rng: np.random.Generator,
     ) -> None:
-        self.job, self.reference = job, reference
+        self.job, self.reference, self.expect = job, reference, tuple(expect)
+        # A table's outputs can only change for nodes that it does not know.
+        self._hides_nodes = "new-nodes" in expect or has_stored_outputs(job.params)
         self.methods = {method.name: method for method in methods}
         self.notes: list[str] = []
         self._rounds: list[_Round] = []
-        self._passes: dict[Candidate, list[list[np.ndarray]]] = {}
+        self._passes: dict[Candidate, list[list[_Pass]]] = {}
         with progress.in_steps("trial fit", list(self._parts(rng))) as parts:
             entries = [entry for scored in parts for entry in self._stage(scored)]
-        self.rows, self.levels, self.degrees = map(np.concatenate, zip(*entries, strict=True))
+        columns = map(np.concatenate, zip(*entries, strict=True))
+        self.rows, self.shifts, self.levels, self.degrees = columns
+        self._doubts = {n: f.doubt for r in self._rounds for n, f in r.fits.items() if f.doubt}
+        self.notes += [f"{name} was left out. {doubt}" for name, doubt in self._doubts.items()]
 
     def candidates(self) -> list[Candidate]:
-        """No repair, each method at each strength, and each pair of an inner and an outer one."""
-        options = [(m.name, strength) for m in self.methods.values() for strength in m.strengths]
-        outer = [(option,) for option in options if self._is_at_output(option[0])]
-        inner = [(option,) for option in options if not self._is_at_output(option[0])]
-        return [(*first, *second) for first in [(), *inner] for second in [(), *outer]]
+        """Each way to take at most one method at each place, at each strength. No repair first."""
+        by_place: dict[str, list[Candidate]] = {place: [()] for place in PLACES}
+        for name in (name for name in self.methods if name not in self._doubts):
+            by_place[self._place(name)] += [((name, k),) for k in self.methods[name].strengths]
+        return [sum(parts, ()) for parts in itertools.product(*by_place.values())]
 
     def outputs(self, candidate: Candidate) -> np.ndarray:
         """Its picked outputs, `[entries, width]`.
 
         In the order of `candidates`, a method at the output shares the model's passes before it.
         """
-        inner = tuple(option for option in candidate if not self._is_at_output(option[0]))
-        if inner not in self._passes:
-            self._passes.clear()
-            self._passes[inner] = [self._run(inner, part) for part in self._rounds]
-        if not (outer := candidate[len(inner) :]):
-            return self._picked(self._passes[inner])
-        return self._picked(map(partial(self._finish, outer), self._rounds, self._passes[inner]))
+        outer = tuple(option for option in candidate if self._place(option[0]) == OUTPUT)
+        passes = self._passes_of(candidate)
+        return self._picked(map(partial(self._finish, outer), self._rounds, passes))
+
+    def degrees_under(self, candidate: Candidate) -> np.ndarray:
+        """`degrees`, after the candidate has corrected the graph."""
+        passes, owners = self._passes_of(candidate), self.reference.owners
+        return np.concatenate(
+            [
+                np.asarray(one.graph.degree)[owners[np.isin(self.reference.rows, part.rows)]]
+                for part, by_level in zip(self._rounds, passes, strict=True)
+                for one in by_level
+            ]
+        )
 
     def final_fits(self, names: Sequence[str]) -> dict[str, Fitted]:
         """Each method's last trial fit; those of these `names` as the whole graph gives them."""
@@ -91,7 +125,7 @@ class Rehearsal:
         hidden = len(np.unique(self.reference.owners[np.isin(self.reference.rows, last.rows)]))
         is_whole = hidden < _NEGLIGIBLE_SHARE * np.count_nonzero(self.job.graph.node_mask)
         fits = dict(last.fits)
-        for name in () if is_whole or self.job.expect != "new-nodes" else names:
+        for name in () if is_whole or not self._hides_nodes else names:
             choices = fits[name].choices
             fits[name] = self.methods[name].fit(self.job, **choices)._replace(choices=choices)
         return fits
@@ -109,13 +143,13 @@ class Rehearsal:
     def _kind(self, name: str) -> str:
         return str(self.methods[name].kind)
 
-    def _is_at_output(self, name: str) -> bool:
-        return KINDS[self._kind(name)].at_output
+    def _place(self, name: str) -> str:
+        return KINDS[self._kind(name)].place
 
     def _parts(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """New nodes are hidden a part at a time, so that a graph like the real one remains."""
         nodes, count, graph = rng.permutation(np.unique(self.reference.owners)), 1, self.job.graph
-        if self.job.expect == "new-nodes":
+        if self._hides_nodes:
             most = max(int(MOST_NEW_NODES * np.count_nonzero(graph.node_mask)), 1)
             # A method that trains stops on the validation nodes that are not hidden.
             fewest = 1 + any(method.trains for method in self.methods.values())
@@ -126,19 +160,27 @@ class Rehearsal:
     def _stage(self, scored: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """Adds a round for these nodes, and gives its entries level by level."""
         job, reference = self.job, self.reference
-        drawn = stage(job.expect, job.graph, scored, key=job.key)
-        graphs = {level: drawn.graph_at(level) for level in LEVELS[job.expect]}
+        first, seen, intact = self.expect[0], job.graph, job.graph
+        if self._hides_nodes:
+            new = stage("new-nodes", job.graph, scored, key=job.key)
+            seen, scored, intact = new.training_graph, new.scored, job.graph.as_new(new.scored)
+        graphs = {}
+        for shift in self.expect:
+            drawn = new if shift == "new-nodes" else stage(shift, intact, scored, key=job.key)
+            levels = (level for level in LEVELS[shift] if level or shift == first)
+            graphs |= {(shift, level): drawn.graph_at(level) for level in levels}
         # Integers may be ids, which have no range to leave.
         if reference.head.name == "regression" and job.graph.feature_type is None:
-            graphs[OUT_OF_RANGE] = _stretched(graphs[0.0], drawn.scored)
-        is_scored = drawn.scored[reference.owners]
+            graphs[first, OUT_OF_RANGE] = _stretched(graphs[first, 0.0], scored)
+        is_scored = scored[reference.owners]
         rows, owners = reference.rows[is_scored], reference.owners[is_scored]
         nodes = np.arange(job.graph.num_nodes)
         if self._is_by_node:
             nodes = np.resize(rows, len(rows) + -len(rows) % _ROWS_ROUNDED_TO)
-        self._rounds.append(_Round(graphs, self._fit(drawn.training_graph), rows, nodes))
-        for level, graph in graphs.items():
-            yield rows, np.full(len(rows), level), np.asarray(graph.degree)[owners]
+        self._rounds.append(_Round(graphs, self._fit(seen), rows, nodes))
+        for (shift, level), graph in graphs.items():
+            shifts, levels_of_rows = np.full(len(rows), shift), np.full(len(rows), level)
+            yield rows, shifts, levels_of_rows, np.asarray(graph.degree)[owners]
 
     def _fit(self, graph: Graph) -> dict[str, Fitted]:
         fits = {}
@@ -154,21 +196,26 @@ class Rehearsal:
                 del self.methods[name]
         return fits
 
-    def _run(self, candidate: Candidate, part: _Round) -> list[np.ndarray]:
-        """The outputs for the round's nodes, at each of its levels."""
-        params = self.combined(self.job.params, part.fits, candidate)
-        predictor = {"": lambda graph: core.predict(self.job.model, params, graph)}
-        return score_under_shift(
-            predictor, part.graphs.__getitem__, part.graphs, lambda outputs: outputs[part.nodes]
-        )[""]
+    def _passes_of(self, candidate: Candidate) -> list[list[_Pass]]:
+        """For each round and level, without the candidate's method at the output."""
+        inner = tuple(option for option in candidate if self._place(option[0]) != OUTPUT)
+        if inner not in self._passes:
+            self._passes.clear()
+            self._passes[inner] = [list(self._run(inner, part)) for part in self._rounds]
+        return self._passes[inner]
 
-    def _finish(
-        self, outer: Candidate, part: _Round, outputs: list[np.ndarray]
-    ) -> Iterator[jax.Array]:
+    def _run(self, candidate: Candidate, part: _Round) -> Iterator[_Pass]:
+        params = self.combined(self.job.params, part.fits, candidate)
+        for shifted in part.graphs.values():
+            rest, graph = core.with_graph_corrected(params, shifted)
+            outputs = core.predict(_model_for(self.job, graph), rest, graph)
+            yield _Pass(np.asarray(outputs)[part.nodes], graph)
+
+    def _finish(self, outer: Candidate, part: _Round, passes: list[_Pass]) -> Iterator[ArrayLike]:
         table = {STORED: self.job.params[STORED]} if has_stored_outputs(self.job.params) else {}
         alone = core.as_arrays(self.combined(table, part.fits, outer))
-        for graph, rows in zip(part.graphs.values(), outputs, strict=True):
-            yield _corrected_outputs(alone, graph, part.nodes, rows)
+        for outputs, graph in passes:
+            yield _corrected_outputs(alone, graph, part.nodes, outputs) if outer else outputs
 
     def _picked(self, outputs: Iterable[Iterable[ArrayLike]]) -> np.ndarray:
         head, targets = self.reference.head, self.reference.targets
@@ -184,6 +231,14 @@ def with_share_of(params: Params, fitted: Params, kind: str, strength: float) ->
     """`params` with the correction of this kind that `fitted` has, at this strength."""
     scaled = core.corrections_of(at_strength(fitted, kind, strength), kind)
     return core.with_correction(params, kind, scaled)
+
+
+def _model_for(job: Job, graph: Graph) -> Model:
+    """Blocks that were cut for the training graph have no room for added edges."""
+    model = job.model
+    if not isinstance(model, InBlocks) or graph.index.nnz == job.graph.index.nnz:
+        return model
+    return core.in_blocks(model, graph, devices=model.mesh, max_slots=model.blocks.slots)
 
 
 @jax.jit

@@ -33,34 +33,43 @@ class HardeningReport:
 
     Attributes:
         chosen: the strength of each method that was applied. Empty if nothing helps.
-        expect: the shift that was rehearsed.
+        expect: the shift that was rehearsed, or several.
         task: for which the outputs were taken.
         metric: that of the scores.
         used_labels: false if the scores are agreement with the model's own intact predictions.
-        by_level: an estimate for each level of the shift; 0 is the intact graph.
+        by_shift: for each shift, an estimate for each of its levels; 0 is the intact graph.
+            `by_level` has those of the first.
         by_degree: likewise, by the degree that a node has after the shift.
-        candidates: the score at each level, of all that was tried.
-        notes: why a method could not be tried.
-        reliability: by level, the log loss and the calibration error, before and after. Empty
-            without labels, and for regression.
+        candidates: the score at each level of each shift in turn, of all that was tried.
+        notes: why a method was not tried.
+        reliability_by_shift: likewise by level, the log loss and the calibration error, before and
+            after. Empty without labels, and for regression. `reliability` has the first shift's.
         ruled_out: for each candidate that was not allowed, what it did not keep.
         options: for each method that was applied, what its fit settled, such as the ridge.
         calibration: the arrays of the calibration, if one was applied.
     """
 
     chosen: dict[str, float]
-    expect: str
+    expect: str | tuple[str, ...]
     task: str
     metric: Metric
     used_labels: bool
-    by_level: dict[float, Estimate]
+    by_shift: dict[str, dict[float, Estimate]]
     by_degree: dict[str, Estimate]
     candidates: dict[str, np.ndarray]
     notes: tuple[str, ...]
-    reliability: dict[float, tuple[Reliability, Reliability]]
+    reliability_by_shift: dict[str, dict[float, tuple[Reliability, Reliability]]]
     ruled_out: dict[str, str]
     options: dict[str, dict[str, float]]
     calibration: Arrays | None
+
+    @property
+    def by_level(self) -> dict[float, Estimate]:
+        return next(iter(self.by_shift.values()))
+
+    @property
+    def reliability(self) -> dict[float, tuple[Reliability, Reliability]]:
+        return next(iter(self.reliability_by_shift.values()), {})
 
     def __repr__(self) -> str:
         is_calibrated = self.calibration is not None
@@ -77,11 +86,12 @@ class HardeningReport:
             f"{' in %' * self.metric.is_share}; ± is the range for as many other nodes, at 95%."
         )
         tables = (
-            self._table(
-                LEVEL_MEANINGS[self.expect], {f"{k:.0%}": v for k, v in self.by_level.items()}
+            *(
+                self._table(LEVEL_MEANINGS[shift], {f"{k:.0%}": v for k, v in levels.items()})
+                for shift, levels in self.by_shift.items()
             ),
             self._table("degree after the shift", self.by_degree),
-            *([self._reliability_table()] if self.reliability else []),
+            *map(self._reliability_table, self.reliability_by_shift),
         )
         paragraphs = [textwrap.fill(text, 80) for text in (heading, basis, *self.notes) if text]
         return "\n\n".join(
@@ -99,9 +109,9 @@ class HardeningReport:
             )
             yield f"{name:<25}{row.size:>7,}{before:>z10{digits}}{cells[0]:>19}{cells[1]:>19}"
 
-    def _reliability_table(self) -> Iterator[str]:
-        yield f"{LEVEL_MEANINGS[self.expect]:<25}{'log loss':>24}{'calibration error in %':>31}"
-        for level, (before, after) in self.reliability.items():
+    def _reliability_table(self, shift: str) -> Iterator[str]:
+        yield f"{LEVEL_MEANINGS[shift]:<25}{'log loss':>24}{'calibration error in %':>31}"
+        for level, (before, after) in self.reliability_by_shift[shift].items():
             losses = f"{before.log_loss:.3f} -> {after.log_loss:.3f}"
             errors = f"{100 * before.calibration_error:.1f} -> {100 * after.calibration_error:4.1f}"
             yield f"{level:<25.0%}{losses:>24}{errors:>31}"

@@ -8,11 +8,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, output_width
-from jax_filler.errors import check_choice
 from jax_filler.graph import Graph, Split
 from jax_filler.heads import Head, choose_head, head_of_model, task_of, with_task
 from jax_filler.heads.choice import MetricOption
-from jax_filler.methods.filler.fit import EXPECTATIONS
 from jax_filler.methods.harden.reference import Reference, by_agreement, by_labels
 from jax_filler.methods.method import Job
 from jax_filler.ops.bits import key_words
@@ -34,7 +32,6 @@ def for_each_trial(
     metric: MetricOption,
 ) -> tuple[Params, Report | list[Report]]:
     """Calls `run` for each seed. For links, its job's graph lacks the pairs that are held out."""
-    check_choice("expectation", expect, EXPECTATIONS)
     width, checked = output_width(model, params, graph, keys.ndim), None
     if labels is None:
         head = head_of_model(params, width, task)

@@ -1,0 +1,147 @@
+"""Adding edges between nodes that have none. The arrays grow, so all of it runs on the host."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jraph
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError, check_positive
+from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.pairs import codes
+from jax_filler.graph.preparation import prepare
+from jax_filler.ops import bits
+
+
+def add_edges(
+    graph: GraphLike,
+    share: float,
+    *,
+    key: jax.Array,
+    touching: ArrayLike | None = None,
+    classes: ArrayLike | None = None,
+    room: float = 0.0,
+) -> Graph:
+    """Adds undirected edges between random unlinked nodes, `share` times as many as there are.
+
+    The new edges come last, with zero edge features. In a weighted graph they have the mean weight.
+    Among users and items, each joins the two kinds. Not for `jit`.
+
+    Args:
+        graph: a single one.
+        share: 0 or more.
+        key: decides which edges come.
+        touching: `[nodes]`; if given, each new edge has an end at such a node.
+        classes: `[nodes]`; if given, the two ends of each new edge differ in it.
+        room: a share to make room for. With the same key, all shares up to it give graphs of one
+            shape, which share compiled programs. A higher one adds the same edges and more.
+
+    Example:
+        >>> noisy = jf.add_edges(graph, 0.5, key=key)
+        >>> round(float(noisy.mean_degree) / float(graph.mean_degree), 2)
+        1.5
+    """
+    check_positive("The share of edges to add", share, or_zero=True)
+    check_positive("room", room, or_zero=True)
+    return with_room(prepare(graph), max(share, room), key, touching, classes)(share)
+
+
+def with_room(
+    graph: Graph, room: float, key: jax.Array, touching: ArrayLike | None, classes: ArrayLike | None
+) -> Callable[[float], Graph]:
+    """From a share up to `room` to what `add_edges` gives. All results share one index."""
+    if len(graph.whole.n_node) != 1:
+        raise InputError("add_edges takes a single graph, neither batched nor padded.")
+    links, slots, rows, cols = map(
+        np.asarray, (graph.links, graph.whole.slots, graph.index.rows, graph.index.cols)
+    )
+    # Dropped edges keep their places, and none comes back as a wrong one.
+    no_features: Any = np.zeros((graph.num_nodes, 0))
+    bare = dataclasses.replace(graph, nodes=no_features, is_item=None)
+    plain, real = bare.with_links(rows != cols).to_graphs_tuple(), np.count_nonzero(links) / 2
+    rng, pairs = np.random.default_rng(bits.key_words(key)), _Pairs.of(graph, touching, classes)
+    low, high = pairs.draw(rng, plain, round(room * real))
+    added, weights = 2 * len(low), None
+    if graph.weights is not None:
+        weights = np.asarray(graph.weights)[slots]
+        mean = weights[graph.given_edges()].mean() if added else 0
+        weights = np.pad(weights, (0, added), constant_values=mean)
+    grown = prepare(
+        plain._replace(
+            senders=np.concatenate([plain.senders, low, high]),
+            receivers=np.concatenate([plain.receivers, high, low]),
+            edges=jax.tree.map(lambda values: _append_zeros(values, added), plain.edges),
+            n_edge=plain.n_edge + added,
+        ),
+        backend=graph.index.backend,
+        weights=weights,
+    )
+    names = "nodes node_mask numbers is_item feature_type may_have_weights came_sparse"
+    grown = dataclasses.replace(grown, **{name: getattr(graph, name) for name in names.split()})
+
+    def at_share(share: float) -> Graph:
+        if (count := round(share * real)) > len(low):
+            raise InputError(f"Cannot add {count} edges: only {len(low)} such pairs are unlinked.")
+        present, is_added = np.zeros(grown.links.shape, bool), np.arange(len(low)) < count
+        present[np.asarray(grown.whole.slots)] = np.concatenate([links[slots], is_added, is_added])
+        return grown.with_links(present)
+
+    return at_share
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pairs:
+    """Those that may get an edge: two `nodes`, one of them `touching`, and unlike in `traits`."""
+
+    nodes: np.ndarray
+    touching: np.ndarray
+    traits: np.ndarray  # [traits, nodes]
+
+    @classmethod
+    def of(cls, graph: Graph, touching: ArrayLike | None, classes: ArrayLike | None) -> "_Pairs":
+        nodes = np.asarray(graph.node_mask)
+        touching = nodes if touching is None else np.asarray(touching)
+        if touching.shape != nodes.shape or touching.dtype != bool:
+            raise InputError(f"`touching` must be a boolean mask over the {len(nodes)} nodes.")
+        if classes is not None and np.shape(classes) != nodes.shape:
+            raise InputError(f"`classes` must have one for each of the {len(nodes)} nodes.")
+        given = (np.asarray(trait) for trait in (graph.is_item, classes) if trait is not None)
+        traits = [np.unique(trait, return_inverse=True)[1] for trait in given]
+        return cls(nodes, touching & nodes, np.array(traits, int).reshape(-1, len(nodes)))
+
+    def allow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Also of a node with itself."""
+        are_unlike = (self.traits[:, first] != self.traits[:, second]).all(axis=0)
+        are_nodes = self.nodes[first] & self.nodes[second]
+        return are_nodes & are_unlike & (self.touching[first] | self.touching[second])
+
+    def count(self) -> int:
+        """By groups of nodes that are alike in all that matters."""
+        table = np.vstack([self.nodes, self.touching, self.traits])
+        names = np.ravel_multi_index(tuple(table), table.max(axis=1) + 1)
+        _, examples, sizes = np.unique(names, return_index=True, return_counts=True)
+        allowed = self.allow(examples[:, None], examples[None])
+        return int(sizes @ allowed @ sizes - sizes @ allowed.diagonal()) // 2
+
+    def draw(
+        self, rng: np.random.Generator, graph: jraph.GraphsTuple, most: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of `most` unlinked pairs in random order, or of all that there are."""
+
+        def encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return codes(first, second)[(first != second) & self.allow(first, second)]
+
+        taken = np.unique(encode(graph.senders, graph.receivers))
+        chosen, count = np.zeros(0, np.int64), min(most, self.count() - len(taken))
+        while len(chosen) < count:
+            ends = (rng.choice(np.flatnonzero(m), 2 * count) for m in (self.touching, self.nodes))
+            drawn = encode(*ends)
+            chosen = np.union1d(chosen, drawn[~np.isin(drawn, taken)])
+        return np.divmod(rng.permutation(chosen)[:count], 1 << 32)
+
+
+def _append_zeros(values: np.ndarray, count: int) -> np.ndarray:
+    return np.concatenate([values, np.zeros((count, *values.shape[1:]), values.dtype)])

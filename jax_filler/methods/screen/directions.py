@@ -1,0 +1,99 @@
+"""The directions among the features in which an edge's two ends go together. In NumPy.
+
+They are the ends' canonical correlations, within the features' first principal components.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+WIDTH = 128
+_POWER_STEPS = 3
+_RIDGE = 0.1  # in mean eigenvalues
+
+Rows = Any  # `[rows, features]`, NumPy's or SciPy's
+
+
+class Edges(NamedTuple):
+    """Their ends as row numbers, and how much each counts."""
+
+    first: np.ndarray
+    second: np.ndarray
+    weights: np.ndarray
+
+    def where(self, mask: np.ndarray) -> "Edges":
+        return Edges(*(array[mask] for array in self))
+
+
+def principal_components(x: Rows, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """The arrays of `profiles`. Counts and flags are weighed as words, all else is standardised."""
+    count, features = x.shape
+    # By the data and not by how it is stored, which must not change a result.
+    if x.min() >= 0 and (x != 0).sum() < count * features / 2:
+        x = scipy.sparse.csr_array(x)
+        holders, largest = (x != 0).sum(axis=0), x.max(axis=0).toarray().ravel()
+        scales = np.log((1 + count) / (1 + holders)) / np.where(holders > 0, largest, np.inf)
+        x = (x * scales[None]).tocsr()
+        x = (x / np.maximum(np.sqrt((x * x).sum(axis=1)), 1e-30)[:, None]).tocsr()
+        # Taking out the mean's direction centres the rows, whatever their length.
+        basis = _leading_directions(x, WIDTH, x.mean(axis=0), rng)
+        mean, bias = np.zeros(features), np.zeros(basis.shape[1])
+    else:
+        x = np.float64(x.toarray() if scipy.sparse.issparse(x) else x)
+        mean, spread = x.mean(axis=0), x.std(axis=0)
+        # A column that varies by rounding alone is a constant.
+        scales = 1 / np.where(spread > 1e-6 * abs(x).max(axis=0), spread, np.inf)
+        x = np.float32((x - mean) * scales)
+        basis = _leading_directions(x, WIDTH - 1, np.zeros(features), rng)
+        # With a constant beside them, rows of unit length still tell how far out a node lies.
+        basis = np.pad(basis, [(0, 0), (0, 1)])
+        bias = np.eye(basis.shape[1])[-1] * np.sqrt(((x @ basis) ** 2).sum(axis=1).mean())
+    arrays = {"mean": mean, "kernel": scales[:, None] * basis, "bias": bias}
+    return {name: array.astype(np.float32) for name, array in arrays.items()}
+
+
+def _leading_directions(
+    x: Rows, most: int, left_out: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """`[features, at most most]`, by subspace iteration. None has a part along `left_out`."""
+    left_out = np.float32(left_out / max(np.linalg.norm(left_out), 1e-30))
+
+    def without(basis: np.ndarray) -> np.ndarray:
+        return basis - np.outer(left_out, left_out @ basis)
+
+    if x.shape[1] <= most:
+        return without(np.eye(x.shape[1], dtype=np.float32))
+    basis = without(rng.standard_normal((x.shape[1], most), np.float32))
+    for _ in range(_POWER_STEPS):
+        basis = without(scipy.linalg.qr(without(x.T @ (x @ basis)), mode="economic")[0])
+    return basis
+
+
+def correlated_directions(z: np.ndarray, fitted: Edges, held: Edges) -> tuple[np.ndarray, ...]:
+    """A square matrix that turns the rows `z` and weighs them, and the sign of each correlation.
+
+    The directions come from the `fitted` edges, and their weights from the `held` ones. So one that
+    only memorises edges gets none.
+    """
+    within, between = _covariances(z, fitted)
+    ridge = max(_RIDGE * np.trace(within) / len(within), 1e-12) * np.eye(len(within))
+    _, directions = scipy.linalg.eigh(between, within + ridge)
+    within, between = _covariances(z, held)
+    spread, together = (((m @ directions) * directions).sum(0) for m in (within + ridge, between))
+    chance = np.sqrt(2 * (held.weights**2).sum()) / held.weights.sum()
+    sizes = np.maximum(abs(together) / spread - chance, 0)
+    # Of two normal variables, the likelihood ratio has their product with this weight.
+    return directions * np.sqrt(sizes / (1 - sizes**2)), np.where(together < 0, -1, 1)
+
+
+def _covariances(z: np.ndarray, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
+    """Of one end with itself, and with the other. Users and items each have their own mean."""
+    weights, shape = np.float32(edges.weights / edges.weights.sum()), (len(z), len(z))
+    joint = scipy.sparse.csr_array((weights, (edges.first, edges.second)), shape)
+    shares = joint.sum(axis=1), joint.sum(axis=0)
+    first, second = (np.float64(share @ z) for share in shares)
+    within = np.float64((z.T * sum(shares)) @ z) - np.outer(first, first) - np.outer(second, second)
+    between = np.float64(z.T @ (joint @ z)) - np.outer(first, second)
+    return within / 2, (between + between.T) / 2

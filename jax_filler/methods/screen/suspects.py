@@ -1,0 +1,82 @@
+"""Listing the edges that a screen takes for wrong."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_filler import core
+from jax_filler.core import Arrays, Params, SiteShape
+from jax_filler.core.corrections import GRAPH
+from jax_filler.errors import InputError, check_not_traced, check_rate
+from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph.sharding import to_host
+from jax_filler.methods.screen.grading import Screen, Verdict, judge
+
+
+class SuspectEdges(NamedTuple):
+    """The likeliest to be wrong come first. An undirected edge is there in both directions.
+
+    Attributes:
+        share: of all the graph's edges, how many are wrong by estimate.
+        positions: among the edges that the graph was made from.
+        senders: of each suspect edge.
+        receivers: likewise.
+        probabilities: that it is wrong.
+        is_dropped: whether the model runs without it.
+    """
+
+    share: float
+    positions: np.ndarray
+    senders: np.ndarray
+    receivers: np.ndarray
+    probabilities: np.ndarray
+    is_dropped: np.ndarray
+
+
+def suspect_edges(params: Params, graph: GraphLike, *, above: float = 0.5) -> SuspectEdges:
+    """The edges that the screen in `params` drops, and any others that are probably wrong.
+
+    Args:
+        params: of one seed, from `fit_screen` or from `harden` with `expect="noise"`.
+        graph: the graph as it is now.
+        above: the probability past which an edge is listed, even if it stays.
+
+    Example:
+        >>> screened, _ = jf.fit_screen(model, params, graph, backfill=0)
+        >>> len(jf.suspect_edges(screened, graph).positions)
+        0
+        >>> jf.suspect_edges(screened, jf.add_edges(graph, 1, key=key)).share > 0.4
+        True
+    """
+    check_not_traced("suspect_edges", "`model.apply`", params, graph)
+    check_rate("above", above)
+    graph = prepare(graph)
+    if (arrays := core.corrections_of(params, Screen.name).get(GRAPH)) is None:
+        raise InputError(
+            "This model has no screen, so it cannot tell wrong edges. Add one with `fit_screen`."
+        )
+    if not Screen().check(arrays, SiteShape(GRAPH, (graph.nodes.shape[1],), 1)):
+        raise InputError(
+            f"The screen's kernel has the shape {list(np.shape(arrays.get('kernel', 0)))}, which "
+            f"is not one seed's for {graph.nodes.shape[1]} features."
+        )
+    tables = graph.whole.slots, graph.links, graph.index.cols, graph.index.rows
+    (graded, found), (slots, *by_slot) = to_host((_judge(arrays, graph), tables))
+    graded, is_link, senders, receivers = (table[slots] for table in (graded, *by_slot))
+    positions = np.flatnonzero(is_link & (found.is_dropped | (found.probabilities > above))[graded])
+    order = np.lexsort((-graded[positions], -found.probabilities[graded[positions]]))
+    positions, graded = positions[order], graded[positions[order]]
+    return SuspectEdges(
+        round(float(found.share), 4),
+        positions,
+        senders[positions],
+        receivers[positions],
+        found.probabilities[graded],
+        found.is_dropped[graded],
+    )
+
+
+@jax.jit
+def _judge(arrays: Arrays, graph: Graph) -> tuple[jax.Array, Verdict]:
+    return judge(arrays, graph, graph.links)
