@@ -16,8 +16,10 @@ from .core import (
 )
 from .errors import FitError, InputError
 from .evaluation import Stage, evaluate, stage
+from .evaluation.ranking import evaluate_ranking
 from .graph import Graph, Split, add_edges, drop_edges, prepare, replicate
 from .heads import TaskOptions
+from .heads.ranking import recommend
 from .methods.backfill import BackfillReport, factorise_backfill, fit_backfill
 from .methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
 from .methods.filler import (
@@ -73,6 +75,7 @@ __all__ = [
     "describe_corrections",
     "drop_edges",
     "evaluate",
+    "evaluate_ranking",
     "factorise_backfill",
     "factorise_features",
     "filler_step",
@@ -89,6 +92,7 @@ __all__ = [
     "ops",
     "pin_mean_degree",
     "prepare",
+    "recommend",
     "register_kind",
     "register_method",
     "replicate",

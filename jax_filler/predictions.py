@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from jax_filler.graph import Graph
 from jax_filler.heads import Head, Multiclass
 from jax_filler.heads.multilabel import sigmoid
+from jax_filler.heads.ranking import best_links
 
 Columns = dict[str, Sequence[Any]]
-_CELLS_AT_ONCE = 1 << 24
 
 
 class Predicted(NamedTuple):
@@ -69,26 +68,13 @@ def _as_float32(values: np.ndarray) -> np.ndarray:
 
 def _links(found: Predicted) -> Columns:
     """For each node, the likeliest of those that it has no edge with. It takes nodes² time."""
-    embeddings, count = found.outputs.astype(np.float32), len(found.outputs)
-    index, links = found.graph.index, np.asarray(found.graph.links)
-    ends = np.asarray(index.rows)[links], np.asarray(index.cols)[links]
-    linked = scipy.sparse.csr_array((np.ones(links.sum(), bool), ends), shape=(count, count))
-    linked = (linked + linked.T + scipy.sparse.eye_array(count, dtype=bool)).tocsr()
-    columns: dict[str, list[Any]] = {"node": [], "rank": [], "target": [], "probability": []}
-    step, most = max(_CELLS_AT_ONCE // count, 1), min(found.top_k, count)
-    for start in range(0, len(found.rows), step):
-        nodes = found.rows[start : start + step]
-        logits = embeddings[nodes] @ embeddings.T
-        logits[linked[nodes].nonzero()] = -np.inf
-        best = np.argpartition(-logits, most - 1, axis=1)[:, :most]
-        best = np.take_along_axis(best, np.lexsort((best, -np.take_along_axis(logits, best, 1))), 1)
-        rows, ranks = np.nonzero(np.take_along_axis(logits, best, 1) > -np.inf)
-        targets = best[rows, ranks]
-        columns["node"] += nodes[rows].tolist()
-        columns["rank"] += (ranks + 1).tolist()
-        columns["target"] += [found.ids[node] for node in targets.tolist()]
-        columns["probability"] += sigmoid(logits[rows, targets].astype(float)).round(6).tolist()
-    return found.named(np.array(columns.pop("node"), int)) | columns
+    best = best_links(found.outputs, found.graph, found.rows, min(found.top_k, len(found.outputs)))
+    rows, ranks = np.nonzero(best.targets >= 0)
+    return found.named(found.rows[rows]) | {
+        "rank": (ranks + 1).tolist(),
+        "target": [found.ids[node] for node in best.targets[rows, ranks].tolist()],
+        "probability": sigmoid(best.scores[rows, ranks].astype(float)).round(6).tolist(),
+    }
 
 
 FORMS: dict[str, Callable[[Predicted], Columns]] = {

@@ -1,5 +1,6 @@
 """Whatever the test period holds, a fit from Python gives the same weights."""
 
+import dataclasses
 import inspect
 
 import jax
@@ -57,7 +58,14 @@ def test_all_that_a_fit_gets_is_the_same(is_prepared):
         data = dataset(seed, weight_column="cost")
         graph = jf.prepare(data.graph, weights=True) if is_prepared else data.graph
         described = data.columns, data.class_names, data.num_classes, data.task
-        seen.append((past_only(graph, data.labels, data.split), described))
+        past, *labelled = past_only(graph, data.labels, data.split)
+        # Only a table of stored outputs reads the nodes' numbers in the whole graph.
+        numbers = np.asarray(jf.prepare(past).numbers)
+        np.testing.assert_array_equal(numbers, np.flatnonzero(data.arrival == 0))
+        past = (
+            dataclasses.replace(past, numbers=None) if is_prepared else past._replace(globals=None)
+        )
+        seen.append(((past, *labelled), described))
         assert len(seen[-1][0][1]) == PAST
         assert_same(seen[0][0], seen[-1][0])
         assert seen[0][1] == seen[-1][1]

@@ -70,7 +70,8 @@ class Network:
         features, targets = self._phi(arrays), softmax(self.logits(), axis=1)
         centred = features - features.mean(axis=0)
         gram = centred.T @ centred
-        damping = ridge * np.diag(gram).mean() * np.eye(len(gram))
+        scales = np.where(np.arange(len(gram)) < self.x.shape[1], 0.05, 1)  # of the direct columns
+        damping = ridge * (np.diag(gram) * scales**2).mean() * np.diag(scales**-2)
         kernel = np.linalg.solve(gram + damping, centred.T @ targets)
         bias = targets.mean(axis=0) - features.mean(axis=0) @ kernel
         return self._with("backfill", {"output": arrays | {"kernel": kernel, "bias": bias}})
@@ -90,7 +91,9 @@ class Network:
 
     def _phi(self, student: Arrays) -> np.ndarray:
         z = (self.x - student["mean"]) * student["scales"]
-        return np.hstack([z, np.maximum(z @ student["mixing"] + student["shift"], 0)])
+        points = np.c_[z, np.full(len(z), student["height"])]
+        points /= np.linalg.norm(points, axis=1, keepdims=True)
+        return np.hstack([z, np.exp(points @ student["landmarks"] + student["shift"])])
 
     def _backfilled(self, student: Arrays, logits: np.ndarray) -> np.ndarray:
         share = student["strength"] / (student["strength"] + self.degree)

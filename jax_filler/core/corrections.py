@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
 from jax_filler.core.settings import Setting, as_arrays, value_of
@@ -187,6 +188,12 @@ def is_stored(params: Params, graph: Graph) -> jax.Array:
     """`[senders]`: the nodes that the table in `params` knows."""
     known = jnp.take(params[STORED]["known"], graph.numbers, mode="fill", fill_value=0)
     return (known > 0) & (graph.numbers >= 0)
+
+
+def stored_on_host(params: Params, graph: Graph) -> np.ndarray:
+    """As `is_stored`, with nothing to compile. With a seed axis, those that all seeds know."""
+    known = np.atleast_2d(np.asarray(params[STORED]["known"])).all(axis=0)
+    return np.append(known, False)[np.minimum(np.asarray(graph.numbers), len(known))]
 
 
 def _applied(corrections: list[tuple[Kind, Arrays]], site: Site, value: jax.Array) -> jax.Array:

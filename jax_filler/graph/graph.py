@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_filler.errors import InputError
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
 from jax_filler.graph.marks import NodeMarks
@@ -98,6 +99,15 @@ class Graph:
         if self.origin is None:
             raise TypeError("This needs a whole graph, but got a block of one.")
         return self.origin
+
+    def kinds(self, purpose: str) -> jax.Array:
+        """`is_item`, for what was fitted on users and items."""
+        if self.is_item is None:
+            raise InputError(
+                f"This model's {purpose} was fitted on users and items, but the graph does not say "
+                "which nodes are which. Pass `is_item` to `prepare`."
+            )
+        return self.is_item
 
     def for_layers(self, count: int) -> Sequence["Graph"]:
         """What each layer of a stack computes on. A sample has another block for each."""

@@ -106,6 +106,8 @@ def head_named(task: str, metric: str | None = None, class_weights: Any = None) 
     if (found := metrics.metric_named(name)) is None:
         if name.startswith("hits@"):
             raise InputError(f"In hits@k, k must be a number from 1 to {metrics.RIVALS}: hits@10.")
+        if name.startswith(("recall@", "ndcg@")):
+            raise InputError(f"{name} ranks all candidates. Get it from `evaluate_ranking`.")
         check_choice("metric", name, metrics.NAMES)
     if found is None or re.sub(r"@\d+", "@k", name) not in kind.metrics:
         raise InputError(

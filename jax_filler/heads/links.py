@@ -1,6 +1,7 @@
 """Link prediction: outputs are embeddings, and a pair's logit is their dot product."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,9 +50,14 @@ class Link(Head):
         return labels
 
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
-        """Each pair, and then nodes that are drawn from those not linked to its first."""
+        """Each pair, and then nodes of its second's kind that are not linked to its first."""
         count = RIVALS if self.metric.name.startswith(("hits", "mrr")) else 1
         pairs, nodes = labels[visible], np.flatnonzero(graph.node_mask)
+        starts, sizes = np.zeros(len(pairs), int), np.full(len(pairs), len(nodes))
+        if graph.is_item is not None:
+            is_item, wants_item = np.asarray(graph.is_item), ends_in_item(pairs, graph)
+            nodes, users = nodes[np.argsort(is_item[nodes], kind="stable")], (~is_item[nodes]).sum()
+            starts, sizes = users * wants_item, np.where(wants_item, len(nodes) - users, users)
         links = np.asarray(graph.links)
         taken = np.r_[
             pairs, np.c_[np.asarray(graph.index.rows)[links], np.asarray(graph.index.cols)[links]]
@@ -59,7 +65,7 @@ class Link(Head):
         rng, rivals = np.random.default_rng(0), np.zeros((len(pairs), count), np.int32)
         rows, columns = np.indices(rivals.shape).reshape(2, -1)
         for _ in range(_REDRAWS):
-            rivals[rows, columns] = drawn = rng.choice(nodes, len(rows))
+            rivals[rows, columns] = drawn = nodes[starts[rows] + rng.integers(sizes[rows])]
             wrong = (drawn == pairs[rows, 0]) | are_among(pairs[rows, 0], drawn, taken)
             if not wrong.any():
                 break  # otherwise a node that is linked to nearly all keeps what it drew
@@ -104,17 +110,16 @@ class Link(Head):
     def training_loss(self, outputs: jax.Array, data: Any, key: jax.Array) -> jax.Array:
         """Every link against a non-link: the same receiver, and a sender some way further on.
 
+        Among users and items, that sender is of the true one's kind.
+
         One random shift serves a whole step. Each non-link is still uniform, and their dot products
         keep the graph's own pattern, which needs no scatter on the way back.
         """
         index, trained, present = data.graph.index, data.statistics, data.graph.node_mask
-        shift = jax.random.randint(bits.named_key(key, "non-links"), (), 1, len(outputs))
-        true, false = (
-            sddmm(index, outputs, senders) for senders in (outputs, jnp.roll(outputs, -shift, 0))
-        )
-        is_pair = jnp.roll(present, -shift)[index.cols] & (
-            (index.cols + shift) % len(outputs) != index.rows
-        )
+        shifted = _shifter(bits.named_key(key, "non-links"), len(outputs), data.graph.is_item)
+        true, false = (sddmm(index, outputs, senders) for senders in (outputs, shifted(outputs)))
+        others = shifted(jnp.where(present, jnp.arange(len(outputs)), -1))[index.cols]
+        is_pair = (others >= 0) & (others != index.rows)
         return (
             masked_mean(softplus(-true), trained) + masked_mean(softplus(false), trained & is_pair)
         ) / 2
@@ -125,3 +130,28 @@ class Link(Head):
 
     def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.tile([1, 0], len(outputs)), sigmoid(outputs[:, :2].ravel())
+
+
+def ends_in_item(pairs: np.ndarray, graph: Graph) -> np.ndarray:
+    """For pairs in a graph of users and items, whether the item comes second."""
+    kinds = np.asarray(graph.is_item)[pairs]
+    if (alike := kinds[:, 0] == kinds[:, 1]).any():
+        raise InputError(
+            f"The pair {pairs[alike.argmax()].tolist()} joins two nodes of one kind. Give an item "
+            "by its number among all nodes, not among the items."
+        )
+    return kinds[:, 1]
+
+
+def _shifter(key: jax.Array, count: int, is_item: jax.Array | None) -> Callable[[Array], Array]:
+    """Gives each node the row of one that lies a random way further on, in a ring of its kind."""
+    if is_item is None:
+        shift = jax.random.randint(key, (), 1, count)
+        return lambda rows: jnp.roll(rows, -shift, 0)
+    users, kind = (~is_item).sum(), is_item.astype(jnp.int32)
+    starts, sizes = jnp.stack([0, users]), jnp.stack([users, count - users])
+    ranks = jnp.where(is_item, jnp.cumsum(is_item), jnp.cumsum(~is_item)) - 1
+    by_kind = jnp.zeros(count, jnp.int32).at[starts[kind] + ranks].set(jnp.arange(count))
+    shifts = jax.random.randint(key, (2,), 1, sizes)
+    partners = by_kind[starts[kind] + (ranks + shifts[kind]) % sizes[kind]]
+    return lambda rows: rows[partners]

@@ -1,7 +1,7 @@
 """Ridge regression from the normal equations alone, so that the rows need not exist at once."""
 
 import dataclasses
-from typing import Protocol, Self
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,6 @@ class Gram:
     """The `matrix` `HᵀH`, solved by Cholesky's method."""
 
     matrix: jax.Array
-
-    @classmethod
-    def centred(cls, products: jax.Array, mean: jax.Array, count: jax.Array) -> Self:
-        """Of centred columns, from `HᵀH` and the columns' means over `count` rows."""
-        return cls(products - count * jnp.outer(mean, mean))
 
     def times(self, weights: jax.Array) -> jax.Array:
         return self.matrix @ weights

@@ -1,4 +1,4 @@
-"""Choosing a ridge by how well it predicts every tenth row, which the fit has not seen."""
+"""Choosing a ridge by how well it predicts rows that the fit has not seen."""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from jax_filler.ops import SparseMatrix, tall
 # In mean eigenvalues of `HᵀH`, from the strongest: each solution starts the next.
 RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0)
 _STRIDE = 10
+# Columns of a smaller mean variance differ by rounding alone.
+_FLAT = 1e-8
 
 
 class Choice(NamedTuple):
@@ -26,11 +28,42 @@ class Choice(NamedTuple):
     gain: jax.Array
 
 
+class Spectrum(NamedTuple):
+    """The eigendecomposition of a centred `HᵀH` over `count` rows, and some of them, rotated."""
+
+    values: jax.Array
+    vectors: jax.Array
+    probes: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def of(cls, gram: jax.Array, probes: jax.Array, count: jax.Array) -> "Spectrum":
+        values, vectors = jnp.linalg.eigh(gram)
+        return cls(jnp.maximum(values, 0), vectors, probes @ vectors, count)
+
+    def choose_ridge(
+        self, right: jax.Array, targets: jax.Array, mask: jax.Array, ridges: jax.Array
+    ) -> Choice:
+        """By the exact leave-one-out error of the probes in `mask`, for their centred `targets`."""
+        rotated, unit = self.vectors.T @ right, jnp.maximum(self.values.mean(), _FLAT * self.count)
+        inverses = 1 / (self.values + ridges[:, None] * unit)
+        leverages = inverses @ (self.probes**2).T + 1 / self.count  # the last is the intercept's
+
+        def error(inverse: jax.Array, leverage: jax.Array) -> jax.Array:
+            residuals = targets - self.probes @ (inverse[:, None] * rotated)
+            return ((residuals**2).sum(axis=1) / (1 - leverage) ** 2).sum(where=mask)
+
+        errors = lax.map(lambda both: error(*both), (inverses, leverages))
+        best = jnp.where(jnp.isnan(errors), jnp.inf, errors).argmin()
+        weights = self.vectors @ (inverses[best][:, None] * rotated)
+        return Choice(ridges[best], weights, (targets**2).sum() - errors[best])
+
+
 def is_held_out(mask: jax.Array) -> jax.Array:
     return mask & (jnp.arange(len(mask)) % _STRIDE == 0)
 
 
-def held_out_rows(h: Features, mask: jax.Array, *others: jax.Array) -> tuple[Any, ...]:
+def _held_out_rows(h: Features, mask: jax.Array, *others: jax.Array) -> tuple[Any, ...]:
     """The arguments for those rows alone. A sparse `h` keeps its shape, so read it by the mask."""
     if isinstance(h, SparseMatrix):
         return h, is_held_out(mask), *others
@@ -62,7 +95,7 @@ def choose_ridge(
 
 def ridge_for(h: Features, mask: jax.Array, targets: jax.Array) -> jax.Array:
     """The best of `RIDGES` for `h W = targets`. Both are zero outside the rows of the `mask`."""
-    rows, is_held, held_targets = held_out_rows(h, mask, targets)
+    rows, is_held, held_targets = _held_out_rows(h, mask, targets)
     held_h: Any = keep_rows(rows, is_held)
     held_right = transposed_linear(held_h, held_targets)
     most: NormalEquations

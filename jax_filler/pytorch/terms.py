@@ -68,13 +68,22 @@ def student(arrays: dict[str, Tensor], x: Tensor, degree: Tensor) -> tuple[Tenso
 
 
 def _dense_student(arrays: dict[str, Tensor], x: Tensor, farthest: float = 30.0) -> Tensor:
+    if "word_scales" in arrays:
+        x = torch.nn.functional.normalize(x * arrays["word_scales"])
     z = ((x - arrays["mean"]) * arrays["scales"]).clamp(-farthest, farthest)
-    kernel, width = arrays["kernel"], arrays["mean"].size(0)
-    linear = affine(z, kernel[:width], arrays["bias"], False)
-    if "mixing" not in arrays:
-        return linear
-    random = affine(z, arrays["mixing"], arrays["shift"], True)
-    return linear + affine(random, kernel[width:], None, False)
+    kernel = arrays["kernel"]
+    if "landmarks" in arrays:
+        height = torch.zeros_like(z[:, :1]) + arrays["height"]
+        point = torch.nn.functional.normalize(torch.cat([z, height], 1))
+        hidden = (affine(point, arrays["landmarks"], None, False) + arrays["shift"]).exp()
+        direct = kernel.size(0) - arrays["landmarks"].size(1)
+    elif "mixing" in arrays:  # as a state dict of version 1 has it
+        hidden = affine(z, arrays["mixing"], arrays["shift"], True)
+        direct = arrays["mean"].size(0)
+    else:
+        return affine(z, kernel, arrays["bias"], False)
+    predictions = affine(hidden, kernel[direct:], arrays["bias"], False)
+    return predictions + affine(z, kernel[:direct], None, False) if direct > 0 else predictions
 
 
 def as_outputs(given: Tensor, squash: str) -> Tensor:

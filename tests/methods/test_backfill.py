@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.metrics.pairwise import cosine_similarity
 
 import jax_filler as jf
 from jax_filler.core import predict
 from jax_filler.heads import head_named, with_task
-from jax_filler.methods.backfill import student
+from jax_filler.methods.backfill import features, fit
 from jax_filler.models import GCN
 from tests import toy
 
@@ -31,12 +32,16 @@ def reference_phi(x, seen, arrays):
     if "mean" not in arrays:
         return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
     z = (x - x[seen].mean(0)) / x[seen].std(0)
-    return np.c_[z, np.maximum(z @ arrays["mixing"] + arrays["shift"], 0)]
+    sharpness = -arrays["shift"]
+    cosines = cosine_similarity(
+        np.c_[z, np.full(len(z), (4 + 6 / 4) ** 0.5)], arrays["landmarks"].T
+    )
+    return np.c_[z / 20, np.exp(sharpness * (cosines - 1))]
 
 
 @pytest.mark.parametrize("density", [0.15, 1.0])
 def test_equals_scikit_learn_on_nodes_that_it_has_not_seen(density, monkeypatch):
-    monkeypatch.setattr(student, "BLOCK_ROWS", 32)
+    monkeypatch.setattr(features, "BLOCK_ROWS", 32)
     given, seen = graph_with(density, 83), np.arange(83) % 7 > 0
     graph = jf.prepare(given)
     params, report = jf.fit_backfill(
@@ -55,8 +60,15 @@ def test_equals_scikit_learn_on_nodes_that_it_has_not_seen(density, monkeypatch)
     share = share / (1 + (excess**2).sum(1, keepdims=True))
     expected = (1 - share) * predict(MODEL, PARAMS, graph) + share * fitted(seen)
     toy.assert_close(predict(MODEL, params, graph), expected, 1e-3)
-    held = seen & (np.arange(83) % 10 == 0)
-    left = (fitted(seen & ~held) - targets)[held].var(0).sum() / targets[held].var(0).sum()
+    if density < 1:
+        held = seen & (np.arange(83) % 10 == 0)
+        left = (fitted(seen & ~held) - targets)[held].var(0).sum() / targets[held].var(0).sum()
+    else:
+        ridges = np.array([10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001])
+        alphas = ridges * phi[seen].var(0).mean() * seen.sum()
+        searched = RidgeCV(alphas).fit(phi[seen], targets[seen])
+        assert report.ridge == ridges[alphas == searched.alpha_]
+        left = -searched.best_score_ / targets[seen].var(0).mean()
     assert report.explained == pytest.approx(1 - left, abs=1e-3)
     other = jf.prepare(given, sparse_features=density == 1)
     toy.assert_close(predict(MODEL, params, other), expected, 1e-3)
@@ -101,6 +113,35 @@ def test_the_features_units_do_not_matter():
     scaled["params"]["layer_0"]["kernel"] /= units[:, None]
     pairs = (PARAMS, given), (scaled, given._replace(nodes=given.nodes * units))
     toy.assert_close(*(predict(MODEL, jf.fit_backfill(MODEL, p, g)[0], g) for p, g in pairs), 2e-3)
+
+
+def test_a_sample_of_many_nodes_teaches_nearly_as_well_as_all(monkeypatch):
+    graph = jf.prepare(graph_with(1.0, 600)).without_edges()
+    whole = predict(MODEL, jf.fit_backfill(MODEL, PARAMS, graph)[0], graph)
+    monkeypatch.setattr(fit, "MOST_ROWS", 400)
+    sampled = predict(MODEL, jf.fit_backfill(MODEL, PARAMS, graph)[0], graph)
+    assert 0 < abs(jax.nn.softmax(sampled) - jax.nn.softmax(whole)).mean() < 0.02
+
+
+@pytest.mark.parametrize("width", [1, 300])
+def test_one_column_or_many_and_constant_ones(width):
+    x = np.float32(np.random.default_rng(0).normal(size=(900, 1)) * np.ones(width))
+    graph = toy.random_graph(nodes=900, edges=900)
+    model, params = jf.adapters.from_outputs(np.sin(2 * x[:, 0]), task="regression")
+    assert jf.fit_backfill(model, params, graph._replace(nodes=x))[1].explained > 0.98
+    params, report = jf.fit_backfill(model, params, graph._replace(nodes=1 + 0 * x))
+    assert report.explained == pytest.approx(0, abs=0.01)
+    assert abs(arrays_of(params)["kernel"]).max() < 1e-3
+
+
+def test_the_length_of_a_text_in_dense_counts_does_not_matter():
+    rng, graph = np.random.default_rng(0), toy.random_graph(nodes=200, edges=0)
+    words = np.float32(rng.poisson(0.4, (200, 300)))
+    model, params = jf.adapters.from_outputs(words[:150, :20].mean(1), task="regression")
+    params, _ = jf.fit_backfill(model, params, graph._replace(nodes=words))
+    short, long = (model.apply(params, graph._replace(nodes=k * words))[150:] for k in (1, 5))
+    assert np.corrcoef(short[:, 0], words[150:, :20].mean(1))[0, 1] > 0.3
+    toy.assert_close(short, long)
 
 
 def test_refusals():

@@ -9,21 +9,23 @@ import numpy as np
 
 from jax_filler import core, progress
 from jax_filler.core import Arrays, Model, Params
-from jax_filler.core.corrections import OUTPUT
+from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
 from jax_filler.graph import Features, Graph, GraphLike, prepare, sees_only_the_past
-from jax_filler.graph.features import identity, keep_rows, transposed_linear
+from jax_filler.graph.features import identity, keep_rows
 from jax_filler.graph.preparation import SPARSE_BELOW
 from jax_filler.heads import Head, head_of_model, with_task
 from jax_filler.heads.probabilities import has_probabilities
-from jax_filler.linalg import Gram, IterativeFactor, NormalEquations
-from jax_filler.linalg.ridge import RIDGES, choose_ridge, held_out_rows, is_held_out
-from jax_filler.methods.backfill.student import Backfill, fit_phi, fit_range, phi, sum_over_rows
-from jax_filler.ops import SparseMatrix, tall
+from jax_filler.linalg.ridge import RIDGES
+from jax_filler.methods.backfill.features import MOST_DIRECT, for_student, landmark_count
+from jax_filler.methods.backfill.ranges import fit_range
+from jax_filler.methods.backfill.regressions import MOST_ROWS, OnColumns, OnLandmarks
+from jax_filler.methods.backfill.student import Backfill
+from jax_filler.ops import SparseMatrix
 from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
-_RIDGES = np.array([ridge for ridge in RIDGES if ridge], np.float32)
+_RIDGES = np.array([*filter(None, RIDGES), 0.003, 0.001], np.float32)
 _FEWEST_NODES = 20
 _OTHER_FEATURES = "`factor` must come from `factorise_backfill`, for these very features."
 
@@ -37,7 +39,7 @@ class BackfillReport:
         features: what the student reads, in words.
         ridge: as a multiple of the mean eigenvalue.
         explained: the share of the variance of the model's predictions that a student explains on
-            a tenth of the nodes that it has not seen. Near 0, the features tell little.
+            nodes that it has not seen. Near 0, the features tell little.
         converged: false if an iterative solver ran out of steps.
     """
 
@@ -60,18 +62,12 @@ class BackfillFactor(NamedTuple):
     """What a student's fit needs of the features.
 
     Attributes:
-        arrays: those of `phi`.
-        means: of `phi`, `[3, width]`: over all rows, those that fit a trial, and the held-out ones.
-        equations: of the centred `phi`, over the same three.
+        regression: their factorisation.
         identity: by which it knows the features again.
-        rows: the mask of the nodes that count.
     """
 
-    arrays: Arrays
-    means: jax.Array
-    equations: tuple[NormalEquations, ...]
+    regression: OnLandmarks | OnColumns
     identity: jax.Array
-    rows: jax.Array
 
 
 @sees_only_the_past
@@ -103,7 +99,7 @@ def fit_backfill(
             An earlier backfill is replaced; other corrections count as part of the model.
         graph: the training graph.
         strength: the degree at which the student has half the say.
-        ridge: a multiple of the mean eigenvalue; by default chosen on a tenth of the nodes.
+        ridge: a multiple of the mean eigenvalue; by default the best for unseen nodes.
         task: what the outputs are, as in `TaskOptions`. Params from `train` know it.
         factor: from `factorise_backfill`, to share it between fits on the same features.
         key: a batch of keys, for `params` with a leading seed axis. Nothing is drawn.
@@ -128,11 +124,15 @@ def fit_backfill(
         check_positive("ridge", ridge)
     head = head_of_model(params, core.output_width(model, params, graph, keys.ndim), task)
     params = core.before_fit(with_task(params, head.name), Backfill.name)
+    if is_table := has_stored_outputs(params):  # only the rows that it has can teach
+        graph = graph.without_nodes(~stored_on_host(params, graph))
+    # Far outside the features' range a model knows better, but a table or a ranking does not.
+    fades = not (has_probabilities(head) or is_table or graph.is_item is not None)
     if factor is None:
         factor = factorise_backfill(graph)
     elif not (
         isinstance(factor, BackfillFactor)
-        and (len(factor.rows), len(factor.arrays["scales"])) == graph.nodes.shape
+        and tuple(np.asarray(factor.identity)[:2]) == graph.nodes.shape
     ):
         raise InputError(_OTHER_FEATURES)
     # Of one length, so that a given ridge and a search share a program.
@@ -141,10 +141,16 @@ def fit_backfill(
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
         outputs = core.predict(model, params, graph)
         with progress.working("fitting backfill"):
-            check_program("backfill's fit", _fit_student, head, outputs, graph, factor, ridges)
-            arrays, findings = _fit_student(head, outputs, graph, factor, ridges)
+            given = head, fades, outputs, graph, factor, ridges
+            check_program("backfill's fit", _fit_student, *given)
+            arrays, findings = _fit_student(*given)
             report = _checked_report(head, factor, jax.device_get(findings))
-        arrays = {**factor.arrays, **arrays, "strength": np.float32(strength), head.name: 1.0}
+        arrays = {
+            **factor.regression.arrays,
+            **arrays,
+            "strength": np.float32(strength),
+            head.name: 1.0,
+        }
         return core.with_correction(params, Backfill.name, {OUTPUT: arrays}), report
 
     return for_each_seed(fit, params, keys)
@@ -168,31 +174,28 @@ def factorise_backfill(graph: GraphLike) -> BackfillFactor:
         entries = np.count_nonzero(np.asarray(h.values)[mask[np.asarray(h.index.rows)]])
     else:
         entries = np.count_nonzero(np.asarray(h), axis=1)[mask].sum()
-    return _factorise(h, graph.node_mask, bool(entries < SPARSE_BELOW * count * h.shape[1]))
+    if entries < SPARSE_BELOW * count * h.shape[1]:
+        return _factorise(h, graph.node_mask, None, None, 0, False)
+    # In the caller's order. Its size ignores hidden nodes, so that rehearsals share a program.
+    nodes = np.flatnonzero(mask)[np.argsort(np.asarray(graph.numbers)[mask], kind="stable")]
+    total = int(np.sum(np.asarray(graph.whole.n_node)))
+    size = min(total, MOST_ROWS)
+    sample = np.resize(np.random.default_rng(0).permutation(nodes), size).astype(np.int32)
+    is_counted, is_half_empty = np.arange(size) < count, entries < count * h.shape[1] / 2
+    values = np.asarray(h.values if isinstance(h, SparseMatrix) else h)
+    are_words = bool(h.shape[1] > MOST_DIRECT and is_half_empty and values.min() >= 0)
+    return _factorise(h, graph.node_mask, sample, is_counted, landmark_count(total), are_words)
 
 
-@jax.jit(static_argnums=2)
+@jax.jit(static_argnums=(4, 5))
 @jax.default_matmul_precision("highest")
-def _factorise(nodes: Features, mask: jax.Array, is_sparse: bool) -> BackfillFactor:
-    h = keep_rows(nodes, mask)
-    arrays, masks = fit_phi(h, mask, is_sparse), _three_masks(mask)
-    counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
-    if "mixing" in arrays:
-
-        def moments(features: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return tall.gram(features), features.sum(axis=0)
-
-        whole = sum_over_rows(moments, arrays, h, mask)
-        held = sum_over_rows(moments, arrays, *held_out_rows(h, mask))
-        products, sums = map(_three_parts, whole, held)
-        means = sums / counts[:, None]
-        equations: Any = map(Gram.centred, products, means, counts)
-    else:
-        features = keep_rows(phi(arrays, h), mask)
-        means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T
-        parts = features, *(keep_rows(features, rows) for rows in masks[1:])
-        equations = map(IterativeFactor.centred, parts, means, counts)
-    return BackfillFactor(arrays, means, tuple(equations), identity(nodes, mask), mask)
+def _factorise(
+    h: Features, mask: jax.Array, sample: Any, is_counted: Any, landmarks: int, are_words: bool
+) -> BackfillFactor:
+    if sample is None:
+        return BackfillFactor(OnColumns.of(h, mask), identity(h, mask))
+    regression = OnLandmarks.of(h, sample, is_counted, landmarks, are_words)
+    return BackfillFactor(regression, identity(h, mask))
 
 
 class _Findings(NamedTuple):
@@ -205,41 +208,37 @@ class _Findings(NamedTuple):
     converged: jax.Array | bool
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _fit_student(
-    head: Head, outputs: jax.Array, graph: Graph, factor: BackfillFactor, ridges: jax.Array
+    head: Head,
+    fades: bool,
+    outputs: jax.Array,
+    graph: Graph,
+    factor: BackfillFactor,
+    ridges: jax.Array,
 ) -> tuple[Arrays, _Findings]:
-    h, mask = keep_rows(graph.nodes, graph.node_mask), graph.node_mask
-    counts = jnp.maximum(_three_masks(mask).sum(axis=1, dtype=jnp.float32), 1)[:, None]
-    predictions = head.link(outputs)
-    mean = predictions.sum(axis=0, where=mask[:, None]) / counts[0]
-    centred: Any = keep_rows(predictions - mean, mask)
-    held_h, is_held, rows = held_out_rows(h, mask, centred)
-    held: Any = keep_rows(rows, is_held)
-    # The held-out rows and the others are each centred on a mean of their own.
-    offsets = _three_parts(jnp.zeros_like(mean), held.sum(axis=0))
-    products = _three_parts(
-        sum_over_rows(transposed_linear, factor.arrays, h, mask, centred),
-        sum_over_rows(transposed_linear, factor.arrays, held_h, is_held, held),
-    )
-    rights = products - factor.means[:, :, None] * offsets[:, None, :]
-    whole, *trial = zip(factor.equations, rights, strict=True)
-    choice = choose_ridge(trial[0], trial[1], ridges)
-    kernel, converged = whole[0].solve_normal(whole[1], choice.ridge, choice.weights)
-    arrays = {"kernel": kernel, "bias": mean - factor.means[0] @ kernel}
-    if not has_probabilities(head):
-        arrays |= fit_range(h, mask)
-    squares = (held**2).sum() - (offsets[2] ** 2 / counts[2]).sum()
+    mask, regression = graph.node_mask, factor.regression
+    arrays = fit_range(keep_rows(graph.nodes, mask), mask) if fades else {}
+    predictions: Any = keep_rows(head.link(outputs), mask)
+    if graph.is_item is not None:  # one kind may have no features at all
+        users, items = (
+            predictions.sum(axis=0, where=kind[:, None]) / jnp.maximum(kind.sum(), 1)
+            for kind in (mask & ~graph.is_item, mask & graph.is_item)
+        )
+        arrays["item_bias"] = items - users
+        predictions -= graph.is_item[:, None] * arrays["item_bias"]
+    found = regression.solve(graph.nodes, predictions, ridges)
+    arrays |= {"kernel": for_student(regression.arrays, found.weights), "bias": found.bias}
     is_distribution = (outputs.min(axis=1) >= 0) & (abs(outputs.sum(axis=1) - 1) < 1e-2)
     return arrays, _Findings(
         (factor.identity == identity(graph.nodes, mask)).all(),
-        jnp.isfinite(mean).all(),
+        jnp.isfinite(predictions).all(),
         jnp.isfinite(arrays["bias"]).all(),
         (is_distribution | ~mask).all(),
-        choice.ridge,
-        jnp.where(squares > 0, choice.gain / squares, 0),
-        converged,
+        found.ridge,
+        found.explained,
+        found.converged,
     )
 
 
@@ -252,17 +251,8 @@ def _checked_report(head: Head, factor: BackfillFactor, found: _Findings) -> Bac
         raise InputError("The model's outputs are probabilities. Give it without its softmax.")
     if not found.has_finite_weights:
         raise FitError("backfill's regression is not finite. Pass a larger ridge.")
-    features = "standardised columns" if "mean" in factor.arrays else "rows of unit length"
-    features += " and random ReLUs of them" * ("mixing" in factor.arrays)
+    features = "rows of unit length"
+    if (landmarks := factor.regression.arrays.get("landmarks")) is not None:
+        features = f"each node's likeness to {landmarks.shape[1]:,} landmarks"
     ridge = float(str(found.ridge))  # 0.3 as it was given, not as float32 has it
     return BackfillReport(head.name, features, ridge, float(found.explained), bool(found.converged))
-
-
-def _three_masks(mask: jax.Array) -> jax.Array:
-    """All rows, those that fit a trial, and the held-out ones."""
-    return jnp.stack([mask, mask & ~is_held_out(mask), is_held_out(mask)])
-
-
-def _three_parts(whole: jax.Array, held: jax.Array) -> jax.Array:
-    """A sum over each of `_three_masks`."""
-    return jnp.stack([whole, whole - held, held])

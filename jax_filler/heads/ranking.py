@@ -1,0 +1,143 @@
+"""For each node, the candidates with the highest dot products: by blocks, on the device."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError, check_not_traced
+from jax_filler.graph import Graph, GraphLike, prepare
+
+# No more scores than their product exist at once.
+_QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE = 512, 16_384
+
+
+class Proposals(NamedTuple):
+    """`[nodes, k]` each, the best first. Where candidates run out, they are -1 and -inf."""
+
+    targets: np.ndarray
+    scores: np.ndarray
+
+
+def recommend(
+    embeddings: ArrayLike, graph: GraphLike, nodes: ArrayLike | None = None, *, k: int = 10
+) -> Proposals:
+    """For each node, the `k` with the highest dot product among all that it has no edge with.
+
+    In a graph of users and items, users get items and items get users. Of equal scores the lower
+    number comes first. The time grows with nodes times candidates, and the memory does not.
+
+    Args:
+        embeddings: `[nodes, width]`, a link model's outputs.
+        graph: the one that they were computed on.
+        nodes: the numbers of those to propose for; by default all.
+        k: how many for each.
+
+    Example:
+        >>> targets, scores = jf.recommend(model.apply(params, graph), graph, [0, 1], k=5)
+        >>> targets.shape
+        (2, 5)
+    """
+    check_not_traced("recommend", "`jax.lax.top_k`", embeddings, graph, nodes)
+    graph = prepare(graph)
+    rows = np.arange(graph.num_nodes) if nodes is None else np.asarray(nodes)
+    if rows.ndim != 1 or not np.isin(rows, np.arange(graph.num_nodes)).all():
+        raise InputError(f"nodes must list numbers of nodes, from 0 to {graph.num_nodes - 1}.")
+    check_count(k)
+    return best_links(checked_embeddings(embeddings, graph), graph, rows.astype(int), k)
+
+
+def check_count(k: int) -> None:
+    if not isinstance(k, int | np.integer) or k < 1:
+        raise InputError(f"k must be a whole number of 1 or more, but is {k!r}.")
+
+
+def checked_embeddings(embeddings: ArrayLike, graph: Graph) -> np.ndarray:
+    table = np.asarray(embeddings, np.float32)
+    if table.ndim != 2 or len(table) != graph.num_nodes:
+        raise InputError(
+            f"embeddings must have a row for each of the {graph.num_nodes} nodes, but has the "
+            f"shape {table.shape}."
+        )
+    if (wrong := np.asarray(graph.node_mask) & ~np.isfinite(table).all(axis=1)).any():
+        raise InputError(f"The embedding of node {wrong.argmax()} is not finite.")
+    return table
+
+
+def best_links(
+    embeddings: np.ndarray, graph: Graph, nodes: np.ndarray, k: int, among: np.ndarray | bool = True
+) -> Proposals:
+    """As `recommend`, for checked arguments, and with the candidates in the mask `among`."""
+    index, links = graph.index, np.asarray(graph.links) | np.asarray(graph.loops)
+    ends = np.asarray(index.rows)[links], np.asarray(index.cols)[links]
+    linked = scipy.sparse.csr_array((links[links], ends), shape=index.shape)
+    linked = (linked + linked.T).tocsr()
+    is_candidate = np.asarray(graph.node_mask) & among
+    sides = [(np.ones(len(nodes), bool), is_candidate)]
+    if graph.is_item is not None:
+        is_item = np.asarray(graph.is_item)
+        sides = [(is_item[nodes] == kind, is_candidate & (is_item != kind)) for kind in (0, 1)]
+    found = Proposals(np.full((len(nodes), k), -1), np.full((len(nodes), k), -np.inf, np.float32))
+    for asks, is_offered in sides:
+        asking, offered = nodes[asks], np.flatnonzero(is_offered)
+        best = top_k(embeddings[asking], embeddings[offered], k, linked[asking][:, offered])
+        found.targets[asks], found.scores[asks] = np.append(offered, -1)[best.targets], best.scores
+    return found
+
+
+def top_k(
+    queries: np.ndarray, candidates: np.ndarray, k: int, excluded: scipy.sparse.csr_array
+) -> Proposals:
+    """The rows of `candidates` for each query, but for those in `excluded [queries, candidates]`.
+
+    Blocks are padded to powers of two, so that few programs serve all sizes.
+    """
+    count, total, shape = len(queries), len(candidates), (len(queries), k)
+    found = Proposals(np.full(shape, -1), np.full(shape, -np.inf, np.float32))
+    if not count or not total:
+        return found
+    height, size = min(_ceiling(count), _QUERIES_AT_ONCE), min(_ceiling(total), _CANDIDATES_AT_ONCE)
+    blocks = jax.device_put(_padded(candidates, size).reshape(-1, size, candidates.shape[1]))
+    parts = [excluded[start : start + height].nonzero() for start in range(0, count, height)]
+    room, most = _ceiling(max(len(rows) for rows, _ in parts)), min(k, len(blocks) * size)
+    for start, pairs in zip(range(0, count, height), parts, strict=True):
+        rows, skipped = slice(start, start + height), np.full((2, room), height, np.int32)
+        skipped[:, : len(pairs[0])] = pairs
+        best = _block_top_k(_padded(queries[rows], height), blocks, total, skipped, most)
+        for table, values in zip(found, jax.device_get(best), strict=True):
+            table[rows, :most] = values[: count - start]
+    return found
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _block_top_k(
+    queries: jax.Array, blocks: jax.Array, total: jax.Array, skipped: jax.Array, k: int
+) -> tuple[jax.Array, jax.Array]:
+    size, (rows, columns) = blocks.shape[1], skipped
+
+    def merge(best: tuple[jax.Array, jax.Array], number: jax.Array) -> tuple[object, None]:
+        first = number * size
+        scores = jnp.matmul(queries, blocks[number].T, precision="highest")
+        scores = jnp.where(first + jnp.arange(size) < total, scores, -jnp.inf)
+        places = jnp.where(columns >= first, columns - first, size)
+        scores, places = lax.top_k(scores.at[rows, places].set(-jnp.inf, mode="drop"), min(k, size))
+        scores, order = lax.top_k(jnp.concatenate([best[1], scores], axis=1), k)
+        targets = jnp.concatenate([best[0], first + places], axis=1)
+        return (jnp.take_along_axis(targets, order, axis=1), scores), None
+
+    shape = len(queries), k
+    none = jnp.full(shape, -1, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32)
+    return lax.scan(merge, none, jnp.arange(len(blocks), dtype=jnp.int32))[0]  # type: ignore[arg-type]
+
+
+def _ceiling(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(rows.astype(np.float32), [(0, -len(rows) % multiple), (0, 0)])

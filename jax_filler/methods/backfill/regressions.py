@@ -1,0 +1,120 @@
+"""A student's centred ridge regression, factorised once for any targets: dense or sparse."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_filler.core import Arrays
+from jax_filler.graph import Features
+from jax_filler.graph.features import dense, keep_rows, transposed_linear
+from jax_filler.linalg import IterativeFactor
+from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
+from jax_filler.linalg.units import column_scales
+from jax_filler.methods.backfill.features import fit_dense, phi, sum_over_rows
+from jax_filler.ops import tall
+
+# With some thirty rows for each landmark, more would hardly change a student.
+MOST_ROWS = 65_536
+_PROBES = 4096
+
+
+class Regressed(NamedTuple):
+    """`explained` is the share of the targets' variance, on rows that a fit has not seen."""
+
+    weights: jax.Array
+    bias: jax.Array
+    ridge: jax.Array
+    explained: jax.Array
+    converged: jax.Array | bool
+
+
+class OnLandmarks(NamedTuple):
+    """For dense features. Every ridge's leave-one-out error comes from one decomposition.
+
+    Attributes:
+        arrays: those of `phi`.
+        sample: the nodes that it learns from, shuffled.
+        is_counted: false for those that only fill the sample up.
+        mean: of `phi`.
+        spectrum: of the centred `phi`, with the first of the sample as its probes.
+    """
+
+    arrays: Arrays
+    sample: jax.Array
+    is_counted: jax.Array
+    mean: jax.Array
+    spectrum: Spectrum
+
+    @classmethod
+    def of(
+        cls, h: Features, sample: jax.Array, mask: jax.Array, landmarks: int, are_words: bool
+    ) -> "OnLandmarks":
+        rows, count = dense(h)[sample], mask.sum(dtype=jnp.float32)
+        arrays = fit_dense(rows, mask, landmarks, are_words)
+        probes = phi(arrays, rows[:_PROBES])
+        near = probes.mean(axis=0)  # taken off first, so that centring cancels no digits
+
+        def moments(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+            centred: Any = keep_rows(phi(arrays, rows) - near, mask)
+            return tall.gram(centred), centred.sum(axis=0)
+
+        products, sums = sum_over_rows(moments, rows, mask)
+        mean, gram = near + sums / count, products - jnp.outer(sums, sums) / count
+        return cls(arrays, sample, mask, mean, Spectrum.of(gram, probes - mean, count))
+
+    def solve(self, h: Features, targets: jax.Array, ridges: jax.Array) -> Regressed:
+        mask, wanted = self.is_counted, targets[self.sample]
+        offset = wanted.mean(axis=0, where=mask[:, None])
+        centred: Any = keep_rows(wanted - offset, mask)
+
+        def products(rows: jax.Array, centred: jax.Array) -> jax.Array:
+            return transposed_linear(phi(self.arrays, rows) - self.mean, centred)
+
+        right = sum_over_rows(products, dense(h)[self.sample], centred)
+        choice = self.spectrum.choose_ridge(right, centred[:_PROBES], mask[:_PROBES], ridges)
+        explained = _share(choice.gain, (centred[:_PROBES] ** 2).sum())
+        bias = offset - self.mean @ choice.weights
+        return Regressed(choice.weights, bias, choice.ridge, explained, True)
+
+
+class OnColumns(NamedTuple):
+    """For sparse features, by conjugate gradients. Every tenth row chooses the ridge.
+
+    Attributes:
+        arrays: those of `phi`.
+        masks: `[3, nodes]`: all rows, those that fit a trial, and the held-out ones.
+        means: of `phi`, over each of the three.
+        equations: of the centred `phi`, likewise.
+    """
+
+    arrays: Arrays
+    masks: jax.Array
+    means: jax.Array
+    equations: tuple[IterativeFactor, ...]
+
+    @classmethod
+    def of(cls, h: Features, mask: jax.Array) -> "OnColumns":
+        h = keep_rows(h, mask)
+        arrays, held = {"scales": column_scales(h)}, is_held_out(mask)
+        masks, features = jnp.stack([mask, mask & ~held, held]), phi(arrays, h)
+        counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
+        means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T
+        parts = features, *(keep_rows(features, rows) for rows in masks[1:])
+        return cls(arrays, masks, means, tuple(map(IterativeFactor.centred, parts, means, counts)))
+
+    def solve(self, h: Features, targets: jax.Array, ridges: jax.Array) -> Regressed:
+        rows = self.masks[:, :, None]
+        offsets = jnp.where(rows, targets, 0).sum(axis=1) / jnp.maximum(rows.sum(axis=1), 1)
+        centred = jnp.where(rows, targets - offsets[:, None], 0)
+        parts = zip(self.equations, centred, strict=True)
+        (whole, right), *trial = ((e, transposed_linear(e.h, part)) for e, part in parts)
+        choice = choose_ridge(trial[0], trial[1], ridges)
+        weights, converged = whole.solve_normal(right, choice.ridge, choice.weights)
+        explained = _share(choice.gain, (centred[2] ** 2).sum())
+        bias = offsets[0] - self.means[0] @ weights
+        return Regressed(weights, bias, choice.ridge, explained, converged)
+
+
+def _share(part: jax.Array, whole: jax.Array) -> jax.Array:
+    return jnp.where(whole > 0, part / whole, 0)

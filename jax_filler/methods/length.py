@@ -1,0 +1,127 @@
+"""The length of a cold item's embedding, which decides its place among warm ones.
+
+A regression shrinks what it predicts, and a mean of neighbours does too. So without a length of
+their own, cold items hardly ever reach a list that is ranked by dot products.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_filler import core
+from jax_filler.core import Arrays, Params, Site, SiteShape
+from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
+from jax_filler.evaluation.ranking import Ranked, links_of, ranking_scores, users_first
+from jax_filler.graph import Graph
+from jax_filler.heads.ranking import best_links
+from jax_filler.methods.method import Job
+
+LIST_LENGTH = 20
+# Of the warm items' mean length.
+_MULTIPLES = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5)
+_HIDDEN_SHARE, _FEWEST_COLD_PAIRS, _MOST_USERS = 0.1, 30, 2048
+
+
+@core.register_kind
+class Length(core.Kind):
+    """Brings an item's embedding to `length`: wholly if it has no edge, by half at `half_degree`.
+
+    With stored outputs, every new item gets it wholly.
+    """
+
+    name, at_output, is_fitted_last = "length", True, True
+    settings = ("length", "half_degree")
+
+    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
+        graph, (length, half) = site.graph, lax.stop_gradient([arrays[s] for s in self.settings])
+        share = half / (half + graph.own(graph.degree)) if site.is_stored is None else 1
+        share = jnp.where(graph.own(graph.kinds(self.name)) & (length > 0), share, 0)
+        squares = (value**2).sum(axis=1)
+        stretch = length * lax.rsqrt(jnp.where(squares > 0, squares, 1))
+        return value * (1 - share + share * stretch)[:, None]
+
+    def check(self, arrays: Arrays, site: SiteShape) -> bool:
+        return arrays.keys() == set(self.settings)
+
+    def describe(self, arrays: Arrays) -> str:
+        return f"cold items at length {', '.join(f'{v:.3g}' for v in np.unique(arrays['length']))}"
+
+
+class Placing(NamedTuple):
+    """What a rehearsal of cold items found.
+
+    Attributes:
+        multiple: their length, over the warm items' mean; 0 if they are best left as they are.
+        before: the scores of the model as it was, for `cold` items, `warm` ones and `both`.
+        after: those of the hardened one.
+    """
+
+    multiple: float
+    before: dict[str, Ranked]
+    after: dict[str, Ranked]
+
+
+def with_length(job: Job, params: Params, multiple: float, half_degree: float) -> Params:
+    """`params`, with cold items at this multiple of the length of the job's warm ones."""
+    embeddings = np.asarray(core.predict(job.model, job.params, job.graph))
+    length = multiple * np.linalg.norm(embeddings[_warm_items(job)], axis=1).mean()
+    arrays = {"length": np.float32(length), "half_degree": np.float32(half_degree)}
+    return core.with_correction(params, Length.name, {OUTPUT: arrays})  # type: ignore[dict-item]
+
+
+def choose_length(
+    job: Job, repaired: Callable[[Graph], Params], half_degree: float, rng: np.random.Generator
+) -> Placing:
+    """By the NDCG of cold and warm items together. `repaired` fits the repair on a graph."""
+    graph, is_cold, pairs = _staged(job, rng)
+    params = repaired(graph.without_nodes(is_cold))
+
+    def scores(params: Params) -> dict[str, Ranked]:
+        embeddings = np.asarray(core.predict(job.model, params, graph))
+        return ranking_scores(embeddings, graph, pairs, is_cold, LIST_LENGTH)
+
+    tried = {0.0: scores(params)}
+    tried |= {m: scores(with_length(job, params, m, half_degree)) for m in _MULTIPLES}
+    best = max(tried, key=lambda multiple: tried[multiple]["both"].ndcg)
+    return Placing(best, scores(job.params), tried[best])
+
+
+def _warm_items(job: Job) -> np.ndarray:
+    graph = job.graph
+    is_warm = np.asarray(graph.is_item) & (np.asarray(graph.degree) > 0)
+    return (
+        is_warm & stored_on_host(job.params, graph) if has_stored_outputs(job.params) else is_warm
+    )
+
+
+def _staged(job: Job, rng: np.random.Generator) -> tuple[Graph, np.ndarray, np.ndarray]:
+    """A graph with cold items, their mask, and the pairs that its users' lists should have."""
+    graph, is_warm = job.graph, _warm_items(job)
+    is_item, pairs = np.asarray(graph.is_item), np.zeros((0, 2), int)
+    if job.labels is not None and job.split is not None:
+        pairs = users_first(job.labels[np.asarray(job.split.validation)], graph)
+    is_cold = np.isin(np.arange(graph.num_nodes), pairs[:, 1]) & ~is_warm
+    if np.count_nonzero(is_cold[pairs[:, 1]]) < _FEWEST_COLD_PAIRS:
+        warm = rng.permutation(np.flatnonzero(is_warm))
+        is_cold[warm[: max(int(_HIDDEN_SHARE * len(warm)), 1)]] = True
+    links = links_of(graph)
+    lost = links[is_cold[links].any(axis=1)]
+    # Nothing tells who wants the other cold items, so they are no candidates.
+    staged = graph.without_links(lost).as_new(is_cold).without_nodes(is_item & ~is_warm & ~is_cold)
+    if job.labels is None:
+        users = np.flatnonzero(~is_item & (np.asarray(graph.degree) > 0))
+        users = rng.permutation(users)[:_MOST_USERS]
+        intact = np.asarray(core.predict(job.model, job.params, graph))
+        lists = best_links(intact, staged, users, LIST_LENGTH).targets
+        return (
+            staged,
+            is_cold,
+            np.c_[np.repeat(users, LIST_LENGTH), lists.ravel()][lists.ravel() >= 0],
+        )
+    pairs = np.r_[pairs, users_first(lost, graph)]
+    users = rng.permutation(np.unique(pairs[:, 0]))[:_MOST_USERS]
+    return staged, is_cold, pairs[np.isin(pairs[:, 0], users)]
