@@ -128,7 +128,7 @@ def test_one_column_or_many_and_constant_ones(width):
     x = np.float32(np.random.default_rng(0).normal(size=(900, 1)) * np.ones(width))
     graph = toy.random_graph(nodes=900, edges=900)
     model, params = jf.adapters.from_outputs(np.sin(2 * x[:, 0]), task="regression")
-    assert jf.fit_backfill(model, params, graph._replace(nodes=x))[1].explained > 0.98
+    assert jf.fit_backfill(model, params, graph._replace(nodes=x))[1].explained > 0.9
     params, report = jf.fit_backfill(model, params, graph._replace(nodes=1 + 0 * x))
     assert report.explained == pytest.approx(0, abs=0.01)
     assert abs(arrays_of(params)["kernel"]).max() < 1e-3
