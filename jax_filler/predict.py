@@ -36,6 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{options.model} has weights but no architecture. Save a built-in model with "
             "`jax_filler.save(path, params, model=model)`."
         )
+    if not isinstance(saved.model, GNN):
+        raise InputError(
+            f"{options.model} holds stored outputs by row, and no ids by which to find them in a "
+            "graph. Give their table to `python -m jax_filler.extend`."
+        )
     if not (task := options.task or saved.task):
         raise InputError(f"{options.model} does not say what it predicts. Pass --task.")
     head = head_of_model(saved.params, saved.model.num_classes, task)

@@ -55,6 +55,11 @@ def write_text_csv(
         scratch.write_text(text, "utf-8" if text.isascii() else "utf-8-sig", newline="")
 
 
+def as_spreadsheet_text(text: str) -> str:
+    """With an apostrophe, if a spreadsheet would run or rewrite it."""
+    return "'" + text if _NEEDS_APOSTROPHE.match(text) else text
+
+
 def plain_text(cell: str) -> str:
     """A cell without surrounding space, and without the marks that kept it text."""
     text = cell.rstrip("\0").strip()  # Fixed-width exports pad with NULs.
@@ -70,5 +75,5 @@ def plain_text(cell: str) -> str:
 def _cell(value: object) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
-    text = "'" + value if _NEEDS_APOSTROPHE.match(value) else value
+    text = as_spreadsheet_text(value)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

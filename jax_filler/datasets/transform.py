@@ -205,7 +205,7 @@ class FeatureTransform:
         mean, std = self.scales[:, is_own]
         return FeatureTransform(self.kind, mean, std, columns)
 
-    def for_features(self, values: Sequence[Any]) -> np.ndarray:
+    def for_features(self, values: Sequence[object]) -> np.ndarray:
         """A value of each column, repeated for each of its features."""
         return np.repeat(np.array(values), [column.width for column in self.columns])
 

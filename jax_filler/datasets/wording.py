@@ -2,9 +2,10 @@
 
 import shlex
 from collections.abc import Iterable
+from typing import SupportsInt
 
 
-def counted(count: int | float, noun: str) -> str:
+def counted(count: SupportsInt, noun: str) -> str:
     """`1 edge`, `2,000 edges`."""
     plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
     return f"{int(count):,} {noun}{plural}"

@@ -48,7 +48,7 @@ def _spell_out(words: scipy.sparse.csr_array, labels: np.ndarray) -> bool:
     )
     counts.sum_duplicates()
     is_own = (counts.data == sizes[counts.row]) & (counts.data == counts.sum(axis=0)[counts.col])
-    return len(set(counts.row[is_own])) >= np.count_nonzero(sizes) - 1
+    return len(set(counts.row[is_own])) >= int(np.count_nonzero(sizes)) - 1
 
 
 def _tell_each_other(

@@ -124,8 +124,8 @@ def _name_two_things(table: Table, columns: list[int], ids: NodeIds) -> bool:
         if own and named == own and other and not is_relative:
             return True
         if named & set(USER_WORDS) and other & set(ITEM_WORDS) and not named & other:
-            ends = (ids.nodes_of(table.cells(column)) for column in columns)
-            return bool((np.intersect1d(*ends) != UNKNOWN).any())
+            sources, targets = (ids.nodes_of(table.cells(column)) for column in columns)
+            return bool((np.intersect1d(sources, targets) != UNKNOWN).any())
     return False
 
 

@@ -28,7 +28,7 @@ from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 _ADVICE = "Mend it, or name the column in --category-columns or --ignore-columns."
-_ROW_INDEX = re.compile(r"Unnamed: \d+.*|__index_level_\d+__")
+ROW_INDEX = re.compile(r"Unnamed: \d+.*|__index_level_\d+__")
 _COUNTERS = {"index", "idx", "row", "line", "level", "no", "nr", "num", "number", "seq", "serial"}
 _VARIED, _ALL_RARE = (
     "names, ids and other text (--text-columns reads it)",
@@ -127,7 +127,7 @@ def _transform(fitted: list[_Fitted]) -> FeatureTransform:
 def _fit(table: Table, column: int, rows: np.ndarray, is_only: bool) -> _Fitted | str:
     """The column as a feature, or else what it is in place of one."""
     name, words = table.header[column], words_of(table.header[column])
-    if _ROW_INDEX.fullmatch(name):
+    if ROW_INDEX.fullmatch(name):
         return "pandas' row index"
     if name.endswith(":IGNORE"):
         return "what the header says to ignore"

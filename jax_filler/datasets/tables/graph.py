@@ -18,7 +18,7 @@ from jax_filler.datasets.tables.fitting import fit_columns
 from jax_filler.datasets.tables.ids import NodeIds
 from jax_filler.datasets.tables.kinds import read_kinds
 from jax_filler.datasets.tables.labels import label_columns, read_labels
-from jax_filler.datasets.tables.opening import Finder, open_edges, open_nodes
+from jax_filler.datasets.tables.opening import open_edges, open_nodes
 from jax_filler.datasets.tables.parts import read_split
 from jax_filler.datasets.tables.periods import Periods, read_periods
 from jax_filler.datasets.tables.table import Table
@@ -72,7 +72,7 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
     return raw
 
 
-def _finder(role: str, request: Request) -> Finder:
+def _finder(role: str, request: Request) -> roles.Finder:
     return lambda header: roles.candidates(header, role, *request.header_of(role))
 
 

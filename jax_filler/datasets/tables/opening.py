@@ -1,7 +1,7 @@
 """Opening a node table or an edge table of any format, and telling its header from its data."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,11 +11,12 @@ import pyarrow as pa
 from jax_filler.datasets.tables.delimited import RowTest, from_text, read_utf8
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
 from jax_filler.datasets.tables.numbers import is_number
+from jax_filler.datasets.tables.roles import Finder
 from jax_filler.datasets.tables.table import Table, from_frame, from_parquet
 from jax_filler.datasets.tables.workbook import sheet_as_csv
 from jax_filler.errors import InputError
 
-Finder = Callable[[list[str]], list[int]]  # the columns of a header that could have some role
+PARQUET = (".parquet", ".pq")
 
 
 def open_nodes(
@@ -65,7 +66,7 @@ def _open(
         table = from_frame(source, f"the {what} table", notes)
     elif not isinstance(source, str | os.PathLike):
         raise InputError(f"{what}s must be a DataFrame or a path, not a {type(source).__name__}.")
-    elif (path := Path(source).expanduser()).suffix.lower() in (".parquet", ".pq"):
+    elif (path := Path(source).expanduser()).suffix.lower() in PARQUET:
         table = from_parquet(path, notes)
     elif path.suffix.lower() in (".xlsx", ".xlsm"):
         text = sheet_as_csv(path, f"{what}s", is_header, notes)

@@ -1,13 +1,15 @@
 """Which column holds the ids, the labels, or the ends of the edges."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jax_filler.datasets.names import ITEM_WORDS, USER_WORDS, loose
 from jax_filler.datasets.tables.numbers import is_empty
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import listed, quoted
 from jax_filler.errors import InputError
+
+Finder = Callable[[list[str]], list[int]]  # the columns of a header that could have some role
 
 # In order of rank: beside a name of an earlier group, one of a later group is an ordinary column.
 _USUAL = {
@@ -48,6 +50,16 @@ def candidates(
         if found := [column for column, key in enumerate(keys) if key in group.split()]:
             return found
     return []
+
+
+def finder(role: str, *names: str | None) -> Finder:
+    """Looks for these names in turn, and then for the role's usual ones."""
+
+    def find(header: list[str]) -> list[int]:
+        found = (called(header, name) for name in names if name is not None)
+        return next(filter(None, found), None) or candidates(header, role)
+
+    return find
 
 
 def find(

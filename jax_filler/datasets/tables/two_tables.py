@@ -15,7 +15,7 @@ from jax_filler.datasets.tables.encoding import encode, read_as_in_training
 from jax_filler.datasets.tables.features import free_columns, side_by_side
 from jax_filler.datasets.tables.fitting import fit_columns
 from jax_filler.datasets.tables.ids import NodeIds, distinct_ids
-from jax_filler.datasets.tables.opening import Finder, open_edges, open_nodes
+from jax_filler.datasets.tables.opening import open_edges, open_nodes
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.transform import KINDS, FeatureTransform, Kinds
 from jax_filler.datasets.wording import counted, listed, quoted
@@ -75,31 +75,21 @@ def read_two_tables(
     )
 
 
-def id_finder(kind: str, *names: str | None) -> Finder:
-    """Looks for these names in turn, and then for the usual ones of a kind's ids."""
-
-    def find(header: list[str]) -> list[int]:
-        found = (roles.called(header, name) for name in names if name is not None)
-        return next(filter(None, found), None) or roles.candidates(header, kind)
-
-    return find
-
-
 def _open(kind: str, source: object, request: Request, notes: list[str]) -> NodeIds:
     given, former = request.header_of(kind)
-    find = id_finder(kind, given, request.id, former)
+    find = roles.finder(kind, given, request.id, former)
     table = open_nodes(source, find, given or request.id, former, notes, kind)
     if (column := roles.only(table, kind, find(table.header))) is None:
         raise roles.missing(table, kind)
     return NodeIds(table, column, f"--{kind}-column")
 
 
-def _end_finder(kind: str, ids: NodeIds | None, request: Request) -> Finder:
+def _end_finder(kind: str, ids: NodeIds | None, request: Request) -> roles.Finder:
     """The edges' source is the user, and their target the item."""
     end = ENDS[KINDS.index(kind)]
     given, former = request.header_of(end)
     own = ids.header if ids and loose(ids.header) != "id" and ids.table.has_header else None
-    by_kind = id_finder(kind, request.header_of(kind)[0], former, own)
+    by_kind = roles.finder(kind, request.header_of(kind)[0], former, own)
 
     def find(header: list[str]) -> list[int]:
         if given is not None:
@@ -110,7 +100,7 @@ def _end_finder(kind: str, ids: NodeIds | None, request: Request) -> Finder:
     return find
 
 
-def _end_columns(table: Table, finders: list[Finder], request: Request) -> list[int]:
+def _end_columns(table: Table, finders: list[roles.Finder], request: Request) -> list[int]:
     for end in ENDS:
         if (name := getattr(request, end)) is not None:
             roles.named(table, name, f"--{end}-column")

@@ -12,7 +12,7 @@ from jax_filler.datasets.tables.numbers import is_gap, is_number
 from jax_filler.datasets.tables.table import Table, is_text, to_numpy
 
 _NUMBER = r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|null|none|na|inf)"
-_BETWEEN = r"\s*[,;|]\s*|\s+"
+BETWEEN = r"\s*[,;|]\s*|\s+"
 _OPENING, _CLOSING = r"^\s*(array|tensor|c)?[\[({][\[({\s]*", r"[\])}\s,]*[\])}]\s*$"
 # NumPy's and PyTorch's ways to print a number's type.
 _TYPES = r"np\.[a-z]+\d*\(([^)]*)\)|,\s*(dtype|device)=[^,)]+"
@@ -59,7 +59,7 @@ def _lists(table: Table, column: int, rows: np.ndarray, is_known: bool) -> pa.Ar
         problem = "the list was printed with '...' in place of numbers. Save all of them."
         table.refuse(to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}")), column, problem)
         bare = pc.if_else(is_gap(cells), None, _without_brackets(cells))
-        cells = pc.split_pattern_regex(bare, _BETWEEN)
+        cells = pc.split_pattern_regex(bare, BETWEEN)
     elif not hasattr(cells.type, "value_type"):
         return None
     lengths = to_numpy(pc.list_value_length(cells).fill_null(0))
@@ -81,7 +81,7 @@ def _look_like_lists(sample: pa.Array) -> bool:
     """Without brackets a list has two numbers or more, and `1,5` or `1 234` is one number."""
     has_brackets = to_numpy(pc.match_substring_regex(sample, _OPENING)).all()
     count = "*" if has_brackets else "+"
-    pattern = rf"^{_NUMBER}(({_BETWEEN})({_NUMBER}|\.\.\.)){count}$"
+    pattern = rf"^{_NUMBER}(({BETWEEN})({_NUMBER}|\.\.\.)){count}$"
     fits = to_numpy(pc.match_substring_regex(_without_brackets(sample), pattern, ignore_case=True))
     are_numbers = not has_brackets and is_number(sample).sum() * 2 > len(sample)
     return bool(fits.sum() * 2 > len(sample) and not are_numbers)
