@@ -131,6 +131,7 @@ def _by_node(tables: Sequence[OutputTable], num_nodes: int) -> np.ndarray:
             f"A user has {counted(widths[0], 'output')} and an item {widths[1]}. A link's score is "
             "the dot product of the two, so they need as many."
         )
+    tables[-1].align_with(tables[0])
     outputs = np.full((num_nodes + 1, widths[0]), np.nan, np.float32)
     for table in tables:
         outputs[np.where(table.nodes == UNKNOWN, num_nodes, table.nodes)] = table.values

@@ -143,6 +143,11 @@ def test_without_new_nodes_the_file_has_only_its_header():
         (STORED.assign(id=STORED.id + 2), "", "row 2, column 'id': '201' is no node of the graph"),
         (STORED.assign(dog=STORED.dog.mask(STORED.id == 198)), "", "row 3, column 'dog': the cell"),
         (STORED.assign(dog=["big", *STORED.dog[1:]]), "", "row 2, column 'dog': 'big' is not"),
+        (
+            STORED.assign(dog=STORED.dog.astype(str).replace("^-(.*)", r"(\1)", regex=True)),
+            "",
+            "'dog'",
+        ),
         (STORED.assign(guess=STORED.id % 3), "", "Only 'guess' has whole numbers"),
         (STORED.assign(more="[1, 2]"), "", "--output-columns"),
         (STORED.assign(cat="a", dog="b", eel="c"), "", "has no outputs"),
@@ -180,7 +185,7 @@ def shop():
     seen.set_axis(["userId", "itemId"], axis=1).to_csv("seen.csv", index=False)
     tables = {"user": STORED.assign(side=-0.5), "item": STORED.assign(side=0.5)}
     for kind, table in tables.items():
-        table.to_csv(f"{kind[0]}.csv", index=False)
+        table.iloc[:, :: 1 if kind == "user" else -1].to_csv(f"{kind[0]}.csv", index=False)
     pd.concat(tables, names=["kind"]).reset_index("kind").to_csv("both.csv", index=False)
 
 
@@ -189,6 +194,8 @@ def test_cold_users_and_cold_items_in_one_call(shop):
     assert run(BOTH, TWO_KINDS) == 0
     users, items = (pd.read_csv(f"new-{kind}.csv", index_col="id") for kind in "ui")
     assert list(users.index) == list(items.index) == list(IDS[IS_NEW])
+    assert list(items) == list(users)[::-1]
+    items = items[list(users)]
     assert users.side.max() < 0 < items.side.min()
     best = (users.to_numpy() @ items.to_numpy().T).argmax(axis=1)
     assert (CLASSES[IS_NEW][best] == CLASSES[IS_NEW]).mean() > 0.85

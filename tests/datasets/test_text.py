@@ -1,4 +1,5 @@
 import collections
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,11 @@ import scipy.sparse
 import jax_filler as jf
 from jax_filler.datasets import FeatureTransform, from_tables, limits, match_features, matrices
 from jax_filler.errors import InputError
+from jax_filler.experiment.manifest import Manifest
+from jax_filler.experiment.reading import load_dataset
+from jax_filler.experiment.settings import Settings
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 ROWS = np.arange(120)
 EDGES = pd.DataFrame({"source": ROWS[:-1], "target": ROWS[1:]})
 WORDS = [first + last for first in ("ba", "do", "ki", "lu", "me") for last in "bcdfgklmnprstvwz"]
@@ -144,3 +149,26 @@ def test_words_with_vowel_signs_stay_whole():
         NODES.assign(title=["किताब पानी", "किताब हवा", "पानी"] * 40), EDGES, text="title"
     )
     assert data.columns.columns[-1].words == ("किताब", "पानी", "हवा")
+
+
+def test_a_stored_vocabulary_finds_the_words_that_it_did():
+    """It was fitted on six titles, of which three had `noir` and two each of the other words."""
+    columns = jf.load(SAMPLES / "version-3-words.safetensors").columns
+    items = pd.DataFrame({"id": [7], "title": ["NOIR, noir: x_ray café 北京 किताब?"]})
+    edges = pd.DataFrame({"user": [1], "item": [7]})
+    data = from_tables(items=items, edges=edges, columns=columns)
+    weights = np.full(6, np.log(2) * np.log(6 / 3))
+    weights[1] = np.log(3) * np.log(6 / 4)
+    expected = [[1, *[0] * 7], [0, 1, *weights / np.linalg.norm(weights)]]
+    np.testing.assert_allclose(data.graph.nodes, expected, atol=1e-6)
+
+
+def test_a_run_from_before_words_resumes_without_them(tmp_path):
+    stored = Manifest.read(SAMPLES / "unfinished-tables-2" / "settings.json")
+    nodes = pd.read_csv(SAMPLES / "accounts" / "nodes.csv")
+    nodes.assign(title=np.resize(sentences(0) + sentences(1), 400)).to_csv(
+        tmp_path / "n.csv", index=False
+    )
+    given = {"nodes": tmp_path / "n.csv", "edges": SAMPLES / "accounts" / "edges.csv"}
+    for flags, is_same in ((stored.completions(given)[0], True), (given, False)):
+        assert (stored.data_difference(load_dataset(Settings(**flags), None)) is None) == is_same

@@ -117,6 +117,7 @@ def test_scales_are_redone_within_each_kind_and_a_component_keeps_its_kinds():
         ({"users": USERS.assign(userId=0)}, "the user table, row 2, .* already the id"),
         ({"items": ITEMS.rename(columns={"movieId": "isbn"})}, "--item-column NAME"),
         ({"edges": SEEN.set_axis([*"abc"], axis=1)}, "--user-column NAME --item-column NAME"),
+        ({"users": USERS.assign(userId=[*range(29), "Total"])}, "like a row of totals"),
         ({"ignore": "agee"}, "No table has the column 'agee'"),
         ({"task": "binary"}, "for the task 'link'"),
         ({"nodes": USERS}, "either --nodes, or --users"),

@@ -53,6 +53,8 @@ def read_edges(
             lacking = ids[0] if UNKNOWN in sources else ids[1]
             raise lacking.refuse_unknown(table, {c: ends[c] for c in ends if owners[c] is lacking})
         table.notes.append(f"Dropped {counted(np.sum(~kept), 'edge')} to unknown nodes.")
+    for owner in ids:
+        owner.check_last_row([ends[column] for column in ends if owners[column] is owner])
     others = roles.named_columns(table, {*columns, *ignored})
     weights = _weights(table, others, request.weight_column)
     if periods is not None:

@@ -22,11 +22,8 @@ from jax_filler.datasets.tables.opening import open_edges, open_nodes
 from jax_filler.datasets.tables.parts import read_split
 from jax_filler.datasets.tables.periods import Periods, read_periods
 from jax_filler.datasets.tables.table import Table
-from jax_filler.datasets.wording import quoted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
-
-_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 
 def read_graph(node_source: object, edge_source: object, request: Request) -> RawGraph:
@@ -41,7 +38,6 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
     past = np.ones(len(nodes.rows), bool) if periods is None else periods.arrival == 0
     task, labels, class_names = read_labels(nodes, to_predict, request, past)
     edges = _read_edges(edge_source, ids, periods, request)
-    _check_last_row(nodes, id_column, ids, edges)
     kinds, is_item = read_kinds(ids, free, edges, request)
 
     features = [column for column in free if column not in (*to_predict, *used)]
@@ -104,15 +100,3 @@ def _read_split(
     cuts = tuple(map(str, request.time_cuts))
     periods = read_periods(table, column, cuts, strata(labels) >= 0)
     return periods.split, periods, [*used, column]
-
-
-def _check_last_row(table: Table, id_column: int, ids: NodeIds, edges: Edges) -> None:
-    node = int(ids.order.argmax())
-    name = ids.texts[node].as_py()
-    is_total = loose(name).rstrip(":") in _TOTALS
-    if is_total and node not in edges.sources and node not in edges.targets:
-        problem = (
-            f"{quoted(name)} comes last and has no edges, like a row of totals. Delete the row, "
-            "or move it up if it is a node."
-        )
-        raise table.error(len(table.rows) - 1, id_column, problem)

@@ -1,6 +1,7 @@
 """The nodes' ids, and the edges that refer to them."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.names import natural_order
+from jax_filler.datasets.names import loose, natural_order
 from jax_filler.datasets.tables.table import Table, as_text, to_numpy, without_point_zero
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 UNKNOWN = -1
+_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 
 class NodeIds:
@@ -84,6 +86,17 @@ class NodeIds:
             f"{problem} In all, {count:,} of {counted(len(edges.rows), 'edge')} lack a node, such "
             f"as {listed(list(names)[:5])}. {advice}",
         )
+
+    def check_last_row(self, ends: Sequence[np.ndarray]) -> None:
+        """`ends` are the nodes that edges name."""
+        node = int(self.order.argmax())
+        name = self.texts[node].as_py()
+        if loose(name).rstrip(":") in _TOTALS and not any(node in nodes for nodes in ends):
+            problem = (
+                f"{quoted(name)} comes last and has no edges, like a row of totals. Delete the "
+                "row, or move it up if it is a node."
+            )
+            raise self.table.error(len(self.order) - 1, self.column, problem)
 
     def _column_with(self, names: list[str]) -> str | None:
         """Another column of the node table that could be the ids, and has most of these."""

@@ -17,7 +17,13 @@ from jax_filler.datasets.spreadsheet import as_spreadsheet_text
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.fitting import ROW_INDEX
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
-from jax_filler.datasets.tables.numbers import is_empty, is_gap, maybe_numbers, read_numbers
+from jax_filler.datasets.tables.numbers import (
+    is_empty,
+    is_gap,
+    is_number,
+    maybe_numbers,
+    read_numbers,
+)
 from jax_filler.datasets.tables.opening import PARQUET, open_nodes
 from jax_filler.datasets.tables.table import Table, as_text, is_text, to_numpy
 from jax_filler.datasets.tables.vectors import BETWEEN, with_vectors_spread
@@ -26,6 +32,7 @@ from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 _ADVICE = "Mend it, or name the outputs in --output-columns."
+_SAMPLE = 256
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -56,6 +63,13 @@ class OutputTable:
             f"from {table.names(self._columns)} of {table.name}, "
             f"by the ids in column {self._id + 1}."
         )
+
+    def align_with(self, other: "OutputTable") -> None:
+        """Takes the other's order of outputs, if the two have the same names for them."""
+        names, wanted = ([t._table.header[c] for c in t._columns] for t in (self, other))
+        if names != wanted and sorted(names) == sorted(set(wanted)):
+            order = [names.index(name) for name in wanted]
+            self._columns, self.values = [self._columns[c] for c in order], self.values[:, order]
 
     def write(self, scratch: Path, suffix: str, nodes: np.ndarray, outputs: np.ndarray) -> None:
         """The `outputs` of these `nodes`, in the format that a file of this `suffix` has."""
@@ -128,7 +142,7 @@ class OutputTable:
         values, marks = np.empty((len(places), len(rows)), np.float32), set()
         kept: list[int] = []
         for place in places:
-            is_wanted = bool(names) or place not in columns
+            is_wanted = bool(names) or place not in columns or _has_numbers(table, place)
             if found := (read_numbers if is_wanted else maybe_numbers)(spread, place, _ADVICE):
                 values[len(kept)] = found.values
                 kept.append(place)
@@ -233,6 +247,11 @@ def _id_finder(headers: Mapping[str, str], kind: str | None) -> roles.Finder:
         return by_name(header) or roles.called(header, "__index_level_0__")
 
     return find
+
+
+def _has_numbers(table: Table, column: int) -> bool:
+    """Whether it is too like numbers to be left out as text."""
+    return is_text(cells := table.cells(column)) and is_number(cells[:_SAMPLE]).mean() > 0.1
 
 
 def _stand_apart(table: Table, columns: list[int], values: np.ndarray) -> list[int]:
