@@ -17,7 +17,7 @@ from .core import (
 from .errors import FitError, InputError
 from .evaluation import Stage, evaluate, stage
 from .evaluation.ranking import evaluate_ranking
-from .graph import Graph, Split, add_edges, drop_edges, prepare, replicate
+from .graph import Graph, Split, add_edges, drop_edges, partition, prepare, replicate
 from .heads import TaskOptions
 from .heads.ranking import recommend
 from .methods.backfill import BackfillReport, factorise_backfill, fit_backfill
@@ -36,7 +36,7 @@ from .methods.registry import register_method
 from .methods.screen import ScreenReport, SuspectEdges, fit_screen, suspect_edges
 from .methods.tuning import TuningReport, tune_filler
 from .serving import Predictor
-from .storage import Saved, load, save
+from .storage import Saved, load, load_parts, save, save_parts
 from .training import History, LoopOptions, NeighborSampling, join_hosts, train
 from .version import __version__
 
@@ -88,8 +88,10 @@ __all__ = [
     "join_hosts",
     "list_sites",
     "load",
+    "load_parts",
     "models",
     "ops",
+    "partition",
     "pin_mean_degree",
     "prepare",
     "recommend",
@@ -97,6 +99,7 @@ __all__ = [
     "register_method",
     "replicate",
     "save",
+    "save_parts",
     "stage",
     "suspect_edges",
     "train",

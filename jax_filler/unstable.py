@@ -147,10 +147,6 @@ def mesh_of(array: Any) -> Any:
     return jax.typeof(array).sharding.mesh
 
 
-def is_under_shard_map() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
 # Traced programs
 
 

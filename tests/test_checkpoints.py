@@ -227,8 +227,8 @@ def test_other_shapes_a_newer_format_and_damage_are_named(begun):
     shutil.rmtree(latest / "state")
     with pytest.raises(jf.InputError, match="damaged"):
         train(checkpoint=begun)
-    (latest / "run" / "metadata").write_text(json.dumps(run | {"format": 4}))
-    with pytest.raises(jf.InputError, match="format 4"):
+    (latest / "run" / "metadata").write_text(json.dumps(run | {"format": 5}))
+    with pytest.raises(jf.InputError, match="format 5"):
         train(checkpoint=begun)
 
 

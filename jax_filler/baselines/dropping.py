@@ -87,11 +87,12 @@ def train_dropmessage(
     return _DropMessage(model, rate).fit(None, graph, labels, split, key, BASE_OPTIONS | options)
 
 
-def drop_rows(key: jax.Array, h: Features, rate: float) -> Features:
+def drop_rows(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = None) -> Features:
     """Dropout of whole rows, the same for the sparse and the dense form."""
+    ids = jnp.arange(h.shape[0]) if ids is None else ids
     if isinstance(h, SparseMatrix):
-        return h.with_values(bits.dropout(key, h.values, rate, h.index.rows))
-    return bits.dropout(key, h, rate, jnp.arange(len(h))[:, None])
+        return h.with_values(bits.dropout(key, h.values, rate, h.index.at_rows(ids)))
+    return bits.dropout(key, h, rate, ids[:, None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +127,7 @@ class _DropNode(_Dropping):
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
         def hook(_: Hook, site: Site) -> jax.Array:
             rate = self.rate if site.reads_graph else 0
-            h = drop_rows(bits.named_key(key, site.name), site.h, rate)
+            h = drop_rows(bits.named_key(key, site.name), site.h, rate, site.graph.sender_ids)
             return site.aggregate(site.graph, h)
 
         return corrected(self.model, params, graph, around=hook)

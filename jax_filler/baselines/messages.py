@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler.errors import InputError
-from jax_filler.graph import Block, Graph
+from jax_filler.graph import Graph
 from jax_filler.ops import SparseIndex, bits, spmm
 
 
 def with_message_dropout(graph: Graph, rate: float, key: jax.Array) -> Graph:
     """`graph`, with dropout on the `[slots, width]` messages of every `propagate`."""
-    if isinstance(graph, Block):
-        raise InputError("DropMessage needs a whole graph, but got a block of one.")
+    if graph.origin is None:
+        raise InputError("DropMessage needs a whole graph, but got a block or the parts of one.")
     fields = {field.name: getattr(graph, field.name) for field in dataclasses.fields(Graph)}
     return _LossyGraph(**fields, key=key, rate=rate)
 

@@ -1,7 +1,7 @@
-"""Reading the descriptions of formats 1 and 2 as today's. Nothing else knows of those formats.
+"""Reading the descriptions of earlier formats as today's. Nothing else knows of those formats.
 
-Both held Python's text for each setting. Their checksums of the graph and of the caller's functions
-were of that release's inner workings, so they are dropped; all else is still compared.
+Formats 1 and 2 held Python's text for each setting. Their checksums of the caller's functions, and
+all three's of the graph, went by how things were stored, so they are dropped; all else is compared.
 """
 
 import ast
@@ -55,6 +55,15 @@ def from_format_2(description: Mapping[str, Any]) -> dict[str, Any]:
     record |= _assignments(texts["batching"], "=")
     record["metric"], record["class_weights"] = _value(texts["metric and class weights"])
     return {"record": record, "functions": {}, "arrays": description["arrays"]}
+
+
+def from_format_3(description: Mapping[str, Any]) -> dict[str, Any]:
+    of_graph = "list of edges", "table of features"
+    record = {name: value for name, value in description["record"].items() if name not in of_graph}
+    return {**description, "record": record}
+
+
+READERS = {1: from_format_1, 2: from_format_2, 3: from_format_3}
 
 
 def _objective(text: str) -> Record:

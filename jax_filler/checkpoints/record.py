@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.sparse
 
-from jax_filler.graph import Graph
+from jax_filler.graph import Graph, features
 from jax_filler.graph.sharding import is_key
 from jax_filler.heads import Head
 from jax_filler.heads.metrics import UsersScore
-from jax_filler.ops import SparseMatrix
+from jax_filler.ops.bits import mix
 from jax_filler.training import NeighborSampling, Objective, Schedule, TrainingData, seeds
 from jax_filler.version import __version__
 
@@ -30,7 +30,6 @@ Record = dict[str, Plain]
 CUSTOM_OPTIMIZER = "the caller's"
 # Beside the checksums of the caller's functions, which hold only for these versions.
 VERSIONS = "versions"
-_VALUES_AT_ONCE = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +46,13 @@ class Run:
 
     @functools.cached_property
     def record(self) -> Record:
-        """Computed only when needed, since it reads the whole graph."""
+        """Computed only when needed, since it reads the whole graph.
+
+        Of a graph that spans hosts, all must ask for it together.
+        """
         task, head, sampling = self.task, self._head, self.batching
-        graphs = [self._task_of(i).graph for i in range(self.key.size if task.variation else 1)]
+        graphs = (self._task_of(i).graph for i in range(self.key.size if task.variation else 1))
+        edges, nodes = np.array([_graph_checksums(graph.parts) for graph in graphs]).T
         return {
             "method": self.objective.name,
             **dict(_settings(self.objective)),
@@ -63,8 +66,8 @@ class Run:
             "batch_size": _plain(sampling and sampling.batch_size),
             "key": checksum(jax.tree.leaves(self.key)),
             "number of seeds at once": int(self.seeds_at_once),
-            "list of edges": checksum(array for graph in graphs for array in _edges(graph)),
-            "table of features": checksum(rows for graph in graphs for rows in _features(graph)),
+            "list of edges": checksum([edges]),
+            "table of features": checksum([nodes]),
             "labelling or split": checksum((task.labels, task.train, task.validation)),
             "starting point": checksum(jax.tree.leaves(task.params)),
             "metric": head.metric.name if head else None,
@@ -158,28 +161,14 @@ def _plain(value: Any) -> Plain:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _edges(graph: Graph) -> list[np.ndarray]:
-    """The nodes that are present, and the adjacency matrix in its one sorted form."""
-    links = np.asarray(graph.links)
-    receivers, senders = np.asarray(graph.index.rows)[links], np.asarray(graph.index.cols)[links]
-    weights = np.ones(len(senders)) if graph.weights is None else np.asarray(graph.weights)[links]
-    matrix = scipy.sparse.csr_array((np.float32(weights), (receivers, senders)), graph.index.shape)
-    matrix.sum_duplicates()
-    starts, senders = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32)
-    return [np.asarray(graph.node_mask), starts, senders, matrix.data]
-
-
-def _features(graph: Graph) -> Iterator[np.ndarray]:
-    """Dense rows, a block at a time, however they are stored."""
-    nodes, step = graph.nodes, max(_VALUES_AT_ONCE // max(graph.nodes.shape[1], 1), 1)
-    if isinstance(nodes, SparseMatrix):
-        values, rows, cols = jax.device_get((nodes.values, nodes.index.rows, nodes.index.cols))
-        table = scipy.sparse.csr_array((values, (rows, cols)), nodes.shape)
-    else:
-        table = np.asarray(nodes)
-    for first in range(0, table.shape[0], step):
-        block = table[first : first + step]
-        yield (block.toarray() if scipy.sparse.issparse(block) else block) + 0  # -0.0 becomes 0.0
+@jax.jit
+def _graph_checksums(graph: Graph) -> tuple[jax.Array, jax.Array]:
+    """Of the edges and of the features. They are sums, so no layout or partition changes them."""
+    ids, (senders, receivers) = graph.node_ids().astype(jnp.uint32), graph.ends()
+    weights = graph.link_weights().view(jnp.uint32)
+    edges = mix(mix(mix(senders.astype(jnp.uint32)) + receivers.astype(jnp.uint32)) + weights)
+    present = (mix(ids + 1) * graph.node_mask).sum() + (edges * graph.links).sum()
+    return present, features.checksum(graph.nodes, ids) + graph.nodes.shape[1]
 
 
 def _program(function: Callable[..., Any], *arguments: Any) -> str:

@@ -1,6 +1,6 @@
 """Checkpoints on disk, which Orbax writes, completes and deletes.
 
-Format 3: `folder/jax_filler_N/` has `run/`, with the format and the record that tells the run from
+Format 4: `folder/jax_filler_N/` has `run/`, with the format and the record that tells the run from
 others, and `state/`, with the arrays.
 """
 
@@ -23,7 +23,7 @@ from jax_filler.checkpoints.resuming import ADVICE, OtherRunError, Resumption, S
 from jax_filler.errors import InputError, check_positive
 from jax_filler.files import exclusive
 
-FORMAT = 3
+FORMAT = 4
 _PREFIX = "jax_filler"
 
 
@@ -90,7 +90,7 @@ class Checkpoints:
                     f"jax_filler reads up to format {FORMAT}. Upgrade it."
                 )
             if saved["format"] < FORMAT:
-                saved = {1: older.from_format_1, 2: older.from_format_2}[saved["format"]](saved)
+                saved = older.READERS[saved["format"]](saved)
             if difference := run.difference(saved["record"], saved["functions"]):
                 raise OtherRunError(
                     f"The checkpoint in {self} belongs to another run: {difference}. {ADVICE}"

@@ -1,6 +1,6 @@
 """The model contract, the hook at each aggregation, and the corrections that it adds."""
 
-from jax_filler.core.blocks import in_blocks
+from jax_filler.core.blocks import in_blocks, on_its_devices
 from jax_filler.core.contract import (
     Hook,
     Layer,
@@ -55,6 +55,7 @@ __all__ = [
     "in_blocks",
     "in_logits",
     "list_sites",
+    "on_its_devices",
     "output_width",
     "predict",
     "register_kind",

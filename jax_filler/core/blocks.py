@@ -1,22 +1,24 @@
-"""Running a model's aggregations over blocks of rows, on one device or several."""
+"""Running a model's aggregations over blocks of rows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
 
 from jax_filler import unstable
 from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_precision
 from jax_filler.core.corrections import corrected
 from jax_filler.core.settings import as_arrays
 from jax_filler.errors import InputError, check_positive
-from jax_filler.graph import Block, Graph, GraphLike, prepare
+from jax_filler.graph import Block, Graph, GraphLike, Partitioned, partition, prepare
+from jax_filler.graph.cutting import choose_owners
+from jax_filler.graph.partitioned import Parts
 from jax_filler.graph.row_blocks import RowBlocks
-from jax_filler.graph.sharding import SPLIT, WHOLE, Devices, mesh_of
+from jax_filler.graph.sharding import Devices, mesh_of
 from jax_filler.ops.hoist import hoist_invariants
 
 Part = TypeVar("Part", Layer, Site)
@@ -34,8 +36,9 @@ def in_blocks(
 
     Args:
         model: a built-in model, or any other stack of layers.
-        graph: the graph whose nodes are cut into blocks.
-        devices: to share the blocks among. Each holds the whole graph, so `replicate` it first.
+        graph: the graph whose nodes are cut into blocks. Of a partitioned one, each part is one.
+        devices: over which `apply` and the fits `partition` the graph that they are given. To do
+            that only once, call `partition` yourself.
         max_slots: the most edges and nodes in a block together. One node's edges stay together.
 
     Example:
@@ -45,12 +48,25 @@ def in_blocks(
     """
     check_layered(model, "in_blocks")
     check_positive("max_slots", max_slots)
-    mesh = mesh_of(devices)
-    if mesh is not None and mesh.size == 1:
-        mesh = None
-    indptr = np.asarray(prepare(graph).index.indptr)
-    blocks = RowBlocks.cut(indptr, int(max_slots), 1 if mesh is None else mesh.size)
-    return InBlocks(model.model if isinstance(model, InBlocks) else model, blocks, mesh)
+    model, mesh = model.model if isinstance(model, InBlocks) else model, mesh_of(devices)
+    if isinstance(graph := prepare(graph), Partitioned):
+        return model
+    blocks = RowBlocks.cut(np.asarray(graph.index.indptr), int(max_slots))
+    if mesh is None or not 1 < mesh.size <= graph.num_nodes or len(graph.whole.n_node) > 1:
+        return InBlocks(model, blocks)
+    owners = choose_owners(jax.device_get(graph.index), mesh.size)
+    return InBlocks(model, blocks, tuple(mesh.devices), owners)
+
+
+def on_its_devices(model: Model, graph: GraphLike) -> tuple[Model, Graph]:
+    """The two as they are, unless `in_blocks` gave the model devices for the graph's parts."""
+    graph = prepare(graph)
+    is_whole = type(graph) is Graph and not any(map(unstable.is_traced, jax.tree.leaves(graph)))
+    if not (isinstance(model, InBlocks) and model.devices and is_whole):
+        return model, graph
+    model.blocks.check(graph)
+    with jax.ensure_compile_time_eval():
+        return model.model, partition(graph, model.devices, owners=model.owners)
 
 
 def check_layered(model: Model, purpose: str) -> None:
@@ -67,7 +83,8 @@ class InBlocks:
 
     model: Any
     blocks: RowBlocks = dataclasses.field(repr=False)
-    mesh: Mesh | None = dataclasses.field(repr=False)
+    devices: Devices = dataclasses.field(default=(), repr=False)
+    owners: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def num_classes(self) -> int:
@@ -81,57 +98,39 @@ class InBlocks:
         return dataclasses.replace(self, model=at_full_precision(self.model))
 
     def layers(self, params: Params, key: jax.Array | None = None) -> Sequence[Layer]:
-        return [self._in_blocks(layer, params, key) for layer in self.model.layers(params, key)]
+        return [self._in_blocks(layer) for layer in self.model.layers(params, key)]
 
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> jax.Array:
-        def in_blocks(site: Site) -> jax.Array:
-            return hook(self._in_blocks(site, params, key))
-
-        return self.model.forward(params, graph, in_blocks, key)
+        return self.model.forward(params, graph, lambda site: hook(self._in_blocks(site)), key)
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        graph = prepare(graph)
+        _, graph = on_its_devices(self, graph)
+        if isinstance(graph, Partitioned | Parts):
+            return self.model.apply(params, graph)
         if not isinstance(graph, Block):
             self.blocks.check(graph)
         return _apply(self, as_arrays(params), graph)
 
-    def _in_blocks(self, layer: Part, params: Params, key: jax.Array | None) -> Part:
+    def _in_blocks(self, layer: Part) -> Part:
         if not layer.reads_graph:
             return layer
+        merged = layer.merged and functools.partial(self._over_blocks, layer.merged)
+        aggregate = functools.partial(self._over_blocks, layer.aggregate)
+        return layer._replace(aggregate=aggregate, merged=merged)
 
-        def wrapped(field: str) -> Callable[..., jax.Array]:
-            # Bound anew for each use: `shard_map` needs the weights as arguments, not in a closure.
-            def aggregate(graph: Graph, params: Params, key: Any, *inputs: Any) -> jax.Array:
-                (bound,) = (b for b in self.model.layers(params, key) if b.name == layer.name)
-                return getattr(bound, field)(graph, *inputs)
-
-            return lambda graph, *inputs: self._over_blocks(aggregate, graph, params, key, *inputs)
-
-        merged = None if layer.merged is None else wrapped("merged")
-        return layer._replace(aggregate=wrapped("aggregate"), merged=merged)
-
-    def _over_blocks(self, aggregate: Callable[..., jax.Array], graph: Graph, *rest: Any) -> Any:
-        if isinstance(graph, Block):
-            return aggregate(graph, *rest)
+    def _over_blocks(self, aggregate: Callable[..., jax.Array], graph: Graph, *inputs: Any) -> Any:
+        if isinstance(graph, Block | Parts):
+            return aggregate(graph, *inputs)
         blocks = self.blocks
         blocks.check(graph)
         if blocks.count <= 1:
-            return aggregate(graph, *rest)
-
-        def over(spans: jax.Array, graph: Graph, rest: Any) -> jax.Array:
-            # All blocks have the same senders, so such work as `h @ W` is done once.
-            one = hoist_invariants(lambda s: aggregate(blocks.block(graph, s), *rest), spans[0])
-            return lax.map(one, spans)
-
-        # Under a `shard_map`, as with a seed on each device, the devices are taken already.
-        if self.mesh is None or unstable.is_under_shard_map():
-            return blocks.join(graph, over(blocks.spans(), graph, rest))
-        specs, whole = (SPLIT, WHOLE, WHOLE), NamedSharding(self.mesh, WHOLE)
-        shared = jax.shard_map(over, mesh=self.mesh, in_specs=specs, out_specs=SPLIT)
-        parts = lax.with_sharding_constraint(shared(blocks.spans(), graph, rest), whole)
-        return lax.with_sharding_constraint(blocks.join(graph, parts), whole)
+            return aggregate(graph, *inputs)
+        # All blocks have the same senders, so such work as `h @ W` is done once.
+        spans = blocks.spans()
+        one = hoist_invariants(lambda span: aggregate(blocks.block(graph, span), *inputs), spans[0])
+        return blocks.join(graph, lax.map(one, spans))
 
 
 @jax.jit(static_argnums=0, inline=True)

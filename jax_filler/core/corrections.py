@@ -221,6 +221,8 @@ def corrected(
     around: Callable[[Hook, Site], jax.Array] = lambda hook, site: hook(site),
 ) -> jax.Array:
     """A pass with all corrections. `around` may change each site, or what the hook gives for it."""
+    if graph.parts is not graph:
+        return graph.collect(corrected(model, params, graph.parts, key, around))
     corrector = Corrector(params)
     graph = corrector.begin(graph)
     outputs = model.forward(params, graph, functools.partial(around, corrector), key)
@@ -382,7 +384,8 @@ def at_strength(params: Params, kind: str, strength: float) -> Params:
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
     """`model.apply`, compiled once for each model and shape."""
-    return _predict(model, as_arrays(without_profile(params)), prepare(graph))
+    graph = prepare(graph)
+    return graph.collect(_predict(model, as_arrays(without_profile(params)), graph.parts))
 
 
 @functools.partial(jax.jit, static_argnums=0)

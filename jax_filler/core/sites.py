@@ -18,7 +18,7 @@ def list_sites(model: Model, params: Params, graph: GraphLike) -> tuple[SiteShap
         >>> [(site.name, site.width) for site in jf.list_sites(model, params, graph)]
         [('layer_0', 16), ('layer_1', 6)]
     """
-    leaves, structure = jax.tree.flatten((as_arrays(params), prepare(graph)))
+    leaves, structure = jax.tree.flatten((as_arrays(params), prepare(graph).parts))
     shapes = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
     return _trace_sites(model, structure, shapes)
 
@@ -50,7 +50,7 @@ def output_width(model: Any, params: Params | None, graph: Graph, seed_axes: int
     if hasattr(model, "num_classes"):
         return model.num_classes
 
-    def outputs(params: Any) -> jax.Array:
+    def outputs(params: Any, graph: Graph = graph.parts) -> jax.Array:
         if params is None:
             return model.apply(model.init(jax.random.key(0), graph), graph)
         return model.apply(jax.tree.map(lambda leaf: leaf[(0,) * seed_axes], params), graph)

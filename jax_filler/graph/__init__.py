@@ -3,6 +3,8 @@
 from jax_filler.graph.block import Block, receiver_block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.partitioned import Partitioned
+from jax_filler.graph.partitioning import partition
 from jax_filler.graph.past import past_only, sees_only_the_past
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.sharding import replicate
@@ -15,9 +17,11 @@ __all__ = [
     "Features",
     "Graph",
     "GraphLike",
+    "Partitioned",
     "Split",
     "add_edges",
     "drop_edges",
+    "partition",
     "past_only",
     "prepare",
     "receiver_block",

@@ -12,6 +12,7 @@ import numpy as np
 from jax_filler import unstable
 from jax_filler.graph.sharding import place
 from jax_filler.ops.bits import is_key
+from jax_filler.ops.parts import dealt_like
 
 Change = TypeVar("Change", bound=Callable[..., Any])
 
@@ -24,17 +25,20 @@ def graph_change(change: Change) -> Change:
 
     Under a trace it is part of the caller's program. Otherwise it runs in NumPy, or for a large
     graph as one program. New arrays lie where the old ones did, and all others are shared.
+    Of a partitioned graph, `change` gets the `parts`.
     """
 
     def new_leaves(graph: Any, *args: Any, **kwargs: Any) -> list[Any]:
         pairs = zip(*map(jax.tree.leaves, (graph, change(graph, *args, **kwargs))), strict=True)
-        return [None if new is old else new for old, new in pairs]
+        return [None if new is old else dealt_like(old, new) for old, new in pairs]
 
     # Only new arrays are returned, since `jit` would copy the others.
-    compiled = jax.jit(new_leaves)
+    compiled = jax.jit(new_leaves, keep_unused=True)  # the arguments bring the devices
 
     @functools.wraps(change)
     def run(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if graph.parts is not graph:
+            return type(graph)(run(graph.parts, *args, **kwargs))
         given = jax.tree.leaves((graph, args, kwargs))
         if any(map(unstable.is_traced, given)):
             traceable, args, kwargs = jax.tree.map(_in_jax, (graph, args, kwargs))

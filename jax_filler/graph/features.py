@@ -41,12 +41,12 @@ def column_squares(h: Features) -> jax.Array:
     return (h**2).sum(axis=0)
 
 
-def checksum(h: Features) -> jax.Array:
-    """A uint32 of the entries and their places, the same for the sparse and the dense form."""
-    if isinstance(h, SparseMatrix):
-        values, rows, cols = h.values, h.index.rows, h.index.cols
-    else:
-        values, (rows, cols) = h, jnp.indices(h.shape, jnp.uint32, sparse=True)
+def checksum(h: Features, ids: jax.Array | None = None) -> jax.Array:
+    """A uint32 of the entries and their places, the same for the sparse and the dense form.
+
+    With `ids`, the rows count as those rows of another matrix.
+    """
+    values, (rows, cols) = h.values if isinstance(h, SparseMatrix) else h, _places(h, ids)
     words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values).astype("float32"), "uint32")
     places = rows.astype(jnp.uint32) * h.shape[1] + cols.astype(jnp.uint32)
     return jnp.where(values == 0, 0, bits.mix(bits.mix(places) + words)).sum(dtype=jnp.uint32)
@@ -67,13 +67,13 @@ def keep_rows(h: Features, mask: jax.Array) -> Features:
     """`h` with zeros in the rows where `mask` is false, whatever they held."""
     xp = array_module(mask, *jax.tree.leaves(h))
     if isinstance(h, SparseMatrix):
-        return SparseMatrix(h.index, xp.where(mask[h.index.rows], h.values, 0))
+        return SparseMatrix(h.index, xp.where(h.index.at_rows(mask), h.values, 0))
     return xp.where(mask[:, None], h, 0)
 
 
 def scale_rows(h: Features, scales: jax.Array) -> Features:
     if isinstance(h, SparseMatrix):
-        return h.with_values(h.values * scales[h.index.rows])
+        return h.with_values(h.values * h.index.at_rows(scales))
     return h * scales[:, None]
 
 
@@ -82,13 +82,18 @@ def dropout(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = No
 
     With `ids`, the rows of `h` are dropped as those rows of a larger matrix would be.
     """
-
-    def positions(rows: jax.Array, cols: jax.Array) -> jax.Array:
-        return rows.astype(jnp.uint32) * h.shape[1] + cols.astype(jnp.uint32)
-
-    if isinstance(h, SparseMatrix):
-        rows = h.index.rows if ids is None else ids[h.index.rows]
-        return h.with_values(bits.dropout(key, h.values, rate, positions(rows, h.index.cols)))
-    if ids is None:
+    if ids is None and not isinstance(h, SparseMatrix):
         return bits.dropout(key, h, rate)
-    return bits.dropout(key, h, rate, positions(ids[:, None], jnp.arange(h.shape[1])))
+    rows, cols = _places(h, ids)
+    positions = rows.astype(jnp.uint32) * h.shape[1], cols
+    if isinstance(h, SparseMatrix):
+        return h.with_values(bits.dropout(key, h.values, rate, *positions))
+    return bits.dropout(key, h, rate, *positions)
+
+
+def _places(h: Features, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The row and the column of each entry. Those of a dense matrix broadcast to its shape."""
+    if isinstance(h, SparseMatrix):
+        return h.index.rows if ids is None else h.index.at_rows(ids), h.index.cols
+    rows, cols = jnp.indices(h.shape, jnp.uint32, sparse=True)
+    return rows if ids is None else ids[:, None], cols

@@ -1,7 +1,7 @@
 """The prepared graph that layers compute on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -19,6 +19,8 @@ from jax_filler.graph.pairs import are_among, checked_pairs
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
 from jax_filler.ops.host import array_module
+
+RowMap = Callable[[Features, jax.Array], jax.Array]
 
 
 class Origin(NamedTuple):
@@ -113,6 +115,29 @@ class Graph:
         """What each layer of a stack computes on. A sample has another block for each."""
         return [self] * count
 
+    @property
+    def parts(self) -> "Graph":
+        """What compiled code computes on. Only a partitioned graph gives another than itself."""
+        return self
+
+    def collect(self, rows: jax.Array) -> jax.Array:
+        """An array over the nodes of `parts`, as one over this graph's."""
+        return rows
+
+    def distribute(self, rows: jax.Array | np.ndarray) -> jax.Array:
+        """An array over this graph's nodes, as one over those of `parts`."""
+        return rows  # type: ignore[return-value]
+
+    def node_ids(self) -> jax.Array:
+        """`[senders]`: their numbers in the whole graph, by which all draws go."""
+        return jnp.arange(self.index.shape[1]) if self.sender_ids is None else self.sender_ids
+
+    def ends(self) -> tuple[jax.Array, jax.Array]:
+        """`[slots]` each: the `node_ids` of the sender and of the receiver."""
+        if (ids := self.sender_ids) is None:
+            return self.index.cols, self.index.rows
+        return self.index.at_cols(ids), self.index.at_rows(self.own(ids))
+
     def own(self, values: jax.Array) -> jax.Array:
         """The receivers' rows of an array over the senders."""
         return values[: self.num_nodes]
@@ -133,7 +158,7 @@ class Graph:
 
     def given_loops(self) -> jax.Array:
         """`[slots]`: the weights of the self loops among the caller's edges, and 0 elsewhere."""
-        receivers = self.own(jnp.arange(self.index.shape[1]))[self.index.rows]
+        receivers = self.index.at_rows(self.own(jnp.arange(self.index.shape[1])))
         is_given = (receivers == self.index.cols) & ~self.loops & ~self.links
         return jnp.where(is_given, 1.0 if self.weights is None else self.weights, 0.0)
 
@@ -148,6 +173,16 @@ class Graph:
         """For each receiver, the sum over its slots of the weight times the sender's values."""
         return spmm(self.index, weights, values)
 
+    def propagate_mapped(
+        self, weights: jax.Array, values: jax.Array, h: Features, mapping: RowMap, kernel: jax.Array
+    ) -> jax.Array:
+        """`propagate`, where `values` is `mapping(h, kernel)`, so that either may travel."""
+        return self.propagate(weights, values)
+
+    def with_features(self, nodes: Features) -> Self:
+        """The same edges, between nodes with these features."""
+        return dataclasses.replace(self, nodes=jax.device_put(nodes))
+
     @graph_change
     def with_links(self, links: jax.Array | np.ndarray) -> Self:
         """The graph with only these links, and its degrees counted anew."""
@@ -156,11 +191,14 @@ class Graph:
             self,
             links=links,  # type: ignore[arg-type]
             degree=degree,
-            mean_degree=mean_degree(degree, self.node_mask, self.whole),
+            mean_degree=self._mean_of(degree),
             weight_sum=None
             if self.weights is None
             else row_totals(self.index, links * self.weights),
         )
+
+    def _mean_of(self, degree: jax.Array) -> jax.Array:
+        return mean_degree(degree, self.node_mask, self.whole)
 
     def without_links(self, pairs: ArrayLike) -> Self:
         """The graph without the edges between `pairs [count, 2]`, both ways. Not for `jit`."""
@@ -180,7 +218,8 @@ class Graph:
         """The graph in which the `hidden` nodes are padding: no features, edges or weight."""
         kept = self.node_mask & ~hidden
         graph = dataclasses.replace(self, nodes=keep_rows(self.nodes, kept), node_mask=kept)
-        return graph.with_links(self.links & ~(hidden[self.index.rows] | hidden[self.index.cols]))
+        is_cut = self.index.at_rows(hidden) | self.index.at_cols(hidden)  # type: ignore[arg-type]
+        return graph.with_links(self.links & ~is_cut)
 
     @graph_change
     def as_new(self, nodes: jax.Array | np.ndarray) -> Self:

@@ -13,6 +13,8 @@ import scipy.sparse
 from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.marks import NodeMarks
+from jax_filler.graph.partitioned import Partitioned
+from jax_filler.graph.partitioning import remade
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.split import Split
@@ -64,6 +66,9 @@ def _later_nodes(graph: object) -> np.ndarray | None:
     """Those of the test period, unless there are none that a fit could see."""
     if isinstance(graph, jraph.GraphsTuple) and isinstance(graph.globals, LaterNodes):
         return graph.globals.mask(np.shape(graph.nodes)[0])
+    if isinstance(graph, Partitioned):
+        later = graph.later_nodes()
+        return later if later is not None and (later & graph.node_mask).any() else None
     if isinstance(graph, Graph) and graph.origin and isinstance(graph.origin.globals, LaterNodes):
         later = graph.origin.globals.mask(graph.num_nodes)
         return later if (later & np.asarray(graph.node_mask)).any() else None
@@ -73,6 +78,8 @@ def _later_nodes(graph: object) -> np.ndarray | None:
 def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
     if not isinstance(graph, Graph):
         return _subgraph(graph, kept)[0]
+    if isinstance(graph, Partitioned):
+        return remade(graph, lambda whole: prepare(_cut(whole, kept)), kept)
     # With its dropped edges too, so that graphs that shared an index still do.
     index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
     plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)

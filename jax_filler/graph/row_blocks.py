@@ -34,11 +34,11 @@ class RowBlocks:
     total_slots: int
 
     @classmethod
-    def cut(cls, indptr: np.ndarray, max_slots: int, multiple_of: int = 1) -> Self:
+    def cut(cls, indptr: np.ndarray, max_slots: int) -> Self:
         """Blocks of at most `max_slots`, or of the longest row's, since no row is divided."""
         indptr = np.asarray(indptr, np.int64)
         num_nodes, total = len(indptr) - 1, int(indptr[-1])
-        fewest = _round_up(max(math.ceil(total / max_slots), 1), multiple_of)
+        fewest = max(math.ceil(total / max_slots), 1)
         longest = int(np.diff(indptr).max(initial=1))
         # With one row to spare, the slots alone never call for more than the fewest blocks.
         slots = max(min(max_slots, math.ceil(total / fewest) + longest), longest)
@@ -47,7 +47,6 @@ class RowBlocks:
         while (start := bounds[-1]) < num_nodes:
             fitting = int(np.searchsorted(indptr, indptr[start] + slots, side="right")) - 1
             bounds.append(min(start + rows, fitting))
-        bounds += [num_nodes] * (-(len(bounds) - 1) % multiple_of)
         sizes = (int(np.diff(ends).max(initial=0)) for ends in (bounds, indptr[bounds]))
         return cls(tuple(bounds), next(sizes), next(sizes), total)
 
@@ -109,7 +108,3 @@ class RowBlocks:
         positions = jnp.arange(graph.num_nodes, dtype=jnp.int32) + shifts
         fits = (graph.index.indptr[ends] - graph.index.indptr[starts] <= self.slots).all()
         return jnp.where(fits, jnp.take(jax.lax.collapse(parts, 0, 2), positions, 0), jnp.nan)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return number + -number % multiple

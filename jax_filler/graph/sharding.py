@@ -1,7 +1,7 @@
 """Placing arrays on several devices, which may belong to several hosts, and getting them back."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.bits import is_key
+from jax_filler.ops.parts import BY_PART, PARTS, mesh_of_parts, over_mesh
 
 # The one axis of our meshes, named so that it meets none of the caller's.
 AXIS = "jax_filler_devices"
@@ -20,7 +21,7 @@ Devices = Sequence[jax.Device]
 Tree = TypeVar("Tree")
 
 
-def mesh_of(devices: Devices | None) -> Mesh | None:
+def mesh_of(devices: Devices | None, axis: str = AXIS) -> Mesh | None:
     """The checked devices in a row. None stands for the default device."""
     if devices is None:
         return None
@@ -34,11 +35,13 @@ def mesh_of(devices: Devices | None) -> Mesh | None:
         raise InputError(f"devices lists a device twice: {devices}.")
     if all(device.process_index != jax.process_index() for device in devices):
         raise InputError(f"None of the devices {devices} belongs to this process.")
-    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(devices), (axis,), axis_types=(AxisType.Auto,))
 
 
 def replicate(tree: Tree, devices: Devices | None) -> Tree:
     """A graph, or any pytree, with a copy on each device. Every host must pass the same values.
+
+    Seeds and batches that are spread over devices need one. `partition` saves the memory instead.
 
     Example:
         >>> shared = jf.replicate(graph, jax.devices())
@@ -48,7 +51,18 @@ def replicate(tree: Tree, devices: Devices | None) -> Tree:
     mesh = mesh_of(devices)
     if mesh is None or mesh.size == 1:
         return jax.device_put(tree, None if mesh is None else mesh.devices[0])
+    return replicate_on(tree, mesh)
+
+
+def replicate_on(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(lambda leaf: place(leaf, NamedSharding(mesh, WHOLE)), tree)
+
+
+def off_the_mesh(tree: Tree) -> Tree:
+    """Small results of a program on a partition, free to be used with any other graph."""
+    if mesh_of_parts(tree) is None or any(map(unstable.is_traced, jax.tree.leaves(tree))):
+        return tree
+    return jax.device_put(to_host(tree))
 
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
@@ -83,20 +97,42 @@ def from_first_host(tree: Tree, mesh: Mesh | None) -> Tree:
     """On every host, the NumPy arrays that the host of the mesh's first device passed."""
     if mesh is None or not mesh.is_multi_process:
         return tree
+    return jax.tree.map(lambda rows: rows[0], from_each_host(tree, mesh))
+
+
+def from_each_host(tree: Tree, mesh: Mesh) -> Tree:
+    """On every host, the small NumPy arrays that all passed, stacked with a row for each device."""
 
     def one_a_device(leaf: Any) -> jax.Array:
-        shape, sharding = (mesh.size, *np.shape(leaf)), NamedSharding(mesh, SPLIT)
-        return jax.make_array_from_callback(shape, sharding, lambda _: np.asarray(leaf)[None])
+        sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        rows = np.asarray(leaf)[None]
+        return jax.make_array_from_callback((mesh.size, *rows.shape[1:]), sharding, lambda _: rows)
 
-    return jax.tree.map(lambda rows: rows[0], to_host(jax.tree.map(one_a_device, tree)))
+    return to_host(jax.tree.map(one_a_device, tree))
 
 
-def shared_by_rows(matrix: jax.Array) -> jax.Array:
-    """The devices that `in_blocks` or `replicate` put `matrix` on each work on some of its rows."""
-    mesh = unstable.mesh_of(matrix)
-    if AXIS not in mesh.auto_axes:
-        return matrix
-    return jax.lax.with_sharding_constraint(matrix, NamedSharding(mesh, SPLIT))
+def parts_on_host(array: jax.Array) -> Iterator[np.ndarray]:
+    """Each device's rows in turn, so that none ever holds more. All hosts must call this."""
+    mesh = array.sharding.mesh  # type: ignore[attr-defined]
+    array = _in_parts(array, mesh)
+    at_hand = {shard.device: shard.data for shard in array.addressable_shards}
+    for part, device in enumerate(mesh.devices):
+        yield np.asarray(_one_part(array, part, mesh) if mesh.is_multi_process else at_hand[device])
+
+
+def _in_parts(array: jax.Array, mesh: Mesh) -> jax.Array:
+    sharding = NamedSharding(mesh, BY_PART)
+    is_so = array.sharding.is_equivalent_to(sharding, array.ndim)
+    return array if is_so else jax.device_put(array, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _one_part(array: jax.Array, part: int, mesh: Mesh) -> jax.Array:
+    def sent(own: jax.Array, part: jax.Array) -> jax.Array:
+        mine = jax.lax.select(jax.lax.axis_index(PARTS) == part, own, jax.numpy.zeros_like(own))
+        return jax.lax.psum(mine, PARTS).astype(own.dtype)
+
+    return over_mesh(mesh, sent, (BY_PART, WHOLE), WHOLE)(array, part)
 
 
 def sum_over_devices(value: jax.Array) -> jax.Array:

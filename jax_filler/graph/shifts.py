@@ -42,6 +42,7 @@ def drop_edges(
     graph = prepare(graph)
     if touching is not None and (touching.shape != (graph.num_nodes,) or touching.dtype != bool):
         raise InputError(f"`touching` must be a boolean mask over the {graph.num_nodes} nodes.")
+    touching = None if touching is None else graph.distribute(touching)
     share: Any = rate if unstable.is_traced(rate) else np.asarray(rate)
     return _drop_share(graph, share.astype(np.float32), bits.as_key(key), touching)
 
@@ -51,7 +52,7 @@ def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
     """DropEdge for a training step: each edge goes independently, with probability `rate`."""
     if isinstance(graph, Sample):
         return graph.thinned(rate, key)
-    draws = bits.pair_bits(key, graph.index.cols, graph.index.rows)
+    draws = bits.pair_bits(key, *graph.ends())
     return graph.with_links(graph.links & bits.survives(draws, rate))
 
 
@@ -59,9 +60,9 @@ def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
 def _drop_share(
     graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | np.ndarray | None
 ) -> Graph:
-    rows, cols, among = graph.index.rows, graph.index.cols, graph.links
+    (cols, rows), among = graph.ends(), graph.links
     if touching is not None:
-        among = among & (touching[rows] | touching[cols])
+        among = among & (graph.index.at_rows(touching) | graph.index.at_cols(touching))  # type: ignore[arg-type]
     xp = array_module(among)
     quota = xp.round(rate * among.sum(dtype=np.int32).astype(np.float32)).astype(np.int32)
     if xp is jnp:

@@ -12,6 +12,7 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric, library_of
+from jax_filler.ops.parts import in_each_part
 
 # How much probability, in all, it takes to bend a student's estimates above zero.
 BEND = 0.02
@@ -105,6 +106,12 @@ class Head:
     def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
         """The arguments of `loss` and `score`, for a list of rows that is padded with -1."""
         return outputs[rows], targets[rows], rows >= 0
+
+    def pick_in_parts(
+        self, outputs: Array, targets: Array, rows: Array
+    ) -> tuple[Array, Array, Array]:
+        """`pick` under a trace. On a partition, each part lists its own rows."""
+        return in_each_part(self.pick, outputs, targets, rows)
 
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         raise NotImplementedError

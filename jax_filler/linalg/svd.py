@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_filler.graph.features import Features, dense
-from jax_filler.graph.sharding import shared_by_rows
 from jax_filler.linalg.factor import CUTOFF, Factor, Ridge, Solution
 from jax_filler.ops import tall
 
@@ -31,7 +30,7 @@ class SvdFactor(Factor):
 
     @classmethod
     def of(cls, h: Features) -> Self:
-        matrix = shared_by_rows(dense(h))
+        matrix = dense(h)
         gram = tall.gram(matrix if len(matrix) >= matrix.shape[1] else matrix.T)
         # It passes no gradient, which is not finite where two singular values are equal.
         return cls(matrix, gram, *jnp.linalg.eigh(lax.stop_gradient(gram)))

@@ -12,6 +12,7 @@ from jax_filler.core.corrections import WEIGHTED
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout
+from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.models.layers import GraphLayer
 from jax_filler.ops.bits import named_key
 from jax_filler.ops.relu import relu
@@ -105,6 +106,8 @@ class GNN(nn.Module):
         A `hook` takes over each aggregation, and all corrections.
         """
         graph = prepare(graph)
+        if graph.parts is not graph:
+            return graph.collect(self(graph.parts, key=key, hook=hook))
         self._check_width(graph)
         self._check_edge_weights(graph)
         if key is None and self.has_rng("dropout") and not self.is_initializing():
@@ -120,13 +123,14 @@ class GNN(nn.Module):
         # Flax would run each operation as a program. So would its `apply`.
         if args or kwargs or self.scope is not None:
             return super().init(rngs, graph, *args, **kwargs)
-        return _init(self, rngs, prepare(graph))
+        return off_the_mesh(_init(self, rngs, prepare(graph).parts))
 
     @nn.nowrap
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
             return super().apply(variables, *args, **kwargs)
-        return _apply(self, as_arrays(variables), prepare(args[0]))
+        graph = prepare(args[0])
+        return graph.collect(_apply(self, as_arrays(variables), graph.parts))
 
     @nn.nowrap
     def forward(

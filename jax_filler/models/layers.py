@@ -1,5 +1,6 @@
 """The layers of the built-in models. Each `aggregate` equals the PyG layer that it names."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -87,17 +88,18 @@ def normalised_adjacency(graph: Graph, normalisation: str, counts_loops: bool) -
 
     With `counts_loops`, a given self loop's weight takes the place of the 1 in `I`.
     """
+    index = graph.index
     if counts_loops and graph.loop_weights is not None:
-        weights = graph.link_weights(loop=graph.own(graph.loop_weights)[graph.index.rows])
+        weights = graph.link_weights(loop=index.at_rows(graph.own(graph.loop_weights)))
         degree = graph.weighted_degree() + graph.loop_weights
-        weights *= degree[graph.index.cols] != 0 if normalisation == "symmetric" else 1
+        weights *= index.at_cols(degree) != 0 if normalisation == "symmetric" else 1
         degree = jnp.where(degree == 0, 1, degree)
     else:
         weights, degree = graph.link_weights(loop=1.0), graph.weighted_degree() + 1
     if normalisation == "mean":
-        return weights / graph.own(degree)[graph.index.rows]
+        return weights / index.at_rows(graph.own(degree))
     root = jax.lax.rsqrt(degree)
-    return weights * graph.own(root)[graph.index.rows] * root[graph.index.cols]
+    return weights * index.at_rows(graph.own(root)) * index.at_cols(root)
 
 
 def convolve(
@@ -166,7 +168,7 @@ class SAGELayer(GraphLayer):
             loops = graph.given_loops()
             count, weights = count + row_sum(graph.index, loops > 0), weights + loops
         z = convolve(
-            graph, weights / jnp.maximum(count, 1)[graph.index.rows], h, kernel, self.dtype
+            graph, weights / graph.index.at_rows(jnp.maximum(count, 1)), h, kernel, self.dtype
         )
         return z + self.param("bias", initialiser, (self.features,))
 
@@ -201,7 +203,11 @@ class GATLayer(GraphLayer):
         )
         if key is not None:
             coefficients = dropout(key, coefficients, self.attention_dropout, graph.slot_ids)
-        z = graph.propagate(coefficients, values.reshape(-1, *shape))
+
+        def mapping(rows: Features, kernel: jax.Array) -> jax.Array:
+            return linear(rows, kernel, self.dtype).reshape(-1, *shape)
+
+        z = graph.propagate_mapped(coefficients, values.reshape(-1, *shape), h, mapping, kernel)
         z = z.mean(axis=1) if self.average_heads else z.reshape(-1, self.features)
         return z + self.param("bias", _zeros, (self.features,))
 
@@ -223,9 +229,11 @@ class GINLayer(GraphLayer):
             kernel = self.param(f"kernel_{position}", initialiser, (h.shape[1], features))
             if position == 0:
                 # The first map commutes with the sum, which keeps sparse features sparse.
-                h = linear(h, kernel, self.dtype)
+                mapping = functools.partial(linear, dtype=self.dtype)
                 weights = graph.link_weights() + (graph.given_loops() if self.counts_loops else 0)
-                h = graph.propagate(weights, h) + (1 + epsilon) * graph.own(h)
+                mapped = mapping(h, kernel)
+                sums = graph.propagate_mapped(weights, mapped, h, mapping, kernel)
+                h = sums + (1 + epsilon) * graph.own(mapped)
             else:
                 h = linear(relu(h), kernel, self.dtype)
             h = h + self.param(f"bias_{position}", initialiser, (features,))

@@ -62,7 +62,8 @@ class StoredOutputs:
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """`[nodes, width]`, in the table's own form. Nodes past its end are new."""
-        return _apply(self, core.as_arrays(params), prepare(graph))
+        graph = prepare(graph)
+        return graph.collect(_apply(self, core.as_arrays(params), graph.parts))
 
     def _rows(self, params: Params, graph: Graph) -> jax.Array:
         if STORED not in params or params[STORED]["outputs"].shape[1:] != (self.num_classes,):

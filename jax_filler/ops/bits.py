@@ -78,16 +78,14 @@ def survives(bits: jax.Array, rate: float | jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.int32) >= lowest
 
 
-def dropout(
-    key: jax.Array, values: jax.Array, rate: float, positions: jax.Array | None = None
-) -> jax.Array:
+def dropout(key: jax.Array, values: jax.Array, rate: float, *positions: jax.Array) -> jax.Array:
     """Zeroes a share `rate` of `values` and rescales the rest.
 
-    Entries at the same one of `positions` fall together; by default all are independent.
+    Entries with the same sum of `positions` fall together; by default all are independent.
     """
     if rate == 0:
         return values
-    terms = _offsets(values.shape) if positions is None else [positions]
+    terms = positions or _offsets(values.shape)
     return jnp.where(survives(position_bits(key, *terms), rate), values * (1 / (1 - rate)), 0)
 
 

@@ -6,7 +6,7 @@ second adds up those of long rows.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,12 +36,21 @@ class Buckets(NamedTuple):
 
     @classmethod
     def build(
-        cls, indptr: np.ndarray, cols: np.ndarray, order: np.ndarray | None = None
+        cls,
+        indptr: np.ndarray,
+        cols: np.ndarray,
+        order: np.ndarray | None = None,
+        *,
+        by_shape: bool = False,
     ) -> Buckets:
-        """Cuts CSR rows on the host. `order` gives the entries' positions, if they are permuted."""
+        """Cuts CSR rows on the host. `order` gives the entries' positions, if they are permuted.
+
+        With `by_shape`, the layouts of matrices of one shape can be `padded` to one shape too.
+        """
         counts = np.diff(indptr)
         # No longer than the mean row, so that padding less than doubles the entries.
         mean = int(indptr[-1] // max(np.count_nonzero(counts), 1))
+        mean = len(cols) // len(counts) if by_shape else mean
         length = min(1 << max(mean.bit_length() - 1, 0), _LONGEST_TILE)
         positions, starts, counts = _cut(indptr[:-1], counts, length)
 
@@ -49,7 +58,8 @@ class Buckets(NamedTuple):
             return np.append(values, np.int32(_NOTHING)).take(positions, mode="clip")
 
         slots = np.where(counts > 0, starts, _NOTHING)
-        levels, placed, at_once = [], positions.shape[1], 0
+        levels, placed = [], positions.shape[1]
+        at_once = min(len(counts) // _FAN_IN**2 + 1, _MERGES_AT_ONCE) if by_shape else 0
         while len(long := np.flatnonzero(counts > 1)):
             level, starts, counts[long] = _cut(slots[long], counts[long], _FAN_IN)
             slots[long] = placed + starts
@@ -61,6 +71,23 @@ class Buckets(NamedTuple):
         merges = merges.reshape(_FAN_IN, -1, at_once or 1).swapaxes(0, 1)
         entries = positions if order is None else listed(order)
         return cls(entries, listed(cols), merges, slots.astype(np.int32))  # type: ignore[arg-type]
+
+    def padded(self, tiles: int, steps: int) -> Buckets:
+        """On the host: the same sums, with this many tiles and steps."""
+        used = self.entries.shape[1]
+
+        def moved(places: Any) -> Any:
+            return places + np.int32(tiles - used) * ((places >= used) & (places < _NOTHING))
+
+        def filled(array: Any, *spare: int) -> Any:
+            return np.pad(array, [(0, size) for size in spare], constant_values=_NOTHING)
+
+        return Buckets(
+            filled(self.entries, 0, tiles - used),
+            filled(self.sources, 0, tiles - used),
+            filled(moved(self.merges), steps - len(self.merges), 0, 0),
+            moved(self.slots),
+        )
 
 
 def _cut(starts: np.ndarray, counts: np.ndarray, length: int) -> tuple[np.ndarray, ...]:

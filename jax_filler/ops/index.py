@@ -52,7 +52,7 @@ class SparseIndex(Pattern):
         Returns:
           The index, and `order [nnz]`: entry `k` of the index is input `order[k]`.
         """
-        leaves, tree = jax.tree.flatten(_sorted_index(rows, cols, shape))
+        leaves, tree = jax.tree.flatten(sorted_index(rows, cols, shape))
         # Concrete coordinates give a concrete index, also while a function is traced.
         with jax.ensure_compile_time_eval():
             # One at a time, so that a large index is never held twice.
@@ -98,9 +98,10 @@ class SparseIndex(Pattern):
         return cls(indptr, rows, cols, shape)
 
 
-def _sorted_index(
+def sorted_index(
     rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int]
 ) -> tuple[SparseIndex, Any]:
+    """`from_coordinates`, but concrete arrays stay in NumPy, and no back end is chosen."""
     n_rows, n_cols = shape = _checked_shape(shape)
     traced = unstable.is_traced(rows) or unstable.is_traced(cols)
     as_array, sort = (jnp.asarray, sort_traced) if traced else (np.asarray, _sort_on_host)

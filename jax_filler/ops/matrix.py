@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.ops.index import SparseIndex
 from jax_filler.ops.product import spmm
+from jax_filler.ops.split_index import SplitIndex
 
 
 @jax.tree_util.register_dataclass
@@ -71,6 +72,8 @@ class SparseMatrix:
         if isinstance(self.values, np.ndarray):
             entries = self.values, self.index.cols, self.index.indptr
             return scipy.sparse.csr_array(entries, self.shape).toarray()
+        if isinstance(self.index, SplitIndex):
+            return _written_out_in_parts(self)
         zeros = jnp.zeros(self.shape, self.dtype)
         if not self.index.nnz:
             return zeros
@@ -87,3 +90,8 @@ class SparseMatrix:
         if np.ndim(dense) == 1:
             return self._multiply(jnp.expand_dims(dense, 1), transpose).squeeze(1)
         return spmm(self.index, self.values, dense, transpose=transpose)
+
+
+@jax.jit
+def _written_out_in_parts(matrix: Any) -> jax.Array:
+    return matrix.index.map(lambda part, v: SparseMatrix(part.local, v).todense(), matrix.values)

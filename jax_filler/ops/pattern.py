@@ -52,6 +52,14 @@ class Pattern:
         """The number of entries, padding included."""
         return self.cols.shape[-1]
 
+    def at_rows(self, values: jax.Array) -> jax.Array:
+        """For each entry, the `values` of its row."""
+        return values[self.rows]
+
+    def at_cols(self, values: jax.Array) -> jax.Array:
+        """For each entry, the `values` of its column."""
+        return values[self.cols]
+
     def by_column(self) -> Transposed:
         """The stored transpose, or one sorted on the spot, which XLA shares among its users."""
         if self.transposed is not None:

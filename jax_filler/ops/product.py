@@ -5,7 +5,7 @@ on the same kernels. The primitives always have a head axis.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.index import SparseIndex
+from jax_filler.ops.parts import BY_PART, SHARED, over_mesh
 from jax_filler.ops.primitive import SparsePrimitive, bilinear_jvp, fold_into_heads, unfold_heads
+from jax_filler.ops.split_index import SplitIndex
 
 
 def spmm(
@@ -45,6 +47,8 @@ def spmm(
             f"The product needs values [{index.nnz}] with x [{n_in}, F], or values "
             f"[{index.nnz}, H] with x [{n_in}, H, F], but got {values.shape} and {x.shape}."
         )
+    if isinstance(index, SplitIndex):
+        return (_split_transposed if transpose else _split_spmm)(index, values, x)
     if x.ndim == 3:
         return _spmm(index, values, x, transpose=transpose)[0]
     out = _spmm(index, jnp.expand_dims(values, 1), jnp.expand_dims(x, 1), transpose=transpose)[0]
@@ -76,6 +80,8 @@ def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
         )
     dtype = jnp.promote_types(a.dtype, b.dtype)
     a, b = a.astype(dtype), b.astype(dtype)
+    if isinstance(index, SplitIndex):
+        return _split_sddmm(index, a, b)
     if a.ndim == 3:
         return _sddmm(index, a, b)[0]
     return _sddmm(index, jnp.expand_dims(a, 1), jnp.expand_dims(b, 1))[0].squeeze(1)
@@ -92,6 +98,43 @@ def row_sum(index: SparseIndex, values: ArrayLike) -> jax.Array:
     values = _floating(values)
     ones = jnp.ones((index.shape[1], *values.shape[1:], 1), _sum_dtype(values.dtype))
     return spmm(index, values, ones).squeeze(-1)
+
+
+def spmm_of_mapped(
+    index: SplitIndex, values: jax.Array, x: jax.Array, mapping: Callable[..., Any], kernel: Any
+) -> jax.Array:
+    """`spmm` of the rows `mapping(x, kernel)`. Those of `x` travel, and are mapped on arrival."""
+
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array, kernel: Any) -> jax.Array:
+        return part.without_hubs(spmm(part.local, values, mapping(part.with_halo(x), kernel)))
+
+    return over_mesh(index.mesh, in_part, (BY_PART,) * 3 + (SHARED,))(index, values, x, kernel)
+
+
+# Each is a program of its own, so that `hoist_invariants` knows two equal calls for equal.
+@jax.jit
+def _split_spmm(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+        return part.without_hubs(spmm(part.local, values, part.with_halo(x)))
+
+    return index.map(in_part, values, by_column=x)
+
+
+@jax.jit
+def _split_transposed(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+        sums = spmm(part.local, values, part.with_hubs(x), transpose=True)
+        return part.without_halo(sums, len(x))
+
+    return over_mesh(index.mesh, in_part, result=index.column_spec)(index, values, x)
+
+
+@jax.jit
+def _split_sddmm(index: SplitIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    def in_part(part: SplitIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+        return sddmm(part.local, part.with_hubs(a), part.with_halo(b))
+
+    return index.map(in_part, a, by_column=b)
 
 
 def _floating(array: ArrayLike) -> jax.Array:

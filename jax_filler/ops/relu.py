@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler import unstable
+from jax_filler.ops.parts import in_each_part, mesh_of_parts
 from jax_filler.ops.primitive import dense_primitive
 
 # Below this, the further pass costs more than the memory is worth.
@@ -20,11 +21,12 @@ _MIN_SIZE = 1 << 23
 
 def relu(z: jax.Array) -> jax.Array:
     """`jax.nn.relu`, in values and in derivatives."""
-    mesh = unstable.mesh_of(z)
-    # XLA cannot partition a custom call.
-    if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE or not mesh.empty:
+    if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE:
         return jax.nn.relu(z)
-    return _large_relu(z)
+    if (mesh := mesh_of_parts(z)) is not None and len(z) % mesh.size == 0:
+        return in_each_part(_large_relu, z)
+    # XLA cannot partition a custom call.
+    return _large_relu(z) if unstable.mesh_of(z).empty else jax.nn.relu(z)
 
 
 @jax.custom_jvp

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jax_filler import unstable
 from jax_filler.ops.backends import Segment
+from jax_filler.ops.parts import in_each_part, mesh_of_parts, sum_over_parts
 from jax_filler.ops.primitive import bilinear_jvp, dense_primitive
 
 _MIN_ROWS = 512
@@ -26,6 +27,16 @@ _by_xla = Segment().tall_product
 
 def matmul(x: jax.Array, y: jax.Array, *, transpose: bool = False) -> jax.Array:
     """`x @ y` for `x [rows, depth]` and `y [depth, width]`, or `x.T @ y` for `y [rows, width]`."""
+    return (_local if mesh_of_parts(x) is None else _in_parts)(x, y, transpose)
+
+
+@jax.jit(static_argnums=2)
+def _in_parts(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
+    local = functools.partial(_local, transpose=transpose)
+    return sum_over_parts(local, x, y) if transpose else in_each_part(local, x, shared=(y,))
+
+
+def _local(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
     # Read now, since the lowering runs outside the caller's context.
     precision = unstable.setting("jax_default_matmul_precision")
     if _is_tall(x, y, transpose):

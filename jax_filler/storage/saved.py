@@ -187,6 +187,8 @@ def unpacked(
     like: object = None,
 ) -> Saved:
     """The inverse of `packed`. Errors name the `path`."""
+    if "part" in contents:
+        raise InputError(f"{path} is a part of a graph, not a model. `load_parts` reads those.")
     with reading(path):
         if _BASE not in contents:
             params = _checked_base(base, contents["base_fingerprint"], path)

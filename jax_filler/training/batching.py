@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from jax_filler.core.blocks import check_layered, in_blocks
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph
+from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.sample import Neighbours, Sample
 from jax_filler.graph.sampling import Sampler
 from jax_filler.graph.sharding import SPLIT, WHOLE, sum_over_devices
@@ -92,6 +92,11 @@ def with_neighbours(data: TrainingData, objective: Any, batching: object) -> Tra
             f"This loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
             "cannot train on sampled batches. Train it without batching."
         )
+    if isinstance(data.graph, Partitioned):
+        raise InputError(
+            "Sampling needs the whole graph on each device, but this one is partitioned. Train "
+            "on it without batching."
+        )
     if data.variation is not None:
         raise InputError("Sampled batches need one graph for all seeds. Train them in turn.")
     check_layered(objective.model, "Neighbour sampling")
@@ -139,9 +144,7 @@ class Batched(Objective):
         sampler = Sampler.of(data.graph, data.neighbours, fanout, part)
         # Under `vmap`, a choice between two shapes would compute both.
         snug = None if vmapped else _snug(sampler, data, members, part)
-        devices = None if mesh is None else list(mesh.devices)
-        model = in_blocks(objective.model, data.graph, devices=devices)
-        objective = dataclasses.replace(objective, model=model)
+        objective = dataclasses.replace(objective, model=in_blocks(objective.model, data.graph))
         return cls(objective, steps, part * parts, sampler, snug, mesh)
 
     @property

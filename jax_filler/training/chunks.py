@@ -32,6 +32,7 @@ def run_group(
 ) -> LoopState:
     """To its end. Only the best weights are kept, on the host. `resumption` may be None."""
     state = seeds.start(objective, schedule, data, key, mesh=placement.seeds)
+    state = state if placement.parts is None else placement.put(state)
     state = resumption.restore(state) if resumption else state
     run, mesh = (objective, schedule, data, key), placement.seeds
     memory.check_program("Training", seeds.advance, *run, state, 1, mesh=mesh)

@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Params
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, Split, prepare
+from jax_filler.graph import Graph, GraphLike, Partitioned, Split, prepare
 from jax_filler.heads import DEFAULT_HEAD, Head
 from jax_filler.heads.masks import check_mask, check_varied
 
 # Lists of rows are padded to this, so that splits of about one size share a compilation.
-_ROWS_ROUNDED_TO = 64
+ROWS_ROUNDED_TO = 64
 
 
 class TrainingData(NamedTuple):
@@ -31,7 +31,7 @@ class TrainingData(NamedTuple):
         statistics: the head's, of the training rows.
         params: the weights that training starts from or builds on, if any.
         variation: where each seed has a graph of its own, the arrays that differ, by their
-            position among the graph's leaves.
+            position among the graph's leaves. Of partitioned graphs, a tuple of them all.
         neighbours: the graph's `Neighbours`, if batches are sampled.
     """
 
@@ -82,7 +82,7 @@ def make_training_data(
         check_varied("split.validation", head, targets[validation])
         rows.append((targets, train, validation, head.statistics(targets, train, seen, width)))
     longest = max(validation.sum() for _, _, validation, _ in rows)
-    size, tasks = longest + -longest % _ROWS_ROUNDED_TO, []
+    size, tasks = longest + -longest % ROWS_ROUNDED_TO, []
     for targets, train, validation, statistics in rows:
         listed = np.r_[np.flatnonzero(validation), np.full(size, -1)][:size].astype(np.int32)
         tasks.append((targets, train, validation, listed, statistics))
@@ -90,12 +90,14 @@ def make_training_data(
     return TrainingData(graphs[0], *parts)._replace(params=params, variation=_variation(graphs))
 
 
-def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | None:
+def _variation(graphs: Sequence[Graph]) -> Any:
     refusal = InputError(
         "The seeds' graphs must come from one prepared graph, by `drop_edges` or `without_nodes`."
     )
     if len({jax.tree.structure(graph) for graph in graphs}) > 1:
         raise refusal
+    if isinstance(graphs[0], Partitioned):  # their seeds run in turn
+        return tuple(graphs) if len(set(graphs)) > 1 else None
     differing = {}
     for position, (first, *others) in enumerate(zip(*map(jax.tree.leaves, graphs), strict=True)):
         if all(other is first or np.array_equal(other, first) for other in others):

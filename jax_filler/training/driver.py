@@ -9,12 +9,14 @@ import numpy as np
 import optax
 
 from jax_filler.graph.sharding import Devices, from_first_host
+from jax_filler.heads import DEFAULT_HEAD
 from jax_filler.ops import backends
 from jax_filler.ops.bits import as_key, take_keys
 from jax_filler.training import memory, seeds
 from jax_filler.training.batching import Batched, NeighborSampling, with_neighbours
 from jax_filler.training.chunks import run_group
 from jax_filler.training.data import TrainingData
+from jax_filler.training.dealing import dealt
 from jax_filler.training.grouping import group_size
 from jax_filler.training.history import History, Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam
@@ -45,10 +47,11 @@ def optimise(
         optimizer or adam(learning_rate, weight_decay), max_epochs, patience, stride
     )
     key = as_key(key)
-    placement = Placement.of(devices, key.size, has_batches=batching is not None)
+    placement = Placement.of(data.graph, devices, key.size, has_batches=batching is not None)
     data = data if batching is None else with_neighbours(data, objective, batching)
-    graph, neighbours = placement.put((data.graph, data.neighbours))
-    data = data._replace(graph=graph, neighbours=neighbours)
+    if placement.parts is None:
+        graph, neighbours = placement.put((data.graph, data.neighbours))
+        data = data._replace(graph=graph, neighbours=neighbours)
 
     def planned(first: int, size: int) -> Any:
         """The objective, schedule, data and keys of a group, on its devices."""
@@ -59,6 +62,9 @@ def optimise(
             if key.ndim
             else (data, key)
         )
+        if placement.parts is not None:
+            head = getattr(objective, "head", DEFAULT_HEAD)
+            return objective, schedule, dealt(run[0], head), placement.put(run[1])
         batched = (
             objective if batching is None else Batched.of(objective, batching, *run, placement)
         )
@@ -73,7 +79,7 @@ def optimise(
         return float(from_first_host(np.float32(memory.share_of(lowered, free)), placement.hosts))
 
     size = 1
-    if key.size > 1 and placement.batches is None:
+    if key.size > 1 and placement.batches is None and placement.parts is None:
         size = group_size(key.size, placement.lanes, parallel_seeds, share_of_memory)
     adam_settings = None if optimizer else (learning_rate, weight_decay)
     identity = objective, schedule, adam_settings, batching, data, key, size

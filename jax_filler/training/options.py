@@ -37,7 +37,8 @@ class LoopOptions(TaskOptions, total=False):
             divergence of the predictions on the thinned graph from those on the intact one.
         batching: a `NeighborSampling`. By default each epoch is one step on the whole graph.
         devices: a list of devices, of this host or of several. A batch of keys is spread over
-            them; with `batching` and fewer keys than devices, each batch of nodes is.
+            them; with `batching` and fewer keys than devices, each batch of nodes is. A
+            partitioned graph brings its own, and its seeds run in turn.
         checkpoint: a `Checkpoints`, with which the same call resumes an interrupted run.
     """
 

@@ -6,28 +6,36 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from jax_filler.graph.sharding import Devices, mesh_of, replicate
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph, Partitioned
+from jax_filler.graph.sharding import Devices, mesh_of, replicate, replicate_on
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """How a run uses its devices. At most one of `seeds` and `batches` is set.
+    """How a run uses its devices. At most one of `seeds`, `batches` and `parts` is set.
 
     Attributes:
         hosts: all the devices given, over which the hosts agree on what to do next.
         used: those that get the task; None for the default device.
         seeds: the devices, if each runs other seeds.
         batches: the devices, if they share each batch of one seed.
+        parts: the devices, if each has a part of the graph.
     """
 
     hosts: Mesh | None
     used: Devices | None
     seeds: Mesh | None = None
     batches: Mesh | None = None
+    parts: Mesh | None = None
 
     @classmethod
-    def of(cls, devices: Devices | None, num_seeds: int, has_batches: bool) -> Self:
+    def of(cls, graph: Graph, devices: Devices | None, num_seeds: int, has_batches: bool) -> Self:
         mesh = mesh_of(devices)
+        if isinstance(graph, Partitioned):
+            if mesh is not None and set(mesh.devices) != set(graph.mesh.devices):
+                raise InputError("A partitioned graph trains on its own devices. Name no others.")
+            return cls(graph.mesh, None, parts=graph.mesh)
         if devices is None or mesh is None:
             return cls(None, None)
         if has_batches and num_seeds < mesh.size:
@@ -46,4 +54,4 @@ class Placement:
         return 1 if self.seeds is None else self.seeds.size
 
     def put(self, tree: Any) -> Any:
-        return replicate(tree, self.used)
+        return replicate(tree, self.used) if self.parts is None else replicate_on(tree, self.parts)

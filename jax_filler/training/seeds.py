@@ -95,6 +95,8 @@ def take_seeds(tree: Any, seeds: int | np.ndarray) -> Any:
 
 
 def take_training_data(data: TrainingData, seeds: int | np.ndarray) -> TrainingData:
+    if isinstance(data.variation, tuple):
+        data = data._replace(graph=data.variation[seeds], variation=None)
     rest = take_seeds(data._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
     return rest._replace(graph=data.graph, neighbours=data.neighbours)
 

@@ -58,7 +58,7 @@ class ModelObjective(Objective):
     def validate(self, weights: Any, data: TrainingData) -> Metrics:
         head, params = self.head, self.merge(weights, data.params)
         outputs = self.model.apply(params, data.graph)
-        picked = head.pick(outputs, data.labels, data.validation_rows)
+        picked = head.pick_in_parts(outputs, data.labels, data.validation_rows)
         metrics = {"validation_loss": head.loss(*picked, data.statistics)}
         metrics[head.metric.key] = head.score(*picked)
         if self.track_robustness is not None:

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.core import predict
+from jax_filler.core import on_its_devices, predict
 from jax_filler.graph.row_blocks import RowBlocks
-from jax_filler.linalg import factorise
 from jax_filler.models import GAT, SAGE
 from tests import dense_reference, toy
 
@@ -20,10 +19,10 @@ GRAPH = jf.prepare(PLAIN)
 def test_blocks_cover_all_rows_within_their_bounds(seed):
     rng = np.random.default_rng(seed)
     lengths = 1 + rng.pareto(1, rng.integers(1, 300)).astype(int)
-    indptr, most, devices = np.r_[0, lengths.cumsum()], rng.integers(1, 200), rng.integers(1, 5)
-    blocks = RowBlocks.cut(indptr, most, devices)
+    indptr, most = np.r_[0, lengths.cumsum()], rng.integers(1, 200)
+    blocks = RowBlocks.cut(indptr, most)
     bounds = np.array(blocks.bounds)
-    assert (bounds[0], bounds[-1], blocks.count % devices) == (0, len(lengths), 0)
+    assert (bounds[0], bounds[-1]) == (0, len(lengths))
     assert 0 <= np.diff(bounds).min() <= np.diff(bounds).max() == blocks.rows
     assert np.diff(indptr[bounds]).max() == blocks.slots <= max(most, lengths.max())
 
@@ -39,41 +38,33 @@ def test_logits_equal_the_dense_reference_also_with_fewer_edges(name):
         toy.assert_close(predict(blocked, params, version), expected)
 
 
-def test_the_fit_in_blocks_on_four_devices_equals_the_plain_one():
+def test_with_devices_the_graph_is_partitioned_for_a_fit_and_a_pass():
     model = SAGE((4,), 3)
     params = toy.random_params(model)
     expected, _ = jf.fit_filler(model, params, GRAPH, iterations=2)
     blocked = jf.in_blocks(model, GRAPH, devices=jax.devices(), max_slots=30)
     graph = jf.replicate(GRAPH, jax.devices())
-    fitted, _ = jf.fit_filler(blocked, jf.replicate(params, jax.devices()), graph, iterations=2)
+    assert on_its_devices(blocked, graph)[1].mesh.size == 4
+    options = {"iterations": 2, "factor": jf.factorise_features(graph)}
+    fitted, _ = jf.fit_filler(blocked, jf.replicate(params, jax.devices()), graph, **options)
     toy.assert_close(fitted, expected)
-    logits = predict(blocked, fitted, graph)
-    assert len(logits.devices()) == 4
-    toy.assert_close(logits, dense_reference.forward(model, expected, *as_dense(PLAIN)))
+    for apply in (blocked.apply, jax.jit(blocked.apply)):
+        logits = dense_reference.forward(model, expected, *as_dense(PLAIN))
+        toy.assert_close(apply(fitted, graph), logits)
 
 
 def as_dense(graph):
     return toy.adjacency(graph), graph.nodes
 
 
-def test_four_devices_give_one_devices_gradient():
+def test_blocks_give_the_plain_gradient():
     model = GAT((), 3, heads=1)
     params = toy.random_params(model)
 
     def gradient(model):
         return jax.jit(jax.grad(lambda p, graph: (model.apply(p, graph) ** 2).sum()))(params, GRAPH)
 
-    blocked = jf.in_blocks(model, GRAPH, devices=jax.devices(), max_slots=30)
-    toy.assert_close(gradient(blocked), gradient(model))
-
-
-def test_four_devices_share_the_rows_of_a_factor():
-    rng = np.random.default_rng(0)
-    h, targets = np.float32(rng.normal(size=(9000, 5))), np.float32(rng.normal(size=(9000, 2)))
-    factor = jax.jit(factorise)(jf.replicate(h, jax.devices()))
-    assert factor.h.addressable_shards[0].data.shape[0] == len(factor.h) // 4
-    expected = np.linalg.lstsq(np.float64(h), np.float64(targets))[0]
-    toy.assert_close(jax.jit(lambda f, t: f.solve(t))(factor, targets), expected, 1e-6)
+    toy.assert_close(gradient(jf.in_blocks(model, GRAPH, max_slots=30)), gradient(model))
 
 
 def test_gats_scratch_does_not_grow_with_the_edges():

@@ -23,7 +23,8 @@ def planned(objective, sampling, graph=GRAPH, params=None, devices=None):
     task = make_training_data(graph, LABELS, SPLIT, (), params)._replace(
         neighbours=Neighbours.of(graph)
     )
-    batched = Batched.of(objective, sampling, task, KEY, Placement.of(devices, 1, has_batches=True))
+    placement = Placement.of(task.graph, devices, 1, has_batches=True)
+    batched = Batched.of(objective, sampling, task, KEY, placement)
     return batched, task
 
 
@@ -93,7 +94,7 @@ def test_a_large_sparse_graph_gets_a_snug_shape():
     nodes = np.arange(40_000)
     split = jf.Split(nodes < 2048, nodes >= 2048, nodes >= 2048)
     task = make_training_data(ring, nodes % 3, split, ())._replace(neighbours=Neighbours.of(ring))
-    sampling, placement = jf.NeighborSampling((5, 5), 2048), Placement.of(None, 1, has_batches=True)
+    sampling, placement = jf.NeighborSampling((5, 5), 2048), Placement(None, None)
     batched = Batched.of(Supervised(GCN((8,), 3)), sampling, task, KEY, placement)
     assert batched.sampler.room == (2048 * 3, 2048 * 9)
     assert all(2052 <= room < 2400 for room in batched.snug.room)

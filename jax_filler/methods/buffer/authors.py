@@ -15,7 +15,8 @@ def thin_each_slot(graph: Graph, rate: float, key: jax.Array) -> Graph:
 
     So a loop that survives counts twice, which it does here by being a link as well.
     """
-    survives = bits.survives(bits.position_bits(key, jnp.arange(graph.index.nnz)), rate)
+    slots = jnp.arange(graph.index.nnz) if graph.slot_ids is None else graph.slot_ids
+    survives = bits.survives(bits.position_bits(key, slots), rate)
     return graph.with_links((graph.links | graph.loops) & survives)
 
 

@@ -98,6 +98,7 @@ def buffer_loss(
     check_settings(edge_rate, dropout, balance)
     graph = prepare(graph)
     chex.assert_shape(train_mask, (graph.num_nodes,))
+    graph, train_mask = graph.parts, graph.distribute(train_mask)
     head = head_of_model(params, core.output_width(model, params, graph), task)
     divergence = functools.partial(head.divergence, statistics=units_of(params))
     return controlled_loss(

@@ -16,6 +16,7 @@ from jax_filler.core import (
     as_arrays,
     corrections_of,
     list_sites,
+    on_its_devices,
     with_correction,
 )
 from jax_filler.errors import (
@@ -26,8 +27,9 @@ from jax_filler.errors import (
     check_positive,
     check_rate,
 )
-from jax_filler.graph import Graph, GraphLike, drop_edges, prepare, sees_only_the_past
+from jax_filler.graph import Graph, GraphLike, Partitioned, drop_edges, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows
+from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.linalg import SVD_MAX_WIDTH, Factor
 from jax_filler.linalg.ridge import ridge_for
 from jax_filler.linalg.units import column_scales, scale_columns
@@ -84,11 +86,11 @@ def filler_step(
     if any("mean_degree" in arrays for arrays in corrections_of(params, Filler.name).values()):
         raise InputError("A fit cannot go on once the mean degree is pinned. Pin it afterwards.")
     size: Any = _STEP_SIZE[_is_local(params)] if step_size is None else step_size
-    if (features := _checked_type(factor, graph)) is not None:
+    if (features := _checked_type(factor, graph := graph.parts)) is not None:
         size = jnp.where(
             (features.identity == identity(graph.nodes, graph.node_mask)).all(), size, jnp.nan
         )
-    others = None if perturbed is None else [prepare(other) for other in perturbed]
+    others = None if perturbed is None else [prepare(other).parts for other in perturbed]
     return iterate(model, params, graph, others, size, ridge, solver, features)[0]
 
 
@@ -159,7 +161,7 @@ def fit_filler(
         True
     """
     check_not_traced("fit_filler", "`filler_step`", params, graph, key, step_size, ridge)
-    graph = prepare(graph)
+    given_graph, (model, graph) = graph, on_its_devices(model, graph)
     step_size = _STEP_SIZE[local] if step_size is None else step_size
     iterations = _ITERATIONS[local] if iterations is None else iterations
     for name, value in {"step_size": step_size, "iterations": iterations, "draws": draws}.items():
@@ -171,11 +173,14 @@ def fit_filler(
     if expect == "new-nodes" and not local:
         raise InputError("The paper's scale cannot single out a new node. Pass local=True too.")
     _check_perturbation(perturbation, local, key)
-    features, keys = _checked_type(factor, graph), None if key is None else as_key(key)
+    if isinstance(graph, Partitioned) and graph is not given_graph:
+        factor = None  # it is of the whole graph
+    features, keys = _checked_type(factor, graph.parts), None if key is None else as_key(key)
     # Graphs that are drawn on the host take a call for each iteration.
     count = iterations if perturbation == 1 else 1
     # For new nodes, fits with and without some nodes share a program.
-    has_all_nodes = expect == "removal" and bool(np.asarray(graph.node_mask).all())
+    is_whole = graph.parts is graph and expect == "removal"
+    has_all_nodes = is_whole and bool(np.asarray(graph.node_mask).all())
     plan = _Plan(solver, count, expect == "new-nodes", measure, has_all_nodes)
     is_repeated = count < iterations or (keys is not None and keys.ndim > 0)
 
@@ -183,7 +188,7 @@ def fit_filler(
         nonlocal features
         sites = list_sites(model, params, graph)
         if features is None and is_repeated and sites[0].reads_features:
-            features = _factorise_features(graph, solver)
+            features = _factorise_features(graph.parts, solver)
         params = zero = with_zero_filler(model, params, graph, local=local, exponent=exponent)
         course, chosen = (
             [],
@@ -191,16 +196,17 @@ def fit_filler(
         )
         for done in range(0, iterations, count):
             perturbed = _draw_graphs(graph, perturbation, draws, key, done)
-            given = as_arrays(params), graph, perturbed, np.float32(step_size), chosen, features
+            graphs = graph.parts, perturbed and [other.parts for other in perturbed]
+            given = as_arrays(params), *graphs, np.float32(step_size), chosen, features
             with progress.working("fitting FILLER"):
                 check_program("FILLER's fit", _loop, model, plan, *given)
-                fillers, found = jax.block_until_ready(_loop(model, plan, *given))
+                fillers, found = off_the_mesh(jax.block_until_ready(_loop(model, plan, *given)))
             params = with_correction(params, Filler.name, fillers)
             course.append(jax.device_get(found))
         layers = _report(sites, graph, course)
         first = layers[sites[0].name]
         if solver == "auto" and not first.converged and first.width <= SVD_MAX_WIDTH:
-            features = _factorise_features(graph, "svd")
+            features = _factorise_features(graph.parts, "svd")
             return fit(zero, key)
         return params, FillerReport(layers)
 
@@ -237,7 +243,7 @@ def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:
         >>> factor = jf.factorise_features(graph)
         >>> repaired, _ = jf.fit_filler(model, params, graph, factor=factor)
     """
-    return _factorise_features(prepare(graph), solver)
+    return _factorise_features(prepare(graph).parts, solver)
 
 
 _factorise_features = jax.jit(FeaturesFactor.of, static_argnums=1)

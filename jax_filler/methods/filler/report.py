@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler.graph.partitioned import Parts
 from jax_filler.methods.filler.step import Gap
 
 # The measures are only reported, and over all rows of a large graph cost as much as the fit.
@@ -23,8 +24,11 @@ class Measures(NamedTuple):
 
     @classmethod
     def of(cls, gap: Gap) -> Self:
-        mask = gap.site.graph.node_mask
-        rows = slice(None, None, -(-len(mask) // _MOST_ROWS))
+        graph = gap.site.graph
+        mask, rows = graph.node_mask, slice(None, None, -(-graph.num_nodes // _MOST_ROWS))
+        if isinstance(graph, Parts):  # the same nodes, wherever they lie
+            mask &= graph.sender_ids % -(-graph.whole_size[0] // _MOST_ROWS) == 0
+            rows = slice(None)
 
         def cosine(first: jax.Array, second: jax.Array) -> jax.Array:
             norms = jnp.linalg.norm(first[rows], axis=1) * jnp.linalg.norm(second[rows], axis=1)

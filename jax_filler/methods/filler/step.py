@@ -11,7 +11,7 @@ from jax import lax
 from jax_filler import core, unstable
 from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.features import keep_rows
 from jax_filler.linalg import Factor
 from jax_filler.methods.filler.factors import FeaturesFactor, factorise
@@ -80,12 +80,20 @@ def with_zero_filler(
 
 
 def links_per_node(graph: Graph) -> Any:
-    """Over all graphs of a batch. It compiles nothing."""
+    """Over all graphs of a batch. On one device it compiles nothing."""
+    if isinstance(graph, Partitioned):
+        mean = _mean_of_parts(graph.parts)
+        return mean if unstable.is_traced(mean) else np.float32(mean)
     degree, mask = (
         x if unstable.is_traced(x) else np.asarray(x) for x in (graph.degree, graph.node_mask)
     )
     count = mask.sum(dtype=np.float32)
     return degree.sum() / (count + (count == 0))
+
+
+@jax.jit
+def _mean_of_parts(parts: Graph) -> jax.Array:
+    return links_per_node(parts)
 
 
 class Gap(NamedTuple):

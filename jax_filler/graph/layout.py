@@ -1,0 +1,168 @@
+"""The arrays of each part of a graph, made on the host. They are also what a part's file holds."""
+
+import functools
+import zlib
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+
+from jax_filler.errors import InputError
+from jax_filler.graph import cutting
+from jax_filler.graph.graph import Graph
+from jax_filler.graph.periods import LaterNodes
+from jax_filler.ops import SparseMatrix
+from jax_filler.ops.index import sorted_index
+
+# Those of a `Graph`, with what padding holds.
+NODE_ARRAYS = {
+    "degree": 0,
+    "node_mask": False,
+    "numbers": -1,
+    "is_item": False,
+    "weight_sum": 0,
+    "loop_weights": 1,
+}
+SLOT_ARRAYS = ("links", "loops", "weights")
+_MOST_PARTS = 2**16
+
+
+class Description(TypedDict):
+    """What all parts of one graph have in common, as plain values."""
+
+    parts: int
+    nodes: int
+    slots: int
+    features: int
+    hub_slots: int
+    mean_degree: float
+    may_have_weights: bool
+    feature_type: str | None
+    came_sparse: bool
+    is_directed: bool
+    checksum: int
+
+
+class Layout:
+    """A graph of NumPy's arrays, cut into `count` parts: by default, as `cutting` chooses."""
+
+    def __init__(self, graph: Graph, count: int, owners: np.ndarray | None = None) -> None:
+        if len(graph.whole.n_node) != 1:
+            raise InputError("Only a single graph can be partitioned, neither batched nor padded.")
+        if count > (most := min(graph.num_nodes, _MOST_PARTS)):
+            raise InputError(f"This graph has {most:,} parts at most, and not {count:,}.")
+        index: Any = graph.index
+        self._graph: Any = graph
+        owners = cutting.choose_owners(index, count) if owners is None else owners
+        self._owners = owners.astype(np.uint16)
+        self._members = cutting.groups(self._owners, count)
+        self._places = cutting.ranks(self._owners)
+        self._is_hub = cutting.find_hubs(index.indptr, count)
+        self._hubs = np.flatnonzero(self._is_hub)
+        self._slots = cutting.groups(self._owners[cutting.holders(index, self._is_hub)], count)
+        self.halos = [self._halo(part) for part in range(count)]
+        self.route = cutting.plan_route(self.halos, self._owners, self._places)
+        self.rows, self.slots = _padded_size(self._members), _padded_size(self._slots)
+        period = graph.whole.globals
+        self._later = period.mask(graph.num_nodes) if isinstance(period, LaterNodes) else None
+        self.description = Description(
+            parts=count,
+            nodes=graph.num_nodes,
+            slots=index.nnz,
+            features=graph.nodes.shape[1],
+            hub_slots=max(int(self._is_hub[index.rows[ids]].sum()) for ids in self._slots),
+            mean_degree=float(graph.mean_degree),
+            may_have_weights=graph.may_have_weights,
+            feature_type=graph.feature_type,
+            came_sparse=graph.came_sparse,
+            is_directed=self._later is not None and bool(period.directed),
+            checksum=_checksum(self._owners, graph.nodes, index.cols, graph.links, graph.weights),
+        )
+
+    def arrays(self, part: int) -> dict[str, np.ndarray]:
+        """By name. Every part's have the same shapes."""
+        graph, members = self._graph, self._members[part]
+        arrays, slots = self._adjacency(part)
+        for name in SLOT_ARRAYS:
+            if (values := getattr(graph, name)) is not None:
+                arrays[name] = _padded(values[slots], self.slots)
+        for name, fill in NODE_ARRAYS.items():
+            if (values := getattr(graph, name)) is not None:
+                arrays[name] = _padded(values[members], self.rows, fill)
+        if self._later is not None:
+            arrays["is_later"] = _padded(self._later[members], self.rows)
+        in_order = slice(part * self.rows, (part + 1) * self.rows)
+        places = self._owners[in_order].astype(np.int32) * self.rows + self._places[in_order]
+        arrays |= {
+            "sender_ids": _padded(members, self.rows, -1),
+            "slot_ids": _padded(slots, self.slots, -1),
+            "places": _padded(places, self.rows),
+            **{f"route.{hop}": table[part] for hop, table in enumerate(self.route.hops)},
+        }
+        if len(self._hubs):
+            is_own = self._owners[self._hubs] == part
+            arrays["hubs"] = np.where(is_own, self._places[self._hubs], np.int32(self.rows))
+        return arrays | self._features(part)
+
+    def _halo(self, part: int) -> np.ndarray:
+        is_read = np.zeros(len(self._owners), bool)
+        is_read[self._graph.index.cols[self._slots[part]]] = True
+        return np.flatnonzero(is_read & (self._owners != part))
+
+    def _adjacency(self, part: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The local index's arrays, and its slots in the whole one."""
+        index, slots, hubs = self._graph.index, self._slots[part], len(self._hubs)
+        rows, cols = self._places + np.int32(hubs), self._places.copy()
+        rows[self._hubs] = np.arange(hubs)
+        cols[self.halos[part]] = self.rows + self.route.arrivals[part]
+        shape = hubs + self.rows, self.rows + self.route.halo_rows
+        ends = rows[index.rows[slots]], cols[index.cols[slots]]
+        arrays, order = _index_arrays("index", *ends, shape, self.slots)
+        return arrays, slots[order]
+
+    def _features(self, part: int) -> dict[str, np.ndarray]:
+        h, members = self._graph.nodes, self._members[part]
+        if not isinstance(h, SparseMatrix):
+            rows = np.zeros((self.rows, h.shape[1]), h.dtype)
+            np.take(h, members, axis=0, out=rows[: len(members)], mode="clip")
+            return {"nodes": rows}
+        entries, size = self._feature_entries[part], max(map(len, self._feature_entries))
+        ends = self._places[h.index.rows[entries]], h.index.cols[entries]
+        arrays, _ = _index_arrays("nodes", *ends, (self.rows, h.shape[1]), max(size, 1))
+        return arrays | {"nodes.values": _padded(h.values[entries], max(size, 1))}
+
+    @functools.cached_property
+    def _feature_entries(self) -> list[np.ndarray]:
+        return cutting.groups(self._owners[self._graph.nodes.index.rows], len(self._members))
+
+
+def _padded_size(parts: list[np.ndarray]) -> int:
+    """There is always padding, so that no array in the whole graph's order passes for ours."""
+    sizes = list(map(len, parts))
+    return max(sizes) + (min(sizes) == max(sizes))
+
+
+def _checksum(*trees: Any) -> int:
+    arrays = map(np.ascontiguousarray, jax.tree.leaves(trees))
+    return functools.reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
+
+
+def _padded(values: Any, size: int, fill: Any = 0) -> np.ndarray:
+    return np.pad(values, (0, size - len(values)), constant_values=fill)
+
+
+def _index_arrays(
+    name: str, rows: Any, cols: Any, shape: tuple[int, int], size: int
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Of an index with room for `size` entries. Also gives the order into which it sorts them."""
+    index: Any
+    index, order = sorted_index(rows, cols, shape)
+    arrays = {
+        "indptr": index.indptr,
+        "rows": _padded(index.rows, size, shape[0] - 1),
+        "cols": _padded(index.cols, size),
+        "transposed.indptr": index.transposed.indptr,
+        "transposed.rows": _padded(index.transposed.rows, size),
+        "transposed.order": _padded(index.transposed.order, size, size - 1),
+    }
+    return {f"{name}.{field}": array for field, array in arrays.items()}, order

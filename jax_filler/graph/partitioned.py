@@ -1,0 +1,275 @@
+"""A graph that is dealt over devices: as compiled code sees it, and as everyone else does."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+import scipy.sparse
+from jax.sharding import Mesh, NamedSharding
+
+from jax_filler import unstable
+from jax_filler.errors import InputError
+from jax_filler.graph.features import Features, dense
+from jax_filler.graph.graph import Graph, Origin
+from jax_filler.graph.periods import LaterNodes
+from jax_filler.graph.sharding import parts_on_host
+from jax_filler.ops import SparseIndex, SparseMatrix
+from jax_filler.ops.index import sorted_index
+from jax_filler.ops.parts import BY_PART, dealt_like, take_rows
+from jax_filler.ops.product import spmm_of_mapped
+
+_BUILT_IN_ONLY = (
+    "The edges of a partitioned graph lie on several devices, and compiled code cannot read them "
+    "as one list. Use a built-in model, or the graph from before `partition`."
+)
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parts(Graph):
+    """The nodes and slots of each part in turn, padded to one size. Each part lies on its device.
+
+    Its `index` is a `SplitIndex`, so layers and fits run on it as on any graph with padding.
+
+    Attributes:
+        sender_ids: `[nodes]`, their numbers in the whole graph, and -1 for padding.
+        slot_ids: `[slots]`, likewise.
+        places: `[nodes]`, in the whole graph's order: the row that each node has here.
+        is_later: `[nodes]`, those of the test period, if the graph is split by time.
+        whole_size: the whole graph's numbers of nodes and of slots.
+        is_directed: as `LaterNodes` has it.
+    """
+
+    sender_ids: Any = None
+    slot_ids: Any = None
+    places: Any = None
+    is_later: Any = None
+    whole_size: tuple[int, int] = _static((0, 0))
+    is_directed: bool = _static(False)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.index.mesh  # type: ignore[attr-defined]
+
+    @property
+    def whole(self) -> Origin:
+        raise InputError(_BUILT_IN_ONLY)
+
+    def given_loops(self) -> jax.Array:
+        is_given = jnp.equal(*self.ends()) & ~self.loops & ~self.links & (self.slot_ids >= 0)
+        return jnp.where(is_given, 1.0 if self.weights is None else self.weights, 0.0)
+
+    def propagate_mapped(
+        self, weights: jax.Array, values: jax.Array, h: Features, mapping: Any, kernel: jax.Array
+    ) -> jax.Array:
+        if isinstance(h, SparseMatrix) or h.size >= values.size:
+            return self.propagate(weights, values)
+        return spmm_of_mapped(self.index, weights, h, mapping, kernel)  # type: ignore[arg-type]
+
+    def _mean_of(self, degree: jax.Array) -> jax.Array:
+        counted = self.node_mask if self.is_later is None else self.node_mask & ~self.is_later
+        return (degree * counted).sum() / jnp.maximum(counted.sum(dtype=jnp.float32), 1)
+
+
+class _Collected:
+    """An attribute of `Partitioned` that is put together from its parts when it is read."""
+
+    def __init__(self, how: str | None) -> None:
+        self._how = how
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, graph: Any, owner: type | None = None) -> Any:
+        if graph is None:
+            return self
+        value = getattr(graph.parts, self._name)
+        if value is not None and self._how is not None:
+            value = getattr(graph, self._how)(value)
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False
+            vars(graph)[self._name] = value
+        return value
+
+
+@jax.tree_util.register_pytree_node_class
+class Partitioned(Graph):
+    """What `partition` returns: a `Graph` in the caller's order of nodes, whose arrays lie apart.
+
+    An attribute that is read is put together on the host. Where the devices belong to several
+    hosts, all of them must read it. The models and fits read only `parts`.
+    """
+
+    nodes: Any = _Collected("_collect_features")
+    degree: Any = _Collected("collect")
+    node_mask: Any = _Collected("collect")
+    numbers: Any = _Collected("collect")
+    is_item: Any = _Collected("collect")
+    weight_sum: Any = _Collected("collect")
+    loop_weights: Any = _Collected("collect")
+    links: Any = _Collected("_collect_slots")
+    loops: Any = _Collected("_collect_slots")
+    weights: Any = _Collected("_collect_slots")
+    mean_degree: Any = _Collected(None)
+    may_have_weights: Any = _Collected(None)
+    feature_type: Any = _Collected(None)
+    came_sparse: Any = _Collected(None)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+
+    def __repr__(self) -> str:
+        nodes, slots = self.parts.whole_size
+        return f"Partitioned({nodes:,} nodes, {slots - nodes:,} edges, {self.mesh.size} devices)"
+
+    def tree_flatten(self) -> tuple[tuple[Parts], None]:
+        return (self.parts,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Parts]) -> Self:
+        return cls(*children)
+
+    @property
+    def parts(self) -> Parts:
+        return self._parts
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.parts.mesh
+
+    @property
+    def num_nodes(self) -> int:
+        return self.parts.whole_size[0]
+
+    @property
+    def backend(self) -> str:
+        return self.parts.backend
+
+    def collect(self, rows: Any) -> Any:
+        """In NumPy, unless they are traced."""
+        if unstable.is_traced(rows) or unstable.is_traced(self.parts.places):
+            return take_rows(rows, self.parts.places)[: self.num_nodes]
+        return _put_together(rows, self.members, self.num_nodes)
+
+    def distribute(self, rows: Any, fill: Any = 0) -> Any:
+        """Padding gets `fill`."""
+        if unstable.is_traced(rows) or unstable.is_traced(self.parts.sender_ids):
+            ids, spare = self.parts.sender_ids, self.parts.num_nodes - self.num_nodes
+            rows = jnp.pad(rows, [(0, spare)] + [(0, 0)] * (rows.ndim - 1), constant_values=fill)
+            return take_rows(dealt_like(ids, rows), jnp.where(ids < 0, self.num_nodes, ids))
+        return _dealt(np.asarray(rows), self.parts.sender_ids, fill)
+
+    def distribute_slots(self, values: Any) -> jax.Array:
+        if unstable.is_traced(values):
+            raise InputError(_BUILT_IN_ONLY)
+        return _dealt(np.asarray(values), self.parts.slot_ids, 0)
+
+    @functools.cached_property
+    def members(self) -> list[np.ndarray]:
+        """The nodes of each part, in the order of its rows."""
+        return _real_ids(self.parts.sender_ids)
+
+    def owners(self) -> np.ndarray:
+        """`[nodes]`: the position of each one's device among the partition's."""
+        owners = np.zeros(self.num_nodes, np.int32)
+        for part, ids in enumerate(self.members):
+            owners[ids] = part
+        return owners
+
+    def later_nodes(self) -> np.ndarray | None:
+        """The mask of the test period, if there is one."""
+        return None if self.parts.is_later is None else self.collect(self.parts.is_later)
+
+    @functools.cached_property
+    def index(self) -> SparseIndex:
+        with jax.ensure_compile_time_eval():
+            senders, receivers = map(self._collect_slots, self.parts.ends())
+        index, _ = sorted_index(receivers, senders, (self.num_nodes,) * 2)
+        return dataclasses.replace(index, backend=self.backend)
+
+    @property
+    def origin(self) -> Origin:
+        """Its edges are in the order of their receivers."""
+        slots: Any = np.flatnonzero(~self.loops).astype(np.int32)
+        later = self.later_nodes()
+        period = None if later is None else LaterNodes.of(later, self.parts.is_directed)
+        counts: Any = np.array([[self.num_nodes], [len(slots)]], np.int32)
+        return Origin(slots, None, period, *counts)
+
+    def on_host(self) -> Graph:
+        """The whole graph, in NumPy."""
+        return Graph(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(Graph)}
+        )
+
+    def to_graphs_tuple(self) -> jraph.GraphsTuple:
+        return self.on_host().to_graphs_tuple()
+
+    def with_features(self, nodes: Features) -> Self:
+        """Dense ones."""
+        rows = self.distribute(dense(jax.device_get(nodes)))
+        return type(self)(dataclasses.replace(self.parts, nodes=rows))
+
+    def with_links(self, links: jax.Array | np.ndarray) -> Self:
+        return type(self)(self.parts.with_links(self.distribute_slots(links)))
+
+    def without_nodes(self, hidden: jax.Array | np.ndarray) -> Self:
+        return type(self)(self.parts.without_nodes(self.distribute(hidden)))
+
+    def as_new(self, nodes: jax.Array | np.ndarray) -> Self:
+        return type(self)(self.parts.as_new(self.distribute(nodes)))
+
+    def _collect_slots(self, values: jax.Array) -> np.ndarray:
+        if unstable.is_traced(values):
+            raise InputError(_BUILT_IN_ONLY)
+        return _put_together(values, _real_ids(self.parts.slot_ids), self.parts.whole_size[1])
+
+    def _collect_features(self, h: Features) -> Features:
+        if not isinstance(h, SparseMatrix) or unstable.is_traced(h.values):
+            return self.collect(dense(h))
+        with jax.ensure_compile_time_eval():
+            entries = h.values, h.index.at_rows(self.parts.sender_ids), h.index.cols
+        values, rows, cols = (np.concatenate(list(parts_on_host(array))) for array in entries)
+        is_entry, shape = values != 0, (self.num_nodes, h.shape[1])
+        table = scipy.sparse.csr_array((values[is_entry], (rows[is_entry], cols[is_entry])), shape)
+        index, order = sorted_index(table.tocoo().row, table.indices, shape)
+        return SparseMatrix(dataclasses.replace(index, backend=self.backend), table.data[order])
+
+
+def _real_ids(ids: jax.Array) -> list[np.ndarray]:
+    """Of each part, without the padding at its end."""
+    with jax.ensure_compile_time_eval():
+        return [part[part >= 0] for part in parts_on_host(ids)]
+
+
+def _put_together(values: jax.Array, ids: list[np.ndarray], count: int) -> np.ndarray:
+    whole = np.empty((count, *values.shape[1:]), values.dtype)
+    with jax.ensure_compile_time_eval():
+        for part, places in zip(parts_on_host(values), ids, strict=True):
+            whole[places] = part[: len(places)]
+    return whole
+
+
+def _dealt(values: np.ndarray, ids: jax.Array, fill: Any) -> jax.Array:
+    """`values[ids]`, of which this host makes only its own devices' rows."""
+
+    def of_device(shard: Any) -> jax.Array:
+        places = np.asarray(shard.data)
+        rows = values[places]
+        rows[places < 0] = fill
+        return jax.device_put(rows, shard.device)
+
+    sharding = NamedSharding(ids.sharding.mesh, BY_PART)  # type: ignore[attr-defined]
+    with jax.ensure_compile_time_eval():
+        parts = list(map(of_device, ids.addressable_shards))
+    return jax.make_array_from_single_device_arrays(ids.shape + values.shape[1:], sharding, parts)

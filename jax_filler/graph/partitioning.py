@@ -1,0 +1,189 @@
+"""Dealing a graph over devices."""
+
+import json
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, Unpack
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError, check_choice, check_not_traced
+from jax_filler.graph import cutting
+from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.layout import NODE_ARRAYS, SLOT_ARRAYS, Description, Layout
+from jax_filler.graph.partitioned import Partitioned, Parts
+from jax_filler.graph.preparation import prepare
+from jax_filler.graph.sharding import Devices, from_each_host, mesh_of, replicate, replicate_on
+from jax_filler.ops import BACKENDS, SparseIndex, SparseMatrix, backends
+from jax_filler.ops.buckets import Buckets
+from jax_filler.ops.parts import BY_PART, PARTS
+from jax_filler.ops.pattern import Transposed
+from jax_filler.ops.split_index import SplitIndex
+
+Arrays = dict[str, Any]
+
+# A smaller graph takes little memory, however it is cut.
+_LARGE_GRAPH = 100_000
+
+
+class CutOptions(TypedDict, total=False):
+    """`owners` as `partition` describes it, and the options of `prepare`."""
+
+    owners: np.ndarray | None
+    sparse_features: bool | None
+    backend: str
+    weights: ArrayLike | bool | None
+    is_item: ArrayLike | None
+
+
+def partition(graph: GraphLike, devices: Devices, **options: Unpack[CutOptions]) -> Graph:
+    """The graph dealt over `devices`, each of which holds only its own nodes and their edges.
+
+    The built-in models, `train`, `drop_edges`, `evaluate`, the fits and `harden` take it as any
+    other graph, and give the same results within rounding. Outputs come back as NumPy arrays, in
+    the nodes' own order. Edge features and globals, which those do not read, are left behind.
+
+    METIS makes the cut if it is installed, as the extra `metis`. Otherwise each part is a range of
+    nodes, which saves little memory unless neighbours have close numbers.
+
+    Args:
+        graph: a single one. A plain tuple never touches a device as a whole. Every host must pass
+            the same; to spare them that, see `save_parts`.
+        devices: of this host or of several. With one device, the result is a plain `Graph` there.
+        **options: for a plain tuple, those of `prepare`. And `owners [nodes]`, for a cut of your
+            own: the position of each node's device in `devices`.
+
+    Example:
+        >>> parts = jf.partition(data.graph, jax.devices())
+        >>> np.allclose(model.apply(params, parts), model.apply(params, graph), atol=0.05)
+        True
+    """
+    check_not_traced("partition", "`model.apply` with its result", graph)
+    if (mesh := mesh_of(devices, PARTS)) is None:
+        raise InputError("devices must be a list such as jax.devices(), but is None.")
+    rest: dict[str, Any] = dict(options)
+    owners = rest.pop("owners", None)
+    if mesh.size == 1:
+        graph = graph.on_host() if isinstance(graph, Partitioned) else graph
+        return replicate(prepare(graph, **rest), devices)
+    backend = graph.backend if isinstance(graph, Graph) else rest.pop("backend", "auto")
+    layout = cut(graph, mesh.size, owners, **rest)
+    return assemble(layout.description, layout.arrays, mesh, backend)
+
+
+def cut(graph: GraphLike, count: int, owners: np.ndarray | None = None, **options: Any) -> Layout:
+    """`partition` as far as the host goes."""
+    if isinstance(graph, Partitioned):
+        graph = graph.on_host()
+    with _on_host():
+        # No back end is timed on the whole graph.
+        options = options if isinstance(graph, Graph) else {**options, "backend": "segment"}
+        whole = jax.device_get(prepare(graph, **options))
+    layout = Layout(whole, count, None if owners is None else _checked(owners, whole, count))
+    halo = max(map(len, layout.halos)) / layout.rows
+    if owners is None and not cutting.has_metis() and whole.num_nodes > _LARGE_GRAPH and halo > 0.5:
+        warnings.warn(
+            f"Cut into ranges, a part reads {halo:.1f} times its own number of nodes from others. "
+            'METIS would save memory and time: pip install "jax-filler[metis]".',
+            stacklevel=3,
+        )
+    return layout
+
+
+def remade(
+    graph: Partitioned, change: Callable[[Graph], Graph], kept: np.ndarray | None = None
+) -> Graph:
+    """For a `change` of the whole graph that makes other shapes. The `kept` nodes stay in place."""
+    with _on_host():
+        changed = change(graph.on_host())
+    owners = graph.owners() if kept is None else graph.owners()[kept]
+    layout = cut(changed, graph.mesh.size, owners)
+    return assemble(layout.description, layout.arrays, graph.mesh, graph.backend)
+
+
+def assemble(
+    description: Description, arrays_of: Callable[[int], Arrays], mesh: Mesh, backend: str = "auto"
+) -> Partitioned:
+    """From each part's arrays. It asks for those of this host's devices only, one at a time."""
+    check_choice("back end", backend, BACKENDS)
+    if backend == "auto":
+        backend = backends.runnable_backend(backends.default_platform()).name
+    _check_hosts_agree(description, mesh)
+    own = {p: d for p, d in enumerate(mesh.devices) if d.process_index == jax.process_index()}
+    placed = [jax.device_put(arrays_of(part), device) for part, device in own.items()]
+    if backend == "bucketed":
+        _add_buckets(placed, mesh)
+
+    def joined(*parts: jax.Array) -> jax.Array:
+        shape = mesh.size * len(parts[0]), *parts[0].shape[1:]
+        sharding = NamedSharding(mesh, BY_PART)
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
+
+    mean = replicate_on(np.float32(description["mean_degree"]), mesh)
+    arrays = jax.tree.map(joined, *placed) | {"mean_degree": mean}
+    return from_arrays(description, arrays, mesh, backend)
+
+
+def from_arrays(description: Description, arrays: Arrays, mesh: Mesh, backend: str) -> Partitioned:
+    """From the arrays of all parts, end to end."""
+
+    def local(name: str) -> SparseIndex:
+        own = [arrays[f"{name}.{field}"] for field in ("indptr", "rows", "cols")]
+        transposed = Transposed(*(arrays[f"{name}.transposed.{f}"] for f in Transposed._fields))
+        rows, cols = (len(starts) // mesh.size - 1 for starts in (own[0], transposed.indptr))
+        return SparseIndex(*own, (rows, cols), backend, transposed, arrays.get(f"{name}.buckets"))  # type: ignore[call-arg]
+
+    route = tuple(arrays[name] for name in sorted(arrays) if name.startswith("route."))
+    index = SplitIndex(local("index"), mesh, arrays.get("hubs"), route, description["hub_slots"])
+    nodes: Any = arrays.get("nodes")
+    if nodes is None:
+        nodes = SparseMatrix(SplitIndex(local("nodes"), mesh), arrays["nodes.values"])  # type: ignore[arg-type]
+    names = *NODE_ARRAYS, *SLOT_ARRAYS, "sender_ids", "slot_ids", "places", "is_later"
+    facts = "may_have_weights", "feature_type", "came_sparse", "is_directed"
+    fields: Any = {name: arrays.get(name) for name in (*names, "mean_degree")}
+    fields |= {name: value for name, value in description.items() if name in facts}
+    whole_size = description["nodes"], description["slots"]
+    return Partitioned(Parts(nodes=nodes, index=index, whole_size=whole_size, **fields))  # type: ignore[arg-type]
+
+
+def _on_host() -> Any:
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def _checked(owners: Any, graph: Graph, count: int) -> np.ndarray:
+    owners = np.asarray(owners)
+    is_list = owners.shape == (graph.num_nodes,) and owners.dtype.kind in "iu"
+    if not (is_list and owners.min() >= 0 and owners.max() < count):
+        raise InputError(
+            f"owners must hold a whole number from 0 to {count - 1} for each of the "
+            f"{graph.num_nodes:,} nodes."
+        )
+    return owners
+
+
+def _check_hosts_agree(description: Mapping[str, Any], mesh: Mesh) -> None:
+    checksum = np.uint32(zlib.crc32(json.dumps(description, sort_keys=True).encode()))
+    if mesh.is_multi_process and np.ptp(from_each_host(checksum, mesh)):
+        raise InputError(
+            "The hosts have different graphs, or cut them differently. Give all the same data and "
+            "the same packages, METIS among them."
+        )
+
+
+def _add_buckets(parts: list[Arrays], mesh: Mesh) -> None:
+    """The layouts that a TPU reads, padded to the largest part's."""
+    for name in (name for name in ("index", "nodes") if f"{name}.indptr" in parts[0]):
+        sides = ("indptr", "cols"), tuple(f"transposed.{field}" for field in Transposed._fields)
+        layouts = []
+        for fields in sides:
+            given = ([np.asarray(part[f"{name}.{field}"]) for field in fields] for part in parts)
+            built = [Buckets.build(*arrays, by_shape=True) for arrays in given]
+            sizes = np.max([(b.entries.shape[1], len(b.merges)) for b in built], 0).astype(np.int32)
+            sizes = from_each_host(sizes, mesh).max(axis=0) if mesh.is_multi_process else sizes
+            layouts.append([buckets.padded(*np.maximum(sizes, 1)) for buckets in built])
+        for part, *both in zip(parts, *layouts, strict=True):
+            part[f"{name}.buckets"] = jax.device_put(tuple(both), part["links"].sharding)
