@@ -247,8 +247,8 @@ def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
     if not (names := _graph_kinds(params)):
         return params, graph
     alone = {"corrections": {GRAPH: {name: params["corrections"][GRAPH][name] for name in names}}}
-    links = _corrected_links(as_arrays(alone), graph)
-    return without_graph_corrections(params), graph.with_links(links)
+    links = _corrected_links(as_arrays(alone), graph.parts)
+    return without_graph_corrections(params), graph.with_parts(graph.parts.with_links(links))
 
 
 def _graph_kinds(params: Params) -> list[str]:

@@ -59,7 +59,7 @@ def evaluate(
             `"homophilous"` or `"heterophilous"`.
         prepared: hand `predict` a `Graph`, whose shapes do not change as edges go, so that a
             jitted `model.apply` compiles once. By default it gets a plain `jraph.GraphsTuple`,
-            unless the graph is weighted.
+            unless the graph is weighted or partitioned.
         task: see `TaskOptions`.
         metric: see `TaskOptions`.
 
@@ -86,7 +86,7 @@ def evaluate(
     levels = LEVELS[drawn.name] if levels is None else levels
 
     seen = np.asarray(split.train) & head.known(checked)
-    is_plain = graph.weights is None if prepared is None else not prepared
+    is_plain = graph.parts is graph and graph.weights is None if prepared is None else not prepared
 
     def graph_at(level: float) -> Any:
         shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
@@ -143,9 +143,8 @@ def _scored_rows(
             scenario, graph, nodes_owning(head, labels, test, graph.num_nodes), key=key
         )
     scored = scenario.scored[owners] & (head.known(labels) if head.is_by_node else test)
-    groups = NodeTraits.of(graph, labels if isinstance(head, Multiclass) else None).groups(
-        scored, owners
-    )
+    reads_edges = isinstance(head, Multiclass) and group.endswith("philous")
+    groups = NodeTraits.of(graph, labels if reads_edges else None).groups(scored, owners)
     if group not in groups:
         raise InputError(f"The group {group!r} needs classes, but the task is {head.name!r}.")
     return scenario, groups[group]

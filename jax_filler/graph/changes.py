@@ -38,7 +38,7 @@ def graph_change(change: Change) -> Change:
     @functools.wraps(change)
     def run(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if graph.parts is not graph:
-            return type(graph)(run(graph.parts, *args, **kwargs))
+            return graph.with_parts(run(graph.parts, *args, **kwargs))
         given = jax.tree.leaves((graph, args, kwargs))
         if any(map(unstable.is_traced, given)):
             traceable, args, kwargs = jax.tree.map(_in_jax, (graph, args, kwargs))

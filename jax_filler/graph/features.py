@@ -73,7 +73,7 @@ def keep_rows(h: Features, mask: jax.Array) -> Features:
 
 def scale_rows(h: Features, scales: jax.Array) -> Features:
     if isinstance(h, SparseMatrix):
-        return h.with_values(h.values * h.index.at_rows(scales))
+        return SparseMatrix(h.index, h.values * h.index.at_rows(scales))
     return h * scales[:, None]
 
 

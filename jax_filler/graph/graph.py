@@ -120,6 +120,14 @@ class Graph:
         """What compiled code computes on. Only a partitioned graph gives another than itself."""
         return self
 
+    def with_parts(self, parts: "Graph") -> "Graph":
+        """The graph whose `parts` these are."""
+        return parts
+
+    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
+        """On the host: where these nodes lie among those of `parts`."""
+        return nodes
+
     def collect(self, rows: jax.Array) -> jax.Array:
         """An array over the nodes of `parts`, as one over this graph's."""
         return rows
@@ -225,6 +233,13 @@ class Graph:
     def as_new(self, nodes: jax.Array | np.ndarray) -> Self:
         """The graph in which no table of stored outputs knows the nodes of this mask."""
         return dataclasses.replace(self, numbers=array_module(nodes).where(nodes, -1, self.numbers))
+
+    def features_of(self, nodes: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
+        """On the host: the rows of these nodes."""
+        h: Any = jax.device_get(self.nodes)
+        if isinstance(h, SparseMatrix):
+            h = scipy.sparse.csr_array((h.values, h.index.cols, h.index.indptr), h.shape)
+        return h[nodes]
 
     def given_edges(self) -> np.ndarray:
         """`[edges]`, on the host: which of the caller's edges are present. Its self loops are."""

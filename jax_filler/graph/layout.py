@@ -63,6 +63,8 @@ class Layout:
         self.halos = [self._halo(part) for part in range(count)]
         self.route = cutting.plan_route(self.halos, self._owners, self._places)
         self.rows, self.slots = _padded_size(self._members), _padded_size(self._slots)
+        self._edge_ids = np.full(index.nnz, -1, np.int32)
+        self._edge_ids[graph.whole.slots] = np.arange(len(graph.whole.slots), dtype=np.int32)
         period = graph.whole.globals
         self._later = period.mask(graph.num_nodes) if isinstance(period, LaterNodes) else None
         self.description = Description(
@@ -96,6 +98,7 @@ class Layout:
         arrays |= {
             "sender_ids": _padded(members, self.rows, -1),
             "slot_ids": _padded(slots, self.slots, -1),
+            "edge_ids": _padded(self._edge_ids[slots], self.slots, -1),
             "places": _padded(places, self.rows),
             **{f"route.{hop}": table[part] for hop, table in enumerate(self.route.hops)},
         }

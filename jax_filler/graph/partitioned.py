@@ -42,6 +42,7 @@ class Parts(Graph):
     Attributes:
         sender_ids: `[nodes]`, their numbers in the whole graph, and -1 for padding.
         slot_ids: `[slots]`, likewise.
+        edge_ids: `[slots]`, their places among the caller's edges, and -1 for a node's loop.
         places: `[nodes]`, in the whole graph's order: the row that each node has here.
         is_later: `[nodes]`, those of the test period, if the graph is split by time.
         whole_size: the whole graph's numbers of nodes and of slots.
@@ -50,6 +51,7 @@ class Parts(Graph):
 
     sender_ids: Any = None
     slot_ids: Any = None
+    edge_ids: Any = None
     places: Any = None
     is_later: Any = None
     whole_size: tuple[int, int] = _static((0, 0))
@@ -115,9 +117,9 @@ class Partitioned(Graph):
     is_item: Any = _Collected("collect")
     weight_sum: Any = _Collected("collect")
     loop_weights: Any = _Collected("collect")
-    links: Any = _Collected("_collect_slots")
-    loops: Any = _Collected("_collect_slots")
-    weights: Any = _Collected("_collect_slots")
+    links: Any = _Collected("collect_slots")
+    loops: Any = _Collected("collect_slots")
+    weights: Any = _Collected("collect_slots")
     mean_degree: Any = _Collected(None)
     may_have_weights: Any = _Collected(None)
     feature_type: Any = _Collected(None)
@@ -154,6 +156,19 @@ class Partitioned(Graph):
     @property
     def backend(self) -> str:
         return self.parts.backend
+
+    def with_parts(self, parts: Any) -> Self:
+        return type(self)(parts)
+
+    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
+        return np.concatenate(list(parts_on_host(self.parts.places)))[nodes]
+
+    def features_of(self, nodes: np.ndarray) -> Any:
+        if isinstance(self.parts.nodes, SparseMatrix):
+            return super().features_of(nodes)
+        rows = np.resize(self.rows_of(nodes), len(nodes) + -len(nodes) % self.mesh.size)
+        taken = _take_rows(self.parts.nodes, rows)
+        return np.concatenate(list(parts_on_host(taken)))[: len(nodes)]
 
     def collect(self, rows: Any) -> Any:
         """In NumPy, unless they are traced."""
@@ -193,14 +208,15 @@ class Partitioned(Graph):
     @functools.cached_property
     def index(self) -> SparseIndex:
         with jax.ensure_compile_time_eval():
-            senders, receivers = map(self._collect_slots, self.parts.ends())
+            senders, receivers = map(self.collect_slots, self.parts.ends())
         index, _ = sorted_index(receivers, senders, (self.num_nodes,) * 2)
         return dataclasses.replace(index, backend=self.backend)
 
     @property
     def origin(self) -> Origin:
-        """Its edges are in the order of their receivers."""
-        slots: Any = np.flatnonzero(~self.loops).astype(np.int32)
+        edges = self.collect_slots(self.parts.edge_ids)
+        slots: Any = np.zeros(len(edges) - self.num_nodes, np.int32)
+        slots[edges[edges >= 0]] = np.flatnonzero(edges >= 0)
         later = self.later_nodes()
         period = None if later is None else LaterNodes.of(later, self.parts.is_directed)
         counts: Any = np.array([[self.num_nodes], [len(slots)]], np.int32)
@@ -218,18 +234,18 @@ class Partitioned(Graph):
     def with_features(self, nodes: Features) -> Self:
         """Dense ones."""
         rows = self.distribute(dense(jax.device_get(nodes)))
-        return type(self)(dataclasses.replace(self.parts, nodes=rows))
+        return self.with_parts(dataclasses.replace(self.parts, nodes=rows))
 
     def with_links(self, links: jax.Array | np.ndarray) -> Self:
-        return type(self)(self.parts.with_links(self.distribute_slots(links)))
+        return self.with_parts(self.parts.with_links(self.distribute_slots(links)))
 
     def without_nodes(self, hidden: jax.Array | np.ndarray) -> Self:
-        return type(self)(self.parts.without_nodes(self.distribute(hidden)))
+        return self.with_parts(self.parts.without_nodes(self.distribute(hidden)))
 
     def as_new(self, nodes: jax.Array | np.ndarray) -> Self:
-        return type(self)(self.parts.as_new(self.distribute(nodes)))
+        return self.with_parts(self.parts.as_new(self.distribute(nodes)))
 
-    def _collect_slots(self, values: jax.Array) -> np.ndarray:
+    def collect_slots(self, values: jax.Array) -> np.ndarray:
         if unstable.is_traced(values):
             raise InputError(_BUILT_IN_ONLY)
         return _put_together(values, _real_ids(self.parts.slot_ids), self.parts.whole_size[1])
@@ -244,6 +260,9 @@ class Partitioned(Graph):
         table = scipy.sparse.csr_array((values[is_entry], (rows[is_entry], cols[is_entry])), shape)
         index, order = sorted_index(table.tocoo().row, table.indices, shape)
         return SparseMatrix(dataclasses.replace(index, backend=self.backend), table.data[order])
+
+
+_take_rows = jax.jit(take_rows)
 
 
 def _real_ids(ids: jax.Array) -> list[np.ndarray]:

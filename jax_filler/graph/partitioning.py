@@ -4,6 +4,7 @@ import json
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -79,7 +80,7 @@ def cut(graph: GraphLike, count: int, owners: np.ndarray | None = None, **option
     """`partition` as far as the host goes."""
     if isinstance(graph, Partitioned):
         graph = graph.on_host()
-    with _on_host():
+    with in_host_memory():
         # No back end is timed on the whole graph.
         options = options if isinstance(graph, Graph) else {**options, "backend": "segment"}
         whole = jax.device_get(prepare(graph, **options))
@@ -94,14 +95,9 @@ def cut(graph: GraphLike, count: int, owners: np.ndarray | None = None, **option
     return layout
 
 
-def remade(
-    graph: Partitioned, change: Callable[[Graph], Graph], kept: np.ndarray | None = None
-) -> Graph:
-    """For a `change` of the whole graph that makes other shapes. The `kept` nodes stay in place."""
-    with _on_host():
-        changed = change(graph.on_host())
-    owners = graph.owners() if kept is None else graph.owners()[kept]
-    layout = cut(changed, graph.mesh.size, owners)
+def dealt_as(graph: Partitioned, changed: Graph, kept: np.ndarray | None = None) -> Graph:
+    """`changed` has other edges than `graph`, or only its `kept` nodes. Those stay in place."""
+    layout = cut(changed, graph.mesh.size, graph.owners() if kept is None else graph.owners()[kept])
     return assemble(layout.description, layout.arrays, graph.mesh, graph.backend)
 
 
@@ -142,7 +138,7 @@ def from_arrays(description: Description, arrays: Arrays, mesh: Mesh, backend: s
     nodes: Any = arrays.get("nodes")
     if nodes is None:
         nodes = SparseMatrix(SplitIndex(local("nodes"), mesh), arrays["nodes.values"])  # type: ignore[arg-type]
-    names = *NODE_ARRAYS, *SLOT_ARRAYS, "sender_ids", "slot_ids", "places", "is_later"
+    names = *NODE_ARRAYS, *SLOT_ARRAYS, "sender_ids", "slot_ids", "edge_ids", "places", "is_later"
     facts = "may_have_weights", "feature_type", "came_sparse", "is_directed"
     fields: Any = {name: arrays.get(name) for name in (*names, "mean_degree")}
     fields |= {name: value for name, value in description.items() if name in facts}
@@ -150,7 +146,8 @@ def from_arrays(description: Description, arrays: Arrays, mesh: Mesh, backend: s
     return Partitioned(Parts(nodes=nodes, index=index, whole_size=whole_size, **fields))  # type: ignore[arg-type]
 
 
-def _on_host() -> Any:
+def in_host_memory() -> AbstractContextManager[Any]:
+    """Within it, new arrays lie on the CPU."""
     return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 

@@ -14,7 +14,7 @@ from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.partitioned import Partitioned
-from jax_filler.graph.partitioning import remade
+from jax_filler.graph.partitioning import dealt_as, in_host_memory
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.split import Split
@@ -79,7 +79,8 @@ def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
     if not isinstance(graph, Graph):
         return _subgraph(graph, kept)[0]
     if isinstance(graph, Partitioned):
-        return remade(graph, lambda whole: prepare(_cut(whole, kept)), kept)
+        with in_host_memory():
+            return dealt_as(graph, prepare(_cut(graph.on_host(), kept)), kept)
     # With its dropped edges too, so that graphs that shared an index still do.
     index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
     plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)

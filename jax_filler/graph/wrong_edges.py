@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.pairs import codes
+from jax_filler.graph.partitioned import Partitioned
+from jax_filler.graph.partitioning import dealt_as, in_host_memory
 from jax_filler.graph.preparation import prepare
 from jax_filler.ops import bits
 
@@ -53,6 +55,8 @@ def with_room(
     graph: Graph, room: float, key: jax.Array, touching: ArrayLike | None, classes: ArrayLike | None
 ) -> Callable[[float], Graph]:
     """From a share up to `room` to what `add_edges` gives. All results share one index."""
+    if isinstance(graph, Partitioned):
+        return _with_room_in_parts(graph, room, key, touching, classes)
     if len(graph.whole.n_node) != 1:
         raise InputError("add_edges takes a single graph, neither batched nor padded.")
     links, slots, rows, cols = map(
@@ -88,6 +92,18 @@ def with_room(
         present, is_added = np.zeros(grown.links.shape, bool), np.arange(len(low)) < count
         present[np.asarray(grown.whole.slots)] = np.concatenate([links[slots], is_added, is_added])
         return grown.with_links(present)
+
+    return at_share
+
+
+def _with_room_in_parts(graph: Partitioned, *draw: Any) -> Callable[[float], Graph]:
+    with in_host_memory():
+        whole_at = with_room(graph.on_host(), *draw)
+        grown = dealt_as(graph, whole_at(0))
+
+    def at_share(share: float) -> Graph:
+        with in_host_memory():
+            return grown.with_links(np.asarray(whole_at(share).links))
 
     return at_share
 

@@ -10,12 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph
+from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
+from jax_filler.graph.partitioned import Parts
 from jax_filler.heads.head import Head, masked_mean
 from jax_filler.heads.metrics import HITS, RIVALS, Array
 from jax_filler.heads.multilabel import sigmoid, softplus
 from jax_filler.ops import bits, sddmm
+from jax_filler.ops.parts import mesh_of_parts, take_rows
 
 _REDRAWS = 50
 
@@ -102,6 +104,13 @@ class Link(Head):
         logits = [np.einsum("ij,ij->i", first, outputs[others]) for others in nodes[:, 1:].T]
         return np.stack(logits, axis=1), nodes, rows >= 0
 
+    def pick_in_parts(self, outputs: Array, targets: Array, rows: Array) -> Any:
+        """On a partition, the `targets` are those of the `rows` already."""
+        if mesh_of_parts(outputs) is None:
+            return self.pick(outputs, targets, rows)
+        ends = take_rows(outputs, targets)
+        return (ends[:, :1] * ends[:, 1:]).sum(axis=2), targets, rows >= 0
+
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         return (
             masked_mean(softplus(-outputs[:, 0]) + softplus(outputs[:, 1:]).mean(axis=1), mask) / 2
@@ -116,9 +125,13 @@ class Link(Head):
         keep the graph's own pattern, which needs no scatter on the way back.
         """
         index, trained, present = data.graph.index, data.statistics, data.graph.node_mask
-        shifted = _shifter(bits.named_key(key, "non-links"), len(outputs), data.graph.is_item)
+        key = bits.named_key(key, "non-links")
+        if isinstance(data.graph, Parts):
+            shifted = _shifter_in_parts(key, data.graph)
+        else:
+            shifted = _shifter(key, len(outputs), data.graph.is_item)
         true, false = (sddmm(index, outputs, senders) for senders in (outputs, shifted(outputs)))
-        others = shifted(jnp.where(present, jnp.arange(len(outputs)), -1))[index.cols]
+        others = index.at_cols(shifted(jnp.where(present, jnp.arange(len(outputs)), -1)))
         is_pair = (others >= 0) & (others != index.rows)
         return (
             masked_mean(softplus(-true), trained) + masked_mean(softplus(false), trained & is_pair)
@@ -155,3 +168,15 @@ def _shifter(key: jax.Array, count: int, is_item: jax.Array | None) -> Callable[
     shifts = jax.random.randint(key, (2,), 1, sizes)
     partners = by_kind[starts[kind] + (ranks + shifts[kind]) % sizes[kind]]
     return lambda rows: rows[partners]
+
+
+def _shifter_in_parts(key: jax.Array, parts: Parts) -> Callable[[Array], Array]:
+    """The same nodes' rows as `_shifter` gives in the whole graph."""
+    count, ids = parts.whole_size[0], jnp.maximum(parts.sender_ids, 0)
+    if parts.is_item is None:
+        partners = (ids - count + jax.random.randint(key, (), 1, count)) % count
+    else:
+        in_order = _shifter(key, count, Partitioned(parts).is_item)(jnp.arange(count))
+        partners = take_rows(in_order, ids)
+    places = take_rows(parts.places, partners)
+    return lambda rows: take_rows(rows, places)

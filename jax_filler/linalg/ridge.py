@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_filler.graph import Features
+from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import keep_rows, transposed_linear
 from jax_filler.linalg.iterative import IterativeFactor
 from jax_filler.linalg.normal import Gram, NormalEquations
@@ -59,15 +59,15 @@ class Spectrum(NamedTuple):
         return Choice(ridges[best], weights, (targets**2).sum() - errors[best])
 
 
-def is_held_out(mask: jax.Array) -> jax.Array:
-    return mask & (jnp.arange(len(mask)) % _STRIDE == 0)
+def is_held_out(graph: Graph) -> jax.Array:
+    return graph.node_mask & (graph.node_ids() % _STRIDE == 0)
 
 
-def _held_out_rows(h: Features, mask: jax.Array, *others: jax.Array) -> tuple[Any, ...]:
-    """The arguments for those rows alone. A sparse `h` keeps its shape, so read it by the mask."""
-    if isinstance(h, SparseMatrix):
-        return h, is_held_out(mask), *others
-    return tuple(array[::_STRIDE] for array in (h, mask, *others))
+def _held_out_rows(h: Features, graph: Graph, targets: jax.Array) -> tuple[Any, ...]:
+    """`h`, a mask and the targets. Where rows cannot be sliced out, the mask tells them."""
+    if isinstance(h, SparseMatrix) or graph.sender_ids is not None:
+        return h, is_held_out(graph), targets
+    return tuple(array[::_STRIDE] for array in (h, graph.node_mask, targets))
 
 
 def choose_ridge(
@@ -93,15 +93,15 @@ def choose_ridge(
     return lax.while_loop(lambda state: ~jnp.isnan(ridges[state[0]]), step, start)[1]
 
 
-def ridge_for(h: Features, mask: jax.Array, targets: jax.Array) -> jax.Array:
-    """The best of `RIDGES` for `h W = targets`. Both are zero outside the rows of the `mask`."""
-    rows, is_held, held_targets = _held_out_rows(h, mask, targets)
+def ridge_for(h: Features, graph: Graph, targets: jax.Array) -> jax.Array:
+    """The best of `RIDGES` for `h W = targets`. Both are zero outside the graph's `node_mask`."""
+    rows, is_held, held_targets = _held_out_rows(h, graph, targets)
     held_h: Any = keep_rows(rows, is_held)
     held_right = transposed_linear(held_h, held_targets)
     most: NormalEquations
     held: NormalEquations
     if isinstance(h, SparseMatrix) or h.shape[1] > min(len(h), SVD_MAX_WIDTH):
-        most, held = map(IterativeFactor.of, (keep_rows(h, ~is_held_out(mask)), held_h))
+        most, held = map(IterativeFactor.of, (keep_rows(h, ~is_held_out(graph)), held_h))
     else:
         held = Gram(tall.gram(held_h))
         most = Gram(tall.gram(h) - held.matrix)

@@ -28,14 +28,19 @@ def mesh_of_parts(tree: Any) -> Any:
 
 def in_each_part(function: Callable[..., Any], *rows: Any, shared: tuple[Any, ...] = ()) -> Any:
     """`function(*rows, *shared)`, whose result has a row for each row that it is given."""
-    return _mapped(function, rows, shared, BY_PART)
-
-
-def sum_over_parts(function: Callable[..., Any], *rows: Any, shared: tuple[Any, ...] = ()) -> Any:
-    """`function(*rows, *shared)`, whose result is a sum over the rows that it is given."""
-    if _mesh_for(rows) is None:
+    # A small matrix may lie on the mesh too, with rows that do not divide.
+    if (mesh := mesh_of_parts(rows)) is None or len(rows[0]) % mesh.size:
         return function(*rows, *shared)
-    return _mapped(lambda *given: lax.psum(function(*given), PARTS), rows, shared, SHARED)
+    given = (BY_PART,) * len(rows) + (SHARED,) * len(shared)
+    return over_mesh(mesh, function, given)(*rows, *shared)
+
+
+def sum_over_parts(function: Callable[..., Any], *rows: Any) -> Any:
+    """`function(*rows)`, whose result is a sum over the rows, to which those of zeros add none."""
+    if (mesh := mesh_of_parts(rows)) is None:
+        return function(*rows)
+    total = over_mesh(mesh, lambda *own: lax.psum(function(*own), PARTS), result=SHARED)
+    return total(*(_divisible(array, mesh.size) for array in rows))
 
 
 def dealt_like(model: Any, rows: jax.Array) -> jax.Array:
@@ -69,8 +74,8 @@ def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
         start = values, jnp.zeros(places.shape + values.shape[1:], values.dtype)
         return lax.scan(visit, start, jnp.arange(mesh.size))[0][1]
 
-    spare = [(0, -len(places) % mesh.size)] + [(0, 0)] * (places.ndim - 1)
-    return over_mesh(mesh, on_device)(values, jnp.pad(places, spare))[: len(places)]
+    given = (_divisible(array, mesh.size) for array in (values, places))
+    return over_mesh(mesh, on_device)(*given)[: len(places)]
 
 
 def over_mesh(
@@ -80,15 +85,6 @@ def over_mesh(
     return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=result, check_vma=False)
 
 
-def _mesh_for(rows: Any) -> Any:
-    """A small matrix may lie on the mesh too, with rows that do not divide."""
-    mesh = mesh_of_parts(rows)
-    divides = mesh and not any(len(leaf) % mesh.size for leaf in jax.tree.leaves(rows))
-    return mesh if divides else None
-
-
-def _mapped(function: Callable[..., Any], rows: Any, shared: Any, result: PartitionSpec) -> Any:
-    if (mesh := _mesh_for(rows)) is None:
-        return function(*rows, *shared)
-    given = (BY_PART,) * len(rows) + (SHARED,) * len(shared)
-    return over_mesh(mesh, function, given, result)(*rows, *shared)
+def _divisible(rows: jax.Array, count: int) -> jax.Array:
+    spare = -len(rows) % count
+    return jnp.pad(rows, [(0, spare)] + [(0, 0)] * (rows.ndim - 1)) if spare else rows

@@ -23,8 +23,7 @@ def dealt(data: TrainingData, head: Head) -> TrainingData:
         statistics = replicate_on(data.statistics, graph.mesh)
     else:
         # Pairs belong to no part. The loss finds those that train among the slots.
-        pairs = graph.collect(place(np.arange(graph.parts.num_nodes, dtype=np.int32), by_part))
-        pairs = np.array_split(pairs[data.labels[data.validation]], graph.mesh.size)
+        pairs = np.array_split(graph.rows_of(data.labels[data.validation]), graph.mesh.size)
         rows = [np.arange(len(some)) for some in pairs]
         labels, train, validation = place(_end_to_end(pairs, 0), by_part), None, None
         statistics = graph.distribute_slots(data.statistics)

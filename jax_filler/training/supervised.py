@@ -92,7 +92,9 @@ class ModelObjective(Objective):
         head, labels = choose_head(labels, first.num_nodes, width, split=split, **chosen)
         data = make_training_data(graph, labels, split, as_key(key).shape, params, head, width)
         if params is None:
-            params = head.units(data.statistics) | ({} if first.weights is None else {WEIGHTED: {}})
+            params = head.units(data.statistics) | (
+                {} if first.parts.weights is None else {WEIGHTED: {}}
+            )
         params = with_task(params, head.name)
         data = data._replace(params=with_seed_axis(params, as_key(key).shape))
         scoring: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}

@@ -38,7 +38,7 @@ def test_equals_a_float64_version(name):
 def test_the_ridge_is_strong_for_noise_and_absent_for_an_exact_map():
     rng = np.random.default_rng(0)
     h, noise = rng.normal(size=(2, 300, 60)).astype(np.float32)
-    choose, rows = jax.jit(ridge_for), np.ones(300, bool)
+    choose, rows = jax.jit(ridge_for), jf.prepare(toy.ring(300))
     assert choose(h, rows, noise) >= 3
     assert choose(h, rows, h @ noise[:60]) == 0
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
+from jax_filler.graph.periods import LaterNodes
 from jax_filler.models import GCN, SAGE
 from tests import toy
 from tests.partition.cases import KEY, LABELS, NODES, PLAIN, SPLIT, graphs, on_both
@@ -41,10 +42,18 @@ def test_training_for_each_task(labels, width, options):
 
 
 @slow
-def test_training_for_links():
-    pairs, split = jf.datasets.link_split(PLAIN, 0)
-    options = {"key": KEY, "max_epochs": 3, "task": "link"}
-    on_both(lambda graph: course(jf.train(SAGE((), 4), graph, pairs, split, **options)))
+@pytest.mark.parametrize("has_items", [False, True])
+def test_training_for_links(has_items):
+    is_item = np.arange(NODES) % 3 == 0
+    kept = (is_item[PLAIN.senders] != is_item[PLAIN.receivers]) | (not has_items)
+    plain = toy.graph_of(PLAIN.senders[kept], PLAIN.receivers[kept], PLAIN.nodes)
+    whole = jf.prepare(plain, is_item=is_item if has_items else None)
+    problem, options = jf.datasets.link_split(plain, 0), {"key": KEY, "max_epochs": 3}
+    expected, found = (
+        course(jf.train(SAGE((), 4), graph, *problem, task="link", **options))
+        for graph in (whole, jf.partition(whole, jax.devices()))
+    )
+    toy.assert_close(found, expected)
 
 
 @slow
@@ -69,8 +78,10 @@ def test_the_buffer(recipe):
     ("options", "is_sparse"),
     [
         ({"iterations": 2}, False),
-        pytest.param({"local": True}, False, marks=slow),
-        pytest.param({"local": True, "solver": "iterative"}, True, marks=slow),
+        pytest.param({"local": True, "expect": "new-nodes"}, False, marks=slow),
+        pytest.param(
+            {"local": True, "expect": "new-nodes", "solver": "iterative"}, True, marks=slow
+        ),
         pytest.param({"perturbation": 0.5, "draws": 2, "iterations": 1}, True, marks=slow),
     ],
     ids=["paper", "local", "iterative", "perturbed"],
@@ -84,12 +95,65 @@ def test_filler(options, is_sparse):
     on_both(fit, 1e-3, sparse_features=is_sparse)
 
 
+@slow
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_backfill(is_sparse):
+    wide = np.float32(np.random.default_rng(0).random((NODES, 40)) < 0.1)
+    whole = jf.prepare(PLAIN._replace(nodes=wide) if is_sparse else PLAIN)
+    params = {**PARAMS, **MODEL.init(KEY, whole)}
+
+    def fit(graph):
+        fitted, report = jf.fit_backfill(MODEL, params, graph.without_nodes(SPLIT.test))
+        return MODEL.apply(fitted, graph.without_edges()), report.ridge, report.explained
+
+    toy.assert_close(fit(jf.partition(whole, jax.devices())), fit(whole), 1e-3)
+
+
+@slow
+@pytest.mark.parametrize("expect", ["new-nodes", "noise"])
+def test_harden(expect):
+    trained, _ = jf.train(MODEL, graphs()[0], LABELS, SPLIT, key=KEY, max_epochs=30)
+
+    def harden(graph):
+        params, report = jf.harden(MODEL, trained, graph, LABELS, SPLIT, expect=expect)
+        assert len(report.candidates) > 1
+        return report.chosen, report.candidates, MODEL.apply(params, graph.without_edges())
+
+    on_both(harden, 1e-3)
+
+
+@slow
+def test_the_screen_suspects_the_same_edges():
+    nodes = np.eye(toy.CLASSES, 6, dtype=np.float32)[LABELS] + PLAIN.nodes / 10
+    whole = jf.prepare(PLAIN._replace(nodes=nodes))
+
+    def suspects(graph):
+        params, _ = jf.fit_screen(MODEL, PARAMS, graph, backfill=0)
+        noisy = jf.add_edges(graph, 1, key=KEY)
+        found = jf.suspect_edges(params, noisy)
+        assert found.is_dropped.any()
+        return found, MODEL.apply(params, noisy)
+
+    toy.assert_close(suspects(jf.partition(whole, jax.devices())), suspects(whole))
+
+
+def test_a_fit_sees_only_the_past():
+    whole = jf.prepare(PLAIN._replace(globals=LaterNodes.of(SPLIT.test, directed=False)))
+    parts = jf.partition(whole, jax.devices())
+    toy.assert_close(
+        parts.without_nodes(SPLIT.train).mean_degree, whole.without_nodes(SPLIT.train).mean_degree
+    )
+    found, expected = (jf.graph.past_only(graph)[0] for graph in (parts, whole))
+    assert (found.mesh.size, found.num_nodes) == (4, np.count_nonzero(~SPLIT.test))
+    toy.assert_same((toy.adjacency(found), found.nodes), (toy.adjacency(expected), expected.nodes))
+
+
 def test_evaluation():
     def table(graph):
         def predict(shifted):
             return MODEL.apply(PARAMS, shifted) + np.eye(3)[LABELS]
 
-        return jf.evaluate(predict, graph, LABELS, SPLIT, key=KEY, prepared=True).to_numpy()
+        return jf.evaluate(predict, graph, LABELS, SPLIT, key=KEY).to_numpy()
 
     assert np.ptp(on_both(table)) > 0
 

@@ -57,7 +57,7 @@ def test_it_reads_as_the_whole_graph(sparse_features):
         toy.assert_same(getattr(parts, name), getattr(whole, name))
     toy.assert_same(parts.index, whole.index)
     toy.assert_same(toy.adjacency(parts), toy.adjacency(whole))
-    toy.assert_same(parts.to_graphs_tuple().nodes, PLAIN.nodes)
+    toy.assert_same(parts.to_graphs_tuple(), PLAIN)
     for leaf in jax.tree.leaves(parts):
         assert not leaf.ndim or 4 * len(leaf.addressable_shards[0].data) == len(leaf)
 

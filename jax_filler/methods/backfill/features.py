@@ -4,6 +4,7 @@ Sparse features become rows of unit length. Dense ones are standardised, and bec
 to each of some landmarks, `exp(sharpness (cosine - 1))`. Dense counts of words get both in turn.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax_filler.graph import Features
 from jax_filler.graph.features import keep_rows, linear, scale_rows
 from jax_filler.linalg.units import scale_columns
 from jax_filler.ops import SparseMatrix
+from jax_filler.ops.parts import sum_over_parts
 
 MOST_LANDMARKS = 2048
 BLOCK_ROWS = 4096
@@ -112,6 +114,10 @@ def _unit(rows: jax.Array) -> jax.Array:
 
 def sum_over_rows(function: Callable[..., Any], *tables: Features) -> Any:
     """`function(*tables)`, by blocks. Rows of zeros, and so of false, must add nothing to it."""
+    return sum_over_parts(functools.partial(_sum_by_blocks, function), *tables)
+
+
+def _sum_by_blocks(function: Callable[..., Any], *tables: Features) -> Any:
     if tables[0].shape[0] <= BLOCK_ROWS:
         return function(*tables)
     blocks = jax.tree.map(as_blocks, tables)

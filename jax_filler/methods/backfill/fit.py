@@ -11,9 +11,10 @@ from jax_filler import core, progress
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
-from jax_filler.graph import Features, Graph, GraphLike, prepare, sees_only_the_past
+from jax_filler.graph import Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows
 from jax_filler.graph.preparation import SPARSE_BELOW
+from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.heads import Head, head_of_model, with_task
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.linalg.ridge import RIDGES
@@ -118,7 +119,10 @@ def fit_backfill(
         'output: backfill with strength 3'
     """
     check_not_traced("fit_backfill", "`model.apply` with its result", params, graph, key)
-    model, graph, keys = core.in_logits(model), prepare(graph), keys_or_default(key)
+    given_graph, keys = graph, keys_or_default(key)
+    model, graph = core.on_its_devices(core.in_logits(model), graph)
+    if graph.parts is not graph and graph is not given_graph:
+        factor = None  # it is of the whole graph
     check_positive("strength", strength, or_zero=True)
     if ridge is not None:
         check_positive("ridge", ridge)
@@ -127,26 +131,26 @@ def fit_backfill(
     if is_table := has_stored_outputs(params):  # only the rows that it has can teach
         graph = graph.without_nodes(~stored_on_host(params, graph))
     # Far outside the features' range a model knows better, but a table or a ranking does not.
-    fades = not (has_probabilities(head) or is_table or graph.is_item is not None)
+    fades = not (has_probabilities(head) or is_table or graph.parts.is_item is not None)
     if factor is None:
         factor = factorise_backfill(graph)
     elif not (
         isinstance(factor, BackfillFactor)
-        and tuple(np.asarray(factor.identity)[:2]) == graph.nodes.shape
+        and tuple(np.asarray(factor.identity)[:2]) == graph.parts.nodes.shape
     ):
         raise InputError(_OTHER_FEATURES)
     # Of one length, so that a given ridge and a search share a program.
     ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
 
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
-        outputs = core.predict(model, params, graph)
+        outputs = core.predict(model, params, graph.parts)
         with progress.working("fitting backfill"):
-            given = head, fades, outputs, graph, factor, ridges
+            given = head, fades, outputs, graph.parts, factor, ridges
             check_program("backfill's fit", _fit_student, *given)
-            arrays, findings = _fit_student(*given)
+            arrays, findings = off_the_mesh(_fit_student(*given))
             report = _checked_report(head, factor, jax.device_get(findings))
         arrays = {
-            **factor.regression.arrays,
+            **off_the_mesh(factor.regression.arrays),
             **arrays,
             "strength": np.float32(strength),
             head.name: 1.0,
@@ -166,34 +170,43 @@ def factorise_backfill(graph: GraphLike) -> BackfillFactor:
     """
     check_not_traced("factorise_backfill", "`model.apply` with the fitted params", graph)
     graph = prepare(graph)
-    h, mask = graph.nodes, np.asarray(graph.node_mask)
+    parts, mask = graph.parts, np.asarray(graph.node_mask)
     if (count := np.count_nonzero(mask)) < _FEWEST_NODES:
         raise InputError(f"backfill needs {_FEWEST_NODES} nodes or more, but there are {count}.")
     # By the data and not by how it is stored, which must not change a result.
-    if isinstance(h, SparseMatrix):
-        entries = np.count_nonzero(np.asarray(h.values)[mask[np.asarray(h.index.rows)]])
-    else:
-        entries = np.count_nonzero(np.asarray(h), axis=1)[mask].sum()
-    if entries < SPARSE_BELOW * count * h.shape[1]:
-        return _factorise(h, graph.node_mask, None, None, 0, False)
+    tables, width = (parts.nodes, parts.node_mask), parts.nodes.shape[1]
+    entries, lowest = _census(*jax.device_get(tables)) if parts is graph else _jit_census(*tables)
+    if float(entries) < SPARSE_BELOW * count * width:
+        return _factorise(parts, None, None, 0, False)
     # In the caller's order. Its size ignores hidden nodes, so that rehearsals share a program.
     nodes = np.flatnonzero(mask)[np.argsort(np.asarray(graph.numbers)[mask], kind="stable")]
-    total = int(np.sum(np.asarray(graph.whole.n_node)))
-    size = min(total, MOST_ROWS)
+    size = min(graph.num_nodes, MOST_ROWS)
     sample = np.resize(np.random.default_rng(0).permutation(nodes), size).astype(np.int32)
-    is_counted, is_half_empty = np.arange(size) < count, entries < count * h.shape[1] / 2
-    values = np.asarray(h.values if isinstance(h, SparseMatrix) else h)
-    are_words = bool(h.shape[1] > MOST_DIRECT and is_half_empty and values.min() >= 0)
-    return _factorise(h, graph.node_mask, sample, is_counted, landmark_count(total), are_words)
+    are_words = width > MOST_DIRECT and float(entries) < count * width / 2 and float(lowest) >= 0
+    landmarks, is_counted = landmark_count(graph.num_nodes), np.arange(size) < count
+    return _factorise(parts, graph.rows_of(sample), is_counted, landmarks, bool(are_words))
 
 
-@jax.jit(static_argnums=(4, 5))
+def _census(h: Any, mask: Any) -> tuple[Any, Any]:
+    """The non-zeros in the rows of the `mask`, and the lowest value. For NumPy's arrays too."""
+    if isinstance(h, SparseMatrix):
+        counts, h = (h.values != 0) & h.index.at_rows(mask), h.values
+    else:
+        counts = (h != 0).sum(axis=1) * mask
+    return counts.sum(dtype=np.float32), h.min(initial=0)
+
+
+_jit_census = jax.jit(_census)
+
+
+@jax.jit(static_argnums=(3, 4))
 @jax.default_matmul_precision("highest")
 def _factorise(
-    h: Features, mask: jax.Array, sample: Any, is_counted: Any, landmarks: int, are_words: bool
+    graph: Graph, sample: Any, is_counted: Any, landmarks: int, are_words: bool
 ) -> BackfillFactor:
+    h, mask = graph.nodes, graph.node_mask
     if sample is None:
-        return BackfillFactor(OnColumns.of(h, mask), identity(h, mask))
+        return BackfillFactor(OnColumns.of(graph), identity(h, mask))
     regression = OnLandmarks.of(h, sample, is_counted, landmarks, are_words)
     return BackfillFactor(regression, identity(h, mask))
 

@@ -23,7 +23,7 @@ def fit_range(h: Features, mask: jax.Array) -> dict[str, jax.Array]:
             "high": h.max(axis=0, where=rows, initial=-jnp.inf),
         }
     columns, zeros = h.index.cols, jnp.zeros(h.shape[1], h.dtype)
-    is_entry = mask[h.index.rows] & (h.values != 0)
+    is_entry = h.index.at_rows(mask) & (h.values != 0)
     has_zero = zeros.at[columns].add(is_entry) < mask.sum()
     lowest = jnp.where(has_zero, 0, jnp.inf).at[columns].min(jnp.where(is_entry, h.values, jnp.inf))
     highest = (

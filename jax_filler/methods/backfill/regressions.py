@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler.core import Arrays
-from jax_filler.graph import Features
+from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense, keep_rows, transposed_linear
 from jax_filler.linalg import IterativeFactor
 from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
 from jax_filler.linalg.units import column_scales
 from jax_filler.methods.backfill.features import fit_dense, phi, sum_over_rows
 from jax_filler.ops import tall
+from jax_filler.ops.parts import take_rows
 
 # With some thirty rows for each landmark, more would hardly change a student.
 MOST_ROWS = 65_536
@@ -50,7 +51,7 @@ class OnLandmarks(NamedTuple):
     def of(
         cls, h: Features, sample: jax.Array, mask: jax.Array, landmarks: int, are_words: bool
     ) -> "OnLandmarks":
-        rows, count = dense(h)[sample], mask.sum(dtype=jnp.float32)
+        rows, count = take_rows(dense(h), sample), mask.sum(dtype=jnp.float32)
         arrays = fit_dense(rows, mask, landmarks, are_words)
         probes = phi(arrays, rows[:_PROBES])
         near = probes.mean(axis=0)  # taken off first, so that centring cancels no digits
@@ -64,14 +65,14 @@ class OnLandmarks(NamedTuple):
         return cls(arrays, sample, mask, mean, Spectrum.of(gram, probes - mean, count))
 
     def solve(self, h: Features, targets: jax.Array, ridges: jax.Array) -> Regressed:
-        mask, wanted = self.is_counted, targets[self.sample]
+        mask, wanted = self.is_counted, take_rows(targets, self.sample)
         offset = wanted.mean(axis=0, where=mask[:, None])
         centred: Any = keep_rows(wanted - offset, mask)
 
         def products(rows: jax.Array, centred: jax.Array) -> jax.Array:
             return transposed_linear(phi(self.arrays, rows) - self.mean, centred)
 
-        right = sum_over_rows(products, dense(h)[self.sample], centred)
+        right = sum_over_rows(products, take_rows(dense(h), self.sample), centred)
         choice = self.spectrum.choose_ridge(right, centred[:_PROBES], mask[:_PROBES], ridges)
         explained = _share(choice.gain, (centred[:_PROBES] ** 2).sum())
         bias = offset - self.mean @ choice.weights
@@ -94,9 +95,9 @@ class OnColumns(NamedTuple):
     equations: tuple[IterativeFactor, ...]
 
     @classmethod
-    def of(cls, h: Features, mask: jax.Array) -> "OnColumns":
-        h = keep_rows(h, mask)
-        arrays, held = {"scales": column_scales(h)}, is_held_out(mask)
+    def of(cls, graph: Graph) -> "OnColumns":
+        h, mask = keep_rows(graph.nodes, graph.node_mask), graph.node_mask
+        arrays, held = {"scales": column_scales(h)}, is_held_out(graph)
         masks, features = jnp.stack([mask, mask & ~held, held]), phi(arrays, h)
         counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
         means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T

@@ -4,6 +4,7 @@ student(x) = phi(x) W + b
 prediction = (1 - w) link(model(graph)) + w student(x)        w = k / (k + degree)
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax_filler.graph.features import dense, linear
 from jax_filler.heads import HEADS, head_named
 from jax_filler.methods.backfill import features
 from jax_filler.methods.backfill.ranges import squared_excess
+from jax_filler.ops.parts import in_each_part
 
 
 @core.register_kind
@@ -69,7 +71,8 @@ def _task(arrays: Arrays) -> str:
 def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
     """Its predictions for the graph's receivers."""
     if "mean" in arrays:
-        predictions = _by_blocks(lambda rows: _of_dense(arrays, rows), graph.own(dense(h)))
+        in_blocks = functools.partial(_by_blocks, functools.partial(_of_dense, arrays))
+        predictions = in_each_part(in_blocks, graph.own(dense(h)))
     else:
         predictions = graph.receiver_linear(features.phi(arrays, h), arrays["kernel"])
     return predictions + _bias(arrays, graph, graph.own)
@@ -80,7 +83,8 @@ def _with_new_neighbours(
 ) -> tuple[jax.Array, jax.Array]:
     """The mean student of a node, which has k votes, and its new neighbours; and their votes."""
     if "mean" in arrays:
-        guesses = _where_needed(lambda rows: _of_dense(arrays, rows), dense(h), is_new)
+        if_new = functools.partial(_where_needed, functools.partial(_of_dense, arrays))
+        guesses = in_each_part(if_new, dense(h), is_new)
     else:
         guesses = linear(features.phi(arrays, h), arrays["kernel"])
     guesses = jnp.where(is_new[:, None], guesses + _bias(arrays, graph, lambda all: all), 0)

@@ -314,7 +314,7 @@ def _loop(
     def chosen_ridge() -> jax.Array:
         gap = next(iter(_gaps(model, params, graph, None).values()))
         h = keep_rows(gap.site.h, graph.node_mask)
-        return ridge_for(scale_columns(h, column_scales(h)), graph.node_mask, gap.target)
+        return ridge_for(scale_columns(h, column_scales(h)), graph, gap.target)
 
     def step(fillers: Any) -> tuple[Any, Any]:
         before = with_correction(params, Filler.name, fillers)

@@ -14,12 +14,13 @@ from jax_filler.core import (
     Params,
     before_fit,
     in_logits,
+    on_its_devices,
     output_width,
     with_correction,
 )
 from jax_filler.core.corrections import OUTPUT
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
-from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
+from jax_filler.graph import GraphLike, Split, sees_only_the_past
 from jax_filler.heads import with_task
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.probabilities import has_probabilities
@@ -94,7 +95,7 @@ def harden(
         raise InputError("A metric needs labels. Without them, agreement is scored.")
     shifts = checked_shifts(expect)
     tried = _methods_to_try(methods, shifts, labels is not None, buffer_options)
-    model, graph, keys = in_logits(model), prepare(graph), keys_or_default(key)
+    (model, graph), keys = on_its_devices(in_logits(model), graph), keys_or_default(key)
     params = before_fit(params, *(str(method.kind) for method in tried))
     params = pin_mean_degree(params, graph)  # of a FILLER correction that stays
 

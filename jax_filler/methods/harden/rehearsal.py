@@ -25,10 +25,11 @@ from jax_filler.core.corrections import (
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
-from jax_filler.graph import Graph, receiver_block
+from jax_filler.graph import Graph, Partitioned, receiver_block
+from jax_filler.graph.changes import graph_change
+from jax_filler.graph.features import scale_rows
 from jax_filler.methods.harden.reference import Reference
 from jax_filler.methods.method import Fitted, Job, Method
-from jax_filler.ops import SparseMatrix
 
 # The methods of a candidate, each with its strength. Without any, it is the model as it was.
 Candidate = tuple[tuple[str, float], ...]
@@ -215,7 +216,8 @@ class Rehearsal:
         table = {STORED: self.job.params[STORED]} if has_stored_outputs(self.job.params) else {}
         alone = core.as_arrays(self.combined(table, part.fits, outer))
         for outputs, graph in passes:
-            yield _corrected_outputs(alone, graph, part.nodes, outputs) if outer else outputs
+            finish = _in_parts if isinstance(graph, Partitioned) else _corrected_outputs
+            yield finish(alone, graph, part.nodes, outputs) if outer else outputs
 
     def _picked(self, outputs: Iterable[Iterable[ArrayLike]]) -> np.ndarray:
         head, targets = self.reference.head, self.reference.targets
@@ -238,7 +240,7 @@ def _model_for(job: Job, graph: Graph) -> Model:
     model = job.model
     if not isinstance(model, InBlocks) or graph.index.nnz == job.graph.index.nnz:
         return model
-    return core.in_blocks(model, graph, devices=model.mesh, max_slots=model.blocks.slots)
+    return core.in_blocks(model, graph, max_slots=model.blocks.slots)
 
 
 @jax.jit
@@ -248,10 +250,22 @@ def _corrected_outputs(
     return core.Corrector(params).finish(receiver_block(graph, nodes), outputs)
 
 
+def _in_parts(params: Params, graph: Graph, nodes: np.ndarray, outputs: np.ndarray) -> jax.Array:
+    """No device has a block of these nodes, so the corrections run on all."""
+    rows = np.zeros((graph.num_nodes, outputs.shape[1]), outputs.dtype)
+    rows[nodes] = outputs
+    return graph.collect(_corrected_rows(params, graph.parts, graph.distribute(rows)))[nodes]
+
+
+@jax.jit
+def _corrected_rows(params: Params, graph: Graph, outputs: jax.Array) -> jax.Array:
+    return core.Corrector(params).finish(graph, outputs)
+
+
 def _stretched(graph: Graph, nodes: np.ndarray) -> Graph:
-    h, factors = graph.nodes, np.where(nodes, _STRETCH, 1).astype(np.float32)
-    if isinstance(h, SparseMatrix):
-        h = h.with_values(jax.device_put(np.asarray(h.values) * factors[np.asarray(h.index.rows)]))
-    else:
-        h = jax.device_put(np.asarray(h) * factors[:, None])
-    return dataclasses.replace(graph, nodes=h)
+    return _scaled(graph, graph.distribute(np.where(nodes, _STRETCH, 1).astype(np.float32)))
+
+
+@graph_change
+def _scaled(graph: Graph, factors: jax.Array) -> Graph:
+    return dataclasses.replace(graph, nodes=scale_rows(graph.nodes, factors))

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
 
 from jax_filler import core, progress
 from jax_filler.core import Arrays, Model, Params
@@ -19,7 +18,6 @@ from jax_filler.graph.sharding import to_host
 from jax_filler.methods.backfill import Backfill, fit_backfill
 from jax_filler.methods.screen.directions import Edges, correlated_directions, principal_components
 from jax_filler.methods.screen.grading import GRADES, Screen, distance, grade_of, likeness, profiles
-from jax_filler.ops import SparseMatrix
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 _FEWEST_SLOTS, _MOST_SLOTS, _RANDOM_PAIRS = 100, 200_000, 200_000
@@ -142,8 +140,8 @@ def _learn(graph: Graph) -> tuple[Arrays, float]:
 def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndarray, np.ndarray]:
     """Some nodes' features; and by their rows there, edges, random pairs and random nodes."""
     index, is_item = graph.index, graph.is_item
-    tables = graph.nodes, graph.links, index.rows, index.cols, graph.node_mask, is_item
-    h, links, rows, cols, is_node, is_item = to_host(tables)
+    tables = graph.links, index.rows, index.cols, graph.node_mask, is_item
+    links, rows, cols, is_node, is_item = to_host(tables)
     slots = np.flatnonzero(links & is_node[rows] & is_node[cols])
     if len(slots) < _FEWEST_SLOTS:
         raise InputError(
@@ -162,11 +160,10 @@ def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndar
     is_turned = rng.random(ends.shape[1]) < 0.5 if is_item is None else is_item[ends[0]]
     ends = np.where(is_turned, ends[::-1], ends)
     used = np.union1d(ends, others := np.concatenate(nodes))
-    if isinstance(h, SparseMatrix):
-        h = scipy.sparse.csr_array((h.values, h.index.cols, h.index.indptr), h.shape)
     # A hub's edges count less, or the directions would be those of a few nodes.
     edges = Edges(*np.searchsorted(used, ends), np.float64(degree[ends]).prod(axis=0) ** -0.5)
-    return h[used], edges, np.searchsorted(used, randoms), np.searchsorted(used, others)
+    x = graph.features_of(used)
+    return x, edges, np.searchsorted(used, randoms), np.searchsorted(used, others)
 
 
 def _all_profiles(arrays: Arrays, x: Any) -> np.ndarray:

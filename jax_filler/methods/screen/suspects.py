@@ -9,7 +9,7 @@ from jax_filler import core
 from jax_filler.core import Arrays, Params, SiteShape
 from jax_filler.core.corrections import GRAPH
 from jax_filler.errors import InputError, check_not_traced, check_rate
-from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.sharding import to_host
 from jax_filler.methods.screen.grading import Screen, Verdict, judge
 
@@ -56,13 +56,15 @@ def suspect_edges(params: Params, graph: GraphLike, *, above: float = 0.5) -> Su
         raise InputError(
             "This model has no screen, so it cannot tell wrong edges. Add one with `fit_screen`."
         )
-    if not Screen().check(arrays, SiteShape(GRAPH, (graph.nodes.shape[1],), 1)):
+    if not Screen().check(arrays, SiteShape(GRAPH, (graph.parts.nodes.shape[1],), 1)):
         raise InputError(
             f"The screen's kernel has the shape {list(np.shape(arrays.get('kernel', 0)))}, which "
-            f"is not one seed's for {graph.nodes.shape[1]} features."
+            f"is not one seed's for {graph.parts.nodes.shape[1]} features."
         )
     tables = graph.whole.slots, graph.links, graph.index.cols, graph.index.rows
-    (graded, found), (slots, *by_slot) = to_host((_judge(arrays, graph), tables))
+    graded, found = _judge(arrays, graph.parts)
+    graded = graph.collect_slots(graded) if isinstance(graph, Partitioned) else graded
+    graded, found, (slots, *by_slot) = to_host((graded, found, tables))
     graded, is_link, senders, receivers = (table[slots] for table in (graded, *by_slot))
     positions = np.flatnonzero(is_link & (found.is_dropped | (found.probabilities > above))[graded])
     order = np.lexsort((-graded[positions], -found.probabilities[graded[positions]]))
