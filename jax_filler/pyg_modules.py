@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_filler.errors import InputError
 
-_EDGE_DATA = ("edge_weight", "edge_attr", "edge_type")
+EDGE_DATA = ("edge_weight", "edge_attr", "edge_type")
 
 
 def private_copy(module: Any) -> Any:
@@ -87,7 +87,7 @@ def _call(function: Any, method: Any, data: Any, pairs: Any) -> Any:
     named = {
         p.name: field(p.name)
         for p in parameters[2:]
-        if p.name in required or p.name.startswith((*_EDGE_DATA, "edge_label_index"))
+        if p.name in required or p.name.startswith((*EDGE_DATA, "edge_label_index"))
     }
     if lacking := [name for name in required[2:] if named[name] is None]:
         raise InputError(

@@ -13,9 +13,9 @@ if not find_spec("torch"):
 from jax_filler.pytorch.hardened import restore
 
 if TYPE_CHECKING:
-    from jax_filler.pytorch.fits import fit_backfill, fit_filler, harden
+    from jax_filler.pytorch.fits import fit_backfill, fit_filler, fit_screen, harden
 
-__all__ = ["fit_backfill", "fit_filler", "harden", "restore"]
+__all__ = ["fit_backfill", "fit_filler", "fit_screen", "harden", "restore"]
 
 
 def __getattr__(name: str) -> object:

@@ -25,6 +25,7 @@ class Step:
     Only a graph layer, or a method that is given the data's edges, keeps its tensors.
 
     Attributes:
+        names: those of its parameters.
         arguments: the leaves of its arguments, as they were at the start.
         inside: the steps that it made, at any depth.
     """
@@ -33,6 +34,7 @@ class Step:
     method: str
     is_layer: bool
     has_edges: bool
+    names: list[str]
     arguments: list[tuple[Place, Any]]
     returned: Any = None
     inside: list["Step"] = dataclasses.field(default_factory=list)
@@ -73,10 +75,11 @@ def trace(module: nn.Module, data: PygData, call: Call) -> Trace:
     layers, edges = graph_layers(module), {id(e) for e in edges_by_relation(data).values()}
 
     def watch(name: str, method: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = list(arguments([p.name for p in parameters_of(original)], args, kwargs))
+        names = [parameter.name for parameter in parameters_of(original)]
+        leaves = list(arguments(names, args, kwargs))
         is_layer = name in layers and method == "forward"
         has_edges = any(id(leaf) in edges for _, leaf in leaves)
-        step = Step(name, method, is_layer, has_edges, leaves if is_layer or has_edges else [])
+        step = Step(name, method, is_layer, has_edges, names, leaves * (is_layer or has_edges))
         steps.append(step)
         start, returned = len(steps), original(*args, **kwargs)
         step.returned, step.inside = returned if step.arguments else None, steps[start:]

@@ -10,6 +10,7 @@ from torch_geometric.data import Data, HeteroData
 
 from jax_filler.errors import InputError
 from jax_filler.pyg_modules import ends_of
+from jax_filler.pytorch.edge_changes import append, names_by_edge, subset
 from jax_filler.pytorch.edge_weights import renormaliser
 
 PygData: TypeAlias = Data | HeteroData
@@ -85,15 +86,16 @@ class Source:
         for relation in self.edges if transform is None else ():
             self._recognise_weights(relation)
 
-    def shifted(self, kept: Mapping[Relation, Tensor]) -> PygData:
-        """With only these edges of each relation that is named."""
+    def shifted(self, kept: Mapping[Relation, Tensor], added: Tensor | None = None) -> PygData:
+        """With only these edges of each relation that is named, and a `Data` with `added` ones."""
         data = copy.copy(self.data)
         for relation, mask in kept.items():
             store = edge_stores(data)[relation]
-            by_edge = [name for name in store if _is_by_edge(store, name, len(mask))]
-            for name in () if mask.all() else by_edge:
+            for name in () if mask.all() else names_by_edge(store, len(mask)):
                 weigh = self._renormalisers.get((relation, name))
-                store[name] = _subset(name, store[name], mask, weigh(mask) if weigh else None)
+                store[name] = subset(name, store[name], mask, weigh(mask) if weigh else None)
+            if added is not None and added.numel():
+                append(store, int(mask.sum()), added)
         return data if self._transform is None else self._transform(data.clone())
 
     def parts(self, data: PygData, device: torch.device) -> Iterator[PygData]:
@@ -122,6 +124,15 @@ class Source:
                 rows = [row for row in (0, 1) if relation[::2][row] == node_type]
                 return store.edge_label_index[rows].unique().cpu()
         return torch.arange(stores[node_type].num_nodes)
+
+    def check_screenable(self) -> None:
+        if isinstance(self.data, HeteroData):
+            raise InputError("The screen, and expect='noise', need a Data with one type of nodes.")
+        if self._transform is not None or self._renormalisers:
+            raise InputError(
+                "The edge weights were normalised beforehand, and would be wrong once the screen "
+                "has dropped edges. Let the module normalise them, and pass the raw data."
+            )
 
     def check_transform(self) -> None:
         after = edges_by_relation(self.shifted({})) if self._transform else {}
@@ -158,26 +169,3 @@ def _paired_relation(data: PygData, is_link: bool) -> Relation | None:
             "one that the module scores."
         )
     return found[0] if found else _ONLY_RELATION if is_link and isinstance(data, Data) else None
-
-
-def _is_by_edge(store: Any, name: str, count: int) -> bool:
-    if name in ("edge_index", "adj_t"):
-        return True
-    fits = isinstance(store[name], Tensor) and store[name].shape[:1] == (count,)
-    return fits and "edge_label" not in name and ("edge" in name or store.is_edge_attr(name))
-
-
-def _subset(name: str, values: Any, kept: Tensor, weights: Tensor | None) -> Any:
-    if name == "edge_index":
-        return values[:, kept].contiguous()  # as pyg-lib's samplers need it
-    if name != "adj_t":
-        return values[kept] if weights is None else weights
-    if hasattr(values, "masked_select_nnz"):  # of torch_sparse
-        values = values.masked_select_nnz(kept.to(values.device()), layout="coo")
-        return values if weights is None else values.set_value(weights, layout="coo")
-    senders, receivers, given = (array[kept] for array in ends_of(values))
-    weights = given if weights is None else weights
-    if values.layout == torch.sparse_coo:
-        return torch.sparse_coo_tensor(torch.stack([receivers, senders]), weights, values.shape)
-    starts = torch.searchsorted(receivers, torch.arange(len(values) + 1, device=receivers.device))
-    return torch.sparse_csr_tensor(starts, senders, weights, values.shape)

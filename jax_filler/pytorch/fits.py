@@ -12,12 +12,13 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Split
 from jax_filler.heads import Head
 from jax_filler.heads.choice import MetricOption
-from jax_filler.methods import backfill, filler
+from jax_filler.methods import backfill, filler, screen
 from jax_filler.methods import harden as choosing
 from jax_filler.methods.backfill import BackfillReport
 from jax_filler.methods.filler import FillerReport
 from jax_filler.methods.harden import HardeningReport
 from jax_filler.methods.registry import default_repairs, repairs
+from jax_filler.methods.screen import ScreenReport
 from jax_filler.pytorch.call_trace import Call
 from jax_filler.pytorch.data import Loader, PygData, Source, Transform
 from jax_filler.pytorch.fitting import fit_module
@@ -38,6 +39,7 @@ def harden(
     node_type: str | Sequence[str] | None = None,
     loader: Loader | None = None,
     transform: Transform | None = None,
+    expect: str | Sequence[str] = "new-nodes",
     methods: Sequence[str] | None = None,
     task: Task = None,
     metric: MetricOption = None,
@@ -63,11 +65,12 @@ def harden(
             `lambda data: NeighborLoader(data, [-1, -1], batch_size=1024)`.
         transform: `data -> data`, which makes the edge weights from the raw `data`. It is applied
             anew after each shift.
-        methods: those to try; by default `"filler-local"` and `"backfill"`. With none, it only
-            calibrates.
+        expect: one or several of `"new-nodes"`, `"removal"` and `"noise"`.
+        methods: those to try; by default `"backfill"`, `"filler-local"` for missing edges and
+            `"screen"` for wrong ones. With none, it only calibrates.
         task: see `TaskOptions`, or one for each type of nodes. By default `y` tells it.
         metric: see `TaskOptions`.
-        **options: see `jax_filler.harden`: `expect`, `max_loss_points` and `key`.
+        **options: see `jax_filler.harden`: `max_loss_points` and `key`.
 
     Returns:
         A copy of the module in eval mode, whose corrections are buffers, and the report. For
@@ -86,10 +89,10 @@ def harden(
     known = {
         name: method
         for name, method in repairs().items()
-        if method.kind in ("filler", "backfill") and not method.trains
+        if method.kind in ("filler", "backfill", "screen") and not method.trains
     }
-    defaults = default_repairs(choosing.checked_shifts(options.get("expect", "new-nodes")))
-    names = [name for name in known if name in defaults] if methods is None else methods
+    shifts = choosing.checked_shifts(expect)
+    names = [n for n in known if n in default_repairs(shifts)] if methods is None else methods
     if isinstance(names, str) or not set(names) <= known.keys():
         raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
     if not (labels is split is None or node_type is None or isinstance(node_type, str)):
@@ -108,7 +111,8 @@ def harden(
             supervision = (None, None) if labels is None else node_labels(model, labels, split)
         fillers = [method for method in names if known[method].kind == "filler"]
         tried = [method for method in names if model.sites or method not in fillers]
-        settings: dict = {"methods": tried, "task": head, "metric": metric, **options}
+        settings: dict = {"methods": tried, "task": head, "metric": metric, "expect": expect}
+        settings |= options
         params, report = choosing.harden(model, {}, model.graph, *supervision, **settings)
         assert isinstance(report, HardeningReport)
         notes = (*report.notes, *(model.notes if fillers else ()))
@@ -116,6 +120,8 @@ def harden(
 
     source = Source(data, transform, loader, task == "link" and labels is None)
     kinds = {str(known[name].kind) for name in names}
+    if "noise" in shifts or "screen" in kinds:
+        source.check_screenable()
     return fit_module(module, source, call, node_type, kinds, fit, is_local=True)
 
 
@@ -191,6 +197,44 @@ def fit_backfill(
 
     source = Source(data, transform, loader, task == "link")
     return fit_module(module, source, call, node_type, {"backfill"}, fit)
+
+
+def fit_screen(
+    module: nn.Module,
+    data: PygData,
+    *,
+    call: Call | Sequence[Call] | None = None,
+    loader: Loader | None = None,
+    task: str | None = None,
+    **options: object,
+) -> tuple[nn.Module, ScreenReport]:
+    """`jax_filler.fit_screen`, with its options. The other arguments are `harden`'s.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from torch_geometric.nn import GCN
+        >>> from jax_filler import pytorch
+        >>> given = Data(torch.randn(200, 4), torch.randint(200, (2, 900)))
+        >>> hardened, report = pytorch.fit_screen(GCN(4, 8, 2, 3), given, task="multiclass")
+        >>> report.is_active  # random edges tell nothing
+        False
+    """
+
+    def fit(model: TorchModel, earlier: str | None) -> tuple[Params, str, ScreenReport]:
+        name = _settle_task(model, None, task, earlier)
+        settings: dict = {"task": name, **options}
+        if any(key.endswith("backfill_strength") for key in model.runner.module.state_dict()):
+            settings["backfill"] = 0
+        params, report = screen.fit_screen(model, {}, model.graph, **settings)
+        assert isinstance(report, ScreenReport)
+        return params, name, report
+
+    source = Source(data, None, loader, task == "link")
+    source.check_screenable()
+    hardened, report = fit_module(module, source, call, None, {"screen"}, fit)
+    assert isinstance(report, ScreenReport)
+    return hardened, report
 
 
 def _given(task: Task, model: TorchModel) -> str | None:

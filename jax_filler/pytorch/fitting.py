@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.core import Params, corrections_of, predict
-from jax_filler.core.corrections import OUTPUT
+from jax_filler.core.corrections import GRAPH, OUTPUT
 from jax_filler.errors import FitError, InputError
+from jax_filler.graph import add_edges
 from jax_filler.heads import HEADS
 from jax_filler.pyg_modules import call_by_signature
 from jax_filler.pytorch import reading
@@ -68,7 +69,10 @@ def fit_module(
                     *(_further_entry(model, plain, other, task) for other in others),
                 ]
                 repairs = _with_fitted(repairs, model, params, task, entries)
-                _check(with_repairs(plain, repairs), model, params)
+                hardened = with_repairs(plain, repairs)
+                _check(hardened, model, params)
+                for other in others if corrections_of(params, "screen") else ():
+                    trace(hardened, as_whole_graph(runner.sample), other)  # raises if it cannot
     return with_repairs(plain, repairs), reports if is_several else reports[node_types[0]]
 
 
@@ -168,8 +172,8 @@ def _with_fitted(
     step, outputs = model.runner.step, {o.node_type: o for o in repairs.layout.outputs}
     suffix = "" if model.node_type is None else re.sub(r"\W", "_", f"_{model.node_type}")
     names = {}
-    for kind in ("backfill", "calibration"):
-        if arrays := _tensors(corrections_of(params, kind).get(OUTPUT, {})):
+    for kind, place in (("screen", GRAPH), ("backfill", OUTPUT), ("calibration", OUTPUT)):
+        if arrays := _tensors(corrections_of(params, kind).get(place, {})):
             if kind == "backfill":
                 arrays = _for_serving(arrays, task, model.widths[model.node_type])
             names[kind] = {name: f"{kind}{suffix}_{name}" for name in arrays}
@@ -200,11 +204,15 @@ def _for_serving(student: dict[str, Tensor], task: str, width: int) -> dict[str,
 
 def _check(hardened: nn.Module, model: TorchModel, params: Params) -> None:
     """Raises unless it computes what was fitted."""
-    source = model.runner.source
+    source, graph = model.runner.source, model.graph
     if source.loader is not None:  # batches are drawn anew each time, with degrees of their own
         return
-    expected = torch.tensor(np.asarray(predict(model, params, model.graph)))
-    found = model.outputs(hardened, source.shifted({}))
+    data = source.shifted({})
+    if corrections_of(params, "screen").get(GRAPH, {}).get("strength"):  # it must have work to do
+        graph = add_edges(graph, 0.25, key=jax.random.key(0), room=1)
+        data = model.data_with(*(torch.tensor(np.asarray(array)) for array in model.edges(graph)))
+    expected = torch.tensor(np.asarray(predict(model, params, graph)))
+    found = model.outputs(hardened, data)
     if model.entry.squash:  # whose far tails float32 does not keep
         expected, found = expected.clamp(-8, 8), found.clamp(-8, 8)
     if not _agree(found[: model.numbering.count], expected[: model.numbering.count]):

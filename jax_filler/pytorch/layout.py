@@ -36,17 +36,23 @@ class LayerRepair(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A method that gives the repaired output. `squash` is `"softmax"`, `"sigmoid"` or `""`."""
+    """A method that gives the repaired output.
+
+    Attributes:
+        squash: how it ends: `"softmax"`, `"sigmoid"` or `""`.
+        by_edge: its arguments with a row for each edge, but for those in a `Data` with the edges.
+    """
 
     method: str
     features: Place
     edges: tuple[Edges, ...]
     output: Path
     squash: str = ""
+    by_edge: tuple[Place, ...] = ()
 
 
 class OutputRepair(NamedTuple):
-    """The corrections at the output for one type of nodes.
+    """The corrections of the graph and at the output, for one type of nodes.
 
     Attributes:
         owner: the submodule that has the entries, and the buffers.
@@ -122,9 +128,12 @@ def _edges(place: Any, receivers: list[int], looped: bool) -> Edges:
     return Edges(_place(**place), tuple(receivers), looped)
 
 
-def _entry(method: str, features: Any, edges: list[Any], output: list[Any], squash: str) -> Entry:
+def _entry(
+    method: str, features: Any, edges: list[Any], output: list[Any], squash: str, by_edge: Any = ()
+) -> Entry:
     relations = tuple(_edges(**relation) for relation in edges)
-    return Entry(method, _place(**features), relations, _path(output), squash)
+    others = tuple(_place(**place) for place in by_edge)
+    return Entry(method, _place(**features), relations, _path(output), squash, others)
 
 
 def _output(entries: list[Any], layers: list[str], **rest: Any) -> OutputRepair:

@@ -20,7 +20,7 @@ from jax_filler.graph.features import dense
 from jax_filler.pytorch import reading
 from jax_filler.pytorch.argument_paths import argument, with_argument
 from jax_filler.pytorch.call_trace import intercepted
-from jax_filler.pytorch.data import NodeType
+from jax_filler.pytorch.data import NodeType, PygData
 from jax_filler.pytorch.numbering import Numbering
 from jax_filler.pytorch.runner import ReachedError, Runner
 from jax_filler.pytorch.terms import as_outputs
@@ -93,15 +93,29 @@ class TorchModel:
         return self._ask("result", site.widths[1], graph, done, None if is_known else dense(h))
 
     def _ask(self, what: str, width: int, graph: Graph, done: Sequence[Any], h: Any = None) -> Any:
+        shape, edges = (
+            jax.ShapeDtypeStruct((graph.num_nodes, width), jnp.float32),
+            self.edges(graph),
+        )
+        return unstable.call_host(functools.partial(self._answer, what), shape, edges, done, h)
+
+    def edges(self, graph: Graph) -> tuple[jax.Array, jax.Array]:
+        """Which of a shifted graph's edges are present, and the ends of those that it gained."""
         slots = graph.whole.slots
-        present = graph.links[slots] | (graph.index.rows[slots] == graph.index.cols[slots])
-        shape = jax.ShapeDtypeStruct((graph.num_nodes, width), jnp.float32)
-        return unstable.call_host(functools.partial(self._answer, what), shape, present, done, h)
+        ends = jnp.stack([graph.index.cols[slots], graph.index.rows[slots]])
+        return graph.links[slots] | (ends[0] == ends[1]), ends[:, len(self.graph.whole.slots) :]
+
+    def data_with(self, present: Tensor, ends: Tensor) -> PygData:
+        """The data with these `edges`."""
+        present, numbering = present.cpu(), self.numbering
+        return self.runner.source.shifted(
+            numbering.kept(present), numbering.added(present, ends.cpu())
+        )
 
     @torch.no_grad()
     def _answer(self, what: str, *arrays: Any) -> np.ndarray:
         """The first sites give `done` without running. The next one ends the pass."""
-        present, done, h = jax.tree.map(torch.from_dlpack, arrays)
+        edges, done, h = jax.tree.map(torch.from_dlpack, arrays)
 
         def steer(position: int, original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
             place = self.sites[position].repair.input
@@ -120,7 +134,7 @@ class TorchModel:
                 stack.enter_context(
                     intercepted(layer, "forward", functools.partial(steer, position))
                 )
-            data = self.runner.source.shifted(self.numbering.kept(present.cpu()))
+            data = self.data_with(*edges)
             try:
                 return self.outputs(self.runner.module, data).numpy()
             except ReachedError as reached:

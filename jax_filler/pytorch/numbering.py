@@ -39,6 +39,7 @@ class Numbering:
         ends = {key: self.ids(key, ends_of(source.edges[key])[:2]) for key in relations}
         self._sizes = {relation: pairs.shape[1] for relation, pairs in ends.items()}
         joined = np.concatenate(list(ends.values()), axis=1)
+        self._copies = len(receivers)
         self._ends = np.concatenate([joined[[1 - row, row]] for row in receivers], axis=1)
 
     def ids(self, relation: Relation, pairs: Any) -> np.ndarray:
@@ -59,3 +60,11 @@ class Numbering:
         """From a mask over the graph's edges. A shift treats an edge's two directions alike."""
         sizes = list(self._sizes.values())
         return dict(zip(self._sizes, present[: sum(sizes)].split(sizes), strict=True))
+
+    def added(self, present: Tensor, ends: Tensor) -> Tensor:
+        """From a mask and the `ends [2, count]` of the edges that `add_edges` appended.
+
+        Where messages go both ways, one edge of the data stands for both directions.
+        """
+        count = ends.shape[1] // self._copies
+        return ends[:, :count][:, present[self._ends.shape[1] :][:count]]

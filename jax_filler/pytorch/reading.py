@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import ends_of, parameters_of
+from jax_filler.pyg_modules import EDGE_DATA, ends_of, parameters_of
 from jax_filler.pytorch.argument_paths import Path, Place, fetch, leaves
 from jax_filler.pytorch.call_trace import Step, Trace
 from jax_filler.pytorch.data import NodeType, Relation, count_links, edges_by_relation, node_stores
+from jax_filler.pytorch.edge_changes import names_by_edge
 from jax_filler.pytorch.layout import Edges, Entry, LayerRepair
 
 
@@ -127,7 +128,25 @@ def entry_of(
         for relation, place in relations_read(trace, step).items()
         if (receivers := tuple(row for row in rows if relation[::2][row] == node_type))
     )
-    return Entry(step.method, features, edges, output)
+    by_edge = _by_edge(trace, step, edges[0].place, features) if node_type is None else ()
+    return Entry(step.method, features, edges, output, "", by_edge)
+
+
+def _by_edge(trace: Trace, step: Step, edges: Place, features: Place) -> tuple[Place, ...]:
+    """By their length in the trace. One that the call left out is known by its name."""
+    (store,), (given,) = trace.data.edge_stores, edges_by_relation(trace.data).values()
+    count = len(ends_of(given)[0])
+    others = {id(store[name]) for name in set(store) - set(names_by_edge(store, count))}
+    found = [
+        place
+        for place, leaf in step.arguments
+        if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) and id(leaf) not in others
+        if place != features and leaf is not given
+        if not (edges.path[-1:] in (("edge_index",), ("adj_t",)) and place[:2] == edges[:2])
+    ]
+    passed = {place.name for place, leaf in step.arguments if leaf is not None}
+    left_out = (name for name in step.names if name in EDGE_DATA and name not in passed)
+    return (*found, *(Place(step.names.index(name), name, ()) for name in left_out))
 
 
 def layers_within(step: Step) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from jax_filler.errors import InputError
 from jax_filler.pyg_modules import ends_of, shallow_copy
 from jax_filler.pytorch import scripting, terms
 from jax_filler.pytorch.argument_paths import argument, fetch, replaced
+from jax_filler.pytorch.edge_changes import screened
 from jax_filler.pytorch.layout import BUFFER, Edges, Entry, LayerRepair, OutputRepair, from_json
 
 Method = Callable[..., Any]
@@ -168,6 +169,9 @@ def _with_output_repair(inner: Method, key: str, repair: OutputRepair, entry: En
             for kind, buffers in repair.buffers.items()
         }
         if (x := argument(entry.features, args, kwargs)) is not None:
+            if "screen" in arrays:
+                screen = {name: _beside(array, x) for name, array in arrays["screen"].items()}
+                args, kwargs = screened(screen, x, entry, args, kwargs)
             degree = _degree(x, entry.edges, args, kwargs)
             if "backfill" in arrays:
                 student = {name: _beside(array, x) for name, array in arrays["backfill"].items()}

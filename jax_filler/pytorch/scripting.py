@@ -102,7 +102,9 @@ def _filler(repair: LayerRepair) -> list[str]:
 def _output(repair: OutputRepair, entry: Entry, tag: str, inner: list[str]) -> list[str]:
     arrays = {kind: _dictionary(names) for kind, names in repair.buffers.items()}
     x, degree, given = f"_x{tag}", f"_degree{tag}", f"_result{_subscripts(entry.output)}"
-    before = [f"{x} = _first_tensor({_value(entry.features)})", *_degree(degree, x, entry.edges)]
+    before = [f"{x} = _first_tensor({_value(entry.features)})"]
+    before += _screen(arrays["screen"], x, entry) if "screen" in arrays else ()
+    before += _degree(degree, x, entry.edges)
     after = [f"_outputs = _terms.as_outputs({given}, {entry.squash!r})"]
     if "backfill" in arrays:
         student = f"_student{tag}, _share{tag}"
@@ -113,6 +115,18 @@ def _output(repair: OutputRepair, entry: Entry, tag: str, inner: list[str]) -> l
     outputs = f"_terms.as_given(_outputs, {given}, {entry.squash!r})"
     after.append(f"{given}.copy_({outputs})" if entry.output else f"_result = {outputs}")
     return [*before, *inner, *after]
+
+
+def _screen(arrays: str, x: str, entry: Entry) -> Iterator[str]:
+    ((place, receivers, _),) = entry.edges
+    yield f"_edges = _first_tensor({_value(place)})"
+    yield "if _edges.layout != _terms.torch.strided:"
+    yield "    raise RuntimeError('In TorchScript the screen needs an edge_index.')"
+    yield f"_kept = _terms.kept_edges({arrays}, {x}, _edges, {len(receivers)})"
+    yield f"{_value(place)} = _edges[:, _kept]"
+    for values in map(_value, entry.by_edge):
+        yield f"if {values} is not None:"
+        yield f"    {values} = {values}[_kept]"
 
 
 def _degree(name: str, rows: str, relations: Sequence[Edges]) -> Iterator[str]:

@@ -86,6 +86,37 @@ def _dense_student(arrays: dict[str, Tensor], x: Tensor, farthest: float = 30.0)
     return predictions + affine(z, kernel[:direct], None, False) if direct > 0 else predictions
 
 
+def kept_edges(arrays: dict[str, Tensor], x: Tensor, edges: Tensor, directions: int) -> Tensor:
+    """The positions of those that pass the screen. Messages cross each in so many `directions`."""
+    x, edges = _precise(x), edges.long()
+    arrays = _like(arrays, x)
+    z = affine(x - arrays["mean"], arrays["kernel"], arrays["bias"], False)
+    z = z / torch.linalg.vector_norm(z, dim=1, keepdim=True).clamp(min=1e-15)
+    signed, ratios = z * arrays["signs"], arrays["ratios"]
+    if not torch.jit.is_scripting() and not is_eager():  # a loop would fix the number of edges
+        likeness = _dots(signed, z, edges)
+    else:
+        likeness = torch.cat([_dots(signed, z, part) for part in edges.split(8192, 1)])
+    bins = ((1 - likeness).clamp(min=0).sqrt() - arrays["nearest"]) * arrays["grades_per_unit"]
+    grades = (1 + bins.nan_to_num().clamp(0, 62).long()) * (likeness != 0).long()
+    is_link = edges[0] != edges[1]
+    counts = torch.zeros_like(ratios).long().scatter_add(0, grades, directions * is_link.long())
+    share = _share_of_wrong_edges(ratios, counts.to(x.dtype), arrays["edges_seen"])
+    is_dropped = arrays["strength"] * ratios * share / (1 - share) > 1
+    return (~(is_dropped[grades] & is_link)).nonzero()[:, 0]
+
+
+def _dots(first: Tensor, second: Tensor, edges: Tensor) -> Tensor:
+    return (first.index_select(0, edges[1]) * second.index_select(0, edges[0])).sum(1)
+
+
+def _share_of_wrong_edges(ratios: Tensor, counts: Tensor, seen: Tensor) -> Tensor:
+    shares = torch.arange(380, dtype=ratios.dtype, device=ratios.device)[:, None] / 400
+    slopes = (ratios - 1) / (1 + shares * (ratios - 1))
+    variances = (counts * slopes * slopes).sum(1) * (1 + counts.sum() / seen)
+    return ((counts * slopes).sum(1) > 2 * variances.sqrt()).to(ratios.dtype).sum() / 400
+
+
 def as_outputs(given: Tensor, squash: str) -> Tensor:
     """`[nodes, width]`, and logits where the module ends in a softmax or a sigmoid."""
     outputs = _precise(given[:, None] if given.dim() == 1 else given)
