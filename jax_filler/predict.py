@@ -17,8 +17,9 @@ from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, prepare
 from jax_filler.graph_flags import add_graph_flags, check_out, read_graph
 from jax_filler.heads import HEADS, head_of_model
+from jax_filler.methods.screen import suspect_edges
 from jax_filler.models import GNN
-from jax_filler.predictions import FORMS, Predicted
+from jax_filler.predictions import FORMS, Predicted, edge_columns
 
 _NOT_CALIBRATED = (
     "This model was saved without a calibration, so its probabilities only rank its answers. "
@@ -44,9 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not (task := options.task or saved.task):
         raise InputError(f"{options.model} does not say what it predicts. Pass --task.")
     head = head_of_model(saved.params, saved.model.num_classes, task)
-    if (form := options.write or head.forms[0]) not in head.forms:
+    if (form := options.write or head.forms[0]) not in (*head.forms, "edges"):
         raise InputError(
             f"A model for the task {head.name!r} gives {' or '.join(head.forms)}, not {form}."
+        )
+    if form == "edges" and not core.corrections_of(saved.params, "screen"):
+        raise InputError(
+            f"{options.model} has no screen, so it cannot tell wrong edges. Train it with "
+            "--scenario noise, or add one by `fit_screen`."
         )
     check_positive("--top-k", options.top_k)
     data = _load_as_in_training(options, saved)
@@ -62,6 +68,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ids = data.node_ids or range(graph.num_nodes)
     kinds = data.node_kinds
     rows = np.arange(len(ids)) if options.ids is None else _rows_of(options.ids, ids, kinds)
+    if form == "edges":
+        suspects = suspect_edges(saved.params, graph)
+        columns = edge_columns(suspects, ids, rows, saved.directed)
+        datasets.write_text_csv(out, columns)
+        written = counted(len(columns["source"]), "suspect edge")
+        print(f"Wrote {written} to {out}.", file=sys.stderr)
+        return
     logits = np.asarray(core.predict(saved.model, saved.params, graph))
     if not (finite := np.isfinite(logits).all(axis=1)).all():
         raise InputError(
@@ -90,7 +103,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--task", choices=HEADS, help="what the model predicts, if its file does not say")
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
     add("--ids", nargs="+", metavar="ID", help="write only these, such as 5 or item:5")
-    add("--write", choices=FORMS, help="by default labels, values or links, as the task has it")
+    add(
+        "--write",
+        choices=(*FORMS, "edges"),
+        help="by default labels, values or links, as the task has it. edges are the suspect ones",
+    )
     add("--top-k", type=int, default=10, metavar="K", help="links for each node (default: 10)")
     add("--weight-column", metavar="NAME", help="the weights' column, if its name has changed")
     add_graph_flags(parser)

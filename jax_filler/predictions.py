@@ -9,6 +9,7 @@ from jax_filler.graph import Graph
 from jax_filler.heads import Head, Multiclass
 from jax_filler.heads.multilabel import sigmoid
 from jax_filler.heads.ranking import best_links
+from jax_filler.methods.screen import SuspectEdges
 
 Columns = dict[str, Sequence[Any]]
 
@@ -74,6 +75,21 @@ def _links(found: Predicted) -> Columns:
         "rank": (ranks + 1).tolist(),
         "target": [found.ids[node] for node in best.targets[rows, ranks].tolist()],
         "probability": sigmoid(best.scores[rows, ranks].astype(float)).round(6).tolist(),
+    }
+
+
+def edge_columns(
+    suspects: SuspectEdges, ids: Sequence[Any], nodes: np.ndarray, is_directed: bool
+) -> Columns:
+    """Of those with an end among the `nodes`. An undirected edge comes once, a user first."""
+    senders, receivers = suspects.senders, suspects.receivers
+    shown = np.isin(senders, nodes) | np.isin(receivers, nodes)
+    shown &= is_directed | (senders < receivers)
+    return {
+        "source": [ids[node] for node in senders[shown].tolist()],
+        "target": [ids[node] for node in receivers[shown].tolist()],
+        "probability": suspects.probabilities[shown].astype(float).round(6).tolist(),
+        "dropped": suspects.is_dropped[shown].astype(int).tolist(),
     }
 
 

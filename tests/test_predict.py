@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import jax_filler as jf
 from jax_filler import console, predict
 from jax_filler.core.corrections import WEIGHTED
 from jax_filler.datasets import FeatureTransform
+from tests import toy
 
 SAMPLES = Path(__file__).parent / "samples"
 KERNEL, FILLER = np.float32([[2, -1], [-1, 1]]), np.float32([[0, 3], [1, 0]])
@@ -210,3 +212,27 @@ def test_a_hardened_models_confidence_is_its_share_of_right_answers(capsys):
         claimed = written["uncalibrated_confidence" if params is base else "confidence"]
         gaps.append(abs(claimed.mean() - (written.label == data.labels[test]).mean()))
     assert gaps[1] < 0.05 < gaps[0]
+
+
+def test_suspect_edges_are_written_once_each_by_their_ids(folder, capsys):
+    assert run([*ARGUMENTS, "--write", "edges"]) == 2
+    assert "has no screen" in capsys.readouterr().err
+    rng, nodes = np.random.default_rng(0), np.arange(200)
+    x = np.float32(rng.normal(size=(200, 2)) + 9 * np.eye(2)[nodes % 2])
+    real = np.c_[np.tile(nodes, 3), (np.tile(nodes, 3) + np.repeat([2, 4, 6], 200)) % 200]
+    wrong = np.c_[nodes[:100], nodes[:100] + 51]
+    graph = toy.graph_of(*np.r_[real, real[:, ::-1]].T, x)
+    params, _ = jf.fit_screen(SAVED["model"], PARAMS, graph, backfill=0)
+    jf.save("model.safetensors", params, **SAVED | {"preprocessing": None})
+    ids = np.array([f"0{node}" for node in nodes])
+    table = pd.DataFrame({"id": ids, "height": x[:, 0], "Body Weight": x[:, 1]})
+    table.to_csv("graph/nodes.csv", index=False)
+    edges = pd.DataFrame(ids[np.r_[real, wrong]], columns=["source", "target"])
+    edges.to_csv("graph/edges.csv", index=False)
+    for more, expected in (([], wrong), (["--ids", "07"], wrong[[7]])):
+        assert run([*ARGUMENTS, "--write", "edges", *more]) == 0
+        header, *rows = csv.reader(Path("out.csv").read_text("utf-8-sig").splitlines())
+        assert header == ["source", "target", "probability", "dropped"]
+        pairs = [sorted(int(re.sub(r"\D", "", end)) for end in row[:2]) for row in rows]
+        assert sorted(pairs) == expected.tolist()
+        assert all(float(row[2]) > 0.9 and row[3] == "1" for row in rows)

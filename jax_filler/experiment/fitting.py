@@ -16,7 +16,7 @@ from jax_filler.experiment.machine import Machine
 from jax_filler.experiment.rows import method_named
 from jax_filler.experiment.setup import Seen, Setup, Trial
 from jax_filler.graph import Graph
-from jax_filler.methods.method import Fitted, Job, Method
+from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.progress import working
 from jax_filler.training import NeighborSampling
 from jax_filler.training.seeds import stack_seeds, take_seeds
@@ -133,7 +133,8 @@ class Fitter:
 
     def _job(self, model: Model, params: Params, key: jax.Array, seen: Seen) -> Job:
         head, (graph, labels, split) = self.setup.head, seen
-        expect = "new-nodes" if self.setup.settings.scenario == "new-nodes" else "removal"
+        scenario = self.setup.settings.scenario
+        expect = scenario if scenario in SHIFTS else "removal"
         return Job(model, params, graph, head.name, key, expect, labels, split, head.metric.name)
 
     def _best_rate(self, runs: dict[float, list[Fitted]], position: int) -> Fitted:

@@ -134,9 +134,10 @@ class ResultFolder:
     def write_table(
         self, name: str, settings: Settings, results: Mapping[int, SeedResult], metric: str
     ) -> None:
-        what = name, settings.protocol, settings.model
+        what, scenario = (name, settings.protocol, settings.model), settings.scenario
+        scenario += f"-{settings.wrong_edges}" * (settings.wrong_edges != "random")
         rows = [
-            (*what, method, settings.scenario, _plain(level), group, seed, _cell(value))
+            (*what, method, scenario, _plain(level), group, seed, _cell(value))
             for seed in sorted(results)
             for method, groups in results[seed].test.items()
             for group, values in groups.items()

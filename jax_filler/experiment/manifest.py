@@ -119,7 +119,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     """It did not say which flags were given. These are the defaults that have changed since."""
-    settings = content["settings"]
+    settings = content["settings"] | {"wrong_edges": "random"}
     rows = ["buffer"] if settings["protocol"] == "buffer" else ["filler", "filler-local"]
     defaults: dict[str, list[Any]] = {"protocol": ["filler"], "methods": [rows, [*rows, "auto"]]}
     defaulted = [name for name, values in defaults.items() if settings[name] in values]

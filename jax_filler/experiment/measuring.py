@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax_filler.core import predict
+from jax_filler.evaluation import stage as draw_stage
 from jax_filler.evaluation.scoring import Scorer, score_under_shift
 from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.machine import Machine
@@ -38,12 +39,21 @@ def measure(
         return np.asarray(to_host(predict(model, fitted.params, graph)))
 
     predictors = {name: functools.partial(outputs, fitted) for name, fitted in models.items()}
-    if stage.name == "new-nodes":  # the shift spares the validation nodes, so they get another
-        nodes = nodes_owning(head, seen.labels, validation, seen.graph.num_nodes)
-        key = seed_key(trial.seed, "shift")
-        cut_off = functools.partial(drop_edges, seen.graph, key=key, touching=nodes)
+    nodes = nodes_owning(head, seen.labels, validation, seen.graph.num_nodes)
+    key, for_validation = seed_key(trial.seed, "shift"), None
+    # A shift that singles out the test nodes spares the validation nodes, so they get another.
+    if stage.name == "new-nodes":
+        for_validation = functools.partial(drop_edges, seen.graph, key=key, touching=nodes)
+    elif (wrong_edges := setup.settings.wrong_edges) != "random":
+        is_aimed = wrong_edges == "aimed"
+        classes = head.decide(predictors["base"](seen.graph)) if is_aimed else None  # type: ignore[attr-defined]
+        noise = functools.partial(
+            draw_stage, "noise", seen.graph, key=key, wrong_edges=wrong_edges, classes=classes
+        )
+        stage, for_validation = noise(stage.scored), noise(nodes).graph_at if is_aimed else None
+    if for_validation is not None:
         tests = score_under_shift(predictors, stage.graph_at, levels, on_test)
-        validated = score_under_shift(predictors, cut_off, levels, on_validation)
+        validated = score_under_shift(predictors, for_validation, levels, on_validation)
     else:
         both = score_under_shift(
             predictors, stage.graph_at, levels, lambda out: (on_test(out), on_validation(out))

@@ -20,7 +20,7 @@ _WORDS = {
     "removal": ("as edges disappear", "Edges removed after training"),
     "restoration": ("as missing edges return", "Missing edges put back after training"),
     "new-nodes": ("on new nodes", "New nodes' edges that are missing"),
-    "noise": ("as wrong edges appear", "Random edges added, against the real ones"),
+    "noise": ("as wrong edges appear", "Wrong edges added, against the real ones"),
 }
 _ROW_INCHES = 0.2
 

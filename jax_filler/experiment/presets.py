@@ -75,6 +75,8 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     if protocol == "deploy":
         preset["split"] = "own" if dataset.own_splits else "60-20-20"
         preset["features"] = "standardise" if needs_scaling(dataset) else "none"
+    if chosen.scenario == "noise":
+        preset["methods"] = ("screen", "auto")
     if model == "sgc":
         preset |= {"dropout": 0.0, "buffer_dropout": 0.0}
     if protocol == "buffer" and model == "gat":
@@ -94,6 +96,10 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
 
 def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"dataset": chosen.nodes or chosen.edges} if chosen.edges else {}
+    if chosen.wrong_edges != "random":
+        if given.get("scenario", "noise") != "noise" or chosen.time_column is not None:
+            raise InputError("--wrong-edges goes with --scenario noise, and no split by time.")
+        implied["scenario"] = "noise"
     if chosen.time_column is None:
         return implied
     by_time = {"scenario": "new-nodes", "split": "own", "largest_component": False}

@@ -7,6 +7,7 @@ from typing import Any
 from jax_filler.datasets.transform import FEATURE_TRANSFORMS
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.evaluation import LEVELS
+from jax_filler.evaluation.scenarios import WRONG_EDGES
 from jax_filler.experiment.rows import METHODS
 from jax_filler.heads import HEADS, metrics
 from jax_filler.methods.filler.factors import SOLVERS
@@ -71,6 +72,13 @@ class Settings:
     )
     scenario: str = _setting(
         _WHAT, "how the graph changes after training", tuple(LEVELS), "removal"
+    )
+    wrong_edges: str = _setting(
+        _WHAT,
+        "those of --scenario noise: between any two nodes, from a few hubs, or aimed at the test "
+        "nodes from nodes of another predicted class. Choices",
+        WRONG_EDGES,
+        "random",
     )
     levels: tuple[float, ...] = _setting(
         _WHAT, "how much the graph changes, each from 0 to 1", check_rate, LEVELS["removal"]

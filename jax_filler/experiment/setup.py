@@ -102,6 +102,8 @@ class Setup:
         for name in settings.methods:
             if method_named(name).needs_classes:
                 for_classes(self.head, name)
+        if settings.wrong_edges == "aimed":
+            for_classes(self.head, "--wrong-edges aimed")
 
     @functools.cached_property
     def too_few_for_auto(self) -> str | None:

@@ -17,13 +17,18 @@ _TESTED = {
     "removal": ("the whole graph", "edges were removed at random"),
     "restoration": ("60% of the edges", "the others were put back"),
     "new-nodes": ("the graph without the new nodes", "more of the new nodes' edges went missing"),
-    "noise": ("the whole graph", "random edges were added"),
+    "noise": ("the whole graph", "wrong edges were added"),
+}
+_WRONG_EDGES = {
+    "random": " between random nodes",
+    "hubs": " from a few hubs to random nodes",
+    "aimed": " to them from nodes of another predicted class",
 }
 _AT_LEVEL = {
     "removal": "{} of the edges removed",
     "restoration": "{} of the missing edges put back",
     "new-nodes": "{} of the new nodes' edges missing",
-    "noise": "random edges added that number {} of the real ones",
+    "noise": "wrong edges added that number {} of the real ones",
 }
 
 
@@ -68,6 +73,7 @@ def closing_lines(
     """Paragraphs for someone who knows neither paper. `path` is that of the `row`'s model."""
     what, runs = "links" if settings.task == "link" else "nodes", len(results)
     seen, shift = _TESTED[settings.scenario]
+    shift += _WRONG_EDGES[settings.wrong_edges] * (settings.scenario == "noise")
     yield (
         f"What was tested: {settings.model.upper()} was trained on {seen}, then scored on test "
         f"{what} as {shift}{f', in {runs} runs with different seeds' * (runs > 1)}."

@@ -38,6 +38,26 @@ def test_noise_adds_to_the_real_edges(demo):
     assert len(noisy) == pytest.approx(1.5 * len(real), abs=2)
 
 
+def test_wrong_edges_come_from_hubs_or_are_aimed_at_the_scored_nodes(demo):
+    real, test = edge_set(jf.prepare(demo.graph)), demo.split.test
+
+    def added(**options):
+        stage = jf.stage("noise", demo.graph, test, key=KEY, **options)
+        pairs = np.array(list(edge_set(stage.graph_at(0.5)) - real))
+        assert len(pairs) == pytest.approx(len(real) / 2, abs=2)
+        return pairs
+
+    from_hubs = added(wrong_edges="hubs")
+    is_hub = np.bincount(from_hubs[:, 0]) > 30
+    assert is_hub.sum() == len(test) // 100
+    assert is_hub[from_hubs].any(axis=1).all()
+    aimed = added(wrong_edges="aimed", classes=demo.labels)
+    assert test[aimed].any(axis=1).all()
+    assert (demo.labels[aimed[:, 0]] != demo.labels[aimed[:, 1]]).all()
+    with pytest.raises(jf.InputError, match="predicted `classes`"):
+        added(wrong_edges="aimed")
+
+
 def test_new_nodes_are_absent_from_training_and_lose_only_their_own_edges(demo):
     stage = jf.stage("new-nodes", demo.graph, demo.split.test, key=KEY)
     new = stage.scored

@@ -74,6 +74,21 @@ def test_other_scenarios_have_their_own_levels(command, tiny, tmp_path, scenario
 
 
 @pytest.mark.slow
+def test_aimed_edges_cost_more_than_random_ones_and_the_screen_is_a_row(command, tmp_path):
+    flags = ["--seeds", 1, "--max-epochs", 30, "--levels", "0,1", "--devices", 1]
+    scores = {}
+    for name, more in (("noise", "--scenario=noise"), ("noise-aimed", "--wrong-edges=aimed")):
+        status, out, _ = command(*flags, more, "--out", tmp_path / name)
+        table = pd.read_csv(tmp_path / name / "results.csv").query("group == 'all' and level == 1")
+        assert (status, set(table["scenario"])) == (0, {name})
+        scores[name] = dict(table.iloc[:, [3, -1]].values)
+    assert list(scores["noise"]) == ["base", "screen", "auto"]
+    assert scores["noise-aimed"]["base"] < scores["noise"]["base"] < scores["noise"]["auto"]
+    assert "another predicted class" in " ".join(out.split())
+    assert command("--wrong-edges", "hubs", "--scenario", "removal")[0] == 2
+
+
+@pytest.mark.slow
 def test_nothing_of_the_new_nodes_reaches_any_weight(command, tiny, tmp_path):
     graph, _, split = toy.problem()
     new = jf.stage("new-nodes", graph, split.test, key=seed_key(0, "shift")).scored

@@ -112,7 +112,7 @@ def test_harden_rehearses_wrong_edges_and_backfill_counts_those_that_stay():
 class Weighted(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = gnn.GCNConv(6, 8), gnn.SAGEConv(8, 3)
+        self.first, self.second = gnn.GraphConv(6, 8), gnn.SAGEConv(8, 3)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         return self.second(self.first(x, edge_index, edge_weight).relu(), edge_index)
