@@ -19,6 +19,7 @@ from jax_filler.experiment.command import run_experiment
 from jax_filler.experiment.flags import build_parser
 from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.results import SeedResult, accuracies
+from jax_filler.experiment.settings import Settings
 
 ROWS = ("base", "filler-local", "backfill", "auto")
 MAIN = ("cora", "citeseer", "pubmed", "photo", "cs")
@@ -36,18 +37,19 @@ DATASETS = {
 Results = Mapping[tuple[str, str], Sequence[SeedResult]]
 
 
-def run(dataset: str, model: str, data_dir: Path, out: Path, with_glnn: bool) -> None:
+def run(dataset: str, model: str, data_dir: Path, out: Path, with_glnn: bool) -> Settings | None:
     source, *flags = DATASETS[dataset].split()
     if "." in source and not Path(source := str(data_dir / source)).exists():
         print(f"Not run, for want of {source}.", file=sys.stderr)
-        return
+        return None
     rows = [*ROWS, *["glnn"] * (with_glnn and dataset in (*MAIN, "arxiv-titles"))]
     flags += ["--dataset", source, "--data-dir", str(data_dir), "--model", model]
     flags += ["--protocol", "filler", "--scenario", "new-nodes", "--methods", ",".join(rows)]
     flags += ["--out", str(out)]
     with contextlib.redirect_stdout(sys.stderr):
-        run_experiment(build_parser().parse_args(flags))
+        settings, _ = run_experiment(build_parser().parse_args(flags))
     jax.clear_caches()
+    return settings
 
 
 def tables(results: Results) -> dict[str, str]:

@@ -11,7 +11,7 @@ from jax_filler.adapters.haiku import from_haiku
 from jax_filler.adapters.linen import from_linen
 from jax_filler.adapters.marks import site
 from jax_filler.adapters.nnx import from_nnx
-from jax_filler.adapters.outputs import from_outputs
+from jax_filler.adapters.outputs import from_lightgcn, from_outputs
 from jax_filler.adapters.pyg import from_pyg
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "from_equinox",
     "from_haiku",
     "from_layers",
+    "from_lightgcn",
     "from_linen",
     "from_nnx",
     "from_outputs",

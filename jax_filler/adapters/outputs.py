@@ -1,12 +1,16 @@
 """A model's stored outputs, in place of the model."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_filler.adapters.tensors import to_numpy
 from jax_filler.core import Params
 from jax_filler.core.corrections import STORED
 from jax_filler.errors import InputError
+from jax_filler.graph import GraphLike, prepare
 from jax_filler.heads import head_of_model, with_task
 from jax_filler.heads.probabilities import are_probabilities, has_probabilities
 from jax_filler.models.stored import StoredOutputs
@@ -59,9 +63,44 @@ def from_outputs(
     return model, with_task({STORED: jax.device_put(arrays)}, head.name)
 
 
+def from_lightgcn(module: Any, graph: GraphLike) -> tuple[StoredOutputs, Params]:
+    """`from_outputs` for PyG's `LightGCN`, or any module with its `get_embedding` and `num_nodes`.
+
+    Such a model has learnt a row for each node, and nothing that serves another. So a node is new
+    if it has no edge in `graph`, or lies past the module's `num_nodes`.
+
+    Args:
+        module: the trained model. It is left as it is.
+        graph: the one that it was trained on, in its numbering, with the nodes' features.
+
+    Example:
+        >>> from torch_geometric.nn import LightGCN
+        >>> table, rows = jf.adapters.from_lightgcn(LightGCN(2000, 8, 2), graph)
+        >>> table.apply(rows, graph).shape
+        (2000, 8)
+    """
+    import torch
+
+    if not hasattr(module, "get_embedding") or not hasattr(module, "num_nodes"):
+        raise InputError(f"Expected PyG's LightGCN, but got {type(module).__name__}.")
+    graph, weight = prepare(graph), next(module.parameters())
+    if graph.num_nodes < module.num_nodes:
+        raise InputError(
+            f"The module has {module.num_nodes:,} nodes, but the graph only {graph.num_nodes:,}."
+        )
+    edges = np.stack([np.asarray(graph.index.cols), np.asarray(graph.index.rows)])
+    seen = np.asarray(graph.links) & (edges < module.num_nodes).all(axis=0)
+    weights = None if graph.weights is None else weight.new_tensor(np.asarray(graph.weights)[seen])
+    with torch.no_grad():
+        edge_index = torch.tensor(edges[:, seen], dtype=torch.long, device=weight.device)
+        embeddings = to_numpy(module.get_embedding(edge_index, weights))
+    embeddings[~np.isin(np.arange(len(embeddings)), edges[:, seen])] = np.nan
+    return from_outputs(embeddings, task="link")
+
+
 def _checked_table(outputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """In float32, and which rows are known."""
-    table = np.asarray(outputs)
+    table = to_numpy(outputs)
     if table.ndim not in (1, 2) or table.dtype.kind not in "biufV" or not table.size:
         raise InputError(
             f"outputs must be numbers [nodes, width], but is {table.dtype} of shape {table.shape}."

@@ -18,6 +18,7 @@ from jax_filler.graph import Graph, GraphLike, Split, prepare
 from jax_filler.heads import Head, Multiclass, choose_head
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
+from jax_filler.heads.probabilities import are_probabilities
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,9 +46,9 @@ def evaluate(
     the majority class or the mean. It warns where a predictor does no better at the first level.
 
     Args:
-        predict: a function from a graph to a model's outputs `[nodes, width]`, or to classes
-            `[nodes]`; or several by name, such as `{"before": ..., "after": ...}`. All see the
-            same graphs, which for links lack every pair that is not a training pair.
+        predict: a function from a graph to a model's outputs or probabilities `[nodes, width]`, or
+            to classes `[nodes]`; or several by name, such as `{"before": ..., "after": ...}`. All
+            see the same graphs, which for links lack every pair that is not a training pair.
         graph: the intact graph.
         labels: as for `train`.
         split: its test rows are scored.
@@ -59,7 +60,7 @@ def evaluate(
             `"homophilous"` or `"heterophilous"`.
         prepared: hand `predict` a `Graph`, whose shapes do not change as edges go, so that a
             jitted `model.apply` compiles once. By default it gets a plain `jraph.GraphsTuple`,
-            unless the graph is weighted or partitioned.
+            unless the graph is weighted or partitioned, or has SciPy's features.
         task: see `TaskOptions`.
         metric: see `TaskOptions`.
 
@@ -86,7 +87,8 @@ def evaluate(
     levels = LEVELS[drawn.name] if levels is None else levels
 
     seen = np.asarray(split.train) & head.known(checked)
-    is_plain = graph.parts is graph and graph.weights is None if prepared is None else not prepared
+    fits_tuple = graph.parts is graph and graph.weights is None and not graph.came_sparse
+    is_plain = fits_tuple if prepared is None else not prepared
 
     def graph_at(level: float) -> Any:
         shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
@@ -185,15 +187,8 @@ def _as_outputs(
     if output.ndim == 1 and head.name != "regression":
         raise _unfit(name, output, len(output))
     output = output.reshape(len(output), -1)
-    if (
-        isinstance(head, Multiclass)
-        and output.shape[1] == 1
-        and output.min() >= 0
-        and output.max() <= 1
-    ):
-        raise InputError(
-            f"{_called(name)} gave one column between 0 and 1, like probabilities. Give the logits."
-        )
+    if are_probabilities(head, output):
+        output = head.unlink(head.as_predictions(np.float64(output)), output.shape[1])
     head.check_width(taught, output.shape[1])
     return output
 

@@ -1,6 +1,7 @@
 """From a `jraph.GraphsTuple` to a `Graph`."""
 
 import dataclasses
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -93,7 +94,8 @@ def prepare(
         return dataclasses.replace(_traced(graph, values, padded, backend), **facts)
 
     with np.errstate(over="ignore"):
-        convert = scipy.sparse.csr_array if came_sparse else np.asarray
+        # A copy, as SciPy sorts a matrix's entries in place.
+        convert = partial(scipy.sparse.csr_array, copy=True) if came_sparse else np.asarray
         features: Any = convert(graph.nodes, dtype=np.float32)
     check_values(graph, features, facts.get("is_item"))
     if sparse_features is None:

@@ -22,7 +22,7 @@ from jax_filler.methods.method import Job
 
 LIST_LENGTH = 20
 # Of the warm items' mean length.
-_MULTIPLES = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5)
+_MULTIPLES = (0.5, 0.75, 1.0, 1.125, 1.25, 1.375, 1.5, 1.75, 2.0, 2.5)
 _HIDDEN_SHARE, _FEWEST_COLD_PAIRS, _MOST_USERS = 0.1, 30, 2048
 
 
@@ -57,6 +57,7 @@ class Placing(NamedTuple):
     Attributes:
         multiple: their length, over the warm items' mean; 0 if they are best left as they are.
         before: the scores of the model as it was, for `cold` items, `warm` ones and `both`.
+            Without labels no warm pair is held out, so only the first is there.
         after: those of the hardened one.
     """
 
@@ -76,18 +77,38 @@ def with_length(job: Job, params: Params, multiple: float, half_degree: float) -
 def choose_length(
     job: Job, repaired: Callable[[Graph], Params], half_degree: float, rng: np.random.Generator
 ) -> Placing:
-    """By the NDCG of cold and warm items together. `repaired` fits the repair on a graph."""
+    """By the NDCG of cold and warm items together. `repaired` fits the repair on a graph.
+
+    Without labels, hidden items get as many places in the lists as their own embeddings had.
+    """
     graph, is_cold, pairs = _staged(job, rng)
     params = repaired(graph.without_nodes(is_cold))
 
-    def scores(params: Params) -> dict[str, Ranked]:
-        embeddings = np.asarray(core.predict(job.model, params, graph))
-        return ranking_scores(embeddings, graph, pairs, is_cold, LIST_LENGTH)
+    def embedded(params: Params, graph: Graph = graph) -> np.ndarray:
+        return np.asarray(core.predict(job.model, params, graph))
 
-    tried = {0.0: scores(params)}
-    tried |= {m: scores(with_length(job, params, m, half_degree)) for m in _MULTIPLES}
-    best = max(tried, key=lambda multiple: tried[multiple]["both"].ndcg)
-    return Placing(best, scores(job.params), tried[best])
+    def scores(embeddings: np.ndarray) -> dict[str, Ranked]:
+        found = ranking_scores(embeddings, graph, pairs, is_cold, LIST_LENGTH)
+        return {"cold": found["cold"]} if job.labels is None else found
+
+    def cold_places(embeddings: np.ndarray) -> int:
+        lists = best_links(embeddings, graph, users, LIST_LENGTH).targets
+        return np.count_nonzero(is_cold[lists[lists >= 0]])
+
+    def at(multiple: float) -> np.ndarray:
+        return embedded(with_length(job, params, multiple, half_degree))
+
+    if job.labels is None:
+        users = _some_users(users_first(links_of(job.graph), graph)[:, 0], rng)
+        fair = cold_places(embedded(job.params, job.graph))
+        best = min(_MULTIPLES, key=lambda multiple: abs(cold_places(at(multiple)) - fair))
+    else:
+        best = max((0.0, *_MULTIPLES), key=lambda multiple: scores(at(multiple))["both"].ndcg)
+    return Placing(best, scores(embedded(job.params)), scores(at(best)))
+
+
+def _some_users(users: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return rng.permutation(np.unique(users))[:_MOST_USERS]
 
 
 def _warm_items(job: Job) -> np.ndarray:
@@ -112,16 +133,5 @@ def _staged(job: Job, rng: np.random.Generator) -> tuple[Graph, np.ndarray, np.n
     lost = links[is_cold[links].any(axis=1)]
     # Nothing tells who wants the other cold items, so they are no candidates.
     staged = graph.without_links(lost).as_new(is_cold).without_nodes(is_item & ~is_warm & ~is_cold)
-    if job.labels is None:
-        users = np.flatnonzero(~is_item & (np.asarray(graph.degree) > 0))
-        users = rng.permutation(users)[:_MOST_USERS]
-        intact = np.asarray(core.predict(job.model, job.params, graph))
-        lists = best_links(intact, staged, users, LIST_LENGTH).targets
-        return (
-            staged,
-            is_cold,
-            np.c_[np.repeat(users, LIST_LENGTH), lists.ravel()][lists.ravel() >= 0],
-        )
     pairs = np.r_[pairs, users_first(lost, graph)]
-    users = rng.permutation(np.unique(pairs[:, 0]))[:_MOST_USERS]
-    return staged, is_cold, pairs[np.isin(pairs[:, 0], users)]
+    return staged, is_cold, pairs[np.isin(pairs[:, 0], _some_users(pairs[:, 0], rng))]

@@ -42,7 +42,7 @@ class SparseMatrix:
             rows, cols = np.divmod(np.flatnonzero(matrix != 0), max(matrix.shape[1], 1))
             values = matrix[rows, cols]
         else:
-            rows, cols, values = scipy.sparse.find(scipy.sparse.csr_array(matrix))
+            rows, cols, values = scipy.sparse.find(scipy.sparse.csr_array(matrix, copy=True))
         index, order = SparseIndex.from_coordinates(rows, cols, matrix.shape, backend=backend)
         dtype = np.float64 if matrix.dtype == np.float64 else np.float32
         return cls(index, jax.device_put(values[np.asarray(order)].astype(dtype, copy=False)))

@@ -51,6 +51,11 @@ def fit_module(
     """
     first, *others = [call or call_by_signature] if call is None or callable(call) else call
     plain, repairs = taken_apart(module)
+    if type(plain).__name__ == "LightGCN":
+        raise InputError(
+            "A LightGCN reads no features, so no repair can go into it. Take its embeddings with "
+            "`jax_filler.adapters.from_lightgcn`, and pass those to `jax_filler.harden`."
+        )
     source.check_transform()
     runner = Runner(plain, source, first)
     node_types, is_several = _node_types(runner, node_type)

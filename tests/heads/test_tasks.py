@@ -241,8 +241,7 @@ def test_one_logit_is_scored_as_two_classes():
     labels = CLASSES % 2
     logits = 3.0 * labels[:, None] - 1.5
     assert evaluated(logits, labels) == evaluated(logits, labels, metric="accuracy") == (1, "")
-    with pytest.raises(jf.InputError, match="like probabilities"):
-        evaluated(0.2 + 0.6 * labels[:, None], labels, metric="accuracy")
+    assert evaluated(0.2 + 0.6 * labels[:, None], labels, metric="accuracy") == (1, "")
     with pytest.raises(jf.InputError, match="the class 2, but the model has 2 classes"):
         evaluated(np.c_[logits, logits], CLASSES)
 

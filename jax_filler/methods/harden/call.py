@@ -18,22 +18,27 @@ from jax_filler.core import (
     output_width,
     with_correction,
 )
-from jax_filler.core.corrections import OUTPUT
+from jax_filler.core.corrections import GRAPH, KINDS, OUTPUT, has_stored_outputs
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
-from jax_filler.graph import GraphLike, Split, sees_only_the_past
+from jax_filler.graph import Graph, GraphLike, Split, sees_only_the_past
 from jax_filler.heads import with_task
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.probabilities import has_probabilities
+from jax_filler.methods.backfill import Backfill
 from jax_filler.methods.calibration import Calibration, no_calibration
 from jax_filler.methods.filler import pin_mean_degree
 from jax_filler.methods.harden.choice import Contest
-from jax_filler.methods.harden.reference import Reference, check_enough
+from jax_filler.methods.harden.reference import Reference, beside_table, check_enough
 from jax_filler.methods.harden.rehearsal import Rehearsal, with_share_of
 from jax_filler.methods.harden.report import HardeningReport, describe
 from jax_filler.methods.harden.trials import for_each_trial
+from jax_filler.methods.length import choose_length, with_length
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.methods.registry import default_repairs, repairs
 from jax_filler.training.seeds import keys_or_default
+
+# Where neighbours are unlike a node, the last leaves nearly all to the student.
+_STRENGTHS_FOR_TABLES = (1.0, 3.0, 10.0, 100.0)
 
 
 @sees_only_the_past
@@ -57,6 +62,7 @@ def harden(
     The shift is rehearsed on validation nodes. Each method is tried at several strengths, alone and
     combined, and so is no repair. With labels, probabilities are calibrated too. A node's output
     depends on its own neighbourhood alone, and with a screen, on the graph's share of wrong edges.
+    Among users and items, cold items then get the length that ranks them best beside warm ones.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
@@ -71,6 +77,7 @@ def harden(
         max_loss_points: how many percentage points the intact graph, or any other level, may lose;
             for a score with a unit, how many percent. On the intact graph the log loss may rise
             by 4 times as many percent, and a class's recall may fall by 10 times as many points.
+            New nodes of a table of stored outputs have nothing to lose, so it bounds nothing there.
         methods: those to try: by default `"backfill"`, `"filler-local"` for missing edges,
             `"screen"` for wrong ones, and any that you have registered. Add `"buffer"`, which
             trains. With none, it only calibrates.
@@ -95,6 +102,8 @@ def harden(
         raise InputError("A metric needs labels. Without them, agreement is scored.")
     shifts = checked_shifts(expect)
     tried = _methods_to_try(methods, shifts, labels is not None, buffer_options)
+    if has_stored_outputs(params):
+        tried, max_loss_points = _for_table(tried, is_asked_for=methods is not None), np.inf
     (model, graph), keys = on_its_devices(in_logits(model), graph), keys_or_default(key)
     params = before_fit(params, *(str(method.kind) for method in tried))
     params = pin_mean_degree(params, graph)  # of a FILLER correction that stays
@@ -104,7 +113,16 @@ def harden(
     ) -> tuple[Params, HardeningReport]:
         check_enough(reference.rows, "labelled")
         rehearsal = Rehearsal(job, reference, tried, shifts, rng)
-        return _hardened(rehearsal, Contest(rehearsal, max_loss_points), is_stacked=keys.ndim > 0)
+        params, report = _hardened(rehearsal, Contest(rehearsal, max_loss_points), keys.ndim > 0)
+        if job.graph.is_item is None or job.task != "link":
+            return params, report
+
+        def repaired(graph: Graph) -> Params:
+            return _fitted_again(report, job._replace(graph=graph), tried)
+
+        placing = choose_length(job, repaired, _half_degree(report), rng)
+        params = with_length(job, params, placing.multiple, _half_degree(report))
+        return params, dataclasses.replace(report, placing=placing, reliability_by_shift={})
 
     fit_for = _shift_of_fits(shifts)
     return for_each_trial(run, model, params, graph, labels, split, keys, fit_for, task, metric)
@@ -127,15 +145,36 @@ def repeat(report: HardeningReport, job: Job) -> Params:
     methods = _methods_to_try(tuple(report.chosen), shifts, job.labels is not None, None)
     params = before_fit(with_task(job.params, report.task), *(str(m.kind) for m in methods))
     job = job._replace(params=params, task=report.task, expect=_shift_of_fits(shifts))
-    for method in methods:
-        fitted = method.fit(job, **report.options[method.name])
-        params = with_share_of(params, fitted.params, str(method.kind), report.chosen[method.name])
+    params = _fitted_again(report, job, methods)
+    if report.placing is not None:
+        return with_length(job, params, report.placing.multiple, _half_degree(report))
     if report.calibration is None:
         return params
     bias = np.asarray(report.calibration["bias"])
     new_classes = output_width(job.model, params, job.graph) - bias.shape[1]
     padded: Any = np.pad(bias, [(0, 0), (0, new_classes)])
     return _with_calibration(params, {**report.calibration, "bias": padded})
+
+
+def _fitted_again(report: HardeningReport, job: Job, methods: Sequence[Method]) -> Params:
+    params = job.params
+    for method in (method for method in methods if method.name in report.chosen):
+        fitted = method.fit(job, **report.options[method.name])
+        params = with_share_of(params, fitted.params, str(method.kind), report.chosen[method.name])
+    return params
+
+
+def _half_degree(report: HardeningReport) -> float:
+    return report.chosen.get(Backfill.name, 1.0)
+
+
+def _for_table(methods: Sequence[Method], is_asked_for: bool) -> list[Method]:
+    """It has no layer to correct."""
+    return [
+        dataclasses.replace(m, strengths=_STRENGTHS_FOR_TABLES) if m.kind == Backfill.name else m
+        for m in methods
+        if is_asked_for or KINDS[str(m.kind)].place in (GRAPH, OUTPUT)
+    ]
 
 
 def _hardened(
@@ -161,7 +200,7 @@ def _hardened(
         by_shift=by_shift,
         by_degree=by_degree,
         candidates={describe(dict(tried)): row for tried, row in contest.scores.items()},
-        notes=tuple(rehearsal.notes),
+        notes=(*rehearsal.notes, *beside_table(job, reference, by_shift)),
         reliability_by_shift=contest.reliability(),
         ruled_out={describe(dict(tried)): why for tried, why in contest.objections.items()},
         options={name: dict(fits[name].choices) for name in chosen},

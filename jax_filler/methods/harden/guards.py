@@ -23,6 +23,7 @@ class Guards:
         self._reference, self._points = rehearsal.reference, max_loss_points
         self._is_intact, self._is_far = rehearsal.levels == 0, rehearsal.levels == OUT_OF_RANGE
         self._targets = self._reference.targets[rehearsal.rows[self._is_intact]]
+        self._only_ranks = rehearsal.job.graph.is_item is not None and rehearsal.job.task == "link"
         self._base_answers = self._answers(base)
         self._base_values = (
             [base[self._is_intact], base[self._is_far]] if self._is_far.any() else []
@@ -30,6 +31,8 @@ class Guards:
 
     def objection(self, outputs: np.ndarray) -> str | None:
         """What the candidate does not keep, if anything."""
+        if self._points == np.inf:
+            return None
         if self._base_values and self._strays(outputs):
             return "the values for features outside the training range"
         if self._base_answers is None or (found := self._answers(outputs)) is None:
@@ -40,8 +43,8 @@ class Guards:
 
     def _answers(self, outputs: np.ndarray) -> Answers | None:
         head = self._reference.head
-        if not (head.is_by_node or self._reference.has_labels):
-            return None  # embeddings without pairs
+        if not (head.is_by_node or self._reference.has_labels) or self._only_ranks:
+            return None  # embeddings without pairs, or whose products are no logits
         return answers(head, outputs[self._is_intact], self._targets)
 
     def _raises_log_loss(self, before: Answers, after: Answers) -> bool:
@@ -50,6 +53,7 @@ class Guards:
             np.where(before.truth >= 0, loss, 0).mean(axis=1)
             for loss in (before.loss, after.loss - before.loss)
         )
+        rise = np.sort(rise)[:-1]  # among a few hundred nodes, one alone could rule a repair out
         bound = _LOG_LOSS_PERCENT * self._points / 100 * max(base.mean(), _SMALLEST_LOSS)
         return not rise.mean() + rise.std() / len(rise) ** 0.5 <= bound + 1e-7
 

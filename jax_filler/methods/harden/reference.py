@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_filler.core import predict
+from jax_filler.core.corrections import has_stored_outputs, stored_on_host
 from jax_filler.errors import InputError
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
 from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.heads.masks import check_mask, check_varied
 from jax_filler.heads.probabilities import has_probabilities
+from jax_filler.methods.harden.report import Estimate
 from jax_filler.methods.method import Job
 
 FEWEST_ROWS = 30
@@ -66,6 +68,8 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
 def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
     """The share of nodes that keep their class; for other tasks, R² against the predictions."""
     mask = np.asarray(job.graph.node_mask)
+    if has_stored_outputs(job.params):
+        mask = mask & stored_on_host(job.params, job.graph)
     most = max(int(MOST_NEW_NODES * mask.sum()), FEWEST_ROWS)
     if job.split is not None:
         chosen = np.asarray(job.split.validation)
@@ -87,6 +91,29 @@ def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
     return Reference(
         head, rows, rows, targets, scorer, np.where(varies, predictions, np.nan), False
     )
+
+
+def beside_table(
+    job: Job, reference: Reference, by_shift: dict[str, dict[float, Estimate]]
+) -> list[str]:
+    """For stored outputs, a note on what is lost for want of the model."""
+    if not has_stored_outputs(job.params):
+        return []
+    note = (
+        "These nodes' stored rows were blanked, and 'before' is the mean of their neighbours'. "
+        "Known nodes keep their rows."
+    )
+    metric, found = reference.scorer.metric, next(iter(by_shift.values()))[0.0].after
+    if not (reference.has_labels and stored_on_host(job.params, job.graph)[reference.owners].all()):
+        return [note]
+    outputs = np.asarray(predict(job.model, job.params, job.graph))
+    picked = reference.head.pick(outputs, reference.targets, reference.rows)[0]
+    own = reference.score(reference.for_scorer(picked), reference.rows)
+    lost, unit = metric.points_lost(own, found), " points" if metric.is_share else "%"
+    return [
+        f"{note} With all its edges, a new node scores {abs(lost):.1f}{unit} "
+        f"{'behind' if lost > 0 else 'ahead of'} what the table's own model gave."
+    ]
 
 
 def check_enough(rows: np.ndarray, which: str) -> None:

@@ -11,6 +11,7 @@ from jax_filler.core import Arrays
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.heads import Metric
 from jax_filler.heads.probabilities import Reliability
+from jax_filler.methods.length import LIST_LENGTH, Placing
 
 
 class Estimate(NamedTuple):
@@ -47,6 +48,7 @@ class HardeningReport:
         ruled_out: for each candidate that was not allowed, what it did not keep.
         options: for each method that was applied, what its fit settled, such as the ridge.
         calibration: the arrays of the calibration, if one was applied.
+        placing: among users and items, the cold items' length, and Recall@20 and NDCG@20.
     """
 
     chosen: dict[str, float]
@@ -62,6 +64,7 @@ class HardeningReport:
     ruled_out: dict[str, str]
     options: dict[str, dict[str, float]]
     calibration: Arrays | None
+    placing: Placing | None = None
 
     @property
     def by_level(self) -> dict[float, Estimate]:
@@ -80,6 +83,9 @@ class HardeningReport:
                 "Nothing helps: no repair gains beyond chance within the bounds on losses, so the "
                 f"model is {'only calibrated' if is_calibrated else 'unchanged'}."
             )
+        if self.placing and self.placing.multiple:
+            verdict = f"Chose {describe(self.chosen)}." if self.chosen else "No method helps."
+            verdict += f" Cold items get {self.placing.multiple:g} times the warm ones' length."
         basis = "" if self.used_labels else _WITHOUT_LABELS
         heading = (
             f"{verdict} Task: {self.task}. Validation {self.metric.title}"
@@ -92,6 +98,7 @@ class HardeningReport:
             ),
             self._table("degree after the shift", self.by_degree),
             *map(self._reliability_table, self.reliability_by_shift),
+            *([_ranking_table(self.placing)] if self.placing else []),
         )
         paragraphs = [textwrap.fill(text, 80) for text in (heading, basis, *self.notes) if text]
         return "\n\n".join(
@@ -115,6 +122,15 @@ class HardeningReport:
             losses = f"{before.log_loss:.3f} -> {after.log_loss:.3f}"
             errors = f"{100 * before.calibration_error:.1f} -> {100 * after.calibration_error:4.1f}"
             yield f"{level:<25.0%}{losses:>24}{errors:>31}"
+
+
+def _ranking_table(placing: Placing) -> Iterator[str]:
+    titles = "".join(f"{f'{name}@{LIST_LENGTH}':>24}" for name in ("Recall", "NDCG"))
+    yield f"{'items ranked':<25}{'users':>7}{titles}"
+    for name, before in placing.before.items():
+        changes = zip(before[1:], placing.after[name][1:], strict=True)
+        cells = "".join(f"{f'{old:.3f} -> {new:.3f}':>24}" for old, new in changes)
+        yield f"{name:<25}{before.users:>7,}{cells}"
 
 
 _WITHOUT_LABELS = (

@@ -8,9 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, output_width
+from jax_filler.evaluation.ranking import users_first
 from jax_filler.graph import Graph, Split
 from jax_filler.heads import Head, choose_head, head_of_model, task_of, with_task
 from jax_filler.heads.choice import MetricOption
+from jax_filler.heads.links import Link
 from jax_filler.methods.harden.reference import Reference, by_agreement, by_labels
 from jax_filler.methods.method import Job
 from jax_filler.ops.bits import key_words
@@ -38,6 +40,11 @@ def for_each_trial(
     else:
         task = task if isinstance(task, Head) else task_of(params, task)
         head, checked = choose_head(labels, graph.num_nodes, width, task, metric, split=split)
+
+    if checked is not None and isinstance(head, Link) and graph.is_item is not None:
+        # A pair is rehearsed with its first node new, and both kinds of node can be.
+        checked = users_first(checked, graph)
+        checked[::2] = checked[::2, ::-1].copy()
 
     def for_seed(params: Params, key: jax.Array, seed: int) -> tuple[Params, Report]:
         masks = split and Split(*(np.asarray(m)[seed] if np.ndim(m) > 1 else m for m in split))
