@@ -22,7 +22,7 @@ from jax_filler.methods.method import Job
 
 LIST_LENGTH = 20
 # Of the warm items' mean length.
-_MULTIPLES = (0.5, 0.75, 1.0, 1.125, 1.25, 1.375, 1.5, 1.75, 2.0, 2.5)
+_MULTIPLES = (0.5, 0.75, 1.0, 1.125, 1.25, 1.375, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)
 _HIDDEN_SHARE, _FEWEST_COLD_PAIRS, _MOST_USERS = 0.1, 30, 2048
 
 
