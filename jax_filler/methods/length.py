@@ -4,6 +4,7 @@ A regression shrinks what it predicts, and a mean of neighbours does too. So wit
 their own, cold items hardly ever reach a list that is ranked by dot products.
 """
 
+import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,8 +22,8 @@ from jax_filler.heads.ranking import best_links
 from jax_filler.methods.method import Job
 
 LIST_LENGTH = 20
-# Of the warm items' mean length.
-_MULTIPLES = (0.5, 0.75, 1.0, 1.125, 1.25, 1.375, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)
+# Of the warm items' mean length: from a half to 16.
+_MULTIPLES = (2 ** (np.arange(-16, 65) / 16)).round(2).tolist()
 _HIDDEN_SHARE, _FEWEST_COLD_PAIRS, _MOST_USERS = 0.1, 30, 2048
 
 
@@ -101,10 +102,22 @@ def choose_length(
     if job.labels is None:
         users = _some_users(users_first(links_of(job.graph), graph)[:, 0], rng)
         fair = cold_places(embedded(job.params, job.graph))
-        best = min(_MULTIPLES, key=lambda multiple: abs(cold_places(at(multiple)) - fair))
+        best = _MULTIPLES[
+            bisect.bisect_left(_MULTIPLES[:-1], fair, key=lambda m: cold_places(at(m)))
+        ]
     else:
-        best = max((0.0, *_MULTIPLES), key=lambda multiple: scores(at(multiple))["both"].ndcg)
+        best = _peak([0.0, *_MULTIPLES[::4]], lambda multiple: scores(at(multiple))["both"].ndcg)
     return Placing(best, scores(embedded(job.params)), scores(at(best)))
+
+
+def _peak(multiples: list[float], score: Callable[[float], float]) -> float:
+    """The first of the best. Past the warm items' own length, two steps down end the search."""
+    found: dict[float, float] = {}
+    for multiple in multiples:
+        found[multiple] = score(multiple)
+        if multiple > 1 and all(np.diff(list(found.values())[-3:]) < 0):
+            break
+    return max(found, key=found.__getitem__)
 
 
 def _some_users(users: np.ndarray, rng: np.random.Generator) -> np.ndarray:
