@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from jax_filler.adapters.outputs import from_outputs
 from jax_filler.console import run_command
+from jax_filler.core import Params
 from jax_filler.datasets import Dataset
 from jax_filler.datasets.matrices import Matrix, as_matrix
 from jax_filler.datasets.tables.ids import UNKNOWN
@@ -20,11 +22,12 @@ from jax_filler.datasets.transform import KINDS
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import FitError, InputError
 from jax_filler.files import writing
-from jax_filler.graph import prepare
+from jax_filler.graph import Graph, prepare
 from jax_filler.graph_flags import add_graph_flags, check_out, names, read_graph
 from jax_filler.heads import HEADS
 from jax_filler.methods.harden import harden
 from jax_filler.methods.harden.reference import FEWEST_ROWS
+from jax_filler.models.stored import StoredOutputs
 from jax_filler.progress import Line, working
 
 _SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET)
@@ -56,7 +59,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _say(*notes, *(table.description for table in tables))
     outputs = _by_node(tables, len(data.labels))
     if (is_new := np.isnan(outputs[:, 0])).any():
-        outputs = _extended(data, outputs, is_new, options)
+        model, params = _as_model(outputs, options)
+        graph = prepare(data.graph._replace(nodes=_features_of_new_nodes(data, is_new)))
+        # The fit needs the memory of all that `params` and `graph` have copied.
+        data = replace(data, graph=data.graph._replace(nodes=None, senders=None, receivers=None))
+        del outputs
+        outputs = _extended(model, params, graph, is_new)
 
     # No file takes its place until all are written.
     written = []
@@ -139,16 +147,17 @@ def _by_node(tables: Sequence[OutputTable], num_nodes: int) -> np.ndarray:
     return outputs[:-1]
 
 
-def _extended(
-    data: Dataset, stored: np.ndarray, is_new: np.ndarray, options: argparse.Namespace
-) -> np.ndarray:
+def _as_model(stored: np.ndarray, options: argparse.Namespace) -> tuple[StoredOutputs, Params]:
     try:
         model, params = from_outputs(stored, task=options.task, probabilities=options.probabilities)
     except InputError as error:
         raise InputError(str(error).replace("probabilities=False", "--no-probabilities")) from None
     if options.task not in ("link", "regression"):
         _say(f"Took them for {'probabilities' if model.has_probabilities else 'logits'}.")
-    graph = prepare(data.graph._replace(nodes=_features_of_new_nodes(data, is_new)))
+    return model, params
+
+
+def _extended(model: StoredOutputs, params: Params, graph: Graph, is_new: np.ndarray) -> np.ndarray:
     if (linked := np.count_nonzero(np.asarray(graph.degree)[~is_new])) < FEWEST_ROWS:
         raise InputError(
             f"The rehearsal needs {FEWEST_ROWS} nodes with both stored outputs and edges, but "

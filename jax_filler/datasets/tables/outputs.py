@@ -54,6 +54,7 @@ class OutputTable:
         self._kind_column = self._find_kind_column()
         self._columns, self.values = self._read(names)
         self.nodes = self._match()
+        pa.default_memory_pool().release_unused()
 
     @property
     def description(self) -> str:
