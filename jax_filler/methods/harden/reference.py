@@ -25,11 +25,11 @@ class Reference(NamedTuple):
 
     Attributes:
         head: of the model's task.
-        rows: the validation rows.
+        rows: the validation rows, in order.
         owners: the node that each of them belongs to.
         targets: `head`'s: the labels, or else the model's intact decisions or outputs.
         scorer: gives the metric. It is `head`, or scores agreement.
-        scorer_targets: what `scorer` compares with.
+        scorer_targets: what `scorer` compares with, for each of the `rows`.
         has_labels: false where agreement is scored.
     """
 
@@ -49,7 +49,7 @@ class Reference(NamedTuple):
 
     def score(self, condensed: np.ndarray, rows: np.ndarray) -> float:
         """NaN where the metric is not defined, as a ranking is on one class."""
-        targets = self.scorer_targets[rows]
+        targets = self.scorer_targets[np.searchsorted(self.rows, rows)]
         if self.scorer.metric.name != "accuracy" and self.scorer.sameness(targets):
             return np.nan
         return float(self.scorer.score(condensed, targets, np.ones(len(rows), bool)))
@@ -62,7 +62,8 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
     head.check_width(job.labels[mask], width)
     rows, targets = _some(mask, MOST_ROWS, rng), head.targets(job.labels, mask, job.graph)
     check_varied("split.validation", head, targets[rows])
-    return Reference(head, rows, head.nodes_of(job.labels)[rows, 0], targets, head, targets, True)
+    owners = head.nodes_of(job.labels)[rows, 0]
+    return Reference(head, rows, owners, targets, head, targets[rows], True)
 
 
 def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
@@ -83,9 +84,9 @@ def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
     targets = head.decide(outputs) if has_probabilities(head) else outputs  # type: ignore[attr-defined]
     if type(head) is Multiclass:
         scorer = _titled(head_named(head.name), "agreement")
-        return Reference(head, rows, rows, targets, scorer, targets, False)
-    predictions = np.asarray(head.link(np.float64(outputs)))
-    if not (varies := np.ptp(predictions[rows], axis=0) > 0).any():
+        return Reference(head, rows, rows, targets, scorer, targets[rows], False)
+    predictions = np.asarray(head.link(np.float64(outputs[rows])))
+    if not (varies := np.ptp(predictions, axis=0) > 0).any():
         raise InputError("The model gives every node the same output, so there is none to keep.")
     scorer = _titled(head_named("regression"), "agreement (R²)")
     return Reference(
