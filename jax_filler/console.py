@@ -19,6 +19,7 @@ from jax_filler import unstable
 from jax_filler.errors import FitError, InputError
 from jax_filler.files import cache_folder
 from jax_filler.startup import INTERRUPTED, safe_interrupts
+from jax_filler.training.hosts import HostLostError, naming_lost_hosts
 from jax_filler.training.memory import TooLargeError
 
 BAD_INPUT = 2
@@ -28,7 +29,8 @@ CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc|YNNPACK operation failed")
 _LESS_MEMORY = (
     "Training needs less with --parallel-seeds 1, --batching neighbor, a smaller --batch-size or "
-    "narrower --hidden layers. JAX_PLATFORMS=cpu uses the host's memory in place of an "
+    "narrower --hidden layers, and on several devices with --partition. "
+    "JAX_PLATFORMS=cpu uses the host's memory in place of an "
     "accelerator's."
 )
 
@@ -36,7 +38,7 @@ _LESS_MEMORY = (
 def run_command(main: Callable[[], None]) -> int:
     """Runs a command and returns its exit status. Only a bug ends in a traceback."""
     try:
-        with safe_interrupts(), warnings.catch_warnings():
+        with safe_interrupts(), warnings.catch_warnings(), naming_lost_hosts():
             warnings.showwarning = functools.partial(_on_warning, warnings.showwarning)
             tune_process()
             cache_compilations()
@@ -49,6 +51,9 @@ def run_command(main: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
+    except HostLostError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(BAD_INPUT)  # on the usual way out, JAX would wait for that host
     except (InputError, FitError, OSError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         return BAD_INPUT

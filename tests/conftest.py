@@ -35,6 +35,7 @@ MARKED_PATHS = {
         "tests/methods/test_defaults.py",
         "tests/methods/test_filler_step.py",
         "tests/ops/test_cuda.py",
+        "tests/partition/test_hosts.py",
         "tests/pytorch/test_deploy.py",
         "tests/pytorch/test_links.py",
         "tests/pytorch/test_reading.py",

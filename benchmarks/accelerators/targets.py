@@ -40,12 +40,16 @@ class Target(NamedTuple):
     platform: str
     backend: str
     compilers: tuple[str, ...]
-    describe: Callable[[], Any]
+    describe: Callable[[int], Any]
 
     def device(self) -> Any:
         """None if the compiler is not installed."""
+        return next(iter(self.devices(1)), None)
+
+    def devices(self, count: int) -> list[Any]:
+        """Of one machine. Without the compiler there are none."""
         installed = any(map(importlib.util.find_spec, self.compilers))
-        return self.describe().devices[0] if installed else None
+        return self.describe(count).devices[:count] if installed else []
 
 
 def _gpu(name: str, major: int, minor: int, card: Card) -> Target:
@@ -60,8 +64,9 @@ def _gpu(name: str, major: int, minor: int, card: Card) -> Target:
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
         }}"""
 
-    def describe() -> Any:
-        return topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
+    def describe(count: int) -> Any:
+        shape = f"1x1x{count}"
+        return topologies.get_topology_desc("", "cuda", target_config=description, topology=shape)
 
     return Target("cuda", "cuda", ("jax_cuda12_plugin", "jax_cuda13_plugin"), describe)
 
@@ -72,7 +77,7 @@ TARGETS = {
         "h100", 9, 0, Card(132, 128, 2048, 233472, 232448, 50 << 20, 3352 * 10**9, 79 << 30, 1.98)
     ),
     "v5e": Target(
-        "tpu", "bucketed", ("libtpu",), lambda: topologies.get_topology_desc("v5e:2x2", "tpu")
+        "tpu", "bucketed", ("libtpu",), lambda _: topologies.get_topology_desc("v5e:2x2", "tpu")
     ),
 }
 

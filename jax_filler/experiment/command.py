@@ -102,9 +102,12 @@ def _resumed(
 
 
 def _manifest(setup: Setup, given: Mapping[str, Any], machine: Machine) -> Manifest:
+    """Also settles where the graph lies, which the manifest records."""
+    setup.parts = machine.parts_for(setup.settings, setup.dataset.graph)
+    index: Any = setup.graph.parts.index
     environment = {
-        "device": str(machine),
-        "sparse_product": ops.describe_backend(setup.graph.index),
+        "device": str(machine) + ", each with a part of the graph" * bool(setup.parts),
+        "sparse_product": ops.describe_backend(index.local if setup.parts else index),
         "jax_filler": __version__,
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")},

@@ -66,6 +66,7 @@ def _with_all_labels(setup: Setup, first: Trial, data_dir: Path | None) -> tuple
                 settings, class_weights=f"{settings.class_weights}{more}"
             )
     whole = Setup(settings, dataset, setup.backend)
+    whole.parts = setup.parts
     split = first.split._replace(train=whole.head.known(whole.labels))
     nobody = np.zeros(whole.graph.num_nodes, bool)
     unshifted = stage("removal", whole.graph, nobody, key=seed_key(0, "shift"))

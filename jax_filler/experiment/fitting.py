@@ -78,13 +78,13 @@ class Fitter:
 
     def _solve(self, method: Method, trial: Trial, base: Fitted, options: dict[str, Any]) -> Fitted:
         job = self.job(trial, base)
-        model, graph = job.model, job.graph
         if method.kind is not None or method.name == "auto":
-            model, graph = self.machine.for_inference(self.setup.settings, model, graph)
+            model = self.machine.for_inference(self.setup.settings, job.model, job.graph)
+            job = job._replace(model=model)
         if method.factorise is not None:
             solver = {name: value for name, value in options.items() if name == "solver"}
-            options = options | {"factor": self._factor(method.factorise, job.graph, graph, solver)}
-        return method.fit(job._replace(model=model, graph=graph), **options)
+            options = options | {"factor": self._factor(method.factorise, job.graph, solver)}
+        return method.fit(job, **options)
 
     def _train(
         self,
@@ -149,11 +149,9 @@ class Fitter:
         rate = max(runs, key=best_score)
         return runs[rate][position]._replace(choices={"rate": rate})
 
-    def _factor(
-        self, factorise: Callable[..., Any], seen: Graph, placed: Graph, options: dict[str, Any]
-    ) -> Any:
+    def _factor(self, factorise: Callable[..., Any], graph: Graph, options: dict[str, Any]) -> Any:
         with self._lock:
-            if self._factors.get(factorise, (None,))[0] is not seen.nodes:
+            if self._factors.get(factorise, (None,))[0] is not graph.parts.nodes:
                 self._factors.pop(factorise, None)  # frees the last one first
-                self._factors[factorise] = seen.nodes, factorise(placed, **options)
+                self._factors[factorise] = graph.parts.nodes, factorise(graph, **options)
             return self._factors[factorise][1]

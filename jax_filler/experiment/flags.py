@@ -78,6 +78,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--devices", type=int, metavar="N", help="how many devices to use; by default all")
     add(
+        "--partition",
+        action=argparse.BooleanOptionalAction,
+        help="give each device a part of the graph; by default if it may not fit one",
+    )
+    add(
         "--checkpoint-seconds",
         type=float,
         default=60.0,

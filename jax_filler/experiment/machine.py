@@ -4,24 +4,34 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
+import jraph
 import numpy as np
+import scipy.sparse
 
 from jax_filler.core import Model, in_blocks
 from jax_filler.core.blocks import MAX_SLOTS
 from jax_filler.errors import InputError, check_positive
 from jax_filler.experiment.settings import Settings, flag
-from jax_filler.graph import Graph, replicate
-from jax_filler.graph.sharding import from_first_host, mesh_of
+from jax_filler.graph import Graph, Partitioned
+from jax_filler.graph.sharding import from_each_host, from_first_host, mesh_of
 from jax_filler.models import GNN
-from jax_filler.training import join_hosts
+from jax_filler.training import join_hosts, memory
 from jax_filler.training.grouping import group_size
 
 _BLOCKS_WORTH_CUTTING = 8
 _VALUES_OF_A_SMALL_GRAPH = 10**7  # below which a seed takes little memory
 _MOST_THREADS = 4  # more would wait for Python's lock
+# The most that a run takes by the table in docs/scale.md. A sparse entry counts as several values.
+_BYTES_PER_VALUE, _BYTES_PER_UNIT, _BYTES_PER_EDGE, _BYTES_PER_HEAD, _SPARSE_ENTRY = (
+    16,
+    62,
+    75,
+    12,
+    3,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Machine:
     devices: Sequence[jax.Device]
     parallel_seeds: int | None
     checkpoint_seconds: float
+    partitions: bool | None = None
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace) -> Self:
@@ -48,23 +59,23 @@ class Machine:
         devices = jax.devices()
         if (arguments.devices or 0) > len(devices):
             raise InputError(f"--devices is {arguments.devices}, but JAX finds {len(devices)}.")
-        return cls(
-            devices[: arguments.devices], arguments.parallel_seeds, arguments.checkpoint_seconds
-        )
+        options = arguments.parallel_seeds, arguments.checkpoint_seconds, arguments.partition
+        return cls(devices[: arguments.devices], *options)
 
     def __str__(self) -> str:
         return f"{len(self.devices)} x {self.devices[0].device_kind}"
 
-    def seed_groups(self, settings: Settings) -> list[range]:
+    def seed_groups(self, settings: Settings, graph: Graph) -> list[range]:
         """The seeds that train together, and are written together when they end."""
-        count, size = settings.seeds, 1  # sampled batches are spread over the devices instead
-        if settings.batching == "full":
+        count, size = settings.seeds, 1  # the devices may share batches or the graph instead
+        if settings.batching == "full" and not isinstance(graph, Partitioned):
             size = group_size(count, len(self.devices), self.parallel_seeds)
         return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
     def groups_at_once(self, settings: Settings, graph: Graph) -> int:
         """A small graph's operations are too short to keep a CPU's cores busy; several seeds do."""
         is_one_cpu = len(self.devices) == 1 and self.devices[0].platform == "cpu"
+        graph = graph.parts
         values = len(graph.links) + graph.num_nodes * (graph.nodes.shape[1] + sum(settings.hidden))
         if not is_one_cpu or self.parallel_seeds is not None or values > _VALUES_OF_A_SMALL_GRAPH:
             return 1
@@ -75,15 +86,35 @@ class Machine:
         )
         return min(len(cores), _MOST_THREADS)
 
-    def for_inference(self, settings: Settings, model: Model, graph: Graph) -> tuple[Model, Graph]:
-        """In blocks, to share a large graph between devices or to bound the scratch of one."""
-        most_slots = MAX_SLOTS * (1 if len(self.devices) > 1 else _BLOCKS_WORTH_CUTTING)
-        if isinstance(model, GNN) and (
-            settings.batching != "full" or len(graph.links) > most_slots
-        ):
-            return in_blocks(model, graph, devices=self.devices), replicate(graph, self.devices)
-        return model, graph
+    def parts_for(self, settings: Settings, graph: jraph.GraphsTuple) -> Sequence[jax.Device]:
+        """The devices to partition the graph over, or none. All hosts must ask."""
+        if self.partitions and settings.batching != "full":
+            raise InputError(
+                "Sampling needs the whole graph. With --partition, use --batching full."
+            )
+        if len(self.devices) == 1 or settings.batching != "full":
+            return ()
+        if self.partitions is not None:
+            return self.devices if self.partitions else ()
+        may_not_fit = _bytes_at_most(settings, graph) > memory.available_bytes()
+        return self.devices if from_each_host(may_not_fit, mesh_of(self.devices)).any() else ()
+
+    def for_inference(self, settings: Settings, model: Model, graph: Graph) -> Model:
+        """In blocks, to bound the scratch of a large graph."""
+        is_large = graph.parts.index.nnz > MAX_SLOTS * _BLOCKS_WORTH_CUTTING
+        if isinstance(model, GNN) and (settings.batching != "full" or is_large):
+            return in_blocks(model, graph)
+        return model
 
     def as_first_host(self, values: np.ndarray) -> np.ndarray:
         """What the host that writes passed, so that all hosts take the same steps."""
         return from_first_host(values, mesh_of(self.devices))
+
+
+def _bytes_at_most(settings: Settings, graph: jraph.GraphsTuple) -> int:
+    """Before any program can be compiled, since the graph alone may be too large for that."""
+    nodes: Any = graph.nodes
+    values = _SPARSE_ENTRY * nodes.nnz if scipy.sparse.issparse(nodes) else nodes.size
+    units, heads = nodes.shape[0] * sum(settings.hidden), settings.heads * (settings.model == "gat")
+    per_edge = _BYTES_PER_EDGE + _BYTES_PER_HEAD * heads * len(settings.hidden)
+    return _BYTES_PER_VALUE * values + _BYTES_PER_UNIT * units + per_edge * len(graph.senders)

@@ -13,7 +13,6 @@ from jax_filler.experiment.machine import Machine
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.setup import Setup, Trial
 from jax_filler.graph import Graph, drop_edges
-from jax_filler.graph.sharding import to_host
 from jax_filler.heads.masks import nodes_owning, present_rows
 from jax_filler.methods.harden import HardeningReport
 from jax_filler.methods.method import Fitted
@@ -35,8 +34,8 @@ def measure(
     on_validation = functools.partial(head.measure, targets=targets, rows=rows)
 
     def outputs(fitted: Fitted, graph: Graph) -> np.ndarray:
-        model, graph = machine.for_inference(setup.settings, fitted.model or setup.model, graph)
-        return np.asarray(to_host(predict(model, fitted.params, graph)))
+        model = machine.for_inference(setup.settings, fitted.model or setup.model, graph)
+        return np.asarray(predict(model, fitted.params, graph))
 
     predictors = {name: functools.partial(outputs, fitted) for name, fitted in models.items()}
     nodes = nodes_owning(head, seen.labels, validation, seen.graph.num_nodes)

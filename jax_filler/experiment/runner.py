@@ -31,7 +31,9 @@ def run_seeds(
     settings, metric = setup.settings, setup.head.metric.name
     finished = machine.as_first_host(np.isin(np.arange(settings.seeds), list(results)))
     # The groups do not depend on what is finished, so a resumed run computes just the same.
-    groups = [seeds for seeds in machine.seed_groups(settings) if not finished[seeds].all()]
+    groups = [
+        seeds for seeds in machine.seed_groups(settings, setup.graph) if not finished[seeds].all()
+    ]
 
     def run(seeds: range) -> list[tuple[Trial, dict[str, Fitted], SeedResult]]:
         trials = [setup.trial(seed) for seed in seeds]

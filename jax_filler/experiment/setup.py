@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jax_filler import datasets, models
@@ -19,12 +18,13 @@ from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.rows import method_named
 from jax_filler.experiment.settings import Settings
-from jax_filler.graph import Graph, Split, past_only, prepare
+from jax_filler.graph import Graph, Split, partition, past_only, prepare
+from jax_filler.graph.partitioning import with_features
+from jax_filler.graph.sharding import Devices
 from jax_filler.heads import Multiclass, choose_head
 from jax_filler.heads.classes import for_classes
 from jax_filler.heads.masks import nodes_owning
 from jax_filler.methods.harden.reference import FEWEST_ROWS
-from jax_filler.ops import SparseMatrix
 
 # The buffer's authors define these backbones differently from the FILLER paper.
 _BUFFER_FORMS: dict[str, dict[str, Any]] = {
@@ -79,6 +79,7 @@ class Setup:
     def __init__(self, settings: Settings, dataset: Dataset, backend: str = "auto") -> None:
         self.settings, self.loaded, self.backend = settings, dataset, backend
         self.notes: list[str] = []
+        self.parts: Devices = ()  # over which `graph` is partitioned; set it before that is read
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
@@ -125,7 +126,8 @@ class Setup:
     def graph(self) -> Graph:
         graph = self.dataset.graph
         graph = graph._replace(nodes=self.transform(graph.nodes))
-        return prepare(graph, backend=self.backend, weights=graph.edges is not None)
+        options: dict[str, Any] = {"backend": self.backend, "weights": graph.edges is not None}
+        return partition(graph, self.parts, **options) if self.parts else prepare(graph, **options)
 
     @functools.cached_property
     def traits(self) -> NodeTraits:
@@ -142,11 +144,8 @@ class Setup:
         if drawn.name == "new-nodes":  # not even the features' scales may know of them
             transform = fit_preprocessing(self.dataset, self.settings.features, ~drawn.scored)
             if transform != self.transform:
-                nodes: Any = transform(self.dataset.graph.nodes)
-                if not isinstance(nodes, np.ndarray):
-                    nodes = SparseMatrix.from_dense(nodes, backend=graph.index.backend)
-                nodes = jax.device_put(nodes)
-                drawn = stage(drawn.name, dataclasses.replace(graph, nodes=nodes), test, key=key)
+                graph = with_features(graph, transform(self.dataset.graph.nodes))
+                drawn = stage(drawn.name, graph, test, key=key)
         return Trial(seed, split, drawn, transform, Seen(drawn.training_graph, self.labels, split))
 
     @functools.cached_property

@@ -79,6 +79,9 @@ def plan_route(halos: Sequence[np.ndarray], owners: np.ndarray, places: np.ndarr
     """
     if not any(map(len, halos)):
         return Route([], list(halos))
+    if len(halos) == 2:  # a device's lot for itself would be half of all
+        table = _hop(halos, owners, places).hops[0][[0, 1], [1, 0]]
+        return Route([table[:, None]], [np.arange(len(halo)) for halo in halos])
     count, is_wanted = len(halos), np.zeros(len(owners), bool)
     for halo in halos:
         is_wanted[halo] = True

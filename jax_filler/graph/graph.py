@@ -187,10 +187,6 @@ class Graph:
         """`propagate`, where `values` is `mapping(h, kernel)`, so that either may travel."""
         return self.propagate(weights, values)
 
-    def with_features(self, nodes: Features) -> Self:
-        """The same edges, between nodes with these features."""
-        return dataclasses.replace(self, nodes=jax.device_put(nodes))
-
     @graph_change
     def with_links(self, links: jax.Array | np.ndarray) -> Self:
         """The graph with only these links, and its degrees counted anew."""

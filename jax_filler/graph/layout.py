@@ -58,7 +58,7 @@ class Layout:
         self._members = cutting.groups(self._owners, count)
         self._places = cutting.ranks(self._owners)
         self._is_hub = cutting.find_hubs(index.indptr, count)
-        self._hubs = np.flatnonzero(self._is_hub)
+        self.hubs = np.flatnonzero(self._is_hub)
         self._slots = cutting.groups(self._owners[cutting.holders(index, self._is_hub)], count)
         self.halos = [self._halo(part) for part in range(count)]
         self.route = cutting.plan_route(self.halos, self._owners, self._places)
@@ -102,9 +102,9 @@ class Layout:
             "places": _padded(places, self.rows),
             **{f"route.{hop}": table[part] for hop, table in enumerate(self.route.hops)},
         }
-        if len(self._hubs):
-            is_own = self._owners[self._hubs] == part
-            arrays["hubs"] = np.where(is_own, self._places[self._hubs], np.int32(self.rows))
+        if len(self.hubs):
+            is_own = self._owners[self.hubs] == part
+            arrays["hubs"] = np.where(is_own, self._places[self.hubs], np.int32(self.rows))
         return arrays | self._features(part)
 
     def _halo(self, part: int) -> np.ndarray:
@@ -114,9 +114,9 @@ class Layout:
 
     def _adjacency(self, part: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The local index's arrays, and its slots in the whole one."""
-        index, slots, hubs = self._graph.index, self._slots[part], len(self._hubs)
+        index, slots, hubs = self._graph.index, self._slots[part], len(self.hubs)
         rows, cols = self._places + np.int32(hubs), self._places.copy()
-        rows[self._hubs] = np.arange(hubs)
+        rows[self.hubs] = np.arange(hubs)
         cols[self.halos[part]] = self.rows + self.route.arrivals[part]
         shape = hubs + self.rows, self.rows + self.route.halo_rows
         ends = rows[index.rows[slots]], cols[index.cols[slots]]

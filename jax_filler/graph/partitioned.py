@@ -231,11 +231,6 @@ class Partitioned(Graph):
     def to_graphs_tuple(self) -> jraph.GraphsTuple:
         return self.on_host().to_graphs_tuple()
 
-    def with_features(self, nodes: Features) -> Self:
-        """Dense ones."""
-        rows = self.distribute(dense(jax.device_get(nodes)))
-        return self.with_parts(dataclasses.replace(self.parts, nodes=rows))
-
     def with_links(self, links: jax.Array | np.ndarray) -> Self:
         return self.with_parts(self.parts.with_links(self.distribute_slots(links)))
 

@@ -1,5 +1,6 @@
 """Dealing a graph over devices."""
 
+import dataclasses
 import json
 import warnings
 import zlib
@@ -101,6 +102,18 @@ def dealt_as(graph: Partitioned, changed: Graph, kept: np.ndarray | None = None)
     return assemble(layout.description, layout.arrays, graph.mesh, graph.backend)
 
 
+def with_features(graph: Graph, nodes: Any) -> Graph:
+    """The same edges between nodes with other features: NumPy's, or a SciPy matrix."""
+    if not isinstance(graph, Partitioned):
+        if not isinstance(nodes, np.ndarray):
+            nodes = SparseMatrix.from_dense(nodes, backend=graph.backend)
+        return dataclasses.replace(graph, nodes=jax.device_put(nodes))
+    if isinstance(nodes, np.ndarray):
+        return graph.with_parts(dataclasses.replace(graph.parts, nodes=graph.distribute(nodes)))
+    with in_host_memory():
+        return dealt_as(graph, with_features(graph.on_host(), nodes))
+
+
 def assemble(
     description: Description, arrays_of: Callable[[int], Arrays], mesh: Mesh, backend: str = "auto"
 ) -> Partitioned:
@@ -164,7 +177,7 @@ def _checked(owners: Any, graph: Graph, count: int) -> np.ndarray:
 
 def _check_hosts_agree(description: Mapping[str, Any], mesh: Mesh) -> None:
     checksum = np.uint32(zlib.crc32(json.dumps(description, sort_keys=True).encode()))
-    if mesh.is_multi_process and np.ptp(from_each_host(checksum, mesh)):
+    if np.ptp(from_each_host(checksum, mesh)):
         raise InputError(
             "The hosts have different graphs, or cut them differently. Give all the same data and "
             "the same packages, METIS among them."
@@ -180,7 +193,7 @@ def _add_buckets(parts: list[Arrays], mesh: Mesh) -> None:
             given = ([np.asarray(part[f"{name}.{field}"]) for field in fields] for part in parts)
             built = [Buckets.build(*arrays, by_shape=True) for arrays in given]
             sizes = np.max([(b.entries.shape[1], len(b.merges)) for b in built], 0).astype(np.int32)
-            sizes = from_each_host(sizes, mesh).max(axis=0) if mesh.is_multi_process else sizes
+            sizes = from_each_host(sizes, mesh).max(axis=0)
             layouts.append([buckets.padded(*np.maximum(sizes, 1)) for buckets in built])
         for part, *both in zip(parts, *layouts, strict=True):
             part[f"{name}.buckets"] = jax.device_put(tuple(both), part["links"].sharding)

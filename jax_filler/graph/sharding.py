@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -100,8 +101,10 @@ def from_first_host(tree: Tree, mesh: Mesh | None) -> Tree:
     return jax.tree.map(lambda rows: rows[0], from_each_host(tree, mesh))
 
 
-def from_each_host(tree: Tree, mesh: Mesh) -> Tree:
-    """On every host, the small NumPy arrays that all passed, stacked with a row for each device."""
+def from_each_host(tree: Any, mesh: Mesh | None) -> Any:
+    """On every host, the small NumPy arrays that all passed, stacked along a new first axis."""
+    if mesh is None or not mesh.is_multi_process:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
 
     def one_a_device(leaf: Any) -> jax.Array:
         sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
@@ -128,11 +131,10 @@ def _in_parts(array: jax.Array, mesh: Mesh) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _one_part(array: jax.Array, part: int, mesh: Mesh) -> jax.Array:
-    def sent(own: jax.Array, part: jax.Array) -> jax.Array:
-        mine = jax.lax.select(jax.lax.axis_index(PARTS) == part, own, jax.numpy.zeros_like(own))
-        return jax.lax.psum(mine, PARTS).astype(own.dtype)
+    def sent(own: jax.Array, is_wanted: jax.Array) -> jax.Array:
+        return jax.lax.psum(jnp.where(is_wanted, own, 0), PARTS).astype(own.dtype)
 
-    return over_mesh(mesh, sent, (BY_PART, WHOLE), WHOLE)(array, part)
+    return over_mesh(mesh, sent, result=WHOLE)(array, np.arange(mesh.size) == part)
 
 
 def sum_over_devices(value: jax.Array) -> jax.Array:

@@ -29,7 +29,8 @@ class SplitIndex:
         mesh: the devices.
         hubs: in a part `[hubs]`, each one's place among its own rows, or a place past their end.
         route: for each hop, in a part `[parts, rows]`: which of the rows that it holds go to each
-            part. What arrives after the last is the halo. None if all devices have every column.
+            part; of two parts, to the other alone. What arrives after the last is the halo.
+            None if all devices have every column.
         hub_entries: the most entries that a part has of hubs.
     """
 
@@ -86,7 +87,10 @@ class SplitIndex:
         held = own
         for wanted in self.route:
             sent = held.at[wanted].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            held = lax.collapse(lax.all_to_all(sent, PARTS, 0, 0), 0, 2)
+            if len(wanted) == 1:
+                held = lax.ppermute(sent[0], PARTS, [(0, 1), (1, 0)])
+            else:
+                held = lax.collapse(lax.all_to_all(sent, PARTS, 0, 0), 0, 2)
         return jnp.concatenate([own, held])
 
     def without_halo(self, sums: jax.Array, own_rows: int) -> jax.Array:

@@ -19,11 +19,13 @@ from jax_filler.training.data import TrainingData
 from jax_filler.training.dealing import dealt
 from jax_filler.training.grouping import group_size
 from jax_filler.training.history import History, Progress
+from jax_filler.training.hosts import naming_lost_hosts
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam
 from jax_filler.training.options import Resumable
 from jax_filler.training.placement import Placement
 
 
+@naming_lost_hosts()
 def optimise(
     objective: Objective,
     data: TrainingData,

@@ -1,8 +1,37 @@
 """Joining the processes of several hosts into one JAX runtime."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 import jax
 
 from jax_filler.errors import InputError
+
+# After so long without a sign of life from one host, JAX ends the others. Its default is 100.
+_HEARTBEAT_SECONDS = 30
+# How gloo, NCCL and JAX's coordination service tell of a peer that is gone.
+_LOST = re.compile(
+    r"(Connection (closed|reset)|Broken pipe|remote process exited|stopped sending heartbeats)"
+)
+
+
+class HostLostError(ConnectionError):
+    """Another host of this run is gone."""
+
+
+@contextlib.contextmanager
+def naming_lost_hosts() -> Iterator[None]:
+    """Turns the failure of a collective into an error that says what happened and what to do."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA raises both
+        if not (jax.distributed.is_initialized() and _LOST.search(str(error))):
+            raise
+        raise HostLostError(
+            "Another host has ended, or cannot be reached. Start the same program on all hosts "
+            "again: it goes on from its last checkpoint."
+        ) from error
 
 
 def join_hosts(
@@ -11,7 +40,8 @@ def join_hosts(
     """Makes `jax.devices()` list the devices of all hosts. Call it before any other JAX work.
 
     Start the same program on each host. It waits here until all have come. With no arguments JAX
-    finds the others itself, as it can on a TPU pod or under Slurm.
+    finds the others itself, as it can on a TPU pod or under Slurm. If one dies, the others end
+    with an error within a minute.
 
     Args:
         coordinator: `"host:port"` at which process 0 listens, the same for all.
@@ -24,7 +54,7 @@ def join_hosts(
     """
     if coordinator is None and num_processes is None and process_id is None:
         try:
-            jax.distributed.initialize()
+            jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
         except ValueError as error:
             raise InputError(
                 f"JAX found no cluster to join ({error}) Give the coordinator's address, the "
@@ -48,6 +78,7 @@ def join_hosts(
         coordinator,
         num_processes,
         process_id,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         cluster_detection_method="deactivate",
         # JAX would listen on every interface, also for a run within one machine.
         coordinator_bind_address=coordinator if host in ("127.0.0.1", "localhost") else None,

@@ -15,7 +15,7 @@ from tests.partition.cases import KEY, NODES, PLAIN, graphs, on_both, plain
 @pytest.mark.parametrize("seed", range(30))
 def test_a_route_brings_each_part_its_halo_in_little_more_room(seed):
     rng = np.random.default_rng(seed)
-    count, nodes = rng.integers(2, 20), 4000
+    count, nodes = rng.integers(3, 20), 4000
     owners = rng.integers(count, size=nodes)
     places = cutting.ranks(owners)
     # Each part reads mostly from the next, which one hop would pad to `count` times its size.

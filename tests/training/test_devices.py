@@ -57,7 +57,7 @@ def test_bad_devices_are_refused(devices):
 def test_without_arguments_jax_detects_the_cluster():
     with mock.patch("jax.distributed.initialize") as initialize:
         jf.join_hosts()
-        initialize.assert_called_once_with()
+        initialize.assert_called_once_with(heartbeat_timeout_seconds=30)
         initialize.side_effect = ValueError("coordinator_address should be defined.")
         with pytest.raises(jf.InputError, match="no cluster"):
             jf.join_hosts()

@@ -1,0 +1,1 @@
+"""What partitioning a graph saves, and what it costs."""
