@@ -46,7 +46,8 @@ def test_hosts_with_only_their_own_files_outlive_a_kill_and_give_one_devices_res
         second.kill()
         _, errors = first.communicate("\n", timeout=60)
         assert first.returncode != 0
-        assert "Another host has ended" in errors
+        # A collective may fail at once, or wait until JAX misses the other's heartbeat.
+        assert "Another host has ended" in errors or "another task died" in errors
 
     with two_hosts(tmp_path) as hosts:
         expected = host.results(jf.prepare(PLAIN))
