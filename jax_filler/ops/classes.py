@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_filler.ops.parts import in_each_part
+
 _FEW_CLASSES = 16
 
 
@@ -31,7 +33,8 @@ def _likelihood_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 def _total_and_label_logit(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     if logits.shape[1] > _FEW_CLASSES:
         return _reduced(logits, labels)
-    return lax.platform_dependent(logits, labels, cpu=_spelled_out, default=_reduced)
+    by_platform = functools.partial(lax.platform_dependent, cpu=_spelled_out, default=_reduced)
+    return in_each_part(by_platform, logits, labels)
 
 
 def _reduced(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -52,7 +52,7 @@ CALLS = {
 def test_a_fit_holds_nothing_of_the_whole_size_and_runs_the_kernels(problem, name, is_sparse):
     graph = jf.partition(problem[0], jax.devices(), sparse_features=is_sparse)
     sizes, text = whole_sizes(caught(lambda: CALLS[name](graph, *problem[1:])), graph)
-    assert (sizes, all_gathers(text)) == (set(), 0)
+    assert (sizes, all_gathers(text)) == (set(), 0), re.findall(".* all-gather.*", text)
     assert ("spmm" in text and "custom-call(" in text) or not jf.ops.native_available()
 
 
