@@ -35,7 +35,7 @@ from .methods.method import Fitted, Job, Method
 from .methods.registry import register_method
 from .methods.screen import ScreenReport, SuspectEdges, fit_screen, suspect_edges
 from .methods.tuning import TuningReport, tune_filler
-from .serving import Predictor
+from .serving import Drift, Predictor, drift
 from .storage import Saved, load, load_parts, save, save_parts
 from .training import History, LoopOptions, NeighborSampling, join_hosts, train
 from .version import __version__
@@ -43,6 +43,7 @@ from .version import __version__
 __all__ = [
     "BackfillReport",
     "Checkpoints",
+    "Drift",
     "FillerReport",
     "FitError",
     "Fitted",
@@ -73,6 +74,7 @@ __all__ = [
     "corrections_of",
     "datasets",
     "describe_corrections",
+    "drift",
     "drop_edges",
     "evaluate",
     "evaluate_ranking",

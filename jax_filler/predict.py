@@ -10,16 +10,19 @@ import numpy as np
 
 from jax_filler import core, datasets, storage
 from jax_filler.console import run_command
+from jax_filler.core.corrections import profile_of
 from jax_filler.core.paths import named_leaves
 from jax_filler.datasets.transform import KINDS
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
-from jax_filler.graph import Graph, prepare
+from jax_filler.graph import Graph
 from jax_filler.graph_flags import add_graph_flags, check_out, read_graph
 from jax_filler.heads import HEADS, head_of_model
 from jax_filler.methods.screen import suspect_edges
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted, edge_columns
+from jax_filler.serving import drift
+from jax_filler.serving.reading import check_columns, graph_for, reading_options
 
 _NOT_CALIBRATED = (
     "This model was saved without a calibration, so its probabilities only rank its answers. "
@@ -56,13 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     check_positive("--top-k", options.top_k)
     data = _load_as_in_training(options, saved)
-    features = datasets.match_features(data, saved.feature_names)
+    graph = graph_for(saved, data)
     for note in (*data.notes, *_feature_notes(data, saved.feature_names)):
         print(note, file=sys.stderr)
-    if saved.preprocessing is not None:
-        features = saved.preprocessing(features)
-    is_weighted = data.graph.edges is not None and saved.model.uses_weights
-    graph = prepare(data.graph._replace(nodes=features), weights=is_weighted)
     _check_weights(options.model, saved.model, saved.params, graph)
 
     ids = data.node_ids or range(graph.num_nodes)
@@ -87,6 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     datasets.write_text_csv(out, FORMS[form](found))
     if form in ("labels", "probabilities") and not is_calibrated:
         print(_NOT_CALIBRATED, file=sys.stderr)
+    if profile_of(saved.params) and (drifted := drift(saved.params, graph, saved.feature_names)):
+        print(drifted, file=sys.stderr)
     print(f"Wrote predictions for {counted(len(rows), 'node')} to {out}.", file=sys.stderr)
 
 
@@ -137,21 +138,10 @@ def _rows_of(
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
     if options.weight_column and not saved.weight_column:
         raise InputError(f"{options.model} was trained without weights. Leave out --weight-column.")
-    data = read_graph(
-        options,
-        finds_kinds=saved.columns is not None,
-        columns=saved.columns,
-        scale=not options.unscaled,
-        text=(),  # A model that reads words has them among its columns.
-        weight_column=options.weight_column or saved.weight_column,
-        directed=saved.directed,
-    )
-    if saved.columns is None and data.columns is not None and not data.columns.is_plain:
-        raise InputError(
-            f"{data.name} has gaps, categories, dates or columns to scale, but {options.model} "
-            "does not say how to read them. Save it with `columns=dataset.columns`, or pass "
-            "--unscaled if it was trained on these numbers as they are."
-        )
+    asked = {"scale": not options.unscaled}
+    asked |= {"weight_column": options.weight_column} if options.weight_column else {}
+    data = read_graph(options, saved.columns is not None, **reading_options(saved) | asked)
+    check_columns(options.model, saved, data, "--unscaled")
     return data
 
 

@@ -44,7 +44,7 @@ MARKED_PATHS = {
         "tests/test_checkpoints.py",
         "tests/test_docstrings.py",
         "tests/test_export.py",
-        "tests/test_serving.py",
+        "tests/serving/test_predictor.py",
         "tests/training/test_batching.py",
         "tests/training/test_devices.py",
     ),

@@ -231,7 +231,7 @@ def corrected(
 
 def without_graph_corrections(params: Params) -> Params:
     """The rest of `params`, for a graph that has been through those corrections already."""
-    if not (names := _graph_kinds(params)):
+    if not (names := graph_kinds(params)):
         return params
     sites = {
         site: others
@@ -244,14 +244,14 @@ def without_graph_corrections(params: Params) -> Params:
 
 def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
     """The start of a pass alone. A model gives the same for the result as for the arguments."""
-    if not (names := _graph_kinds(params)):
+    if not (names := graph_kinds(params)):
         return params, graph
     alone = {"corrections": {GRAPH: {name: params["corrections"][GRAPH][name] for name in names}}}
     links = _corrected_links(as_arrays(alone), graph.parts)
     return without_graph_corrections(params), graph.with_parts(graph.parts.with_links(links))
 
 
-def _graph_kinds(params: Params) -> list[str]:
+def graph_kinds(params: Params) -> list[str]:
     names = params.get("corrections", {}).get(GRAPH, {})
     return [name for name in names if _is_known(name) and KINDS[name].at_graph]
 

@@ -15,7 +15,7 @@ from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.reading import load_dataset
 from jax_filler.experiment.rows import method_named
-from jax_filler.experiment.runner import save_model
+from jax_filler.experiment.runner import profiled, save_model
 from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.setup import Seen, Setup, Trial
 from jax_filler.methods.harden import HardeningReport, harden, repeat
@@ -49,6 +49,7 @@ def deploy(
         if report := _report_on(fitter, trial, first_models[row]):
             job = final.job(everything, model)
             model = model._replace(params=repeat(report, job))
+        model = profiled(model, everything)
     if folder.writes:
         save_model(folder.deployed_path, whole, everything, model)
     return folder.deployed_path

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler import storage
+from jax_filler.core.corrections import profile_of
 from jax_filler.experiment.fitting import Fitter
 from jax_filler.experiment.folder import ResultFolder
 from jax_filler.experiment.measuring import measure
 from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.setup import Setup, Trial
 from jax_filler.methods.method import Fitted
+from jax_filler.methods.profile import with_profile
 from jax_filler.models import GNN
 from jax_filler.progress import in_steps, mapped, working
 
@@ -38,7 +40,10 @@ def run_seeds(
     def run(seeds: range) -> list[tuple[Trial, dict[str, Fitted], SeedResult]]:
         trials = [setup.trial(seed) for seed in seeds]
         fitted = fitter.fit_rows(settings.methods, trials, folder.checkpoint_path(seeds))
-        each = ({name: fits[i] for name, fits in fitted.items()} for i in range(len(trials)))
+        each = (
+            {name: profiled(fits[i], trial) for name, fits in fitted.items()}
+            for i, trial in enumerate(trials)
+        )
         with working("scoring"):
             pairs = zip(trials, each, strict=True)
             return [(t, models, measure(setup, machine, t, models)) for t, models in pairs]
@@ -60,6 +65,13 @@ def run_seeds(
     if not groups:  # the last run may have been cut off just before this
         folder.write_table(setup.name, settings, results, metric)
     return first
+
+
+def profiled(fitted: Fitted, trial: Trial) -> Fitted:
+    """As it is saved, so that `predict` can tell drift. All hosts must call it."""
+    if profile_of(fitted.params):
+        return fitted
+    return fitted._replace(params=with_profile(fitted.params, trial.seen.graph))
 
 
 def save_model(path: Path, setup: Setup, trial: Trial, fitted: Fitted) -> None:

@@ -1,209 +1,290 @@
 """The object that a service holds."""
 
 import dataclasses
+import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import chex
 import jax
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, as_arrays, output_width, predict
+from jax_filler import storage
+from jax_filler.core import Model, Params, output_width
 from jax_filler.core.blocks import InBlocks
+from jax_filler.core.corrections import has_stored_outputs
+from jax_filler.datasets import Dataset
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.periods import LaterNodes
-from jax_filler.serving.blocks import LayerBlocks
-from jax_filler.serving.store import Store
-from jax_filler.serving.subgraphs import Subgraphs, count_hops
+from jax_filler.heads import recorded_task
+from jax_filler.heads.ranking import Proposals, check_count
+from jax_filler.serving import reading, saving
+from jax_filler.serving.drifting import Drift, checked_profile, compare
+from jax_filler.serving.live import Change, LiveGraph, Snapshot
+from jax_filler.serving.scoring import Scorer, screen_of
+from jax_filler.storage import Saved
 
-_MOST_AT_ONCE = 2048
+if TYPE_CHECKING:
+    import pandas as pd
+
+Ids: TypeAlias = ArrayLike | str | Iterable[object]
+Rows: TypeAlias = "Ids | scipy.sparse.sparray | pd.DataFrame | Mapping[str, object]"
 
 
 class Predictor:
-    """Holds a model and a graph that grows, and scores nodes from their neighbourhoods alone.
+    """Holds a model and a graph that changes, and scores nodes from their neighbourhoods alone.
 
-    The result is that of `model.apply` on the whole graph. Neighbourhoods are padded to a few
-    sizes, so any stream of requests compiles a handful of programs. Threads may share it.
+    The result is that of `model.apply` on the whole graph. Threads may share it. Each call takes
+    effect whole or not at all, also if it is interrupted, and repeating one changes nothing.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`. How far that looks is measured.
         params: of one seed, with or without corrections.
         graph: one graph, with its features preprocessed as in training. It is copied.
-        directed: whether `add` takes edges as they are. Otherwise it adds each one's reverse. By
+        directed: whether edges are taken as they are. Otherwise each stands for its reverse too. By
             default, whether `graph` has an edge without its reverse.
+        ids: a text or an integer for each node; by default its number. Users and items then each
+            have their own: calls say which by `is_item`, and an edge is `(user, item)`.
 
     Example:
-        >>> predictor = jf.Predictor(model, params, graph)
-        >>> new = predictor.add(data.graph.nodes[:1], edges=[(2000, 3)])
-        >>> predictor.predict(new).shape
-        (1, 6)
+        >>> predictor = jf.Predictor(model, params, graph, ids=[f"n{k}" for k in range(2000)])
+        >>> new = predictor.add(data.graph.nodes[:1], edges=[("ann", "n3")], ids=["ann"])
+        >>> predictor.remove(["n7"])
+        >>> predictor.predict(["ann", "n3"]).shape
+        (2, 6)
     """
 
     def __init__(
-        self, model: Model, params: Params, graph: GraphLike, *, directed: bool | None = None
+        self,
+        model: Model,
+        params: Params,
+        graph: GraphLike,
+        *,
+        directed: bool | None = None,
+        ids: Ids | None = None,
     ) -> None:
-        graph = prepare(graph)
-        if len(graph.whole.n_node) != 1:
-            raise InputError("A Predictor takes a single graph, neither batched nor padded.")
-        if isinstance(period := graph.whole.globals, LaterNodes):  # new nodes come after it
-            directed = period.directed if directed is None else directed
-            graph = dataclasses.replace(graph, origin=graph.whole._replace(globals=None))
-        self._model: Any = model.model if isinstance(model, InBlocks) else model
-        self._params, self._store, self._lock = (
-            jax.device_put(as_arrays(params)),
-            Store(graph),
-            threading.Lock(),
-        )
-        self._width = output_width(self._model, params, graph)
-        store = self._store
-        self._around: Callable[[np.ndarray], Graph]
-        if hasattr(self._model, "layers"):
-            self._around = LayerBlocks(store, len(self._model.layers(params)))
-            store.edge_data = None  # a stack of layers reads none
-        else:
-            self._around = Subgraphs(store, count_hops(model, params, store))
-        jax.eval_shape(self._model.apply, params, graph)  # raises if they do not fit
-        pairs = np.stack([store.senders, store.receivers], axis=1)
-        self._has_repeats = len(np.unique(_codes(pairs))) < len(pairs)
-        self.directed = bool(_lacks_reverse(pairs).any()) if directed is None else directed
+        graph, first = _first_graph(graph, ids, directed)
+        saved = Saved(None, params, None, None, None, directed=first.rules.directed)
+        self._start(_with_model(saved, model), graph, first)
+
+    @classmethod
+    def from_saved(
+        cls,
+        saved: Saved | str | os.PathLike[str],
+        dataset: Dataset | str | os.PathLike[str] | None = None,
+        *,
+        model: Model | None = None,
+        outputs_for: Dataset | None = None,
+        **options: object,
+    ) -> Self:
+        """One that takes the graph's own ids and raw rows, and prepares them as in training.
+
+        Args:
+            saved: a model's file, or what `load` gave.
+            dataset: what `datasets.load` takes, or a dataset read with `columns=saved.columns`.
+            model: your own, if the file has none.
+            outputs_for: for stored outputs and tables, the dataset that they have a row for each
+                node of.
+            **options: those of `datasets.load`; or without a `dataset` those of `from_tables`,
+                such as `nodes` and `edges`.
+        """
+        saved = _with_model(saved if isinstance(saved, Saved) else storage.load(saved), model)
+        data = reading.read_dataset(saved, dataset, options)
+        graph = reading.graph_for(saved, data)
+        if has_stored_outputs(saved.params):
+            graph = reading.with_stored_rows(graph, data, outputs_for)
+        graph, first = _first_graph(graph, data.node_ids, saved.directed)
+        are_apart = first.naming.are_apart and bool(data.columns and data.columns.has_two_tables)
+        naming = first.naming._replace(are_apart=are_apart, is_tidied=data.columns is not None)
+        rules = first.rules._replace(simplifies=hasattr(saved.model, "layers"))
+        return cls._started(saved, graph, first._replace(naming=naming, rules=rules))
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, model: Model | None = None, like: object = None
+    ) -> Self:
+        """The predictor that `save` wrote. No code in the file is run.
+
+        Args:
+            path: the file.
+            model: your own, attached again with the same sites.
+            like: as for `jax_filler.load`.
+        """
+        saved, first = saving.read(Path(path).expanduser(), like)
+        return cls._started(_with_model(saved, model), first.contents.as_graph(), first)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model and the present graph as one file, atomically."""
+        with self._saving:  # or an earlier graph could be written last
+            with self._lock:
+                snapshot = self._present().snapshot()
+            saving.write(Path(path).expanduser(), self._saved, snapshot)
+
+    @property
+    def directed(self) -> bool:
+        """Whether edges are taken as they are, without their reverses."""
+        return self._live.rules.directed
 
     @property
     def num_nodes(self) -> int:
-        """Also the id of the next new node."""
-        return self._store.num_nodes
+        """Without `ids`, the number of the next new node: none is used twice. With them, `len`."""
+        with self._lock:
+            live = self._present()
+            return live.ids.naming.next_number or live.store.num_nodes
+
+    def __len__(self) -> int:
+        with self._lock:
+            return self._present().store.num_nodes
+
+    def __bool__(self) -> bool:
+        return True
+
+    def has(self, ids: Ids, *, is_item: ArrayLike | None = None) -> np.ndarray:
+        """For each id, whether its node is there."""
+        with self._lock:
+            return self._present().find("ids", ids, is_item)[1] >= 0
+
+    def graph(self) -> tuple[Graph, np.ndarray]:
+        """A copy of the present graph, to harden on or to list suspect edges in, and its ids."""
+        with self._lock:
+            snapshot = self._present().snapshot()
+        return snapshot.contents.as_graph(), snapshot.naming.typed(snapshot.ids)
 
     def add(
         self,
-        nodes: ArrayLike | None = None,
-        edges: ArrayLike | None = None,
+        nodes: "Rows | None" = None,
+        edges: "Rows | None" = None,
         *,
+        ids: Ids | None = None,
+        is_item: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         edge_data: chex.ArrayTree | None = None,
     ) -> np.ndarray:
-        """Adds nodes and edges, all of them or none. Returns the new nodes' ids.
+        """Adds the nodes and edges that are not there yet. Returns the ids of `nodes`.
+
+        One that is there with other features, another weight or other data is refused.
 
         Args:
-            nodes: `[count, features]`. They are numbered from `num_nodes`.
-            edges: `[count, 2]`, as sender and receiver, among old and new nodes. One that is there
-                already changes nothing, unless the first graph had repeated edges too.
+            nodes: `[count, features]`, dense or sparse. After `from_saved` they are raw, and may be
+                a DataFrame or a dict for each row, with the training table's columns.
+            edges: `[count, 2]`, the ids of sender and receiver, among old and new nodes. After
+                `from_saved`, also rows like the training table's.
+            ids: those of `nodes`, unless a column has them. If the nodes are numbered, by default
+                the next numbers, so that the same rows then make new nodes again.
+            is_item: in a graph of users and items, which `nodes` are: for all, or for each.
             weights: `[count]`, if the graph has weights.
             edge_data: their rows of `graph.edges`, if that is there for your model to read.
         """
-        with self._lock:
-            store = self._store
-            rows = _checked_rows(nodes, store.features.width)
-            pairs = self._checked_ids("edges", () if edges is None else edges, len(rows))
-            if pairs.size and (pairs.ndim != 2 or pairs.shape[1] != 2):
-                raise InputError(f"edges must have the shape [count, 2], but has {pairs.shape}.")
-            pairs = pairs.reshape(-1, 2)
-            values = _checked_weights(weights, len(pairs), store.weights is not None)
-            data = _checked_data(edge_data, len(pairs), store.edge_data)
-            back = np.flatnonzero(_lacks_reverse(pairs) & (not self.directed))
-            both = jax.tree.map(lambda table: np.concatenate([table, table[back]]), (values, data))
-            pairs = np.concatenate([pairs, pairs[back, ::-1]])
-            new = slice(None) if self._has_repeats else self._new_edges(pairs, both)
-            store.append(rows, pairs[new], *jax.tree.map(lambda table: table[new], both))
-            return np.arange(self.num_nodes - len(rows), self.num_nodes)
+        return self._apply(Change(nodes, ids, is_item, edges, weights, edge_data))
 
-    def predict(self, ids: ArrayLike) -> np.ndarray:
+    def update(
+        self,
+        nodes: "Rows | None" = None,
+        edges: "Rows | None" = None,
+        *,
+        ids: Ids | None = None,
+        is_item: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        edge_data: chex.ArrayTree | None = None,
+        remove_edges: "Rows | None" = None,
+    ) -> np.ndarray:
+        """As `add`, but replaces what is there. In the same step it first drops `remove_edges`."""
+        change = Change(nodes, ids, is_item, edges, weights, edge_data, may_overwrite=True)
+        return self._apply(change._replace(remove_edges=remove_edges))
+
+    def remove(
+        self,
+        nodes: Ids | None = None,
+        edges: "Rows | None" = None,
+        *,
+        is_item: ArrayLike | None = None,
+    ) -> None:
+        """Removes the `edges`, and the `nodes` of these ids with all theirs, if they are there."""
+        self._apply(Change(is_item=is_item, remove_nodes=nodes, remove_edges=edges))
+
+    def predict(self, ids: Ids, *, is_item: ArrayLike | None = None) -> np.ndarray:
         """The model's outputs for these nodes, `[*ids.shape, width]`."""
         with self._lock:
-            ids = self._checked_ids("ids", ids)
-            distinct, places = np.unique(ids, return_inverse=True)
-            outputs = np.zeros((len(distinct), self._width), np.float32)
-            for start in range(0, len(distinct), _MOST_AT_ONCE):
-                part = distinct[start : start + _MOST_AT_ONCE]
-                found = predict(self._model, self._params, self._around(part))
-                outputs[start : start + len(part)] = np.asarray(found)[: len(part)]
-        if not (finite := np.isfinite(outputs).all(axis=1)).all():
-            raise InputError(
-                f"The outputs of node {distinct[finite.argmin()]} are not finite. Check the size "
-                "of its and its neighbours' features."
-            )
-        return outputs[places.reshape(ids.shape)]
+            return self._scorer.outputs(self._present().rows_of(ids, is_item))
 
-    def _new_edges(self, pairs: np.ndarray, values: Any) -> np.ndarray:
-        """The positions of those that come for the first time. Repeats must have equal `values`."""
-        store, receivers = self._store, np.unique(pairs[:, 1])
-        near = store.into.of(receivers[receivers < store.num_nodes])[0]
-        known = np.column_stack([store.senders[near], store.receivers[near]])
-        _, firsts, which = np.unique(_codes(np.concatenate([known, pairs])), True, True)
-        firsts = firsts[which[len(near) :]]
-        weights = np.ones(len(near)) if store.weights is None else store.weights[near]
-        stored = weights, jax.tree.map(lambda table: table.values[near], store.edge_data)
-        for old, new in zip(jax.tree.leaves(stored), jax.tree.leaves(values), strict=True):
-            if len(differing := np.argwhere(np.concatenate([old, new])[firsts] != new)):
-                raise InputError(
-                    f"The edge {pairs[differing[0, 0]].tolist()} is there already, with another "
-                    "weight or other data. An edge cannot be changed."
-                )
-        return np.flatnonzero(firsts == len(near) + np.arange(len(pairs)))
+    def propose(self, ids: Ids, k: int = 10, *, is_item: ArrayLike | None = None) -> Proposals:
+        """For a link model, what `recommend` gives on the whole graph, with ids as the `targets`.
 
-    def _checked_ids(self, name: str, ids: Any, new: int = 0) -> np.ndarray:
-        ids = _as_array(name, ids)
-        if ids.size and ids.dtype.kind not in "iu":
-            raise InputError(f"{name} must hold integer node ids, but holds {ids.dtype}.")
-        known = (ids >= 0) & (ids < self.num_nodes + new)
-        is_hidden = ~self._store.is_node.values.take(ids.astype(np.int64), mode="clip")
-        if (unknown := ~known | (is_hidden & (ids < self.num_nodes))).any():
-            raise InputError(
-                f"{name} has the unknown node {ids[unknown].flat[0]}. Ids run from 0 to "
-                f"{self.num_nodes + new - 1}, without any hidden nodes."
-            )
-        return ids.astype(np.int64)
+        Where candidates run out, an id is None and a number is -1. The first call after a change
+        computes all candidates' embeddings.
+        """
+        check_count(k)
+        if (task := recorded_task(self._saved.params)) not in (None, "link"):
+            raise InputError(f"Only a link model proposes links, but this one is for {task!r}.")
+        with self._lock:
+            live = self._present()
+            rows = live.rows_of(ids, is_item)
+            targets, scores = self._scorer.proposals(rows.ravel(), k)
+            named = live.ids.of_rows.values[targets]
+            named[targets < 0] = None if live.ids.naming.next_number is None else -1
+            shape = *rows.shape, k
+            return Proposals(live.ids.naming.typed(named).reshape(shape), scores.reshape(shape))
 
+    def drift(self) -> Drift:
+        """What `jax_filler.drift` says of the present graph. It reads all of that once."""
+        profile = checked_profile(self._saved.params)
+        with self._lock:
+            store = self._present().store
+            rows = store.features.take(np.flatnonzero(store.is_node.values))
+            degree = store.unscreened_degree()
+            share = None if store.screening is None else store.screening.share
+        return compare(profile, degree, rows, share, self._saved.feature_names)
 
-def _codes(pairs: np.ndarray) -> np.ndarray:
-    return pairs[:, 0].astype(np.int64) << 32 | pairs[:, 1]
+    @classmethod
+    def _started(cls, saved: Saved, graph: Graph, first: Snapshot) -> Self:
+        predictor = cls.__new__(cls)
+        predictor._start(saved, graph, first)
+        return predictor
 
+    def _start(self, saved: Saved, graph: Graph, first: Snapshot) -> None:
+        model: Any = saved.model.model if isinstance(saved.model, InBlocks) else saved.model
+        width = output_width(model, saved.params, graph)
+        jax.eval_shape(model.apply, saved.params, graph)  # raises if they do not fit
+        if hasattr(model, "layers"):  # a stack of layers reads neither
+            edges = first.contents.edges._replace(data=None)
+            first = first._replace(contents=first.contents._replace(edges=edges, globals=None))
+        self._saved = dataclasses.replace(saved, model=model)
+        self._live = LiveGraph(first, screen_of(saved.params))
+        self._scorer = Scorer(model, saved.params, self._live, width)
+        self._num_features = graph.nodes.shape[1]
+        self._lock, self._saving = threading.Lock(), threading.Lock()
 
-def _lacks_reverse(pairs: np.ndarray) -> np.ndarray:
-    return ~np.isin(_codes(pairs[:, ::-1]), _codes(pairs))
+    def _present(self) -> LiveGraph:
+        """For the holder of the lock."""
+        self._live.restore()
+        return self._live
 
-
-def _as_array(name: str, values: Any, dtype: Any = None) -> np.ndarray:
-    try:
-        with np.errstate(over="ignore"):
-            return np.asarray(values, dtype)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers: {error}") from error
-
-
-def _checked_rows(nodes: Any, width: int) -> np.ndarray:
-    rows = _as_array("nodes", np.zeros((0, width)) if nodes is None else nodes, np.float32)
-    if rows.ndim != 2 or rows.shape[1] != width:
-        raise InputError(f"nodes must have the shape [count, {width}], but has {rows.shape}.")
-    if not np.isfinite(rows).all():
-        row, column = np.argwhere(~np.isfinite(rows))[0]
-        raise InputError(f"Feature {column} of new node {row} is {rows[row, column]} in float32.")
-    return rows
+    def _apply(self, change: Change) -> np.ndarray:
+        change = reading.read_change(self._saved, change, self._num_features)
+        with self._lock:
+            ids = self._present().apply(change)
+            self._scorer.forget()
+            return ids
 
 
-def _checked_weights(weights: Any, count: int, is_weighted: bool) -> np.ndarray:
-    if count and is_weighted != (weights is not None):
-        raise InputError(f"The graph has {'' if is_weighted else 'no '}weights, so new edges too.")
-    values = _as_array("weights", np.ones(count) if weights is None else weights, np.float32)
-    if values.shape != (count,) or not (np.isfinite(values) & (values >= 0)).all():
-        raise InputError(f"weights must be {count} finite numbers of 0 or more, one for each edge.")
-    return values
+def _first_graph(graph: GraphLike, ids: Any, directed: bool | None) -> tuple[Graph, Snapshot]:
+    graph = prepare(graph)
+    if isinstance(graph, Partitioned):
+        graph = graph.on_host()
+    if len(graph.whole.n_node) != 1:
+        raise InputError("A Predictor takes a single graph, neither batched nor padded.")
+    if isinstance(period := graph.whole.globals, LaterNodes):  # new nodes come after it
+        directed = period.directed if directed is None else directed
+        graph = dataclasses.replace(graph, origin=graph.whole._replace(globals=None))
+    return graph, Snapshot.of(graph, ids, directed)
 
 
-def _checked_data(data: Any, count: int, stored: Any) -> Any:
-    if stored is None or not count:
-        return jax.tree.map(lambda table: table.values[:0], stored)
-    structure: Any
-    leaves, structure = jax.tree.flatten(stored)
-    shapes = [(count, *table.values.shape[1:]) for table in leaves]
-    given, found = jax.tree.flatten(data)
-    if structure != found or list(map(np.shape, given)) != shapes:
-        raise InputError(f"edge_data must be like `graph.edges`, with arrays of shape {shapes}.")
-    given = [
-        _as_array("edge_data", new, table.values.dtype)
-        for new, table in zip(given, leaves, strict=True)
-    ]
-    if not all(np.isfinite(table).all() for table in given):
-        raise InputError("edge_data must be finite.")
-    return structure.unflatten(given)
+def _with_model(saved: Saved, model: Any) -> Saved:
+    if model is None and saved.model is None:
+        raise InputError("The file has weights but no architecture. Pass your own as `model`.")
+    return saved if model is None else dataclasses.replace(saved, model=model)

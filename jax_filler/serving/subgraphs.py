@@ -9,10 +9,13 @@ import jraph
 import numpy as np
 
 from jax_filler.core import Model, Params, predict
+from jax_filler.datasets.matrices import as_dense
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, prepare
-from jax_filler.serving.blocks import TIER_STEP, ceiling
-from jax_filler.serving.store import Growing, Store
+from jax_filler.serving.arrays import Journal
+from jax_filler.serving.blocks import TIER_STEP, Typical, ceiling
+from jax_filler.serving.features import padded
+from jax_filler.serving.store import Contents, Store
 
 _MOST_HOPS = 16
 _PROBE_RUNGS = 2 * _MOST_HOPS + 8
@@ -24,43 +27,41 @@ _HEARD_CLEARLY, _FINEST = 3, 3e-6
 class Subgraphs:
     """All edges, in either direction, of the nodes that are under `hops` steps away."""
 
-    def __init__(self, store: Store, hops: int) -> None:
-        self._store, self._hops = store, hops
-        self._edges_per_node = max(round(float(store.mean_degree)), 2)
+    def __init__(self, hops: int) -> None:
+        self._hops, self._edges_per_node = hops, Typical()
 
-    def __call__(self, ids: np.ndarray) -> Graph:
+    def __call__(self, store: Store, ids: np.ndarray) -> Graph:
         """Its first nodes are `ids`, which are distinct."""
-        store, (nodes, edges) = self._store, _neighbourhood(self._store, ids, self._hops)
-        by_id = np.argsort(nodes)
+        nodes, chosen = _neighbourhood(store, ids, self._hops)
+        by_id, edges = np.argsort(nodes), store.edges.take(chosen)
+        edges_per_node = self._edges_per_node(max(store.mean_degree, 2))
         for tier in itertools.count():
             unit = _FEWEST_NODES * TIER_STEP**tier
-            rows = min(unit, ceiling(store.num_nodes))
-            slots = min(unit * self._edges_per_node, ceiling(len(store.senders)))
-            if len(nodes) < rows and len(edges) <= slots:
+            rows = min(unit, ceiling(store.num_rows))
+            slots = min(unit * edges_per_node, ceiling(len(store.senders)))
+            if len(nodes) < rows and len(chosen) <= slots:
                 break
 
-        def ends(of_all: np.ndarray) -> np.ndarray:
-            places = by_id[np.searchsorted(nodes[by_id], of_all[edges])].astype(np.int32)
-            return np.pad(places, (0, slots - len(edges)), constant_values=len(nodes))
+        def places(ends: np.ndarray) -> np.ndarray:
+            found = by_id[np.searchsorted(nodes[by_id], ends)].astype(np.int32)
+            return padded(found, slots, len(nodes))
 
-        def of_edges(table: np.ndarray) -> np.ndarray:
-            values = table[edges]
-            return np.pad(values, [(0, slots - len(edges))] + [(0, 0)] * (values.ndim - 1))
-
-        padded = jraph.GraphsTuple(
-            nodes=store.features.dense(nodes, rows),
-            edges=jax.tree.map(lambda table: of_edges(table.values), store.edge_data),
-            senders=ends(store.senders),
-            receivers=ends(store.receivers),
+        data, weights = jax.tree.map(lambda rows: padded(rows, slots), (edges.data, edges.weights))
+        plain = jraph.GraphsTuple(
+            nodes=padded(as_dense(store.features.take(nodes)), rows),
+            edges=data,
+            senders=places(edges.senders),
+            receivers=places(edges.receivers),
             globals=jax.tree.map(_with_padding_graph, store.globals),
             n_node=np.array([len(nodes), rows - len(nodes)]),
-            n_edge=np.array([len(edges), slots - len(edges)]),
+            n_edge=np.array([len(chosen), slots - len(chosen)]),
         )
-        weights = None if store.weights is None else of_edges(store.weights)
         graph = prepare(
-            padded, padded=True, sparse_features=False, backend="segment", weights=weights
+            plain, padded=True, sparse_features=False, backend="segment", weights=weights
         )
-        return dataclasses.replace(graph, mean_degree=store.mean_degree)  # type: ignore[arg-type]
+        of_nodes: Any = {"numbers": store.numbers, "is_item": store.is_item}
+        of_nodes = jax.tree.map(lambda column: padded(column[nodes], rows), of_nodes)
+        return dataclasses.replace(graph, **of_nodes | {"mean_degree": store.mean_degree})
 
 
 def _with_padding_graph(values: Any) -> Any:
@@ -70,8 +71,8 @@ def _with_padding_graph(values: Any) -> Any:
 def _neighbourhood(store: Store, ids: np.ndarray, hops: int) -> tuple[np.ndarray, np.ndarray]:
     nodes, frontier, edges = ids, ids, []
     for _ in range(hops):
-        edges += [side.of(frontier)[0] for side in (store.into, store.out_of)]
-        frontier = np.setdiff1d(np.r_[store.senders[edges[-2]], store.receivers[edges[-1]]], nodes)
+        edges.append(store.edges_at(frontier))
+        frontier = np.setdiff1d(np.r_[store.senders[edges[-1]], store.receivers[edges[-1]]], nodes)
         nodes = np.r_[nodes, frontier]
     return nodes, np.unique(np.concatenate(edges))
 
@@ -82,7 +83,8 @@ def count_hops(model: Model, params: Params, store: Store) -> int:
     What comes from far along a ladder is faint, so all beyond the hops is also made NaN.
     """
     ladder = _ladder(store)
-    ids, probe = np.arange(_PROBE_RUNGS - 2, _PROBE_RUNGS + 2), Store(ladder)
+    ids = np.arange(_PROBE_RUNGS - 2, _PROBE_RUNGS + 2)
+    probe = Store(Journal(), Contents.of(ladder), None)
     looks_up = getattr(model, "_feature_type", None) is not None  # any NaN then spoils all outputs
     tolerance = max(_FINEST, 4 * getattr(model, "_rounding", 0))
     with jax.default_matmul_precision("highest"):
@@ -91,7 +93,7 @@ def count_hops(model: Model, params: Params, store: Store) -> int:
             nodes: Any = np.where(is_near[:, None] | looks_up, ladder.nodes, np.nan)  # type: ignore[arg-type]
             whole, local = (
                 np.asarray(predict(model, params, graph))
-                for graph in (dataclasses.replace(ladder, nodes=nodes), Subgraphs(probe, hops)(ids))
+                for graph in (dataclasses.replace(ladder, nodes=nodes), Subgraphs(hops)(probe, ids))
             )
             if abs(local[: len(ids)] - whole[ids]).max() <= tolerance * abs(whole[ids]).max():
                 return hops + (hops > _HEARD_CLEARLY or tolerance > _FINEST)
@@ -106,18 +108,20 @@ def _ladder(store: Store) -> Graph:
     rng, rails = np.random.default_rng(0), np.arange(2 * _PROBE_RUNGS - 2)
     rungs = np.arange(0, 2 * _PROBE_RUNGS, 2)[rng.random(_PROBE_RUNGS) < 0.7]
     senders, receivers = np.r_[rails, rails + 2, rungs], np.r_[rails + 2, rails, rungs + 1]
-    nodes = rng.choice(np.flatnonzero(store.is_node.values), 2 * _PROBE_RUNGS)
 
-    def of_edges(table: Growing) -> np.ndarray:
-        return np.resize(table.values[: len(senders)], (len(senders), *table.values.shape[1:]))
+    def repeated(rows: np.ndarray, count: int) -> np.ndarray:
+        """Zeros could hide how far the model looks, so an empty graph lends ones."""
+        shape = count, *rows.shape[1:]
+        return np.resize(rows[:count], shape) if len(rows) else np.ones(shape, rows.dtype)
 
-    features, data = (
-        store.features.dense(nodes, len(nodes)),
-        jax.tree.map(of_edges, store.edge_data),
-    )
-    counts = np.array([[len(nodes)], [len(senders)]])
-    return prepare(
+    nodes = rng.permutation(np.flatnonzero(store.is_node.values))[: 2 * _PROBE_RUNGS]
+    features = repeated(as_dense(store.features.take(nodes)), 2 * _PROBE_RUNGS)
+    data = jax.tree.map(lambda column: repeated(column.values, len(senders)), store.edges.data)
+    counts = np.array([[len(features)], [len(senders)]])
+    ladder = prepare(
         jraph.GraphsTuple(features, data, receivers, senders, store.globals, *counts),
         sparse_features=False,
         weights=None if store.weights is None else np.ones(len(senders)),
     )
+    is_item: Any = None if store.is_item is None else np.arange(len(features)) % 2 == 1
+    return dataclasses.replace(ladder, is_item=is_item)

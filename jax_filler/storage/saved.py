@@ -287,6 +287,13 @@ def _settings_of(architecture: type) -> list[str]:
     return [field.name for field in fields if field.name not in ("parent", "name")]
 
 
+def can_be_saved(model: Any) -> bool:
+    try:
+        return bool(_describe_model(model))
+    except InputError:
+        return False
+
+
 def _describe_model(model: Model) -> dict[str, Any]:
     names = {architecture: name for name, architecture in _MODELS.items()}
     if type(model) not in names:

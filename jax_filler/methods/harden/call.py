@@ -34,6 +34,7 @@ from jax_filler.methods.harden.report import HardeningReport, describe
 from jax_filler.methods.harden.trials import for_each_trial
 from jax_filler.methods.length import choose_length, with_length
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
+from jax_filler.methods.profile import with_profile
 from jax_filler.methods.registry import default_repairs, repairs
 from jax_filler.training.seeds import keys_or_default
 
@@ -66,8 +67,8 @@ def harden(
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
-        params: its trained weights. They come back unchanged, with the corrections beside them.
-            Earlier corrections of these methods are replaced.
+        params: its trained weights. They come back unchanged, beside the corrections and a profile
+            of the graph for `drift`. Earlier corrections of these methods are replaced.
         graph: the training graph.
         labels: as for `train`. Only those of validation nodes are scored. Without labels, the
             choice goes by agreement with the model's own predictions on the intact graph.
@@ -114,6 +115,7 @@ def harden(
         check_enough(reference.rows, "labelled")
         rehearsal = Rehearsal(job, reference, tried, shifts, rng)
         params, report = _hardened(rehearsal, Contest(rehearsal, max_loss_points), keys.ndim > 0)
+        params = with_profile(params, graph)
         if job.graph.is_item is None or job.task != "link":
             return params, report
 
@@ -145,7 +147,7 @@ def repeat(report: HardeningReport, job: Job) -> Params:
     methods = _methods_to_try(tuple(report.chosen), shifts, job.labels is not None, None)
     params = before_fit(with_task(job.params, report.task), *(str(m.kind) for m in methods))
     job = job._replace(params=params, task=report.task, expect=_shift_of_fits(shifts))
-    params = _fitted_again(report, job, methods)
+    params = with_profile(_fitted_again(report, job, methods), job.graph)
     if report.placing is not None:
         return with_length(job, params, report.placing.multiple, _half_degree(report))
     if report.calibration is None:

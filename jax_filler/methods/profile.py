@@ -1,0 +1,44 @@
+"""What hardening records of the training graph, so that a later graph can be compared with it."""
+
+import jax
+import numpy as np
+
+from jax_filler.core import Arrays, Params, Setting, corrections_of
+from jax_filler.core.corrections import GRAPH, PROFILE
+from jax_filler.graph import Graph
+from jax_filler.graph.sharding import to_host
+from jax_filler.methods.backfill.ranges import fit_range
+from jax_filler.methods.screen import Screen, suspect_edges
+
+DEGREE_STEPS = np.r_[0, 2 ** np.arange(16)]
+_range = jax.jit(fit_range)
+
+
+def with_profile(params: Params, graph: Graph) -> Params:
+    """For one seed's `params`. None of it is a leaf, so no optimizer reaches it."""
+    degree = np.asarray(graph.degree)[np.asarray(graph.node_mask)]
+    arrays = {
+        "nodes": len(degree),
+        "mean_degree": degree.mean(dtype=float),
+        "degree_shares": degree_shares(degree),
+        "suspect_share": suspect_share(params, graph) or 0.0,
+        **to_host(_range(graph.parts.nodes, graph.parts.node_mask)),
+    }
+    return {**params, PROFILE: {k: Setting(np.float32(v), np.ndim(v)) for k, v in arrays.items()}}
+
+
+def degree_shares(degree: np.ndarray) -> np.ndarray:
+    """The share of the nodes that have at most each of the `DEGREE_STEPS`."""
+    counts = np.bincount(np.searchsorted(DEGREE_STEPS, degree), minlength=len(DEGREE_STEPS))
+    return np.cumsum(counts[: len(DEGREE_STEPS)]) / len(degree)
+
+
+def suspect_share(params: Params, graph: Graph) -> float | None:
+    """None without a screen that can tell."""
+    return None if active_screen(params) is None else suspect_edges(params, graph).share
+
+
+def active_screen(params: Params) -> Arrays | None:
+    """One whose features tell nothing has the strength 0, and drops no edge."""
+    arrays = corrections_of(params, Screen.name).get(GRAPH)
+    return arrays if arrays is not None and np.any(arrays["strength"]) else None

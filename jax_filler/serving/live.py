@@ -1,0 +1,267 @@
+"""What a request does to a graph: the rules for ids, directions and repeats."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_filler.core import Arrays
+from jax_filler.datasets.edges import simplify
+from jax_filler.errors import InputError
+from jax_filler.graph import Graph
+from jax_filler.serving import checks
+from jax_filler.serving.arrays import Journal
+from jax_filler.serving.features import Rows
+from jax_filler.serving.ids import ABSENT, Ids, Naming, as_objects, check_distinct, first_ids
+from jax_filler.serving.screening import Screening
+from jax_filler.serving.store import Contents, Edges, Store, codes
+
+# A row that is transformed alone may round otherwise than it did in a table.
+_ROUNDING = 2.0**-22
+_USER_THEN_ITEM = False, True
+
+
+class Change(NamedTuple):
+    """A request as the caller gave it. For `apply`, its `nodes` are checked features."""
+
+    nodes: Any = None
+    ids: Any = None
+    is_item: Any = None
+    edges: Any = None
+    weights: Any = None
+    edge_data: Any = None
+    remove_nodes: Any = None
+    remove_edges: Any = None
+    may_overwrite: bool = False
+
+
+class Rules(NamedTuple):
+    """How edges are taken.
+
+    Attributes:
+        directed: as they are. Otherwise each gets its reverse.
+        has_repeats: whether several may join the same two nodes.
+        simplifies: as from a table: without loops or zero weights, and with the largest weight.
+    """
+
+    directed: bool
+    has_repeats: bool
+    simplifies: bool = False
+
+
+class Snapshot(NamedTuple):
+    contents: Contents
+    ids: np.ndarray
+    naming: Naming
+    rules: Rules
+
+    @classmethod
+    def of(cls, graph: Graph, given_ids: Any, directed: bool | None) -> "Snapshot":
+        contents = Contents.of(graph)
+        naming, ids = first_ids(given_ids, np.asarray(graph.node_mask), contents.nodes.is_item)
+        senders, receivers = contents.edges[:2]
+        forth, back = np.sort(codes(senders, receivers)), np.sort(codes(receivers, senders))
+        if directed is None:
+            directed = bool((forth != back).any() and _lacks_reverse(senders, receivers).any())
+        return cls(contents, ids, naming, Rules(bool(directed), not np.diff(forth).all()))
+
+
+class LiveGraph:
+    """A store under the user's ids. It is for one thread at a time."""
+
+    def __init__(self, first: Snapshot, screen: Arrays | None) -> None:
+        self._journal, self.rules, self.revision = Journal(), first.rules, 0
+        contents, screening = first.contents, None
+        if screen is not None:
+            screening = Screening(self._journal, screen)
+            profiles = screening.profiles(contents.features)
+            grades = screening.grades(profiles, *contents.edges[:2])
+            screening.count(grades[:0], grades)
+            nodes, edges = contents.nodes._replace(profiles=profiles), contents.edges
+            contents = contents._replace(nodes=nodes, edges=edges._replace(grades=grades))
+        self.store = Store(self._journal, contents, screening)
+        self.ids = Ids(self._journal, first.naming, first.ids, contents.nodes.is_item)
+        self._journal.commit()
+
+    def restore(self) -> None:
+        """Takes back what a request left half done. It comes before any other use."""
+        self._journal.roll_back()
+
+    def apply(self, change: Change) -> np.ndarray:
+        """Returns the ids of the change's nodes."""
+        if change.remove_edges is not None:
+            self._remove_edges(change.remove_edges)
+        if change.remove_nodes is not None:
+            self._remove_nodes(change.remove_nodes, change.is_item)
+        ids = np.empty(0, object) if change.nodes is None else self._put_nodes(change)
+        if change.edges is not None:
+            self._put_edges(change)
+        if self.store.is_wasteful:
+            store = self.store.compacted()
+            kept = self.ids.compacted(self.store.is_node.values, store.is_item)
+            self._journal.assign(self, store=store, ids=kept)
+        if self._journal.has_changes:
+            self._journal.assign(self, revision=self.revision + 1)
+        ids = self.ids.naming.typed(ids)
+        self._journal.commit()
+        return ids
+
+    def snapshot(self) -> Snapshot:
+        """A copy of the present graph."""
+        ids = self.ids.of_rows.values[self.store.is_node.values]
+        return Snapshot(self.store.contents(), ids, self.ids.naming, self.rules)
+
+    def find(self, name: str, given: Any, is_item: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and their rows or `ABSENT`."""
+        ids, stored = self.ids.read(name, given), self.store.is_item
+        kinds = checks.kinds(is_item, ids.shape, stored is not None)
+        rows = self.ids.find(ids, kinds)
+        if stored is not None and kinds is not None:
+            present = rows[rows != ABSENT]
+            for row in present[stored[present] != kinds[rows != ABSENT]][:1]:
+                kind = "an item" if stored[row] else "a user"
+                raise InputError(f"The node {self.named(row)} is {kind}, unlike what is_item says.")
+        return ids, rows
+
+    def rows_of(self, given: Any, is_item: Any) -> np.ndarray:
+        ids, rows = self.find("ids", given, is_item)
+        self.ids.check_known("ids", ids, rows, is_item)
+        return rows
+
+    def _put_nodes(self, change: Change) -> np.ndarray:
+        store, first = self.store, self.ids.naming.next_number
+        features = store.features.like(change.nodes)
+        count = features.shape[0]
+        if change.ids is not None:
+            ids = as_objects(change.ids).reshape(-1)
+        elif first is None or change.may_overwrite:
+            raise InputError("Say which nodes these rows are: pass ids=, with one for each.")
+        else:
+            ids = np.arange(first, first + count).astype(object)
+        if len(ids) != count:
+            raise InputError(f"There are {len(ids):,} ids for {count:,} rows of features.")
+        kinds = checks.kinds(change.is_item, (count,), store.is_item is not None)
+        ids, rows = self.find("ids", ids, kinds)
+        check_distinct(ids, kinds if self.ids.naming.are_apart else None)
+        old, new = np.flatnonzero(rows != ABSENT), np.flatnonzero(rows == ABSENT)
+        if len(old):
+            self._overwrite(rows[old], features[old], change.may_overwrite)
+        if len(new):
+            if store.is_item is not None and kinds is None:
+                raise InputError("The graph has users and items. Pass is_item= for new nodes.")
+            kinds = None if kinds is None else kinds[new]
+            store.add_nodes(features[new], kinds)
+            self.ids.add(ids[new], kinds)
+        return ids
+
+    def _overwrite(self, rows: np.ndarray, features: Rows, is_allowed: bool) -> None:
+        stored = self.store.features.take(rows)
+        with np.errstate(over="ignore"):
+            differs = abs(features - stored) > (0 if is_allowed else _ROUNDING) * abs(stored)
+        if not len(changed := np.flatnonzero(differs.sum(axis=1))):
+            return
+        if not is_allowed:
+            raise InputError(
+                f"The node {self.named(rows[changed[0]])} is there already, with other features. "
+                "To change them, call `update`."
+            )
+        self.store.set_features(rows[changed], features[changed])
+
+    def _remove_nodes(self, given: Any, is_item: Any) -> None:
+        _, rows = self.find("nodes", given, is_item)
+        if len(rows := np.unique(rows[rows != ABSENT])):
+            self.ids.remove(rows, self.store.is_item)
+            self.store.remove_nodes(rows)
+
+    def _remove_edges(self, given: Any) -> None:
+        pairs = self.ids.find(checks.pairs(self.ids.read("edges", given)), _USER_THEN_ITEM)
+        gone = self._between(*pairs[(pairs != ABSENT).all(axis=1)].T)
+        self.store.change_edges(gone, self.store.edges.take(gone[:0]))
+
+    def _put_edges(self, change: Change) -> None:
+        store, given = self.store, checks.pairs(self.ids.read("edges", change.edges))
+        if not len(given):
+            return
+        rows = self.ids.find(given, _USER_THEN_ITEM)
+        self.ids.check_known("edges", given, rows, _USER_THEN_ITEM)
+        (senders, receivers), kinds = rows.T, store.is_item
+        if kinds is not None and (alike := kinds[senders] == kinds[receivers]).any():
+            raise InputError(f"The edge {given[alike][0].tolist()} must join a user and an item.")
+        wanted = self._completed(
+            Edges(
+                senders,
+                receivers,
+                checks.weights(change.weights, len(given), store.weights is not None),
+                checks.edge_data(change.edge_data, len(given), store.edges.data),
+            )
+        )
+        present = self._between(senders, receivers)
+        is_spare, is_new = _unmatched(store.edges.take(present), wanted)
+        if change.may_overwrite:
+            return store.change_edges(present[is_spare], wanted.take(is_new))
+        if is_spare.any() and not self.rules.has_repeats:
+            ends = store.senders[present[is_spare]], store.receivers[present[is_spare]]
+            if (clashes := np.isin(codes(*ends), codes(*wanted[:2]))).any():
+                raise InputError(
+                    f"The edge {self.named(*(end[clashes][0] for end in ends))} is there already, "
+                    "with another weight or other data. To change it, call `update`."
+                )
+        return store.change_edges(present[:0], wanted.take(is_new))
+
+    def _completed(self, edges: Edges) -> Edges:
+        """With their reverses, and without the repeats that do not count."""
+        if self.rules.simplifies:
+            senders, receivers, weights, _ = simplify(*edges[:3], self.rules.directed)
+            return Edges(senders, receivers, weights)
+        if not self.rules.directed:
+            count, back = len(edges.senders), np.flatnonzero(_lacks_reverse(*edges[:2]))
+            both = edges.take(np.r_[np.arange(count), back])
+            both.senders[count:], both.receivers[count:] = (
+                edges.receivers[back],
+                edges.senders[back],
+            )
+            edges = both
+        if self.rules.has_repeats:
+            return edges
+        edges = edges.take(np.sort(np.unique(_identities(edges), return_index=True)[1]))
+        _, firsts, counts = np.unique(codes(*edges[:2]), return_index=True, return_counts=True)
+        if len(twice := firsts[counts > 1]):
+            raise InputError(
+                f"The edge {self.named(edges.senders[twice[0]], edges.receivers[twice[0]])} is "
+                "given twice, with different weights or data."
+            )
+        return edges
+
+    def _between(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
+        if not self.rules.directed:
+            senders, receivers = np.r_[senders, receivers], np.r_[receivers, senders]
+        return self.store.edges_between(senders, receivers)
+
+    def named(self, *rows: int) -> str:
+        ids = self.ids.of_rows.values[list(rows)].tolist()
+        return f"{ids if len(ids) > 1 else ids[0]!r:.130}"
+
+
+def _lacks_reverse(senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
+    return ~np.isin(codes(receivers, senders), codes(senders, receivers))
+
+
+def _identities(edges: Edges) -> np.ndarray:
+    """For each edge, the bytes of its ends, its weight and its data."""
+    columns = [codes(*edges[:2]), *jax.tree.leaves((edges.weights, edges.data))]
+    flat = (column.reshape(len(column), np.prod(column.shape[1:], dtype=int)) for column in columns)
+    table = np.hstack([np.ascontiguousarray(part).view(np.uint8) for part in flat])
+    return table.view(f"V{table.shape[1]}").ravel()
+
+
+def _unmatched(present: Edges, wanted: Edges) -> tuple[np.ndarray, np.ndarray]:
+    """Of each side, a mask of the edges that are left when equal ones are paired off."""
+    count = len(present.senders)
+    _, kinds = np.unique(np.r_[_identities(present), _identities(wanted)], return_inverse=True)
+
+    def beyond(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+        order, copy = np.argsort(own, kind="stable"), np.empty(len(own), int)
+        copy[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
+        return copy >= np.bincount(other, minlength=len(kinds))[own]
+
+    return beyond(kinds[:count], kinds[count:]), beyond(kinds[count:], kinds[:count])
