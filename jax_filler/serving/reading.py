@@ -1,6 +1,7 @@
 """From a user's tables and rows to what a saved model takes, as in its training."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -39,11 +40,8 @@ def read_dataset(saved: Saved, dataset: Any, options: Mapping[str, Any]) -> Data
         if options:
             raise InputError(f"The dataset is read already. Leave out {listed(options)}.")
         return dataset
-    settled = reading_options(saved) | dict(options)
-    if dataset is None:
-        data = datasets.from_tables(**settled)
-    else:
-        data = datasets.load(dataset, **settled)
+    read = datasets.from_tables if dataset is None else functools.partial(datasets.load, dataset)
+    data = read(**reading_options(saved) | dict(options))
     check_columns("the saved model", saved, data, "scale=False")
     return data
 

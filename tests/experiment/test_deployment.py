@@ -80,6 +80,7 @@ def test_the_named_model_is_trained_on_all_labels_for_the_epochs_that_validation
     deployed = jf.load(path).params
     toy.assert_close(deployed["params"], expected["params"])
     assert jf.core.corrections_of(deployed, "calibration")
+    assert jf.drift(deployed, data.graph).edgeless == (0, 0)
 
     path.unlink()  # as if the run had been cut off in that fit
     assert command(*flags)[1] == out
