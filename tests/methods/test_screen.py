@@ -143,6 +143,30 @@ def test_it_learns_edges_between_users_and_items_with_columns_of_their_own():
     assert abs(jf.suspect_edges(params, jf.add_edges(graph, 1, key=KEY)).share - 0.5) < 0.05
 
 
+@pytest.mark.parametrize("form", ["one column", "beside words", "far from zero", "huge", "tiny"])
+def test_it_finds_the_column_that_edges_follow(form):
+    rng, place = np.random.default_rng(0), np.linspace(-1, 1, COUNT)[:, None]
+    features = {
+        "one column": place,
+        "beside words": np.c_[rng.random((COUNT, 200)) < 0.02, place],
+        "far from zero": np.c_[1e4 + place, np.ones(COUNT), rng.normal(size=COUNT)],
+        "huge": 1e25 * place,
+        "tiny": 1e-25 * place,
+    }[form]
+    graph = graph_with(0.2 * (abs(place - place.T) < 0.05), np.float32(features))
+    _, report = jf.fit_screen(MODEL, {}, graph, backfill=0)
+    assert report.separation > (0.7 if form == "beside words" else 0.8)
+
+
+@pytest.mark.parametrize(
+    "features", [np.zeros((COUNT, 0)), np.zeros((COUNT, 3)), np.ones((COUNT, 3))]
+)
+def test_features_that_are_absent_or_constant_leave_it_idle(features):
+    fitted, report = jf.fit_screen(MODEL, {}, graph_with(0.01, np.float32(features)), backfill=0)
+    assert report == jf.ScreenReport(0.5, False)
+    assert all(np.isfinite(array).all() for array in arrays_of(fitted).values())
+
+
 def test_where_features_tell_nothing_of_edges_it_drops_none_and_harden_leaves_it_out():
     params, graph = problem(alike=False)
     fitted, report = jf.fit_screen(MODEL, params, graph, backfill=0, strength=10)

@@ -28,30 +28,43 @@ class Edges(NamedTuple):
 
 
 def principal_components(x: Rows, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """The arrays of `profiles`. Counts and flags are weighed as words, all else is standardised."""
-    count, features = x.shape
+    """The arrays of `profiles`. Sparse features are weighed as words, dense ones standardised."""
     # By the data and not by how it is stored, which must not change a result.
-    if x.min() >= 0 and (x != 0).sum() < count * features / 2:
-        x = scipy.sparse.csr_array(x)
-        holders, largest = (x != 0).sum(axis=0), x.max(axis=0).toarray().ravel()
-        scales = np.log((1 + count) / (1 + holders)) / np.where(holders > 0, largest, np.inf)
-        x = (x * scales[None]).tocsr()
-        x = (x / np.maximum(np.sqrt((x * x).sum(axis=1)), 1e-30)[:, None]).tocsr()
-        # Taking out the mean's direction centres the rows, whatever their length.
-        basis = _leading_directions(x, WIDTH, x.mean(axis=0), rng)
-        mean, bias = np.zeros(features), np.zeros(basis.shape[1])
+    if (x != 0).sum() < np.prod(x.shape) / 2:
+        mean, kernel, bias = _of_words(scipy.sparse.csr_array(x, dtype=np.float64), rng)
     else:
-        x = np.float64(x.toarray() if scipy.sparse.issparse(x) else x)
-        mean, spread = x.mean(axis=0), x.std(axis=0)
-        # A column that varies by rounding alone is a constant.
-        scales = 1 / np.where(spread > 1e-6 * abs(x).max(axis=0), spread, np.inf)
-        x = np.float32((x - mean) * scales)
-        basis = _leading_directions(x, WIDTH - 1, np.zeros(features), rng)
-        # With a constant beside them, rows of unit length still tell how far out a node lies.
-        basis = np.pad(basis, [(0, 0), (0, 1)])
-        bias = np.eye(basis.shape[1])[-1] * np.sqrt(((x @ basis) ** 2).sum(axis=1).mean())
-    arrays = {"mean": mean, "kernel": scales[:, None] * basis, "bias": bias}
+        mean, kernel, bias = _of_columns(x.toarray() if scipy.sparse.issparse(x) else x, rng)
+    arrays = {"mean": mean, "kernel": kernel, "bias": bias}
     return {name: array.astype(np.float32) for name, array in arrays.items()}
+
+
+def _of_words(x: Rows, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    holders, squares = (x != 0).sum(axis=0), (x * x).sum(axis=0)
+    rarity = np.log((1 + x.shape[0]) / (1 + holders))
+    # A column of numbers tells something even if every node has one.
+    is_flag = np.isclose(x.sum(axis=0) ** 2, holders * squares, atol=0)
+    sizes = np.sqrt(np.where(holders > 0, squares, np.inf) / np.maximum(holders, 1))
+    scales = np.where(is_flag, rarity, np.maximum(rarity, 1)) / sizes
+    x = (x * scales[None]).tocsr()
+    x = (x / np.maximum(np.sqrt((x * x).sum(axis=1)), 1e-30)[:, None]).tocsr().astype(np.float32)
+    # Taking out the mean's direction centres the rows, whatever their length. Columns of both
+    # signs are taken to be centred already.
+    centre = x.mean(axis=0) * (x.min(axis=0).toarray().ravel() >= 0)
+    basis = _leading_directions(x, WIDTH, centre, rng)
+    return np.zeros(len(scales)), scales[:, None] * basis, np.zeros(basis.shape[1])
+
+
+def _of_columns(x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    mean = x.mean(axis=0, dtype=np.float64).astype(np.float32)
+    x = x - mean
+    spread = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=np.float64) / len(x))
+    # A column that varies by rounding alone is a constant.
+    scales = 1 / np.where(spread > 1e-6 * abs(mean), spread, np.inf)
+    x *= scales
+    # With a constant beside them, rows of unit length still tell how far out a node lies.
+    basis = np.pad(_leading_directions(x, WIDTH - 1, 0 * mean, rng), [(0, 0), (0, 1)])
+    bias = np.eye(basis.shape[1])[-1] * np.sqrt(((x @ basis) ** 2).sum(axis=1).mean())
+    return mean, scales[:, None] * basis, bias
 
 
 def _leading_directions(

@@ -20,7 +20,7 @@ from jax_filler.methods.screen.directions import Edges, correlated_directions, p
 from jax_filler.methods.screen.grading import GRADES, Screen, distance, grade_of, likeness, profiles
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
-_FEWEST_SLOTS, _MOST_SLOTS, _RANDOM_PAIRS = 100, 200_000, 200_000
+_FEWEST_SLOTS, _MOST_SLOTS, _RANDOM_PAIRS = 100, 100_000, 200_000
 _MOST_NODES, _ROWS_AT_ONCE = 20_000, 8192
 _HELD_OUT = 0.25
 # Below this, dropping what looks wrong takes nearly as many real edges as wrong ones.
