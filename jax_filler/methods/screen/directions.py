@@ -9,9 +9,9 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-WIDTH = 128
 _POWER_STEPS = 3
-_RIDGE = 0.1  # in mean eigenvalues
+# The ridge, in mean eigenvalues, is 1 at this many slots and falls as they grow, to its least.
+_SLOTS_FOR_RIDGE_1, _LEAST_RIDGE = 2000, 0.1
 
 Rows = Any  # `[rows, features]`, NumPy's or SciPy's
 
@@ -27,18 +27,19 @@ class Edges(NamedTuple):
         return Edges(*(array[mask] for array in self))
 
 
-def principal_components(x: Rows, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def principal_components(x: Rows, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """The arrays of `profiles`. Sparse features are weighed as words, dense ones standardised."""
     # By the data and not by how it is stored, which must not change a result.
     if (x != 0).sum() < np.prod(x.shape) / 2:
-        mean, kernel, bias = _of_words(scipy.sparse.csr_array(x, dtype=np.float64), rng)
+        mean, kernel, bias = _of_words(scipy.sparse.csr_array(x, dtype=np.float64), width, rng)
     else:
-        mean, kernel, bias = _of_columns(x.toarray() if scipy.sparse.issparse(x) else x, rng)
+        rows = x.toarray() if scipy.sparse.issparse(x) else x
+        mean, kernel, bias = _of_columns(rows, width, rng)
     arrays = {"mean": mean, "kernel": kernel, "bias": bias}
     return {name: array.astype(np.float32) for name, array in arrays.items()}
 
 
-def _of_words(x: Rows, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _of_words(x: Rows, width: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     holders, squares = (x != 0).sum(axis=0), (x * x).sum(axis=0)
     rarity = np.log((1 + x.shape[0]) / (1 + holders))
     # A column of numbers tells something even if every node has one.
@@ -50,11 +51,11 @@ def _of_words(x: Rows, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     # Taking out the mean's direction centres the rows, whatever their length. Columns of both
     # signs are taken to be centred already.
     centre = x.mean(axis=0) * (x.min(axis=0).toarray().ravel() >= 0)
-    basis = _leading_directions(x, WIDTH, centre, rng)
+    basis = _leading_directions(x, width, centre, rng)
     return np.zeros(len(scales)), scales[:, None] * basis, np.zeros(basis.shape[1])
 
 
-def _of_columns(x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     mean = x.mean(axis=0, dtype=np.float64).astype(np.float32)
     x = x - mean
     spread = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=np.float64) / len(x))
@@ -62,7 +63,7 @@ def _of_columns(x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ..
     scales = 1 / np.where(spread > 1e-6 * abs(mean), spread, np.inf)
     x *= scales
     # With a constant beside them, rows of unit length still tell how far out a node lies.
-    basis = np.pad(_leading_directions(x, WIDTH - 1, 0 * mean, rng), [(0, 0), (0, 1)])
+    basis = np.pad(_leading_directions(x, width - 1, 0 * mean, rng), [(0, 0), (0, 1)])
     bias = np.eye(basis.shape[1])[-1] * np.sqrt(((x @ basis) ** 2).sum(axis=1).mean())
     return mean, scales[:, None] * basis, bias
 
@@ -91,7 +92,8 @@ def correlated_directions(z: np.ndarray, fitted: Edges, held: Edges) -> tuple[np
     only memorises edges gets none.
     """
     within, between = _covariances(z, fitted)
-    ridge = max(_RIDGE * np.trace(within) / len(within), 1e-12) * np.eye(len(within))
+    size = np.clip(_SLOTS_FOR_RIDGE_1 / len(fitted.weights), _LEAST_RIDGE, 1)
+    ridge = max(size * np.trace(within) / len(within), 1e-12) * np.eye(len(within))
     _, directions = scipy.linalg.eigh(between, within + ridge)
     within, between = _covariances(z, held)
     spread, together = (((m @ directions) * directions).sum(0) for m in (within + ridge, between))

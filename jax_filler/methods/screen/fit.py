@@ -23,6 +23,7 @@ from jax_filler.training.seeds import for_each_seed, keys_or_default
 _FEWEST_SLOTS, _MOST_SLOTS, _RANDOM_PAIRS = 100, 100_000, 200_000
 _MOST_NODES, _ROWS_AT_ONCE = 20_000, 8192
 _HELD_OUT = 0.25
+_NARROWEST, _WIDEST = 16, 128
 # Below this, dropping what looks wrong takes nearly as many real edges as wrong ones.
 _LEAST_SEPARATION = 0.7
 _NO_EVIDENCE = np.ones(GRADES, np.float32)
@@ -118,10 +119,15 @@ def _learn(graph: Graph) -> tuple[Arrays, float]:
     at_held = is_held[edges.first] | is_held[edges.second]
     if at_held.all() or not at_held.any():  # all edges meet in a few nodes
         at_held = rng.permutation(len(at_held)) % 2 == 0
-    arrays: Any = principal_components(x[others[~is_held[others]]], rng)
+    # The directions have width² numbers, and would memorise fewer edges than that.
+    width = int(np.clip(np.sqrt(np.count_nonzero(~at_held) / 2), _NARROWEST, _WIDEST))
+    arrays: Any = principal_components(x[others[~is_held[others]]], width, rng)
     turn, signs = correlated_directions(
         _all_profiles(arrays, x), edges.where(~at_held), edges.where(at_held)
     )
+    # The shapes follow from the features alone, so that the fits of several seeds stack.
+    spare = min(x.shape[1] + 1, _WIDEST) - len(signs)
+    turn, signs = np.pad(turn, [(0, 0), (0, spare)]), np.pad(signs, (0, spare))
     arrays |= {name: np.float32(arrays[name] @ turn) for name in ("kernel", "bias")}
     arrays["signs"], rows = np.float32(signs), _all_profiles(arrays, x)
     real, random = (_likenesses(arrays, rows, *pairs) for pairs in (edges[:2], randoms))

@@ -1,0 +1,1 @@
+"""The screen: its accuracy under wrong edges, and its cost."""
