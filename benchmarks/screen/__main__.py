@@ -29,17 +29,18 @@ DATASETS: dict[str, tuple[str, dict[str, Any]]] = {
     "pubmed": ("pubmed_assembled.npz", {"preset": "pubmed"}),
     "photo": ("photo", {}),
     "arxiv-titles": ("arxiv_titles.npz", {}),
-    "cs": ("cs", {"seeds": 1}),
+    "cs": ("cs", {}),
     "actor": ("actor", {}),
     "chameleon": ("chameleon", {}),
     "squirrel": ("squirrel", {}),
-    "tolokers": ("tolokers.npz", {"metric": "roc-auc", "seeds": 1}),
+    "tolokers": ("tolokers.npz", {"metric": "roc-auc"}),
     "humloc": ("humloc.npz", {}),
     "counties": ("./counties", {"features": "standardise"}),
     "cora-links": ("cora", {"task": "link"}),
 }
 WITH_NEW_NODES = ("cora", "pubmed", "photo", "arxiv-titles")
 WITH_RIVALS = ("cora", "citeseer", "pubmed", "photo", "arxiv-titles")
+ONE_SEED = ("arxiv-titles-noise", "cs-noise", "tolokers-noise")
 SCORED = {"new-nodes": "new nodes", "noise": "test nodes"}
 Results = Mapping[tuple[str, str], Sequence[Record]]
 
@@ -50,7 +51,9 @@ def run(dataset: str, scenario: str, data_dir: Path, folder: Path) -> None:
         print(f"Not run, for want of {data_dir / source}.", file=sys.stderr)
         return
     seeds = [
-        seed for seed in range(flags.get("seeds", 3)) if not (folder / f"{seed}.json").exists()
+        seed
+        for seed in range(1 if folder.name in ONE_SEED else 3)
+        if not (folder / f"{seed}.json").exists()
     ]
     if not seeds:
         return
