@@ -74,12 +74,13 @@ def bytes_held(held: Any, seen: set[int]) -> int:
     return sys.getsizeof(held) + sum(bytes_held(part, seen) for part in parts)
 
 
-def measure(data: jf.datasets.Dataset, is_screened: bool, updates: int) -> list[str]:
+def measure(data: jf.datasets.Dataset, updates: int) -> list[str]:
     graph, model = jf.prepare(data.graph), jf.models.GCN((256, 256), data.num_classes)
     params = jf.with_zero_filler(model, model.init(jax.random.key(0), graph), graph)
     params, _ = jf.fit_backfill(model, params, graph, ridge=1.0, task="multiclass")
-    if is_screened:
-        params, _ = jf.fit_screen(model, params, graph)
+    # At full strength even where the features tell little, so that every edge is graded.
+    screen = jf.corrections_of(jf.fit_screen(model, params, graph)[0], "screen")["graph"]
+    params = jf.with_correction(params, "screen", {"graph": {**screen, "strength": np.float32(1)}})
     stream = Stream(data.graph)
     fresh, worn = (jf.Predictor(model, params, graph, ids=stream.ids) for _ in range(2))
     first_ids, sizes = stream.ids.copy(), [bytes_held(worn._live, set())]
@@ -117,11 +118,12 @@ def main() -> None:
         "MB held after them",
         "MB held once every second node is removed",
     ]
-    columns = [measure(data, is_screened, options.updates) for is_screened in (False, True)]
-    title = f"GCN, 3 x 256, on arxiv{' (stand-in features)' * data.stand_in}"
-    rows = [(title, "Without a screen", "With one"), ("---", "--:", "--:")]
+    figures = measure(data, options.updates)
+    title = "GCN, 3 x 256, with FILLER, backfill and a screen, on arxiv"
+    title += " (stand-in features)" * data.stand_in
+    rows = [(title, "Measured"), ("---", "--:")]
     table = "\n".join(
-        f"| {' | '.join(row)} |" for row in [*rows, *zip(names, *columns, strict=True)]
+        f"| {' | '.join(row)} |" for row in [*rows, *zip(names, figures, strict=True)]
     )
     print(table)
     if options.update_docs:

@@ -195,7 +195,8 @@ class LiveGraph:
                 checks.edge_data(change.edge_data, len(given), store.edges.data),
             )
         )
-        present = self._between(senders, receivers)
+        if not len(present := self._between(senders, receivers)):
+            return store.change_edges(present, wanted)
         is_spare, is_new = _unmatched(store.edges.take(present), wanted)
         if change.may_overwrite:
             return store.change_edges(present[is_spare], wanted.take(is_new))

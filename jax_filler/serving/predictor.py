@@ -98,10 +98,11 @@ class Predictor:
         graph = reading.graph_for(saved, data)
         if has_stored_outputs(saved.params):
             graph = reading.with_stored_rows(graph, data, outputs_for)
-        graph, first = _first_graph(graph, data.node_ids, saved.directed)
+        graph, first = _first_graph(graph, data.node_ids, saved.directed or None)
         are_apart = first.naming.are_apart and bool(data.columns and data.columns.has_two_tables)
         naming = first.naming._replace(are_apart=are_apart, is_tidied=data.columns is not None)
-        rules = first.rules._replace(simplifies=hasattr(saved.model, "layers"))
+        reads_data = first.contents.edges.data is not None and not hasattr(saved.model, "layers")
+        rules = first.rules._replace(simplifies=not reads_data)
         return cls._started(saved, graph, first._replace(naming=naming, rules=rules))
 
     @classmethod

@@ -89,11 +89,14 @@ def read_change(saved: Saved, change: Change, width: int) -> Change:
         change = change._replace(nodes=nodes, ids=ids)
     elif change.ids is not None:
         raise InputError("There are ids, but no nodes. Give a row of features for each.")
-    edges, weights = _read_edges(saved, change.edges, change.weights)
-    if edges is None and not (weights is None and change.edge_data is None):
+    if change.edges is None and not (change.weights is None and change.edge_data is None):
         raise InputError("There are weights or edge_data, but no edges.")
-    gone = _read_edges(saved, change.remove_edges)[0]
-    return change._replace(edges=edges, weights=weights, remove_edges=gone)
+    edges, weights = _read_edges(saved, change.edges)
+    # A user's own model finds a table's weights in `graph.edges`.
+    field = "weights" if hasattr(saved.model, "layers") else "edge_data"
+    if getattr(change, field) is None:
+        change = change._replace(**{field: weights})
+    return change._replace(edges=edges, remove_edges=_read_edges(saved, change.remove_edges)[0])
 
 
 def _read_nodes(saved: Saved, nodes: Any, ids: Any, is_item: Any, width: int) -> tuple[Any, Rows]:
@@ -116,10 +119,10 @@ def _read_nodes(saved: Saved, nodes: Any, ids: Any, is_item: Any, width: int) ->
         return ids, checks.rows(saved.preprocessing(rows), width)
 
 
-def _read_edges(saved: Saved, edges: Any, weights: Any = None) -> tuple[Any, Any]:
-    """The pairs of ids, and the weights, from the table's columns unless they are given."""
+def _read_edges(saved: Saved, edges: Any) -> tuple[Any, Any]:
+    """The pairs of ids, and a table's weights if it has them."""
     if saved.columns is None or (frame := _as_frame(edges)) is None:
-        return edges, weights
+        return edges, None
     if not len(frame):
         return (), None
     from jax_filler.datasets.tables import roles  # pandas is slow to import
@@ -135,9 +138,8 @@ def _read_edges(saved: Saved, edges: Any, weights: Any = None) -> tuple[Any, Any
                 f"edges must have one column {former.get(end, end)!r}, but has {header[:30]}."
             )
         ends += found
-    if weights is None and saved.weight_column:
-        found = roles.called(header, saved.weight_column)
-        weights = frame.iloc[:, found[0]] if found else None
+    found = roles.called(header, saved.weight_column) if saved.weight_column else []
+    weights = frame.iloc[:, found[0]].to_numpy() if found else None
     return np.stack([as_objects(frame.iloc[:, end]) for end in ends], axis=1), weights
 
 

@@ -89,6 +89,29 @@ def test_stored_outputs_follow_the_ids_of_users_and_items(tmp_path):
         predictor.add({"movieId": 9, "genre": "drama"})
 
 
+@pytest.mark.slow
+def test_a_users_own_model_gets_the_weights_as_its_edges(tmp_path):
+    read = {"source": "payer", "target": "payee", "weight_column": "sum", **UNLABELLED}
+    data = jf.datasets.from_tables(NODES, WEIGHED, **read)
+
+    def apply(kernel, graph):
+        def spread(h):
+            sent = h[graph.senders] * graph.edges[:, None]
+            return jax.ops.segment_sum(sent, graph.receivers, h.shape[0])
+
+        return jf.adapters.site("spread", spread)(graph.nodes @ kernel)
+
+    kernel = toy.features(data.graph.nodes.shape[1], width=3)
+    model, params = jf.adapters.from_apply(apply, kernel, data.graph)
+    jf.save(tmp_path / "model", params, columns=data.columns, weight_column="sum")
+    tables = {"nodes": NODES, "edges": WEIGHED[1:]}
+    with pytest.raises(jf.InputError, match="Pass your own as `model`"):
+        jf.Predictor.from_saved(tmp_path / "model", **tables)
+    predictor = jf.Predictor.from_saved(tmp_path / "model", model=model, **tables)
+    predictor.add(edges=WEIGHED[:1])
+    toy.assert_close(predictor.predict(data.node_ids), model.apply(params, data.graph))
+
+
 def test_arrays_pass_through_the_saved_preprocessing(tmp_path):
     data = jf.datasets.load("demo")
     params, scale = random_params(data), FeatureTransform.fit("standardise", data.graph.nodes)
