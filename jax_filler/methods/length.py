@@ -67,6 +67,10 @@ class Placing(NamedTuple):
     after: dict[str, Ranked]
 
 
+def is_recommender(job: Job) -> bool:
+    return job.task == "link" and job.graph.parts.is_item is not None
+
+
 def with_length(job: Job, params: Params, multiple: float, half_degree: float) -> Params:
     """`params`, with cold items at this multiple of the length of the job's warm ones."""
     embeddings = np.asarray(core.predict(job.model, job.params, job.graph))
@@ -82,10 +86,18 @@ def choose_length(
 
     Without labels, hidden items get as many places in the lists as their own embeddings had.
     """
-    graph, is_cold, pairs = _staged(job, rng)
-    params = repaired(graph.without_nodes(is_cold))
+    is_cold, pairs = _cold_items(job, rng)
+    links = users_first(links_of(job.graph), job.graph)
+    lost = links[is_cold[links[:, 1]]]
+    # Nothing tells who wants the other cold items, so they are no candidates.
+    graph = job.graph.without_nodes(np.asarray(job.graph.is_item) & ~_warm_items(job) & ~is_cold)
+    staged = graph.without_links(lost).as_new(is_cold)
+    params = repaired(staged.without_nodes(is_cold))
+    if job.labels is None:  # the lost edges are all that can be held out
+        graph, pairs = staged, lost
+    pairs = pairs[np.isin(pairs[:, 0], _some_users(pairs[:, 0], rng))]
 
-    def embedded(params: Params, graph: Graph = graph) -> np.ndarray:
+    def embedded(params: Params, graph: Graph = staged) -> np.ndarray:
         return np.asarray(core.predict(job.model, params, graph))
 
     def scores(embeddings: np.ndarray) -> dict[str, Ranked]:
@@ -100,7 +112,7 @@ def choose_length(
         return embedded(with_length(job, params, multiple, half_degree))
 
     if job.labels is None:
-        users = _some_users(users_first(links_of(job.graph), graph)[:, 0], rng)
+        users = _some_users(links[:, 0], rng)
         fair = cold_places(embedded(job.params, job.graph))
         best = _MULTIPLES[
             bisect.bisect_left(_MULTIPLES[:-1], fair, key=lambda m: cold_places(at(m)))
@@ -132,19 +144,14 @@ def _warm_items(job: Job) -> np.ndarray:
     )
 
 
-def _staged(job: Job, rng: np.random.Generator) -> tuple[Graph, np.ndarray, np.ndarray]:
-    """A graph with cold items, their mask, and the pairs that its users' lists should have."""
+def _cold_items(job: Job, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Those that validate, or else some warm ones to hide; and the validation pairs."""
     graph, is_warm = job.graph, _warm_items(job)
-    is_item, pairs = np.asarray(graph.is_item), np.zeros((0, 2), int)
+    pairs = np.zeros((0, 2), int)
     if job.labels is not None and job.split is not None:
         pairs = users_first(job.labels[np.asarray(job.split.validation)], graph)
     is_cold = np.isin(np.arange(graph.num_nodes), pairs[:, 1]) & ~is_warm
     if np.count_nonzero(is_cold[pairs[:, 1]]) < _FEWEST_COLD_PAIRS:
         warm = rng.permutation(np.flatnonzero(is_warm))
         is_cold[warm[: max(int(_HIDDEN_SHARE * len(warm)), 1)]] = True
-    links = links_of(graph)
-    lost = links[is_cold[links].any(axis=1)]
-    # Nothing tells who wants the other cold items, so they are no candidates.
-    staged = graph.without_links(lost).as_new(is_cold).without_nodes(is_item & ~is_warm & ~is_cold)
-    pairs = np.r_[pairs, users_first(lost, graph)]
-    return staged, is_cold, pairs[np.isin(pairs[:, 0], _some_users(pairs[:, 0], rng))]
+    return is_cold, pairs

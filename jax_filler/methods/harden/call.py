@@ -32,7 +32,7 @@ from jax_filler.methods.harden.reference import Reference, beside_table, check_e
 from jax_filler.methods.harden.rehearsal import Rehearsal, with_share_of
 from jax_filler.methods.harden.report import HardeningReport, describe
 from jax_filler.methods.harden.trials import for_each_trial
-from jax_filler.methods.length import choose_length, with_length
+from jax_filler.methods.length import choose_length, is_recommender, with_length
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.methods.profile import with_profile
 from jax_filler.methods.registry import default_repairs, repairs
@@ -116,7 +116,7 @@ def harden(
         rehearsal = Rehearsal(job, reference, tried, shifts, rng)
         params, report = _hardened(rehearsal, Contest(rehearsal, max_loss_points), keys.ndim > 0)
         params = with_profile(params, graph)
-        if job.graph.is_item is None or job.task != "link":
+        if not is_recommender(job):
             return params, report
 
         def repaired(graph: Graph) -> Params:

@@ -23,7 +23,6 @@ class Guards:
         self._reference, self._points = rehearsal.reference, max_loss_points
         self._is_intact, self._is_far = rehearsal.levels == 0, rehearsal.levels == OUT_OF_RANGE
         self._targets = self._reference.targets[rehearsal.rows[self._is_intact]]
-        self._only_ranks = rehearsal.job.graph.is_item is not None and rehearsal.job.task == "link"
         self._base_answers = self._answers(base)
         self._base_values = (
             [base[self._is_intact], base[self._is_far]] if self._is_far.any() else []
@@ -43,7 +42,7 @@ class Guards:
 
     def _answers(self, outputs: np.ndarray) -> Answers | None:
         head = self._reference.head
-        if not (head.is_by_node or self._reference.has_labels) or self._only_ranks:
+        if not (head.is_by_node or self._reference.has_labels) or self._reference.only_ranks:
             return None  # embeddings without pairs, or whose products are no logits
         return answers(head, outputs[self._is_intact], self._targets)
 

@@ -13,6 +13,7 @@ from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.heads.masks import check_mask, check_varied
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.harden.report import Estimate
+from jax_filler.methods.length import is_recommender
 from jax_filler.methods.method import Job
 
 FEWEST_ROWS = 30
@@ -31,6 +32,7 @@ class Reference(NamedTuple):
         scorer: gives the metric. It is `head`, or scores agreement.
         scorer_targets: what `scorer` compares with, for each of the `rows`.
         has_labels: false where agreement is scored.
+        only_ranks: whether the outputs rank items for users, and so are no logits.
     """
 
     head: Head
@@ -40,6 +42,7 @@ class Reference(NamedTuple):
     scorer: Head
     scorer_targets: np.ndarray
     has_labels: bool
+    only_ranks: bool = False
 
     def for_scorer(self, picked: np.ndarray) -> np.ndarray:
         """All that `score` needs of picked outputs, which for accuracy is one class for each."""
@@ -63,7 +66,7 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
     rows, targets = _some(mask, MOST_ROWS, rng), head.targets(job.labels, mask, job.graph)
     check_varied("split.validation", head, targets[rows])
     owners = head.nodes_of(job.labels)[rows, 0]
-    return Reference(head, rows, owners, targets, head, targets[rows], True)
+    return Reference(head, rows, owners, targets, head, targets[rows], True, is_recommender(job))
 
 
 def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
