@@ -77,6 +77,7 @@ def main() -> None:
     parser.add_argument("--task", choices=OUTPUTS, nargs="+", default=list(OUTPUTS))
     parser.add_argument("--update-docs", action="store_true")
     options, lines = parser.parse_args(), [HEADER, "|---|--:|--:|--:|--:|--:|"]
+    print(*lines, sep="\n")
     for task in options.task:
         for stored in (options.nodes // 10, options.nodes):
             seconds, cpu, peak = measure(stored, task)
@@ -84,7 +85,8 @@ def main() -> None:
                 f"| {OUTPUTS[task]} | {stored:,} | {stored // 10:,} | {seconds:.0f} | {cpu:.0f} "
                 f"| {peak:.1f} |"
             )
-    print(*lines, sep="\n")
+            print(lines[-1], flush=True)
+
     if options.update_docs:
         update_docs({"extend": "\n".join(lines)})
 
