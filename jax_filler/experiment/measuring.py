@@ -1,7 +1,7 @@
 """From one seed's models to its `SeedResult`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -39,7 +39,8 @@ def measure(
 
     predictors = {name: functools.partial(outputs, fitted) for name, fitted in models.items()}
     nodes = nodes_owning(head, seen.labels, validation, seen.graph.num_nodes)
-    key, for_validation = seed_key(trial.seed, "shift"), None
+    key = seed_key(trial.seed, "shift")
+    for_validation: Callable[[float], Graph] | None = None
     # A shift that singles out the test nodes spares the validation nodes, so they get another.
     if stage.name == "new-nodes":
         for_validation = functools.partial(drop_edges, seen.graph, key=key, touching=nodes)

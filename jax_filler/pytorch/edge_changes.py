@@ -51,7 +51,7 @@ def append(store: Any, count: int, added: Tensor) -> None:
         pairs = torch.cat([torch.stack(ends), added.to(ends[0])], 1)
         order = (pairs[1].long() << 32 | pairs[0]).argsort(stable=True)
         weights = None if weights is None else extended(weights)
-        store.adj_t = _adjacency_like(store.adj_t, *pairs[:, order], weights)
+        store.adj_t = _adjacency_like(store.adj_t, pairs[0][order], pairs[1][order], weights)
     for name in set(names) - {"adj_t"}:
         old = store[name]
         store[name] = (

@@ -165,7 +165,7 @@ class Rehearsal:
         if self._hides_nodes:
             new = stage("new-nodes", job.graph, scored, key=job.key)
             seen, scored, intact = new.training_graph, new.scored, job.graph.as_new(new.scored)
-        graphs = {}
+        graphs: dict[tuple[str, float], Graph] = {}
         for shift in self.expect:
             drawn = new if shift == "new-nodes" else stage(shift, intact, scored, key=job.key)
             levels = (level for level in LEVELS[shift] if level or shift == first)

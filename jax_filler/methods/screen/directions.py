@@ -72,7 +72,7 @@ def _leading_directions(
     x: Rows, most: int, left_out: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """`[features, at most most]`, by subspace iteration. None has a part along `left_out`."""
-    left_out = np.float32(left_out / max(np.linalg.norm(left_out), 1e-30))
+    left_out = (left_out / max(np.linalg.norm(left_out), 1e-30)).astype(np.float32)
 
     def without(basis: np.ndarray) -> np.ndarray:
         return basis - np.outer(left_out, left_out @ basis)

@@ -98,7 +98,7 @@ def fit_screen(
     with progress.working("fitting the screen"):
         arrays, separation = _learn(graph)
     report = ScreenReport(separation, separation >= _LEAST_SEPARATION)
-    arrays = {**arrays, "strength": np.float32(strength * report.is_active)}
+    arrays["strength"] = np.float32(strength * report.is_active)
     arrays = jax.device_put(arrays if report.is_active else arrays | {"ratios": _NO_EVIDENCE})
     params = core.before_fit(params, Screen.name)
     if backfill and not core.corrections_of(params, Backfill.name):
@@ -110,7 +110,7 @@ def fit_screen(
     return for_each_seed(with_screen, params, keys)
 
 
-def _learn(graph: Graph) -> tuple[Arrays, float]:
+def _learn(graph: Graph) -> tuple[dict[str, Any], float]:
     """All arrays but the strength, and the separation."""
     rng = np.random.default_rng(0)
     x, edges, randoms, others = _sample(graph, rng)
@@ -167,7 +167,8 @@ def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndar
     ends = np.where(is_turned, ends[::-1], ends)
     used = np.union1d(ends, others := np.concatenate(nodes))
     # A hub's edges count less, or the directions would be those of a few nodes.
-    edges = Edges(*np.searchsorted(used, ends), np.float64(degree[ends]).prod(axis=0) ** -0.5)
+    first, second = np.searchsorted(used, ends)
+    edges = Edges(first, second, np.float64(degree[ends]).prod(axis=0) ** -0.5)
     x = graph.features_of(used)
     return x, edges, np.searchsorted(used, randoms), np.searchsorted(used, others)
 
@@ -193,4 +194,4 @@ def _ratios(real: np.ndarray, random: np.ndarray) -> np.ndarray:
     blocks = np.r_[0, np.repeat(np.arange(1, len(starts)), np.diff(starts))]
     # One more of each keeps a ratio finite, and near 1 where it rests on few pairs.
     real, random = (np.bincount(blocks, counts)[blocks] + 1 for counts in (real, random))
-    return np.float32(random / real)
+    return (random / real).astype(np.float32)

@@ -88,11 +88,12 @@ def judge(arrays: Arrays, graph: Graph, links: jax.Array) -> tuple[jax.Array, Ve
 
 def profiles(arrays: Arrays, h: Any) -> Any:
     """A row for each of `h`. NumPy's or SciPy's rows give NumPy's, and compile nothing."""
-    if isinstance(h, np.ndarray) or scipy.sparse.issparse(h):
-        mean, kernel, bias = (np.asarray(arrays[name]) for name in ("mean", "kernel", "bias"))
+    is_on_host = isinstance(h, np.ndarray) or scipy.sparse.issparse(h)
+    convert: Any = np.asarray if is_on_host else jnp.asarray
+    mean, kernel, bias = (convert(arrays[name]) for name in ("mean", "kernel", "bias"))
+    if is_on_host:
         z = h @ kernel - mean @ kernel if scipy.sparse.issparse(h) else (h - mean) @ kernel
     else:
-        mean, kernel, bias = arrays["mean"], arrays["kernel"], arrays["bias"]
         with jax.default_matmul_precision("highest"):
             is_sparse = isinstance(h, SparseMatrix)
             z = linear(h, kernel) - mean @ kernel if is_sparse else linear(h - mean, kernel)
