@@ -24,7 +24,7 @@ def test_from_two_tables_with_sparse_words_to_proposals(command, tmp_path, monke
     seen = pd.DataFrame({"userId": users, "movieId": 4 * rng.integers(48, size=1500) + users % 4})
     items.to_csv("movies.csv", index=False)
     seen.to_csv("seen.csv", index=False)
-    flags = "--seeds 1 --hidden 8 --max-epochs 60 --methods backfill --levels 0,1 --out o"
+    flags = "--seeds 1 --hidden 32 --max-epochs 200 --methods backfill --levels 0,1 --out o"
     files = ["--items", "movies.csv", "--edges", "seen.csv"]
     status, out, error = command(*files, *flags.split(), "--scenario", scenario)
     assert status == 0, error
