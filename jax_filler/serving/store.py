@@ -183,7 +183,11 @@ class Store:
         if self.screening:
             self.nodes.profiles.write(nodes, self.screening.profiles(features))
             edges = self.edges_at(nodes, screened=False)
-            self.change_edges(edges, self.edges.take(edges))  # which grades them anew
+            old = self.edges.take(edges)
+            new, is_kept = self._graded(old), self.screening.is_kept
+            self.edges.grades.write(edges, new.grades)
+            moved = old.receivers[is_kept[old.grades] != is_kept[new.grades]]
+            self._count_degrees(np.union1d(moved, self._judged(old.grades, new.grades)))
 
     def remove_nodes(self, nodes: np.ndarray) -> None:
         """They are distinct and present, as are the edges that go in `change_edges`."""
@@ -201,9 +205,8 @@ class Store:
         self._list_again(self._out_of, self.senders, gone, added)
         receivers = self._list_again(self._into, self.receivers, gone, added)
         if self.screening:
-            grades = self.edges.grades.values
-            if (turned := self.screening.count(grades[gone], grades[added])).any():
-                receivers = np.union1d(receivers, self.receivers[turned[grades]])
+            turned = self._judged(self.edges.grades.values[gone], new.grades)
+            receivers = np.union1d(receivers, turned)
         self._count_degrees(receivers)
 
     def contents(self) -> Contents:
@@ -227,6 +230,12 @@ class Store:
         if self.screening is None:
             return edges
         return edges._replace(grades=self.screening.grades(self.nodes.profiles.values, *edges[:2]))
+
+    def _judged(self, gone: np.ndarray, added: np.ndarray) -> np.ndarray:
+        """Takes in these grades. Returns the receivers of the edges whose verdict has turned."""
+        assert self.screening is not None
+        turned = self.screening.count(gone, added)
+        return self.receivers[turned[self.edges.grades.values] if turned.any() else slice(0)]
 
     def _edges_in(
         self, side: Ragged, nodes: np.ndarray, screened: bool
