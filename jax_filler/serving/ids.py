@@ -1,5 +1,6 @@
 """The user's ids, and the rows of the store that they stand for."""
 
+import re
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -96,15 +97,18 @@ class Ids:
 
     def _read(self, name: str, one: Any) -> str | int:
         if self.naming.is_text and isinstance(one, str):
-            # Tidying twice could take a second apostrophe from an id that we gave out.
-            if self.naming.is_tidied and not any(one in table for table in self._rows):
-                one = plain_text(one)
-            if one:
-                return str(one)
+            if text := self._tidied(one) if self.naming.is_tidied else one:
+                return str(text)
         elif _is_whole(one):
             return str(int(one)) if self.naming.is_text else int(one)
         wanted = "ids that are texts or integers" if self.naming.is_text else "integer node ids"
         raise InputError(f"{name} must hold {wanted}, but holds {one!r:.60}.")
+
+    def _tidied(self, text: str) -> str:
+        """An id as it stands comes first. pandas writes 7 as 7.0 in a column that has gaps."""
+        plain = plain_text(text)
+        spellings = text, plain, re.sub(r"^(-?\d+)\.0$", r"\1", plain)
+        return next((one for one in spellings if any(one in rows for rows in self._rows)), plain)
 
 
 def first_ids(given: Any, is_node: np.ndarray, is_item: np.ndarray | None) -> tuple[Naming, Any]:

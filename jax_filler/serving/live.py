@@ -217,10 +217,8 @@ class LiveGraph:
         if not self.rules.directed:
             count, back = len(edges.senders), np.flatnonzero(_lacks_reverse(*edges[:2]))
             both = edges.take(np.r_[np.arange(count), back])
-            both.senders[count:], both.receivers[count:] = (
-                edges.receivers[back],
-                edges.senders[back],
-            )
+            both.senders[count:] = edges.receivers[back]
+            both.receivers[count:] = edges.senders[back]
             edges = both
         if self.rules.has_repeats:
             return edges

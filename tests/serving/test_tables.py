@@ -54,6 +54,7 @@ def test_rows_and_edges_are_read_as_in_training(tmp_path):
     graph = jf.prepare(now.graph._replace(nodes=scale(now.graph.nodes)), weights=True)
     toy.assert_close(predictor.predict(now.node_ids), predict(MODEL, params, graph))
     assert jf.load(tmp_path / "live").columns == data.columns
+    assert predictor.has([7, 7.0, "7.0", "'7", "07"]).tolist() == [True] * 4 + [False]
 
     for message, arguments in [
         ("Give nodes as a DataFrame", {"nodes": now.graph.nodes[:1], "ids": ["bob"]}),
