@@ -41,7 +41,7 @@ def ask(predictor, reference, keys):
 @pytest.mark.parametrize(
     ("name", "screened", "sparse", "shape"),
     [
-        ("gcn", True, True, {"values": "weights", "named": True}),
+        pytest.param("gcn", True, True, {"values": "weights", "named": True}, marks=SLOW),
         ("stored", True, False, {"two_kinds": True, "named": True}),
         pytest.param(
             "own",
@@ -115,8 +115,8 @@ def interrupted(call, line):
     return False
 
 
-@pytest.mark.parametrize("stride", [41, pytest.param(5, marks=SLOW)])
-def test_an_interrupted_request_leaves_no_trace(stride):
+@SLOW
+def test_an_interrupted_request_leaves_no_trace():
     reference = Reference(values="weights", named=True)
     model, params = hardened("gcn", reference)
     params, _ = jf.fit_screen(model, params, reference.graph())
@@ -129,7 +129,7 @@ def test_an_interrupted_request_leaves_no_trace(stride):
     ):
         before = state_of(calm)
         request(calm)
-        for line in itertools.count(0, stride):
+        for line in itertools.count(0, 3):
             stopped = interrupted(functools.partial(request, predictor), line)
             interrupted(predictor.__len__, line % 40)  # while it is taken back
             if not stopped or state_of(predictor) != before:
