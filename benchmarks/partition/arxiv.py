@@ -62,7 +62,7 @@ def memory() -> Rows:
 def compiled() -> Rows:
     """Nothing is run. The H100's columns need the extra `compilers`."""
     rows = [["Program", "8 H100s: GB each", "Kernel calls", "All-gathers", "Whole arrays"]]
-    rows[0] += ["TPU, lowered: exchanges", "All-gathers"]
+    rows[0] += ["Lowered for a TPU: exchanges"]
     cards, devices = TARGETS["h100"].devices(8), jax.devices()[:8]
     for_gpu = jf.partition(load().graph, devices, backend="cuda")
     for_tpu = jf.partition(load().graph, devices, backend="bucketed", owners=for_gpu.owners())
@@ -78,8 +78,8 @@ def compiled() -> Rows:
 
     for (name, gpu), tpu in zip(calls(for_gpu).items(), calls(for_tpu).values(), strict=True):
         lowered = caught(tpu).lower("tpu").as_text()
-        counts = lowered.count("stablehlo.all_to_all"), all_gathers(lowered)
-        rows.append([name, *(on_cards(caught(gpu)) if cards else ["-"] * 4), *map(str, counts)])
+        exchanges = str(lowered.count("stablehlo.all_to_all"))
+        rows.append([name, *(on_cards(caught(gpu)) if cards else ["-"] * 4), exchanges])
     return rows
 
 

@@ -14,7 +14,7 @@ import jax_filler as jf
 from benchmarks.scale import Meter
 
 MOST_MEMORY = 0.65
-DEGREE, WIDTH, CLASSES = 50, 64, 8
+DEGREE, FEATURES, WIDTH, CLASSES = 50, 64, 128, 8
 COMMUNITY, SHARE_OUTSIDE = 5000, 0.05
 
 
@@ -27,7 +27,7 @@ def generate(edges: int) -> jraph.GraphsTuple:
     first, second = rng.permutation(nodes).astype(np.int32)[np.stack([first, second])]
     ends = {"senders": np.r_[first, second], "receivers": np.r_[second, first]}
     counts = {"n_node": np.array([nodes]), "n_edge": np.array([2 * len(first)])}
-    features = rng.standard_normal((nodes, WIDTH), np.float32)
+    features = rng.standard_normal((nodes, FEATURES), np.float32)
     return jraph.GraphsTuple(nodes=features, edges=None, globals=None, **ends, **counts)
 
 

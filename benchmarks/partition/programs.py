@@ -80,6 +80,6 @@ def axes(compiled: str) -> set[int]:
     return {int(size) for shape in set(shapes) for size in shape.split(",")}
 
 
-def all_gathers(text: str) -> int:
-    """In a compiled or a lowered program."""
-    return len(re.findall(r" all-gather(?:-start)?\(|stablehlo\.all_gather", text))
+def all_gathers(compiled: str) -> int:
+    """XLA adds them as it compiles, so a lowered program tells nothing of them."""
+    return len(re.findall(r" all-gather(?:-start)?\(", compiled))

@@ -57,6 +57,15 @@ def test_a_fit_holds_nothing_of_the_whole_size_and_runs_the_kernels(problem, nam
 
 
 @pytest.mark.slow
+def test_a_tpus_back_end_lowers_for_it_and_divides_as_well(problem):
+    graph = jf.partition(problem[0], jax.devices(), backend="bucketed")
+    program = caught(lambda: jf.train(MODEL, graph, *problem[1:], key=KEY))
+    assert "all_to_all" in program.lower("tpu").as_text()
+    sizes, text = whole_sizes(program, graph)
+    assert (sizes, all_gathers(text)) == (set(), 0)
+
+
+@pytest.mark.slow
 def test_nor_does_a_pass_with_all_corrections_on_dropped_edges(problem):
     whole, graph = jf.prepare(problem[0]), jf.partition(problem[0], jax.devices())
     params, _ = jf.fit_screen(MODEL, jf.with_zero_filler(MODEL, PARAMS, whole), whole)
