@@ -16,7 +16,7 @@ from jax_filler.core.settings import as_arrays
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Block, Graph, GraphLike, Partitioned, partition, prepare
 from jax_filler.graph.cutting import choose_owners
-from jax_filler.graph.partitioned import Parts
+from jax_filler.graph.parts import Parts
 from jax_filler.graph.row_blocks import RowBlocks
 from jax_filler.graph.sharding import Devices, mesh_of
 from jax_filler.ops.hoist import hoist_invariants

@@ -17,7 +17,8 @@ from jax_filler.errors import InputError, check_choice, check_not_traced
 from jax_filler.graph import cutting
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.layout import NODE_ARRAYS, SLOT_ARRAYS, Description, Layout
-from jax_filler.graph.partitioned import Partitioned, Parts
+from jax_filler.graph.partitioned import Partitioned
+from jax_filler.graph.parts import Parts
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.sharding import Devices, from_each_host, mesh_of, replicate, replicate_on
 from jax_filler.ops import BACKENDS, SparseIndex, SparseMatrix, backends

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
-from jax_filler.graph.partitioned import Parts
+from jax_filler.graph.parts import Parts
 from jax_filler.heads.head import Head, masked_mean
 from jax_filler.heads.metrics import HITS, RIVALS, Array
 from jax_filler.heads.multilabel import sigmoid, softplus

@@ -26,7 +26,7 @@ def test_the_pure_steps_under_the_callers_jit():
 
 
 def test_a_table_of_stored_outputs():
-    table = np.float32(3 * np.eye(3)[LABELS])
+    table = np.float32(3 * np.eye(3)[LABELS] - 1)
     table[SPLIT.test] = np.nan
     model, params = jf.adapters.from_outputs(table, task="multiclass")
 
@@ -51,12 +51,14 @@ def test_a_part_without_nodes(has_edges):
 
 
 def test_an_attached_model_that_reads_the_edges_is_refused():
+    def sums(graph, h):
+        return jax.ops.segment_sum(h[graph.senders], graph.receivers, len(h))
+
     def forward(params, graph):
-        sums = jax.ops.segment_sum(graph.nodes[graph.senders], graph.receivers, len(graph.nodes))
-        return sums @ params["kernel"]
+        return jf.adapters.site("sums", sums)(graph, graph.nodes) @ params["kernel"]
 
     whole, parts = graphs()
     params = {"kernel": np.ones((6, 3), np.float32)}
-    ATTACH
+    model, params = jf.adapters.from_apply(forward, params, whole)
     with pytest.raises(jf.InputError, match="built-in model"):
         jf.fit_backfill(model, params, parts, task="multiclass")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.graph.partitioned import Parts
+from jax_filler.graph.parts import Parts
 from jax_filler.methods.filler.step import Gap
 
 # The measures are only reported, and over all rows of a large graph cost as much as the fit.
