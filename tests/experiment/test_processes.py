@@ -91,9 +91,9 @@ def test_a_run_killed_at_several_moments_ends_as_an_undisturbed_one(start, tmp_p
     assert not (out / "checkpoints").exists()
 
 
-@pytest.mark.parametrize("batching", ["full", "neighbor"])
-def test_two_hosts_give_one_hosts_results_and_only_the_first_writes(start, tmp_path, batching):
-    flags = ["--seeds", 2, "--methods", "filler", "--batching", batching, "--batch-size", 8]
+@pytest.mark.parametrize("sharing", ["--batching=full", "--batching=neighbor", "--partition"])
+def test_two_hosts_give_one_hosts_results_and_only_the_first_writes(start, tmp_path, sharing):
+    flags = ["--seeds", 2, "--methods", "filler", sharing, "--batch-size", 8]
     finish(start(tmp_path / "alone", *flags))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         flags += ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", 2]
@@ -101,7 +101,7 @@ def test_two_hosts_give_one_hosts_results_and_only_the_first_writes(start, tmp_p
         start(tmp_path / f"host{i}", *flags, "--distributed", "--process-id", i) for i in (0, 1)
     ]
     (first, _), (second, _) = map(finish, hosts)
-    assert "2 x cpu" in first
+    assert "2 x cpu" + ", each with a part" * (sharing == "--partition") in first
     assert "Test accuracy" not in second
     assert not (tmp_path / "host1").exists()
     pd.testing.assert_frame_equal(
