@@ -23,6 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.partition", description=__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--edges", type=int, default=50_000_000, help="for `processes`")
+    parser.add_argument("--outside", type=float, default=0.05, help="the share of random edges")
     parser.add_argument("--update-docs", action="store_true")
     options = parser.parse_args()
     if not has_metis():
@@ -33,7 +34,7 @@ def main() -> None:
     # XLA has a thread for each device at least, so the timing gets no more than it uses.
     jax.config.update("jax_num_cpu_devices", 2 if options.tables == ["time"] else 8)
     for name in options.tables:
-        header, *rows = TABLES[name](*[options.edges] * (name == "processes"))
+        header, *rows = TABLES[name](*[options.edges, options.outside] * (name == "processes"))
         lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         print(table, end="\n\n", flush=True)

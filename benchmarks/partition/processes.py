@@ -15,15 +15,15 @@ from benchmarks.scale import Meter
 
 MOST_MEMORY = 0.65
 DEGREE, FEATURES, WIDTH, CLASSES = 50, 64, 128, 8
-COMMUNITY, SHARE_OUTSIDE = 5000, 0.05
+COMMUNITY = 5000
 
 
-def generate(edges: int) -> jraph.GraphsTuple:
-    """Undirected, in communities whose nodes have scattered numbers."""
+def generate(edges: int, outside: float) -> jraph.GraphsTuple:
+    """Undirected, in communities whose nodes have scattered numbers. Some edges lead `outside`."""
     rng, nodes = np.random.default_rng(0), max(edges // DEGREE // COMMUNITY, 1) * COMMUNITY
     first, second = rng.integers(nodes, size=(2, edges // 2), dtype=np.int32)
     inside = first - first % COMMUNITY + second % COMMUNITY
-    second = np.where(rng.random(len(first), np.float32) < SHARE_OUTSIDE, second, inside)
+    second = np.where(rng.random(len(first), np.float32) < outside, second, inside)
     first, second = rng.permutation(nodes).astype(np.int32)[np.stack([first, second])]
     ends = {"senders": np.r_[first, second], "receivers": np.r_[second, first]}
     counts = {"n_node": np.array([nodes]), "n_edge": np.array([2 * len(first)])}
@@ -45,10 +45,10 @@ def work(meter: Meter, graph: jf.Graph) -> tuple[dict[str, int], float]:
     return {name: cost.peak_bytes for name, cost in meter.costs.items()}, history["loss"][-1]
 
 
-def alone(edges: int) -> Any:
+def alone(edges: int, outside: float) -> Any:
     meter = Meter()
     with meter.stage("Getting the graph"):
-        graph = jax.block_until_ready(jf.prepare(generate(edges)))
+        graph = jax.block_until_ready(jf.prepare(generate(edges, outside)))
     return work(meter, graph)
 
 
@@ -63,14 +63,14 @@ def one_of_two(folder: str, port: int, process: int) -> Any:
     return found
 
 
-def cut_once(folder: str, edges: int) -> int:
+def cut_once(folder: str, edges: int, outside: float) -> int:
     meter = Meter()
     with meter.stage("Cutting"):
-        jf.save_parts(folder, generate(edges), 2)
+        jf.save_parts(folder, generate(edges, outside), 2)
     return meter.costs["Cutting"].peak_bytes
 
 
-def peaks(edges: int) -> list[list[str]]:
+def peaks(edges: int, outside: float) -> list[list[str]]:
     def in_fresh_processes(function: Any, *calls: tuple[Any, ...]) -> list[Any]:
         with ProcessPoolExecutor(len(calls), get_context("spawn")) as pool:
             return [future.result() for future in [pool.submit(function, *call) for call in calls]]
@@ -78,9 +78,9 @@ def peaks(edges: int) -> list[list[str]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-        (cutting,) = in_fresh_processes(cut_once, (folder, edges))
+        (cutting,) = in_fresh_processes(cut_once, (folder, edges, outside))
         halves = in_fresh_processes(one_of_two, (folder, port, 0), (folder, port, 1))
-    ((whole, loss),) = in_fresh_processes(alone, (edges,))
+    ((whole, loss),) = in_fresh_processes(alone, (edges, outside))
     np.testing.assert_allclose([found for _, found in halves], loss, rtol=1e-4)
     half = {name: max(found[name] for found, _ in halves) for name in whole}
     whole["All"], half["All"] = max(whole.values()), max(half.values())

@@ -1,14 +1,18 @@
 """What a FILLER fit did."""
 
 import dataclasses
+import operator
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_filler.graph import Graph
 from jax_filler.graph.parts import Parts
 from jax_filler.methods.filler.step import Gap
+from jax_filler.ops.parts import in_each_part
 
 # The measures are only reported, and over all rows of a large graph cost as much as the fit.
 _MOST_ROWS = 1 << 14
@@ -24,23 +28,36 @@ class Measures(NamedTuple):
 
     @classmethod
     def of(cls, gap: Gap) -> Self:
-        graph = gap.site.graph
-        mask, rows = graph.node_mask, slice(None, None, -(-graph.num_nodes // _MOST_ROWS))
-        if isinstance(graph, Parts):  # the same nodes, wherever they lie
-            mask &= graph.sender_ids % -(-graph.whole_size[0] // _MOST_ROWS) == 0
-            rows = slice(None)
+        mask, some = _evenly_spaced(gap.site.graph)
+        original, intact, goal, shifted = map(
+            some, (gap.original, gap.intact, gap.goal, gap.shifted)
+        )
 
         def cosine(first: jax.Array, second: jax.Array) -> jax.Array:
-            norms = jnp.linalg.norm(first[rows], axis=1) * jnp.linalg.norm(second[rows], axis=1)
-            cosines = (first[rows] * second[rows]).sum(axis=1) / jnp.where(norms > 0, norms, 1)
-            return cosines.mean(where=mask[rows])
+            norms = jnp.linalg.norm(first, axis=1) * jnp.linalg.norm(second, axis=1)
+            cosines = (first * second).sum(axis=1) / jnp.where(norms > 0, norms, 1)
+            return cosines.mean(where=mask)
 
         return cls(
-            gap=jnp.linalg.norm(jnp.where(mask[rows, None], gap.goal[rows] - gap.shifted[rows], 0)),
-            stability=cosine(gap.original, gap.intact),
-            robustness=cosine(gap.goal, gap.shifted),
-            output=jnp.linalg.norm(jnp.where(mask[rows, None], gap.goal[rows], 0)),
+            gap=jnp.linalg.norm(jnp.where(mask[:, None], goal - shifted, 0)),
+            stability=cosine(original, intact),
+            robustness=cosine(goal, shifted),
+            output=jnp.linalg.norm(jnp.where(mask[:, None], goal, 0)),
         )
+
+
+def _evenly_spaced(graph: Graph) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """The mask of the rows that are measured, and the function that takes those rows."""
+    if not isinstance(graph, Parts):
+        stride = -(-graph.num_nodes // _MOST_ROWS)
+        return graph.node_mask[::stride], lambda rows: rows[::stride]
+
+    def listed(mask: jax.Array) -> jax.Array:
+        return jnp.flatnonzero(mask, size=min(len(mask), _MOST_ROWS), fill_value=-1)
+
+    stride = -(-graph.whole_size[0] // _MOST_ROWS)
+    places = in_each_part(listed, graph.node_mask & (graph.sender_ids % stride == 0))
+    return places >= 0, lambda rows: in_each_part(operator.getitem, rows, places)
 
 
 @dataclasses.dataclass(frozen=True)

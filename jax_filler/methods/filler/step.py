@@ -13,6 +13,7 @@ from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.features import keep_rows
+from jax_filler.graph.parts import Parts
 from jax_filler.linalg import Factor
 from jax_filler.methods.filler.factors import FeaturesFactor, factorise
 
@@ -149,7 +150,12 @@ def visit_gaps(
 
     def run(on: Graph, hook: Callable[[Hook, Site], jax.Array]) -> None:
         def around(others: Hook, site: Site) -> jax.Array:
-            return hook(others, site) if site.name in fillers else others(site)
+            if site.name not in fillers:
+                return others(site)
+            if isinstance(graph, Parts) and site.h is not graph.nodes:
+                # There is always padding. Masked here, the input needs no masked copy beside it.
+                site = site._replace(inputs=(*site.inputs[:-1], keep_rows(site.h, graph.node_mask)))
+            return hook(others, site)
 
         rest = core.without_correction(params, Filler.name)
         core.corrected(core.at_full_precision(model), rest, on, around=around)
@@ -180,7 +186,8 @@ def iterate(
         if h is graph.nodes:
             factor: Factor = features or FeaturesFactor.of(graph, solver)
         else:
-            factor = factorise(keep_rows(h, graph.node_mask), solver)
+            is_masked = isinstance(graph, Parts)
+            factor = factorise(h if is_masked else keep_rows(h, graph.node_mask), solver)
         kernel = fillers[name]["kernel"]
         step, converged = factor.solution(gap.target, 0.0 if solved else ridge, kernel)  # Eq. 5
         solved[name] = gap, factor, converged
