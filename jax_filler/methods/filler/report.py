@@ -1,21 +1,14 @@
 """What a FILLER fit did."""
 
 import dataclasses
-import operator
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.graph import Graph
-from jax_filler.graph.parts import Parts
+from jax_filler.methods.filler.rows import evenly_spaced
 from jax_filler.methods.filler.step import Gap
-from jax_filler.ops.parts import in_each_part
-
-# The measures are only reported, and over all rows of a large graph cost as much as the fit.
-_MOST_ROWS = 1 << 14
 
 
 class Measures(NamedTuple):
@@ -28,7 +21,7 @@ class Measures(NamedTuple):
 
     @classmethod
     def of(cls, gap: Gap) -> Self:
-        mask, some = _evenly_spaced(gap.site.graph)
+        mask, some = evenly_spaced(gap.site.graph)
         original, intact, goal, shifted = map(
             some, (gap.original, gap.intact, gap.goal, gap.shifted)
         )
@@ -44,20 +37,6 @@ class Measures(NamedTuple):
             robustness=cosine(goal, shifted),
             output=jnp.linalg.norm(jnp.where(mask[:, None], goal, 0)),
         )
-
-
-def _evenly_spaced(graph: Graph) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-    """The mask of the rows that are measured, and the function that takes those rows."""
-    if not isinstance(graph, Parts):
-        stride = -(-graph.num_nodes // _MOST_ROWS)
-        return graph.node_mask[::stride], lambda rows: rows[::stride]
-
-    def listed(mask: jax.Array) -> jax.Array:
-        return jnp.flatnonzero(mask, size=min(len(mask), _MOST_ROWS), fill_value=-1)
-
-    stride = -(-graph.whole_size[0] // _MOST_ROWS)
-    places = in_each_part(listed, graph.node_mask & (graph.sender_ids % stride == 0))
-    return places >= 0, lambda rows: in_each_part(operator.getitem, rows, places)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jax_filler.graph.features import keep_rows
 from jax_filler.graph.parts import Parts
 from jax_filler.linalg import Factor
 from jax_filler.methods.filler.factors import FeaturesFactor, factorise
+from jax_filler.methods.filler.rows import once_measured
 
 # On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
 # falls as the graph thins, since then even a node with edges has lost most of its own.
@@ -139,8 +140,8 @@ def visit_gaps(
             return original
         shrunk = _mean([scale(arrays, other) for other in graphs])
         expected = _mean([others(site._replace(graph=other)) for other in graphs])  # Eq. 3
-        visit(Gap(site, original, z, z, expected + shrunk * term, shrunk))
-        return z
+        visit(gap := Gap(site, original, z, z, expected + shrunk * term, shrunk))
+        return once_measured(z, graph, original, z, gap.shifted)
 
     def without_edges(others: Hook, site: Site) -> jax.Array:
         original, z = intact[site.name]
