@@ -1,6 +1,6 @@
 """A model's stored outputs, in place of the model."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +14,9 @@ from jax_filler.graph import GraphLike, prepare
 from jax_filler.heads import head_of_model, with_task
 from jax_filler.heads.probabilities import are_probabilities, has_probabilities
 from jax_filler.models.stored import StoredOutputs
+
+if TYPE_CHECKING:
+    import torch
 
 
 def from_outputs(
@@ -63,7 +66,7 @@ def from_outputs(
     return model, with_task({STORED: jax.device_put(arrays)}, head.name)
 
 
-def from_lightgcn(module: Any, graph: GraphLike) -> tuple[StoredOutputs, Params]:
+def from_lightgcn(module: "torch.nn.Module", graph: GraphLike) -> tuple[StoredOutputs, Params]:
     """`from_outputs` for PyG's `LightGCN`, or any module with its `get_embedding` and `num_nodes`.
 
     Such a model has learnt a row for each node, and nothing that serves another. So a node is new
@@ -83,17 +86,18 @@ def from_lightgcn(module: Any, graph: GraphLike) -> tuple[StoredOutputs, Params]
 
     if not hasattr(module, "get_embedding") or not hasattr(module, "num_nodes"):
         raise InputError(f"Expected PyG's LightGCN, but got {type(module).__name__}.")
+    lightgcn: Any = module
     graph, weight = prepare(graph), next(module.parameters())
-    if graph.num_nodes < module.num_nodes:
+    if graph.num_nodes < lightgcn.num_nodes:
         raise InputError(
-            f"The module has {module.num_nodes:,} nodes, but the graph only {graph.num_nodes:,}."
+            f"The module has {lightgcn.num_nodes:,} nodes, but the graph only {graph.num_nodes:,}."
         )
     edges = np.stack([np.asarray(graph.index.cols), np.asarray(graph.index.rows)])
-    seen = np.asarray(graph.links) & (edges < module.num_nodes).all(axis=0)
+    seen = np.asarray(graph.links) & (edges < lightgcn.num_nodes).all(axis=0)
     weights = None if graph.weights is None else weight.new_tensor(np.asarray(graph.weights)[seen])
     with torch.no_grad():
         edge_index = torch.tensor(edges[:, seen], dtype=torch.long, device=weight.device)
-        embeddings = to_numpy(module.get_embedding(edge_index, weights))
+        embeddings = to_numpy(lightgcn.get_embedding(edge_index, weights))
     embeddings[~np.isin(np.arange(len(embeddings)), edges[:, seen])] = np.nan
     return from_outputs(embeddings, task="link")
 

@@ -192,7 +192,7 @@ def is_stored(params: Params, graph: Graph) -> jax.Array:
 
 def stored_on_host(params: Params, graph: Graph) -> np.ndarray:
     """As `is_stored`, with nothing to compile. With a seed axis, those that all seeds know."""
-    known = np.atleast_2d(np.asarray(params[STORED]["known"])).all(axis=0)
+    known = np.atleast_2d(np.asarray(params[STORED]["known"])).min(axis=0) > 0
     return np.append(known, False)[np.minimum(np.asarray(graph.numbers), len(known))]
 
 

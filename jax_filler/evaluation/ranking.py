@@ -59,7 +59,7 @@ def evaluate_ranking(
     is_cold = np.asarray(graph.degree) == 0 if cold is None else np.asarray(cold)
     if is_cold.shape != (graph.num_nodes,) or is_cold.dtype != bool:
         raise InputError(f"`cold` must be a boolean mask over the {graph.num_nodes} nodes.")
-    if (is_edge := are_among(*pairs.T, links_of(graph))).any():
+    if (is_edge := are_among(pairs[:, 0], pairs[:, 1], links_of(graph))).any():
         raise InputError(
             f"pairs[{is_edge.argmax()}] is an edge of the graph, so it is not held out. Take the "
             "pairs out with `graph.without_links(pairs)`, before training too."

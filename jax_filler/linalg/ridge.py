@@ -29,12 +29,12 @@ class Choice(NamedTuple):
 
 
 class Spectrum(NamedTuple):
-    """The eigendecomposition of a centred `HᵀH` over `count` rows, and some of them, rotated."""
+    """The eigendecomposition of a centred `HᵀH` over so many `rows`, and some of them, rotated."""
 
     values: jax.Array
     vectors: jax.Array
     probes: jax.Array
-    count: jax.Array
+    rows: jax.Array
 
     @classmethod
     def of(cls, gram: jax.Array, probes: jax.Array, count: jax.Array) -> "Spectrum":
@@ -45,9 +45,9 @@ class Spectrum(NamedTuple):
         self, right: jax.Array, targets: jax.Array, mask: jax.Array, ridges: jax.Array
     ) -> Choice:
         """By the exact leave-one-out error of the probes in `mask`, for their centred `targets`."""
-        rotated, unit = self.vectors.T @ right, jnp.maximum(self.values.mean(), _FLAT * self.count)
+        rotated, unit = self.vectors.T @ right, jnp.maximum(self.values.mean(), _FLAT * self.rows)
         inverses = 1 / (self.values + ridges[:, None] * unit)
-        leverages = inverses @ (self.probes**2).T + 1 / self.count  # the last is the intercept's
+        leverages = inverses @ (self.probes**2).T + 1 / self.rows  # the last is the intercept's
 
         def error(inverse: jax.Array, leverage: jax.Array) -> jax.Array:
             residuals = targets - self.probes @ (inverse[:, None] * rotated)

@@ -106,7 +106,7 @@ def choose_length(
 
     def cold_places(embeddings: np.ndarray) -> int:
         lists = best_links(embeddings, graph, users, LIST_LENGTH).targets
-        return np.count_nonzero(is_cold[lists[lists >= 0]])
+        return int(is_cold[lists[lists >= 0]].sum())
 
     def at(multiple: float) -> np.ndarray:
         return embedded(with_length(job, params, multiple, half_degree))
