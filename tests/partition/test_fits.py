@@ -75,15 +75,14 @@ def test_the_buffer(recipe):
     on_both(lambda graph: course(jf.fit_buffer(MODEL, PARAMS, graph, LABELS, SPLIT, **options)))
 
 
+@slow
 @pytest.mark.parametrize(
     ("options", "is_sparse"),
     [
         ({"iterations": 2}, False),
-        pytest.param({"local": True, "expect": "new-nodes"}, False, marks=slow),
-        pytest.param(
-            {"local": True, "expect": "new-nodes", "solver": "iterative"}, True, marks=slow
-        ),
-        pytest.param({"perturbation": 0.5, "draws": 2, "iterations": 1}, True, marks=slow),
+        ({"local": True, "expect": "new-nodes"}, False),
+        ({"local": True, "expect": "new-nodes", "solver": "iterative"}, True),
+        ({"perturbation": 0.5, "draws": 2, "iterations": 1}, True),
     ],
     ids=["paper", "local", "iterative", "perturbed"],
 )
@@ -149,6 +148,7 @@ def test_a_fit_sees_only_the_past():
     toy.assert_same((toy.adjacency(found), found.nodes), (toy.adjacency(expected), expected.nodes))
 
 
+@slow
 def test_evaluation():
     def table(graph):
         def predict(shifted):

@@ -41,13 +41,9 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "is_sparse"),
-    [
-        ("train", False),
-        *(pytest.param(*c, marks=pytest.mark.slow) for c in [("buffer", True), ("filler", False)]),
-        pytest.param("filler", True, marks=pytest.mark.slow),
-    ],
+    ("name", "is_sparse"), [("train", False), ("buffer", True), ("filler", False), ("filler", True)]
 )
 def test_a_fit_holds_nothing_of_the_whole_size_and_runs_the_kernels(problem, name, is_sparse):
     graph = jf.partition(problem[0], jax.devices(), sparse_features=is_sparse)
