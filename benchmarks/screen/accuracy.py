@@ -14,7 +14,6 @@ from jax_filler.evaluation.scenarios import LEVELS, WRONG_EDGES
 from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.setup import Setup, Trial
-from jax_filler.heads.masks import nodes_owning
 
 MOST_EPOCHS = 300
 RIVAL_LEVELS = (0.25, 1.0)
@@ -45,45 +44,55 @@ def trained(setup: Setup, trial: Trial, path: Path) -> Params:
 
 
 def measure(setup: Setup, trial: Trial, base: Params, with_rivals: bool) -> Record:
-    """Scores by kind of wrong edge, row and level. In `new-nodes` they come with the new nodes."""
-    model, head, key = setup.model, setup.head, seed_key(trial.seed, "shift")
-    is_new = trial.stage.name == "new-nodes"
-    whole = trial.stage.graph_at(0.0) if is_new else trial.seen.graph
-    expect = ["noise", "new-nodes"] if is_new else "noise"
-    auto, report = jf.harden(model, base, *trial.seen, expect=expect, metric=head.metric.name)
+    """Scores by kind of wrong edge, level and row. In `new-nodes` they come with the new nodes."""
+    model, metric, run = setup.model, setup.head.metric.name, _Run(setup, trial, base)
+    expect = ["noise", "new-nodes"] if trial.stage.name == "new-nodes" else "noise"
+    auto, report = jf.harden(model, base, *trial.seen, expect=expect, metric=metric)
     screened, fit = jf.fit_screen(model, base, trial.seen.graph)
     rows = {"base": base, "screen": screened, "auto": auto}
-    scored = np.asarray(trial.split.test) & trial.stage.scored[head.nodes_of(setup.labels)[:, 0]]
-    targets, scored = head.targets(setup.labels, scored, setup.graph), np.flatnonzero(scored)
-
-    def score(outputs: Any) -> float:
-        return 100 * head.measure(outputs, targets, scored)
-
-    def noise(kind: str, nodes: np.ndarray) -> Callable[[float], jf.Graph]:
-        classes = np.argmax(predict(model, base, whole), 1) if kind == "aimed" else None
-        return jf.stage("noise", whole, nodes, key=key, wrong_edges=kind, classes=classes).graph_at
-
+    rival = _Similarity(setup, trial, base, screened, run.whole) if with_rivals else None
     record: Record = {"chosen": report.chosen, "separation": fit.separation}
-    for kind in WRONG_EDGES if with_rivals else ["random"]:
-        graph_at, found = noise(kind, trial.stage.scored), {}
+    for kind in WRONG_EDGES if rival else ["random"]:
+        graph_at, record[kind] = run.noise(kind, trial.stage.scored), {}
         for level in LEVELS["noise"] if kind == "random" else RIVAL_LEVELS:
             graph = graph_at(level)
-            cells = {name: score(predict(model, params, graph)) for name, params in rows.items()}
+            cells = {name: run.score(predict(model, given, graph)) for name, given in rows.items()}
             suspects = jf.suspect_edges(screened, graph)
             cells["share"] = 100 * suspects.share
             cells["dropped"] = 100 * suspects.is_dropped.sum() / np.count_nonzero(graph.links)
-            found[str(level)] = cells
-        record[kind] = found
-    if with_rivals:
-        rival = _Similarity(setup, trial, base, screened, whole)
-        nodes = nodes_owning(head, setup.labels, trial.split.validation, whole.num_nodes)
-        for kind in WRONG_EDGES:
-            graph_at = noise(kind, trial.stage.scored)
-            validated_at = noise(kind, nodes) if kind == "aimed" else graph_at
-            for level in RIVAL_LEVELS:
-                outputs = rival.tuned(validated_at(level), graph_at(level))
-                record[kind][str(level)] |= {name: score(rows) for name, rows in outputs.items()}
+            if rival and level in RIVAL_LEVELS:
+                cells |= run.rival_scores(rival, kind, level, graph)
+            record[kind][str(level)] = cells
     return record
+
+
+class _Run:
+    """The wrong edges of one seed, and its scored nodes."""
+
+    def __init__(self, setup: Setup, trial: Trial, base: Params) -> None:
+        self._setup, self._trial, self._base, stage = setup, trial, base, trial.stage
+        self.whole = stage.graph_at(0.0) if stage.name == "new-nodes" else trial.seen.graph
+        owners = setup.head.nodes_of(setup.labels)[:, 0]
+        scored = np.asarray(trial.split.test) & stage.scored[owners]
+        self._targets = setup.head.targets(setup.labels, scored, setup.graph)
+        self._rows = np.flatnonzero(scored)
+
+    def score(self, outputs: Any) -> float:
+        return 100 * self._setup.head.measure(outputs, self._targets, self._rows)
+
+    def noise(self, kind: str, nodes: np.ndarray) -> Callable[[float], jf.Graph]:
+        options: Any = {"key": seed_key(self._trial.seed, "shift"), "wrong_edges": kind}
+        if kind == "aimed":
+            options["classes"] = np.argmax(predict(self._setup.model, self._base, self.whole), 1)
+        return jf.stage("noise", self.whole, nodes, **options).graph_at
+
+    def rival_scores(
+        self, rival: "_Similarity", kind: str, level: float, graph: jf.Graph
+    ) -> dict[str, float]:
+        validated, nodes = graph, np.asarray(self._trial.split.validation)
+        if kind == "aimed":  # as many at each validation node as at each test node
+            validated = self.noise(kind, nodes)(level * nodes.sum() / len(self._rows))
+        return {name: self.score(rows) for name, rows in rival.tuned(validated, graph).items()}
 
 
 class _Similarity:

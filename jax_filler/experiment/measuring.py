@@ -50,7 +50,10 @@ def measure(
         noise = functools.partial(
             draw_stage, "noise", seen.graph, key=key, wrong_edges=wrong_edges, classes=classes
         )
-        stage, for_validation = noise(stage.scored), noise(nodes).graph_at if is_aimed else None
+        stage, aimed_at = noise(stage.scored), noise(nodes).graph_at
+        # As many at each validation node as at each test node.
+        ratio = nodes.sum() / stage.scored.sum()
+        for_validation = (lambda level: aimed_at(level * ratio)) if is_aimed else None
     if for_validation is not None:
         tests = score_under_shift(predictors, stage.graph_at, levels, on_test)
         validated = score_under_shift(predictors, for_validation, levels, on_validation)
