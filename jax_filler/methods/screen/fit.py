@@ -87,9 +87,8 @@ def fit_screen(
 
     Example:
         >>> screened, report = jf.fit_screen(model, params, graph)
-        >>> print(jf.describe_corrections(screened))
-        output: backfill with strength 1
-        graph: screen with strength 1
+        >>> report.is_active  # the demo's words tell too little of its citations
+        False
     """
     check_not_traced("fit_screen", "`model.apply` with its result", params, graph, key)
     check_positive("strength", strength, or_zero=True)

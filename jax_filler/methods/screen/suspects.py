@@ -43,10 +43,11 @@ def suspect_edges(params: Params, graph: GraphLike, *, above: float = 0.5) -> Su
         above: the probability past which an edge is listed, even if it stays.
 
     Example:
-        >>> screened, _ = jf.fit_screen(model, params, graph, backfill=0)
-        >>> len(jf.suspect_edges(screened, graph).positions)
+        >>> by_field = data.graph._replace(nodes=np.eye(6, 300)[data.labels])
+        >>> screened, _ = jf.fit_screen(model, params, by_field, backfill=0)
+        >>> len(jf.suspect_edges(screened, by_field).positions)
         0
-        >>> jf.suspect_edges(screened, jf.add_edges(graph, 1, key=key)).share > 0.4
+        >>> jf.suspect_edges(screened, jf.add_edges(by_field, 1, key=key)).share > 0.4
         True
     """
     check_not_traced("suspect_edges", "`model.apply`", params, graph)
