@@ -12,13 +12,14 @@ from jax_filler.heads import Head, Multiclass
 from jax_filler.heads.probabilities import Reliability, reliability
 
 Predict = Callable[[Graph], ArrayLike]
+Level = TypeVar("Level")
 Result = TypeVar("Result")
 
 
 def score_under_shift(
     predictors: Mapping[str, Predict],
-    graph_at: Callable[[float], Graph],
-    levels: Iterable[float],
+    graph_at: Callable[[Level], Graph],
+    levels: Iterable[Level],
     measure: Callable[[np.ndarray], Result],
 ) -> dict[str, list[Result]]:
     """For each predictor, `measure` of its outputs at each level. No two outputs exist at once."""

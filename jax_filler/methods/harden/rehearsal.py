@@ -25,6 +25,7 @@ from jax_filler.core.corrections import (
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
+from jax_filler.evaluation.scoring import score_under_shift
 from jax_filler.graph import Graph, Partitioned, receiver_block
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import scale_rows
@@ -207,10 +208,11 @@ class Rehearsal:
 
     def _run(self, candidate: Candidate, part: _Round) -> Iterator[_Pass]:
         params = self.combined(self.job.params, part.fits, candidate)
-        for shifted in part.graphs.values():
-            rest, graph = core.with_graph_corrected(params, shifted)
-            outputs = core.predict(_model_for(self.job, graph), rest, graph)
-            yield _Pass(np.asarray(outputs)[part.nodes], graph)
+        corrected = [core.with_graph_corrected(params, graph) for graph in part.graphs.values()]
+        rest, graphs = corrected[0][0], [graph for _, graph in corrected]
+        predictor = {"": lambda graph: core.predict(_model_for(self.job, graph), rest, graph)}
+        found = score_under_shift(predictor, lambda graph: graph, graphs, lambda o: o[part.nodes])
+        return map(_Pass, found[""], graphs)
 
     def _finish(self, outer: Candidate, part: _Round, passes: list[_Pass]) -> Iterator[ArrayLike]:
         table = {STORED: self.job.params[STORED]} if has_stored_outputs(self.job.params) else {}
