@@ -95,3 +95,13 @@ def test_harden_scores_as_it_does_in_float32(rounding):
     with rounded(rounding):
         _, found = jf.harden(model, params, graph, LABELS, SPLIT)
     toy.assert_close(found.candidates, exact.candidates, 0.015)
+
+
+def test_a_student_of_few_columns_keeps_its_values_in_bfloat16():
+    x = np.float32(np.random.default_rng(0).lognormal(size=(900, 2)))
+    graph = toy.random_graph(nodes=900, edges=0)._replace(nodes=x)
+    model, params = jf.adapters.from_outputs(np.sin(3 * x[:800, 0]), task="regression")
+    params, _ = jf.fit_backfill(model, params, graph)
+    exact = np.asarray(predict(model, params, graph))
+    with rounded("bfloat16"):
+        assert abs(predict(model, params, graph) - exact).max() < 2e-3

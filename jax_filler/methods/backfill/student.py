@@ -99,6 +99,8 @@ def _bias(arrays: Arrays, graph: Graph, rows: Callable[[jax.Array], jax.Array]) 
     return arrays["bias"] + rows(graph.kinds("backfill"))[:, None] * arrays["item_bias"]
 
 
+# With few columns the landmarks' weights are large and cancel, which bfloat16 cannot follow.
+@jax.default_matmul_precision("high")
 def _of_dense(arrays: Arrays, rows: jax.Array) -> jax.Array:
     """The two parts of `phi` are multiplied apart, which saves a copy of both."""
     z, kernel = features.standardised(arrays, rows), arrays["kernel"]
