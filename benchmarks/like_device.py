@@ -42,11 +42,20 @@ def rounded(to: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def tpu_linalg() -> Iterator[None]:
-    """`eigh` and `svd` run by JAX's algorithms for a TPU, in place of LAPACK's."""
+    """`eigh` and `svd` run by JAX's algorithms for a TPU, in place of LAPACK's.
+
+    An `eigh` of over 1,500 columns stays LAPACK's, since a CPU takes minutes for the other.
+    """
     from jax._src.tpu.linalg import eigh, svd
 
+    usual = mlir._platform_specific_lowerings["cpu"][linalg.eigh_p].rule
+
+    def by_size(context: Any, *args: Any, **options: Any) -> Any:
+        is_wide = context.avals_in[0].shape[-1] > 1500
+        return (usual if is_wide else eigh._eigh_tpu_lowering)(context, *args, **options)
+
     with (
-        _lowered(linalg.eigh_p, eigh._eigh_tpu_lowering),
+        _lowered(linalg.eigh_p, by_size),
         _lowered(linalg.svd_p, svd._svd_tpu_lowering_rule),
     ):
         yield

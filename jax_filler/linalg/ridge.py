@@ -18,6 +18,7 @@ RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0)
 _STRIDE = 10
 # Columns of a smaller mean variance differ by rounding alone.
 _FLAT = 1e-8
+_ROUNDING = 4e-7  # of the largest eigenvalue: ten times what float32 does to the smallest
 
 
 class Choice(NamedTuple):
@@ -29,8 +30,9 @@ class Choice(NamedTuple):
 
 
 class Spectrum(NamedTuple):
-    """The eigendecomposition of a centred `HᵀH` over so many `rows`, and some of them, rotated."""
+    """A centred `HᵀH` over so many `rows`, its eigendecomposition, and some rows, rotated."""
 
+    gram: jax.Array
     values: jax.Array
     vectors: jax.Array
     probes: jax.Array
@@ -39,7 +41,7 @@ class Spectrum(NamedTuple):
     @classmethod
     def of(cls, gram: jax.Array, probes: jax.Array, count: jax.Array) -> "Spectrum":
         values, vectors = jnp.linalg.eigh(gram)
-        return cls(jnp.maximum(values, 0), vectors, probes @ vectors, count)
+        return cls(gram, jnp.maximum(values, 0), vectors, probes @ vectors, count)
 
     def choose_ridge(
         self, right: jax.Array, targets: jax.Array, mask: jax.Array, ridges: jax.Array
@@ -55,7 +57,10 @@ class Spectrum(NamedTuple):
 
         errors = lax.map(lambda both: error(*both), (inverses, leverages))
         best = jnp.where(jnp.isnan(errors), jnp.inf, errors).argmin()
-        weights = self.vectors @ (inverses[best][:, None] * rotated)
+        # A TPU's decomposition is good enough to choose by, but its weights would be 9% off.
+        damping = jnp.maximum(ridges[best] * unit, _ROUNDING * self.values.max())
+        factor = jax.scipy.linalg.cho_factor(self.gram + damping * jnp.eye(len(right)))
+        weights = jax.scipy.linalg.cho_solve(factor, right)
         return Choice(ridges[best], weights, (targets**2).sum() - errors[best])
 
 

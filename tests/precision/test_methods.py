@@ -101,7 +101,10 @@ def test_a_student_of_few_columns_keeps_its_values_in_bfloat16():
     x = np.float32(np.random.default_rng(0).lognormal(size=(900, 2)))
     graph = toy.random_graph(nodes=900, edges=0)._replace(nodes=x)
     model, params = jf.adapters.from_outputs(np.sin(3 * x[:800, 0]), task="regression")
-    params, _ = jf.fit_backfill(model, params, graph)
-    exact = np.asarray(predict(model, params, graph))
-    with rounded("bfloat16"):
-        assert abs(predict(model, params, graph) - exact).max() < 2e-3
+
+    def values():
+        return np.asarray(predict(model, jf.fit_backfill(model, params, graph)[0], graph))
+
+    exact = values()
+    with arithmetic("bfloat16"):
+        assert abs(values() - exact).max() < 2e-3
