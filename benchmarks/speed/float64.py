@@ -91,7 +91,7 @@ class Network:
 
     def _phi(self, student: Arrays) -> np.ndarray:
         z = (self.x - student["mean"]) * student["scales"]
-        points = np.c_[z, np.full(len(z), student["height"])]
+        points = np.c_[z, np.full(len(z), student["height"].item())]
         points /= np.linalg.norm(points, axis=1, keepdims=True)
         return np.hstack([z, np.exp(points @ student["landmarks"] + student["shift"])])
 

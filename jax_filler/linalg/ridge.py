@@ -44,9 +44,17 @@ class Spectrum(NamedTuple):
         return cls(gram, jnp.maximum(values, 0), vectors, probes @ vectors, count)
 
     def choose_ridge(
-        self, right: jax.Array, targets: jax.Array, mask: jax.Array, ridges: jax.Array
+        self,
+        right: jax.Array,
+        targets: jax.Array,
+        mask: jax.Array,
+        ridges: jax.Array,
+        shares: jax.Array,
     ) -> Choice:
-        """By the exact leave-one-out error of the probes in `mask`, for their centred `targets`."""
+        """By the exact leave-one-out error of the probes in `mask`, for their centred `targets`.
+
+        In the weights that it returns, each column then bears its entry of `shares` of that ridge.
+        """
         rotated, unit = self.vectors.T @ right, jnp.maximum(self.values.mean(), _FLAT * self.rows)
         inverses = 1 / (self.values + ridges[:, None] * unit)
         leverages = inverses @ (self.probes**2).T + 1 / self.rows  # the last is the intercept's
@@ -59,7 +67,7 @@ class Spectrum(NamedTuple):
         best = jnp.where(jnp.isnan(errors), jnp.inf, errors).argmin()
         # A TPU's decomposition is good enough to choose by, but its weights would be 9% off.
         damping = jnp.maximum(ridges[best] * unit, _ROUNDING * self.values.max())
-        factor = jax.scipy.linalg.cho_factor(self.gram + damping * jnp.eye(len(right)))
+        factor = jax.scipy.linalg.cho_factor(self.gram + jnp.diag(damping * shares))
         weights = jax.scipy.linalg.cho_solve(factor, right)
         return Choice(ridges[best], weights, (targets**2).sum() - errors[best])
 

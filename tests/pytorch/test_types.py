@@ -13,6 +13,8 @@ from tests.pytorch.made import hardened, thinned, trained, typed
 
 CITES = ("paper", "cites", "paper")
 MODELS = [pytest.param(n, marks=[pytest.mark.slow] * (n != "HAN")) for n in zoo.TYPED_ZOO]
+# Two fits differ by rounding, which a student's small ridge magnifies.
+REFITTED = {"atol": 3e-4, "rtol": 0}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -47,7 +49,9 @@ def test_a_second_type_keeps_the_first():
     module, given = trained("to_hetero SAGE"), thinned(typed())
     first, _ = pytorch.fit_backfill(module, typed(), node_type="paper")
     second, _ = pytorch.fit_backfill(first, typed(), node_type="tag")
-    torch.testing.assert_close(call(second, given), call(hardened("to_hetero SAGE"), given))
+    torch.testing.assert_close(
+        call(second, given), call(hardened("to_hetero SAGE"), given), **REFITTED
+    )
     assert call(second, given)["paper"].equal(call(first, given)["paper"])
     assert not call(second, given)["tag"].allclose(call(first, given)["tag"])
 
@@ -74,7 +78,9 @@ def test_a_forward_of_the_data_leaves_a_request_without_a_relation_as_it_is():
         pytorch.fit_backfill(module, typed())
     result, _ = pytorch.fit_backfill(module, typed(), node_type="paper")
     del request[CITES]
-    torch.testing.assert_close(result(request), call(hardened("HeteroConv"), request)["paper"])
+    torch.testing.assert_close(
+        result(request), call(hardened("HeteroConv"), request)["paper"], **REFITTED
+    )
     assert CITES not in request.edge_types
 
 

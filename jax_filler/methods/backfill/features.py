@@ -38,7 +38,7 @@ def fit_dense(rows: jax.Array, mask: jax.Array, landmarks: int, are_words: bool)
     arrays = {"word_scales": _mean_and_scales(rows, mask)[1]} if are_words else {}
     arrays["mean"], arrays["scales"] = _mean_and_scales(_by_length(arrays, rows), mask)
     # One more coordinate, so that a cosine tells a row's length too.
-    arrays["height"] = jnp.sqrt(4 + jnp.count_nonzero(arrays["scales"]) / 4 * (not are_words))
+    arrays["height"] = jnp.sqrt(4 + jnp.count_nonzero(arrays["scales"])[None] / 4 * (not are_words))
     first = _direction(arrays, standardised(arrays, rows[:landmarks]))
 
     def nearest_sums(rows: jax.Array, mask: jax.Array) -> jax.Array:
@@ -48,7 +48,7 @@ def fit_dense(rows: jax.Array, mask: jax.Array, landmarks: int, are_words: bool)
 
     centres = _unit(first + sum_over_rows(nearest_sums, rows, mask))
     sharpness = _SHARPNESS / jnp.maximum(1 - (centres.mean(axis=0) ** 2).sum(), _CLOSEST)
-    return arrays | {"landmarks": sharpness * centres.T, "shift": -sharpness}
+    return arrays | {"landmarks": sharpness * centres.T, "shift": -sharpness[None]}
 
 
 def _mean_and_scales(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -79,6 +79,12 @@ def for_student(arrays: Arrays, weights: jax.Array) -> jax.Array:
     return weights.at[: len(arrays["mean"])].multiply(_DIRECT_SCALE)
 
 
+def ridge_shares(arrays: Arrays, width: int, has_trend: bool) -> jax.Array:
+    """For each column of `phi`. A likeness levels off far out, so values need their trend whole."""
+    direct = len(arrays["mean"]) * (has_trend and _is_direct(arrays))
+    return jnp.where(jnp.arange(width) < direct, _DIRECT_SCALE**2, 1.0)
+
+
 def standardised(arrays: Arrays, h: jax.Array) -> jax.Array:
     return jnp.clip(
         (_by_length(arrays, h) - arrays["mean"]) * arrays["scales"], -FARTHEST, FARTHEST
@@ -104,7 +110,7 @@ def _by_length(arrays: Arrays, h: jax.Array) -> jax.Array:
 
 
 def _direction(arrays: Arrays, z: jax.Array) -> jax.Array:
-    return _unit(lax.pad(z, arrays["height"].astype(z.dtype), [(0, 0, 0), (0, 1, 0)]))
+    return _unit(lax.pad(z, arrays["height"].astype(z.dtype).squeeze(), [(0, 0, 0), (0, 1, 0)]))
 
 
 def _unit(rows: jax.Array) -> jax.Array:

@@ -241,7 +241,7 @@ def _fit_student(
         )
         arrays["item_bias"] = items - users
         predictions -= graph.is_item[:, None] * arrays["item_bias"]
-    found = regression.solve(graph.nodes, predictions, ridges)
+    found = regression.solve(graph.nodes, predictions, ridges, fades)
     arrays |= {"kernel": for_student(regression.arrays, found.weights), "bias": found.bias}
     is_distribution = (outputs.min(axis=1) >= 0) & (abs(outputs.sum(axis=1) - 1) < 1e-2)
     return arrays, _Findings(

@@ -11,7 +11,7 @@ from jax_filler.graph.features import dense, keep_rows, transposed_linear
 from jax_filler.linalg import IterativeFactor
 from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
 from jax_filler.linalg.units import column_scales
-from jax_filler.methods.backfill.features import fit_dense, phi, sum_over_rows
+from jax_filler.methods.backfill.features import fit_dense, phi, ridge_shares, sum_over_rows
 from jax_filler.ops import tall
 from jax_filler.ops.parts import take_rows
 
@@ -64,7 +64,9 @@ class OnLandmarks(NamedTuple):
         mean, gram = near + sums / count, products - jnp.outer(sums, sums) / count
         return cls(arrays, sample, mask, mean, Spectrum.of(gram, probes - mean, count))
 
-    def solve(self, h: Features, targets: jax.Array, ridges: jax.Array) -> Regressed:
+    def solve(
+        self, h: Features, targets: jax.Array, ridges: jax.Array, has_trend: bool
+    ) -> Regressed:
         mask, wanted = self.is_counted, take_rows(targets, self.sample)
         offset = wanted.mean(axis=0, where=mask[:, None])
         centred: Any = keep_rows(wanted - offset, mask)
@@ -73,7 +75,10 @@ class OnLandmarks(NamedTuple):
             return transposed_linear(phi(self.arrays, rows) - self.mean, centred)
 
         right = sum_over_rows(products, take_rows(dense(h), self.sample), centred)
-        choice = self.spectrum.choose_ridge(right, centred[:_PROBES], mask[:_PROBES], ridges)
+        shares = ridge_shares(self.arrays, len(right), has_trend)
+        choice = self.spectrum.choose_ridge(
+            right, centred[:_PROBES], mask[:_PROBES], ridges, shares
+        )
         explained = _share(choice.gain, (centred[:_PROBES] ** 2).sum())
         bias = offset - self.mean @ choice.weights
         return Regressed(choice.weights, bias, choice.ridge, explained, True)
@@ -104,7 +109,9 @@ class OnColumns(NamedTuple):
         parts = features, *(keep_rows(features, rows) for rows in masks[1:])
         return cls(arrays, masks, means, tuple(map(IterativeFactor.centred, parts, means, counts)))
 
-    def solve(self, h: Features, targets: jax.Array, ridges: jax.Array) -> Regressed:
+    def solve(
+        self, h: Features, targets: jax.Array, ridges: jax.Array, has_trend: bool
+    ) -> Regressed:
         rows = self.masks[:, :, None]
         offsets = jnp.where(rows, targets, 0).sum(axis=1) / jnp.maximum(rows.sum(axis=1), 1)
         centred = jnp.where(rows, targets - offsets[:, None], 0)
