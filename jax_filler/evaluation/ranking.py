@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.graph.pairs import are_among, checked_pairs
-from jax_filler.heads.links import ends_in_item
+from jax_filler.heads.links import ends_in_item, links_of
 from jax_filler.heads.ranking import best_links, check_count, checked_embeddings
 
 if TYPE_CHECKING:
@@ -73,13 +73,6 @@ def users_first(pairs: ArrayLike, graph: Graph) -> np.ndarray:
     if graph.is_item is None:
         return pairs
     return np.where(ends_in_item(pairs, graph)[:, None], pairs, pairs[:, ::-1])
-
-
-def links_of(graph: Graph) -> np.ndarray:
-    """`[links, 2]`, as receiver and sender."""
-    return np.c_[np.asarray(graph.index.rows), np.asarray(graph.index.cols)][
-        np.asarray(graph.links)
-    ]
 
 
 def ranking_scores(

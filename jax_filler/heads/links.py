@@ -60,10 +60,7 @@ class Link(Head):
             is_item, wants_item = np.asarray(graph.is_item), ends_in_item(pairs, graph)
             nodes, users = nodes[np.argsort(is_item[nodes], kind="stable")], (~is_item[nodes]).sum()
             starts, sizes = users * wants_item, np.where(wants_item, len(nodes) - users, users)
-        links = np.asarray(graph.links)
-        taken = np.r_[
-            pairs, np.c_[np.asarray(graph.index.rows)[links], np.asarray(graph.index.cols)[links]]
-        ]
+        taken = np.r_[pairs, links_of(graph)]
         rng, rivals = np.random.default_rng(0), np.zeros((len(pairs), count), np.int32)
         rows, columns = np.indices(rivals.shape).reshape(2, -1)
         for _ in range(_REDRAWS):
@@ -143,6 +140,13 @@ class Link(Head):
 
     def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.tile([1, 0], len(outputs)), sigmoid(outputs[:, :2].ravel())
+
+
+def links_of(graph: Graph) -> np.ndarray:
+    """`[links, 2]`, as receiver and sender."""
+    return np.c_[np.asarray(graph.index.rows), np.asarray(graph.index.cols)][
+        np.asarray(graph.links)
+    ]
 
 
 def ends_in_item(pairs: np.ndarray, graph: Graph) -> np.ndarray:

@@ -16,8 +16,9 @@ from jax import lax
 from jax_filler import core
 from jax_filler.core import Arrays, Params, Site, SiteShape
 from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
-from jax_filler.evaluation.ranking import Ranked, links_of, ranking_scores, users_first
+from jax_filler.evaluation.ranking import Ranked, ranking_scores, users_first
 from jax_filler.graph import Graph
+from jax_filler.heads.links import links_of
 from jax_filler.heads.ranking import best_links
 from jax_filler.methods.method import Job
 
@@ -73,8 +74,15 @@ def is_recommender(job: Job) -> bool:
 
 def with_length(job: Job, params: Params, multiple: float, half_degree: float) -> Params:
     """`params`, with cold items at this multiple of the length of the job's warm ones."""
+    return _at_length(params, multiple * _warm_length(job), half_degree)
+
+
+def _warm_length(job: Job) -> float:
     embeddings = np.asarray(core.predict(job.model, job.params, job.graph))
-    length = multiple * np.linalg.norm(embeddings[_warm_items(job)], axis=1).mean()
+    return np.linalg.norm(embeddings[_warm_items(job)], axis=1).mean()
+
+
+def _at_length(params: Params, length: float, half_degree: float) -> Params:
     arrays = {"length": np.float32(length), "half_degree": np.float32(half_degree)}
     return core.with_correction(params, Length.name, {OUTPUT: arrays})  # type: ignore[dict-item]
 
@@ -92,7 +100,7 @@ def choose_length(
     # Nothing tells who wants the other cold items, so they are no candidates.
     graph = job.graph.without_nodes(np.asarray(job.graph.is_item) & ~_warm_items(job) & ~is_cold)
     staged = graph.without_links(lost).as_new(is_cold)
-    params = repaired(staged.without_nodes(is_cold))
+    params, warm_length = repaired(staged.without_nodes(is_cold)), _warm_length(job)
     if job.labels is None:  # the lost edges are all that can be held out
         graph, pairs = staged, lost
     pairs = pairs[np.isin(pairs[:, 0], _some_users(pairs[:, 0], rng))]
@@ -109,7 +117,7 @@ def choose_length(
         return int(is_cold[lists[lists >= 0]].sum())
 
     def at(multiple: float) -> np.ndarray:
-        return embedded(with_length(job, params, multiple, half_degree))
+        return embedded(_at_length(params, multiple * warm_length, half_degree))
 
     if job.labels is None:
         users = _some_users(links[:, 0], rng)
