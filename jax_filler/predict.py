@@ -18,6 +18,7 @@ from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph
 from jax_filler.graph_flags import add_graph_flags, check_out, read_graph
 from jax_filler.heads import HEADS, head_of_model
+from jax_filler.methods.blend import has_calibration
 from jax_filler.methods.screen import suspect_edges
 from jax_filler.models import GNN
 from jax_filler.predictions import FORMS, Predicted, edge_columns
@@ -80,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"The logits of node {ids[int(finite.argmin())]!r} are not finite. Check the size of "
             "its and its neighbours' features, and the model's weights."
         )
-    is_calibrated = bool(core.corrections_of(saved.params, "calibration"))
+    is_calibrated = has_calibration(saved.params)
     outputs, names = logits.astype(float), saved.class_names
     found = Predicted(head, outputs, graph, ids, names, options.top_k, rows, is_calibrated, kinds)
     datasets.write_text_csv(out, FORMS[form](found))

@@ -88,7 +88,7 @@ def _checked(
             )
     check_fired([site.name for site in trace.sites])
     _check_program(trace, model._trace(params, graph))
-    sites = list_sites(model, params, graph)
+    sites = list_sites(model, params, graph) if trace.sites else ()
     found: dict[str, Any] = {"sites": sites, "num_classes": expected.shape[1]}
     model = dataclasses.replace(model, **found, _rounding=_rounding(trace))
 
@@ -143,11 +143,6 @@ def _explained(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _check_program(trace: Trace, again: Trace) -> None:
-    if not trace.sites:
-        raise InputError(
-            "The model has no site. Name its aggregating layers in `sites`, or wrap each in "
-            "`jax_filler.adapters.site`."
-        )
     program, ends = trace.program, (trace.graph.senders, trace.graph.receivers)
     differing = _differing_constants(trace, again)
 
@@ -167,7 +162,8 @@ def _check_program(trace: Trace, again: Trace) -> None:
         if inside.isdisjoint(ends):
             raise _ignores_graph(site.name)
     used = reads(trace.logits)
-    check_fixed(f"The model after site {trace.sites[-1].name!r}", used)
+    after = f" after site {trace.sites[-1].name!r}" if trace.sites else ""
+    check_fixed(f"The model{after}", used)
     for site in reversed(trace.sites):
         if site.output not in used:
             raise InputError(f"The logits do not depend on site {site.name!r}. Leave it out.")

@@ -44,8 +44,8 @@ class Kind:
         at_graph: whether it changes the graph before the first layer, as the site `"graph"`. Its
             value is then the mask `graph.links`, and all that follows sees the new degrees.
         settings: the names of those scalars among its arrays that must not be trained.
-        is_fitted_last: whether it is fitted on top of all other corrections, and so goes when one
-            of those is removed or fitted again.
+        is_fitted_last: whether it is fitted on top of all other corrections. It then applies after
+            them, and goes when one of them is removed or fitted again.
     """
 
     name: ClassVar[str]
@@ -110,7 +110,7 @@ def register_kind(kind: KindClass) -> KindClass:
 def _is_known(name: str) -> bool:
     if name not in KINDS:
         # The package is imported lazily, and the built-in methods register their kinds on import.
-        importlib.import_module("jax_filler.methods.harden")
+        importlib.import_module("jax_filler.methods.kinds")
     return name in KINDS
 
 
@@ -174,8 +174,9 @@ class Corrector:
         return changed if known is None else jnp.where(graph.own(known)[:, None], outputs, changed)
 
     def _at(self, site: str, place: str) -> list[tuple[Kind, Arrays]]:
-        kinds = sorted(self._sites.get(site, {}).items())
-        return [(KINDS[name], arrays) for name, arrays in kinds if KINDS[name].place == place]
+        kinds = [(KINDS[name], arrays) for name, arrays in self._sites.get(site, {}).items()]
+        kinds.sort(key=lambda pair: (pair[0].is_fitted_last, pair[0].name))
+        return [(kind, arrays) for kind, arrays in kinds if kind.place == place]
 
 
 def has_stored_outputs(params: Params) -> bool:
@@ -303,7 +304,7 @@ def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) ->
 def without_correction(params: Params, kind: str | None = None) -> Params:
     """`params` without the correction of this kind, such as `"filler"`; by default, without any.
 
-    A calibration goes with the correction that it was fitted on. Without any, `harden`'s profile of
+    The blend goes with any correction that it was fitted on. Without any, `harden`'s profile of
     the training graph goes too.
 
     Example:

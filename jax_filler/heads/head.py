@@ -65,6 +65,10 @@ class Head:
         """`[rows, k]`: the nodes that each row is about. It belongs to the first of them."""
         return np.arange(len(labels))[:, None]
 
+    def nodes_read(self, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The nodes whose outputs `pick` reads for these rows, each once."""
+        return rows
+
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         """What `loss` and `score` read. Nothing in it tells of the rows that are not `visible`."""
         return np.where(visible[:, None], labels, np.nan).astype(np.float32)
@@ -180,11 +184,16 @@ def log_of(probabilities: Array) -> Array:
     return xp.log(xp.maximum(probabilities, _SMALLEST_PROBABILITY))
 
 
+def positive_shares(shares: jax.Array, classes: int) -> jax.Array:
+    """Bends estimates of the probabilities of so many `classes` smoothly to stay above zero."""
+    bend = BEND / classes
+    larger = (abs(shares) + jnp.sqrt(shares**2 + 4 * bend**2)) / 2
+    return jnp.where(shares > 0, larger, bend**2 / larger)
+
+
 def blend_logits(logits: jax.Array, shares: jax.Array, weight: jax.Array) -> jax.Array:
     """Over the last axis. `shares` are estimates, and may leave [0, 1]; their order is kept."""
-    bend = BEND / shares.shape[-1]
-    larger = (abs(shares) + jnp.sqrt(shares**2 + 4 * bend**2)) / 2
-    positive = jnp.where(shares > 0, larger, bend**2 / larger)
+    positive = positive_shares(shares, shares.shape[-1])
     # At the level of the given logits, which a weight of 0 then leaves exactly as they are.
     level = jax.nn.logsumexp(logits, -1, keepdims=True) - jnp.log(positive.sum(-1, keepdims=True))
     return jnp.logaddexp(logits + jnp.log1p(-weight), jnp.log(positive) + level + jnp.log(weight))

@@ -51,6 +51,9 @@ class Link(Head):
     def nodes_of(self, labels: np.ndarray) -> np.ndarray:
         return labels
 
+    def nodes_read(self, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return np.unique(targets[rows])
+
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         """Each pair, and then nodes of its second's kind that are not linked to its first."""
         count = RIVALS if self.metric.name.startswith(("hits", "mrr")) else 1

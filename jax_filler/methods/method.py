@@ -71,8 +71,9 @@ class Method:
         name: in `--methods` and in `harden(methods=...)`.
         fit: `(job, **options) -> Fitted`.
         kind: the name of the `Kind` of correction that it adds. `harden` takes only methods that
-            have one, and combines those that act at different places.
-        strengths: the ones that `harden` tries, as `Kind.at_strength` takes them.
+            have one, as sources of its blend.
+        strengths: those at which `harden` may apply it, as `Kind.at_strength` takes them. It rounds
+            the weight that it fits for the method to the nearest of them, or to none.
         is_default: whether `harden` tries it unasked.
         serves: the shifts for which it does so; by default all.
         trains: whether it needs labels and takes `LoopOptions`. Its job may then be for several

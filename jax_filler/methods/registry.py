@@ -16,7 +16,7 @@ METHODS: dict[str, Method] = {}
 
 
 def register_method(method: Method) -> Method:
-    """Makes a method a row of the command and, if it has a `kind`, a candidate of `harden`.
+    """Makes a method a row of the command and, if it has a `kind`, a source for `harden`.
 
     Registering a name again from the same module, as a notebook does, replaces the method.
 
@@ -82,7 +82,6 @@ _FILLER: dict[str, Any] = {
     "kind": "filler",
     "strengths": (0.5, 1.0),
     "factorise": factorise_features,
-    "serves": ("removal", "new-nodes"),
 }
 _PAPER_FLAGS = same_names("step_size", "iterations", "exponent", "perturbation", "draws")
 for _method in (
@@ -97,6 +96,7 @@ for _method in (
     Method(
         "filler-local",
         functools.partial(_filler, local=True),
+        is_default=False,
         title="repaired by FILLER, node by node",
         flags=same_names("ridge", "solver"),
         **_FILLER,
@@ -105,8 +105,6 @@ for _method in (
         "backfill",
         _backfill,
         "backfill",
-        # At 0.1 it leaves all but the edgeless nodes nearly as they were.
-        strengths=(0.1, 1.0, 3.0, 10.0),
         factorise=factorise_backfill,
         title="features fill in where edges are few",
     ),

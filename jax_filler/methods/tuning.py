@@ -8,18 +8,16 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, before_fit
+from jax_filler.core import Model, Params
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import Metric
 from jax_filler.heads.choice import MetricOption
 from jax_filler.methods.filler import FillerReport
 from jax_filler.methods.filler.fit import EXPECTATIONS
-from jax_filler.methods.filler.step import Filler
-from jax_filler.methods.harden.choice import entries_by_level
-from jax_filler.methods.harden.reference import Reference
-from jax_filler.methods.harden.rehearsal import Rehearsal
-from jax_filler.methods.harden.trials import for_each_trial
+from jax_filler.methods.harden.problem import Plan, Problem, for_each_problem
+from jax_filler.methods.harden.rehearsal import final_fits, rehearse, run_trials, with_repairs
+from jax_filler.methods.harden.scores import scores_by_level
 from jax_filler.methods.method import Fitted, Job
 from jax_filler.methods.registry import METHODS
 from jax_filler.ops.bits import as_key
@@ -121,27 +119,20 @@ def tune_filler(
             options.pop("factor", None)  # it belongs to the graph with all nodes
         return filler.fit(job, **options)
 
-    method = dataclasses.replace(filler, fit=fit, strengths=tuple(sorted({*strengths} - {0})))
-
-    def tune(
-        job: Job, reference: Reference, rng: np.random.Generator
-    ) -> tuple[Params, TuningReport]:
-        rehearsal = Rehearsal(job, reference, [method], [expect], rng)
-        levels, rule, table = entries_by_level(rehearsal, expect), reference.head.metric, {}
-        for candidate in rehearsal.candidates():
-            condensed = reference.for_scorer(rehearsal.outputs(candidate))
-            scores = [reference.score(condensed[at], rehearsal.rows[at]) for at in levels.values()]
-            table[dict(candidate).get(method.name, 0.0)] = np.array(scores)
+    def tune(problem: Problem) -> tuple[Params, TuningReport]:
+        rehearsal, reference, table = rehearse(problem), problem.reference, {}
+        for strength in sorted({0.0, *strengths}):
+            trials = run_trials(rehearsal, {filler.name: strength} if strength else {})
+            table[strength] = scores_by_level(reference, rehearsal.entries, trials.outputs())
+        rule, levels = reference.head.metric, tuple(rehearsal.entries.by_shift()[expect])
         lost = {k: rule.points_lost(table[0.0][0], row[0]) for k, row in table.items()}
         allowed = [k for k in table if not k or lost[k] <= max_loss_points + 1e-7]
         best = max(allowed, key=lambda strength: rule.sign * table[strength][1:].mean())
-        fits = rehearsal.final_fits([method.name] if best else [])
+        fits = final_fits(rehearsal, [filler.name] if best else [])
         # Seeds are stacked, so each needs the correction, if only at strength 0.
-        applied = ((method.name, best),) if best or keys.ndim else ()
-        report = TuningReport(
-            best, tuple(levels), table, cast(FillerReport, fits[method.name].report), rule
-        )
-        return rehearsal.combined(job.params, fits, applied), report
+        applied = {filler.name: best} if best or problem.is_stacked else {}
+        fitted = cast(FillerReport, fits[filler.name].report)
+        return with_repairs(problem, fits, applied), TuningReport(best, levels, table, fitted, rule)
 
-    params = before_fit(params, Filler.name)
-    return for_each_trial(tune, model, params, graph, labels, split, keys, expect, task, metric)
+    plan = Plan((expect,), (dataclasses.replace(filler, fit=fit),))
+    return for_each_problem(tune, plan, model, params, graph, labels, split, keys, task, metric)

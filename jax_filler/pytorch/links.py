@@ -58,6 +58,9 @@ class DecodedPairs(Head):
     def nodes_of(self, labels: np.ndarray) -> np.ndarray:
         return labels[:, :1]
 
+    def nodes_read(self, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return np.union1d(self.pairs[rows], self.rivals[rows])
+
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         return self.values
 

@@ -1,7 +1,8 @@
 """`phi`, what a student reads. Which arrays it has shows what it does.
 
-Sparse features become rows of unit length. Dense ones are standardised, and become their likeness
-to each of some landmarks, `exp(sharpness (cosine - 1))`. Dense counts of words get both in turn.
+Sparse features are read as words: the square root of each, times the word's rarity, in rows of unit
+length. Dense ones are standardised, and become their likeness to each of some landmarks,
+`exp(sharpness (cosine - 1))`. Dense counts of words are first brought to unit length.
 """
 
 import functools
@@ -14,8 +15,8 @@ from jax import lax
 
 from jax_filler.core import Arrays
 from jax_filler.graph import Features
-from jax_filler.graph.features import keep_rows, linear, scale_rows
-from jax_filler.linalg.units import scale_columns
+from jax_filler.graph.features import keep_rows, linear, scale_rows, transposed_linear
+from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.ops import SparseMatrix
 from jax_filler.ops.parts import sum_over_parts
 
@@ -61,10 +62,28 @@ def _mean_and_scales(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.A
     return mean * largest, jnp.where(spread > 1e-6, 1 / (spread * largest), 0)
 
 
+def fit_sparse(h: Features, mask: jax.Array) -> Arrays:
+    """From features that are zero outside the `mask`. A word that no node has gets no weight."""
+    holders = transposed_linear(_entrywise(h, lambda v: 1.0 * (v != 0)), jnp.ones((len(mask), 1)))
+    rarity = jnp.sqrt(1 + jnp.log(mask.sum() / jnp.maximum(holders[:, 0], 1)))
+    return {"scales": column_scales(h), "rarity": jnp.where(holders[:, 0] > 0, rarity, 0)}
+
+
+def _entrywise(h: Features, function: Callable[[jax.Array], jax.Array]) -> Features:
+    """For a function that keeps zeros."""
+    return h.with_values(function(h.values)) if isinstance(h, SparseMatrix) else function(h)
+
+
+def _signed_root(values: jax.Array) -> jax.Array:
+    return values * lax.rsqrt(jnp.where(values == 0, 1, abs(values)))
+
+
 def phi(arrays: Arrays, h: Any) -> Any:
     if "mean" not in arrays:
         h = scale_columns(h, arrays["scales"])
-        squares = h.with_values(h.values**2) if isinstance(h, SparseMatrix) else h**2
+        if "rarity" in arrays:  # students in files up to version 3 read the values themselves
+            h = scale_columns(_entrywise(h, _signed_root), arrays["rarity"])
+        squares = _entrywise(h, jnp.square)
         lengths = squares @ jnp.ones(h.shape[1], h.dtype)
         return scale_rows(h, lax.rsqrt(jnp.where(lengths > 0, lengths, 1)))
     z = standardised(arrays, h)

@@ -27,7 +27,7 @@ from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 _RIDGES = np.array([*filter(None, RIDGES), 0.003, 0.001], np.float32)
-_FEWEST_NODES = 20
+_FEWEST_NODES, _SPREADING_STEPS = 20, 3
 _OTHER_FEATURES = "`factor` must come from `factorise_backfill`, for these very features."
 
 
@@ -91,8 +91,8 @@ def fit_backfill(
         (1 - w) prediction + w student(features)        w = strength / (strength + degree)
 
     and its outputs keep their meaning: logits stay logits. For values and embeddings, `w` fades
-    where a node's features leave their training range. `harden` also picks the strength, and
-    calibrates the probabilities.
+    where a node's features leave their training range. `harden` does better: it fits the weights,
+    teaches a second student the labels, and calibrates the probabilities.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
@@ -128,10 +128,7 @@ def fit_backfill(
         check_positive("ridge", ridge)
     head = head_of_model(params, core.output_width(model, params, graph, keys.ndim), task)
     params = core.before_fit(with_task(params, head.name), Backfill.name)
-    if is_table := has_stored_outputs(params):  # only the rows that it has can teach
-        graph = graph.without_nodes(~stored_on_host(params, graph))
-    # Far outside the features' range a model knows better, but a table or a ranking does not.
-    fades = not (has_probabilities(head) or is_table or graph.parts.is_item is not None)
+    graph = teaching_graph(params, graph)
     if factor is None:
         factor = factorise_backfill(graph)
     elif not (
@@ -139,25 +136,49 @@ def fit_backfill(
         and tuple(np.asarray(factor.identity)[:2]) == graph.parts.nodes.shape
     ):
         raise InputError(_OTHER_FEATURES)
-    # Of one length, so that a given ridge and a search share a program.
-    ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
 
     def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
-        outputs = core.predict(model, params, graph.parts)
-        with progress.working("fitting backfill"):
-            given = head, fades, outputs, graph.parts, factor, ridges
-            check_program("backfill's fit", _fit_student, *given)
-            arrays, findings = off_the_mesh(_fit_student(*given))
-            report = _checked_report(head, factor, jax.device_get(findings))
-        arrays = {
-            **off_the_mesh(factor.regression.arrays),
-            **arrays,
-            "strength": np.float32(strength),
-            head.name: 1.0,
-        }
+        student, report = fit_students(model, params, graph, head, factor, ridge)
+        arrays = {**student, "strength": np.float32(strength), head.name: 1.0}
         return core.with_correction(params, Backfill.name, {OUTPUT: arrays}), report
 
     return for_each_seed(fit, params, keys)
+
+
+def teaching_graph(params: Params, graph: Graph) -> Graph:
+    """The graph without the nodes that cannot teach: those that a table of outputs lacks."""
+    if not has_stored_outputs(params):
+        return graph
+    return graph.without_nodes(~stored_on_host(params, graph))
+
+
+def fit_students(
+    model: Model,
+    params: Params,
+    graph: Graph,
+    head: Head,
+    factor: BackfillFactor,
+    ridge: float | None = None,
+    labels: np.ndarray | None = None,
+) -> tuple[dict[str, Any], BackfillReport]:
+    """The arrays of a student that learns the model's predictions on the `teaching_graph`.
+
+    With `labels [nodes, width]`, in the form of predictions and NaN where unknown, another student
+    comes first, which learns those labels as they spread over the graph. The two share a ridge.
+    """
+    # Far outside the features' range a model knows better, but a table or a ranking does not.
+    is_ranking = graph.parts.is_item is not None
+    fades = not (has_probabilities(head) or has_stored_outputs(params) or is_ranking)
+    # Of one length, so that a given ridge and a search share a program.
+    ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
+    outputs = core.predict(model, params, graph.parts)
+    known = None if labels is None else graph.distribute(labels)
+    with progress.working("fitting backfill"):
+        given = head, fades, outputs, known, graph.parts, factor, ridges
+        check_program("backfill's fit", _fit_student, *given)
+        arrays, findings = off_the_mesh(_fit_student(*given))
+        report = _checked_report(head, factor, jax.device_get(findings))
+    return {**off_the_mesh(factor.regression.arrays), **arrays}, report
 
 
 @sees_only_the_past
@@ -227,6 +248,7 @@ def _fit_student(
     head: Head,
     fades: bool,
     outputs: jax.Array,
+    labels: jax.Array | None,
     graph: Graph,
     factor: BackfillFactor,
     ridges: jax.Array,
@@ -234,6 +256,9 @@ def _fit_student(
     mask, regression = graph.node_mask, factor.regression
     arrays = fit_range(keep_rows(graph.nodes, mask), mask) if fades else {}
     predictions: Any = keep_rows(head.link(outputs), mask)
+    if labels is not None:
+        taught = keep_rows(_spread(labels, predictions, graph), mask)
+        predictions = jnp.concatenate([taught, predictions], axis=1)  # type: ignore[list-item]
     if graph.is_item is not None:  # one kind may have no features at all
         users, items = (
             predictions.sum(axis=0, where=kind[:, None]) / jnp.maximum(kind.sum(), 1)
@@ -255,6 +280,22 @@ def _fit_student(
     )
 
 
+def _spread(labels: jax.Array, predictions: jax.Array, graph: Graph) -> jax.Array:
+    """The known labels, and elsewhere the predictions as label propagation smooths them.
+
+    In each step a node takes the mean of its own prediction and its neighbours' present values.
+    """
+    is_known, links = ~jnp.isnan(labels), graph.link_weights(weighted=False)
+    is_node = graph.node_mask[:, None]
+    count = 1 + graph.propagate(links, is_node.astype(jnp.float32))
+
+    def step(_: jax.Array, values: jax.Array) -> jax.Array:
+        neighbours = graph.propagate(links, jnp.where(is_node, values, 0))
+        return jnp.where(is_known, labels, (predictions + neighbours) / count)
+
+    return jax.lax.fori_loop(0, _SPREADING_STEPS, step, jnp.where(is_known, labels, predictions))
+
+
 def _checked_report(head: Head, factor: BackfillFactor, found: _Findings) -> BackfillReport:
     if not found.has_same_features:
         raise InputError(_OTHER_FEATURES)
@@ -264,7 +305,7 @@ def _checked_report(head: Head, factor: BackfillFactor, found: _Findings) -> Bac
         raise InputError("The model's outputs are probabilities. Give it without its softmax.")
     if not found.has_finite_weights:
         raise FitError("backfill's regression is not finite. Pass a larger ridge.")
-    features = "rows of unit length"
+    features = "words in rows of unit length"
     if (landmarks := factor.regression.arrays.get("landmarks")) is not None:
         features = f"each node's likeness to {landmarks.shape[1]:,} landmarks"
     ridge = float(str(found.ridge))  # 0.3 as it was given, not as float32 has it

@@ -10,8 +10,13 @@ from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense, keep_rows, transposed_linear
 from jax_filler.linalg import IterativeFactor
 from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
-from jax_filler.linalg.units import column_scales
-from jax_filler.methods.backfill.features import fit_dense, phi, ridge_shares, sum_over_rows
+from jax_filler.methods.backfill.features import (
+    fit_dense,
+    fit_sparse,
+    phi,
+    ridge_shares,
+    sum_over_rows,
+)
 from jax_filler.ops import tall
 from jax_filler.ops.parts import take_rows
 
@@ -102,7 +107,7 @@ class OnColumns(NamedTuple):
     @classmethod
     def of(cls, graph: Graph) -> "OnColumns":
         h, mask = keep_rows(graph.nodes, graph.node_mask), graph.node_mask
-        arrays, held = {"scales": column_scales(h)}, is_held_out(graph)
+        arrays, held = fit_sparse(h, mask), is_held_out(graph)
         masks, features = jnp.stack([mask, mask & ~held, held]), phi(arrays, h)
         counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
         means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T

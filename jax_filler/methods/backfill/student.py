@@ -46,13 +46,13 @@ class Backfill(core.Kind):
         share = jnp.where(graph.node_mask & (strength > 0), jnp.minimum(share, 1), 0)
         if "low" in arrays:
             share /= 1 + graph.own(squared_excess(arrays, site.h))
-        return head_named(_task(arrays)).blend(value, predictions, share[:, None])
+        return head_named(task_in(arrays)).blend(value, predictions, share[:, None])
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
-        if not ({"kernel", "bias", "strength", "scales"} <= arrays.keys() and _task(arrays)):
+        if not ({"kernel", "bias", "strength", "scales"} <= arrays.keys() and task_in(arrays)):
             return False
         outputs = jax.ShapeDtypeStruct((1, site.width), "float32")
-        predictions = jax.eval_shape(head_named(_task(arrays)).link, outputs)
+        predictions = jax.eval_shape(head_named(task_in(arrays)).link, outputs)
         found = jnp.shape(arrays["scales"]), jnp.shape(arrays["bias"])
         return found == ((site.input_widths[-1],), predictions.shape[1:])
 
@@ -64,7 +64,8 @@ class Backfill(core.Kind):
         return f"backfill with strength {', '.join(f'{value:g}' for value in strengths)}"
 
 
-def _task(arrays: Arrays) -> str:
+def task_in(arrays: Arrays) -> str:
+    """The task that a correction was fitted for, which is the name of one of its scalars."""
     return next((task for task in HEADS if task in arrays), "")
 
 
@@ -78,16 +79,29 @@ def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
     return predictions + _bias(arrays, graph, graph.own)
 
 
+def for_senders(
+    arrays: Arrays, h: Features, graph: Graph, is_needed: jax.Array | None = None
+) -> jax.Array:
+    """Its predictions for the graph's senders, which are the first rows of `h`.
+
+    With a mask `is_needed`, the cost follows the nodes in it, and the other rows hold anything.
+    """
+    count = graph.degree.shape[0]
+    if "mean" not in arrays:
+        predictions = linear(features.phi(arrays, h), arrays["kernel"])[:count]
+    else:
+        over_rows: Callable[..., jax.Array] = _by_blocks if is_needed is None else _where_needed
+        rows = [dense(h)[:count], *([] if is_needed is None else [is_needed])]
+        of_rows = functools.partial(over_rows, functools.partial(_of_dense, arrays))
+        predictions = in_each_part(of_rows, *rows)
+    return predictions + _bias(arrays, graph, lambda all: all)
+
+
 def _with_new_neighbours(
     arrays: Arrays, h: Features, graph: Graph, is_new: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The mean student of a node, which has k votes, and its new neighbours; and their votes."""
-    if "mean" in arrays:
-        if_new = functools.partial(_where_needed, functools.partial(_of_dense, arrays))
-        guesses = in_each_part(if_new, dense(h), is_new)
-    else:
-        guesses = linear(features.phi(arrays, h), arrays["kernel"])
-    guesses = jnp.where(is_new[:, None], guesses + _bias(arrays, graph, lambda all: all), 0)
+    guesses = jnp.where(is_new[:, None], for_senders(arrays, h, graph, is_new), 0)
     weights = graph.link_weights(loop=lax.stop_gradient(arrays["strength"]), weighted=False)
     votes = graph.propagate(weights, is_new[:, None].astype(jnp.float32))
     return graph.propagate(weights, guesses) / jnp.where(votes > 0, votes, 1), votes[:, 0]

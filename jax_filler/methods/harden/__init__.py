@@ -1,6 +1,16 @@
-"""`harden`: rehearses a shift, picks the repair that serves it best, and fits that."""
+"""`harden`, in four steps: state the problem, rehearse the shift, fit the blend, and report."""
 
-from jax_filler.methods.harden.call import checked_shifts, harden, repeat
-from jax_filler.methods.harden.report import Estimate, HardeningReport
+from jax_filler.methods.harden.call import harden, harden_problem, repeat
+from jax_filler.methods.harden.problem import checked_shifts
+from jax_filler.methods.harden.report import HardeningReport, HeldBack
+from jax_filler.methods.harden.scores import Estimate
 
-__all__ = ["Estimate", "HardeningReport", "checked_shifts", "harden", "repeat"]
+__all__ = [
+    "Estimate",
+    "HardeningReport",
+    "HeldBack",
+    "checked_shifts",
+    "harden",
+    "harden_problem",
+    "repeat",
+]

@@ -12,13 +12,15 @@ from jax_filler.evaluation.scenarios import MOST_NEW_NODES
 from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.heads.masks import check_mask, check_varied
 from jax_filler.heads.probabilities import has_probabilities
-from jax_filler.methods.harden.report import Estimate
+from jax_filler.methods.blend import link_width
 from jax_filler.methods.length import is_recommender
 from jax_filler.methods.method import Job
 
 FEWEST_ROWS = 30
 # More would hardly narrow an estimate, and a ranking metric sorts them many times.
 MOST_ROWS = 10_000
+# With very many outputs fewer rows are taken, since the blend holds several sources for each.
+_MOST_OUTPUTS, _ENOUGH_ROWS = 2_000_000, 1000
 
 
 class Reference(NamedTuple):
@@ -32,6 +34,8 @@ class Reference(NamedTuple):
         scorer: gives the metric. It is `head`, or scores agreement.
         scorer_targets: what `scorer` compares with, for each of the `rows`.
         has_labels: false where agreement is scored.
+        predictions: `[rows, width]`, what a perfect model would predict: the labels as
+            probabilities or values, or else the model's intact predictions. None for pairs.
         only_ranks: whether the outputs rank items for users, and so are no logits.
     """
 
@@ -42,7 +46,13 @@ class Reference(NamedTuple):
     scorer: Head
     scorer_targets: np.ndarray
     has_labels: bool
+    predictions: np.ndarray | None
     only_ranks: bool = False
+
+    @property
+    def is_by_node(self) -> bool:
+        """Whether each row is a node. Without labels that holds for embeddings too."""
+        return self.predictions is not None
 
     def for_scorer(self, picked: np.ndarray) -> np.ndarray:
         """All that `score` needs of picked outputs, which for accuracy is one class for each."""
@@ -63,13 +73,17 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
     assert job.split is not None
     mask = check_mask("split.validation", job.split.validation, head, job.labels, job.graph)
     head.check_width(job.labels[mask], width)
-    rows, targets = _some(mask, MOST_ROWS, rng), head.targets(job.labels, mask, job.graph)
+    rows, targets = _some(mask, _most_rows(width), rng), head.targets(job.labels, mask, job.graph)
     check_varied("split.validation", head, targets[rows])
     owners = head.nodes_of(job.labels)[rows, 0]
-    return Reference(head, rows, owners, targets, head, targets[rows], True, is_recommender(job))
+    wanted = targets[rows] if head.is_by_node else None
+    if isinstance(head, Multiclass):
+        wanted = np.float32(targets[rows, None] == np.arange(link_width(head, width)))  # type: ignore[assignment]
+    given = targets, head, targets[rows], True, wanted, is_recommender(job)
+    return Reference(head, rows, owners, *given)
 
 
-def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
+def by_agreement(job: Job, head: Head, width: int, rng: np.random.Generator) -> Reference:
     """The share of nodes that keep their class; for other tasks, R² against the predictions."""
     mask = np.asarray(job.graph.node_mask)
     if has_stored_outputs(job.params):
@@ -81,49 +95,25 @@ def by_agreement(job: Job, head: Head, rng: np.random.Generator) -> Reference:
             raise InputError(f"split.validation must be a boolean mask over the {len(mask)} nodes.")
         mask, most = mask & chosen, len(mask)
     # What the model says of a node without edges is no standard to hold a repair to.
-    rows = _some(mask & (np.asarray(job.graph.degree) > 0), min(most, MOST_ROWS), rng)
+    rows = _some(mask & (np.asarray(job.graph.degree) > 0), min(most, _most_rows(width)), rng)
     check_enough(rows, "linked")
     outputs = np.asarray(predict(job.model, job.params, job.graph))
     targets = head.decide(outputs) if has_probabilities(head) else outputs  # type: ignore[attr-defined]
+    predictions = np.asarray(head.link(np.float64(outputs[rows])))
     if type(head) is Multiclass:
         scorer = _titled(head_named(head.name), "agreement")
-        return Reference(head, rows, rows, targets, scorer, targets[rows], False)
-    predictions = np.asarray(head.link(np.float64(outputs[rows])))
+        return Reference(head, rows, rows, targets, scorer, targets[rows], False, predictions)
     if not (varies := np.ptp(predictions, axis=0) > 0).any():
         raise InputError("The model gives every node the same output, so there is none to keep.")
     scorer = _titled(head_named("regression"), "agreement (R²)")
-    return Reference(
-        head, rows, rows, targets, scorer, np.where(varies, predictions, np.nan), False
-    )
-
-
-def beside_table(
-    job: Job, reference: Reference, by_shift: dict[str, dict[float, Estimate]]
-) -> list[str]:
-    """For stored outputs, a note on what is lost for want of the model."""
-    if not has_stored_outputs(job.params):
-        return []
-    note = (
-        "These nodes' stored rows were blanked, and 'before' is the mean of their neighbours'. "
-        "Known nodes keep their rows."
-    )
-    metric, found = reference.scorer.metric, next(iter(by_shift.values()))[0.0].after
-    if not (reference.has_labels and stored_on_host(job.params, job.graph)[reference.owners].all()):
-        return [note]
-    outputs = np.asarray(predict(job.model, job.params, job.graph))
-    picked = reference.head.pick(outputs, reference.targets, reference.rows)[0]
-    own = reference.score(reference.for_scorer(picked), reference.rows)
-    lost, unit = metric.points_lost(own, found), " points" if metric.is_share else "%"
-    return [
-        f"{note} With all its edges, a new node scores {abs(lost):.1f}{unit} "
-        f"{'behind' if lost > 0 else 'ahead of'} what the table's own model gave."
-    ]
+    varying = np.where(varies, predictions, np.nan)
+    return Reference(head, rows, rows, targets, scorer, varying, False, predictions)
 
 
 def check_enough(rows: np.ndarray, which: str) -> None:
     if len(rows) < FEWEST_ROWS:
         raise InputError(
-            f"harden needs {FEWEST_ROWS} {which} validation nodes or more to tell repairs apart, "
+            f"harden needs {FEWEST_ROWS} {which} validation nodes or more to fit its blend, "
             f"but there are {len(rows)}. Give it more, or call fit_backfill or fit_filler, which "
             "choose nothing."
         )
@@ -131,6 +121,10 @@ def check_enough(rows: np.ndarray, which: str) -> None:
 
 def _titled(head: Head, title: str) -> Head:
     return dataclasses.replace(head, metric=dataclasses.replace(head.metric, title=title))
+
+
+def _most_rows(width: int) -> int:
+    return min(MOST_ROWS, max(_MOST_OUTPUTS // width, _ENOUGH_ROWS))
 
 
 def _some(mask: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,234 +1,199 @@
-"""Staging the expected shifts on validation nodes, and what each candidate predicts there."""
+"""The second step of `harden`: staging the expected shifts on the validation nodes.
 
+The result is plain arrays. An *entry* is one validation row at one level of one shift, and
+`Trials` holds the blend's evidence for every entry.
+"""
+
+import contextlib
 import dataclasses
-import itertools
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jax_filler import core, progress
-from jax_filler.core import Model, Params
-from jax_filler.core.blocks import InBlocks
-from jax_filler.core.corrections import (
-    KINDS,
-    OUTPUT,
-    PLACES,
-    STORED,
-    at_strength,
-    has_stored_outputs,
-)
+from jax_filler.core import Arrays, Params, Site
+from jax_filler.core.corrections import OUTPUT, STORED, at_strength, has_stored_outputs, is_stored
 from jax_filler.errors import FitError, InputError
-from jax_filler.evaluation import LEVELS, stage
-from jax_filler.evaluation.scenarios import MOST_NEW_NODES
-from jax_filler.evaluation.scoring import score_under_shift
-from jax_filler.graph import Graph, Partitioned, receiver_block
+from jax_filler.evaluation import LEVELS, Stage, stage
+from jax_filler.evaluation.scenarios import MOST_NEW_NODES, as_arrived
+from jax_filler.graph import Graph
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import scale_rows
-from jax_filler.methods.harden.reference import Reference
-from jax_filler.methods.method import Fitted, Job, Method
+from jax_filler.graph.sharding import to_host
+from jax_filler.graph.wrong_edges import with_room
+from jax_filler.heads import Head, Multiclass, head_named
+from jax_filler.methods.backfill import Backfill, factorise_backfill
+from jax_filler.methods.backfill.fit import fit_students, teaching_graph
+from jax_filler.methods.backfill.student import for_senders
+from jax_filler.methods.blend import Evidence, blended, gather_evidence
+from jax_filler.methods.harden.problem import Predict, Problem, model_for, training_labels
+from jax_filler.methods.method import Fitted, Job
+from jax_filler.ops.parts import take_rows
 
-# The methods of a candidate, each with its strength. Without any, it is the model as it was.
-Candidate = tuple[tuple[str, float], ...]
+# With `"noise"`, each validation node also gets so many wrong edges of its own, on average.
+AIMED, AIMED_EDGES = "aimed", (2.0, 5.0)
 # The level at which nodes keep their edges, and have features far outside the training range.
 OUT_OF_RANGE = -1.0
 
 _STRETCH = 10
 _ROWS_ROUNDED_TO = 256  # so that rounds share a program
-# A trial fit that lacks fewer of the nodes is as good as one on the whole graph.
+# A trial fit that lacks a smaller share of the nodes is as good as one on the whole graph.
 _NEGLIGIBLE_SHARE = 0.1
 
 
-class _Round(NamedTuple):
-    """One draw of the shifts. `nodes` are those whose outputs its validation `rows` need."""
+class Round(NamedTuple):
+    """One part of the validation rows, with the fits that have not seen them.
 
-    graphs: dict[tuple[str, float], Graph]  # by shift and level
+    Attributes:
+        graphs: the graph at each level of each shift.
+        fits: by name, each repair's trial fit, and under `"backfill"` the students'.
+        rows: the validation rows.
+        nodes: the nodes whose outputs those rows are scored by.
+        hidden: how many nodes were kept out of the fits.
+    """
+
+    graphs: dict[tuple[str, float], Graph]
     fits: dict[str, Fitted]
     rows: np.ndarray
     nodes: np.ndarray
+    hidden: int
 
 
-class _Pass(NamedTuple):
-    """The outputs for a round's nodes, and the graph that the layers saw."""
+class Entries(NamedTuple):
+    """For each entry: its validation row, shift and level, and the degree of its node.
 
-    outputs: np.ndarray
-    graph: Graph
-
-
-class Rehearsal:
-    """Fits each method for a trial. An *entry* is one validation row at one level of one shift.
-
-    Attributes:
-        expect: the shifts. They are staged one at a time, and share the first one's level 0.
-        rows: the validation row of each entry.
-        shifts: its shift.
-        levels: its level.
-        degrees: the degree of its node at that level.
-        methods: by name, those that could be fitted.
-        notes: why a method is missing, or is no candidate.
+    `real_degrees` are from before the rehearsal took any edge away or added one.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        reference: Reference,
-        methods: Sequence[Method],
-        expect: Sequence[str],
-        rng: np.random.Generator,
-    ) -> None:
-        self.job, self.reference, self.expect = job, reference, tuple(expect)
-        # A table's outputs can only change for nodes that it does not know.
-        self._hides_nodes = "new-nodes" in expect or has_stored_outputs(job.params)
-        self.methods = {method.name: method for method in methods}
-        self.notes: list[str] = []
-        self._rounds: list[_Round] = []
-        self._passes: dict[Candidate, list[list[_Pass]]] = {}
-        with progress.in_steps("trial fit", list(self._parts(rng))) as parts:
-            entries = [entry for scored in parts for entry in self._stage(scored)]
-        columns = map(np.concatenate, zip(*entries, strict=True))
-        self.rows, self.shifts, self.levels, self.degrees = columns
-        self._doubts = {n: f.doubt for r in self._rounds for n, f in r.fits.items() if f.doubt}
-        self.notes += [f"{name} was left out. {doubt}" for name, doubt in self._doubts.items()]
+    rows: np.ndarray
+    shifts: np.ndarray
+    levels: np.ndarray
+    degrees: np.ndarray
+    real_degrees: np.ndarray
 
-    def candidates(self) -> list[Candidate]:
-        """Each way to take at most one method at each place, at each strength. No repair first."""
-        by_place: dict[str, list[Candidate]] = {place: [()] for place in PLACES}
-        for name in (name for name in self.methods if name not in self._doubts):
-            by_place[self._place(name)] += [((name, k),) for k in self.methods[name].strengths]
-        return [sum(parts, ()) for parts in itertools.product(*by_place.values())]
+    def by_shift(self) -> dict[str, dict[float, np.ndarray]]:
+        """A mask for each level of each shift. All shifts share the intact graph as level 0."""
+        is_shifted = self.levels > 0
+        return {
+            str(shift): {0.0: self.levels == 0}
+            | {
+                float(level): (self.shifts == shift) & (self.levels == level)
+                for level in np.unique(self.levels[is_shifted & (self.shifts == shift)])
+            }
+            for shift in dict.fromkeys(self.shifts[is_shifted])
+        }
 
-    def outputs(self, candidate: Candidate) -> np.ndarray:
-        """Its picked outputs, `[entries, width]`.
 
-        In the order of `candidates`, a method at the output shares the model's passes before it.
-        """
-        outer = tuple(option for option in candidate if self._place(option[0]) == OUTPUT)
-        passes = self._passes_of(candidate)
-        return self._picked(map(partial(self._finish, outer), self._rounds, passes))
+class Rehearsal(NamedTuple):
+    """The staged shifts and the trial fits.
 
-    def degrees_under(self, candidate: Candidate) -> np.ndarray:
-        """`degrees`, after the candidate has corrected the graph."""
-        passes, owners = self._passes_of(candidate), self.reference.owners
-        return np.concatenate(
-            [
-                np.asarray(one.graph.degree)[owners[np.isin(self.reference.rows, part.rows)]]
-                for part, by_level in zip(self._rounds, passes, strict=True)
-                for one in by_level
-            ]
+    Attributes:
+        problem: what is rehearsed.
+        rounds: together they score each validation row once at every level.
+        entries: in the order of the rounds, and within each of its graphs.
+        as_arrived: whether the validation nodes come in the order of their real times.
+        left_out: by name, why a method is no source of the blend.
+    """
+
+    problem: Problem
+    rounds: list[Round]
+    entries: Entries
+    as_arrived: bool
+    left_out: dict[str, str]
+
+    def outputs(self, predict: Predict) -> np.ndarray:
+        """`[entries, width]`: what the metric needs of the outputs of any other model."""
+        return self.picked(
+            np.asarray(predict(graph))[part.nodes]
+            for part in self.rounds
+            for graph in part.graphs.values()
         )
 
-    def final_fits(self, names: Sequence[str]) -> dict[str, Fitted]:
-        """Each method's last trial fit; those of these `names` as the whole graph gives them."""
-        last = self._rounds[-1]
-        hidden = len(np.unique(self.reference.owners[np.isin(self.reference.rows, last.rows)]))
-        is_whole = hidden < _NEGLIGIBLE_SHARE * np.count_nonzero(self.job.graph.node_mask)
-        fits = dict(last.fits)
-        for name in () if is_whole or not self._hides_nodes else names:
-            choices = fits[name].choices
-            fits[name] = self.methods[name].fit(self.job, **choices)._replace(choices=choices)
-        return fits
-
-    def combined(self, params: Params, fits: Mapping[str, Fitted], candidate: Candidate) -> Params:
-        """`params` with the candidate's corrections, each from its own fit."""
-        for name, strength in candidate:
-            params = with_share_of(params, fits[name].params, self._kind(name), strength)
-        return params
-
-    @property
-    def _is_by_node(self) -> bool:
-        return self.reference.head.is_by_node or not self.reference.has_labels
-
-    def _kind(self, name: str) -> str:
-        return str(self.methods[name].kind)
-
-    def _place(self, name: str) -> str:
-        return KINDS[self._kind(name)].place
-
-    def _parts(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """New nodes are hidden a part at a time, so that a graph like the real one remains."""
-        nodes, count, graph = rng.permutation(np.unique(self.reference.owners)), 1, self.job.graph
-        if self._hides_nodes:
-            most = max(int(MOST_NEW_NODES * np.count_nonzero(graph.node_mask)), 1)
-            # A method that trains stops on the validation nodes that are not hidden.
-            fewest = 1 + any(method.trains for method in self.methods.values())
-            count = max(math.ceil(len(nodes) / most), fewest)
-        for part in np.array_split(nodes, count):
-            yield np.isin(np.arange(graph.num_nodes), part)
-
-    def _stage(self, scored: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-        """Adds a round for these nodes, and gives its entries level by level."""
-        job, reference = self.job, self.reference
-        first, seen, intact = self.expect[0], job.graph, job.graph
-        if self._hides_nodes:
-            new = stage("new-nodes", job.graph, scored, key=job.key)
-            seen, scored, intact = new.training_graph, new.scored, job.graph.as_new(new.scored)
-        graphs: dict[tuple[str, float], Graph] = {}
-        for shift in self.expect:
-            drawn = new if shift == "new-nodes" else stage(shift, intact, scored, key=job.key)
-            levels = (level for level in LEVELS[shift] if level or shift == first)
-            graphs |= {(shift, level): drawn.graph_at(level) for level in levels}
-        # Integers may be ids, which have no range to leave.
-        if reference.head.name == "regression" and job.graph.feature_type is None:
-            graphs[first, OUT_OF_RANGE] = _stretched(graphs[first, 0.0], scored)
-        is_scored = scored[reference.owners]
-        rows, owners = reference.rows[is_scored], reference.owners[is_scored]
-        nodes = np.arange(job.graph.num_nodes)
-        if self._is_by_node:
-            nodes = np.resize(rows, len(rows) + -len(rows) % _ROWS_ROUNDED_TO)
-        self._rounds.append(_Round(graphs, self._fit(seen), rows, nodes))
-        for (shift, level), graph in graphs.items():
-            shifts, levels_of_rows = np.full(len(rows), shift), np.full(len(rows), level)
-            yield rows, shifts, levels_of_rows, np.asarray(graph.degree)[owners]
-
-    def _fit(self, graph: Graph) -> dict[str, Fitted]:
-        fits = {}
-        for name, method in list(self.methods.items()):
-            settled = self._rounds[0].fits[name].choices if self._rounds else {}
-            try:
-                fitted = method.fit(self.job._replace(graph=graph), **settled)
-                fits[name] = fitted._replace(choices={**settled, **fitted.choices})
-            except (InputError, FitError) as error:
-                if len(self.methods) == 1:
-                    raise
-                self.notes.append(f"{name} could not be tried. {error}")
-                del self.methods[name]
-        return fits
-
-    def _passes_of(self, candidate: Candidate) -> list[list[_Pass]]:
-        """For each round and level, without the candidate's method at the output."""
-        inner = tuple(option for option in candidate if self._place(option[0]) != OUTPUT)
-        if inner not in self._passes:
-            self._passes.clear()
-            self._passes[inner] = [list(self._run(inner, part)) for part in self._rounds]
-        return self._passes[inner]
-
-    def _run(self, candidate: Candidate, part: _Round) -> Iterator[_Pass]:
-        params = self.combined(self.job.params, part.fits, candidate)
-        corrected = [core.with_graph_corrected(params, graph) for graph in part.graphs.values()]
-        rest, graphs = corrected[0][0], [graph for _, graph in corrected]
-        predictor = {"": lambda graph: core.predict(_model_for(self.job, graph), rest, graph)}
-        found = score_under_shift(predictor, lambda graph: graph, graphs, lambda o: o[part.nodes])
-        return map(_Pass, found[""], graphs)
-
-    def _finish(self, outer: Candidate, part: _Round, passes: list[_Pass]) -> Iterator[ArrayLike]:
-        table = {STORED: self.job.params[STORED]} if has_stored_outputs(self.job.params) else {}
-        alone = core.as_arrays(self.combined(table, part.fits, outer))
-        for outputs, graph in passes:
-            finish = _in_parts if isinstance(graph, Partitioned) else _corrected_outputs
-            yield finish(alone, graph, part.nodes, outputs) if outer else outputs
-
-    def _picked(self, outputs: Iterable[Iterable[ArrayLike]]) -> np.ndarray:
-        head, targets = self.reference.head, self.reference.targets
-        picked = [
-            rows[: len(part.rows)] if self._is_by_node else head.pick(rows, targets, part.rows)[0]
-            for part, by_level in zip(self._rounds, outputs, strict=True)
-            for rows in map(np.asarray, by_level)
-        ]
+    def picked(self, outputs: Iterable[np.ndarray]) -> np.ndarray:
+        """`[entries, width]`, from the outputs of a round's `nodes` on each of its graphs."""
+        reference, count = self.problem.reference, self.problem.job.graph.num_nodes
+        if reference.is_by_node:
+            return np.concatenate(list(outputs))
+        parts, picked = (part for part in self.rounds for _ in part.graphs), []
+        for part, rows in zip(parts, outputs, strict=True):
+            whole = np.zeros((count, rows.shape[1]), rows.dtype)
+            whole[part.nodes] = rows
+            picked.append(reference.head.pick(whole, reference.targets, part.rows)[0])
         return np.concatenate(picked)
+
+
+class Trials(NamedTuple):
+    """The blend's evidence in a rehearsal, for the model with some repairs.
+
+    Attributes:
+        rehearsal: where it comes from.
+        strengths: by name, those of the repairs that the model ran with.
+        evidence: in NumPy, for the `nodes` of each round on each of its graphs in turn.
+        centre: the mean output, which has been taken from the first source.
+    """
+
+    rehearsal: Rehearsal
+    strengths: Mapping[str, float]
+    evidence: Evidence
+    centre: np.ndarray
+
+    def outputs(self, blend: Arrays | None = None) -> np.ndarray:
+        """`[entries, width]`: the picked outputs, with this blend or without any."""
+        outputs = self.evidence.outputs if blend is None else blended(blend, self.evidence)
+        sizes = [len(part.nodes) for part in self.rehearsal.rounds for _ in part.graphs]
+        return self.rehearsal.picked(np.split(outputs, np.cumsum(sizes)[:-1]))
+
+    def without_students(self) -> "Trials":
+        """The same trials, in which the model is the only source."""
+        return self._replace(evidence=self.evidence._replace(sources=self.evidence.sources[:, :1]))
+
+
+def rehearse(problem: Problem) -> Rehearsal:
+    """Stages the shifts, and fits each method without the nodes that it will be scored on."""
+    arrivals, rounds = problem.arrivals(), []
+    left_out: dict[str, str] = {}
+    with progress.in_steps("trial fit", _parts(problem, arrivals)) as parts:
+        for nodes in parts:
+            new = _new_nodes(problem, nodes, is_by_time=arrivals is not None)
+            seen = problem.job.graph if new is None else new.training_graph
+            fits = _trial_fits(problem, seen, rounds[0].fits if rounds else {}, left_out)
+            rounds.append(_round(problem, nodes, new, fits))
+    return Rehearsal(problem, rounds, _entries(problem, rounds), arrivals is not None, left_out)
+
+
+def run_trials(rehearsal: Rehearsal, strengths: Mapping[str, float]) -> Trials:
+    """Runs the model with the repairs at these strengths, on every graph of the rehearsal."""
+    found = [one for part in rehearsal.rounds for one in _evidence(rehearsal, part, strengths)]
+    evidence = Evidence(*map(np.concatenate, zip(*found, strict=True)))
+    centre = np.zeros(evidence.outputs.shape[1], np.float32)
+    if not isinstance(rehearsal.problem.reference.head, Multiclass):
+        centre += found[0].outputs.mean(axis=0, dtype=np.float64)
+        evidence.sources[:, 0] -= centre
+    return Trials(rehearsal, strengths, evidence, centre)
+
+
+def final_fits(rehearsal: Rehearsal, names: Iterable[str]) -> dict[str, Fitted]:
+    """Each method's last trial fit, but those of these `names` as the whole graph gives them."""
+    problem, last = rehearsal.problem, rehearsal.rounds[-1]
+    graph, fits = problem.job.graph, dict(last.fits)
+    if last.hidden >= _NEGLIGIBLE_SHARE * np.count_nonzero(graph.node_mask):
+        fits |= {name: fit_method(problem, name, graph, fits[name].choices) for name in names}
+    return fits
+
+
+def with_repairs(
+    problem: Problem, fits: Mapping[str, Fitted], strengths: Mapping[str, float]
+) -> Params:
+    """The bare params with these repairs, each from its own fit and at its strength."""
+    params, kinds = problem.job.params, {m.name: str(m.kind) for m in problem.plan.repairs}
+    for name, strength in strengths.items():
+        params = with_share_of(params, fits[name].params, kinds[name], strength)
+    return params
 
 
 def with_share_of(params: Params, fitted: Params, kind: str, strength: float) -> Params:
@@ -237,37 +202,158 @@ def with_share_of(params: Params, fitted: Params, kind: str, strength: float) ->
     return core.with_correction(params, kind, scaled)
 
 
-def _model_for(job: Job, graph: Graph) -> Model:
-    """Blocks that were cut for the training graph have no room for added edges."""
-    model = job.model
-    if not isinstance(model, InBlocks) or graph.index.nnz == job.graph.index.nnz:
-        return model
-    return core.in_blocks(model, graph, max_slots=model.blocks.slots)
+def students_for(job: Job, labels: np.ndarray | None, ridge: float | None = None) -> Fitted:
+    """Fits the students on the job's graph. The result's `params` are their arrays alone."""
+    graph = teaching_graph(job.params, job.graph)
+    factor, head = factorise_backfill(graph), head_named(job.task)
+    arrays, report = fit_students(job.model, job.params, graph, head, factor, ridge, labels)
+    return Fitted(arrays, {"ridge": report.ridge}, report=report)
 
 
-@jax.jit
-def _corrected_outputs(
-    params: Params, graph: Graph, nodes: jax.Array, outputs: jax.Array
-) -> jax.Array:
-    return core.Corrector(params).finish(receiver_block(graph, nodes), outputs)
+def fit_method(problem: Problem, name: str, graph: Graph, choices: Mapping[str, float]) -> Fitted:
+    """Fits a repair or the students on this graph, with the options that are already settled."""
+    job = problem.job._replace(graph=graph)
+    if name == Backfill.name:
+        is_validation = job.split is not None and np.asarray(job.split.validation)
+        labels = training_labels(job, problem.reference.head, is_validation)
+        return students_for(job, labels, **choices)
+    (method,) = (method for method in problem.plan.repairs if method.name == name)
+    fitted = method.fit(job, **choices)
+    return fitted._replace(choices={**choices, **fitted.choices})
 
 
-def _in_parts(params: Params, graph: Graph, nodes: np.ndarray, outputs: np.ndarray) -> jax.Array:
-    """No device has a block of these nodes, so the corrections run on all."""
-    rows = np.zeros((graph.num_nodes, outputs.shape[1]), outputs.dtype)
-    rows[nodes] = outputs
-    return graph.collect(_corrected_rows(params, graph.parts, graph.distribute(rows)))[nodes]
+def _trial_fits(
+    problem: Problem, graph: Graph, first: Mapping[str, Fitted], left_out: dict[str, str]
+) -> dict[str, Fitted]:
+    """Later rounds take over the `first` one's choices. A repair that fails joins `left_out`."""
+    names = [method.name for method in problem.plan.repairs]
+    names += [Backfill.name] * problem.plan.has_students
+    fits = {}
+    for name in names:
+        try:
+            fits[name] = fit_method(
+                problem, name, graph, first[name].choices if name in first else {}
+            )
+        except (InputError, FitError) as error:
+            if len(names) == 1 or name == Backfill.name:
+                raise
+            left_out[name] = f"{name} could not be tried. {error}"
+        else:
+            if doubt := fits[name].doubt:
+                left_out[name] = f"{name} was left out. {doubt}"
+    return fits
 
 
-@jax.jit
-def _corrected_rows(params: Params, graph: Graph, outputs: jax.Array) -> jax.Array:
-    return core.Corrector(params).finish(graph, outputs)
+def _parts(problem: Problem, arrivals: np.ndarray | None) -> list[np.ndarray]:
+    """The mask of each round's nodes. Few are hidden at a time, so that the graph stays alike."""
+    if arrivals is not None:
+        return [arrivals]
+    graph, count = problem.job.graph, 1
+    nodes = problem.rng.permutation(np.unique(problem.reference.owners))
+    if problem.hides_nodes:
+        most = max(int(MOST_NEW_NODES * np.count_nonzero(graph.node_mask)), 1)
+        # A method that trains stops on the validation nodes that are not hidden.
+        fewest = 1 + any(method.trains for method in problem.plan.repairs)
+        count = max(math.ceil(len(nodes) / most), fewest)
+    return [np.isin(np.arange(graph.num_nodes), part) for part in np.array_split(nodes, count)]
 
 
-def _stretched(graph: Graph, nodes: np.ndarray) -> Graph:
-    return _scaled(graph, graph.distribute(np.where(nodes, _STRETCH, 1).astype(np.float32)))
+def _new_nodes(problem: Problem, nodes: np.ndarray, is_by_time: bool) -> Stage | None:
+    graph, key = problem.job.graph, problem.job.key
+    if is_by_time:
+        return as_arrived(graph, nodes, key=key)
+    return stage("new-nodes", graph, nodes, key=key) if problem.hides_nodes else None
+
+
+def _round(
+    problem: Problem, nodes: np.ndarray, new: Stage | None, fits: dict[str, Fitted]
+) -> Round:
+    job, reference, shifts = problem.job, problem.reference, problem.plan.shifts
+    scored, intact = (nodes, job.graph) if new is None else (new.scored, new.graph_at(0.0))
+    graphs = {(shifts[0], 0.0): intact}
+    for shift in shifts:
+        drawn = new if new and shift == "new-nodes" else stage(shift, intact, scored, key=job.key)
+        graphs |= {(shift, level): drawn.graph_at(level) for level in LEVELS[shift] if level}
+    if "noise" in shifts:
+        with contextlib.suppress(InputError):  # a tiny graph has too few unlinked pairs
+            graphs |= _aimed_at(problem, intact, scored)
+    # Integers may be ids, which have no range to leave.
+    if reference.head.name == "regression" and job.graph.feature_type is None:
+        factors = np.where(scored, _STRETCH, 1).astype(np.float32)
+        graphs[shifts[0], OUT_OF_RANGE] = _scaled(intact, intact.distribute(factors))
+    rows = reference.rows[scored[reference.owners]]
+    read = rows if reference.is_by_node else reference.head.nodes_read(reference.targets, rows)
+    return Round(graphs, fits, rows, read, 0 if new is None else int(np.count_nonzero(scored)))
+
+
+def _aimed_at(problem: Problem, graph: Graph, scored: np.ndarray) -> dict[tuple[str, float], Graph]:
+    """Graphs with wrong edges at the `scored` nodes, from nodes of another predicted class."""
+    job, head, classes = problem.job, problem.reference.head, None
+    if isinstance(head, Multiclass):
+        classes = head.decide(np.asarray(core.predict(job.model, job.params, graph)))
+    share = np.count_nonzero(scored) / max(np.count_nonzero(graph.links) / 2, 1)
+    # With as much room as the random edges have, the two share compiled programs.
+    at_share = with_room(graph, max(share * max(AIMED_EDGES), 1), job.key, scored, classes)
+    return {(AIMED, count): at_share(share * count) for count in AIMED_EDGES}
 
 
 @graph_change
 def _scaled(graph: Graph, factors: jax.Array) -> Graph:
     return dataclasses.replace(graph, nodes=scale_rows(graph.nodes, factors))
+
+
+def _entries(problem: Problem, rounds: list[Round]) -> Entries:
+    reference, found = problem.reference, []
+    for part in rounds:
+        owners = reference.owners[np.searchsorted(reference.rows, part.rows)]
+        degrees = [np.asarray(graph.degree)[owners] for graph in part.graphs.values()]
+        for (shift, level), degree in zip(part.graphs, degrees, strict=True):
+            shifts, levels = np.full(len(owners), shift), np.full(len(owners), level)
+            found.append((part.rows, shifts, levels, degree, degrees[0]))
+    return Entries(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _evidence(
+    rehearsal: Rehearsal, part: Round, strengths: Mapping[str, float]
+) -> Iterator[Evidence]:
+    """On the host, for the round's nodes on each of its graphs."""
+    problem, job, hops = rehearsal.problem, rehearsal.problem.job, rehearsal.problem.hops
+    params, head = with_repairs(problem, part.fits, strengths), head_named(job.task)
+    students = part.fits[Backfill.name].params if problem.plan.has_students else {}
+    table = {STORED: job.params[STORED]} if has_stored_outputs(job.params) else None
+    count, features, predictions = len(part.nodes), None, None
+    padded = np.resize(part.nodes, count + -count % _ROWS_ROUNDED_TO)
+    for shifted in part.graphs.values():
+        rest, graph = core.with_graph_corrected(params, shifted)
+        outputs = core.predict(model_for(job, graph), rest, graph.parts)
+        if students and shifted.parts.nodes is not features:  # no edge changes what they say
+            features, predictions = (
+                shifted.parts.nodes,
+                _predictions(students, table, shifted.parts),
+            )
+        given = students, table, graph.parts, outputs, predictions, graph.rows_of(padded)
+        yield Evidence(*(rows[:count] for rows in to_host(_evidence_at(head, hops, *given))))
+
+
+@jax.jit
+def _predictions(students: Arrays, table: Params | None, graph: Graph) -> jax.Array:
+    is_new = None if table is None else ~is_stored(table, graph)
+    return for_senders(students, graph.nodes, graph, is_new)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evidence_at(
+    head: Head,
+    hops: int,
+    students: Arrays,
+    table: Params | None,
+    graph: Graph,
+    outputs: jax.Array,
+    predictions: jax.Array | None,
+    rows: jax.Array,
+) -> Evidence:
+    known = None if table is None else is_stored(table, graph)
+    site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
+    arrays = {**students, "centre": jnp.float32(0)}
+    evidence = gather_evidence(head, arrays, site, outputs, predictions, hops)
+    return jax.tree.map(lambda values: take_rows(values, rows), evidence)

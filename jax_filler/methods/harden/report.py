@@ -1,4 +1,4 @@
-"""What `harden` chose, and what to expect of it."""
+"""The last step of `harden`: what it fitted, and what to expect of that."""
 
 import dataclasses
 import textwrap
@@ -7,48 +7,77 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_filler.core import Arrays
+from jax_filler.core import Arrays, predict
+from jax_filler.core.corrections import has_stored_outputs, stored_on_host
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.heads import Metric
-from jax_filler.heads.probabilities import Reliability
+from jax_filler.heads.probabilities import Reliability, answers
+from jax_filler.methods.backfill import Backfill
+from jax_filler.methods.blend import TAUGHT, source_names
+from jax_filler.methods.harden.fit import Fit
+from jax_filler.methods.harden.rehearsal import AIMED, OUT_OF_RANGE, Rehearsal
+from jax_filler.methods.harden.scores import Comparison, Estimate, scores_by_level
 from jax_filler.methods.length import LIST_LENGTH, Placing
+from jax_filler.methods.method import Fitted
+
+# Keys of `by_degree`, for nodes that never had an edge and for those that the rehearsal cut off.
+EDGELESS, CUT_OFF = "edgeless", "0"
+_DEGREES = {"1-2": (1, 2), "3-5": (3, 5), "6-10": (6, 10), "11+": (11, np.inf)}
+_DEGREE_TITLES = {EDGELESS: "0, really without edges", CUT_OFF: "0, cut off in rehearsal"}
+_SHIFT_TITLES = {**LEVEL_MEANINGS, AIMED: "wrong edges at each node"}
+_FEWEST_TO_SHOW = 20
+_BARE, _BLEND, _UNBOUNDED = "no repair", "the blend", "the blend without bounds"
+
+ByLevel = dict[float, Estimate]
 
 
-class Estimate(NamedTuple):
-    """A score before and after the repair, on `size` validation nodes (for links, pairs).
+class HeldBack(NamedTuple):
+    """A bound that made the blend stay closer to the model.
 
-    In 19 cases of 20, as many other nodes would score within `margin` of `after`, and gain within
-    `gain_margin` of what these did.
+    Attributes:
+        bound: what the full blend did not keep, in words.
+        label: the class or label, if that was a recall.
+        gain: the points that lifting the bounds would add, on average over the levels. For a score
+            with a unit they are percent.
     """
 
-    size: int
-    before: float
-    after: float
-    margin: float
-    gain_margin: float
+    bound: str
+    label: int | None
+    gain: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class HardeningReport:
     """Print it, or let a notebook show it.
 
+    Each validation node is scored by students and weights that were fitted without its label.
+
     Attributes:
-        chosen: the strength of each method that was applied. Empty if nothing helps.
+        chosen: the strength of each method that was applied. That of `"backfill"` is the share of
+            the blend that nodes with edges get, or else those without. Empty if nothing helps.
         expect: the shift that was rehearsed, or several.
         task: for which the outputs were taken.
         metric: that of the scores.
         used_labels: false if the scores are agreement with the model's own intact predictions.
         by_shift: for each shift, an estimate for each of its levels; 0 is the intact graph.
-            `by_level` has those of the first.
-        by_degree: likewise, by the degree that a node has after the shift.
-        candidates: the score at each level of each shift in turn, of all that was tried.
-        notes: why a method was not tried.
+            `by_level` has those of the first. `"noise"` brings `"aimed"` with it, whose levels
+            count the wrong edges at each node.
+        by_degree: likewise, by the degree that a node has after the shift. `"edgeless"` has the
+            nodes that really have no edge, and `"0"` those that the rehearsal cut off.
+        candidates: the score at each level of each shift in turn: of the bare model, of each repair
+            alone, and of the blend.
+        notes: what else to know, such as why a method was left out.
         reliability_by_shift: likewise by level, the log loss and the calibration error, before and
             after. Empty without labels, and for regression. `reliability` has the first shift's.
-        ruled_out: for each candidate that was not allowed, what it did not keep.
+        ruled_out: what the blend without bounds did not keep, if anything. See `held_back`.
         options: for each method that was applied, what its fit settled, such as the ridge.
-        calibration: the arrays of the calibration, if one was applied.
+        calibration: the `blend`, if it calibrates the probabilities.
         placing: among users and items, the cold items' length, and Recall@20 and NDCG@20.
+        blend: the arrays of the blend, but for its students', if one was applied.
+        sources: the name of each column of the blend's `weights`.
+        held_back: the bound that kept the blend closer to the model, if one did.
+        as_arrived: whether level 0 of `"new-nodes"` is the validation nodes as they really came.
+        deployed: for a model that was hardened before, `by_shift` with that model as `before`.
     """
 
     chosen: dict[str, float]
@@ -56,7 +85,7 @@ class HardeningReport:
     task: str
     metric: Metric
     used_labels: bool
-    by_shift: dict[str, dict[float, Estimate]]
+    by_shift: dict[str, ByLevel]
     by_degree: dict[str, Estimate]
     candidates: dict[str, np.ndarray]
     notes: tuple[str, ...]
@@ -65,9 +94,14 @@ class HardeningReport:
     options: dict[str, dict[str, float]]
     calibration: Arrays | None
     placing: Placing | None = None
+    blend: Arrays | None = None
+    sources: tuple[str, ...] = ()
+    held_back: HeldBack | None = None
+    as_arrived: bool = False
+    deployed: dict[str, ByLevel] | None = None
 
     @property
-    def by_level(self) -> dict[float, Estimate]:
+    def by_level(self) -> ByLevel:
         return next(iter(self.by_shift.values()))
 
     @property
@@ -75,53 +109,101 @@ class HardeningReport:
         return next(iter(self.reliability_by_shift.values()), {})
 
     def __repr__(self) -> str:
-        is_calibrated = self.calibration is not None
-        if self.chosen:
-            verdict = f"Chose {describe(self.chosen)}{', and calibrated' * is_calibrated}."
-        else:
-            verdict = (
-                "Nothing helps: no repair gains beyond chance within the bounds on losses, so the "
-                f"model is {'only calibrated' if is_calibrated else 'unchanged'}."
-            )
-        if self.placing and self.placing.multiple:
-            verdict = f"Chose {describe(self.chosen)}." if self.chosen else "No method helps."
-            verdict += f" Cold items get {self.placing.multiple:g} times the warm ones' length."
-        basis = "" if self.used_labels else _WITHOUT_LABELS
         heading = (
-            f"{verdict} Task: {self.task}. Validation {self.metric.title}"
+            f"{self._verdict()} Task: {self.task}. Validation {self.metric.title}"
             f"{' in %' * self.metric.is_share}; ± is the range for as many other nodes, at 95%."
         )
+        degrees = {_DEGREE_TITLES.get(name, name): row for name, row in self.by_degree.items()}
         tables = (
-            *(
-                self._table(LEVEL_MEANINGS[shift], {f"{k:.0%}": v for k, v in levels.items()})
-                for shift, levels in self.by_shift.items()
-            ),
-            self._table("degree after the shift", self.by_degree),
+            *(self._level_table(shift) for shift in self.by_shift),
+            *([self._table("degree after the shift", degrees)] if degrees else []),
+            *(self._deployed_table(shift) for shift in self.deployed or ()),
             *map(self._reliability_table, self.reliability_by_shift),
             *([_ranking_table(self.placing)] if self.placing else []),
         )
-        paragraphs = [textwrap.fill(text, 80) for text in (heading, basis, *self.notes) if text]
+        remarks = self._held_back(), _RANGE if self.used_labels else _WITHOUT_LABELS, *self.notes
+        paragraphs = [textwrap.fill(text, 80) for text in (heading, *remarks) if text]
         return "\n\n".join(
             [paragraphs[0], *("\n".join(table) for table in tables), *paragraphs[1:]]
         )
 
+    def _verdict(self) -> str:
+        is_calibrated = self.calibration is not None
+        repairs = {name: k for name, k in self.chosen.items() if name != Backfill.name}
+        parts = [f"Applied {describe(repairs)}."] * bool(repairs)
+        if Backfill.name in self.chosen:
+            students = "two students" if TAUGHT in self.sources else "a student"
+            parts += [f"Blended the model with {students}{', and calibrated' * is_calibrated}."]
+        elif repairs and is_calibrated:
+            parts += ["Calibrated the probabilities."]
+        if self.placing and self.placing.multiple:
+            parts += [f"Cold items get {self.placing.multiple:g} times the warm ones' length."]
+        reason = "The bounds allow no repair" if self.held_back else "Nothing helps"
+        state = "only calibrated" if is_calibrated else "unchanged"
+        return " ".join(parts) or f"{reason}, so the model is {state}."
+
+    def _held_back(self) -> str:
+        if self.held_back is None:
+            return ""
+        gain = f"{self.held_back.gain:+z.1f}{' points' if self.metric.is_share else '%'}"
+        return (
+            f"To keep {self.held_back.bound}, the blend stays closer to the model. A larger "
+            f"max_loss_points lifts that bound, which would give {gain} on average over the levels."
+        )
+
+    def _level_name(self, shift: str, level: float) -> str:
+        if self.as_arrived and not level:
+            return "as they arrived"
+        return f"{level:g}" if shift == AIMED else f"{level:.0%}"
+
+    def _level_table(self, shift: str) -> Iterator[str]:
+        rows = {self._level_name(shift, k): row for k, row in self.by_shift[shift].items()}
+        return self._table(_SHIFT_TITLES[shift], rows)
+
     def _table(self, title: str, rows: Mapping[str, Estimate]) -> Iterator[str]:
-        scale, digits = (100, ".1f") if self.metric.is_share else (1, ".3g")
         yield f"{title:<25}{'nodes':>7}{'before':>10}{'after':>19}{'gain':>19}"
         for name, row in rows.items():
-            before, after, margin, gain_margin = (scale * value for value in row[1:])
-            cells = (
-                f"{after:z{digits}} ± {margin:{digits}}",
-                f"{self.metric.sign * (after - before):+z{digits}} ± {gain_margin:{digits}}",
-            )
-            yield f"{name:<25}{row.size:>7,}{before:>z10{digits}}{cells[0]:>19}{cells[1]:>19}"
+            after = f"{self._shown(row.after)} ± {self._shown(row.margin)}"
+            yield f"{name:<25}{row.size:>7,}{self._shown(row.before):>10}{after:>19}{self._gain(row):>19}"
+
+    def _deployed_table(self, shift: str) -> Iterator[str]:
+        assert self.deployed is not None
+        titles = "".join(f"{title:>11}" for title in ("bare", "deployed", "refreshed"))
+        yield f"{_SHIFT_TITLES[shift]:<25}{titles}{'gain by refreshing':>22}"
+        for level, row in self.deployed[shift].items():
+            scores = self.by_shift[shift][level].before, row.before, row.after
+            cells = "".join(f"{self._shown(score):>11}" for score in scores)
+            yield f"{self._level_name(shift, level):<25}{cells}{self._gain(row):>22}"
 
     def _reliability_table(self, shift: str) -> Iterator[str]:
-        yield f"{LEVEL_MEANINGS[shift]:<25}{'log loss':>24}{'calibration error in %':>31}"
+        yield f"{_SHIFT_TITLES[shift]:<25}{'log loss':>24}{'calibration error in %':>31}"
         for level, (before, after) in self.reliability_by_shift[shift].items():
             losses = f"{before.log_loss:.3f} -> {after.log_loss:.3f}"
             errors = f"{100 * before.calibration_error:.1f} -> {100 * after.calibration_error:4.1f}"
-            yield f"{level:<25.0%}{losses:>24}{errors:>31}"
+            yield f"{self._level_name(shift, level):<25}{losses:>24}{errors:>31}"
+
+    def _gain(self, row: Estimate) -> str:
+        gain = self._shown(self.metric.sign * (row.after - row.before), "+")
+        return f"{gain} ± {self._shown(row.gain_margin)}"
+
+    def _shown(self, score: float, sign: str = "") -> str:
+        return f"{100 * score:{sign}z.1f}" if self.metric.is_share else f"{score:{sign}z.3g}"
+
+
+_RANGE = (
+    "The ranges cover chance alone. They cannot know how later nodes will differ from these: in "
+    "their classes, their features, or why they lack edges. Nodes that really have no edge are "
+    "often harder than those that the rehearsal cut off."
+)
+_WITHOUT_LABELS = (
+    "No labels were given, so this is agreement with the model's own predictions on the intact "
+    "graph. It does not show whether those are right, and counts every change to them as a loss."
+)
+
+
+def describe(chosen: Mapping[str, float]) -> str:
+    """The methods with their strengths, in words."""
+    return " and ".join(f"{name} at strength {k:g}" for name, k in chosen.items()) or _BARE
 
 
 def _ranking_table(placing: Placing) -> Iterator[str]:
@@ -133,11 +215,127 @@ def _ranking_table(placing: Placing) -> Iterator[str]:
         yield f"{name:<25}{before.users:>7,}{cells}"
 
 
-_WITHOUT_LABELS = (
-    "No labels were given, so this is agreement with the model's own predictions on the intact "
-    "graph. It does not show whether those are right, and counts every change to them as a loss."
-)
+def report_of(rehearsal: Rehearsal, fit: Fit, fits: Mapping[str, Fitted]) -> HardeningReport:
+    """Scores the held-out outputs of a `fit`. `fits` are those of the methods that it applies."""
+    problem, entries, blend = rehearsal.problem, rehearsal.entries, fit.blend
+    reference, shifts, arrays = problem.reference, problem.plan.shifts, blend.arrays
+    chosen = dict(blend.strengths)
+    if arrays is not None and blend.has_students:
+        chosen[Backfill.name] = round(float(arrays["linked_share"] or arrays["edgeless_share"]), 4)
+    tried = {_BARE: fit.bare} | {describe(dict([k])): v for k, v in fit.with_repair.items()}
+    tried |= {_BLEND: blend.outputs} if chosen else {}
+    tried |= {_UNBOUNDED: blend.unbounded} if blend.breach else {}
+    comparison, deployed = Comparison(reference, entries, fit.bare, blend.outputs), None
+    if problem.deployed is not None:
+        outputs = rehearsal.outputs(problem.deployed)
+        deployed = Comparison(reference, entries, outputs, blend.outputs).by_shift()
+    by_shift = comparison.by_shift()
+    intact = by_shift[shifts[0]][0.0]
+    notes = (*_beside_constant(rehearsal, intact), *_beside_table(rehearsal, intact))
+    return HardeningReport(
+        chosen=chosen,
+        expect=shifts if shifts[1:] else shifts[0],
+        task=problem.job.task,
+        metric=reference.scorer.metric,
+        used_labels=reference.has_labels,
+        by_shift=by_shift,
+        by_degree=_by_degree(rehearsal, comparison),
+        candidates={name: scores_by_level(reference, entries, o) for name, o in tried.items()},
+        notes=(*rehearsal.left_out.values(), *notes),
+        reliability_by_shift=_reliability(rehearsal, fit),
+        ruled_out={_UNBOUNDED: blend.breach.bound} if blend.breach else {},
+        options={name: dict(fits[name].choices) for name in chosen},
+        calibration=arrays if arrays is not None and arrays["is_calibrated"] else None,
+        blend=arrays,
+        sources=() if arrays is None else source_names(arrays["weights"].shape[1], problem.hops),
+        held_back=_held_back(rehearsal, fit),
+        as_arrived=rehearsal.as_arrived,
+        deployed=deployed,
+    )
 
 
-def describe(chosen: Mapping[str, float]) -> str:
-    return " and ".join(f"{name} at strength {k:g}" for name, k in chosen.items()) or "no repair"
+def _by_degree(rehearsal: Rehearsal, comparison: Comparison) -> dict[str, Estimate]:
+    """Only for degrees that enough nodes have."""
+    rows, _, levels, degrees, real_degrees = rehearsal.entries
+    groups = {
+        EDGELESS: (real_degrees == 0) & (levels == 0),
+        CUT_OFF: (real_degrees > 0) & (degrees == 0),
+        **{name: (low <= degrees) & (degrees <= high) for name, (low, high) in _DEGREES.items()},
+    }
+    found = {
+        name: comparison.estimate(group & (levels != OUT_OF_RANGE))
+        for name, group in groups.items()
+        if len(np.unique(rows[group])) >= _FEWEST_TO_SHOW
+    }
+    return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.after)}
+
+
+def _reliability(
+    rehearsal: Rehearsal, fit: Fit
+) -> dict[str, dict[float, tuple[Reliability, Reliability]]]:
+    reference, entries = rehearsal.problem.reference, rehearsal.entries
+    if not reference.has_labels:
+        return {}
+    targets = reference.targets[entries.rows]
+    before, after = (answers(reference.head, o, targets) for o in (fit.bare, fit.blend.outputs))
+    if before is None or after is None:
+        return {}
+    return {
+        shift: {k: (before.reliability(at), after.reliability(at)) for k, at in levels.items()}
+        for shift, levels in entries.by_shift().items()
+    }
+
+
+def _held_back(rehearsal: Rehearsal, fit: Fit) -> HeldBack | None:
+    reference, blend = rehearsal.problem.reference, fit.blend
+    if blend.breach is None:
+        return None
+    kept, lifted = (
+        scores_by_level(reference, rehearsal.entries, outputs)
+        for outputs in (blend.outputs, blend.unbounded)
+    )
+    return HeldBack(*blend.breach, -float(reference.scorer.metric.points_lost(kept, lifted).mean()))
+
+
+def _beside_constant(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
+    """A warning, if the model does no better on the intact graph than one answer for all nodes."""
+    reference = rehearsal.problem.reference
+    if not (reference.has_labels and reference.head.is_by_node):
+        return
+    assert reference.predictions is not None
+    output = reference.head.constant(reference.scorer_targets, reference.predictions.shape[1])
+    outputs = np.tile(output, (len(reference.rows), 1))
+    constant, metric = (
+        reference.score(reference.for_scorer(outputs), reference.rows),
+        reference.scorer.metric,
+    )
+    if metric.points_lost(constant, intact.before) >= 0:
+        shown = f"{constant:.1%}" if metric.is_share else f"{constant:.3g}"
+        yield (
+            f"Warning: the model does no better than a constant, which scores {shown}. Check that "
+            "the labels belong to these nodes, and that the model was trained."
+        )
+
+
+def _beside_table(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
+    """For stored outputs, a note on what is lost for want of the model."""
+    job, reference = rehearsal.problem.job, rehearsal.problem.reference
+    if not has_stored_outputs(job.params):
+        return
+    note = (
+        "These nodes' stored rows were blanked, and 'before' is the mean of their neighbours'. "
+        "Known nodes keep their rows."
+    )
+    if reference.has_labels and stored_on_host(job.params, job.graph)[reference.owners].all():
+        outputs, metric = (
+            np.asarray(predict(job.model, job.params, job.graph)),
+            reference.scorer.metric,
+        )
+        picked = reference.head.pick(outputs, reference.targets, reference.rows)[0]
+        own = reference.score(reference.for_scorer(picked), reference.rows)
+        lost, unit = metric.points_lost(own, intact.after), " points" if metric.is_share else "%"
+        note += (
+            f" With all its edges, a new node scores {abs(lost):.1f}{unit} "
+            f"{'behind' if lost > 0 else 'ahead of'} what the table's own model gave."
+        )
+    yield note
