@@ -162,7 +162,7 @@ def test_the_users_own_functions_are_told_apart(checkpoint, name, options):
 
 
 @pytest.mark.filterwarnings("ignore:Other versions wrote this checkpoint")
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", make_checkpoints.RUNS)
 def test_a_sample_of_each_format_resumes(tmp_path, version, name):
     folder = shutil.copytree(

@@ -1,8 +1,9 @@
-"""Runs the examples of the latest release's manual, unchanged, against the working tree.
+"""Runs the examples of the latest release's manual against the working tree.
 
     python -m tools.released_manual [PAGE ...]
     python -m tools.released_manual --record CHECKOUT    # at a release
 
+They run unchanged, except that experiments with flags get fewer seeds and epochs.
 The examples are kept in a sample file, so that no git history is needed.
 """
 
@@ -31,6 +32,8 @@ _BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Indented or fenced, with continued lines. Several hosts are left to the tests of the command.
 _COMMAND = re.compile(r"^(?: {4}(?:.*&& )?)?python (-m jax_filler\.(?:.*\\\n)*.*)", re.MULTILINE)
 _HOSTS = "--distributed"
+# The README's bare command runs in full. The others show their flags just as well in a short run.
+_RUN_WITH_FLAGS, _SHORT_RUN = "jax_filler.run --", ("--seeds", "2", "--max-epochs", "20")
 
 
 def released() -> dict[str, dict]:
@@ -46,11 +49,11 @@ def failure(page: str) -> str | None:
         if page.endswith(".ipynb"):  # they fall back on the demo graph
             environment.pop("JAX_FILLER_DATA", None)
         if examples["commands"]:
-            _write_users_files(Path(folder))
+            _write_users_files(Path(folder), " ".join(examples["commands"]))
         Path(folder, "page.py").write_text("\n".join(examples["code"]), "utf-8")
         for command in ["page.py"] * bool(examples["code"]) + examples["commands"]:
             process = subprocess.run(
-                [sys.executable, *shlex.split(command)],
+                [sys.executable, *shlex.split(command), *_SHORT_RUN * (_RUN_WITH_FLAGS in command)],
                 cwd=folder,
                 env=environment,
                 capture_output=True,
@@ -61,17 +64,46 @@ def failure(page: str) -> str | None:
     return None
 
 
-def _write_users_files(folder: Path) -> None:
-    """The files that the commands name, made of the demo graph."""
+def _write_users_files(folder: Path, commands: str) -> None:
+    """The files that the commands name."""
     demo = jf.datasets.load("demo")
     nodes = pd.DataFrame(np.asarray(demo.graph.nodes)).add_prefix("word_")
     edges = pd.DataFrame({"source": demo.graph.senders, "target": demo.graph.receivers})
     (folder / "my-graph").mkdir()
     nodes.to_csv(folder / "my-graph" / "nodes.csv", index_label="id")
     edges.to_csv(folder / "my-graph" / "edges.csv", index=False)
-    accounts = nodes.iloc[:, :20].assign(status=np.where(demo.labels < 2, "fraud", "honest"))
-    accounts.to_csv(folder / "accounts.csv", index_label="account")
+    _write_accounts(folder, "account" if "--id-column account" in commands else "id")
+    _write_ratings(folder)
+
+
+def _write_accounts(folder: Path, id_column: str) -> None:
+    """A small graph under both of its names, and another system's scores for most of its nodes."""
+    rng, is_fraud = np.random.default_rng(0), np.arange(200) % 2
+    nodes = pd.DataFrame(rng.normal(is_fraud[:, None], size=(200, 3))).add_prefix("amount_")
+    status, sources = np.where(is_fraud, "fraud", "honest"), rng.integers(200, size=600)
+    targets = (sources + 2 * rng.integers(1, 100, 600)) % 200
+    edges = pd.DataFrame({"source": sources, "target": targets})
+    nodes.assign(label=status).to_csv(folder / "nodes.csv", index_label="id")
+    nodes.assign(status=status).to_csv(folder / "accounts.csv", index_label=id_column)
+    for name in ("edges.csv", "payments.csv"):
+        edges.to_csv(folder / name, index=False)
     edges.to_parquet(folder / "payments.parquet")
+    fraud = 0.1 + 0.8 * is_fraud[:180]
+    scores = pd.DataFrame({"fraud": fraud, "honest": 1 - fraud})
+    scores.to_csv(folder / "scores.csv", index_label=id_column)
+
+
+def _write_ratings(folder: Path) -> None:
+    """Users who rate the films of their own taste, and stored vectors for most of both."""
+    rng, ids = np.random.default_rng(0), np.arange(60)
+    tastes = np.eye(3)[ids % 3]
+    for kind in ("user", "movie"):
+        table = pd.DataFrame(rng.normal(tastes, 0.5)).add_prefix(f"{kind}_trait_")
+        table.to_csv(folder / f"{kind}s.csv", index_label=f"{kind}_id")
+        vectors = pd.DataFrame({f"{kind}_id": ids, "vector": list(rng.normal(tastes, 0.1))})
+        vectors[:54].to_parquet(folder / f"{kind}-vectors.parquet")
+    users, movies = np.nonzero(rng.random((60, 60)) < 0.3 * tastes @ tastes.T)
+    pd.DataFrame({"user_id": users, "movie_id": movies}).to_csv(folder / "ratings.csv", index=False)
 
 
 def record(checkout: Path) -> None:
@@ -100,7 +132,7 @@ def record(checkout: Path) -> None:
         "names": _names((checkout / "docs" / "reference" / "api.md").read_text("utf-8")),
         "flags": {
             command: " ".join(sorted(flags & flags_of(command, checkout)))
-            for command in ("run", "predict")
+            for command in ("run", "predict", "extend")
         },
     }
     SAMPLE.write_text(json.dumps(sample, indent=1, ensure_ascii=False) + "\n", "utf-8")

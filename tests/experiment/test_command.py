@@ -16,7 +16,9 @@ from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.rows import METHODS
 from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.tables import format_results
+from jax_filler.predict import main as predict_command
 from tests import toy
+from tests.samples import make_result_folders
 
 QUICK = ["--protocol", "filler", "--hidden", 8, "--max-epochs", 12, "--seeds", 3, "--devices", 1]
 BUILT_IN = [name for name, method in METHODS.items() if method.title]
@@ -243,3 +245,20 @@ def test_a_folder_of_format_2_opens_whole(command, tmp_path):
     assert (status, "Resuming: 1 of 1" in error) == (0, True)
     assert (out / "results.csv").read_text() == table
     assert ResultFolder(out).finished()[0].estimates["auto"]
+
+
+@pytest.mark.plumbing
+def test_a_folder_of_format_3_opens_whole(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(SAMPLE.parent)
+    out = shutil.copytree("result-folder-3", tmp_path / "copy")
+    table = (out / "results.csv").read_text()
+    (out / "results.csv").unlink()
+    status, _, error = command(*make_result_folders.COMMANDS["dated"][0], "--out", out)
+    assert (status, "Resuming: 2 of 2" in error) == (0, True)
+    assert (out / "results.csv").read_text() == table
+    assert ResultFolder(out).finished()[0].estimates["auto"]
+    files = {"model": out / "models" / "deploy.safetensors", "out": tmp_path / "found.csv"}
+    files |= {"nodes": "years/nodes.csv", "edges": "years/edges.csv", "write": "probabilities"}
+    predict_command([f"--{flag}={value}" for flag, value in files.items()])
+    found, expected = pd.read_csv(files["out"]), pd.read_csv("result-folder-3.csv")
+    pd.testing.assert_frame_equal(found, expected, atol=1e-4)

@@ -100,7 +100,7 @@ def test_resuming_notices_a_rival_a_lost_model_and_a_renamed_class(command, tabl
         ("folder", 2),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("demo", 2), ("tables", 2), ("tables", 3)]
+            for case in [("demo", 2), ("tables", 2), ("tables", 3), ("years", 3), ("dated", 3)]
         ),
     ],
 )

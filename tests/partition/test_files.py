@@ -27,6 +27,15 @@ def test_stored_parts_still_open():
     toy.assert_close(model.apply(params, parts), model.apply(params, whole))
 
 
+def test_stored_parts_keep_their_test_period():
+    """They are of the tables in `years`, split by their column `year`."""
+    parts = jf.load_parts(SAMPLE.with_name("parts-3-by-time"), jax.devices()[:2])
+    whole = jf.prepare(jf.datasets.load(SAMPLE.with_name("years"), time="year").graph)
+    found, expected = (jf.graph.past_only(graph)[0] for graph in (parts, whole))
+    toy.assert_same((toy.adjacency(found), found.nodes), (toy.adjacency(expected), expected.nodes))
+    assert found.num_nodes == 160
+
+
 def test_wrong_files_are_named(tmp_path):
     paths, devices = jf.save_parts(tmp_path, PLAIN, 2), jax.devices()[:2]
     with pytest.raises(jf.InputError, match="has 2 parts already"):

@@ -18,7 +18,7 @@ def read(name, version=1):
     return state, samples.as_data(name, x, edges), outputs
 
 
-@pytest.mark.parametrize("version", range(1, layout.VERSION + 1))
+@pytest.mark.parametrize("version", [*range(1, layout.VERSION + 1), "2-released"])
 @pytest.mark.parametrize("name", samples.MODULES)
 def test_each_releases_state_dict_gives_what_it_gave(name, version):
     state, data, expected = read(name, version)

@@ -1,5 +1,8 @@
 """Writes `state-dict-VERSION-*.safetensors` with the jax_filler that is installed: hardened
-PyTorch modules, each with an input and its output under `sample.`. Usage: FOLDER VERSION."""
+PyTorch modules, each with an input and its output under `sample.`. Usage: FOLDER VERSION.
+
+Those named `2-released` are as the release of version 2 wrote them; `2` came before its landmarks.
+"""
 
 import sys
 
