@@ -12,6 +12,7 @@ from jax_filler import core, datasets, storage
 from jax_filler.console import run_command
 from jax_filler.core.corrections import profile_of
 from jax_filler.core.paths import named_leaves
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets.transform import KINDS
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
@@ -58,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "--scenario noise, or add one by `fit_screen`."
         )
     check_positive("--top-k", options.top_k)
+    check_not_stale(saved.params)
     data = _load_as_in_training(options, saved)
     graph = graph_for(saved, data)
     for note in (*data.notes, *_feature_notes(data, saved.feature_names)):

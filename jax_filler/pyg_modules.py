@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,15 @@ from typing import Any
 from jax_filler.errors import InputError
 
 EDGE_DATA = ("edge_weight", "edge_attr", "edge_type")
+
+
+def is_from_torch(value: object) -> bool:
+    """Whether it is a torch module or a state dict. If torch was never imported, it is neither."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if isinstance(value, Mapping):
+        return any(isinstance(item, torch.Tensor) for item in value.values())
+    return isinstance(value, torch.nn.Module)
 
 
 def private_copy(module: Any) -> Any:

@@ -15,6 +15,7 @@ from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare
 from jax_filler.adapters.program import Values, Variable
 from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
 from jax_filler.core import Hook, Params, Site, SiteShape, as_arrays, corrected
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import are_exact_integers, dense
@@ -47,6 +48,7 @@ class AttachedModel:
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """Logits `[nodes, classes]`, with the corrections in `params`."""
         _weights_and_state(params)  # Before `jit` can fail on them less clearly.
+        check_not_stale(params)
         return _apply(self, as_arrays(params), prepare(graph))
 
     def forward(

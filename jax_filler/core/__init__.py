@@ -32,6 +32,7 @@ from jax_filler.core.corrections import (
 )
 from jax_filler.core.settings import Setting, as_arrays
 from jax_filler.core.sites import list_sites, output_width
+from jax_filler.core.staleness import is_stale
 
 __all__ = [
     "Arrays",
@@ -54,6 +55,7 @@ __all__ = [
     "describe_corrections",
     "in_blocks",
     "in_logits",
+    "is_stale",
     "list_sites",
     "on_its_devices",
     "output_width",

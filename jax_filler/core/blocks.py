@@ -13,6 +13,7 @@ from jax_filler import unstable
 from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_precision
 from jax_filler.core.corrections import corrected
 from jax_filler.core.settings import as_arrays
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Block, Graph, GraphLike, Partitioned, partition, prepare
 from jax_filler.graph.cutting import choose_owners
@@ -106,6 +107,7 @@ class InBlocks:
         return self.model.forward(params, graph, lambda site: hook(self._in_blocks(site)), key)
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
+        check_not_stale(params)
         _, graph = on_its_devices(self, graph)
         if isinstance(graph, Partitioned | Parts):
             return self.model.apply(params, graph)

@@ -30,6 +30,8 @@ UNITS = "units"
 STORED = "stored"
 # The key of what `harden` records of the training graph, by which drift is told. No pass reads it.
 PROFILE = "profile"
+# The key of a sketch of the base weights that the corrections belong to. No pass reads it either.
+SKETCH = "base_sketch"
 
 
 class Kind:
@@ -331,8 +333,9 @@ def _without(params: Params, unwanted: set[str]) -> Params:
         for site, kinds in params.get("corrections", {}).items()
         if (others := {name: arrays for name, arrays in kinds.items() if name not in unwanted})
     }
-    base = {name: value for name, value in params.items() if name != "corrections"}
-    return {**base, "corrections": sites} if sites else base
+    if sites:
+        return {**params, "corrections": sites}
+    return {name: value for name, value in params.items() if name not in ("corrections", SKETCH)}
 
 
 def profile_of(params: Params) -> Arrays | None:
@@ -341,10 +344,16 @@ def profile_of(params: Params) -> Arrays | None:
     return as_arrays(found) if isinstance(found, Mapping) and "degree_shares" in found else None
 
 
+def sketch_of(params: Params) -> Arrays | None:
+    return as_arrays(params.get(SKETCH))
+
+
 def without_profile(params: Params) -> Params:
-    if profile_of(params) is None:
+    """Without the sketch either, so with only what a pass reads."""
+    records = (SKETCH,) if profile_of(params) is None else (SKETCH, PROFILE)
+    if not any(name in params for name in records):
         return params
-    return {name: value for name, value in params.items() if name != PROFILE}
+    return {name: value for name, value in params.items() if name not in records}
 
 
 def units_of(params: Params) -> Arrays | None:
@@ -352,13 +361,16 @@ def units_of(params: Params) -> Arrays | None:
 
 
 def as_settings(params: Params) -> Params:
-    """The inverse of `as_arrays`: the units, the profile and all settings are no leaves."""
+    """The inverse of `as_arrays`: units, profile, sketch and settings are no leaves."""
     protected = dict(params)
     if units := units_of(params):
         protected[UNITS] = {name: Setting(array, 1) for name, array in units.items()}
     if profile := profile_of(params):
         seeds = jnp.ndim(profile["nodes"])
         protected[PROFILE] = {k: Setting(v, jnp.ndim(v) - seeds) for k, v in profile.items()}
+    if sketch := sketch_of(params):
+        seeds = jnp.ndim(sketch["axes"])
+        protected[SKETCH] = {k: Setting(v, jnp.ndim(v) - seeds) for k, v in sketch.items()}
     if "corrections" in params:
         protected["corrections"] = {
             site: {kind: _protected(kind, arrays) for kind, arrays in kinds.items()}

@@ -5,6 +5,7 @@ import numpy as np
 
 from jax_filler.core import Arrays, Params, Setting, corrections_of
 from jax_filler.core.corrections import GRAPH, PROFILE
+from jax_filler.core.staleness import with_sketch
 from jax_filler.graph import Graph
 from jax_filler.graph.sharding import to_host
 from jax_filler.methods.backfill.ranges import fit_range
@@ -15,7 +16,17 @@ _range = jax.jit(fit_range)
 
 
 def with_profile(params: Params, graph: Graph) -> Params:
-    """For one seed's `params`. None of it is a leaf, so no optimizer reaches it."""
+    """For one seed's `params`, whose present weights it records as the repair's own.
+
+    None of it is a leaf, so no optimizer reaches it.
+    """
+    arrays = graph_profile(params, graph)
+    profile = {name: Setting(array, array.ndim) for name, array in arrays.items()}
+    return with_sketch({**params, PROFILE: profile})
+
+
+def graph_profile(params: Params, graph: Graph) -> dict[str, np.ndarray]:
+    """Of `params`, only a screen is read."""
     degree = np.asarray(graph.degree)[np.asarray(graph.node_mask)]
     arrays = {
         "nodes": len(degree),
@@ -24,7 +35,7 @@ def with_profile(params: Params, graph: Graph) -> Params:
         "suspect_share": suspect_share(params, graph) or 0.0,
         **to_host(_range(graph.parts.nodes, graph.parts.node_mask)),
     }
-    return {**params, PROFILE: {k: Setting(np.float32(v), np.ndim(v)) for k, v in arrays.items()}}
+    return {name: np.asarray(value, np.float32) for name, value in arrays.items()}
 
 
 def degree_shares(degree: np.ndarray) -> np.ndarray:

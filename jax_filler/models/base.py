@@ -9,6 +9,7 @@ import jax
 
 from jax_filler.core import Corrector, Hook, Layer, Params, as_arrays, run_layers
 from jax_filler.core.corrections import WEIGHTED
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout
@@ -127,6 +128,7 @@ class GNN(nn.Module):
 
     @nn.nowrap
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
+        check_not_stale(variables)
         if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
             return super().apply(variables, *args, **kwargs)
         graph = prepare(args[0])

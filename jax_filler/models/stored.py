@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_filler import core
 from jax_filler.core import Hook, Layer, Params
 from jax_filler.core.corrections import STORED, is_stored
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.heads import head_named
@@ -62,6 +63,7 @@ class StoredOutputs:
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """`[nodes, width]`, in the table's own form. Nodes past its end are new."""
+        check_not_stale(params)
         graph = prepare(graph)
         return graph.collect(_apply(self, core.as_arrays(params), graph.parts))
 

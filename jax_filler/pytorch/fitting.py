@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.core import Params, corrections_of, predict
-from jax_filler.core.corrections import GRAPH, OUTPUT
+from jax_filler.core.corrections import GRAPH, OUTPUT, profile_of
 from jax_filler.errors import FitError, InputError
 from jax_filler.graph import add_edges
 from jax_filler.heads import HEADS
@@ -24,9 +24,10 @@ from jax_filler.pytorch.data import NodeType, Source, as_whole_graph, count_link
 from jax_filler.pytorch.hardened import Repairs, taken_apart, with_repairs
 from jax_filler.pytorch.layout import Entry, Layout, OutputRepair
 from jax_filler.pytorch.model import TorchModel
+from jax_filler.pytorch.profiles import with_training_profile
 from jax_filler.pytorch.runner import Runner
 from jax_filler.pytorch.supervision import squash_of
-from jax_filler.pytorch.terms import as_outputs
+from jax_filler.pytorch.terms import as_given, as_outputs
 
 Report = TypeVar("Report")
 # `(model, task of an earlier fit) -> params, task, report`
@@ -74,6 +75,8 @@ def fit_module(
                     *(_further_entry(model, plain, other, task) for other in others),
                 ]
                 repairs = _with_fitted(repairs, model, params, task, entries)
+                if profile_of(params):
+                    repairs = with_training_profile(repairs, model)
                 hardened = with_repairs(plain, repairs)
                 _check(hardened, model, params)
                 for other in others if corrections_of(params, "screen") else ():
@@ -152,7 +155,7 @@ def _without(repairs: Repairs, kinds: Collection[str], node_type: NodeType) -> R
         if buffers := {kind: names for kind, names in output.buffers.items() if kind not in gone}:
             outputs.append(output._replace(buffers=buffers))
     layers = {} if "filler" in kinds else repairs.layout.layers
-    return Repairs(Layout(layers, tuple(outputs)), repairs.buffers)
+    return repairs._replace(layout=Layout(layers, tuple(outputs)))
 
 
 def _pinned(repairs: Repairs, runner: Runner) -> Repairs:
@@ -163,7 +166,7 @@ def _pinned(repairs: Repairs, runner: Runner) -> Repairs:
             links = count_links(edges, runner.receivers).sum()
             buffers[name, "filler_mean_degree"] = links / runner.source.data.num_nodes
             layers[name] = repair._replace(arrays=(*repair.arrays, "mean_degree"))
-    return Repairs(repairs.layout._replace(layers=layers), buffers)
+    return repairs._replace(layout=repairs.layout._replace(layers=layers), buffers=buffers)
 
 
 def _with_fitted(
@@ -192,7 +195,7 @@ def _with_fitted(
         outputs[model.node_type] = old._replace(
             entries=tuple(by_method.values()), buffers={**old.buffers, **names}
         )
-    return Repairs(Layout(layers, tuple(outputs.values())), buffers)
+    return repairs._replace(layout=Layout(layers, tuple(outputs.values())), buffers=buffers)
 
 
 def _tensors(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -218,7 +221,9 @@ def _check(hardened: nn.Module, model: TorchModel, params: Params) -> None:
         data = model.data_with(*(torch.tensor(np.asarray(array)) for array in model.edges(graph)))
     expected = torch.tensor(np.asarray(predict(model, params, graph)))
     found = model.outputs(hardened, data)
-    if model.entry.squash:  # whose far tails float32 does not keep
+    squash = model.entry.squash
+    expected = as_outputs(as_given(expected, found, squash), squash)
+    if squash:  # whose far tails float32 does not keep
         expected, found = expected.clamp(-8, 8), found.clamp(-8, 8)
     if not _agree(found[: model.numbering.count], expected[: model.numbering.count]):
         raise FitError(

@@ -8,15 +8,32 @@ from torch import Tensor, nn
 
 from jax_filler.errors import InputError
 from jax_filler.pyg_modules import private_copy
-from jax_filler.pytorch.layout import BUFFER, Layout, from_json, from_state_dict, to_json
+from jax_filler.pytorch.fingerprint import check_weights
+from jax_filler.pytorch.layout import (
+    BUFFER,
+    FINGERPRINT,
+    PROFILES,
+    Layout,
+    as_bytes,
+    as_text,
+    from_json,
+    from_state_dict,
+    to_json,
+)
 from jax_filler.pytorch.repaired import Repaired, repaired, unrepaired
 
 
 class Repairs(NamedTuple):
-    """`buffers` has at least those of the layout, by their submodule and name."""
+    """All that hardening adds to a module.
+
+    Attributes:
+        buffers: at least those of the layout, by their submodule and name.
+        profiles: what `harden` recorded of the training graph, as JSON, or else nothing.
+    """
 
     layout: Layout
     buffers: Mapping[tuple[str, str], Tensor]
+    profiles: str = ""
 
 
 def restore(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
@@ -25,6 +42,9 @@ def restore(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     Args:
         module: one of the original's architecture, with any weights. It is left as it is.
         state_dict: of the hardened module.
+
+    Raises:
+        InputError: if it is of another architecture, or its base weights have been exchanged.
 
     Example:
         >>> import torch
@@ -40,10 +60,14 @@ def restore(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     plain, _ = taken_apart(module)
     layout, weights = from_state_dict(state_dict, plain), dict(state_dict)
     del weights[BUFFER]
+    profiles = as_text(weights.pop(PROFILES, as_bytes("")))
+    fingerprint = weights.pop(FINGERPRINT, None)
     try:
         buffers = {key: weights.pop(".".join(key).lstrip(".")) for key in layout.buffers()}
         plain.load_state_dict(weights)
-        return with_repairs(plain, Repairs(layout, buffers))
+        if buffers and fingerprint is not None:
+            check_weights(dict(plain.named_parameters()), fingerprint)
+        return with_repairs(plain, Repairs(layout, buffers, profiles))
     except KeyError as error:
         raise InputError(f"The state dict lacks the repair's buffer {error}.") from error
     except (AttributeError, RuntimeError) as error:
@@ -56,11 +80,13 @@ def with_repairs(plain: nn.Module, repairs: Repairs) -> nn.Module:
     like = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
     dtype = torch.promote_types(like.dtype, torch.float32)
     buffers: dict[str, dict[str, Tensor]] = {name: {} for name in layout.changed_modules()}
-    buffers[""][BUFFER] = torch.tensor(list(text.encode()), dtype=torch.uint8, device=like.device)
+    buffers[""][BUFFER] = as_bytes(text).to(like.device)
     for owner, name in layout.buffers():
         buffers[owner][name] = repairs.buffers[owner, name].to(like.device, dtype, copy=True)
     for name in buffers:
-        repaired(module.get_submodule(name), text, name, buffers[name])
+        repaired(
+            module.get_submodule(name), text, name, buffers[name], "" if name else repairs.profiles
+        )
     return module
 
 
@@ -80,4 +106,4 @@ def taken_apart(module: nn.Module) -> tuple[nn.Module, Repairs]:
     plain = {id(part): unrepaired(part) for part in module.modules()}
     for part in plain.values():
         part._modules.update({key: plain.get(id(child)) for key, child in part._modules.items()})
-    return plain[id(module)], Repairs(layout, buffers)
+    return plain[id(module)], Repairs(layout, buffers, module._profiles_json)

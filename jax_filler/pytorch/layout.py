@@ -4,14 +4,17 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from jax_filler.errors import InputError
 from jax_filler.pyg_modules import graph_layers
 from jax_filler.pytorch.argument_paths import Path, Place
 
 BUFFER = "hardening_layout"  # holds the JSON's bytes, so that a state dict has only tensors
-VERSION = 2
+# Two more entries of a state dict. No pass reads them, so they are no buffers of the module.
+PROFILES, FINGERPRINT = "hardening_profiles", "hardening_fingerprint"
+VERSION = 3
 
 
 class Edges(NamedTuple):
@@ -39,7 +42,9 @@ class Entry(NamedTuple):
     """A method that gives the repaired output.
 
     Attributes:
-        squash: how it ends: `"softmax"`, `"sigmoid"` or `""`.
+        squash: the form that its output keeps. `"softmax"` is for probabilities of classes that
+            exclude each other, and `"sigmoid"` for independent ones; both are repaired as logits.
+            `"fractions"` are plain values in 0..1, and `"shares"` also sum to 1. Any other is `""`.
         by_edge: its arguments with a row for each edge, but for those in a `Data` with the edges.
     """
 
@@ -109,11 +114,19 @@ def from_json(text: str) -> Layout:
 def from_state_dict(state_dict: Mapping[str, Any], module: nn.Module) -> Layout:
     if BUFFER not in state_dict:
         raise InputError("This is not the state dict of a hardened module.")
-    text = bytes(state_dict[BUFFER].tolist()).decode()
+    text = as_text(state_dict[BUFFER])
     record = json.loads(text)
     return (
         _version_1(record, list(state_dict), module) if record["version"] == 1 else from_json(text)
     )
+
+
+def as_bytes(text: str) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+
+def as_text(data: Tensor) -> str:
+    return bytes(data.tolist()).decode()
 
 
 def _path(keys: list[Any]) -> Path:

@@ -19,7 +19,20 @@ from jax_filler.pyg_modules import ends_of, shallow_copy
 from jax_filler.pytorch import scripting, terms
 from jax_filler.pytorch.argument_paths import argument, fetch, replaced
 from jax_filler.pytorch.edge_changes import screened
-from jax_filler.pytorch.layout import BUFFER, Edges, Entry, LayerRepair, OutputRepair, from_json
+from jax_filler.pytorch.fingerprint import check_weights, fingerprint_of
+from jax_filler.pytorch.layout import (
+    BUFFER,
+    FINGERPRINT,
+    PROFILES,
+    Edges,
+    Entry,
+    LayerRepair,
+    OutputRepair,
+    as_bytes,
+    as_text,
+    from_json,
+    from_state_dict,
+)
 
 Method = Callable[..., Any]
 _read_layout = functools.lru_cache(16)(from_json)
@@ -39,6 +52,7 @@ class Repaired(nn.Module):
 
     _plain_class: ClassVar[type]
     _layout_json: ClassVar[str]
+    _profiles_json: ClassVar[str]
     _name_in_model: ClassVar[str]
     _repair_buffers: ClassVar[tuple[str, ...]]
     # The module's own methods that were attributes of the instance, as in PyG's `Sequential`.
@@ -50,7 +64,8 @@ class Repaired(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """The module's own class does the copying, as it may have its own way."""
         buffers = {name: self._buffers[name] for name in self._repair_buffers}
-        return repaired, (unrepaired(self), self._layout_json, self._name_in_model, buffers)
+        repair = self._layout_json, self._name_in_model, buffers, self._profiles_json
+        return repaired, (unrepaired(self), *repair)
 
     def __prepare_scriptable__(self) -> nn.Module:
         layout = _read_layout(self._layout_json)
@@ -66,9 +81,52 @@ class Repaired(nn.Module):
                 self._buffers[name] = old.to(new.device)
         return self
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
+        """The fingerprint is of the weights as they are now, so it follows any fine-tuning."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self._name_in_model:
+            destination[prefix + FINGERPRINT] = fingerprint_of(dict(self.named_parameters()))
+            if self._profiles_json:
+                destination[prefix + PROFILES] = as_bytes(self._profiles_json)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Torch calls this with its own copy of the dict, before it loads any submodule."""
+        if not self._name_in_model:
+            self._check_incoming(state_dict, prefix, state_dict.pop(prefix + FINGERPRINT, None))
+            if (profiles := state_dict.pop(prefix + PROFILES, None)) is not None:
+                type(self)._profiles_json = as_text(profiles)  # each module has a class of its own
+            mine = {
+                k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)
+            }
+            if BUFFER in mine and from_state_dict(mine, self) == _read_layout(self._layout_json):
+                # An older version spells the same layout in another number of bytes.
+                state_dict[prefix + BUFFER] = as_bytes(self._layout_json).to(mine[BUFFER].device)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _check_incoming(
+        self, state_dict: Mapping[str, Tensor], prefix: str, fingerprint: Tensor | None
+    ) -> None:
+        """The new weights must be those of each part of the repair, whether it comes or stays."""
+        own = dict(self.named_parameters())
+        weights = {name: state_dict.get(prefix + name, weight) for name, weight in own.items()}
+        keys = (".".join(key).lstrip(".") for key in _read_layout(self._layout_json).buffers())
+        comes = [prefix + key in state_dict for key in keys]
+        if any(comes) and fingerprint is not None:
+            check_weights(weights, fingerprint)
+        if not all(comes):
+            check_weights(weights, fingerprint_of(own))
+
 
 def repaired(
-    module: nn.Module, layout_json: str, name: str, buffers: Mapping[str, Tensor]
+    module: nn.Module,
+    layout_json: str,
+    name: str,
+    buffers: Mapping[str, Tensor],
+    profiles_json: str = "",
 ) -> nn.Module:
     """Gives the model's submodule `name` its part of the repairs. Pickles call this by name."""
     layout = _read_layout(layout_json)
@@ -96,6 +154,7 @@ def repaired(
     attributes = {
         "_plain_class": type(module),
         "_layout_json": layout_json,
+        "_profiles_json": profiles_json,
         "_name_in_model": name,
         "_repair_buffers": tuple(buffers),
         "_instance_methods": {m: vars(module).pop(m) for m in methods if m in vars(module)},

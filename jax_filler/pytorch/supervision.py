@@ -18,7 +18,7 @@ _SUM_TOLERANCE = 2e-2
 
 
 def task_of(model: TorchModel, labels: Any, task: str | None, earlier: str | None) -> str:
-    """The one given, or else what the labels, an earlier fit or a final softmax show.
+    """The one given, or else what the labels, an earlier fit or the outputs' form show.
 
     Outputs of which nothing is known are blended as plain values, which suits any task.
     """
@@ -33,20 +33,28 @@ def task_of(model: TorchModel, labels: Any, task: str | None, earlier: str | Non
                 f"The module gives {width} outputs, far more than `y` has classes. Pass "
                 "task='link' if they are embeddings, or task='multiclass'."
             )
-    if (task := task or earlier) is None:
-        task = (
-            "multiclass" if _sums_to_one(outputs) or _sums_to_one(outputs.exp()) else "regression"
-        )
-    return head_of_model({}, width, task).name
+    return head_of_model({}, width, task or earlier or _task_by_form(outputs)).name
+
+
+def _task_by_form(outputs: Tensor) -> str:
+    if _sums_to_one(outputs) or _sums_to_one(outputs.exp()):
+        return "multiclass"
+    if _lie_in_unit_range(outputs):
+        return "multilabel" if outputs[0].numel() > 1 else "binary"
+    return "regression"
 
 
 def squash_of(outputs: Tensor, task: str) -> str:
-    """How the module ends. Probabilities must not be taken for logits."""
-    if task in ("regression", "link") or outputs.min() < 0 or outputs.max() > 1:
+    """The form of the outputs, as `Entry` names it. Probabilities must not be taken for logits."""
+    if task == "link" or not _lie_in_unit_range(outputs):
         return ""
-    if task == "multilabel" or outputs[0].numel() == 1:
-        return "sigmoid"
-    return "softmax" if _sums_to_one(outputs) else ""
+    if task == "regression":
+        return "shares" if _sums_to_one(outputs) else "fractions"
+    return "sigmoid" if task == "multilabel" or outputs[0].numel() == 1 else "softmax"
+
+
+def _lie_in_unit_range(outputs: Tensor) -> bool:
+    return bool(outputs.min() >= 0 and outputs.max() <= 1)
 
 
 def _sums_to_one(outputs: Tensor) -> bool:

@@ -129,9 +129,18 @@ def as_outputs(given: Tensor, squash: str) -> Tensor:
 
 
 def as_given(outputs: Tensor, given: Tensor, squash: str) -> Tensor:
-    """The inverse of `as_outputs`."""
-    if squash != "":
-        outputs = outputs.exp() if squash == "softmax" else outputs.sigmoid()
+    """The inverse of `as_outputs`, in the range that the module's own outputs have."""
+    if squash == "softmax":
+        # A sigmoid for each class may sum to more than 1, and a repair may move all that to one.
+        outputs = (outputs - outputs.max(1, keepdim=True)[0].clamp(min=0.0)).exp()
+    elif squash == "sigmoid":
+        outputs = outputs.sigmoid()
+    elif squash != "":
+        # Where the module itself leaves the range, its values only happened to lie in it.
+        own = as_outputs(given, "").to(outputs.dtype)
+        outputs = torch.min(torch.max(outputs, own.clamp(max=0.0)), own.clamp(min=1.0))
+        if squash == "shares":
+            outputs = outputs / outputs.sum(1, keepdim=True).clamp(min=1e-30)
     return (outputs[:, 0] if given.dim() == 1 else outputs).to(given.dtype)
 
 

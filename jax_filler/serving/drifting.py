@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
 
 from jax_filler.core import Params
 from jax_filler.core.corrections import profile_of
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError
@@ -18,7 +20,12 @@ from jax_filler.methods.profile import (
     degree_shares,
     suspect_share,
 )
+from jax_filler.pyg_modules import is_from_torch
 from jax_filler.serving.features import Rows
+
+if TYPE_CHECKING:
+    import torch
+    from torch_geometric.data import Data, HeteroData
 
 _SHARE_STEP, _DISTRIBUTION_STEP, _MEAN_FACTOR = 0.05, 0.1, 1.25
 # At most this often do new nodes that are like the old ones pass for being out of range.
@@ -53,19 +60,35 @@ class Drift:
         return "\n  ".join((first, *self.notes))
 
 
-def drift(params: Params, graph: GraphLike, feature_names: Sequence[str] | None = None) -> Drift:
+def drift(
+    params: "Params | torch.nn.Module",
+    graph: "GraphLike | Data | HeteroData",
+    feature_names: Sequence[str] | None = None,
+    *,
+    node_type: str | None = None,
+) -> Drift:
     """Compares degrees, edgeless nodes, suspect edges and features with those that `harden` saw.
 
     Args:
-        params: of one seed, from `harden` or from a model that the command saved.
-        graph: with its features preprocessed as in training.
+        params: of one seed, from `harden` or from a model that the command saved. Or a module
+            from `jax_filler.pytorch.harden`, or its state dict.
+        graph: with its features preprocessed as in training. For a module, also PyG's data.
         feature_names: to name the features by.
+        node_type: the nodes to compare, if a module was hardened for several types.
 
     Example:
         >>> hardened, _ = jf.harden(model, params, graph, methods=())
         >>> bool(jf.drift(hardened, graph)), bool(jf.drift(hardened, graph.without_edges()))
         (False, True)
     """
+    if is_from_torch(params):
+        from jax_filler.pytorch.profiles import as_params_and_graph
+
+        params, graph = as_params_and_graph(params, graph, node_type)
+    elif node_type is not None:
+        raise InputError("node_type is for a PyTorch module that was hardened on a HeteroData.")
+    assert isinstance(params, Mapping)
+    check_not_stale(params)
     profile, graph = checked_profile(params), prepare(graph)
     nodes = np.flatnonzero(graph.node_mask)
     degree, rows = np.asarray(graph.degree)[nodes], graph.features_of(nodes)

@@ -17,12 +17,14 @@ from jax_filler import storage
 from jax_filler.core import Model, Params, output_width
 from jax_filler.core.blocks import InBlocks
 from jax_filler.core.corrections import has_stored_outputs
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets import Dataset
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.heads import recorded_task
 from jax_filler.heads.ranking import Proposals, check_count
+from jax_filler.pyg_modules import is_from_torch
 from jax_filler.serving import reading, saving
 from jax_filler.serving.drifting import Drift, checked_profile, compare
 from jax_filler.serving.live import Change, LiveGraph, Snapshot
@@ -68,6 +70,7 @@ class Predictor:
         directed: bool | None = None,
         ids: Ids | None = None,
     ) -> None:
+        _refuse_torch(model, params)
         graph, first = _first_graph(graph, ids, directed)
         saved = Saved(None, params, None, None, None, directed=first.rules.directed)
         self._start(_with_model(saved, model), graph, first)
@@ -248,6 +251,7 @@ class Predictor:
         return predictor
 
     def _start(self, saved: Saved, graph: Graph, first: Snapshot) -> None:
+        check_not_stale(saved.params)
         model: Any = saved.model.model if isinstance(saved.model, InBlocks) else saved.model
         width = output_width(model, saved.params, graph)
         jax.eval_shape(model.apply, saved.params, graph)  # raises if they do not fit
@@ -285,7 +289,18 @@ def _first_graph(graph: GraphLike, ids: Any, directed: bool | None) -> tuple[Gra
     return graph, Snapshot.of(graph, ids, directed)
 
 
+def _refuse_torch(*given: object) -> None:
+    if any(map(is_from_torch, given)):
+        raise InputError(
+            "A Predictor runs JAX models, not a PyTorch module or its state dict. Serve a hardened "
+            "module by calling it, and watch its graph with `jax_filler.drift(module, data)`. For "
+            "a Predictor, bring the original module to JAX with `jax_filler.adapters.from_pyg`, "
+            "or its outputs with `from_outputs`, and harden that."
+        )
+
+
 def _with_model(saved: Saved, model: Any) -> Saved:
+    _refuse_torch(model)
     if model is None and saved.model is None:
         raise InputError("The file has weights but no architecture. Pass your own as `model`.")
     return saved if model is None else dataclasses.replace(saved, model=model)

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
-from jax_filler.core.corrections import PROFILE, TASK, WEIGHTED, profile_of
+from jax_filler.core.corrections import PROFILE, SKETCH, TASK, WEIGHTED, profile_of
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform, Kinds
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
@@ -86,7 +87,8 @@ def save(
             It also tells `weight_column` and `directed`.
 
     Raises:
-        InputError: if something cannot be saved, or the file cannot be written.
+        InputError: if something cannot be saved, the corrections were fitted for other base
+            weights, or the file cannot be written.
 
     Example:
         >>> jf.save("model.safetensors", params, model=model, columns=data.columns)
@@ -109,6 +111,7 @@ def packed(
     columns: FeatureTransform | None = None,
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The contents and the arrays that `save` writes."""
+    check_not_stale(params)
     base, added = _split(as_arrays(params))
     if correction_only and not added.get(_CORRECTIONS):
         raise InputError("These params have no correction to save. Fit one first.")
@@ -197,7 +200,7 @@ def unpacked(
         else:
             stored = trees.StoredTree(**contents[_BASE])
             params = trees.unflatten(stored, arrays, _BASE, path, _split(as_arrays(like))[0])
-        for root in (root for root in (_CORRECTIONS, PROFILE) if root in contents):
+        for root in (root for root in (_CORRECTIONS, PROFILE, SKETCH) if root in contents):
             stored = trees.StoredTree(**contents[root])
             params = {**params, root: trees.unflatten(stored, arrays, root, path)}
         task = contents["task"]
@@ -230,7 +233,11 @@ def _split(params: Any) -> tuple[Any, dict[str, Any]]:
     """The base weights, and what hardening has put beside them, by its key."""
     if not isinstance(params, Mapping) or not (_CORRECTIONS in params or profile_of(params)):
         return params, {}
-    added = {_CORRECTIONS: params.get(_CORRECTIONS), PROFILE: profile_of(params)}
+    added = {
+        _CORRECTIONS: params.get(_CORRECTIONS),
+        PROFILE: profile_of(params),
+        SKETCH: params.get(SKETCH),
+    }
     return without_correction(params), {root: tree for root, tree in added.items() if tree}
 
 

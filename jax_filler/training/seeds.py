@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jax_filler import unstable
 from jax_filler.core import Params, Setting, as_arrays
+from jax_filler.core.staleness import as_fitted, check_not_stale
 from jax_filler.graph.sharding import SPLIT, WHOLE
 from jax_filler.ops.bits import as_key, is_key, take_keys
 from jax_filler.training import loop
@@ -129,11 +130,20 @@ def _is_setting(node: Any) -> bool:
 def for_each_seed(
     fit: Callable[[Params, jax.Array, int], tuple[Params, Report]], params: Params, keys: jax.Array
 ) -> tuple[Params, Report | list[Report]]:
-    """Calls a quick `fit(params, key, position)` for each seed in turn, and stacks the params."""
+    """Calls a quick `fit(params, key, position)` for each seed in turn, and stacks the params.
+
+    Corrections that stay must belong to the base weights, which the result then records.
+    """
     check_seed_axis(params, keys.shape)
+
+    def recorded(params: Params, key: jax.Array, seed: int) -> tuple[Params, Report]:
+        check_not_stale(params)
+        fitted, report = fit(params, key, seed)
+        return as_fitted(fitted), report
+
     if keys.ndim == 0:
-        return fit(params, keys, 0)
-    fits = [fit(take_seeds(params, seed), take_keys(keys, seed), seed) for seed in range(len(keys))]
+        return recorded(params, keys, 0)
+    fits = [recorded(take_seeds(params, s), take_keys(keys, s), s) for s in range(len(keys))]
     return stack_seeds([fitted for fitted, _ in fits]), [report for _, report in fits]
 
 

@@ -7,7 +7,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, as_settings, corrected, output_width
-from jax_filler.core.corrections import WEIGHTED
+from jax_filler.core.corrections import SKETCH, WEIGHTED
+from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
@@ -17,7 +18,7 @@ from jax_filler.training.driver import optimise
 from jax_filler.training.history import History
 from jax_filler.training.loop import Metrics, Objective
 from jax_filler.training.options import LoopOptions, check_options
-from jax_filler.training.seeds import with_seed_axis
+from jax_filler.training.seeds import for_each_seed, with_seed_axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +84,9 @@ class ModelObjective(Objective):
         """Checks the input, trains, and returns the whole params with the history."""
         check_not_traced("Training", self.pure_function, params, graph, labels, split, key)
         check_options(options)
+        if params is not None:  # the sketch is made anew, and is no part of a checkpoint's run
+            check_not_stale(params)
+            params = {name: value for name, value in params.items() if name != SKETCH}
         rest: dict[str, Any] = dict(options)
         chosen = {name: rest.pop(name, None) for name in TaskOptions.__annotations__}
         graph = list(map(prepare, graph)) if isinstance(graph, list) else prepare(graph)
@@ -103,6 +107,8 @@ class ModelObjective(Objective):
         )
         weights, history = optimise(objective, data, key, **rest)
         trained = as_settings(self.merge(weights, data.params))
+        if trained.get("corrections"):
+            trained, _ = for_each_seed(lambda one, *_: (one, None), trained, as_key(key))
         return trained, dataclasses.replace(history, task=head.name)
 
 

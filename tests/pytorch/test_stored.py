@@ -18,12 +18,13 @@ def read(name, version=1):
     return state, samples.as_data(name, x, edges), outputs
 
 
-@pytest.mark.parametrize("version", range(1, layout.VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", samples.MODULES)
 def test_each_releases_state_dict_gives_what_it_gave(name, version):
     state, data, expected = read(name, version)
     first = pytorch.restore(samples.MODULES[name](), state)
     second = pytorch.restore(samples.MODULES[name](), first.state_dict())
+    first.load_state_dict(state)  # which has no fingerprint
     for module in (first, second):
         torch.testing.assert_close(
             samples.outputs(name, module, data), expected, atol=2e-5, rtol=1e-4
@@ -40,7 +41,7 @@ def test_an_old_repair_of_one_type_is_replaced_by_a_new_one_of_that_type():
 def test_refusals_name_the_cause():
     (state, _, _), module = read("both"), samples.MODULES["both"]()
     today = pytorch.restore(module, state).state_dict()
-    newer = bytes(today[layout.BUFFER].tolist()).replace(b'"version": 2', b'"version": 3')
+    newer = bytes(today[layout.BUFFER].tolist()).replace(b'"version": 3', b'"version": 4')
     for message, given, weights in [
         ("another architecture", samples.MODULES["filler"](), state),
         ("not the state dict of a hardened", module, module.state_dict()),

@@ -14,6 +14,7 @@ from jax_filler.core import (
     Params,
     SiteShape,
     as_arrays,
+    before_fit,
     corrections_of,
     list_sites,
     on_its_devices,
@@ -46,7 +47,7 @@ from jax_filler.methods.filler.step import (
 from jax_filler.ops.bits import as_key
 from jax_filler.ops.hoist import hoist_invariants
 from jax_filler.training.memory import check_program
-from jax_filler.training.seeds import for_each_seed
+from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 EXPECTATIONS = ("removal", "new-nodes")
 
@@ -210,7 +211,8 @@ def fit_filler(
             return fit(zero, key)
         return params, FillerReport(layers)
 
-    return fit(params, None) if keys is None else for_each_seed(fit, params, keys)
+    # Without a key nothing is drawn, so the default one only says that there is one seed.
+    return for_each_seed(fit, before_fit(params, Filler.name), keys_or_default(keys))
 
 
 def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
