@@ -1,6 +1,7 @@
 """The JAX fits, from a torch module to a torch module."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +25,7 @@ from jax_filler.pytorch.data import Loader, PygData, Source, Transform
 from jax_filler.pytorch.fitting import fit_module
 from jax_filler.pytorch.links import pair_labels
 from jax_filler.pytorch.model import TorchModel
-from jax_filler.pytorch.supervision import node_labels, squash_of, task_of
+from jax_filler.pytorch.supervision import graph_in_time, node_labels, squash_of, task_of
 
 Task = str | Mapping[str, str] | None
 
@@ -54,7 +55,8 @@ def harden(
             model, the validation data that `RandomLinkSplit` gives.
         labels: by default `data.y`, if there is a `val_mask`. Without labels, the choice goes by
             agreement with the module's own predictions.
-        split: by default from `data.val_mask`.
+        split: by default from `data.val_mask` and `data.train_mask`. A student learns the labels of
+            the training nodes, if there is such a mask.
         call: `(module, data) -> predictions`. By default `module(data)`, or
             `module(data.x, edges)` with the edge attributes that its `forward` names; for a link
             model, with `edge_label_index` or through `encode` and `decode`. In a list, further
@@ -66,8 +68,8 @@ def harden(
         transform: `data -> data`, which makes the edge weights from the raw `data`. It is applied
             anew after each shift.
         expect: one or several of `"new-nodes"`, `"removal"` and `"noise"`.
-        methods: those to try; by default `"backfill"`, `"filler-local"` for missing edges and
-            `"screen"` for wrong ones. With none, it only calibrates.
+        methods: the sources of the blend; by default `"backfill"`, and `"screen"` for wrong edges.
+            You may add `"filler-local"`. With none, it only calibrates.
         task: see `TaskOptions`, or one for each type of nodes. By default `y` tells it.
         metric: see `TaskOptions`.
         **options: see `jax_filler.harden`: `max_loss_points` and `key`.
@@ -95,6 +97,8 @@ def harden(
     names = [n for n in known if n in default_repairs(shifts)] if methods is None else methods
     if isinstance(names, str) or not set(names) <= known.keys():
         raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
+    if any(re.search(r"(^|\.)blend\w*_kernel$", key) for key in _buffer_names(module)):
+        names = [*names, "backfill"]  # an earlier blend is replaced, and must keep its students
     if not (labels is split is None or node_type is None or isinstance(node_type, str)):
         raise InputError("For several types of nodes, put the labels into `y` and `val_mask`.")
 
@@ -113,7 +117,7 @@ def harden(
         tried = [method for method in names if model.sites or method not in fillers]
         settings: dict = {"methods": tried, "task": head, "metric": metric, "expect": expect}
         settings |= options
-        params, report = choosing.harden(model, {}, model.graph, *supervision, **settings)
+        params, report = choosing.harden(model, {}, graph_in_time(model), *supervision, **settings)
         assert isinstance(report, HardeningReport)
         notes = (*report.notes, *(model.notes if fillers else ()))
         return params, name, dataclasses.replace(report, notes=notes)
@@ -235,6 +239,10 @@ def fit_screen(
     hardened, report = fit_module(module, source, call, None, {"screen"}, fit)
     assert isinstance(report, ScreenReport)
     return hardened, report
+
+
+def _buffer_names(module: object) -> list[str]:
+    return [name for name, _ in module.named_buffers()] if isinstance(module, nn.Module) else []
 
 
 def _given(task: Task, model: TorchModel) -> str | None:

@@ -48,7 +48,8 @@ def fit_module(
 ) -> tuple[nn.Module, Report | dict[str, Report]]:
     """Replaces the corrections of these `kinds`, for one type of nodes after the other.
 
-    With `is_local`, a FILLER correction that stays stops reading the whole graph's mean degree.
+    With `is_local`, as for `harden`, a FILLER correction that stays stops reading the whole graph's
+    mean degree, and the fit can compare its result with the repairs that it replaces.
     """
     first, *others = [call or call_by_signature] if call is None or callable(call) else call
     plain, repairs = taken_apart(module)
@@ -60,15 +61,17 @@ def fit_module(
     source.check_transform()
     runner = Runner(plain, source, first)
     node_types, is_several = _node_types(runner, node_type)
+    deployed = with_repairs(plain, repairs) if is_local and any(repairs.layout) else None
     repairs = _pinned(repairs, runner) if is_local else repairs
     reports: dict[Any, Report] = {}
     with _beside_torch():
         for name in node_types:
             task = next((o.task for o in repairs.layout.outputs if o.node_type == name), None)
-            repairs = _without(repairs, kinds, name)
+            earlier, repairs = repairs.layout, _without(repairs, kinds, name)
             if reports or any(repairs.layout):  # what stays counts as part of the model
                 runner = Runner(with_repairs(plain, repairs), source, first)
             with contextlib.closing(TorchModel(runner, name)) as model:
+                model.deployed = deployed if earlier != repairs.layout else None
                 params, task, reports[name] = fit(model, task)
                 entries = [
                     model.entry,
@@ -148,10 +151,10 @@ def _further_entry(model: TorchModel, plain: nn.Module, call: Call, task: str) -
 
 
 def _without(repairs: Repairs, kinds: Collection[str], node_type: NodeType) -> Repairs:
-    """A calibration was fitted on the corrections before it, so each new fit drops it."""
+    """A blend or a calibration was fitted on the corrections before it, so each new fit drops it."""
     outputs = []
     for output in repairs.layout.outputs:
-        gone = (*kinds, "calibration") if output.node_type == node_type else ()
+        gone = (*kinds, "blend", "calibration") if output.node_type == node_type else ()
         if buffers := {kind: names for kind, names in output.buffers.items() if kind not in gone}:
             outputs.append(output._replace(buffers=buffers))
     layers = {} if "filler" in kinds else repairs.layout.layers
@@ -180,9 +183,9 @@ def _with_fitted(
     step, outputs = model.runner.step, {o.node_type: o for o in repairs.layout.outputs}
     suffix = "" if model.node_type is None else re.sub(r"\W", "_", f"_{model.node_type}")
     names = {}
-    for kind, place in (("screen", GRAPH), ("backfill", OUTPUT), ("calibration", OUTPUT)):
+    for kind, place in (("screen", GRAPH), ("backfill", OUTPUT), ("blend", OUTPUT)):
         if arrays := _tensors(corrections_of(params, kind).get(place, {})):
-            if kind == "backfill":
+            if "bias" in arrays and place == OUTPUT:
                 arrays = _for_serving(arrays, task, model.widths[model.node_type])
             names[kind] = {name: f"{kind}{suffix}_{name}" for name in arrays}
             buffers |= {(step.name, names[kind][name]): array for name, array in arrays.items()}
@@ -206,7 +209,8 @@ def _for_serving(student: dict[str, Tensor], task: str, width: int) -> dict[str,
     if "mean" not in student and (student["scales"] == 1).all():
         del student["scales"]  # which spares a copy of the features
     if task == "link":  # the other end's embeddings may be wider
-        student |= {name: student[name][..., :width].contiguous() for name in ("kernel", "bias")}
+        by_output = student.keys() & {"kernel", "bias", "centre", "class_bias"}
+        student |= {name: student[name][..., :width].contiguous() for name in by_output}
     return student
 
 
@@ -218,7 +222,7 @@ def _check(hardened: nn.Module, model: TorchModel, params: Params) -> None:
     data = source.shifted({})
     if corrections_of(params, "screen").get(GRAPH, {}).get("strength"):  # it must have work to do
         graph = add_edges(graph, 0.25, key=jax.random.key(0), room=1)
-        data = model.data_with(*(torch.tensor(np.asarray(array)) for array in model.edges(graph)))
+        data = model.data_on(graph)
     expected = torch.tensor(np.asarray(predict(model, params, graph)))
     found = model.outputs(hardened, data)
     squash = model.entry.squash

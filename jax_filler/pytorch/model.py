@@ -17,6 +17,7 @@ from jax_filler.core import Hook, Params, Site, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
+from jax_filler.methods.blend import MOST_HOPS
 from jax_filler.pytorch import reading
 from jax_filler.pytorch.argument_paths import argument, with_argument
 from jax_filler.pytorch.call_trace import intercepted
@@ -33,6 +34,8 @@ class TorchModel:
         graph: in which the nodes of other types are padding that sends and receives.
         entry: where the module gives these outputs.
         intact: the outputs on the data as it is.
+        num_graph_layers: how many hops its batches must cover, as far as its layers show that.
+        deployed: the module with the earlier repairs that a fit replaces, if it had any.
         notes: which layers are no sites for FILLER, and why.
     """
 
@@ -48,6 +51,9 @@ class TorchModel:
         self.numbering = Numbering(runner.source, node_type, runner.relations, runner.receivers)
         self.graph = self.numbering.graph(features)
         self.sites, self.notes = self._find_sites(features)
+        layers = [step for step in (runner.step, *runner.step.inside) if step.is_layer]
+        self.num_graph_layers = len(layers) or MOST_HOPS
+        self.deployed: nn.Module | None = None
         if runner.source.loader is None:  # an error here is clearer than one out of a program
             edgeless = self.numbering.kept(
                 torch.zeros(len(self.graph.whole.slots), dtype=torch.bool)
@@ -111,6 +117,15 @@ class TorchModel:
         return self.runner.source.shifted(
             numbering.kept(present), numbering.added(present, ends.cpu())
         )
+
+    def data_on(self, graph: Graph) -> PygData:
+        """The data with the edges of this shifted graph."""
+        return self.data_with(*(torch.tensor(np.asarray(array)) for array in self.edges(graph)))
+
+    def deployed_outputs(self, graph: Graph) -> np.ndarray:
+        """Those of the `deployed` module."""
+        assert self.deployed is not None
+        return self.outputs(self.deployed, self.data_on(graph)).numpy()
 
     @torch.no_grad()
     def _answer(self, what: str, *arrays: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -183,16 +183,27 @@ def _unbound(module: nn.Module, name: str) -> Method:
     return lambda _, *args, **kwargs: method(*args, **kwargs)
 
 
+def _edges(
+    rows: Tensor, relations: Sequence[Edges], args: Any, kwargs: Any
+) -> Iterator[tuple[Tensor, list[int], bool]]:
+    """Those that the call has, beside the `rows`, each with its `receivers` and `looped`."""
+    for relation in relations:
+        if (edges := argument(relation.place, args, kwargs)) is not None:
+            edges = edges if isinstance(edges, Tensor) else torch.stack(ends_of(edges)[:2])
+            yield _beside(edges, rows), list(relation.receivers), relation.looped
+
+
 def _degree(rows: Tensor, relations: Sequence[Edges], args: Any, kwargs: Any) -> Tensor:
     degree = terms.no_degree(rows)
-    for relation in relations:
-        if (edges := argument(relation.place, args, kwargs)) is None:
-            continue
-        if not isinstance(edges, Tensor):
-            edges = torch.stack(ends_of(edges)[:2])
-        edges = _beside(edges, rows)
-        degree = terms.add_degree(degree, edges, list(relation.receivers), relation.looped)
+    for relation in _edges(rows, relations, args, kwargs):
+        degree = terms.add_degree(degree, *relation)
     return degree
+
+
+def _links(rows: Tensor, relations: Sequence[Edges], args: Any, kwargs: Any) -> list[Tensor]:
+    """Among nodes of the repaired type, since no other has the features that a student reads."""
+    among = _edges(rows, [relation for relation in relations if relation.looped], args, kwargs)
+    return [links for edges, receivers, _ in among for links in terms.links_of(edges, receivers)]
 
 
 def _beside(values: Tensor, other: Tensor) -> Tensor:
@@ -223,18 +234,19 @@ def _with_output_repair(inner: Method, key: str, repair: OutputRepair, entry: En
         outer = _running.repairs
         if key in outer:
             return inner(self, *args, **kwargs)
-        arrays = {
-            kind: {name: getattr(self, buffer) for name, buffer in buffers.items()}
-            for kind, buffers in repair.buffers.items()
-        }
         if (x := argument(entry.features, args, kwargs)) is not None:
+            arrays = {
+                kind: {name: _beside(getattr(self, buffer), x) for name, buffer in buffers.items()}
+                for kind, buffers in repair.buffers.items()
+            }
             if "screen" in arrays:
-                screen = {name: _beside(array, x) for name, array in arrays["screen"].items()}
-                args, kwargs = screened(screen, x, entry, args, kwargs)
+                args, kwargs = screened(arrays["screen"], x, entry, args, kwargs)
             degree = _degree(x, entry.edges, args, kwargs)
             if "backfill" in arrays:
-                student = {name: _beside(array, x) for name, array in arrays["backfill"].items()}
-                predictions, share = terms.student(student, x, degree)
+                predictions, share = terms.student(arrays["backfill"], x, degree)
+            if "blend" in arrays:
+                opinions = terms.estimates(arrays["blend"], x, _links(x, entry.edges, args, kwargs))
+                in_range = terms.within_range(arrays["blend"], x)
         _running.repairs = (*outer, key)
         try:
             result = inner(self, *args, **kwargs)
@@ -247,9 +259,10 @@ def _with_output_repair(inner: Method, key: str, repair: OutputRepair, entry: En
         outputs = _beside(terms.as_outputs(given, entry.squash), x)
         if "backfill" in arrays:
             outputs = terms.blend(repair.task, outputs, predictions, share)
+        if "blend" in arrays:
+            outputs = terms.blended(repair.task, arrays["blend"], outputs, opinions, degree, in_range)
         if "calibration" in arrays:
-            calibration = {name: _beside(a, x) for name, a in arrays["calibration"].items()}
-            outputs = terms.calibrated(calibration, outputs, degree)
+            outputs = terms.calibrated(arrays["calibration"], outputs, degree)
         outputs = _beside(terms.as_given(outputs, given, entry.squash), given)
         return replaced(result, entry.output, outputs)
 

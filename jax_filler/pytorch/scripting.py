@@ -110,6 +110,13 @@ def _output(repair: OutputRepair, entry: Entry, tag: str, inner: list[str]) -> l
         student = f"_student{tag}, _share{tag}"
         before.append(f"{student} = _terms.student({arrays['backfill']}, {x}, {degree})")
         after.append(f"_outputs = _terms.blend({repair.task!r}, _outputs, {student})")
+    if "blend" in arrays:
+        links, opinions, in_range = f"_links{tag}", f"_opinions{tag}", f"_in_range{tag}"
+        before += _links(links, entry.edges)
+        before.append(f"{opinions} = _terms.estimates({arrays['blend']}, {x}, {links})")
+        before.append(f"{in_range} = _terms.within_range({arrays['blend']}, {x})")
+        read = f"{arrays['blend']}, _outputs, {opinions}, {degree}, {in_range}"
+        after.append(f"_outputs = _terms.blended({repair.task!r}, {read})")
     if "calibration" in arrays:
         after.append(f"_outputs = _terms.calibrated({arrays['calibration']}, _outputs, {degree})")
     outputs = f"_terms.as_given(_outputs, {given}, {entry.squash!r})"
@@ -132,10 +139,22 @@ def _screen(arrays: str, x: str, entry: Entry) -> Iterator[str]:
 def _degree(name: str, rows: str, relations: Sequence[Edges]) -> Iterator[str]:
     yield f"{name} = _terms.no_degree({rows})"
     for place, receivers, looped in relations:
-        if is_keyed := bool(place.path) and isinstance(place.path[-1], str):
-            yield f"if {place.path[-1]!r} in {_value(place._replace(path=place.path[:-1]))}:"
         settings = f"_edge_tensor({_value(place)}), {list(receivers)}, {looped}"
-        yield f"{'    ' * is_keyed}{name} = _terms.add_degree({name}, {settings})"
+        yield from _if_given(place, f"{name} = _terms.add_degree({name}, {settings})")
+
+
+def _links(name: str, relations: Sequence[Edges]) -> Iterator[str]:
+    yield f"{name} = []"
+    for place, receivers, _ in (relation for relation in relations if relation.looped):
+        links = f"_terms.links_of(_edge_tensor({_value(place)}), {list(receivers)})"
+        yield from _if_given(place, f"{name}.extend({links})")
+
+
+def _if_given(place: Place, line: str) -> Iterator[str]:
+    """A dict of relations may lack this one."""
+    if is_keyed := bool(place.path) and isinstance(place.path[-1], str):
+        yield f"if {place.path[-1]!r} in {_value(place._replace(path=place.path[:-1]))}:"
+    yield "    " * is_keyed + line
 
 
 def _dictionary(buffers: Mapping[str, str]) -> str:

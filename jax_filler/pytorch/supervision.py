@@ -67,7 +67,8 @@ def node_labels(model: TorchModel, labels: Any, split: Split | None) -> tuple[An
     nodes, numbering = _nodes(model), model.numbering
     if split is None and "val_mask" in nodes:
         validation = _mask(nodes, "val_mask")
-        train = _mask(nodes, "train_mask") if "train_mask" in nodes else ~validation
+        # Without a mask of its own, any other node could be a test node, so none teaches.
+        train = _mask(nodes, "train_mask") if "train_mask" in nodes else np.zeros_like(validation)
         split = Split(train, validation, np.zeros_like(train))
     if labels is None and split is not None:
         labels = nodes.get("y")
@@ -91,3 +92,18 @@ def _mask(nodes: Any, name: str) -> np.ndarray:
             "Of several splits, keep the column that the model was trained on."
         )
     return mask.astype(bool)
+
+
+def graph_in_time(model: TorchModel) -> Graph:
+    """The model's graph with the data's `time`, and without the nodes of a later test period.
+
+    Times are read for one type of nodes whose messages follow the edges' direction.
+    """
+    data, graph = model.runner.source.data, model.graph
+    if model.node_type is not None or len(model.runner.receivers) > 1 or model.runner.is_link_model:
+        return graph
+    if (times := pyg_times(data)) is None:
+        return graph
+    graph = with_times(graph, *times)
+    later = pyg_test_period(data, np.asarray(times_of(graph)))
+    return graph if later is None else graph.without_nodes(later)

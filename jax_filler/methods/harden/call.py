@@ -97,10 +97,10 @@ def harden(
     plan = Plan.of(params, labels is not None, expect, methods, max_loss_points, buffer_options)
     (model, graph), keys = core.on_its_devices(core.in_logits(model), graph), keys_or_default(key)
     given = model, params, graph, labels, split, keys, task, metric
-    return for_each_problem(harden_problem, plan, *given)
+    return for_each_problem(_harden_seed, plan, *given)
 
 
-def harden_problem(problem: Problem) -> tuple[Params, HardeningReport]:
+def _harden_seed(problem: Problem) -> tuple[Params, HardeningReport]:
     """Hardens one seed's model."""
     check_enough(problem.reference.rows, "labelled")
     rehearsal = rehearse(problem)

@@ -5,7 +5,6 @@ outputs, of times, or of missing labels.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -200,6 +199,8 @@ def for_each_problem(
         raise InputError("With labels, pass a split too, to say which nodes validate.")
     if labels is None and metric is not None:
         raise InputError("A metric needs labels. Without them, agreement is scored.")
+    if core.is_stale(params):  # none of its corrections is of any use to the new weights
+        params = core.without_correction(params)
     width, checked = core.output_width(model, params, graph, keys.ndim), None
     if labels is None:
         head = head_of_model(params, width, task)
@@ -220,9 +221,7 @@ def for_each_problem(
         else:
             reference = by_labels(job, head, width, rng)
             job = job._replace(graph=head.messages(graph, checked, ~np.asarray(masks.train)))
-        was_repaired = _kinds(given) != _kinds(bare)
-        deployed = functools.partial(_outputs_with, job, given) if was_repaired else None
-        return solve(Problem(plan, job, reference, rng, deployed, keys.ndim > 0))
+        return solve(Problem(plan, job, reference, rng, _deployed(job, given), keys.ndim > 0))
 
     return for_each_seed(for_seed, with_task(params, head.name), keys)
 
@@ -236,12 +235,18 @@ def checked_shifts(expect: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(shifts))
 
 
+def _deployed(job: Job, given: Params) -> Predict | None:
+    """The model with the repair that is being replaced. A PyTorch module holds its own."""
+    model: Any = job.model
+    if getattr(model, "deployed", None) is not None:
+        return model.deployed_outputs
+    if _kinds(given) == _kinds(job.params):
+        return None
+    return lambda graph: core.predict(model_for(job, graph), given, graph)
+
+
 def _kinds(params: Params) -> set[str]:
     return {kind for site in params.get("corrections", {}).values() for kind in site}
-
-
-def _outputs_with(job: Job, params: Params, graph: Graph) -> jax.Array:
-    return core.predict(model_for(job, graph), params, graph)
 
 
 def _kept_local(method: Method, options: Mapping[str, object]) -> Method:

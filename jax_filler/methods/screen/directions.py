@@ -10,6 +10,9 @@ import scipy.linalg
 import scipy.sparse
 
 _POWER_STEPS = 3
+# A feature within so many standard deviations of its mean may be a filled gap. A node has gaps if it
+# has more such features than this share of the training nodes do.
+_GAP_WIDTH, _USUAL_GAPS = 0.15, 0.995
 # The ridge, in mean eigenvalues, is 1 at this many slots and falls as they grow, to its least.
 _SLOTS_FOR_RIDGE_1, _LEAST_RIDGE = 2000, 0.1
 
@@ -31,15 +34,13 @@ def principal_components(x: Rows, width: int, rng: np.random.Generator) -> dict[
     """The arrays of `profiles`. Sparse features are weighed as words, dense ones standardised."""
     # By the data and not by how it is stored, which must not change a result.
     if (x != 0).sum() < np.prod(x.shape) / 2:
-        mean, kernel, bias = _of_words(scipy.sparse.csr_array(x, dtype=np.float64), width, rng)
+        arrays = _of_words(scipy.sparse.csr_array(x, dtype=np.float64), width, rng)
     else:
-        rows = x.toarray() if scipy.sparse.issparse(x) else x
-        mean, kernel, bias = _of_columns(rows, width, rng)
-    arrays = {"mean": mean, "kernel": kernel, "bias": bias}
+        arrays = _of_columns(x.toarray() if scipy.sparse.issparse(x) else x, width, rng)
     return {name: array.astype(np.float32) for name, array in arrays.items()}
 
 
-def _of_words(x: Rows, width: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _of_words(x: Rows, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     holders, squares = (x != 0).sum(axis=0), (x * x).sum(axis=0)
     rarity = np.log((1 + x.shape[0]) / (1 + holders))
     # A column of numbers tells something even if every node has one.
@@ -52,10 +53,11 @@ def _of_words(x: Rows, width: int, rng: np.random.Generator) -> tuple[np.ndarray
     # signs are taken to be centred already.
     centre = x.mean(axis=0) * (x.min(axis=0).toarray().ravel() >= 0)
     basis = _leading_directions(x, width, centre, rng)
-    return np.zeros(len(scales)), scales[:, None] * basis, np.zeros(basis.shape[1])
+    kernel = scales[:, None] * basis
+    return {"mean": np.zeros(len(scales)), "kernel": kernel, "bias": np.zeros(basis.shape[1])}
 
 
-def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     mean = x.mean(axis=0, dtype=np.float64).astype(np.float32)
     x = x - mean
     spread = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=np.float64) / len(x))
@@ -65,7 +67,16 @@ def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> tuple[np
     # With a constant beside them, rows of unit length still tell how far out a node lies.
     basis = np.pad(_leading_directions(x, width - 1, 0 * mean, rng), [(0, 0), (0, 1)])
     bias = np.eye(basis.shape[1])[-1] * np.sqrt(((x @ basis) ** 2).sum(axis=1).mean())
-    return mean, scales[:, None] * basis, bias
+    # Some features lie near their means by chance, but hardly ever all that vary.
+    gaps = np.count_nonzero((abs(x) < _GAP_WIDTH) & (scales > 0), axis=1)
+    most = min(np.quantile(gaps, _USUAL_GAPS, method="higher"), max(np.count_nonzero(scales) - 1, 1))
+    return {
+        "mean": mean,
+        "kernel": scales[:, None] * basis,
+        "bias": bias,
+        "gap_widths": _GAP_WIDTH * spread * (scales > 0),
+        "most_gaps": np.array([most]),
+    }
 
 
 def _leading_directions(

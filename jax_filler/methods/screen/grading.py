@@ -18,7 +18,7 @@ import scipy.sparse
 from jax_filler import core
 from jax_filler.core import Arrays, Site, SiteShape
 from jax_filler.graph import Graph
-from jax_filler.graph.features import linear
+from jax_filler.graph.features import dense, linear
 from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.ops import SparseIndex, SparseMatrix, sddmm
 from jax_filler.ops.host import array_module
@@ -48,7 +48,9 @@ class Verdict(NamedTuple):
 class Screen(core.Kind):
     """Drops an edge if `strength` times the odds that it is wrong exceed 1.
 
-    `nearest` and `grades_per_unit` place the bins, and `ratios` came from `edges_seen` slots.
+    `nearest` and `grades_per_unit` place the bins, and `ratios` came from `edges_seen` slots. A node
+    with more than `most_gaps` dense features within `gap_widths` of their means has not filled them
+    in. It has no profile, and keeps its edges.
     """
 
     name = "screen"
@@ -61,7 +63,9 @@ class Screen(core.Kind):
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
         features, width = site.input_widths[-1], jnp.shape(arrays.get("signs", 0))
+        gaps = {"gap_widths": (features,), "most_gaps": (1,)} if "gap_widths" in arrays else {}
         return {name: jnp.shape(array) for name, array in arrays.items()} == {
+            **gaps,
             **dict.fromkeys(self.settings, ()),
             **dict.fromkeys(("bias", "signs"), width),
             "mean": (features,),
@@ -98,6 +102,10 @@ def profiles(arrays: Arrays, h: Any) -> Any:
             is_sparse = isinstance(h, SparseMatrix)
             z = linear(h, kernel) - mean @ kernel if is_sparse else linear(h - mean, kernel)
     xp, z = array_module(z), z + bias
+    if "gap_widths" in arrays:  # a gap in a table is filled with its column's mean
+        rows = h.toarray() if scipy.sparse.issparse(h) else dense(h)
+        gaps = (abs(rows - mean) < convert(arrays["gap_widths"])).sum(axis=1, keepdims=True)
+        z = xp.where(gaps > convert(arrays["most_gaps"]), 0, z)
     return z / xp.sqrt(xp.maximum((z * z).sum(axis=1, keepdims=True), 1e-30))
 
 
@@ -144,4 +152,5 @@ def verdict(arrays: Arrays, counts: Any) -> Verdict:
     rises = (counts * slopes).sum(axis=1) > _STANDARD_ERRORS * xp.sqrt(variances)
     share = np.float32(_STEP) * rises.sum(dtype=np.float32)
     odds = ratios * share / (1 - share)
+    odds = xp.where(np.arange(GRADES) == 0, 0, odds)  # nothing is known of such an edge
     return Verdict(share, odds / (1 + odds), strength * odds > 1)
