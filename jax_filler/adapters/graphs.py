@@ -1,5 +1,6 @@
-"""Graphs of other libraries as `jraph.GraphsTuple`s. Edges stay as they are given."""
+"""Graphs of other libraries as `jraph.GraphsTuple`s. Edges are not tidied."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
 from jax_filler.graph.checks import check_shapes, check_values
+from jax_filler.graph.periods import are_too_late, with_edges, with_test_period, with_times
 from jax_filler.pyg_modules import ends_of
 
 if TYPE_CHECKING:
@@ -21,12 +23,19 @@ if TYPE_CHECKING:
 Matrix: TypeAlias = Union[ArrayLike, scipy.sparse.sparray, "pandas.DataFrame"]
 
 
-def graph_from_pyg(data: "Data") -> jraph.GraphsTuple:
+def graph_from_pyg(data: "Data", *, time: str | None = "time") -> jraph.GraphsTuple:
     """The graph of a PyG `Data` or `Batch`, without its labels and masks.
 
     `edge_attr` or `edge_weight` becomes `edges`; if there are both, a dict under those names. In
     place of `edge_index` it may have `adj_t`, whose values are the weights unless all are 1.
     Built-in models use weights after `prepare(graph, weights=True)`.
+
+    Args:
+        data: the graph.
+        time: the attribute with the nodes' times, or None to leave them out. If `data` has it, the
+            graph carries those and `edge_time`. If its `test_mask` then holds the latest nodes, it
+            is split by time as a dataset is: no fit sees the test period, and no edge leads back
+            from it. The times of a `Batch` or of a sampled batch are left out.
 
     Example:
         >>> import torch
@@ -65,13 +74,51 @@ def graph_from_pyg(data: "Data") -> jraph.GraphsTuple:
         data.x, ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
     )
     if getattr(data, "ptr", None) is None:
-        return graph
+        return graph if time is None else _timed(graph, data, time)
     starts = to_numpy(data.ptr)
     owner = np.searchsorted(starts, ends[0], side="right") - 1
     if (np.diff(owner) < 0).any():
         raise InputError("The edges of a Batch must be listed graph by graph: sort edge_index.")
     n_edge = np.bincount(owner, minlength=len(starts) - 1)
     return graph._replace(n_node=np.diff(starts).astype(np.int32), n_edge=n_edge.astype(np.int32))
+
+
+def _timed(graph: jraph.GraphsTuple, data: "Data", time: str) -> jraph.GraphsTuple:
+    """The graph with the times of `data`, and with the test period that its masks show."""
+    # PyG also keeps the times of edges under the name `time`, and `batch_size` marks a sample.
+    if not (hasattr(data, time) and time in data and data.is_node_attr(time)):
+        if time != "time":
+            raise InputError(f"The Data has no attribute {time!r} with a time for each node.")
+        return graph
+    if "batch_size" in data:
+        return graph
+    node_time = to_numpy(data[time]).ravel()
+    edge_time = to_numpy(data.edge_time).ravel() if "edge_time" in data else None
+    timed = with_times(graph, node_time, edge_time)
+    if "test_mask" not in data:
+        return timed
+    if (test_from := _start_of_testing(data, node_time)) is None:
+        warnings.warn(
+            f"The test nodes do not all come after the training and validation nodes in `{time}`, "
+            "so the times are left out, and a fit sees the nodes and edges of all times. Pass "
+            "time=None if that is meant.",
+            stacklevel=3,
+        )
+        return graph
+    if edge_time is not None:  # one by one, since two nodes may be joined again and again
+        earliest = np.maximum(node_time[graph.senders], node_time[graph.receivers])
+        timed = with_edges(timed, ~are_too_late(edge_time, earliest, test_from))
+    return with_test_period(timed, node_time >= test_from, data.is_directed())
+
+
+def _start_of_testing(data: "Data", node_time: np.ndarray) -> float | None:
+    """The first test node's time, if all training and validation nodes came before it."""
+    test = to_numpy(data.test_mask).astype(bool)
+    others = [to_numpy(data[name]) for name in ("train_mask", "val_mask") if name in data]
+    if {mask.shape for mask in (test, *others)} != {node_time.shape} or not test.any():
+        return None
+    start, fitted = node_time[test].min(), np.any(others, axis=0) if others else ~test
+    return None if (node_time[fitted] >= start).any() else start
 
 
 def graph_from_scipy(adjacency: Matrix, features: Matrix) -> jraph.GraphsTuple:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
+import jraph
 import numpy as np
 
 from jax_filler.datasets import limits
@@ -12,13 +13,15 @@ from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
 from jax_filler.datasets.edges import simplify
 from jax_filler.datasets.matrices import Matrix
+from jax_filler.datasets.periods import Periods, Times
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.splits import usable_splits
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
 from jax_filler.graph.marks import NodeMarks
-from jax_filler.graph.periods import LaterNodes
+from jax_filler.graph.pairs import least_by_pair
+from jax_filler.graph.periods import with_test_period, with_times
 from jax_filler.graph.split import Split
 from jax_filler.heads import Multiclass, head_named, infer_task
 
@@ -46,8 +49,19 @@ class RawGraph:
     weights: np.ndarray | None = None
     task: str | None = None
     columns: FeatureTransform | None = None
-    arrival: np.ndarray | None = None
+    periods: Periods | None = None
+    edge_times: Times | None = None
     is_item: np.ndarray | None = None
+
+    def with_edges(self, kept: np.ndarray | slice) -> "RawGraph":
+        times = self.edge_times
+        return replace(
+            self,
+            sources=self.sources[kept],
+            targets=self.targets[kept],
+            weights=None if self.weights is None else self.weights[kept],
+            edge_times=times and times._replace(values=times.values[kept]),
+        )
 
 
 def assemble(name: str, raw: RawGraph, where: object, request: Request | None = None) -> Dataset:
@@ -73,17 +87,17 @@ def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
     for split in raw.splits:
         _check_split(split, num_nodes)
 
+    if raw.periods and raw.edge_times:
+        earliest = raw.periods.earliest(raw.sources, raw.targets)
+        raw = raw.with_edges(~raw.periods.late_edges(raw.edge_times, earliest, raw.notes))
     senders, receivers, weights, edge_notes = simplify(
         raw.sources, raw.targets, _checked_weights(raw), request.directed
     )
-    marks: NodeMarks | LaterNodes | None = NodeMarks.of(is_item=raw.is_item)
-    if raw.arrival is not None:
-        marks = LaterNodes.of(raw.arrival > 0, request.directed)
-        forwards = raw.arrival[senders] <= raw.arrival[receivers]
-        senders, receivers = senders[forwards], receivers[forwards]
-        weights = None if weights is None else weights[forwards]
+    graph = single_graph(features, senders, receivers, weights, NodeMarks.of(is_item=raw.is_item))
+    if raw.periods is not None:
+        graph = _split_by_time(graph, raw, raw.periods, request.directed)
     notes = [*raw.notes, *edge_notes]
-    if not len(senders):
+    if not graph.n_edge[0]:
         notes.append("The graph has no edges.")
 
     needs_split = request.require_labels and task != "link"
@@ -98,7 +112,7 @@ def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
         split, own_splits = Split(*np.zeros((3, len(labels)), bool)), ()
     return Dataset(
         name=name,
-        graph=single_graph(features, senders, receivers, weights, marks),
+        graph=graph,
         labels=labels,
         split=split,
         num_classes=num_classes,
@@ -109,8 +123,22 @@ def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
         notes=tuple(notes),
         task=task,
         columns=raw.columns,
-        arrival=raw.arrival,
+        arrival=raw.periods.arrival if raw.periods else None,
     )
+
+
+def _split_by_time(
+    graph: jraph.GraphsTuple, raw: RawGraph, periods: Periods, directed: bool
+) -> jraph.GraphsTuple:
+    came = None
+    if raw.edge_times is not None:  # each edge of the simple graph counts from its first listing
+        ends, came = np.stack([raw.sources, raw.targets]).astype(np.int64), raw.edge_times.values
+        if not directed:
+            ends, came = np.c_[ends, ends[::-1]], np.r_[came, came]
+        wanted = np.asarray(graph.senders), np.asarray(graph.receivers)
+        came = least_by_pair(tuple(ends), came, wanted, np.nan)
+    timed = with_times(graph, periods.times.values, came)
+    return with_test_period(timed, periods.arrival > 0, directed)
 
 
 def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:

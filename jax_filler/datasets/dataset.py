@@ -10,7 +10,6 @@ from jax_filler.datasets.matrices import Matrix, as_matrix
 from jax_filler.datasets.transform import KINDS, FeatureTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.graph.marks import NodeMarks
-from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.split import Split
 
 UNLABELLED = -1
@@ -25,7 +24,7 @@ class Dataset:
         graph: Dense float32 `nodes`, and int32 edges in both directions, without repeats or self
             loops, sorted by receiver and then by sender. If weights were asked for they are its
             `edges`, and if directions were, no reverse is added. In a split by time, no edge leads
-            from the test period back in time, and `globals` marks that period's nodes; with
+            from the test period back in time, and `globals` has that period and the times; with
             two kinds of node, it marks the items. The `nodes` are a SciPy `csr_array` only if they
             have a table's words, over 2^24 values, and under a fifth of those non-zero.
         labels: `[nodes]` int32, with -1 for an unlabelled node. For a multilabel task or a
@@ -93,7 +92,7 @@ def single_graph(
     senders: np.ndarray,
     receivers: np.ndarray,
     weights: np.ndarray | None = None,
-    marks: LaterNodes | NodeMarks | None = None,
+    marks: NodeMarks | None = None,
 ) -> jraph.GraphsTuple:
     """One unpadded graph with no other edge features than `weights`."""
     return jraph.GraphsTuple(

@@ -25,6 +25,7 @@ TableLike: TypeAlias = "pd.DataFrame | str | os.PathLike[str]"
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _PACKED = (text + end for end in (".gz", ".bz2", ".xz", ".zip") for text in _TEXT_SUFFIXES)
 _SUFFIXES = (*_TEXT_SUFFIXES, *_PACKED, ".parquet", ".xlsx")
+_NPZ_OPTIONS = ("unlabelled", "time", "time_cuts", "edge_time", "ignore")
 TABLES = ("nodes", "users", "items", "edges")
 TABLE_NAMES = tuple(stem + suffix for stem in TABLES for suffix in _SUFFIXES)
 
@@ -74,7 +75,9 @@ def load(
         weight_column: The column of `edges.csv`, or the array of an `.npz`, with the edges'
             weights. They become `graph.edges`, for `prepare(graph, weights=True)`.
         directed: Whether to keep the edges' directions, from source to target.
-        **table_options: For a folder, those of `from_tables`. An `.npz` takes `unlabelled`.
+        **table_options: For a folder, those of `from_tables`. An `.npz` takes `unlabelled`,
+            and `time`, `time_cuts`, `edge_time` and `ignore` for its arrays. It is split by its
+            arrays `node_time` and `edge_time`, unless they are ignored.
 
     Raises:
         InputError: If the files cannot be found, fetched or understood.
@@ -112,7 +115,7 @@ def load(
             f"{path} is {foreign_format(path) or 'neither an .npz nor a folder of tables'}. Give a "
             "folder with nodes.csv and edges.csv, or tables of other names as --nodes and --edges."
         )
-    _refuse_table_options(path, {**table_options, "unlabelled": None})
+    _refuse_table_options(path, {**table_options, **dict.fromkeys(_NPZ_OPTIONS)})
     with reading(path):
         dataset = assemble(path.stem, npz.read(path, request), path, request)
     return mark_stand_in(dataset, path.parent)

@@ -67,6 +67,8 @@ def needs_scaling(dataset: Dataset) -> bool:
     if dataset.columns is not None:
         return False
     features = np.asarray(dataset.graph.nodes)
+    if dataset.arrival is not None:
+        features = features[dataset.arrival == 0]
     return are_far_apart(np.maximum(features.max(axis=0), -features.min(axis=0)))
 
 

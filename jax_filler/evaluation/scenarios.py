@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
+from jax_filler.graph.periods import heard_on_arrival, times_of
 from jax_filler.graph.wrong_edges import with_room
 from jax_filler.ops.bits import key_words
 
@@ -110,18 +111,28 @@ def stage(
     return Stage(scenario, whole.without_nodes(new), new, cut_off)
 
 
-def arrivals(graph: GraphLike, arrival: np.ndarray, *, key: jax.Array) -> Stage:
-    """The `new-nodes` scenario for a split by time, where `arrival` is the dataset's.
+def as_arrived(graph: GraphLike, new: np.ndarray, *, key: jax.Array) -> Stage | None:
+    """The `new-nodes` scenario in which the nodes of the mask `new` come as they really did.
 
-    Training sees none of the new nodes. At test time messages pass only from earlier nodes to later
-    ones, or within one time, so that one pass scores each node without those that came after it.
+    Training sees none of them. At test time no message reaches a new node from a later time, or
+    along an edge that came after both its ends, and no other node hears from a new one. So one pass
+    scores each new node on the graph that it found. A level thins the new nodes' edges further.
+
+    Returns:
+        None if the graph has no times.
     """
-    whole, new = prepare(graph), arrival > 0
-    forwards = arrival[np.asarray(whole.index.cols)] <= arrival[np.asarray(whole.index.rows)]
+    whole, new = prepare(graph), np.asarray(new)
+    if (times := times_of(whole)) is None:
+        return None
+    if new.shape != (whole.num_nodes,) or new.dtype != bool:
+        raise InputError(f"`new` must be a boolean mask over the {whole.num_nodes} nodes.")
+    ends = np.asarray(whole.index.cols), np.asarray(whole.index.rows)
+    link_times = None if whole.link_times is None else np.asarray(whole.link_times)
+    heard = heard_on_arrival(times, new, *ends, link_times)
 
     def on_arrival(level: float) -> Graph:
         thinned = drop_edges(whole.as_new(new), level, key=key, touching=new)
-        return thinned.with_links(np.asarray(thinned.links) & forwards)
+        return thinned.with_links(np.asarray(thinned.links) & heard)
 
     return Stage("new-nodes", whole.without_nodes(new), new, on_arrival)
 

@@ -12,11 +12,12 @@ import numpy as np
 from jax_filler.checkpoints.record import checksum
 from jax_filler.datasets import Dataset
 from jax_filler.datasets.matrices import arrays_of
+from jax_filler.datasets.periods import NODE_TIME
 from jax_filler.errors import InputError
 from jax_filler.experiment.settings import SOURCE_FIELDS, Settings, flag
 from jax_filler.files import reading
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _ALL_DATA = "data"  # formats 1 and 2 had one checksum
 
 
@@ -50,7 +51,9 @@ class Manifest:
                     f"{path.parent} was written by a newer jax_filler. Upgrade to read it."
                 )
             for version in range(content["format_version"], FORMAT_VERSION):
-                content = {1: _from_format_1, 2: _from_format_2}[version](content)
+                content = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}[version](
+                    content
+                )
             settings = {
                 k: tuple(v) if isinstance(v, list) else v for k, v in content["settings"].items()
             }
@@ -130,6 +133,14 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     # A split by time had other edges, so its checksum says nothing any more.
     data = {} if settings.get("time_column") else {_ALL_DATA: content["data_digest"]}
     return content | {"settings": settings, "defaulted": defaulted, "data": data}
+
+
+def _from_format_3(content: dict[str, Any]) -> dict[str, Any]:
+    """It did not read the times in an `.npz`."""
+    if not content["settings"]["dataset"].lower().endswith(".npz"):
+        return content
+    settings = content["settings"] | {"ignore_columns": [NODE_TIME]}
+    return content | {"settings": settings, "defaulted": [*content["defaulted"], "ignore_columns"]}
 
 
 def _single_checksum(dataset: Dataset) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_filler.datasets import NAMES, Dataset
+from jax_filler.datasets.periods import NODE_TIME
 from jax_filler.datasets.protocol import needs_scaling
 from jax_filler.errors import InputError, check_choice
 from jax_filler.evaluation import LEVELS
@@ -49,6 +50,8 @@ _BUFFER_ROWS = {
 
 def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     """The protocol's settings for this dataset, with the `given` ones in their place."""
+    if dataset.arrival is not None and given.get("time_column") is None:
+        given = {**given, "time_column": NODE_TIME}
     given = {**given, **_implied(Settings(**given), given)}
     chosen = Settings(**given)
     if chosen.preset is not None:
@@ -107,8 +110,9 @@ def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
         flag(name) for name, value in by_time.items() if given.get(name, value) != value
     ]:
         raise InputError(
-            "--time-column decides which nodes train and which are new. "
-            f"Leave out {' and '.join(clashes)}."
+            f"The time in {chosen.time_column!r} decides which nodes train and which are new. "
+            f"Leave out {' and '.join(clashes)}, or put that time in --ignore-columns in place of "
+            "--time-column."
         )
     return implied | by_time
 

@@ -130,13 +130,19 @@ class Settings:
         _TABLES, "the columns to read as words, in place of those that look like prose", None, None
     )
     time_column: str | None = _setting(
-        _TABLES, "the column of dates by which to train on old nodes and test on new", None, None
+        _TABLES,
+        "the column or array of times by which to train on old nodes and test on new",
+        None,
+        None,
     )
     time_cuts: tuple[str, ...] = _setting(
         _TABLES, "the two times at which validation and testing begin", None, ()
     )
     edge_time_column: str | None = _setting(
-        _TABLES, "the column that tells when each edge came, if that is in doubt", None, None
+        _TABLES,
+        "the column or array that tells when each edge came, if that is in doubt",
+        None,
+        None,
     )
     scale: bool = _setting(
         _TABLES, "scale columns of numbers whose sizes are far apart", None, True

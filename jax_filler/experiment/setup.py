@@ -13,7 +13,7 @@ from jax_filler.datasets.protocol import fit_preprocessing
 from jax_filler.errors import InputError
 from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
-from jax_filler.evaluation.scenarios import arrivals
+from jax_filler.evaluation.scenarios import as_arrived
 from jax_filler.experiment.keys import seed_key
 from jax_filler.experiment.presets import resolve
 from jax_filler.experiment.rows import method_named
@@ -135,8 +135,8 @@ class Setup:
 
     def trial(self, seed: int) -> Trial:
         split, transform, key = self.split(seed), self.transform, seed_key(seed, "shift")
-        if self.dataset.arrival is not None:
-            drawn = arrivals(self.graph, self.dataset.arrival, key=key)
+        arrival = self.dataset.arrival
+        if arrival is not None and (drawn := as_arrived(self.graph, arrival > 0, key=key)):
             return Trial(seed, split, drawn, transform, self._past)
         graph = self.head.messages(self.graph, self.labels, ~split.train)
         test = nodes_owning(self.head, self.labels, split.test, graph.num_nodes)

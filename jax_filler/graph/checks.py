@@ -74,7 +74,7 @@ def check_values(graph: jraph.GraphsTuple, features: Any, is_item: Any = None) -
 def checked_kinds(graph: jraph.GraphsTuple, marks: dict[str, Any]) -> dict[str, Any]:
     """`is_item` as an array, if it is among the `marks`. They must be of this graph's nodes."""
     count = graph.nodes.shape[0]
-    for name in marks.keys() & {"numbers", "is_item"}:
+    for name in marks.keys() & {"numbers", "is_item", "times"}:
         if np.shape(marks[name]) != (count,):
             raise InputError(
                 f"The graph has {count} nodes, but its `{name}` has the shape "

@@ -14,9 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_filler.errors import InputError
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
-from jax_filler.graph.marks import NodeMarks
+from jax_filler.graph.marks import LaterNodes, NodeMarks, late_rows
 from jax_filler.graph.pairs import are_among, checked_pairs
-from jax_filler.graph.periods import LaterNodes
 from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
 from jax_filler.ops.host import array_module
 
@@ -55,6 +54,9 @@ class Graph:
         numbers: `[senders]`, each node's row in a table of stored outputs; -1 if it counts as new.
         is_item: `[senders]`, where every edge joins a user and an item: true for the items.
         weights: `[slots]`, each edge's weight, if `prepare` was asked to use them.
+        times: `[senders]`, the rank of each node's time of arrival, if the graph has times.
+        link_times: `[slots]`, if some edges came after both their nodes: for those the rank of the
+            last node's time that had been reached by then, and -1 for all others.
 
     Example:
         >>> hidden = np.arange(graph.num_nodes) < 100
@@ -75,6 +77,8 @@ class Graph:
     weights: jax.Array | None = None
     weight_sum: jax.Array | None = None  # [senders]: of the weights of the links into each node
     loop_weights: jax.Array | None = None  # [senders]: that of each node's given self loop, or 1
+    times: jax.Array | None = None
+    link_times: jax.Array | None = None
     # Whether `graph.edges` could be weights, and the caller did not say.
     may_have_weights: bool = dataclasses.field(default=False, metadata={"static": True})
     # That of the features as they were given, if they were integers or booleans.
@@ -253,13 +257,15 @@ class Graph:
         nodes = dense(nodes)
         if self.feature_type and are_exact_integers(nodes):
             nodes = nodes.astype(self.feature_type)
-        marks = NodeMarks.of(self.numbers, self.is_item)
+        late = late_rows(self.index.cols, self.index.rows, self.link_times)
+        later = NodeMarks.among(origin.globals).later
+        marks = NodeMarks.of(self.numbers, self.is_item, self.times, late, later)
         return jraph.GraphsTuple(
             nodes=nodes,
             edges=jax.tree.map(lambda values: values[present], origin.edges),
             senders=np.asarray(self.index.cols)[origin.slots[present]],
             receivers=np.asarray(self.index.rows)[origin.slots[present]],
-            globals=marks if origin.globals is None else origin.globals,
+            globals=marks if origin.globals is later else origin.globals,
             n_node=origin.n_node,
             n_edge=np.bincount(owner[present], minlength=len(origin.n_edge)).astype(np.int32),
         )

@@ -10,7 +10,7 @@ import numpy as np
 from jax_filler.errors import InputError
 from jax_filler.graph import cutting
 from jax_filler.graph.graph import Graph
-from jax_filler.graph.periods import LaterNodes
+from jax_filler.graph.marks import LaterNodes
 from jax_filler.ops import SparseMatrix
 from jax_filler.ops.index import sorted_index
 
@@ -22,8 +22,9 @@ NODE_ARRAYS = {
     "is_item": False,
     "weight_sum": 0,
     "loop_weights": 1,
+    "times": 0,
 }
-SLOT_ARRAYS = ("links", "loops", "weights")
+SLOT_ARRAYS = ("links", "loops", "weights", "link_times")
 _MOST_PARTS = 2**16
 
 
@@ -78,7 +79,9 @@ class Layout:
             feature_type=graph.feature_type,
             came_sparse=graph.came_sparse,
             is_directed=self._later is not None and bool(period.directed),
-            checksum=_checksum(self._owners, graph.nodes, index.cols, graph.links, graph.weights),
+            checksum=_checksum(
+                self._owners, graph.nodes, index.cols, graph.links, graph.weights, graph.times
+            ),
         )
 
     def arrays(self, part: int) -> dict[str, np.ndarray]:

@@ -1,5 +1,7 @@
 """Lists of pairs of nodes, on the host."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -29,3 +31,19 @@ def are_among(first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> np.nd
     """Whether each `(first, second)` is one of `pairs`, in either direction."""
     known, wanted = np.append(np.sort(codes(*pairs.T)), -1), codes(first, second)
     return known[np.searchsorted(known[:-1], wanted)] == wanted
+
+
+def least_by_pair(
+    ends: Sequence[np.ndarray], values: np.ndarray, wanted: Sequence[np.ndarray], default: float
+) -> np.ndarray:
+    """For each `wanted` pair, the least of the `values` that are listed with these `ends`.
+
+    Both are a first and a second array of nodes, and a pair's direction counts.
+    """
+    listed, asked = (first.astype(np.int64) << 32 | second for first, second in (ends, wanted))
+    order = np.lexsort((values, listed))
+    places = np.searchsorted(listed[order], asked)
+    is_listed = np.append(listed[order], -1)[places] == asked
+    return np.where(is_listed, np.append(values[order], default)[places], default).astype(
+        values.dtype
+    )

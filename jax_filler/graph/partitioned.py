@@ -15,8 +15,8 @@ from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.graph.features import Features, dense
 from jax_filler.graph.graph import Graph, Origin
+from jax_filler.graph.marks import LaterNodes
 from jax_filler.graph.parts import BUILT_IN_ONLY, Parts
-from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.sharding import parts_on_host
 from jax_filler.ops import SparseIndex, SparseMatrix
 from jax_filler.ops.index import sorted_index
@@ -59,6 +59,8 @@ class Partitioned(Graph):
     is_item: Any = _Collected("collect")
     weight_sum: Any = _Collected("collect")
     loop_weights: Any = _Collected("collect")
+    times: Any = _Collected("collect")
+    link_times: Any = _Collected("collect_slots")
     links: Any = _Collected("collect_slots")
     loops: Any = _Collected("collect_slots")
     weights: Any = _Collected("collect_slots")

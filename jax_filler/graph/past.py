@@ -12,10 +12,9 @@ import scipy.sparse
 
 from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
-from jax_filler.graph.marks import NodeMarks
+from jax_filler.graph.marks import LaterNodes, NodeMarks
 from jax_filler.graph.partitioned import Partitioned
 from jax_filler.graph.partitioning import dealt_as, in_host_memory
-from jax_filler.graph.periods import LaterNodes
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.split import Split
 
@@ -55,7 +54,7 @@ def past_only(graph: Any, labels: Any = None, split: Split | None = None) -> tup
         if (later & (np.asarray(split.train, bool) | np.asarray(split.validation, bool))).any():
             raise InputError(
                 "This split trains or validates on nodes of the graph's test period. To fit on "
-                "all periods, read the tables without `time=`."
+                "all periods, read tables without `time=`, and an .npz with `ignore='node_time'`."
             )
         split = Split(*(np.asarray(mask)[..., ~later] for mask in split))
     graph = [_cut(one, ~later) for one in graph] if isinstance(graph, list) else _cut(graph, ~later)
@@ -64,8 +63,8 @@ def past_only(graph: Any, labels: Any = None, split: Split | None = None) -> tup
 
 def _later_nodes(graph: object) -> np.ndarray | None:
     """Those of the test period, unless there are none that a fit could see."""
-    if isinstance(graph, jraph.GraphsTuple) and isinstance(graph.globals, LaterNodes):
-        return graph.globals.mask(np.shape(graph.nodes)[0])
+    if isinstance(graph, jraph.GraphsTuple) and (period := NodeMarks.among(graph.globals).later):
+        return period.mask(np.shape(graph.nodes)[0])
     if isinstance(graph, Partitioned):
         later = graph.later_nodes()
         return later if later is not None and (later & graph.node_mask).any() else None
@@ -85,8 +84,7 @@ def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
     index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
     plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)
     weights = None if graph.weights is None else np.asarray(graph.weights)[slots[inside]]
-    marks = NodeMarks.of(np.asarray(graph.numbers)[kept])
-    past = prepare(plain._replace(globals=marks), backend=graph.backend, weights=weights)
+    past = prepare(plain, backend=graph.backend, weights=weights)
     links = np.zeros(past.links.shape, bool)
     links[np.asarray(past.whole.slots)] = np.asarray(graph.links)[slots[inside]]
     return past.with_links(links).without_nodes(~np.asarray(graph.node_mask)[kept])
@@ -102,7 +100,7 @@ def _subgraph(graph: jraph.GraphsTuple, kept: np.ndarray) -> tuple[jraph.GraphsT
         edges=jax.tree.map(lambda values: np.asarray(values)[inside], graph.edges),
         senders=position[senders[inside]],
         receivers=position[receivers[inside]],
-        globals=NodeMarks.of(np.flatnonzero(kept)),
+        globals=NodeMarks.among(graph.globals).of_subgraph(kept),
         n_node=np.array([kept.sum()], np.int32),
         n_edge=np.array([inside.sum()], np.int32),
     )

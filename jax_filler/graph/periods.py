@@ -1,27 +1,150 @@
-"""The mark by which a graph that is split by time carries its test period to every fit."""
+"""The times at which a graph's nodes and edges came, and which messages they allow."""
 
 import dataclasses
+from typing import Any, TypeVar
 
 import jax
+import jraph
 import numpy as np
+from jax.typing import ArrayLike
+
+from jax_filler.errors import InputError
+from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.marks import ON_ARRIVAL, LaterNodes, NodeMarks, late_rows
+from jax_filler.graph.pairs import least_by_pair
+from jax_filler.graph.partitioned import Partitioned
+
+__all__ = [
+    "LaterNodes",
+    "are_too_late",
+    "heard_on_arrival",
+    "times_of",
+    "with_edges",
+    "with_test_period",
+    "with_times",
+]
+
+SomeGraph = TypeVar("SomeGraph", Graph, jraph.GraphsTuple)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class LaterNodes:
-    """The `globals` of such a graph. It has no leaves, so a model that reads globals finds none.
+def times_of(graph: GraphLike) -> np.ndarray | None:
+    """`[nodes]` int32: the rank of each node's time, from 0 up. None if the graph has no times."""
+    if isinstance(graph, Graph):
+        return None if graph.times is None else np.asarray(graph.times)
+    return NodeMarks.among(graph.globals).arrays().get("times")
 
-    Attributes:
-        bits: a bit for each node, which is set for those of the test period.
-        directed: whether the edges have directions other than that of time.
+
+def with_times(
+    graph: SomeGraph, node_time: ArrayLike, edge_time: ArrayLike | None = None
+) -> SomeGraph:
+    """The same graph, which now knows when its nodes came. No node or edge is removed.
+
+    Args:
+        graph: a plain tuple, a prepared graph or a partitioned one.
+        node_time: `[nodes]`, as numbers or as NumPy's dates.
+        edge_time: `[edges]` in the same unit, in the order in which the edges were given. Without
+            it, each edge is as old as its later node. A repeated edge counts from its first time.
     """
+    count = graph.num_nodes if isinstance(graph, Graph) else np.shape(graph.nodes)[0]
+    distinct, ranks = np.unique(_checked("node_time", node_time, count), return_inverse=True)
+    times, late = ranks.astype(np.int32), None
+    if edge_time is not None:
+        ends = _given_ends(graph)
+        came = _checked("edge_time", edge_time, len(ends[0]))
+        late = late_rows(*ends, _link_times(distinct, times, ends, came))
+    timed = NodeMarks.among(NodeMarks.of(times=times, late_edges=late))
+    if not isinstance(graph, Graph):
+        if not isinstance(graph.globals, NodeMarks | LaterNodes | None):
+            raise InputError("This tuple has `globals` of its own. Call `prepare` on it first.")
+        marks = NodeMarks.among(graph.globals)
+        marks = dataclasses.replace(marks, times=timed.times, late_edges=timed.late_edges)
+        return graph._replace(globals=marks)
+    link_times: Any = None
+    if timed.late_edges is not None:
+        link_times = timed.link_times(graph.index.cols, graph.index.rows)
+    if isinstance(graph, Partitioned):
+        link_times = None if link_times is None else graph.distribute_slots(link_times)
+        dealt = graph.distribute(times)
+    else:
+        dealt, link_times = jax.device_put((times, link_times))
+    return graph.with_parts(dataclasses.replace(graph.parts, times=dealt, link_times=link_times))
 
-    bits: bytes = dataclasses.field(repr=False)
-    directed: bool
 
-    @classmethod
-    def of(cls, is_later: np.ndarray, directed: bool) -> "LaterNodes":
-        return cls(np.packbits(is_later).tobytes(), directed)
+def with_test_period(
+    graph: jraph.GraphsTuple, is_later: np.ndarray, directed: bool
+) -> jraph.GraphsTuple:
+    """Marks the `is_later` nodes of a tuple with times, and keeps the edges that they allow."""
+    marks = NodeMarks.among(graph.globals)
+    senders, receivers = _given_ends(graph)
+    times, link_times = marks.arrays()["times"], marks.link_times(senders, receivers)
+    graph = with_edges(graph, heard_on_arrival(times, is_later, senders, receivers, link_times))
+    marks = dataclasses.replace(marks, later=LaterNodes.of(is_later, directed))
+    return graph._replace(globals=marks)
 
-    def mask(self, num_nodes: int) -> np.ndarray:
-        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=num_nodes).astype(bool)
+
+def with_edges(graph: jraph.GraphsTuple, kept: np.ndarray) -> jraph.GraphsTuple:
+    """A single graph with only the edges in the mask `kept`."""
+    senders, receivers = _given_ends(graph)
+    return graph._replace(
+        senders=senders[kept],
+        receivers=receivers[kept],
+        edges=jax.tree.map(lambda values: values[kept], graph.edges),
+        n_edge=np.array([kept.sum()], np.int32),
+    )
+
+
+def are_too_late(came: np.ndarray, earliest: np.ndarray, test_from: float) -> np.ndarray:
+    """The edges that `came` in the test period and after the `earliest` time that had both ends."""
+    return (came >= test_from) & (came > earliest)
+
+
+def heard_on_arrival(
+    times: np.ndarray,
+    new: np.ndarray,
+    senders: np.ndarray,
+    receivers: np.ndarray,
+    link_times: np.ndarray | None,
+) -> np.ndarray:
+    """The mask of those edges with which one pass scores each `new` node as it arrived.
+
+    From the first new node's time on, messages pass only forwards in time or within one time, and
+    only along edges that came with their later node. No other node hears from a new one.
+    """
+    if not new.any():
+        return np.ones(len(senders), bool)
+    start = times[new].min()
+    order = np.maximum(times, start)
+    heard = (order[senders] <= order[receivers]) & (new[receivers] | ~new[senders])
+    return heard if link_times is None else heard & (link_times < start)
+
+
+def _given_ends(graph: GraphLike) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(graph, Graph):
+        return np.asarray(graph.senders), np.asarray(graph.receivers)
+    slots = np.asarray(graph.whole.slots)
+    return np.asarray(graph.index.cols)[slots], np.asarray(graph.index.rows)[slots]
+
+
+def _link_times(
+    distinct: np.ndarray, times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], came: np.ndarray
+) -> np.ndarray | None:
+    """For each edge, what `Graph.link_times` holds. `distinct` has the time of each rank."""
+    if (came.dtype.kind == "M") != (distinct.dtype.kind == "M"):
+        raise InputError("node_time and edge_time must both be dates, or both be numbers.")
+    is_late = came > distinct[np.maximum(times[ends[0]], times[ends[1]])]
+    if not is_late.any():
+        return None
+    ranks = np.where(is_late, np.searchsorted(distinct, came, "right") - 1, ON_ARRIVAL)
+    return least_by_pair(ends, ranks, ends, ON_ARRIVAL)
+
+
+def _checked(name: str, given: ArrayLike, count: int) -> np.ndarray:
+    values = np.asarray(given)
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "iufM":
+        raise InputError(
+            f"{name} must hold {count:,} numbers or dates, but is {values.dtype} of shape "
+            f"{values.shape}."
+        )
+    if not (is_known := np.isfinite(values.ravel())).all():
+        raise InputError(f"{name} has no time in place {is_known.argmin()}. Fill it in.")
+    return values.ravel()

@@ -85,12 +85,17 @@ def prepare(
     facts: dict[str, Any] = {
         "feature_type": jax.dtypes.canonicalize_dtype(given).name if is_whole else None
     }
+    marks = NodeMarks.among(graph.globals)
     if isinstance(graph.globals, NodeMarks):
-        facts, graph = facts | graph.globals.arrays(), graph._replace(globals=None)
+        facts, graph = facts | marks.arrays(), graph._replace(globals=marks.later)
+    if padded and "times" in facts:
+        spare = max(graph.nodes.shape[0] - len(facts["times"]), 0)
+        facts["times"] = np.pad(facts["times"], (0, spare))
     facts |= {} if is_item is None else {"is_item": is_item}
     facts |= checked_kinds(graph, facts)
     values = checked_weights(graph, weights)
     if any(unstable.is_traced(leaf) for leaf in jax.tree.leaves((graph, values, facts))):
+        facts.pop("times", None)  # only the host reads them
         return dataclasses.replace(_traced(graph, values, padded, backend), **facts)
 
     with np.errstate(over="ignore"):
@@ -109,6 +114,7 @@ def prepare(
         if sparse_features:
             nodes = SparseMatrix.from_dense(features, backend=built.index.backend)
             built = dataclasses.replace(built, nodes=nodes)
+        facts["link_times"] = marks.link_times(built.index.cols, built.index.rows)
         is_open = weights is None and looks_like_weights(graph.edges)
         built = dataclasses.replace(
             built, may_have_weights=is_open, came_sparse=came_sparse, **facts

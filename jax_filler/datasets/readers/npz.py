@@ -11,6 +11,7 @@ from jax_filler.datasets.assembly import RawGraph, has_classes
 from jax_filler.datasets.dataset import UNLABELLED
 from jax_filler.datasets.readers.arrays import Archive, open_archive, sparse_matrix
 from jax_filler.datasets.readers.npz_splits import read_splits
+from jax_filler.datasets.readers.npz_times import split_by_time
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.wording import counted, listed, quoted, taken_as_unlabelled, unused_weights
 from jax_filler.errors import InputError
@@ -28,17 +29,18 @@ def read(path: Path, request: Request = _BENCHMARK) -> RawGraph:
         task, labels, class_names = _labels(archive, notes, request)
         raw = RawGraph(
             features,
-            sources[present],
-            targets[present],
+            sources,
+            targets,
             labels,
             read_splits(archive, num_nodes, request.require_labels),
             node_ids=_names(archive, ("node_ids", "node_names"), num_nodes),
             class_names=class_names,
             feature_names=_names(archive, ("feature_names", "attr_names"), num_features),
             notes=notes,
-            weights=None if weights is None else weights[present],
+            weights=weights,
             task=task,
         )
+        raw = split_by_time(archive, raw, request).with_edges(present)
         if unread := archive.unread:
             notes.append(f"Ignored {counted(len(unread), 'array')}: {listed(unread)}.")
     return raw

@@ -8,11 +8,12 @@ import numpy as np
 
 from jax_filler.datasets import limits
 from jax_filler.datasets.names import ITEM_WORDS, USER_WORDS, as_names, words_of
+from jax_filler.datasets.periods import Periods, Times
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.ids import UNKNOWN, NodeIds
 from jax_filler.datasets.tables.numbers import is_number, read_numbers
-from jax_filler.datasets.tables.periods import Periods, edge_time_column, late_edges
+from jax_filler.datasets.tables.periods import edge_time_column, read_times
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import counted, listed, quoted, unused_weights
 from jax_filler.errors import InputError
@@ -31,6 +32,7 @@ class Edges(NamedTuple):
     targets: np.ndarray
     weights: np.ndarray | None
     headers: dict[str, str]
+    times: Times | None
 
 
 def read_edges(
@@ -57,11 +59,12 @@ def read_edges(
         owner.check_last_row([ends[column] for column in ends if owners[column] is owner])
     others = roles.named_columns(table, {*columns, *ignored})
     weights = _weights(table, others, request.weight_column)
+    rows, times = slice(None) if kept.all() else kept, None
     if periods is not None:
-        node_times = periods.times[ids[0].order]
-        earliest = np.maximum(node_times[sources], node_times[targets])
+        earliest = periods.earliest(sources, targets)
         if (dated := edge_time_column(table, others, periods, earliest, request)) is not None:
-            kept &= ~late_edges(table, dated, periods, earliest)
+            times = read_times(table, dated)
+            times = times._replace(values=times.values[rows])
             others = [column for column in others if column != dated]
     if others:
         count = counted(len(others), "column")
@@ -69,8 +72,8 @@ def read_edges(
     headers = {role: table.header[column] for role, column in zip(ENDS, columns, strict=True)}
     if request.weight_column:
         headers["weight"] = request.weight_column
-    rows = slice(None) if kept.all() else kept
-    return Edges(sources[rows], targets[rows], None if weights is None else weights[rows], headers)
+    weights = None if weights is None else weights[rows]
+    return Edges(sources[rows], targets[rows], weights, headers, times)
 
 
 def _ignored_columns(nodes: Sequence[Table], edges: Table, names: tuple[str, ...]) -> list[int]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.matrices import dense_if_small
 from jax_filler.datasets.names import loose
+from jax_filler.datasets.periods import Periods, cut_periods
 from jax_filler.datasets.request import Request
 from jax_filler.datasets.splits import strata
 from jax_filler.datasets.tables import roles
@@ -20,7 +21,7 @@ from jax_filler.datasets.tables.kinds import read_kinds
 from jax_filler.datasets.tables.labels import label_columns, read_labels
 from jax_filler.datasets.tables.opening import open_edges, open_nodes
 from jax_filler.datasets.tables.parts import read_split
-from jax_filler.datasets.tables.periods import Periods, read_periods
+from jax_filler.datasets.tables.periods import read_times
 from jax_filler.datasets.tables.table import Table
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
@@ -37,12 +38,13 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
     split, periods, used = _read_split(nodes, free, to_predict, request)
     past = np.ones(len(nodes.rows), bool) if periods is None else periods.arrival == 0
     task, labels, class_names = read_labels(nodes, to_predict, request, past)
+    periods = None if periods is None else periods.in_order(ids.order)
     edges = _read_edges(edge_source, ids, periods, request)
     kinds, is_item = read_kinds(ids, free, edges, request)
 
     features = [column for column in free if column not in (*to_predict, *used)]
     if (transform := request.columns) is None:
-        rows = ids.order if periods is None else ids.order[periods.split.train[ids.order]]
+        rows = ids.order if periods is None else ids.order[periods.split.train]
         transform, cells = fit_columns(nodes, features, rows, labels, request)
     else:
         cells = read_as_in_training(nodes, free, features, transform)
@@ -61,7 +63,8 @@ def read_graph(node_source: object, edge_source: object, request: Request) -> Ra
         weights=edges.weights,
         task=task,
         columns=transform,
-        arrival=None if periods is None else periods.arrival[ids.order],
+        periods=periods,
+        edge_times=edges.times,
         is_item=is_item,
     )
     pa.default_memory_pool().release_unused()
@@ -97,6 +100,6 @@ def _read_split(
     if labels is None:
         raise InputError("--time-column splits labelled nodes, so it needs a task with labels.")
     column = roles.named(table, request.time, "--time-column")
-    cuts = tuple(map(str, request.time_cuts))
-    periods = read_periods(table, column, cuts, strata(labels) >= 0)
+    times = read_times(table, column)
+    periods = cut_periods(times, request.time_cuts, strata(labels) >= 0, table.notes)
     return periods.split, periods, [*used, column]

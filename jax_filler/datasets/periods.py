@@ -1,0 +1,151 @@
+"""A split by time: the earliest nodes train, the next validate, and the latest test."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_filler.datasets.splits import split_of
+from jax_filler.datasets.wording import counted
+from jax_filler.errors import InputError
+from jax_filler.graph.periods import are_too_late
+from jax_filler.graph.split import Split
+
+# The arrays of an `.npz` that are taken for times without being named.
+NODE_TIME, EDGE_TIME = "node_time", "edge_time"
+_SHARES_BEFORE = (0.6, 0.8)
+
+
+class Times(NamedTuple):
+    """When some nodes or edges came, in float64. Dates are days since 1970.
+
+    For messages, `where` names the file, and `name` the column or the array in quotes.
+    """
+
+    values: np.ndarray
+    are_dates: bool
+    where: str
+    name: str
+
+    def shown(self, time: float) -> str:
+        if not self.are_dates:
+            return f"{time:.15g}"
+        date = str(np.datetime64(round(time * 86_400), "s"))
+        return date.replace("T", " ").removesuffix(" 00:00:00")
+
+
+class Periods(NamedTuple):
+    """The nodes' times, the time at which the test period begins, and the split."""
+
+    times: Times
+    test_from: float
+    split: Split
+
+    @property
+    def arrival(self) -> np.ndarray:
+        """As `Dataset.arrival`."""
+        values = self.times.values
+        later = np.unique(values[values >= self.test_from])
+        return np.searchsorted(later, values, "right").astype(np.int32)
+
+    def in_order(self, rows: np.ndarray) -> "Periods":
+        times = self.times._replace(values=self.times.values[rows])
+        return Periods(times, self.test_from, Split(*(mask[rows] for mask in self.split)))
+
+    def earliest(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """When each of these edges could have come."""
+        return np.maximum(self.times.values[sources], self.times.values[targets])
+
+    def late_edges(self, came: Times, earliest: np.ndarray, notes: list[str]) -> np.ndarray:
+        """The mask of those that are dated in the test period and after both their nodes."""
+        late = are_too_late(came.values, earliest, self.test_from)
+        if came.are_dates != self.times.are_dates or (len(late) and late.all()):
+            raise InputError(
+                f"the times in {came.name} of {came.where} do not fit those of the nodes, whose "
+                f"test period begins at {self.times.shown(self.test_from)}. Write both in the same "
+                "way."
+            )
+        notes.append(
+            f"Dropped {counted(late.sum(), 'edge')} that {came.name} dates in the test period and "
+            "after both nodes."
+        )
+        return late
+
+
+def cut_periods(
+    times: Times, cuts: Sequence[object], labelled: np.ndarray, notes: list[str]
+) -> Periods:
+    """Validation and testing begin at the `cuts`, or else get a fifth of the labels each."""
+    starts = _given_starts(times, cuts) if len(cuts) else _default_starts(times, labelled)
+    periods = Periods(times, float(starts[1]), split_of(np.digitize(times.values, starts)))
+    train, validation, test = (int(np.sum(mask & labelled)) for mask in periods.split)
+    outcome = (
+        f"{counted(train, 'labelled node')} before {times.shown(starts[0])} to train on, "
+        f"{validation:,} to validate on, and {test:,} from {times.shown(starts[1])} on to test"
+    )
+    if not (train and validation and test):
+        raise InputError(f"{times.where}: {times.name} gives {outcome}. Choose other --time-cuts.")
+    notes.append(f"Split by {times.name}: {outcome}.")
+    return periods
+
+
+def periods_of_masks(times: Times, masks: Split, notes: list[str]) -> Periods | None:
+    """The periods that these masks show, or None unless the test nodes are the latest.
+
+    Masks that were cut in the midst of one time lose the training and validation nodes of that
+    time, which belongs to the test period.
+    """
+    values, (train, validation, test) = times.values, map(np.asarray, masks)
+    if not (train.any() and test.any()):
+        return None
+    test_from = float(values[test].min())
+    is_past = values < test_from
+    if values[train | validation].max() > test_from or not (train & is_past).any():
+        return None
+    if tied := np.sum((train | validation) & ~is_past):
+        notes.append(
+            f"Took {counted(tied, 'node')} of the time {times.shown(test_from)} out of training "
+            "and validation, since the test period begins then."
+        )
+    train, validation = train & is_past, validation & is_past
+    if not validation.any():  # or they would be drawn from any period
+        latest = np.flatnonzero(train)[np.argsort(-values[train], kind="stable")]
+        validation = np.isin(np.arange(len(values)), latest[: len(latest) // 4])
+        train = train & ~validation
+        notes.append("Took the latest quarter of the training nodes to validate on.")
+    notes.append(
+        f"Split by {times.name}, as the masks have it: {counted(train.sum(), 'node')} to train on, "
+        f"{validation.sum():,} to validate on, and {test.sum():,} from {times.shown(test_from)} on "
+        "to test."
+    )
+    return Periods(times, test_from, Split(train, validation, test))
+
+
+def _given_starts(times: Times, cuts: Sequence[object]) -> np.ndarray:
+    import pandas as pd  # which is slow to import
+
+    from jax_filler.datasets.tables.dates import days
+
+    given = pd.Series([str(cut) for cut in cuts])
+    starts = days(given) if times.are_dates else np.asarray(pd.to_numeric(given, errors="coerce"))
+    if len(starts) != 2 or not starts[0] < starts[1]:
+        example = "2023-01-01,2024-01-01" if times.are_dates else "2023,2024"
+        raise InputError(
+            f"--time-cuts needs the start of validation and the later one of testing, as in "
+            f"{example}; not {','.join(given)}."
+        )
+    return starts
+
+
+def _default_starts(times: Times, labelled: np.ndarray) -> np.ndarray:
+    """Nodes of one time stay together."""
+    distinct, counts = np.unique(times.values[labelled], return_counts=True)
+    if len(distinct) < 3:
+        raise InputError(
+            f"{times.where}: {times.name} has {counted(len(distinct), 'different time')} among the "
+            "labelled nodes, but training, validation and testing need one each."
+        )
+    before = (np.cumsum(counts) - counts) / counts.sum()
+    first, second = (int(np.abs(before - share).argmin()) for share in _SHARES_BEFORE)
+    second = max(second, 2)
+    return distinct[[min(max(first, 1), second - 1), second]]
