@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
 
 import jraph
 import numpy as np
@@ -83,28 +83,46 @@ def graph_from_pyg(data: "Data", *, time: str | None = "time") -> jraph.GraphsTu
     return graph._replace(n_node=np.diff(starts).astype(np.int32), n_edge=n_edge.astype(np.int32))
 
 
-def _timed(graph: jraph.GraphsTuple, data: "Data", time: str) -> jraph.GraphsTuple:
-    """The graph with the times of `data`, and with the test period that its masks show."""
+class PygTimes(NamedTuple):
+    """The times of a `Data`'s nodes and edges, and when its test period begins, if it has one."""
+
+    nodes: np.ndarray
+    edges: np.ndarray | None
+    test_from: float | None
+
+
+def pyg_times(data: "Data", time: str = "time") -> PygTimes | None:
+    """None if the data has no times for its nodes, or if its masks do not follow them."""
     # PyG also keeps the times of edges under the name `time`, and `batch_size` marks a sample.
     if not (hasattr(data, time) and time in data and data.is_node_attr(time)):
         if time != "time":
             raise InputError(f"The Data has no attribute {time!r} with a time for each node.")
-        return graph
+        return None
     if "batch_size" in data:
-        return graph
+        return None
     node_time = to_numpy(data[time]).ravel()
     edge_time = to_numpy(data.edge_time).ravel() if "edge_time" in data else None
-    timed = with_times(graph, node_time, edge_time)
     if "test_mask" not in data:
-        return timed
+        return PygTimes(node_time, edge_time, None)
     if (test_from := _start_of_testing(data, node_time)) is None:
         warnings.warn(
             f"The test nodes do not all come after the training and validation nodes in `{time}`, "
-            "so the times are left out, and a fit sees the nodes and edges of all times. Pass "
-            "time=None if that is meant.",
-            stacklevel=3,
+            "so the times are left out, and a fit sees the nodes and edges of all times. Leave "
+            "them out yourself if that is meant.",
+            stacklevel=4,
         )
+        return None
+    return PygTimes(node_time, edge_time, test_from)
+
+
+def _timed(graph: jraph.GraphsTuple, data: "Data", time: str) -> jraph.GraphsTuple:
+    """The graph with the times of `data`, and with the test period that its masks show."""
+    if (times := pyg_times(data, time)) is None:
         return graph
+    node_time, edge_time, test_from = times
+    timed = with_times(graph, node_time, edge_time)
+    if test_from is None:
+        return timed
     if edge_time is not None:  # one by one, since two nodes may be joined again and again
         earliest = np.maximum(node_time[graph.senders], node_time[graph.receivers])
         timed = with_edges(timed, ~are_too_late(edge_time, earliest, test_from))

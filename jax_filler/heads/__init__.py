@@ -15,6 +15,7 @@ from jax_filler.heads.choice import (
 from jax_filler.heads.classes import Binary, Multiclass
 from jax_filler.heads.head import Head
 from jax_filler.heads.metrics import Metric
+from jax_filler.heads.multilabel import Multilabel
 
 __all__ = [
     "DEFAULT_HEAD",
@@ -23,6 +24,7 @@ __all__ = [
     "Head",
     "Metric",
     "Multiclass",
+    "Multilabel",
     "TaskOptions",
     "choose_head",
     "head_named",

@@ -151,7 +151,7 @@ def _further_entry(model: TorchModel, plain: nn.Module, call: Call, task: str) -
 
 
 def _without(repairs: Repairs, kinds: Collection[str], node_type: NodeType) -> Repairs:
-    """A blend or a calibration was fitted on the corrections before it, so each new fit drops it."""
+    """A blend or a calibration was fitted on the corrections before it, so a new fit drops it."""
     outputs = []
     for output in repairs.layout.outputs:
         gone = (*kinds, "blend", "calibration") if output.node_type == node_type else ()

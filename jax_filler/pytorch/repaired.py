@@ -260,7 +260,9 @@ def _with_output_repair(inner: Method, key: str, repair: OutputRepair, entry: En
         if "backfill" in arrays:
             outputs = terms.blend(repair.task, outputs, predictions, share)
         if "blend" in arrays:
-            outputs = terms.blended(repair.task, arrays["blend"], outputs, opinions, degree, in_range)
+            outputs = terms.blended(
+                repair.task, arrays["blend"], outputs, opinions, degree, in_range
+            )
         if "calibration" in arrays:
             outputs = terms.calibrated(arrays["calibration"], outputs, degree)
         outputs = _beside(terms.as_given(outputs, given, entry.squash), given)

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from jax_filler.adapters.graphs import pyg_times
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
-from jax_filler.graph import Split
+from jax_filler.graph import Graph, Split
+from jax_filler.graph.periods import with_times
 from jax_filler.heads import head_of_model
 from jax_filler.heads.choice import infer_task
 from jax_filler.pytorch.data import node_stores
@@ -104,6 +106,11 @@ def graph_in_time(model: TorchModel) -> Graph:
         return graph
     if (times := pyg_times(data)) is None:
         return graph
-    graph = with_times(graph, *times)
-    later = pyg_test_period(data, np.asarray(times_of(graph)))
-    return graph if later is None else graph.without_nodes(later)
+    graph = with_times(graph, times.nodes, times.edges)
+    if times.test_from is None:
+        return graph
+    if times.edges is not None:  # those of the test period may also join two earlier nodes
+        links = np.array(graph.links)
+        links[np.asarray(graph.whole.slots)[times.edges >= times.test_from]] = False
+        graph = graph.with_links(links)
+    return graph.without_nodes(times.nodes >= times.test_from)

@@ -203,7 +203,7 @@ def _blend_logits(logits: Tensor, shares: Tensor, weight: Tensor) -> Tensor:
 
 
 def estimates(arrays: dict[str, Tensor], x: Tensor, links: list[Tensor]) -> list[Tensor]:
-    """What a blend reads beside the outputs: each student, and the first one's neighbours' means."""
+    """The predictions of each of a blend's students, and the first one's means over neighbours."""
     if "kernel" not in arrays:
         return torch.jit.annotate(list[Tensor], [])
     width = int(arrays["centre"].size(0))

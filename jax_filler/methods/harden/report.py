@@ -164,7 +164,8 @@ class HardeningReport:
         yield f"{title:<25}{'nodes':>7}{'before':>10}{'after':>19}{'gain':>19}"
         for name, row in rows.items():
             after = f"{self._shown(row.after)} ± {self._shown(row.margin)}"
-            yield f"{name:<25}{row.size:>7,}{self._shown(row.before):>10}{after:>19}{self._gain(row):>19}"
+            before, gain = self._shown(row.before), self._gain(row)
+            yield f"{name:<25}{row.size:>7,}{before:>10}{after:>19}{gain:>19}"
 
     def _deployed_table(self, shift: str) -> Iterator[str]:
         assert self.deployed is not None

@@ -48,9 +48,9 @@ class Verdict(NamedTuple):
 class Screen(core.Kind):
     """Drops an edge if `strength` times the odds that it is wrong exceed 1.
 
-    `nearest` and `grades_per_unit` place the bins, and `ratios` came from `edges_seen` slots. A node
-    with more than `most_gaps` dense features within `gap_widths` of their means has not filled them
-    in. It has no profile, and keeps its edges.
+    `nearest` and `grades_per_unit` place the bins, and `ratios` came from `edges_seen` slots. A
+    node with more than `most_gaps` dense features within `gap_widths` of their means has not filled
+    them in. It has no profile, and keeps its edges.
     """
 
     name = "screen"
