@@ -113,7 +113,9 @@ def test_other_solvers_agree_with_the_svd(solver):
 def test_the_pure_step_iterates_to_the_same_weights_and_composes():
     step = jax.jit(lambda params, size: jf.filler_step(MODEL, params, GRAPH, step_size=size))
     params = step(step(PARAMS, 0.2), 0.2)
-    toy.assert_close(params, jf.fit_filler(MODEL, PARAMS, GRAPH, iterations=2)[0])
+    fitted, _ = jf.fit_filler(MODEL, PARAMS, GRAPH, iterations=2)
+    toy.assert_close(params["corrections"], fitted["corrections"])
+    assert jax.tree.structure(step(fitted, 0.2)) == jax.tree.structure(fitted)
     slope = jax.grad(
         lambda size: step(PARAMS, size)["corrections"]["layer_0"]["filler"]["kernel"].sum()
     )

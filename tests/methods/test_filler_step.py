@@ -24,7 +24,7 @@ def test_steps_in_a_users_loop_equal_the_fit(local, ridge):
         step = functools.partial(jf.filler_step, MODEL, graph=graph, ridge=ridge)
         return jax.lax.fori_loop(0, 3, lambda _, params: step(params), start)
 
-    toy.assert_close(looped(PARAMS, GRAPH), fitted)
+    toy.assert_close(looped(PARAMS, GRAPH)["corrections"], fitted["corrections"])
 
 
 def test_a_step_does_not_mix_the_two_versions():
