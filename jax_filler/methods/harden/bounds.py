@@ -56,10 +56,15 @@ class Bounds:
         if before is not None and after is not None:
             if self._reference.has_labels and self._raises_log_loss(before, after):
                 return Breach("the log loss")
-            if (label := self._class_with_lower_recall(before, after)) is not None:
+            if (label := self._lower_recall(before, after)) is not None:
                 is_label = isinstance(self._reference.head, Multilabel)
                 return Breach(f"the recall of {'label' if is_label else 'class'} {label}", label)
         return Breach("the score") if (self.gains(outputs) < -self._points - 1e-7).any() else None
+
+    def class_with_lower_recall(self, outputs: np.ndarray) -> int | None:
+        """The class that most surely loses more recall than is allowed, if one does."""
+        before, after = self._base_answers, self._answers(outputs)
+        return None if before is None or after is None else self._lower_recall(before, after)
 
     def _answers(self, outputs: np.ndarray) -> Answers | None:
         head = self._reference.head
@@ -77,8 +82,8 @@ class Bounds:
         bound = _LOG_LOSS_PERCENT * self._points / 100 * max(base.mean(), _SMALLEST_LOSS)
         return not rise.mean() + rise.std() / len(rise) ** 0.5 <= bound + 1e-7
 
-    def _class_with_lower_recall(self, before: Answers, after: Answers) -> int | None:
-        """One that loses more than the bound, and more than chance explains in a sign test."""
+    def _lower_recall(self, before: Answers, after: Answers) -> int | None:
+        """A class that loses more than the bound, and more than chance explains in a sign test."""
         from scipy.special import bdtr
 
         known, questions = before.truth >= 0, before.truth.shape[1]

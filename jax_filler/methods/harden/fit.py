@@ -25,6 +25,8 @@ from jax_filler.methods.harden.scores import groups_of
 _FOLDS = 4
 # The steps by which a blend backs off towards the model.
 _SHARES = (1.0, 0.75, 0.5, 0.25, 0.1, 0.03, 0.0)
+# A class that loses too much recall gets this added to its logit, so many times in all at most.
+_LIFT, _MOST_LIFTS = 0.2, 200
 # Of the weights' prior. Sources for a softmax are probabilities, and the others are outputs.
 _SOFTMAX_SPREAD, _SPREAD = 7.0, 1.0
 # The level at which nodes really arrived weighs as much as so many staged ones.
@@ -149,43 +151,62 @@ class _Fitter:
         return dict(by_kind.values())
 
     def within_bounds(self, trials: Trials) -> Blended:
-        """The blend of these trials. If a bound holds it back, its bias is the first to go."""
-        blend = self._backed_off(trials, has_bias=True)
-        if blend.breach is not None and self._has_bias(trials):
-            return _better(blend, self._backed_off(trials, has_bias=False))
-        return blend
+        """The blend of these trials, backed off towards the model if it breaks a bound.
 
-    def _backed_off(self, trials: Trials, has_bias: bool) -> Blended:
+        The bias is what most often costs a class its recall. So the blend is then also tried with
+        that class's bias raised again, and with no bias at all.
+        """
+        masks = [True, *(self._folds != fold for fold in range(_FOLDS))]
+        fits = self._fit(trials, masks)
+        blend = self._backed_off(trials, fits)
+        if blend.breach is None or fits[0] is None or not self._has_bias(trials):
+            return blend
+        if blend.breach.label is not None and isinstance(self._reference.head, Multiclass):
+            lift = self._lift(blend.unbounded)
+            lifted = [fit and {**fit, "class_bias": fit["class_bias"] + lift} for fit in fits]
+            blend = _better(blend, self._backed_off(trials, lifted))
+        return _better(blend, self._backed_off(trials, self._fit(trials, masks, has_bias=False)))
+
+    def _lift(self, outputs: np.ndarray) -> np.ndarray:
+        """`[classes]`: what to add to these logits, so that every class keeps its recall."""
+        lift = np.zeros(outputs.shape[1], np.float32)
+        for _ in range(_MOST_LIFTS):
+            if (label := self._bounds.class_with_lower_recall(outputs + lift)) is None:
+                break
+            lift[label] += _LIFT
+        return lift
+
+    def _backed_off(self, trials: Trials, fits: list[Arrays | None]) -> Blended:
         """Scales the blend's change, apart for nodes with and without edges.
 
         Of the pairs of shares that keep the bounds, it takes the one with the least held-out loss.
         If not even the shares 0 keep them, the repairs are at fault, and the loss is infinite.
+        `fits` has the arrays that were fitted on all entries, and then those without each fold.
         """
-        masks = [True, *(self._folds != fold for fold in range(_FOLDS))]
-        whole, *by_fold = self._fit(trials, masks, has_bias)
-        start = trials.outputs()
+        (whole, *by_fold), start = fits, trials.outputs()
         change = self._held_out(trials, by_fold, 1.0, 1.0) - start
         is_edgeless = self._rehearsal.entries.degrees == 0
         if self._reference.is_by_node:  # a screen may have taken its last edge
             is_edgeless = trials.evidence.gates[:, NO_EDGES] > 0
-        losses = {share: self._losses(start + share * change) for share in _SHARES}
+
+        def nearly(edgeless: float, linked: float) -> np.ndarray:
+            """Exact for nodes, whereas a pair's score is not linear in the shares."""
+            return start + np.where(is_edgeless, edgeless, linked).astype("f")[:, None] * change
+
+        losses = {share: self._losses(nearly(share, share)) for share in _SHARES}
         sums = {k: (v[is_edgeless].sum(), v[~is_edgeless].sum()) for k, v in losses.items()}
-        pairs = itertools.product(_SHARES, _SHARES)
-        breach, unbounded = None, None
-        for edgeless, linked in sorted(pairs, key=lambda at: sums[at[0]][0] + sums[at[1]][1]):
-            outputs = start + np.float32(np.where(is_edgeless, edgeless, linked))[:, None] * change
-            found = self._bounds.breach(outputs)
-            if found is None and not self._reference.is_by_node:  # that was only nearly so
-                outputs = self._held_out(trials, by_fold, edgeless, linked)
-                found = self._bounds.breach(outputs)
-            if unbounded is None:
-                breach, unbounded = found, outputs
-            if found is None:
-                is_used = whole is not None and (outputs != start).any()
-                arrays = _at_shares(whole, edgeless, linked) if is_used else None
+        pairs = itertools.product(_SHARES, _SHARES) if whole else [(0.0, 0.0)]
+        by_loss = sorted(pairs, key=lambda shares: sums[shares[0]][0] + sums[shares[1]][1])
+        unbounded = self._held_out(trials, by_fold, *by_loss[0])
+        breach = self._bounds.breach(unbounded)
+        for shares in by_loss if breach else by_loss[:1]:
+            if breach and self._bounds.breach(nearly(*shares)):
+                continue
+            outputs = self._held_out(trials, by_fold, *shares) if breach else unbounded
+            if breach is None or self._bounds.breach(outputs) is None:
+                arrays = _at_shares(whole, *shares) if (outputs != start).any() else None
                 loss = float(self._losses(outputs).sum())
                 return Blended(trials.strengths, arrays, outputs, loss, breach, unbounded)
-        assert unbounded is not None
         return Blended(trials.strengths, None, start, np.inf, breach, unbounded)
 
     def _held_out(
