@@ -5,6 +5,7 @@ validation rows, and every score and bound reads the outputs that a row gets fro
 have not seen it.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -76,7 +77,7 @@ def fit_blend(rehearsal: Rehearsal) -> Fit:
             "The model's outputs are not finite under the shift, as for an edgeless node."
         )
     bounds = Bounds(problem.reference, rehearsal.entries, bare, problem.plan.max_loss_points)
-    fitter, alone = _Fitter(rehearsal, bounds), _each_repair_alone(rehearsal)
+    fitter, alone = _Fitter(rehearsal, bare, bounds), _each_repair_alone(rehearsal)
     with progress.working("fitting the blend"):
         blend = None
         if strengths := fitter.strengths(plain, alone):
@@ -112,12 +113,9 @@ def _better(first: Blended | None, second: Blended) -> Blended:
 class _Fitter:
     """Holds what all fits in one rehearsal share: the loss, each entry's weight and its fold."""
 
-    def __init__(self, rehearsal: Rehearsal, bounds: Bounds) -> None:
-        self._rehearsal, self._reference, self._bounds = (
-            rehearsal,
-            rehearsal.problem.reference,
-            bounds,
-        )
+    def __init__(self, rehearsal: Rehearsal, bare: np.ndarray, bounds: Bounds) -> None:
+        self._rehearsal, self._reference = rehearsal, rehearsal.problem.reference
+        self._bare, self._bounds = bare, bounds
         entries = rehearsal.entries
         counts = np.where(entries.levels == 0, _REAL_LEVEL if rehearsal.as_arrived else 1.0, 1.0)
         counts[entries.levels == OUT_OF_RANGE] = 0
@@ -292,7 +290,24 @@ class _Fitter:
         head = self._reference.head.judged_as
         if isinstance(head, Multiclass):
             return head.logits(picked)
-        return picked[:, :2] if head.name == "link" and not self._reference.is_by_node else picked
+        if head.name != "link" or self._reference.is_by_node:
+            return picked
+        return self._link_scale[0] * picked[:, :2] + self._link_scale[1]
+
+    @functools.cached_property
+    def _link_scale(self) -> np.ndarray:
+        """The slope and the intercept that make logits of the bare model's scores for links.
+
+        Links are judged by their rank. Without these, the blend would spend its weights on the
+        size of the embeddings.
+        """
+        scores = self._bare[:, :2]
+        unit = scores[self._counts > 0].std() or 1.0
+        terms = np.stack([scores / unit, np.ones_like(scores)], axis=1)
+        intact = self._counts * (self._rehearsal.entries.levels == 0)
+        found = minimise(_ungated(0 * scores, terms), self._loss(scores), intact, _SOFTMAX_SPREAD)
+        slope, intercept = found.weights[0]
+        return np.float32([max(slope, 0.1) / unit, intercept])  # type: ignore[arg-type,return-value]
 
     def _losses(self, picked: np.ndarray) -> np.ndarray:
         """`[entries]`, each with its weight."""
@@ -309,9 +324,7 @@ class _Fitter:
         elif isinstance(head, Multiclass):
             wanted = reference.scorer_targets[places, None] == np.arange(judged.shape[1])
         elif head.name == "link":
-            # A recommender's products are no logits, so only their order within a row counts.
-            wanted = np.tile(np.float32([1, 0]), (len(judged), 1))
-            return Loss("softmax" if reference.only_ranks else "sigmoid", wanted)
+            return Loss("sigmoid", np.tile(np.float32([1, 0]), (len(judged), 1)))
         else:
             wanted = reference.scorer_targets[places]
         wanted = wanted.astype(np.float32)
