@@ -1,6 +1,6 @@
 """Checking and preparing graphs, and changing their edges."""
 
-from jax_filler.graph.block import Block, receiver_block
+from jax_filler.graph.block import Block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.partitioned import Partitioned
@@ -24,7 +24,6 @@ __all__ = [
     "partition",
     "past_only",
     "prepare",
-    "receiver_block",
     "replicate",
     "sees_only_the_past",
     "thin_edges",

@@ -142,22 +142,6 @@ def make_block(
     )
 
 
-def receiver_block(graph: Graph, receivers: jax.Array, room: int | None = None) -> Block:
-    """Under a trace: these `receivers`, with all their edges. All nodes send, and keep `nodes`.
-
-    Args:
-        graph: a whole one.
-        receivers: `[count]`, distinct nodes in any order, and -1 for padding.
-        room: at least the number of their edges and themselves. By default the whole graph's.
-    """
-    rows = jnp.maximum(receivers, 0)
-    runs, ids = rows_of(graph.index, rows, receivers >= 0, room or graph.index.nnz)
-    links, loops = runs.used & graph.links[ids], runs.used & graph.loops[ids]
-    slots = Slots(runs.indptr, runs.owner, graph.index.cols[ids], links, loops, ids)
-    node_mask = (receivers >= 0) & graph.node_mask[rows]
-    return make_block(graph, slots, node_mask, receiver_rows=rows, nodes=graph.nodes)
-
-
 class Runs(NamedTuple):
     """Runs of given lengths, laid end to end in an array of a fixed size.
 

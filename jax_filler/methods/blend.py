@@ -14,7 +14,8 @@ A *gate* is a number for each node, which lets the weights depend on the edges t
 neighbours contradict its own features. With all weights at zero, the outputs are the model's.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ class Blend(core.Kind):
         if "kernel" in arrays:
             is_new = None if site.is_stored is None else ~site.is_stored
             predictions = for_senders(arrays, site.h, _blocks(graph, max(hops, 1))[0], is_new)
-        evidence = gather_evidence(head, arrays | fitted, site, value, predictions, hops)
+        evidence = gather_evidence(head, {**arrays, **fitted}, site, value, predictions, hops)
         return as_outputs(head, blended(fitted, evidence), value)
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
@@ -138,8 +139,17 @@ def idle_blend(head: Head, width: int, students: Arrays, hops: int) -> Arrays:
     width = link_width(head, width)
     sources = 2 + students["kernel"].shape[1] // width + hops if students else 1
     shapes = {"weights": (len(GATES), sources), "class_bias": (width,), "centre": (width,)}
-    zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    return {**zeros, **dict.fromkeys((*_SHARES, head.name), 1.0), "is_calibrated": 0.0}  # type: ignore[dict-item]
+    zeros = {name: np.zeros(shape) for name, shape in shapes.items()}
+    return blend_arrays(head, zeros, is_calibrated=False)
+
+
+def blend_arrays(head: Head, fitted: Mapping[str, np.ndarray], is_calibrated: bool) -> Arrays:
+    """Those of a blend at its full share, from its `weights`, `class_bias` and `centre`."""
+    settings = {**dict.fromkeys((*_SHARES, head.name), 1), "is_calibrated": is_calibrated}
+    arrays = {
+        name: np.asarray(value, np.float32) for name, value in (*fitted.items(), *settings.items())
+    }
+    return cast(Arrays, arrays)
 
 
 def gather_evidence(
@@ -217,7 +227,7 @@ def _unlinked(head: Head, predictions: jax.Array) -> jax.Array:
     return jnp.log(positive_shares(predictions, 2) / positive_shares(1 - predictions, 2))
 
 
-def _blocks(graph: Graph, hops: int) -> list[Graph]:
+def _blocks(graph: Graph, hops: int) -> Sequence[Graph]:
     """What each mean over neighbours is taken on. A sample has a block for each of its layers."""
     if not isinstance(graph, Block) or graph.earlier is None:
         return [graph] * hops

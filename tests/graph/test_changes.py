@@ -5,10 +5,9 @@ import contextlib
 import jax
 import jraph
 import numpy as np
-import pytest
 
 import jax_filler as jf
-from jax_filler.graph import changes, receiver_block, thin_edges
+from jax_filler.graph import changes, thin_edges
 from jax_filler.ops import bits
 from tests import toy
 
@@ -88,20 +87,3 @@ def test_a_replicated_graph_stays_so():
     graph = jf.replicate(prepared(), jax.devices("cpu"))
     for result in changed(graph, KEY):
         assert {leaf.sharding for leaf in jax.tree.leaves(result)} == {graph.links.sharding}
-
-
-@pytest.mark.parametrize("room", [None, 30])
-def test_a_block_of_some_receivers_has_their_rows_of_the_adjacency(room):
-    graph, receivers = prepared().without_nodes(SOME), np.array([31, 4, 19, 3, -1])
-
-    @jax.jit
-    def cut(graph, receivers):
-        block = receiver_block(graph, receivers, room)
-        return block.propagate(block.link_weights(loop=1), np.eye(40)), block.node_mask
-
-    dense = np.zeros((40, 40))
-    np.add.at(dense, (BATCH.receivers, BATCH.senders), WEIGHTS)
-    dense = dense * ~SOME * ~SOME[:, None] + np.eye(40)
-    rows, mask = cut(graph, receivers)
-    toy.assert_close(rows, dense[receivers] * (receivers >= 0)[:, None])
-    assert mask.tolist() == [True, True, True, False, False]

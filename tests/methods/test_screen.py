@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import jax_filler as jf
 from jax_filler import core
-from jax_filler.graph import receiver_block
+from jax_filler.graph.row_blocks import RowBlocks
 from jax_filler.methods import screen
 from jax_filler.methods.harden import repeat
 from jax_filler.models import SAGE
@@ -200,7 +200,8 @@ def test_it_saves_and_loads(tmp_path):
 
 def test_bad_input_gets_a_clear_error():
     params, graph = problem()
-    block = jax.jit(receiver_block)(graph, NODES[:5])
+    blocks = RowBlocks.cut(np.asarray(graph.index.indptr), 512)
+    block = jax.jit(blocks.block)(graph, blocks.spans()[0])
     narrow = toy.graph_of([0], [1], np.ones((2, 5), "float32"))
     for message, call in {
         "50 undirected edges": lambda: jf.fit_screen(MODEL, params, toy.ring(20)),

@@ -17,7 +17,7 @@ from jax_filler.core import Arrays
 from jax_filler.errors import FitError
 from jax_filler.heads import Multiclass, Multilabel
 from jax_filler.heads.probabilities import has_probabilities
-from jax_filler.methods.blend import CONTRADICTED, NO_EDGES
+from jax_filler.methods.blend import CONTRADICTED, NO_EDGES, blend_arrays
 from jax_filler.methods.harden.bounds import Bounds, Breach
 from jax_filler.methods.harden.convex import Design, Loss, Weights, minimise
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal, Trials, run_trials
@@ -116,6 +116,7 @@ class _Fitter:
     def __init__(self, rehearsal: Rehearsal, bare: np.ndarray, bounds: Bounds) -> None:
         self._rehearsal, self._reference = rehearsal, rehearsal.problem.reference
         self._bare, self._bounds = bare, bounds
+        self._calibrates = self._reference.has_labels and has_probabilities(self._reference.head)
         entries = rehearsal.entries
         counts = np.where(entries.levels == 0, _REAL_LEVEL if rehearsal.as_arrived else 1.0, 1.0)
         counts[entries.levels == OUT_OF_RANGE] = 0
@@ -222,15 +223,14 @@ class _Fitter:
     ) -> list[Arrays | None]:
         """The blend's arrays, fitted on the entries of each mask. The first fit starts the rest."""
         evidence, reference = trials.evidence, self._reference
-        calibrates = reference.has_labels and has_probabilities(reference.head)
-        if evidence.sources.shape[1] == 1 and not calibrates:
+        if evidence.sources.shape[1] == 1 and not self._calibrates:
             return [None] * len(masks)
         if not reference.is_by_node:
             return self._fit_for_pairs(trials, masks)
         # Embeddings keep their origin and their scale, which nothing here could judge.
         sources = evidence.sources
         if reference.head.name == "link":
-            sources = sources * np.float32(np.arange(sources.shape[1]) > 0)[:, None]
+            sources = sources * (np.arange(sources.shape[1]) > 0)[:, None]
         bias_gate = evidence.bias_gate * (has_bias and self._has_bias(trials))
         design, loss = (
             Design(evidence.outputs, sources, evidence.gates, bias_gate),
@@ -265,17 +265,8 @@ class _Fitter:
         return [arrays(found) for found in (values, *rest)]
 
     def _arrays(self, trials: Trials, found: Weights) -> Arrays:
-        reference = self._reference
-        arrays = {
-            "weights": found.weights,
-            "class_bias": found.bias,
-            "centre": trials.centre,
-            "edgeless_share": 1,
-            "linked_share": 1,
-            "is_calibrated": reference.has_labels and has_probabilities(reference.head),
-            reference.head.name: 1,
-        }
-        return {name: np.float32(array) for name, array in arrays.items()}  # type: ignore[arg-type,misc]
+        fitted = {"weights": found.weights, "class_bias": found.bias, "centre": trials.centre}
+        return blend_arrays(self._reference.head, fitted, self._calibrates)
 
     def _has_bias(self, trials: Trials) -> bool:
         """A calibration alone changes no node's class, unless the classes are very uneven."""
@@ -307,7 +298,7 @@ class _Fitter:
         intact = self._counts * (self._rehearsal.entries.levels == 0)
         found = minimise(_ungated(0 * scores, terms), self._loss(scores), intact, _SOFTMAX_SPREAD)
         slope, intercept = found.weights[0]
-        return np.float32([max(slope, 0.1) / unit, intercept])  # type: ignore[arg-type,return-value]
+        return np.array([max(slope, 0.1) / unit, intercept], "f")
 
     def _losses(self, picked: np.ndarray) -> np.ndarray:
         """`[entries]`, each with its weight."""
@@ -324,20 +315,20 @@ class _Fitter:
         elif isinstance(head, Multiclass):
             wanted = reference.scorer_targets[places, None] == np.arange(judged.shape[1])
         elif head.name == "link":
-            return Loss("sigmoid", np.tile(np.float32([1, 0]), (len(judged), 1)))
+            return Loss("sigmoid", np.tile(np.array([1, 0], "f"), (len(judged), 1)))
         else:
             wanted = reference.scorer_targets[places]
         wanted = wanted.astype(np.float32)
         if isinstance(head, Multiclass | Multilabel):
             return Loss("softmax" if isinstance(head, Multiclass) else "sigmoid", wanted)
         spreads = np.nan_to_num(np.ma.masked_invalid(np.float64(wanted)).std(axis=0).filled(0))
-        return Loss("squares", wanted, np.float32(np.where(spreads > 0, spreads, 1)))
+        return Loss("squares", wanted, np.where(spreads > 0, spreads, 1).astype("f"))
 
 
 def _ungated(offset: np.ndarray, sources: np.ndarray) -> Design:
     """One weight for each source, and no bias."""
     ones = np.ones((len(offset), 1), np.float32)
-    return Design(np.float32(offset), np.float32(sources), ones, 0 * ones[:, 0])  # type: ignore[arg-type]
+    return Design(offset.astype("f"), sources.astype("f"), ones, 0 * ones[:, 0])
 
 
 def _at_shares(arrays: Arrays | None, edgeless: float, linked: float) -> Arrays | None:

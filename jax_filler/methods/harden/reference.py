@@ -78,7 +78,7 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
     owners = head.nodes_of(job.labels)[rows, 0]
     wanted = targets[rows] if head.is_by_node else None
     if isinstance(head, Multiclass):
-        wanted = np.float32(targets[rows, None] == np.arange(link_width(head, width)))  # type: ignore[assignment]
+        wanted = np.float32(targets[rows, None] == np.arange(link_width(head, width)))
     given = targets, head, targets[rows], True, wanted, is_recommender(job)
     return Reference(head, rows, owners, *given)
 

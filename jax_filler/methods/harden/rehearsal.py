@@ -155,7 +155,8 @@ class Trials(NamedTuple):
 
 def rehearse(problem: Problem) -> Rehearsal:
     """Stages the shifts, and fits each method without the nodes that it will be scored on."""
-    arrivals, rounds = problem.arrivals(), []
+    arrivals = problem.arrivals()
+    rounds: list[Round] = []
     left_out: dict[str, str] = {}
     with progress.in_steps("trial fit", _parts(problem, arrivals)) as parts:
         for nodes in parts:
