@@ -178,7 +178,7 @@ def types_table(seeds: int) -> Iterator[str]:
 
 
 def speed_table() -> Iterator[str]:
-    """With both repairs and a calibration, which is the most that `harden` adds."""
+    """With the blend that `harden` adds by default."""
     yield "| Graph | Model | Original, ms | Hardened, ms | Ratio |\n|---|---|--:|--:|--:|"
     for name, width, layers in (("cora", 64, 2), ("arxiv", 256, 3)):
         dataset = jf.datasets.load(name)
@@ -186,11 +186,8 @@ def speed_table() -> Iterator[str]:
         some = data.subgraph(torch.arange(min(data.num_nodes, 5000)))  # any fit costs the same
         for kind in (gnn.GCN, gnn.GraphSAGE):
             module = kind(data.num_features, width, layers, dataset.num_classes).eval()
-            both = pytorch.fit_backfill(pytorch.fit_filler(module, some, local=True)[0], some)[0]
-            full, report = pytorch.harden(
-                both, some, methods=[], expect="removal", max_loss_points=100
-            )
-            assert report.calibration is not None
+            full, report = pytorch.harden(module, some, expect="removal", max_loss_points=100)
+            assert "backfill" in report.chosen
             with torch.no_grad():
                 runs = (partial(call, model, data) for model in (module, full))
                 plain, repaired = median_seconds(*runs, budget=3 if name == "cora" else 15)

@@ -6,7 +6,7 @@ import jax
 import jraph
 import numpy as np
 import scipy.sparse
-from scipy.special import logsumexp, softmax
+from scipy.special import log_softmax, softmax
 
 import jax_filler as jf
 from jax_filler.core import Params
@@ -24,7 +24,7 @@ class Network:
         self.x, count = np.asarray(graph.nodes, np.float64), len(graph.nodes)
         entries = np.ones(len(graph.senders)), (graph.receivers, graph.senders)
         edges = scipy.sparse.csr_array(entries, (count, count))
-        self.degree = edges.sum(axis=1)[:, None]
+        self.edges, self.degree = edges, edges.sum(axis=1)[:, None]
         root = scipy.sparse.diags_array((self.degree[:, 0] + 1) ** -0.5)
         self.adjacency = root @ (edges + scipy.sparse.eye_array(count)) @ root
 
@@ -42,8 +42,8 @@ class Network:
             inputs.append(np.maximum(z, 0))
         if arrays := self._corrections("backfill").get("output"):
             z = self._backfilled(arrays, z)
-        if arrays := self._corrections("calibration").get("output"):
-            z = self._calibrated(arrays, z)
+        if arrays := self._corrections("blend").get("output"):
+            z = self._blended(arrays, z)
         return z
 
     def with_filler(self, *, local: bool = False) -> Params:
@@ -96,17 +96,32 @@ class Network:
         return np.hstack([z, np.exp(points @ student["landmarks"] + student["shift"])])
 
     def _backfilled(self, student: Arrays, logits: np.ndarray) -> np.ndarray:
-        share = student["strength"] / (student["strength"] + self.degree)
         guess = self._phi(student) @ student["kernel"] + student["bias"]
+        return self._mixed(logits, guess, student["strength"])
+
+    def _mixed(self, logits: np.ndarray, guess: np.ndarray, strength: float) -> np.ndarray:
+        share = strength / (strength + self.degree)
         guess = guess + np.hypot(guess, 2 * BEND / guess.shape[1])  # a smooth `2 max(guess, 0)`
         guess /= guess.sum(axis=1, keepdims=True)
         return np.log((1 - share) * softmax(logits, axis=1) + share * guess)
 
-    def _calibrated(self, arrays: Arrays, logits: np.ndarray) -> np.ndarray:
-        share = arrays["half_degree"] / (arrays["half_degree"] + self.degree)
-        (a, b), (c, d) = arrays["log_scale"], arrays["bias"]
-        moved = np.exp(a + b * share) * logits + c + d * share
-        return moved - logsumexp(moved, axis=1, keepdims=True)
+    def _blended(self, arrays: Arrays, logits: np.ndarray) -> np.ndarray:
+        """For a blend with both students and both hops, or one that only calibrates."""
+        few, is_alone = 3 / (3 + self.degree), self.degree == 0
+        margins, estimates, contradiction = [logits], [], 0 * few
+        if "kernel" in arrays:
+            estimates = np.hsplit(self._phi(arrays) @ arrays["kernel"] + arrays["bias"], 2)
+            taught = means = estimates[0]
+            margins.append(self._mixed(logits, estimates[1], 3))
+            for _ in range(2):
+                means = np.where(is_alone, taught, self.edges @ means / np.maximum(self.degree, 1))
+                estimates.append(means)
+            contradiction = (taught * (taught - estimates[2])).sum(axis=1)
+        sources = [(z - z.max(axis=1, keepdims=True)) / 4 for z in margins] + estimates
+        gates = np.c_[few, 1 - few, is_alone, contradiction]
+        change = np.einsum("ng,gs,snc->nc", gates, arrays["weights"], sources, optimize=True)
+        share = np.where(is_alone, arrays["edgeless_share"], arrays["linked_share"])
+        return log_softmax(logits + share * (change + arrays["class_bias"]), axis=1)
 
     def _corrections(self, kind: str) -> Arrays:
         return _float64(jf.corrections_of(self.params, kind))

@@ -228,7 +228,7 @@ def corrected(
         return graph.collect(corrected(model, params, graph.parts, key, around))
     corrector = Corrector(params)
     graph = corrector.begin(graph)
-    outputs = model.forward(params, graph, functools.partial(around, corrector), key)
+    outputs = model.forward(base_weights(params), graph, functools.partial(around, corrector), key)
     return corrector.finish(graph, outputs)
 
 
@@ -318,6 +318,23 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
         return {k: v for k, v in without_profile(params).items() if k != "corrections"}
     _check_kind(kind)
     return before_fit(params, kind) if corrections_of(params, kind) else _without(params, set())
+
+
+def base_weights(params: Params) -> Params:
+    """`params` with only what a model's `layers` read: no correction, and no regression's units."""
+    if not isinstance(params, Mapping):  # the model has its own message for that
+        return params
+    return {name: value for name, value in without_correction(params).items() if name != UNITS}
+
+
+def check_only_weights(params: Params) -> None:
+    """Raises if running the layers one by one would leave a part of `params` out."""
+    if params.get("corrections") or UNITS in params:
+        raise InputError(
+            "The layers alone would leave out the corrections in these params, or the units of a "
+            "regression's outputs. Use `model.apply`, or for the bare layers pass "
+            "`jax_filler.core.base_weights(params)`."
+        )
 
 
 def before_fit(params: Params, *kinds: str) -> Params:

@@ -16,10 +16,9 @@ from jax_filler.core.contract import Params
 from jax_filler.core.corrections import (
     SKETCH,
     STORED,
-    UNITS,
+    base_weights,
     has_stored_outputs,
     sketch_of,
-    without_correction,
 )
 from jax_filler.core.settings import Setting
 from jax_filler.errors import InputError
@@ -96,7 +95,7 @@ def _weights(params: Params) -> list[Any]:
     elif "params" in params:
         base = params["params"]
     else:
-        base = {name: tree for name, tree in without_correction(params).items() if name != UNITS}
+        base = base_weights(params)
     leaves = jax.tree.leaves(base)
     if any(unstable.is_traced(leaf) or _is_on_other_hosts(leaf) for leaf in leaves):
         return []

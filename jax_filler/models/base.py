@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 
 from jax_filler.core import Corrector, Hook, Layer, Params, as_arrays, run_layers
-from jax_filler.core.corrections import WEIGHTED
+from jax_filler.core.corrections import WEIGHTED, check_only_weights
 from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
@@ -142,7 +142,13 @@ class GNN(nn.Module):
 
     @nn.nowrap
     def layers(self, params: Params, key: jax.Array | None = None) -> list[Layer]:
-        """The layers as pure `aggregate` and `update` functions, with these weights."""
+        """The layers as pure `aggregate` and `update` functions, with these weights.
+
+        Raises:
+            InputError: if the params have corrections or units, which the layers alone would leave
+                out. Call `apply`, or pass `base_weights(params)` for the model without them.
+        """
+        check_only_weights(params)
         return self.bind(params)._bound_layers(key)
 
     @nn.nowrap

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_filler import core
 from jax_filler.core import Hook, Layer, Params
-from jax_filler.core.corrections import STORED, is_stored
+from jax_filler.core.corrections import STORED, check_only_weights, is_stored
 from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
@@ -39,6 +39,7 @@ class StoredOutputs:
         return dataclasses.replace(self, gives_probabilities=False)
 
     def layers(self, params: Params, key: jax.Array | None = None) -> Sequence[Layer]:
+        check_only_weights(params)
         head = head_named(self.task)
 
         def aggregate(graph: Graph, h: Features) -> jax.Array:
@@ -59,7 +60,7 @@ class StoredOutputs:
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> jax.Array:
-        return core.run_layers(self.layers(params), graph, hook)
+        return core.run_layers(self.layers(core.base_weights(params)), graph, hook)
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """`[nodes, width]`, in the table's own form. Nodes past its end are new."""

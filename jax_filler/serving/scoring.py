@@ -42,7 +42,7 @@ class Scorer:
         self._params, self._live, self._width = jax.device_put(core.as_arrays(params)), live, width
         self._around: Callable[..., Graph]
         if hasattr(model, "layers"):
-            self._around = LayerBlocks(len(model.layers(params)))
+            self._around = LayerBlocks(len(model.layers(core.base_weights(params))))
         else:
             self._around = Subgraphs(count_hops(model, params, live.store))
         # For proposals: a revision of the graph, outputs by row, and which of those are known.

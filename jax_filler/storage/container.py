@@ -14,7 +14,7 @@ from jax_filler.errors import InputError
 from jax_filler.files import reading, writing
 from jax_filler.storage.versions import as_current
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"
 
 

@@ -13,6 +13,7 @@ Arrays = dict[str, np.ndarray]
 def as_current(version: int, contents: Contents, arrays: Arrays) -> tuple[Contents, Arrays]:
     if contents.get("format", min(version, 2)) != version:  # The checksum covers only this one.
         raise ValueError(f"its contents are not of format version {version}")
+    # Version 4 only adds arrays, which an older release would pass over in silence.
     for upgrade in (_from_version_1, _from_version_2)[version - 1 :]:
         contents, arrays = upgrade(contents, arrays)
     return contents, arrays

@@ -15,6 +15,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jax_filler.core.blocks import check_layered, in_blocks
+from jax_filler.core.corrections import base_weights
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.sample import Neighbours, Sample
@@ -223,7 +224,7 @@ def _reads_graph(objective: Any, data: TrainingData) -> list[bool]:
 
     def list_layers(data: TrainingData) -> None:
         params = objective.merge(objective.init(data, jax.random.key(0)), data.params)
-        reads.extend(layer.reads_graph for layer in objective.model.layers(params))
+        reads.extend(layer.reads_graph for layer in objective.model.layers(base_weights(params)))
 
     jax.eval_shape(list_layers, data)
     return reads

@@ -91,6 +91,8 @@ def test_it_reads_two_hops_and_goes_with_what_it_was_fitted_on():
     changed = path._replace(nodes=np.r_[-nodes[:1], nodes[1:]])
     moved = abs(predict(model, params, changed) - predict(model, params, path)).max(axis=1)
     assert list(moved > 0) == [True] * 3 + [False] * 5
+    with pytest.raises(jf.InputError, match="leave out the corrections"):
+        model.layers(params)
     assert "corrections" not in jf.without_correction(params, "filler")
     assert jf.corrections_of(jf.without_correction(params, "buffer"), "blend")
     assert not jf.corrections_of(jf.with_zero_filler(model, params, path), "blend")

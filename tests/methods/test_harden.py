@@ -153,6 +153,15 @@ def test_what_it_fitted_can_be_fitted_again_without_validation_nodes():
     toy.assert_close(repeat(report, job), params)
 
 
+def test_a_class_bias_shrinks_by_what_a_model_learns_from_the_new_labels():
+    (params, report), (base, graph) = hardened(), problem()
+    bias = np.asarray(jf.corrections_of(params, "blend")["output"]["class_bias"])
+    split = SPLIT._replace(train=SPLIT.train | (bias.argmax() == LABELS), validation=NODES < 0)
+    again = repeat(report, jf.Job(MODEL, base, graph, report.task, KEY, labels=LABELS, split=split))
+    assert bias.max() > 0
+    assert jf.corrections_of(again, "blend")["output"]["class_bias"][bias.argmax()] == 0
+
+
 def test_the_reports_log_loss_is_that_of_the_params_that_it_returns():
     base, graph = problem()
     params, report = jf.harden(MODEL, base, graph, LABELS, SPLIT, expect="removal")

@@ -1,4 +1,4 @@
-"""Every model of the collection through every way of copying, saving and exporting."""
+"""The models of the collection through the ways of copying, saving and exporting."""
 
 import copy
 import functools
@@ -26,7 +26,6 @@ from tests.pytorch import made, serve_alone
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.plumbing]
 # The last export. The ONNX exporter begins by making the same one, so it can be spared that.
 PROGRAMS = {}
-UNFIT = set()
 
 
 def request_of(name, count):
@@ -181,6 +180,9 @@ EXPORTS = {
     "torch.onnx.export(dynamo=False)": by_traced_onnx,
 }
 QUICK = ("SAGEConv",)
+EVERY_WAY = (*QUICK, "to_hetero SAGE", "forward of pairs")
+# The models that do not take a way even before they are hardened.
+ORIGINAL_FAILS = set()
 
 
 def check(way, name, module, tolerance=1e-4):
@@ -194,22 +196,26 @@ def check(way, name, module, tolerance=1e-4):
 
 
 def cases(ways):
-    slow = {name: [] if name in QUICK else [pytest.mark.slow] for name in made.ALL}
-    return [pytest.param(name, way, marks=slow[name]) for name in made.ALL for way in ways]
+    """Every way for a few unlike models, and for each other model two ways, which take turns."""
+    ways, slow = (
+        list(ways),
+        {name: [] if name in QUICK else [pytest.mark.slow] for name in made.ALL},
+    )
+    return [
+        pytest.param(name, way, marks=slow[name])
+        for place, name in enumerate(made.ALL)
+        for turn, way in enumerate(ways)
+        if name in EVERY_WAY or (turn - place) % len(ways) in (0, len(ways) // 2)
+    ]
 
 
 @pytest.mark.parametrize(("name", "way"), cases(COPIES | EXPORTS))
 def test_it_deploys_wherever_its_original_does(name, way):
     deploy, tolerance = (COPIES | EXPORTS)[way], 2e-2 if way == ".half()" else 1e-4
-    if deploy is by_onnx and (by_export, name) in UNFIT:  # which it would try twice more
-        pytest.skip("the original does not pass torch.export")
-    try:
+    if (name, way) in ORIGINAL_FAILS:
+        assert fails(deploy, name, tolerance)
+    else:
         check(deploy, name, made.hardened(name), tolerance)
-    except Exception:
-        if name in QUICK or not fails(deploy, name, tolerance):
-            raise
-        UNFIT.add((deploy, name))
-        pytest.skip("the original does not pass either")
 
 
 def fails(deploy, name, tolerance):

@@ -18,7 +18,13 @@ from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.backfill import Backfill
 from jax_filler.methods.blend import HALF_DEGREE, TAUGHT, Blend, idle_blend, link_width
 from jax_filler.methods.harden.fit import fit_blend
-from jax_filler.methods.harden.problem import Plan, Problem, for_each_problem, training_labels
+from jax_filler.methods.harden.problem import (
+    Plan,
+    Problem,
+    class_shares,
+    for_each_problem,
+    training_labels,
+)
 from jax_filler.methods.harden.reference import check_enough
 from jax_filler.methods.harden.rehearsal import (
     Rehearsal,
@@ -166,7 +172,25 @@ def _fitted_again(report: HardeningReport, plan: Plan, job: Job) -> Params:
         students = dict(students_for(job, labels, **report.options[Backfill.name]).params)
     hops = sum(name.startswith("neighbours") for name in report.sources)
     blend = _padded_like(idle_blend(head, _width(job), students, hops), report.blend)
-    return _with_blend(params, students, blend)
+    bias = _remaining_bias(
+        np.asarray(blend["class_bias"]), report.class_shares, class_shares(job, head)
+    )
+    return _with_blend(params, students, {**blend, "class_bias": jax.device_put(bias)})
+
+
+def _remaining_bias(
+    bias: np.ndarray, then: np.ndarray | None, now: np.ndarray | None
+) -> np.ndarray:
+    """The class bias, less the part that a model has learnt by itself from more labels.
+
+    The bias makes up for classes that are more common among the validation nodes than among the
+    training nodes. Once those train too, the model's logits have moved by the log of the ratio of
+    the class shares, and the same bias on top would overshoot.
+    """
+    if then is None or now is None:
+        return bias
+    learnt = np.pad(np.log(now[: len(then)] / then), (0, len(now) - len(then)))
+    return (bias - np.clip(learnt, np.minimum(bias, 0), np.maximum(bias, 0))).astype(np.float32)
 
 
 def _padded_like(larger: Arrays, blend: Arrays) -> Arrays:

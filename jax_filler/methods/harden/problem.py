@@ -134,7 +134,7 @@ class Problem(NamedTuple):
         if not self.plan.has_students:
             return 0
         if hasattr(model, "layers"):
-            return min(len(model.layers(self.job.params)), MOST_HOPS)
+            return min(len(model.layers(core.base_weights(self.job.params))), MOST_HOPS)
         return min(getattr(model, "num_graph_layers", MOST_HOPS), MOST_HOPS)
 
     def arrivals(self) -> np.ndarray | None:
@@ -172,6 +172,14 @@ def training_labels(job: Job, head: Head, is_validation: ArrayLike = False) -> n
     else:
         table[train] = job.labels[train]
     return table
+
+
+def class_shares(job: Job, head: Head) -> np.ndarray | None:
+    """The share of each class among the training labels, with one more label of each."""
+    if not isinstance(head, Multiclass) or (labels := training_labels(job, head)) is None:
+        return None
+    counts = np.nansum(labels, axis=0) + 1
+    return counts / counts.sum()
 
 
 def model_for(job: Job, graph: Graph) -> Model:

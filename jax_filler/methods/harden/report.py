@@ -15,6 +15,7 @@ from jax_filler.heads.probabilities import Reliability, answers
 from jax_filler.methods.backfill import Backfill
 from jax_filler.methods.blend import TAUGHT, source_names
 from jax_filler.methods.harden.fit import Fit
+from jax_filler.methods.harden.problem import class_shares
 from jax_filler.methods.harden.rehearsal import AIMED, OUT_OF_RANGE, Rehearsal
 from jax_filler.methods.harden.scores import Comparison, Estimate, scores_by_level
 from jax_filler.methods.length import LIST_LENGTH, Placing
@@ -77,6 +78,7 @@ class HardeningReport:
         sources: the name of each column of the blend's `weights`.
         held_back: the bound that kept the blend closer to the model, if one did.
         as_arrived: whether level 0 of `"new-nodes"` is the validation nodes as they really came.
+        class_shares: those of the training labels, if the task has one class for each node.
         deployed: for a model that was hardened before, `by_shift` with that model as `before`.
     """
 
@@ -98,6 +100,7 @@ class HardeningReport:
     sources: tuple[str, ...] = ()
     held_back: HeldBack | None = None
     as_arrived: bool = False
+    class_shares: np.ndarray | None = None
     deployed: dict[str, ByLevel] | None = None
 
     @property
@@ -251,6 +254,7 @@ def report_of(rehearsal: Rehearsal, fit: Fit, fits: Mapping[str, Fitted]) -> Har
         sources=() if arrays is None else source_names(arrays["weights"].shape[1], problem.hops),
         held_back=_held_back(rehearsal, fit),
         as_arrived=rehearsal.as_arrived,
+        class_shares=class_shares(problem.job, reference.head),
         deployed=deployed,
     )
 
