@@ -30,6 +30,8 @@ def arrays_of(params):
 
 def reference_phi(x, seen, arrays):
     if "mean" not in arrays:
+        rarity = np.sqrt(1 + np.log(seen.sum() / np.count_nonzero(x[seen], axis=0)))
+        x = np.sign(x) * np.sqrt(abs(x)) * rarity
         return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
     z = (x - x[seen].mean(0)) / x[seen].std(0)
     sharpness = -arrays["shift"]

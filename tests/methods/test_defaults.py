@@ -84,7 +84,7 @@ def test_a_repaired_regression_is_no_worse_far_outside_the_training_range():
         assert max(errors) < 1.2 * errors[0]
 
 
-def test_memory_does_not_grow_with_candidates_times_levels_times_classes():
+def test_memory_stays_within_a_dozen_tables_of_outputs():
     rng, count, classes = np.random.default_rng(0), 5000, 200
     labels, part = np.arange(count) % classes, np.arange(count) // 1000
     graph, model = random_graph(rng, rng.normal(size=(classes, 6))[labels]), SAGE((8,), classes)

@@ -1,5 +1,6 @@
 """The screen: its verdict against float64 references, its effect, and `harden` with it."""
 
+import dataclasses
 import functools
 
 import jax
@@ -167,6 +168,14 @@ def test_features_that_are_absent_or_constant_leave_it_idle(features):
     assert all(np.isfinite(array).all() for array in arrays_of(fitted).values())
 
 
+def test_a_node_with_gaps_for_features_keeps_its_edges_among_wrong_ones():
+    graph, has_gaps = noisy().to_graphs_tuple(), NODES % 20 == 0
+    filled = np.where(has_gaps[:, None], graph.nodes.mean(axis=0), graph.nodes)
+    suspects = jf.suspect_edges(screened(), graph._replace(nodes=filled))
+    assert suspects.is_dropped.sum() > 1000
+    assert not (has_gaps[suspects.senders] | has_gaps[suspects.receivers]).any()
+
+
 def test_where_features_tell_nothing_of_edges_it_drops_none_and_harden_leaves_it_out():
     params, graph = problem(alike=False)
     fitted, report = jf.fit_screen(MODEL, params, graph, backfill=0, strength=10)
@@ -181,7 +190,7 @@ def test_harden_serves_several_shifts_with_one_repair_and_its_estimates_hold():
     params, graph = problem()
     options = {"expect": ["noise", "new-nodes"], "methods": ["screen", "backfill"]}
     hardened, report = jf.harden(MODEL, params, graph, LABELS, SPLIT, **options)
-    assert set(report.chosen) == {"screen", "backfill"}
+    assert "screen at strength 2" in report.candidates
     assert report.by_shift["noise"][0.0] == report.by_shift["new-nodes"][0.0]
     edgeless = jf.drop_edges(noisy(0.0), 1, key=KEY, touching=SPLIT.test)
     for shift, shifted in (("noise", noisy()), ("new-nodes", edgeless)):
@@ -189,7 +198,9 @@ def test_harden_serves_several_shifts_with_one_repair_and_its_estimates_hold():
         assert estimate.after > estimate.before + 0.1
         assert abs(accuracy(hardened, shifted) - estimate.after) <= max(estimate.margin, 0.04)
     assert str(report).count("wrong edges added") == str(report).count("edges missing") == 2
-    again = repeat(report, jf.Job(MODEL, params, graph, "multiclass", KEY))
+    again = repeat(
+        report, jf.Job(MODEL, params, graph, "multiclass", KEY, labels=LABELS, split=SPLIT)
+    )
     toy.assert_close(*(core.predict(MODEL, p, noisy()) for p in (again, hardened)), 1e-3)
 
 
@@ -201,7 +212,7 @@ def test_it_saves_and_loads(tmp_path):
 def test_bad_input_gets_a_clear_error():
     params, graph = problem()
     blocks = RowBlocks.cut(np.asarray(graph.index.indptr), 512)
-    block = jax.jit(blocks.block)(graph, blocks.spans()[0])
+    block = dataclasses.replace(jax.jit(blocks.block)(graph, blocks.spans()[0]), nodes=graph.nodes)
     narrow = toy.graph_of([0], [1], np.ones((2, 5), "float32"))
     for message, call in {
         "50 undirected edges": lambda: jf.fit_screen(MODEL, params, toy.ring(20)),

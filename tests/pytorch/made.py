@@ -125,6 +125,16 @@ def hardened(name):
     return pytorch.fit_backfill(module, given)[0]
 
 
+@functools.cache
+def blended(name):
+    """With FILLER where it applies, and with `harden`'s blend."""
+    module, _ = pytorch.harden(
+        hardened(name), training_data(name), expect="removal", max_loss_points=1e3
+    )
+    assert any("blend" in key and "kernel" in key for key in module.state_dict())
+    return module
+
+
 def for_task(task, width):
     """An untrained model, and sparse features with labels that leave no doubt of the task."""
     torch.manual_seed(0)

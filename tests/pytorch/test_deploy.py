@@ -131,7 +131,7 @@ def by_onnx(module, request):
     pytest.importorskip("onnxscript")
     names = input_names(request)
     options = {"dynamic_shapes": dynamic(request), "input_names": names, "verbose": False}
-    is_direct = module not in PROGRAMS or module is made.hardened(QUICK[0])
+    is_direct = module not in PROGRAMS or module is made.blended(QUICK[0])
     given = module if is_direct else PROGRAMS.pop(module)
     program = torch.onnx.export(given, request, dynamo=True, optimize=False, **options)
     return in_onnxruntime(program.model_proto.SerializeToString(), names)
@@ -215,7 +215,7 @@ def test_it_deploys_wherever_its_original_does(name, way):
     if (name, way) in ORIGINAL_FAILS:
         assert fails(deploy, name, tolerance)
     else:
-        check(deploy, name, made.hardened(name), tolerance)
+        check(deploy, name, (made.blended if name in EVERY_WAY else made.hardened)(name), tolerance)
 
 
 def fails(deploy, name, tolerance):
@@ -258,7 +258,7 @@ def test_inductor_compiles_it_whole():
     def compiled(module, request):
         return torch.compile(module, fullgraph=True, dynamic=True)
 
-    check(compiled, "SAGEConv", made.hardened("SAGEConv"))
+    check(compiled, "SAGEConv", made.blended("SAGEConv"))
 
 
 @pytest.mark.parametrize(("task", "width"), [("binary", 1), ("multilabel", 2), ("regression", 1)])
@@ -269,10 +269,7 @@ def test_each_task_and_sparse_features_export(task, width, way):
 
 @functools.cache
 def for_task(task, width):
-    """With a calibration too, where the task has probabilities."""
-    module, given = made.for_task(task, width)
-    backfilled, _ = pytorch.fit_backfill(module, given)
-    return pytorch.harden(backfilled, given, methods=[], expect="removal")[0]
+    return pytorch.harden(*made.for_task(task, width), expect="removal", max_loss_points=1e3)[0]
 
 
 def test_half_precision_keeps_a_node_without_features_and_a_narrow_column_finite():
@@ -317,7 +314,7 @@ def test_a_module_that_refers_to_itself_is_copied():
 
 
 def test_a_script_reads_a_sparse_adjacency():
-    given, module = made.thinned(made.data()), made.hardened("SAGEConv")
+    given, module = made.thinned(made.data()), made.blended("SAGEConv")
     adj_t = torch.sparse_coo_tensor(
         given.edge_index.flip(0), torch.ones(given.num_edges), (200, 200)
     )

@@ -51,7 +51,8 @@ def kinds_in(module):
 def test_each_model_hardens_and_is_left_as_it_was(name):
     module = copy.copy(trained(name)).train()
     before, given = copy.deepcopy(module.state_dict()), data().clone()
-    result, report = pytorch.harden(module, data(), expect="removal")
+    methods = ["backfill", "filler-local"]
+    result, report = pytorch.harden(module, data(), expect="removal", methods=methods)
     assert module.training
     assert type(module) is type(module.eval()) is not type(result)
     assert isinstance(result, type(module))
@@ -63,9 +64,10 @@ def test_each_model_hardens_and_is_left_as_it_was(name):
     # Without edges, the report's scores are those that the two modules really get.
     alone, row = given.edge_subgraph(torch.arange(0)), report.by_level[1.0]
     plain = pytorch.harden(module, Data(given.x, given.edge_index, given.edge_attr), methods=[])[0]
-    for model, told in ((plain, row.before), (result, row.after)):
+    # The blend's own score is from weights that were fitted without each node.
+    for model, told, slack in ((plain, row.before, 1e-6), (result, row.after, 0.08)):
         right = (call(model, alone).argmax(1) == given.y)[given.val_mask].float().mean()
-        assert float(right) == pytest.approx(told, abs=0.03 if report.calibration else 1e-6)
+        assert float(right) == pytest.approx(told, abs=slack)
     assert not call(result, thinned(data())).allclose(call(result, data()))  # no cache
 
 
@@ -77,20 +79,57 @@ def test_two_fits_add_up_as_in_jax(name):
     assert_equals_jax(hardened(name), model, params, thinned(data()))
 
 
-def test_harden_equals_that_in_jax_with_its_calibration():
+def test_harden_equals_that_in_jax_with_its_blend():
     model, params = jf.adapters.from_pyg(module := trained("OGB's SAGE"))
     split = jf.Split(data().train_mask.numpy(), data().val_mask.numpy(), np.zeros(COUNT, bool))
     params, expected = jf.harden(model, params, graph_of(data()), data().y.numpy(), split)
     result, report = pytorch.harden(module, data())
     assert report.chosen == expected.chosen != {}
-    assert "calibration" in kinds_in(result)
+    assert kinds_in(result) == {"blend"}
     assert_equals_jax(result, model, params, thinned(data()), 2e-3)
 
 
-def test_a_fit_replaces_its_own_kind_and_the_calibration_and_keeps_the_rest():
+@pytest.mark.parametrize(("task", "width"), [("binary", 1), ("multilabel", 2), ("regression", 1)])
+def test_each_tasks_blend_equals_that_in_jax(task, width):
+    module, given = for_task(task, width)
+    model, params = jf.adapters.from_pyg(module)
+    split = jf.Split(given.train_mask.numpy(), given.val_mask.numpy(), np.zeros(COUNT, bool))
+    options = {"expect": "removal", "max_loss_points": 1e3}
+    params, _ = jf.harden(model, params, graph_of(given), given.y.numpy(), split, **options)
+    result, report = pytorch.harden(module, given, **options)
+    assert "backfill" in report.chosen
+    given.x[:20] *= 1.2  # some leave the range that the students have seen
+    assert_equals_jax(result, model, params, thinned(given), 5e-3)
+
+
+def test_only_a_train_mask_teaches_and_a_later_period_reaches_no_fit():
+    given, module = data().clone(), trained("SAGEConv")
+    given.test_mask = ~given.train_mask & ~given.val_mask
+    given.time = given.val_mask + 2 * given.test_mask
+    result, report = pytorch.harden(module, given)
+    assert report.as_arrived
+    assert "taught student" in report.sources
+    given.x[given.test_mask], given.y[given.test_mask] = 1.0, 0
+    assert pytorch.harden(module, given)[0].blend_kernel.equal(result.blend_kernel)
+    del given.train_mask, given.time
+    assert "taught student" not in pytorch.harden(module, given)[1].sources
+
+
+def test_a_hardened_module_is_compared_with_its_refreshed_self():
+    deployed, first = pytorch.harden(trained("SAGEConv"), data(), expect="removal")
+    refreshed, report = pytorch.harden(deployed, data(), expect="removal", methods=[])
+    alone = data().edge_subgraph(torch.arange(0))
+    right = (call(deployed, alone).argmax(1) == data().y)[data().val_mask].float().mean()
+    assert first.deployed is None
+    assert report.deployed["removal"][1.0].before == pytest.approx(float(right))
+    assert report.by_level == first.by_level
+    assert call(refreshed, alone).equal(call(deployed, alone))
+
+
+def test_a_fit_replaces_its_own_kind_and_the_blend_and_keeps_the_rest():
     both = hardened("SAGEConv")
     calibrated, _ = pytorch.harden(both, data(), methods=[], expect="removal")
-    assert kinds_in(calibrated) == {"filler", "backfill", "calibration"}
+    assert kinds_in(calibrated) == {"filler", "backfill", "blend"}
     assert calibrated.conv1.filler_mean_degree == pytest.approx(data().num_edges / COUNT)
     again, _ = pytorch.fit_filler(calibrated, data(), local=True)
     assert kinds_in(again) == {"filler", "backfill"}

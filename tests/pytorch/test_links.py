@@ -29,7 +29,9 @@ def without_edges(given):
 def assert_reported(report, before, after, given, score):
     for level, graph in ((0.0, given), (1.0, without_edges(given))):
         row, found = report.by_level[level], [call(m, graph).detach() for m in (before, after)]
-        assert [row.before, row.after] == pytest.approx([score(s) for s in found], abs=2e-3)
+        assert row.before == pytest.approx(score(found[0]), abs=2e-3)
+        # The blend's own score is from weights that were fitted without each pair.
+        assert row.after == pytest.approx(score(found[1]), abs=0.04)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -20,18 +20,22 @@ REFITTED = {"atol": 3e-4, "rtol": 0}
 @pytest.mark.parametrize("name", MODELS)
 def test_one_call_hardens_each_labelled_type_and_reports_what_it_then_gets(name):
     given, module = typed().clone(), trained(name)
-    result, reports = pytorch.harden(module, given, expect="removal", max_loss_points=10)
+    options = {"expect": "removal", "methods": ["backfill", "filler-local"], "max_loss_points": 10}
+    result, reports = pytorch.harden(module, given, **options)
     torch.testing.assert_close(given.to_dict(), typed().to_dict(), rtol=0, atol=0)
     alone = given.edge_subgraph(dict.fromkeys(given.edge_types, torch.arange(0)))
     assert list(reports) == ["tag", "paper"]
     for node_type, report in reports.items():
         nodes, row = given[node_type], report.by_level[1.0]
         assert "FILLER needs one type of nodes." in report.notes
-        for model, told in ((module, row.before), (result, row.after)):
+        # The blend's own score is from weights that were fitted without each node.
+        for model, told, slack in ((module, row.before, 1e-6), (result, row.after, 0.1)):
             right = (call(model, alone)[node_type].argmax(1) == nodes.y)[nodes.val_mask]
-            assert float(right.float().mean()) == pytest.approx(told, abs=0.03)
+            assert float(right.float().mean()) == pytest.approx(told, abs=slack)
         # Without edges a HAN gives every node the same output.
-        assert row.after > row.before + 0.2 or name != "HAN"
+        assert row.after >= row.before + 0.2 * (name == "HAN")
+        before, after = report.reliability[1.0]
+        assert after.log_loss < before.log_loss
 
 
 def test_a_types_degree_counts_each_relation_into_it_and_no_other_type_changes():

@@ -17,6 +17,8 @@ from scipy.special import expit
 _BIAS_SPREAD = 0.5
 # The solver works in units of a parameter's standard error, and stops within this share of one.
 _TOLERANCE = 0.02
+# So many numbers of the sources are copied at a time.
+_BLOCK = 2**18
 
 
 class Design(NamedTuple):
@@ -96,9 +98,14 @@ def minimise(
     """
     from scipy.optimize import minimize  # slow to import
 
-    is_used = counts > 0
-    design, counts = Design(*(a[is_used] for a in design)), counts[is_used].astype(np.float32)
-    loss, (_, sources, width) = loss._replace(wanted=loss.wanted[is_used]), design.sources.shape
+    if not np.isfinite(design.sources).all():  # which a count of 0 would not cancel
+        is_used = counts > 0
+        design, loss = (
+            Design(*(a[is_used] for a in design)),
+            loss._replace(wanted=loss.wanted[is_used]),
+        )
+        counts = counts[is_used]
+    counts, (_, sources, width) = counts.astype(np.float32), design.sources.shape
     size = design.gates.shape[1] * sources
     start = start or Weights(np.zeros((design.gates.shape[1], sources)), np.zeros(width))
     spreads = np.r_[np.full(size, spread), np.full(width, _BIAS_SPREAD) * loss.units]
@@ -133,11 +140,19 @@ def _hessians(
     design: Design, loss: Loss, counts: np.ndarray, outputs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """That of the weights, and the diagonal of that of the bias."""
-    curvatures, sources = loss.curvatures(outputs), design.sources
-    if loss.form == "softmax":  # which ignores what a source adds to all classes alike
-        sources = sources - np.einsum("esc,ec->es", sources, curvatures)[:, :, None]
-    by_entry = (sources * curvatures[:, None]) @ sources.transpose(0, 2, 1)
+    curvatures = loss.curvatures(outputs)
+
+    def of_block(sources: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+        if loss.form == "softmax":  # which ignores what a source adds to all classes alike
+            sources = sources - np.einsum("esc,ec->es", sources, curvatures)[:, :, None]
+        return (sources * curvatures[:, None]) @ sources.transpose(0, 2, 1)
+
+    blocks = (
+        np.array_split(rows, 1 + design.sources.size // _BLOCK)
+        for rows in (design.sources, curvatures)
+    )
+    by_entry = np.concatenate(list(map(of_block, *blocks)))
     pairs = np.float64(design.gates[:, :, None] * design.gates[:, None]) * counts[:, None, None]
     hessian = np.tensordot(pairs, by_entry, (0, 0)).transpose(0, 2, 1, 3)
-    size = design.gates.shape[1] * sources.shape[1]
+    size = design.gates.shape[1] * design.sources.shape[1]
     return hessian.reshape(size, size), np.float64(counts * design.bias_gate**2) @ curvatures

@@ -13,6 +13,8 @@ _POWER_STEPS = 3
 # A feature within so many standard deviations of its mean may be a filled gap. A node has gaps if
 # it has more such features than this share of the training nodes do.
 _GAP_WIDTH, _USUAL_GAPS = 0.15, 0.995
+# Of fewer columns than this, all lie near their means by chance too often.
+_FEWEST_FOR_GAPS = 3
 # The ridge, in mean eigenvalues, is 1 at this many slots and falls as they grow, to its least.
 _SLOTS_FOR_RIDGE_1, _LEAST_RIDGE = 2000, 0.1
 
@@ -69,9 +71,8 @@ def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> dict[str
     bias = np.eye(basis.shape[1])[-1] * np.sqrt(((x @ basis) ** 2).sum(axis=1).mean())
     # Some features lie near their means by chance, but hardly ever all that vary.
     gaps = np.count_nonzero((abs(x) < _GAP_WIDTH) & (scales > 0), axis=1)
-    most = min(
-        np.quantile(gaps, _USUAL_GAPS, method="higher"), max(np.count_nonzero(scales) - 1, 1)
-    )
+    most, varying = np.quantile(gaps, _USUAL_GAPS, method="higher"), np.count_nonzero(scales)
+    most = min(most, varying - 1) if varying >= _FEWEST_FOR_GAPS else varying
     return {
         "mean": mean,
         "kernel": scales[:, None] * basis,
