@@ -1,4 +1,8 @@
-"""Sparse products and attention, as JAX primitives with one back end for each kind of device."""
+"""Sparse products and attention, as JAX primitives with back ends for each kind of device.
+
+Every built-in model aggregates its neighbours through these operations. A `SparseIndex` says where
+a matrix has entries, and the values are passed beside it, so that they can be differentiated.
+"""
 
 from jax_filler.ops.backends import describe_backend, native_available
 from jax_filler.ops.choice import BACKENDS, time_backends

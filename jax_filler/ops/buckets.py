@@ -1,7 +1,8 @@
-"""Rows cut into tiles of one length, so that summing them takes gathers and no scatter.
+"""The layout that the bucketed back end reads: a sparse matrix's rows, cut into equal tiles.
 
-A program that reads this layout has the same size for every graph: one loop sums the tiles, and a
-second adds up those of long rows.
+A *tile* is a fixed number of consecutive entries of one row, padded where the row ends. Summing
+over rows then takes gathers and no scatter. A program that reads this layout has the same size for
+every graph: one loop sums each tile, and a second adds up the tiles of rows that have several.
 """
 
 from __future__ import annotations
@@ -17,16 +18,19 @@ _NOTHING = np.iinfo(np.int32).max
 
 
 class Buckets(NamedTuple):
-    """The tiles of a matrix. Each tile's sum has a place in a table, and then each merge's.
+    """The tiles of a matrix, and the plan for adding them up into one sum for each row.
 
-    The tiles are the last axis, because a TPU pads that one to 128. Padding is `2^31 - 1`.
+    The sums are written to a table, which has a place for each tile and then one for each *merge*.
+    A merge adds up four earlier places, so a long row is summed as a tree.
+
+    The tiles are the last axis, because a TPU pads that axis to 128. Padding is `2^31 - 1`.
 
     Attributes:
-      entries: `[length, tiles]`, positions in the index.
+      entries: `[length, tiles]`, the positions in the index of each tile's entries.
       sources: `[length, tiles]`, the columns of those entries.
       merges: `[steps, 4, merges in a step]`, the places that each merge adds up. A step reads only
         what was written before it.
-      slots: `[n_rows]`, the place of each row's sum. An empty row's is padding.
+      slots: `[n_rows]`, the place of each row's sum, or padding for an empty row.
     """
 
     entries: jax.Array
@@ -43,12 +47,17 @@ class Buckets(NamedTuple):
         *,
         by_shape: bool = False,
     ) -> Buckets:
-        """Cuts CSR rows on the host. `order` gives the entries' positions, if they are permuted.
+        """Builds the layout of a CSR matrix on the host, with NumPy arrays as its fields.
 
-        With `by_shape`, the layouts of matrices of one shape can be `padded` to one shape too.
+        Args:
+          indptr: `[n_rows + 1]`, where each row starts.
+          cols: `[nnz]`, the column of each entry.
+          order: `[nnz]`, the position of each entry's value, if the values are in another order.
+          by_shape: Whether the tiles' length and the merges in a step depend only on the arrays'
+            shapes. The layouts of matrices of one shape can then be `padded` to one shape too.
         """
         counts = np.diff(indptr)
-        # No longer than the mean row, so that padding less than doubles the entries.
+        # A tile is no longer than the mean row, so that padding less than doubles the entries.
         mean = int(indptr[-1] // max(np.count_nonzero(counts), 1))
         mean = len(cols) // len(counts) if by_shape else mean
         length = min(1 << max(mean.bit_length() - 1, 0), _LONGEST_TILE)
@@ -73,13 +82,13 @@ class Buckets(NamedTuple):
         return cls(entries, listed(cols), merges, slots.astype(np.int32))  # type: ignore[arg-type]
 
     def padded(self, tiles: int, steps: int) -> Buckets:
-        """On the host: the same sums, with this many tiles and steps."""
+        """Returns a layout for the same sums, padded on the host to this many tiles and steps."""
         used = self.entries.shape[1]
 
-        def moved(places: Any) -> Any:
+        def moved(places: jax.Array) -> jax.Array:
             return places + np.int32(tiles - used) * ((places >= used) & (places < _NOTHING))
 
-        def filled(array: Any, *spare: int) -> Any:
+        def filled(array: jax.Array, *spare: int) -> Any:
             return np.pad(array, [(0, size) for size in spare], constant_values=_NOTHING)
 
         return Buckets(
@@ -91,7 +100,11 @@ class Buckets(NamedTuple):
 
 
 def _cut(starts: np.ndarray, counts: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
-    """Cuts runs of places into tiles `[length, tiles]`. Also gives each run's first, and number."""
+    """Cuts runs of consecutive places, given by their `starts` and `counts`, into tiles.
+
+    Returns:
+      The places `[length, tiles]`, each run's first tile, and each run's number of tiles.
+    """
     tiles = -(-counts // length)
     first = np.cumsum(tiles) - tiles
     run = np.repeat(np.arange(len(counts)), tiles)

@@ -1,4 +1,8 @@
-"""The one place where `"auto"` becomes the name of a back end: on an accelerator, by timing."""
+"""Turns `backend="auto"` into the name of a back end, which no other module does.
+
+On a CPU the answer is the first back end that can run. On an accelerator the candidates are timed
+on the index itself, and the winner is remembered in memory and in the cache folder.
+"""
 
 import statistics
 import time
@@ -18,7 +22,7 @@ BACKENDS = ("auto", "native", "csr", "cuda", "segment", "bucketed", "dense")
 _MAX_RUNS = 25
 _SECONDS_EACH = 1.0
 _TYPICAL_WIDTH = 64
-# Below this, a product takes as long as its launch. Above the other, a trial costs much memory.
+# With fewer entries, a product's time is that of its launch. With more, a trial costs much memory.
 _FEWEST_TIMED, _MOST_TIMED = 1 << 12, 1 << 24
 _MOST_DENSE_CELLS = 1 << 24
 # The platform's first choice repeats bit for bit, so noise in the timing must not unseat it.
@@ -28,7 +32,10 @@ _chosen: dict[tuple[object, ...], str] = {}
 
 
 def choose_backend(index: Pattern, name: str) -> str:
-    """`name`, or what `"auto"` means for this index. Indices of about one size share the answer."""
+    """Returns `name`, or for `"auto"` the back end that this index should use.
+
+    Indices whose shape and number of entries lie between the same powers of two share one timing.
+    """
     check_choice("back end", name, BACKENDS)
     if name != "auto":
         return name
@@ -59,9 +66,10 @@ def choose_backend(index: Pattern, name: str) -> str:
 
 
 def time_backends(index: Pattern, width: int) -> dict[str, float]:
-    """Times a product of the given width plus its gradient for `x`, on JAX's default device.
+    """Times a product `spmm(index, values, x)` plus its gradient for `x`, on JAX's default device.
 
-    Each back end that can run there is compiled, then run for about a second at most.
+    `x` has `width` columns. Each back end that can run there is compiled, then run for about a
+    second at most.
 
     Returns:
       The median seconds for each back end, fastest first. Pass a name on as `backend=`.
@@ -76,6 +84,7 @@ def time_backends(index: Pattern, width: int) -> dict[str, float]:
 
 
 def _candidates(index: Pattern) -> list[Segment]:
+    """Returns the back ends that are worth trying on the default device, in order of preference."""
     platform, cells = backends.default_platform(), index.shape[0] * index.shape[1]
     is_small = not jax.export.is_symbolic_dim(cells) and cells <= _MOST_DENSE_CELLS
     return [
@@ -86,6 +95,7 @@ def _candidates(index: Pattern) -> list[Segment]:
 
 
 def _timed(candidates: Sequence[Segment], index: Pattern, width: int) -> dict[str, float]:
+    """Returns the median seconds of each candidate. One that fails is left out, with a warning."""
     shapes = (index.nnz, 1), *((size, 1, width) for size in index.shape)
     operands = jax.device_put([np.ones(shape, np.float32) for shape in shapes])
     seconds = {}

@@ -1,10 +1,10 @@
-"""Reductions over the classes of each node.
+"""The cross-entropy of each node's logits, which is the loss of the multiclass head.
 
-On a CPU, XLA is slow at reductions over a short last axis, so there they are spelled out.
+On a CPU, XLA is slow at reductions over a short last axis. So with few classes, the reductions are
+written there as elementwise operations on the columns.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ _FEW_CLASSES = 16
 
 @jax.custom_jvp
 def negative_log_likelihood(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """`-log softmax(logits)[label]` for each row."""
+    """Returns `-log softmax(logits)[label]` for each row of `logits [nodes, classes]`."""
     log_total, of_label = _total_and_label_logit(logits, labels)
     return log_total - of_label
 
 
 @negative_log_likelihood.defjvp
-def _likelihood_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _likelihood_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     logits, labels = primals
     log_total, of_label = _total_and_label_logit(logits, labels)
     slope = jnp.exp(logits - log_total[:, None]) - _one_hot(labels, logits)
@@ -31,6 +33,7 @@ def _likelihood_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _total_and_label_logit(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each row's log-sum-exp, and its logit at the label."""
     if logits.shape[1] > _FEW_CLASSES:
         return _reduced(logits, labels)
     by_platform = functools.partial(lax.platform_dependent, cpu=_spelled_out, default=_reduced)
@@ -51,5 +54,5 @@ def _spelled_out(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def _one_hot(labels: jax.Array, logits: jax.Array) -> jax.Array:
-    # A comparison, not a gather: that one's gradient would be a scatter.
+    # Comparing avoids a gather, whose gradient would be a scatter.
     return labels[:, None] == jnp.arange(logits.shape[1])

@@ -1,11 +1,12 @@
-"""Takes the work that does not change out of a loop's body.
+"""Moves the work that is the same in every iteration out of a loop's body.
 
-XLA leaves it in. It is much of a GNN's epoch: edge normalisation, the aggregation of fixed
-features, and every product of a frozen model.
+XLA leaves such work in the loop, and it is much of a GNN's epoch: edge normalisation, the
+aggregation of fixed features, and every product of a frozen model. This module traces the body to a
+jaxpr, and evaluates ahead of the loop each equation that does not depend on the body's arguments.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,20 +15,26 @@ from jax_filler import unstable
 
 Result = TypeVar("Result")
 
-# Storing these would turn an expression that fuses for free into an array to read.
+# These primitives stay in the loop. Storing their results would turn an expression that fuses for
+# free into an array that has to be read.
 _FREE = frozenset({"broadcast_in_dim", "iota"})
 
 
-def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[..., Result]:
-    """Evaluates now all of `body` that depends only on what it closes over.
+def hoist_invariants(body: Callable[..., Result], *example: object) -> Callable[..., Result]:
+    """Evaluates now every part of `body` that depends only on what it closes over.
 
-    Returns a function equal to `body`, for arguments shaped like `example`, that does the rest.
+    Args:
+        body: The function that a loop will call.
+        example: Arguments with the structure, shapes and dtypes of those in the loop.
+
+    Returns:
+        A function that gives the same results as `body`, and does only the remaining work.
     """
     traced, result_shape = jax.make_jaxpr(body, return_shape=True)(*example)
     jaxpr = traced.jaxpr
-    known = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-    free: set[Any] = set()
-    evaluated: dict[Hashable, Sequence[Any]] = {}
+    known: dict[unstable.Atom, object] = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    free: set[unstable.Atom] = set()
+    evaluated: dict[Hashable, Sequence[object]] = {}
     remaining = []
     for equation in jaxpr.eqns:
         inputs = [var for var in equation.invars if not unstable.is_literal(var)]
@@ -44,7 +51,7 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
             free.update(equation.outvars)
             remaining.append(equation)
 
-    def rest(*arguments: Any) -> Result:
+    def rest(*arguments: object) -> Result:
         values = known | dict(zip(jaxpr.invars, jax.tree.leaves(arguments), strict=True))
         for equation in remaining:
             values.update(zip(equation.outvars, _evaluate(equation, values), strict=True))
@@ -54,8 +61,8 @@ def hoist_invariants(body: Callable[..., Result], *example: Any) -> Callable[...
     return rest
 
 
-def _signature(equation: unstable.Equation, values: dict[Any, Any]) -> Hashable:
-    """Equal only for equations that give the same result."""
+def _signature(equation: unstable.Equation, values: dict[unstable.Atom, object]) -> Hashable:
+    """Returns a key that two equations share only if they give the same results."""
     operands = tuple(
         (var.aval, np.asarray(_read(var, values)).tobytes())
         if unstable.is_literal(var)
@@ -70,9 +77,9 @@ def _signature(equation: unstable.Equation, values: dict[Any, Any]) -> Hashable:
     return signature
 
 
-def _evaluate(equation: unstable.Equation, values: dict[Any, Any]) -> Sequence[Any]:
+def _evaluate(equation: unstable.Equation, values: dict[unstable.Atom, object]) -> Sequence[object]:
     return unstable.evaluate(equation, [_read(var, values) for var in equation.invars])
 
 
-def _read(var: Any, values: dict[Any, Any]) -> Any:
+def _read(var: unstable.Atom, values: dict[unstable.Atom, object]) -> object:
     return var.val if unstable.is_literal(var) else values[var]

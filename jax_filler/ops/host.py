@@ -1,4 +1,7 @@
-"""Code that runs in NumPy on the host, where JAX would compile a program for each operation."""
+"""Lets one function run in JAX under a trace, and in NumPy on arrays that are on the host.
+
+Outside a trace, JAX would compile a separate program for each operation, which NumPy avoids.
+"""
 
 from types import ModuleType
 
@@ -8,5 +11,5 @@ import numpy as np
 
 
 def array_module(*arrays: object) -> ModuleType:
-    """`jax.numpy` if any of the arrays is JAX's, traced or not. Otherwise NumPy."""
+    """Returns `jax.numpy` if any argument is a JAX array or a tracer, and NumPy otherwise."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

@@ -1,4 +1,8 @@
-"""The pattern of a sparse matrix, sorted once so that no product has to sort it again."""
+"""Builds the pattern of a sparse matrix, sorted once so that no product has to sort it again.
+
+`SparseIndex` is the first argument of every sparse operation. This module checks and sorts the
+coordinates, and `pattern.py` defines the arrays that result.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +26,10 @@ _MAX_SIZE = np.iinfo(np.int32).max
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseIndex(Pattern):
-    """The pattern of a matrix, sorted by row. Repeated coordinates add up.
+    """The positions of a sparse matrix's entries, sorted by row.
 
-    `prepare` makes a graph's, and `from_coordinates` any other.
+    The values of entries with the same coordinates add up. `prepare` builds the index of a graph,
+    and `from_coordinates` that of any other matrix.
 
     Attributes:
       shape: `(n_rows, n_cols)`.
@@ -43,11 +48,11 @@ class SparseIndex(Pattern):
     def from_coordinates(
         cls, rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int], *, backend: str = "auto"
     ) -> tuple[SparseIndex, jax.Array]:
-        """Sorts coordinates by row, stably.
+        """Builds an index from the row and column of each entry, with a stable sort by row.
 
-        Concrete coordinates are checked, and sorted on the host in linear time; on an accelerator,
-        `"auto"` then becomes the back end that is fastest there. Traced ones are sorted under the
-        trace, and clamped in place of a check.
+        Concrete coordinates are checked, and sorted on the host in linear time. On an accelerator,
+        `"auto"` then becomes the back end that is fastest there. Traced coordinates cannot be
+        checked, so they are clamped to the shape, and sorted under the trace.
 
         Returns:
           The index, and `order [nnz]`: entry `k` of the index is input `order[k]`.
@@ -55,7 +60,7 @@ class SparseIndex(Pattern):
         leaves, tree = jax.tree.flatten(sorted_index(rows, cols, shape))
         # Concrete coordinates give a concrete index, also while a function is traced.
         with jax.ensure_compile_time_eval():
-            # One at a time, so that a large index is never held twice.
+            # The arrays move one at a time, so that a large index is never held twice.
             for position in range(len(leaves)):
                 if isinstance(leaves[position], np.ndarray):
                     leaves[position] = jax.device_put(leaves[position])
@@ -63,7 +68,7 @@ class SparseIndex(Pattern):
             return index.with_backend(backend), order
 
     def with_backend(self, backend: str) -> SparseIndex:
-        """The same pattern for another of `BACKENDS`."""
+        """Returns the same pattern, set up for `backend`, which is one of `BACKENDS`."""
         return self.laid_out_for(choose_backend(self, backend))
 
     @classmethod
@@ -75,10 +80,11 @@ class SparseIndex(Pattern):
         *,
         rows: ArrayLike | None = None,
     ) -> SparseIndex:
-        """Wraps entries that are sorted already. Cheap under a trace; stores no transpose.
+        """Builds an index from CSR arrays, whose entries are sorted by row already.
 
-        Entries from `indptr[-1]` on are padding, which every operation ignores. Unless `rows` is
-        given, they are listed in the last row.
+        This is cheap under a trace, and stores no transpose. Entries from `indptr[-1]` on are
+        padding, which every operation ignores. Unless `rows` is given, they are listed in the last
+        row.
         """
         n_rows, _ = shape = _checked_shape(shape)
         indptr, cols = jnp.asarray(indptr, jnp.int32), jnp.asarray(cols, jnp.int32)
@@ -101,7 +107,10 @@ class SparseIndex(Pattern):
 def sorted_index(
     rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int]
 ) -> tuple[SparseIndex, Any]:
-    """`from_coordinates`, but concrete arrays stay in NumPy, and no back end is chosen."""
+    """Returns an index and the order of its entries, as `SparseIndex.from_coordinates` does.
+
+    Unlike that method, it leaves concrete arrays in NumPy, and chooses no back end.
+    """
     n_rows, n_cols = shape = _checked_shape(shape)
     traced = unstable.is_traced(rows) or unstable.is_traced(cols)
     as_array, sort = (jnp.asarray, sort_traced) if traced else (np.asarray, _sort_on_host)
@@ -128,7 +137,10 @@ def _checked_shape(shape: tuple[int, int]) -> tuple[int, int]:
 
 
 def _checked_ids(name: str, ids: Any, size: int) -> Any:
-    """Casts ids to int32, after the checks that the cast would defeat."""
+    """Returns the ids as int32. Concrete ids are checked against `size`, and traced ones clamped.
+
+    The checks come first, because the cast could wrap a bad id round into the valid range.
+    """
     if ids.ndim != 1 or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         raise InputError(
             f"The {name} ids must be a vector of integers, but are {ids.dtype} {ids.shape}."
@@ -145,7 +157,7 @@ def _checked_ids(name: str, ids: Any, size: int) -> Any:
 
 
 def _sort_on_host(keys: Any, payload: Any, size: int) -> tuple[Any, Any, Any]:
-    """Returns where each key starts, the payload sorted by key, and the order."""
+    """Does the work of `sort_traced` for NumPy arrays, in linear time."""
     # Transposing a matrix with one entry a row is a stable counting sort that keeps repeats.
     one_each = np.arange(len(keys) + 1, dtype=np.int32)
     by_key = scipy.sparse.csr_array((payload, keys, one_each), shape=(len(keys), size)).tocsc()

@@ -1,10 +1,14 @@
-"""Loads the optional C++ kernels, and registers them with XLA."""
+"""Loads the optional C++ kernels of `csrc/`, and registers them with XLA as custom calls.
+
+The native back end calls them through `kernel`. If they cannot be loaded, `load` gives the reason,
+and another back end runs.
+"""
 
 import ctypes
 import functools
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +21,13 @@ _HANDLERS = (
 
 
 class Library(NamedTuple):
-    """The outcome of loading: floats in the processor's widest vector, or 0 and the reason."""
+    """The outcome of loading the kernels.
+
+    Attributes:
+        lanes: The number of floats in the processor's widest vector, or 0 if loading failed.
+        problem: Why loading failed. It is empty after a success.
+        checksum: The CRC-32 of the shared library's file, which identifies the build.
+    """
 
     lanes: int
     problem: str = ""
@@ -31,8 +41,16 @@ def load() -> Library:
     return _load_from(Path(__file__).parent)
 
 
-def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:
-    """The custom call `name`, whose results have the given shapes and dtypes."""
+def kernel(
+    name: str,
+    results: jax.ShapeDtypeStruct | jax.Array | Sequence[jax.ShapeDtypeStruct],
+    aliases: dict[int, int] | None = None,
+) -> Callable[..., Any]:
+    """Returns a function that calls the C++ kernel `name`.
+
+    `results` gives the shapes and dtypes of the outputs. `aliases` maps the position of an operand
+    to that of the output which reuses its buffer.
+    """
     return jax.ffi.ffi_call(_symbol(name), results, input_output_aliases=aliases)
 
 
@@ -51,7 +69,7 @@ def _load_from(folder: Path) -> Library:
         handlers = {name: getattr(library, name) for name in map(_symbol, _HANDLERS)}
     except (OSError, AttributeError):
         return Library(0, "not loadable")
-    # With the back end already started, a refusal is raised here and cannot break its start.
+    # JAX's CPU client is started first, so that a refusal is raised below and not at its start.
     jax.local_devices(backend="cpu")
     try:
         for name, handler in handlers.items():

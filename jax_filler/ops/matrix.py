@@ -1,4 +1,7 @@
-"""A sparse matrix that stands in for dense node features."""
+"""A sparse matrix that can take the place of dense node features, such as bags of words.
+
+It pairs a `SparseIndex` with values, and multiplies through `spmm`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from jax_filler.ops.split_index import SplitIndex
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseMatrix:
-    """A pattern and its `values [nnz]`.
+    """A sparse matrix, as a pytree of its pattern `index` and its `values [nnz]`.
 
     Example:
         >>> matrix = jf.ops.SparseMatrix.from_dense([[0, 2], [3, 0]])
@@ -33,7 +36,10 @@ class SparseMatrix:
 
     @classmethod
     def from_dense(cls, dense: ArrayLike, *, backend: str = "auto") -> SparseMatrix:
-        """Keeps the nonzero entries of a concrete matrix or SciPy's, as float32 or better."""
+        """Builds one from the nonzero entries of a concrete array or a SciPy sparse matrix.
+
+        The values are stored as float32 or better.
+        """
         matrix: Any = dense if scipy.sparse.issparse(dense) else np.asarray(dense)
         if matrix.ndim != 2:
             raise InputError(f"A sparse matrix needs two dimensions, but got shape {matrix.shape}.")
@@ -60,15 +66,15 @@ class SparseMatrix:
         return 2
 
     def __matmul__(self, dense: ArrayLike) -> jax.Array:
-        """`self @ dense`, for `dense [n_cols]` or `[n_cols, F]`, in the dtype of `dense`."""
+        """Returns `self @ dense` in the dtype of `dense`, which is `[n_cols]` or `[n_cols, F]`."""
         return self._multiply(dense, transpose=False)
 
     def transposed_matmul(self, dense: ArrayLike) -> jax.Array:
-        """`self.T @ dense`, for `dense [n_rows]` or `[n_rows, F]`, in the dtype of `dense`."""
+        """Returns `self.T @ dense`, for `dense [n_rows]` or `[n_rows, F]`, in `dense`'s dtype."""
         return self._multiply(dense, transpose=True)
 
     def todense(self) -> jax.Array:
-        """The matrix with its zeros written out."""
+        """Returns the matrix as a dense array `[n_rows, n_cols]`."""
         if isinstance(self.values, np.ndarray):
             entries = self.values, self.index.cols, self.index.indptr
             return scipy.sparse.csr_array(entries, self.shape).toarray()
@@ -80,7 +86,7 @@ class SparseMatrix:
         return zeros.at[self.index.rows, self.index.cols].add(self.values, mode="drop")
 
     def with_values(self, values: ArrayLike) -> SparseMatrix:
-        """The same pattern with other values, as after dropout."""
+        """Returns a matrix with the same pattern and other `values [nnz]`, as after dropout."""
         values = jnp.asarray(values)
         if values.shape != (self.index.nnz,):
             raise InputError(f"There are {self.index.nnz} entries, but values is {values.shape}.")
@@ -94,4 +100,5 @@ class SparseMatrix:
 
 @jax.jit
 def _written_out_in_parts(matrix: Any) -> jax.Array:
+    """Makes a `SparseMatrix` with a `SplitIndex` dense, with each device writing its own rows."""
     return matrix.index.map(lambda part, v: SparseMatrix(part.local, v).todense(), matrix.values)

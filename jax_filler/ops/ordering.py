@@ -1,6 +1,8 @@
-"""Running two passes in turn, where XLA on a CPU would hold the arrays of both at once."""
+"""Makes XLA run two passes of a model one after the other, to save memory on a CPU.
 
-from typing import Any
+An epoch has a validation pass and a training pass. Neither needs the other's results, so XLA would
+hold the arrays of both at once.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,12 @@ from jax import lax
 _LARGE_ARRAY = 1 << 22
 
 
-def after(scalars: Any, key: jax.Array, inputs: Any) -> jax.Array:
-    """`key`, known only once `scalars` are, if `inputs` are large. A NaN among them changes it.
+def after(scalars: object, key: jax.Array, inputs: object) -> jax.Array:
+    """Returns `key`, made to depend on `scalars`, so that whatever uses it runs after them.
 
-    XLA removes optimisation barriers before it schedules, so it takes a real dependence.
+    XLA removes optimisation barriers before it schedules, so the dependence has to be real: the key
+    changes if any of the scalars is NaN. It is only added on a CPU, and only if the pytree `inputs`
+    has a large array.
     """
     if all(jnp.size(leaf) < _LARGE_ARRAY for leaf in jax.tree.leaves(inputs)):
         return key

@@ -1,8 +1,9 @@
-"""Arrays whose rows are dealt over devices, in parts of one size.
+"""Operations on the arrays of a partitioned graph, whose rows are sharded over devices.
 
-XLA divides ordinary operations on them by itself. It cannot divide a custom call, and it would
-bring all rows together for a loop over blocks or a gather, so those go through this module. On
-other arrays each function here does the plain thing.
+Each device holds one *part* of the rows, and all parts have the same size. XLA partitions ordinary
+operations on such arrays by itself. It cannot partition a custom call, and it would collect all
+rows on each device for a loop over blocks or a gather, so those go through this module. Given
+arrays that are not partitioned, the functions that look for a mesh do the ordinary operation.
 """
 
 from collections.abc import Callable
@@ -11,23 +12,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_filler import unstable
 
-# The one axis of a partition's mesh.
+# The name of the only axis of a partitioned graph's mesh.
 PARTS = "jax_filler_parts"
 BY_PART, SHARED = PartitionSpec(PARTS), PartitionSpec()
 
 
-def mesh_of_parts(tree: Any) -> Any:
-    """The mesh of a partition that any of the arrays lies on, unless this is within one part."""
+def mesh_of_parts(tree: object) -> AbstractMesh | None:
+    """Returns the mesh of a partitioned graph, if any array of the pytree lies on one.
+
+    The result is None otherwise, and also inside a `shard_map`, where the code sees a single part.
+    """
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
     return next((mesh for mesh in map(unstable.mesh_of, arrays) if PARTS in mesh.auto_axes), None)
 
 
-def in_each_part(function: Callable[..., Any], *rows: Any, shared: tuple[Any, ...] = ()) -> Any:
-    """`function(*rows, *shared)`, whose result has a row for each row that it is given."""
+def in_each_part(function: Callable[..., Any], *rows: Any, shared: tuple[object, ...] = ()) -> Any:
+    """Computes `function(*rows, *shared)`, with each device working on its own rows.
+
+    `function` must return one row for each row that it is given. The arrays in `rows` are sharded
+    along their first axis, and every device gets the whole of those in `shared`.
+    """
     # A small matrix may lie on the mesh too, with rows that do not divide.
     if (mesh := mesh_of_parts(rows)) is None or len(rows[0]) % mesh.size:
         return function(*rows, *shared)
@@ -36,24 +44,33 @@ def in_each_part(function: Callable[..., Any], *rows: Any, shared: tuple[Any, ..
 
 
 def sum_over_parts(function: Callable[..., Any], *rows: Any) -> Any:
-    """`function(*rows)`, whose result is a sum over the rows, to which those of zeros add none."""
+    """Computes `function(*rows)` on each device's own rows, and adds up the results.
+
+    `function` must be a sum over the rows. Rows of zeros must add nothing to it, because the arrays
+    are padded with them to a multiple of the number of devices.
+    """
     if (mesh := mesh_of_parts(rows)) is None:
         return function(*rows)
     total = over_mesh(mesh, lambda *own: lax.psum(function(*own), PARTS), result=SHARED)
     return total(*(_divisible(array, mesh.size) for array in rows))
 
 
-def dealt_like(model: Any, rows: jax.Array) -> jax.Array:
-    """`rows`, kept in parts if `model` is. XLA may otherwise give a new array to every device."""
+def dealt_like(model: object, rows: jax.Array) -> jax.Array:
+    """Returns `rows`, constrained to be sharded by row if `model` lies on a partition's mesh.
+
+    Without the constraint, XLA may replicate a new array on every device.
+    """
     if (mesh := mesh_of_parts(model)) is None or not rows.ndim:
         return rows
     return lax.with_sharding_constraint(rows, NamedSharding(mesh, BY_PART))
 
 
 def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
-    """`values[places]` for places that are only known as the program runs.
+    """Returns `values[places]`, for row numbers that are only known when the program runs.
 
-    Each part of `values` visits each device in turn, so all of it travels and none holds it all.
+    If the arrays are partitioned, the parts of `values` are passed round a ring of the devices, and
+    each device picks out the rows that it needs. All of `values` travels, but no device holds it
+    all.
     """
     if (mesh := mesh_of_parts((values, places))) is None:
         return values[places]
@@ -63,7 +80,9 @@ def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
         owners, rows = jnp.divmod(places, len(values))
         owners = owners.reshape(places.shape + (1,) * (values.ndim - 1))
 
-        def visit(state: tuple[jax.Array, jax.Array], step: jax.Array) -> tuple[Any, None]:
+        def visit(
+            state: tuple[jax.Array, jax.Array], step: jax.Array
+        ) -> tuple[tuple[jax.Array, jax.Array], None]:
             visitor, taken = state
             is_here = owners == (lax.axis_index(PARTS) - step) % mesh.size
             return (
@@ -79,12 +98,20 @@ def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def over_mesh(
-    mesh: Any, function: Callable[..., Any], given: Any = BY_PART, result: Any = BY_PART
+    mesh: Mesh | AbstractMesh,
+    function: Callable[..., Any],
+    given: PartitionSpec | tuple[PartitionSpec, ...] = BY_PART,
+    result: PartitionSpec = BY_PART,
 ) -> Callable[..., Any]:
-    """`shard_map`, for code that knows nothing of devices, such as a loop that starts at zero."""
+    """Wraps `function` in `shard_map`, with `given` as `in_specs` and `result` as `out_specs`.
+
+    The check of varying axes is off, so `function` may be code that knows nothing of devices, such
+    as a loop whose carry starts as zeros.
+    """
     return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=result, check_vma=False)
 
 
 def _divisible(rows: jax.Array, count: int) -> jax.Array:
+    """Appends rows of zeros until the number of rows is a multiple of `count`."""
     spare = -len(rows) % count
     return jnp.pad(rows, [(0, spare)] + [(0, 0)] * (rows.ndim - 1)) if spare else rows

@@ -1,4 +1,8 @@
-"""The arrays of a sparse matrix's pattern, as the primitives and the back ends read them."""
+"""The sparsity pattern of a matrix, as the arrays that the primitives and the back ends read.
+
+`Pattern` holds the data alone. Its subclass `SparseIndex` is in `index.py`, because building one
+chooses a back end, and the back ends themselves import this module.
+"""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -27,14 +31,16 @@ class Transposed(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pattern:
-    """Entries sorted by row. `SparseIndex` adds the constructors, which choose a back end.
+    """The positions of a sparse matrix's entries, sorted by row as in the CSR format.
+
+    The values are kept apart. `SparseIndex` adds the constructors, which choose a back end.
 
     Attributes:
       indptr: `[n_rows + 1]`, where each row starts. Entries from `indptr[-1]` on are padding.
       rows: `[nnz]`, the row of each entry.
       cols: `[nnz]`, the column of each entry.
       shape: `(n_rows, n_cols)`.
-      backend: The name of the back end. `"auto"` stands for each platform's first.
+      backend: The name of the back end. `"auto"` stands for each platform's first choice.
       transposed: The same entries by column. Without it, transposed products sort or scatter.
       buckets: The layouts by row and by column that the bucketed back end reads.
     """
@@ -53,15 +59,18 @@ class Pattern:
         return self.cols.shape[-1]
 
     def at_rows(self, values: jax.Array) -> jax.Array:
-        """For each entry, the `values` of its row."""
+        """Gathers `values [n_rows, ...]` by each entry's row, which gives `[nnz, ...]`."""
         return values[self.rows]
 
     def at_cols(self, values: jax.Array) -> jax.Array:
-        """For each entry, the `values` of its column."""
+        """Gathers `values [n_cols, ...]` by each entry's column, which gives `[nnz, ...]`."""
         return values[self.cols]
 
     def by_column(self) -> Transposed:
-        """The stored transpose, or one sorted on the spot, which XLA shares among its users."""
+        """Returns the entries sorted by column, from `transposed` or else by sorting them now.
+
+        If one program sorts the same pattern several times, XLA does the work once.
+        """
         if self.transposed is not None:
             return self.transposed
         is_real, n_cols = jnp.arange(self.nnz) < self.indptr[-1], self.shape[1]
@@ -70,7 +79,11 @@ class Pattern:
         return Transposed(indptr[:-1], rows, order)
 
     def laid_out_for(self, backend: str) -> Self:
-        """With this back end's name, and with its layouts unless the pattern is traced."""
+        """Returns a copy that names `backend`, and has the layouts that this back end reads.
+
+        Only `"bucketed"` needs layouts. They are built on the host, so a traced pattern gets no new
+        ones.
+        """
         buckets = self.buckets if backend == "bucketed" else None
         if backend == "bucketed" and not unstable.is_traced(self.cols):
             by_row, by_column = jax.device_get(((self.indptr, self.cols), self.by_column()))
@@ -81,7 +94,12 @@ class Pattern:
 def sort_traced(
     keys: jax.Array, payload: jax.Array, size: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns where each key below `size` starts, the payload sorted by key, and the order."""
+    """Sorts `payload` stably by `keys`, which are below `size`, in a way that can be traced.
+
+    Returns:
+      The offsets `[size + 1]` at which each key starts, the sorted payload, and the position in the
+        input of each sorted element.
+    """
     positions = jnp.arange(keys.size, dtype=jnp.int32)
     keys, payload, order = jax.lax.sort((keys, payload, positions), is_stable=True)
     counts = jnp.zeros(size + 1, jnp.int32).at[keys + 1].add(1, indices_are_sorted=True)

@@ -1,36 +1,59 @@
-"""What the sparse primitives share: an index as an operand, lowering, and `vmap`."""
+"""What the package's primitives share: an index as an operand, lowering, and rules for `vmap`.
+
+A JAX primitive takes arrays alone, so `SparsePrimitive` flattens the index into its leaves and
+rebuilds it for each rule. The back end that computes a primitive is picked when the program is
+lowered, since only then is the platform known.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from jax_filler.ops.backends import PLATFORMS, runnable_backend
 from jax_filler.ops.pattern import Pattern
-from jax_filler.unstable import Operation, is_zero
+from jax_filler.unstable import (
+    ArrayType,
+    BatchAxes,
+    Cotangents,
+    JvpResults,
+    Operation,
+    ResultTypes,
+    Tangent,
+    is_zero,
+)
 
 Rule = Callable[..., Sequence[Any]]
+Leaf = TypeVar("Leaf")
 
 
 class SparsePrimitive:
-    """A JAX primitive over an index and some arrays, lowered by the back end's method `name`.
+    """A JAX primitive whose operands are a sparse index and some arrays.
 
-    Every rule takes the index first, and returns a sequence.
+    Every rule takes the index first, and returns a sequence. If the index or an operand is empty,
+    the results are zeros and no back end is called.
 
     Args:
-      name: The method of the back ends that computes it.
-      results: Gives the `(shape, dtype)` of each result from the index and the operands' types.
+      name: The name of the back ends' method that computes the primitive.
+      results: A function of the index and the operands' types that returns the `(shape, dtype)` of
+        each result.
     """
 
-    def __init__(self, name: str, results: Rule) -> None:
-        def shapes(args: Sequence[Any], *, tree: Any, **params: Any) -> Sequence[Any]:
+    def __init__(self, name: str, results: Callable[..., ResultTypes]) -> None:
+        def shapes(args: Sequence[ArrayType], *, tree: PyTreeDef, **params: object) -> ResultTypes:
             index, operands = _split(tree, args)
             return results(index, *operands, **params)
 
         def lower(
-            args: Any, platform: str | None, export: bool, *, tree: Any, **params: Any
-        ) -> Any:
+            args: Sequence[jax.Array],
+            platform: str | None,
+            export: bool,
+            *,
+            tree: PyTreeDef,
+            **params: object,
+        ) -> list[jax.Array]:
             index, operands = _split(tree, args)
             if 0 in (index.nnz, *index.shape, *(operand.size for operand in operands)):
                 return [jnp.zeros(*result) for result in results(index, *operands, **params)]
@@ -40,23 +63,40 @@ class SparsePrimitive:
         self._operation = Operation(f"sparse_{name}", shapes)
         self._operation.def_lowering(PLATFORMS, lower)
 
-    def __call__(self, index: Pattern, *operands: Any, **params: Any) -> Sequence[jax.Array]:
+    def __call__(
+        self, index: Pattern, *operands: jax.Array, **params: object
+    ) -> Sequence[jax.Array]:
         leaves, tree = jax.tree.flatten(index)
         return self._operation(*leaves, *operands, tree=tree, **params)
 
     def def_jvp(self, rule: Rule) -> Rule:
-        """Registers `rule(index, primals, tangents) -> (results, their tangents)`."""
+        """Registers `rule(index, primals, tangents) -> (results, their tangents)` as the JVP."""
 
-        def jvp(args: Sequence[Any], tangents: Sequence[Any], *, tree: Any, **params: Any) -> Any:
+        def jvp(
+            args: Sequence[jax.Array],
+            tangents: Sequence[Tangent],
+            *,
+            tree: PyTreeDef,
+            **params: object,
+        ) -> Sequence[object]:
             return rule(*_split(tree, args), tangents[tree.num_leaves :], **params)
 
         self._operation.def_jvp(jvp)
         return rule
 
     def def_transpose(self, rule: Rule) -> Rule:
-        """Registers `rule(index, cotangents, *operands) -> each operand's cotangent or None`."""
+        """Registers `rule(index, cotangents, *operands)` as the transpose.
 
-        def transpose(args: Sequence[Any], cotangents: Any, *, tree: Any, **params: Any) -> Any:
+        The rule returns a cotangent for each linear operand, and None for the others.
+        """
+
+        def transpose(
+            args: Sequence[object],
+            cotangents: Sequence[jax.Array],
+            *,
+            tree: PyTreeDef,
+            **params: object,
+        ) -> Cotangents:
             index, operands = _split(tree, args)
             return [*[None] * tree.num_leaves, *rule(index, cotangents, *operands, **params)]
 
@@ -64,12 +104,15 @@ class SparsePrimitive:
         return rule
 
     def def_batching(self, rule: Rule) -> Rule:
-        """Registers `rule(index, size, operands, axes) -> (results, their axes)` for one index.
+        """Registers `rule(index, size, operands, axes) -> (results, their axes)` for `vmap`.
 
-        A batch of indices shares no work, so it is mapped.
+        The rule handles a batch of `size` members that share one index. If the index is batched
+        too, the members share no work, so they run one after another in `lax.map`.
         """
 
-        def batch(args: Sequence[Any], axes: Sequence[Any], *, tree: Any, **params: Any) -> Any:
+        def batch(
+            args: Sequence[jax.Array], axes: BatchAxes, *, tree: PyTreeDef, **params: object
+        ) -> Sequence[object]:
             batched = {k: jnp.moveaxis(args[k], a, 0) for k, a in enumerate(axes) if a is not None}
             if min(batched) >= tree.num_leaves:
                 index, operands = _split(tree, args)
@@ -87,10 +130,15 @@ class SparsePrimitive:
         return rule
 
 
-def dense_primitive(name: str, results: Rule) -> Operation:
-    """One without an index, lowered by the method `name` of each platform's first back end."""
+def dense_primitive(name: str, results: Callable[..., ResultTypes]) -> Operation:
+    """Returns a primitive that takes no index and has one result.
 
-    def lower(operands: Any, platform: str | None, export: bool, **params: Any) -> Any:
+    It is computed by the method `name` of the platform's first back end that can run.
+    """
+
+    def lower(
+        operands: Sequence[jax.Array], platform: str | None, export: bool, **params: object
+    ) -> list[jax.Array]:
         return [getattr(runnable_backend(platform, portable=export), name)(*operands, **params)]
 
     operation = Operation(name, results)
@@ -99,7 +147,11 @@ def dense_primitive(name: str, results: Rule) -> Operation:
 
 
 def fold_into_heads(array: jax.Array, axis: int | None, size: int) -> jax.Array:
-    """Turns a batch of `[n, H, ...]` into `[n, size * H, ...]`."""
+    """Turns a batch of `size` arrays `[n, H, ...]` into one array `[n, size * H, ...]`.
+
+    The kernels treat heads independently, so one call then serves the whole batch. `axis` is the
+    batch axis, or None for an array that all members share, which is repeated.
+    """
     if axis is None:
         array = jnp.broadcast_to(array[:, None], (len(array), size, *array.shape[1:]))
     else:
@@ -108,16 +160,23 @@ def fold_into_heads(array: jax.Array, axis: int | None, size: int) -> jax.Array:
 
 
 def unfold_heads(array: jax.Array, size: int) -> jax.Array:
-    """Turns `[n, size * H, ...]` into `[n, size, H, ...]`."""
+    """Turns `[n, size * H, ...]` into `[n, size, H, ...]`, which undoes `fold_into_heads`."""
     return array.reshape(len(array), size, array.shape[1] // max(size, 1), *array.shape[2:])
 
 
-def bilinear_jvp(multiply: Rule, primals: Any, tangents: Any) -> Sequence[Any]:
+def bilinear_jvp(
+    multiply: Rule, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+) -> JvpResults:
+    """Applies the product rule to `multiply`, a primitive that is linear in each of two operands.
+
+    A term whose tangent is a symbolic zero is left out.
+    """
     (left, right), (d_left, d_right) = primals, tangents
     pairs = (d_left, right), (left, d_right)
     terms = [multiply(*pair)[0] for pair in pairs if not any(map(is_zero, pair))]
     return multiply(left, right), [sum(terms[1:], terms[0])]
 
 
-def _split(tree: Any, args: Sequence[Any]) -> tuple[Pattern, Sequence[Any]]:
+def _split(tree: PyTreeDef, args: Sequence[Leaf]) -> tuple[Pattern, Sequence[Leaf]]:
+    """Separates a primitive's flat arguments into the rebuilt index and the other operands."""
     return jax.tree.unflatten(tree, args[: tree.num_leaves]), args[tree.num_leaves :]

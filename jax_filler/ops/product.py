@@ -1,7 +1,10 @@
-"""The sparse product and its gradient for the values, the per-entry dot product.
+"""The sparse-dense product `spmm`, and `sddmm`, which takes one dot product for each entry.
 
-Both are bilinear, and each one's transposes are made of the two, so derivatives of any order stay
-on the same kernels. The primitives always have a head axis.
+`sddmm` is the gradient of `spmm` for the matrix's values. Both are bilinear, and the transposes of
+each are again one of the two, so derivatives of any order run on the same kernels.
+
+In shapes, `nnz` is the number of entries, `H` the number of heads and `F` the number of features.
+The primitives always have a head axis, which the public functions add where it is missing.
 """
 
 import functools
@@ -18,6 +21,7 @@ from jax_filler.ops.index import SparseIndex
 from jax_filler.ops.parts import BY_PART, SHARED, over_mesh
 from jax_filler.ops.primitive import SparsePrimitive, bilinear_jvp, fold_into_heads, unfold_heads
 from jax_filler.ops.split_index import SplitIndex
+from jax_filler.unstable import BatchAxes, BatchedResults, Cotangents, JvpResults, Tangent
 
 
 def spmm(
@@ -27,7 +31,7 @@ def spmm(
 
     Args:
       index: The pattern, `[n_rows, n_cols]`.
-      values: `[nnz]`, or `[nnz, H]` for one matrix a head.
+      values: `[nnz]`, or `[nnz, H]` for a separate matrix in each head.
       x: `[n_cols, F]`, or `[n_cols, H, F]`.
       transpose: Multiply by the transposed matrix, so that `x` has `n_rows` rows.
 
@@ -56,7 +60,9 @@ def spmm(
 
 
 def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """Takes one dot product an entry: `out[e] = a[i] . b[j]` for `e = (i, j)`, and 0 for padding.
+    """Takes a dot product for each entry: `out[e] = a[i] . b[j]` for `e = (i, j)`.
+
+    This is the sampled dense-dense matrix product. Entries that are padding get 0.
 
     Args:
       index: The pattern, `[n_rows, n_cols]`.
@@ -101,17 +107,25 @@ def row_sum(index: SparseIndex, values: ArrayLike) -> jax.Array:
 
 
 def spmm_of_mapped(
-    index: SplitIndex, values: jax.Array, x: jax.Array, mapping: Callable[..., Any], kernel: Any
+    index: SplitIndex,
+    values: jax.Array,
+    x: jax.Array,
+    mapping: Callable[..., jax.Array],
+    kernel: object,
 ) -> jax.Array:
-    """`spmm` of the rows `mapping(x, kernel)`. Those of `x` travel, and are mapped on arrival."""
+    """Computes `spmm(index, values, mapping(x, kernel))` on a partitioned graph.
 
-    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array, kernel: Any) -> jax.Array:
+    The devices exchange rows of `x`, and each applies `mapping` to the rows that it then holds. So
+    `mapping` must treat each row by itself. Every device gets the whole `kernel`.
+    """
+
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array, kernel: object) -> jax.Array:
         return part.without_hubs(spmm(part.local, values, mapping(part.with_halo(x), kernel)))
 
     return over_mesh(index.mesh, in_part, (BY_PART,) * 3 + (SHARED,))(index, values, x, kernel)
 
 
-# Each is a program of its own, so that `hoist_invariants` knows two equal calls for equal.
+# The next three are jitted, so that `hoist_invariants` can recognise two equal calls as equal.
 @jax.jit
 def _split_spmm(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
     def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
@@ -142,7 +156,7 @@ def _floating(array: ArrayLike) -> jax.Array:
     return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(jnp.float32)
 
 
-def _sum_dtype(dtype: DTypeLike) -> Any:
+def _sum_dtype(dtype: DTypeLike) -> jnp.dtype:
     return jnp.promote_types(dtype, jnp.float32)
 
 
@@ -157,7 +171,12 @@ _sddmm = SparsePrimitive(
 
 def _def_bilinear_jvp(primitive: SparsePrimitive) -> None:
     @primitive.def_jvp
-    def jvp(index: SparseIndex, primals: Any, tangents: Any, **params: Any) -> Sequence[Any]:
+    def jvp(
+        index: SparseIndex,
+        primals: Sequence[jax.Array],
+        tangents: Sequence[Tangent],
+        **params: object,
+    ) -> JvpResults:
         return bilinear_jvp(functools.partial(primitive, index, **params), primals, tangents)
 
 
@@ -167,8 +186,8 @@ _def_bilinear_jvp(_sddmm)
 
 @_spmm.def_transpose
 def _spmm_transpose(
-    index: SparseIndex, cotangents: Any, values: Any, x: Any, *, transpose: bool
-) -> Sequence[Any]:
+    index: SparseIndex, cotangents: Sequence[jax.Array], values: Any, x: Any, *, transpose: bool
+) -> Cotangents:
     (d_out,) = cotangents
     if unstable.is_linear(x):
         return None, _spmm(index, values, d_out, transpose=not transpose)[0]
@@ -176,7 +195,9 @@ def _spmm_transpose(
 
 
 @_sddmm.def_transpose
-def _sddmm_transpose(index: SparseIndex, cotangents: Any, a: Any, b: Any) -> Sequence[Any]:
+def _sddmm_transpose(
+    index: SparseIndex, cotangents: Sequence[jax.Array], a: Any, b: Any
+) -> Cotangents:
     (d_out,) = cotangents
     if unstable.is_linear(a):
         return _spmm(index, d_out, b, transpose=False)[0], None
@@ -185,8 +206,9 @@ def _sddmm_transpose(index: SparseIndex, cotangents: Any, a: Any, b: Any) -> Seq
 
 @_spmm.def_batching
 def _spmm_batch(
-    index: SparseIndex, size: int, operands: Any, axes: Any, *, transpose: bool
-) -> Sequence[Any]:
+    index: SparseIndex, size: int, operands: Sequence[jax.Array], axes: Any, *, transpose: bool
+) -> BatchedResults:
+    """Folds a batch into the features if its members share the values, and else into the heads."""
     (values, x), (values_axis, x_axis) = operands, axes
     if values_axis is None:
         x = jnp.moveaxis(x, x_axis, 2)
@@ -197,6 +219,8 @@ def _spmm_batch(
 
 
 @_sddmm.def_batching
-def _sddmm_batch(index: SparseIndex, size: int, operands: Any, axes: Any) -> Sequence[Any]:
+def _sddmm_batch(
+    index: SparseIndex, size: int, operands: Sequence[jax.Array], axes: BatchAxes
+) -> BatchedResults:
     a, b = (fold_into_heads(array, axis, size) for array, axis in zip(operands, axes, strict=True))
     return [unfold_heads(_sddmm(index, a, b)[0], size)], [1]

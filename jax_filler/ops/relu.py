@@ -1,12 +1,12 @@
-"""A ReLU whose gradient keeps one byte an entry.
+"""A ReLU that keeps only one byte for each entry until the backward pass.
 
-XLA on a CPU computes the mask anew in the backward pass, and for that keeps every product that
-was summed into the input: on a large graph a third of the memory. It removes optimisation barriers
-before it fuses, so the mask goes through a native call that does nothing.
+On a CPU, XLA recomputes the ReLU's mask in the backward pass, and to do so it keeps every product
+that was summed into the input. On a large graph that is a third of the memory. An optimisation
+barrier does not help, since XLA removes barriers before it fuses. So the mask is passed through a
+native call that does nothing, which forces XLA to store it.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,12 @@ from jax_filler import unstable
 from jax_filler.ops.parts import in_each_part, mesh_of_parts
 from jax_filler.ops.primitive import dense_primitive
 
-# Below this, the further pass costs more than the memory is worth.
+# With fewer entries, the extra pass over the array costs more than the memory is worth.
 _MIN_SIZE = 1 << 23
 
 
 def relu(z: jax.Array) -> jax.Array:
-    """`jax.nn.relu`, in values and in derivatives."""
+    """Equals `jax.nn.relu` in values and derivatives, and saves memory on large arrays."""
     if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE:
         return jax.nn.relu(z)
     if (mesh := mesh_of_parts(z)) is not None and len(z) % mesh.size == 0:
@@ -31,12 +31,14 @@ def relu(z: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _large_relu(z: jax.Array) -> jax.Array:
-    """Where no gradient is taken there is no mask, and XLA fuses this with the layer's sum."""
+    """The ReLU where no gradient is taken. It has no mask, so XLA fuses it with the layer's sum."""
     return jnp.maximum(z, 0)
 
 
 @_large_relu.defjvp
-def _with_stored_mask(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
+def _with_stored_mask(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     (is_off,) = _stored(primals[0] <= 0)
     return jnp.where(is_off, 0, primals[0]), jnp.where(is_off, 0, tangents[0])
 

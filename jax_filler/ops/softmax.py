@@ -1,7 +1,8 @@
 """GAT's attention coefficients, with a backward pass that a back end can fuse.
 
-Three primitives: the coefficients, their derivative (linear in the scores' tangents), and the
-transpose of that derivative.
+There are three primitives. The first computes the coefficients `alpha`, a softmax over the entries
+of each row. The second is their derivative, which is linear in the tangents of the scores. The
+third is the transpose of that derivative, and so the backward pass.
 """
 
 import functools
@@ -19,6 +20,15 @@ from jax_filler.ops.index import SparseIndex
 from jax_filler.ops.parts import PARTS
 from jax_filler.ops.primitive import SparsePrimitive, fold_into_heads, unfold_heads
 from jax_filler.ops.split_index import SplitIndex
+from jax_filler.unstable import (
+    ArrayType,
+    BatchAxes,
+    BatchedResults,
+    Cotangents,
+    JvpResults,
+    ResultTypes,
+    Tangent,
+)
 
 
 def attention(
@@ -35,8 +45,8 @@ def attention(
       index: The pattern, `[n_rows, n_cols]`.
       weights: `[nnz]`, at least 0. A weight of 0 masks its entry, whatever the scores. Weights get
         no gradient.
-      row_scores: `[n_rows, H]`.
-      col_scores: `[n_cols, H]`.
+      row_scores: `[n_rows, H]`, a score for each row in each of `H` heads.
+      col_scores: `[n_cols, H]`, a score for each column in each head.
       negative_slope: The slope of the leaky ReLU below 0.
 
     Returns:
@@ -69,6 +79,8 @@ def attention(
 def _split_attention(
     index: SplitIndex, weights: jax.Array, by_row: jax.Array, by_col: jax.Array, slope: float
 ) -> jax.Array:
+    """Computes the attention coefficients of a partitioned graph, each part on its own device."""
+
     def in_part(part: SplitIndex, weights: jax.Array, *own: jax.Array) -> jax.Array:
         scores = part.with_hubs(own[0]), part.with_halo(own[1])
         (alpha,) = _attention(part.local, weights, *scores, slope=slope)
@@ -78,9 +90,16 @@ def _split_attention(
 
 
 def _with_whole_hubs(
-    part: SplitIndex, alpha: jax.Array, weights: jax.Array, scores: Any, slope: float
+    part: SplitIndex,
+    alpha: jax.Array,
+    weights: jax.Array,
+    scores: tuple[jax.Array, jax.Array],
+    slope: float,
 ) -> jax.Array:
-    """The kernel normalised each piece of a hub by itself. They are done again, together."""
+    """Returns one part's `alpha`, with the entries of hubs normalised over all devices.
+
+    A hub's row is spread over the devices, and the kernel has normalised each piece by itself.
+    """
     local, count, size = part.local, len(part.hubs), part.hub_entries  # type: ignore[arg-type]
     rows, weights = jnp.minimum(local.rows[:size], count - 1), weights[:size]
     is_hub = (jnp.arange(size) < local.indptr[count])[:, None]
@@ -93,11 +112,17 @@ def _with_whole_hubs(
     return alpha.at[:size].set(jnp.where(is_hub, shares / jnp.where(live, totals, 1), alpha[:size]))
 
 
-def _one_an_entry(index: SparseIndex, _: Any, scores: Any, *rest: Any, slope: float) -> Any:
+def _one_an_entry(
+    index: SparseIndex, _: ArrayType, scores: ArrayType, *rest: ArrayType, slope: float
+) -> ResultTypes:
+    """Gives the type of a result that has a value for each entry and head."""
     return [((index.nnz, scores.shape[1]), scores.dtype)]
 
 
-def _one_a_score(index: SparseIndex, _: Any, *operands: Any, slope: float) -> Any:
+def _one_a_score(
+    index: SparseIndex, _: ArrayType, *operands: ArrayType, slope: float
+) -> ResultTypes:
+    """Gives the types of two results that are shaped like the row and the column scores."""
     return [(scores.shape, scores.dtype) for scores in operands[:2]]
 
 
@@ -110,7 +135,9 @@ _cotangent = SparsePrimitive("attention_cotangent", _one_a_score)
 
 
 @_attention.def_jvp
-def _attention_jvp(index: SparseIndex, primals: Any, tangents: Any, slope: float) -> Sequence[Any]:
+def _attention_jvp(
+    index: SparseIndex, primals: Sequence[jax.Array], tangents: Sequence[Tangent], slope: float
+) -> JvpResults:
     (alpha,) = _attention(index, *primals, slope=slope)
     d_scores = map(unstable.as_array, tangents[1:])
     return [alpha], _tangent(index, alpha, *primals[1:], *d_scores, slope=slope)
@@ -118,8 +145,8 @@ def _attention_jvp(index: SparseIndex, primals: Any, tangents: Any, slope: float
 
 @_tangent.def_transpose
 def _tangent_transpose(
-    index: SparseIndex, cotangents: Any, *operands: Any, slope: float
-) -> Sequence[Any]:
+    index: SparseIndex, cotangents: Sequence[jax.Array], *operands: Any, slope: float
+) -> Cotangents:
     d_scores = _cotangent(index, *operands[:3], *cotangents, slope=slope)
     wanted = map(unstable.is_linear, operands[3:])
     return None, None, None, *(d if w else None for d, w in zip(d_scores, wanted, strict=True))
@@ -127,15 +154,22 @@ def _tangent_transpose(
 
 @_cotangent.def_transpose
 def _cotangent_transpose(
-    index: SparseIndex, cotangents: Any, *operands: Any, slope: float
-) -> Sequence[Any]:
+    index: SparseIndex, cotangents: Sequence[jax.Array], *operands: Any, slope: float
+) -> Cotangents:
     return None, None, None, *_tangent(index, *operands[:3], *cotangents, slope=slope)
 
 
 def _portable_jvp(
-    method: str, index: SparseIndex, primals: Any, tangents: Any, slope: float
-) -> Sequence[Any]:
-    """Second derivatives are rare, so JAX derives them from the portable formulas."""
+    method: str,
+    index: SparseIndex,
+    primals: Sequence[jax.Array],
+    tangents: Sequence[Tangent],
+    slope: float,
+) -> JvpResults:
+    """Differentiates a derivative primitive through the plain JAX of `Segment`'s `method`.
+
+    Second derivatives are rare, so they have no kernels of their own.
+    """
 
     def compute(*operands: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(getattr(Segment(), method)(index, *operands, slope=slope))
@@ -149,8 +183,9 @@ _cotangent.def_jvp(functools.partial(_portable_jvp, "attention_cotangent"))
 
 @_attention.def_batching
 def _attention_batch(
-    index: SparseIndex, size: int, operands: Any, axes: Any, slope: float
-) -> Sequence[Any]:
+    index: SparseIndex, size: int, operands: Sequence[jax.Array], axes: BatchAxes, slope: float
+) -> BatchedResults:
+    """Folds a batch into the heads. Weights that all members and heads share stay one column."""
     weights = operands[0]
     scores = [fold_into_heads(*pair, size) for pair in zip(operands[1:], axes[1:], strict=True)]
     if axes[0] is not None or weights.shape[1] > 1:
@@ -160,8 +195,13 @@ def _attention_batch(
 
 
 def _batch_as_heads(
-    primitive: SparsePrimitive, index: SparseIndex, size: int, arrays: Any, axes: Any, slope: float
-) -> Sequence[Any]:
+    primitive: SparsePrimitive,
+    index: SparseIndex,
+    size: int,
+    arrays: Sequence[jax.Array],
+    axes: BatchAxes,
+    slope: float,
+) -> BatchedResults:
     folded = (fold_into_heads(*pair, size) for pair in zip(arrays, axes, strict=True))
     results = primitive(index, *folded, slope=slope)
     return [unfold_heads(result, size) for result in results], [1] * len(results)

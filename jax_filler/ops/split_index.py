@@ -1,13 +1,16 @@
-"""The pattern of a sparse matrix whose rows and entries are dealt over devices."""
+"""The pattern of a sparse matrix whose rows and entries are sharded over devices.
+
+A partitioned graph has a `SplitIndex` in place of a `SparseIndex`. Its methods are the exchanges
+between devices that `product.py` and `softmax.py` put around the ordinary kernels.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jax_filler.ops.index import SparseIndex
 from jax_filler.ops.parts import BY_PART, PARTS, SHARED, over_mesh
@@ -16,22 +19,29 @@ from jax_filler.ops.parts import BY_PART, PARTS, SHARED, over_mesh
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SplitIndex:
-    """It goes wherever a `SparseIndex` does. Each device runs the kernels on its `local` one.
+    """A sharded pattern, which the operations accept wherever they accept a `SparseIndex`.
 
-    A device has the entries of its own rows. Their columns are its own, and then its *halo*: those
-    that it fetches from others. The entries of a *hub*, a row too long for one device, lie with
-    their columns instead, so each device has a piece of every hub, in front of its own rows.
+    Each device holds one *part*: some of the rows, and their entries. It runs the kernels on that
+    part's `local` index. The local columns are the device's own, followed by its *halo*, which are
+    the columns that it fetches from other devices.
 
-    All arrays are those of the parts, end to end. The methods that say "in a part" see one part's.
+    A *hub* is a row that is too long for one device. Its entries are stored on the devices that own
+    their columns, so every device has a piece of every hub, in front of its own rows.
+
+    Each array is the concatenation of the parts' arrays. Inside `map` or another `shard_map`, the
+    index holds a single part's arrays. The shapes below are those of one part, and the methods that
+    add or remove the halo and the hubs must be called there.
 
     Attributes:
-        local: `[hubs + own rows, own columns + halo]`.
-        mesh: the devices.
-        hubs: in a part `[hubs]`, each one's place among its own rows, or a place past their end.
-        route: for each hop, in a part `[parts, rows]`: which of the rows that it holds go to each
-            part; of two parts, to the other alone. What arrives after the last is the halo.
-            None if all devices have every column.
-        hub_entries: the most entries that a part has of hubs.
+        local: The part's pattern, of shape `[hubs + own rows, own columns + halo]`.
+        mesh: The mesh of the devices.
+        hubs: `[hubs]`, each hub's position among the part's own rows, or a position past their end
+            if another part owns it. It is None if there are no hubs.
+        route: For each hop of the exchange, an array `[parts, rows]` that says which of the rows
+            that the device holds are sent to each part. With two parts, it lists only those for the
+            other one. What arrives in the last hop is the halo. The route is None if every device
+            has all columns.
+        hub_entries: The largest number of hubs' entries that any part has.
     """
 
     local: SparseIndex
@@ -69,19 +79,27 @@ class SplitIndex:
         return _at_cols(self, values)
 
     def map(
-        self, function: Callable[..., jax.Array], *dealt: Any, by_column: Any = None
+        self,
+        function: Callable[..., jax.Array],
+        *dealt: jax.Array,
+        by_column: jax.Array | None = None,
     ) -> jax.Array:
-        """`function(part, *dealt, by_column)` on each device, for a result by row or by entry."""
+        """Runs `function(part, *dealt, by_column)` on each device, and concatenates the results.
+
+        The arrays in `dealt` and the result are sharded by row or by entry. `by_column` has a row
+        for each column of the matrix, and is not passed on if it is None.
+        """
         last = () if by_column is None else (by_column,)
         given = (BY_PART,) * (1 + len(dealt)) + (self.column_spec,) * len(last)
         return over_mesh(self.mesh, function, given)(self, *dealt, *last)
 
     @property
-    def column_spec(self) -> Any:
+    def column_spec(self) -> PartitionSpec:
+        """The sharding of an array that has a row for each column of the matrix."""
         return SHARED if self.route is None else BY_PART
 
     def with_halo(self, own: jax.Array) -> jax.Array:
-        """In a part: an array over the local columns."""
+        """Fetches the halo and appends it to `own`, which gives a row for each local column."""
         if not self.route:
             return own
         held = own
@@ -94,21 +112,21 @@ class SplitIndex:
         return jnp.concatenate([own, held])
 
     def without_halo(self, sums: jax.Array, own_rows: int) -> jax.Array:
-        """In a part: sums over the local columns, each added to its owner's."""
+        """Adds the `sums` of each local column to its owner's. This transposes `with_halo`."""
         if self.route is None:
             return lax.psum(sums, PARTS)
         own = jax.ShapeDtypeStruct((own_rows, *sums.shape[1:]), sums.dtype)
         return jax.linear_transpose(self.with_halo, own)(sums)[0]
 
     def with_hubs(self, own: jax.Array) -> jax.Array:
-        """In a part: an array over the local rows."""
+        """Fetches the hubs' rows and puts them before `own`, which gives one for each local row."""
         if self.hubs is None:
             return own
         mine = jnp.take(own, self.hubs, axis=0, mode="fill", fill_value=0)
         return jnp.concatenate([lax.psum(mine, PARTS).astype(own.dtype), own])
 
     def without_hubs(self, sums: jax.Array) -> jax.Array:
-        """In a part: sums over the local rows, with the pieces of each hub added up."""
+        """Turns `sums` over the local rows into sums over the own rows, adding up hubs' pieces."""
         if self.hubs is None:
             return sums
         pieces, own = jnp.split(sums, [len(self.hubs)])

@@ -1,8 +1,8 @@
 """The dense product of a tall matrix and a small one: node features times a layer's weights.
 
 XLA's CPU products are tuned for squarer shapes, and the one that gives the weights' gradient is
-several times slower than it need be. This primitive runs both on the native kernels, and is an
-ordinary `dot_general` wherever those do not apply.
+several times slower than it need be. The primitive in this module runs both products on the native
+kernels, and is an ordinary `dot_general` wherever those do not apply.
 """
 
 import functools
@@ -16,9 +16,18 @@ from jax_filler import unstable
 from jax_filler.ops.backends import Segment
 from jax_filler.ops.parts import in_each_part, mesh_of_parts, sum_over_parts
 from jax_filler.ops.primitive import bilinear_jvp, dense_primitive
+from jax_filler.unstable import (
+    ArrayType,
+    BatchAxes,
+    BatchedResults,
+    Cotangents,
+    JvpResults,
+    ResultTypes,
+    Tangent,
+)
 
 _MIN_ROWS = 512
-# A larger kernel leaves the near caches, and XLA's blocking wins.
+# A larger weight matrix does not fit in the nearest caches, and XLA's blocked product is faster.
 _MAX_KERNEL_SIZE = 1 << 19
 _STRIP, _MOST_STRIPS = 384, 4
 
@@ -26,7 +35,10 @@ _by_xla = Segment().tall_product
 
 
 def matmul(x: jax.Array, y: jax.Array, *, transpose: bool = False) -> jax.Array:
-    """`x @ y` for `x [rows, depth]` and `y [depth, width]`, or `x.T @ y` for `y [rows, width]`."""
+    """Returns `x @ y` for `x [rows, depth]` and `y [depth, width]`.
+
+    With `transpose` it returns `x.T @ y`, for `y [rows, width]`. The rows may be partitioned.
+    """
     return (_local if mesh_of_parts(x) is None else _in_parts)(x, y, transpose)
 
 
@@ -37,7 +49,8 @@ def _in_parts(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
 
 
 def _local(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
-    # Read now, since the lowering runs outside the caller's context.
+    """Multiplies by the primitive where the factors suit it, and by XLA's product otherwise."""
+    # The precision is read now, since the lowering runs outside the caller's context.
     precision = unstable.setting("jax_default_matmul_precision")
     if _is_tall(x, y, transpose):
         return _product(x, y, transpose=transpose, precision=precision)[0]
@@ -45,7 +58,11 @@ def _local(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
 
 
 def gram(x: jax.Array) -> jax.Array:
-    """`x.T @ x`. Of a wide and tall one, strips of the upper half alone are computed."""
+    """Returns the Gram matrix `x.T @ x`.
+
+    If `x` has many columns and at least twice as many rows, only strips that cover the upper
+    triangle are computed, and the rest is filled in by symmetry.
+    """
     rows, width = x.shape
     if width <= 2 * _STRIP or rows < 2 * width:
         return matmul(x, x, transpose=True)
@@ -60,6 +77,7 @@ def gram(x: jax.Array) -> jax.Array:
 
 
 def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:
+    """Whether the native kernels can multiply these factors, and are worth using at their size."""
     meshes = [unstable.mesh_of(factor) for factor in (x, y)]
     return (
         x.ndim == y.ndim == 2
@@ -73,16 +91,18 @@ def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:
     )
 
 
-def _shape(factors: Any, *, transpose: bool, precision: str | None) -> Sequence[Any]:
+def _shape(factors: Sequence[ArrayType], *, transpose: bool, precision: str | None) -> ResultTypes:
     x, y = factors
     return [((x.shape[int(transpose)], y.shape[1]), y.dtype)]
 
 
-def _jvp(factors: Any, tangents: Any, **params: Any) -> Sequence[Any]:
+def _jvp(factors: Sequence[jax.Array], tangents: Sequence[Tangent], **params: object) -> JvpResults:
     return bilinear_jvp(functools.partial(_product, **params), factors, tangents)
 
 
-def _transpose(factors: Any, cotangents: Any, *, transpose: bool, **rest: Any) -> Sequence[Any]:
+def _transpose(
+    factors: Sequence[Any], cotangents: Sequence[jax.Array], *, transpose: bool, **rest: object
+) -> Cotangents:
     (x, y), (cotangent,) = factors, cotangents
     if unstable.is_linear(y):
         return None, *_product(x, cotangent, transpose=not transpose, **rest)
@@ -90,7 +110,7 @@ def _transpose(factors: Any, cotangents: Any, *, transpose: bool, **rest: Any) -
     return *_product(left, right.T, transpose=False, **rest), None
 
 
-def _batch(factors: Any, axes: Any, **params: Any) -> Sequence[Any]:
+def _batch(factors: Sequence[jax.Array], axes: BatchAxes, **params: Any) -> BatchedResults:
     # The batch lands between rows and columns, where the sparse product wants it.
     return [jax.vmap(functools.partial(_by_xla, **params), tuple(axes), 1)(*factors)], [1]
 

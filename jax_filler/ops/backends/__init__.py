@@ -1,4 +1,8 @@
-"""The back ends of each platform, in order of preference (docs/reference/kernels.md)."""
+"""The back ends of each platform, in order of preference (docs/reference/kernels.md).
+
+A back end is one implementation of the package's primitives. This module lists them, and picks the
+one that runs when a program is lowered. `Segment` defines the methods that all of them have.
+"""
 
 from typing import NamedTuple
 
@@ -18,11 +22,12 @@ class Platform(NamedTuple):
     """What the package does differently on one kind of device.
 
     Attributes:
-        backends: in order of preference.
-        is_accelerator: whether `auto` times them, and seeds are vmapped. On a CPU the first is
-            always the fastest, and a batch of seeds is no faster for each.
-        loop_stride: how many steps a loop should take between two looks at its condition. On a
-            GPU each look makes the host wait for the device.
+        backends: The back ends that it can use, in order of preference.
+        is_accelerator: Whether `"auto"` times the back ends, and training runs several seeds under
+            `vmap`. On a CPU the first back end is always the fastest, and a batch of seeds takes no
+            less time for each seed.
+        loop_stride: How many steps a loop should take between two tests of its condition. On a GPU
+            each test makes the host wait for the device.
     """
 
     backends: tuple[Segment, ...]
@@ -47,7 +52,7 @@ PLATFORMS: dict[str | None, Platform] = {
 
 
 def default_platform() -> str | None:
-    """The key in `PLATFORMS` of JAX's default device."""
+    """Returns the key in `PLATFORMS` of JAX's default device, which is None for an unknown kind."""
     name = jax.default_backend()
     if name == "gpu":
         name = "cuda" if trials.device_of_each_kind("cuda") else "rocm"
@@ -65,9 +70,10 @@ def runnable_backend(
     *,
     portable: bool = False,
 ) -> Segment:
-    """The back end that `index` names, or where that cannot run, the platform's first that can.
+    """Returns the back end that `index` names or, if it cannot run, the platform's first that can.
 
-    A program may be lowered for another platform than its index was made on, or for export.
+    The named one may not run because a program can be lowered for another platform than its index
+    was made on, or for export. With `portable`, only back ends without custom calls are considered.
     """
     named = "auto" if index is None else index.backend
     return next(
@@ -80,7 +86,9 @@ def runnable_backend(
 
 
 def describe_backend(index: Pattern | None = None) -> str:
-    """A short phrase for what runs `index`, or a large graph, on JAX's default device.
+    """Returns a short phrase for the back end that runs `index` on JAX's default device.
+
+    Without an index, it describes the platform's first back end that can run, as for a large graph.
 
     Example:
         >>> index, _ = jf.ops.SparseIndex.from_coordinates([0], [0], (1, 1), backend="segment")

@@ -1,4 +1,7 @@
-"""Gathers over tiles of one shape: no scatter, and so the same bits on every run."""
+"""The back end that sums rows by gathers over equal tiles, and is the first choice on a TPU.
+
+It uses no scatter, and so gives the same bits on every run. `buckets.py` builds the tiles.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +15,10 @@ from jax_filler.ops.pattern import Pattern
 
 
 class Bucketed(Segment):
-    """Replaces every sum over a row or a column. The rest only gathers already."""
+    """Replaces each of `Segment`'s reductions over a row or a column by gathers over tiles.
+
+    The other operations are inherited, since they use no scatter anyway.
+    """
 
     name = "bucketed"
 
@@ -68,7 +74,11 @@ class Bucketed(Segment):
         reduce: Callable[..., jax.Array],
         empty: float,
     ) -> jax.Array:
-        """`[rows, width]`: for each row, `reduce` over its `terms(entries, sources)`."""
+        """Reduces the terms of each row, or with `transpose` of each column, to `[rows, width]`.
+
+        `terms(entries, sources)` gives `width` numbers for each entry of some tiles. `empty` is the
+        identity of `reduce`, and so the result for a row without entries.
+        """
         assert index.buckets is not None
         layout: Buckets = index.buckets[transpose]
         (length, tiles), (steps, _, at_once) = layout.entries.shape, layout.merges.shape

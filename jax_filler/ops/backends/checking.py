@@ -1,4 +1,8 @@
-"""No kernel of this package is used before it has agreed with float64 NumPy on the device."""
+"""The self-test of the package's own C++ and CUDA kernels.
+
+No such kernel is used before it has agreed with float64 NumPy on a small matrix, on the kind of
+device that will run it. After a failure there is one warning, and the next back end takes over.
+"""
 
 import functools
 from typing import Any
@@ -11,23 +15,24 @@ from jax_filler.ops.backends import trials
 from jax_filler.ops.backends.segment import Segment
 from jax_filler.ops.pattern import Pattern
 
-Array = Any  # NumPy's, in the place of JAX's
+Array = Any  # a NumPy array, passed where the back ends' signatures name a JAX array
 
 _NODES, _ENTRIES, _PADDING, _HEADS = 70, 900, 9, 3
 _SLOPE = 0.2
 _IS_REAL = (np.arange(_ENTRIES) < _ENTRIES - _PADDING)[:, None]
 _DTYPES = np.dtype(np.float32), np.dtype(jnp.bfloat16)
-# Sums in float32 are held to this share of the largest. A result in bfloat16 is rounded once more.
+# The error allowed, as a share of the largest result, beyond one rounding to the result's dtype.
 _TOLERANCE = 1e-4
 
 
 def problem(backend: Segment, platform: str | None) -> str | None:
-    """Why the back end cannot be used on this process's devices of that platform, or None."""
+    """Returns why the back end cannot be used on this process's devices of a platform, or None."""
     return (backend.absence() or _failure(backend, platform)) if backend.is_ours else None
 
 
 @functools.cache
 def _failure(backend: Segment, platform: str | None) -> str | None:
+    """Runs the self-test on one device of each kind, and returns what went wrong, or None."""
     if not (devices := trials.device_of_each_kind(platform)):
         return "cannot be checked without its device"
     # A driver can change unseen, so a GPU's kernels have no `build` and are always checked.
@@ -84,7 +89,10 @@ def _operations(
     scores: tuple[jax.Array, jax.Array],
     tables: list[tuple[jax.Array, jax.Array]],
 ) -> dict[str, jax.Array]:
-    """Every operation that takes a separate branch in the `checked` back end's kernels."""
+    """Runs on `by` each operation that takes a separate branch in the kernels of `checked`.
+
+    The results are keyed by phrases that an error message can quote.
+    """
     results = {}
     for a, b in tables:
         operand = f"of {a.dtype}{list(a.shape)}"
@@ -106,7 +114,7 @@ def _operations(
 
 
 class _Exact:
-    """The same operations in float64 NumPy, which no device's rounding touches."""
+    """The back ends' operations in float64 NumPy, as a reference that no device has rounded."""
 
     def spmm(self, index: Pattern, values: Array, x: Array, *, transpose: bool) -> Array:
         into, sources = (index.cols, index.rows) if transpose else (index.rows, index.cols)
@@ -137,6 +145,7 @@ class _Exact:
 
 
 def _sums(ids: Array, terms: Array) -> Array:
+    """Sums the `terms` of the entries that share an id, leaving out the padding."""
     sums = np.zeros((_NODES, *terms.shape[1:]))
     np.add.at(sums, ids[:-_PADDING], terms[:-_PADDING])
     return sums

@@ -1,4 +1,4 @@
-"""jaxlib's threaded CSR kernel: the CPU back end that needs no compiler."""
+"""The CPU back end that needs no C++ compiler, because it uses jaxlib's threaded CSR kernel."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax_filler.ops.pattern import Pattern
 
 
 class Csr(Segment):
-    """The product on jaxlib's kernel, one head at a time. All else takes segment sums."""
+    """Runs `spmm` on jaxlib's kernel, one head at a time, and inherits the rest from `Segment`."""
 
     name = "csr"
     is_portable = False

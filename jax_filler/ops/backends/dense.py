@@ -1,4 +1,7 @@
-"""The matrix written out, for small graphs on devices whose matrix units outrun their gathers."""
+"""The back end that makes the sparse matrix dense.
+
+It suits small graphs, on devices whose matrix units are faster than their gathers.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ _MAX_CELLS = 1 << 28
 
 
 class Dense(Segment):
-    """Both products as dense ones, in `n_rows * n_cols` floats a head."""
+    """Computes `spmm` and `sddmm` as dense products, in `n_rows * n_cols` floats for each head."""
 
     name = "dense"
 

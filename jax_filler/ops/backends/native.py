@@ -1,4 +1,4 @@
-"""The C++ kernels of `csrc/`, as XLA custom calls on CPU."""
+"""The preferred CPU back end, which calls the C++ kernels of `csrc/` as XLA custom calls."""
 
 import dataclasses
 import functools
@@ -13,13 +13,17 @@ from jax_filler.ops.backends.segment import has_kernel_dtype
 from jax_filler.ops.library import kernel
 from jax_filler.ops.pattern import Pattern, Transposed
 
-# The transposed tall product sums groups of rows apart, for the threads to share.
+# The transposed tall product sums groups of rows separately, so that threads can share the work.
 _MAX_GROUPS, _MIN_GROUP_ROWS, _WIDEST_VECTOR = 32, 512, 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Native(Csr):
-    """Runs float32 and bfloat16 natively, on vectors of at most `lanes` floats."""
+    """Runs float32 and bfloat16 on the C++ kernels, and leaves other dtypes to `Csr`.
+
+    Attributes:
+        lanes: The most floats that the kernels may put in one SIMD vector.
+    """
 
     name = "native"
     is_ours = True
@@ -104,7 +108,8 @@ class Native(Csr):
         groups = min(1 << max((rows // _MIN_GROUP_ROWS).bit_length() - 1, 1), _MAX_GROUPS)
         out = _table(groups, depth, width + -width % _WIDEST_VECTOR)
         sums = kernel("transposed_product", out)(x, y, lanes=lanes)
-        # Spelled out, since XLA's reduction over a short first axis takes as long as the product.
+        # The groups are added one by one, since XLA's reduction over a short first axis takes as
+        # long as the product.
         return functools.reduce(jnp.add, (sums[group, :, :width] for group in range(groups)))
 
     def stored(self, mask: jax.Array) -> jax.Array:
@@ -112,11 +117,15 @@ class Native(Csr):
 
 
 def _table(*shape: int) -> jax.ShapeDtypeStruct:
+    """Describes a float32 result of this shape."""
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _transposed(index: Pattern) -> Transposed:
-    """The stored transpose, or one made on the spot, which XLA shares among its users."""
+    """Returns the entries sorted by column, from the index or else by a native kernel.
+
+    If one program transposes the same pattern several times, XLA does the work once.
+    """
     if index.transposed is not None:
         return index.transposed
     sizes = (index.shape[1] + 1, index.nnz, index.nnz)

@@ -1,4 +1,7 @@
-"""Running something on the device at hand to learn about it, and remembering the answer."""
+"""Runs trials on this machine's devices, and remembers their outcomes on disk.
+
+The trials are the self-test of kernels in `checking.py` and the timing of back ends in `choice.py`.
+"""
 
 import concurrent.futures
 import contextlib
@@ -20,7 +23,7 @@ Result = TypeVar("Result")
 
 
 def device_of_each_kind(platform: str | None) -> list[jax.Device]:
-    """One of this process's devices for each model, as where a T4 sits beside an A100."""
+    """Returns one local device of each model that the platform has, such as a T4 and an A100."""
     try:
         devices = jax.local_devices(backend=platform)
     except RuntimeError:
@@ -29,13 +32,20 @@ def device_of_each_kind(platform: str | None) -> list[jax.Device]:
 
 
 def outside_traces(function: Callable[[], Result]) -> Result:
-    """Runs it for real while a program is traced or lowered: JAX's contexts are thread-local."""
+    """Calls `function` eagerly, even while the caller is being traced or lowered.
+
+    It runs in a new thread, because JAX's contexts are thread-local.
+    """
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
 
 def remembered(device: jax.Device, question: object, answer: Callable[[], Result]) -> Result:
-    """`answer()`, kept in the cache folder for this kind of device and these versions."""
+    """Returns `answer()`, from the cache folder if the same `question` has been answered before.
+
+    Answers are stored as JSON, separately for each kind of device and for each version of its
+    platform, of jaxlib and of this package.
+    """
     versions = device.client.platform_version, jaxlib.version.__version__, __version__
     name = hashlib.sha256(repr((device.device_kind, versions, question)).encode()).hexdigest()[:24]
     # Without a usable cache, the answer is found again.
