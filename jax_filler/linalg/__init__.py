@@ -1,4 +1,8 @@
-"""Least squares: factorise a matrix once, then solve for many targets."""
+"""Least squares: factorise a matrix once, then solve for many targets.
+
+The methods use this package to regress on node features `H [rows, width]`, dense or sparse.
+`factorise` returns a `Factor`, whose `solve` gives the weights for any targets and any ridge.
+"""
 
 from jax_filler.linalg.factor import CUTOFF, Factor, Solution
 from jax_filler.linalg.iterative import IterativeFactor

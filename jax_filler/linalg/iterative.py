@@ -1,4 +1,8 @@
-"""Least squares by conjugate gradients, which only multiplies by `H` and its transpose."""
+"""Least squares by conjugate gradients on the normal equations.
+
+This solver only multiplies by `H` and its transpose, so it suits features that are sparse or too
+wide for the SVD of `svd.py`.
+"""
 
 import dataclasses
 import functools
@@ -13,12 +17,12 @@ from jax_filler.graph import Features
 from jax_filler.graph.features import column_squares, linear, transposed_linear
 from jax_filler.linalg.factor import Factor, Ridge, Solution, least_damping
 
-# On the gradient's norm, relative to its norm at zero.
+# A solve ends when the norm of the loss's gradient is this share of its norm at zero weights.
 TOLERANCE = 1e-4
 MAX_STEPS = 1000  # Citeseer, with nearly as many nodes as features, takes over 400
 # Scaled up without a limit, a column of mere rounding errors would get a huge weight.
 _SMALLEST_COLUMN = 1e-4
-# A residual that the matrix shrinks by this much lies in its null space, and is left.
+# A residual that the matrix shrinks by this much lies in its null space, so no step can reduce it.
 _NULL = 1e-4
 
 Operator = Callable[[jax.Array], jax.Array]
@@ -27,7 +31,14 @@ Operator = Callable[[jax.Array], jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IterativeFactor(Factor):
-    """`H` itself, and the diagonal of `HᵀH`. Centring it takes `centre centreᵀ` from `HᵀH`."""
+    """The iterative solver, which keeps `H` as it is and decomposes nothing.
+
+    Attributes:
+        h: `[rows, width]`, the matrix, dense or sparse.
+        diagonal: `[width]`, the diagonal of `HᵀH`, by which the solver scales the columns.
+        centre: `[width]`, or None. If it is given, the columns are centred implicitly, by
+            subtracting `centre centreᵀ` from `HᵀH`.
+    """
 
     solver = "iterative"
 
@@ -41,11 +52,15 @@ class IterativeFactor(Factor):
 
     @classmethod
     def centred(cls, h: Features, mean: jax.Array, count: jax.Array) -> Self:
-        """For centred targets. `h` stays sparse, and is zero outside `count` of its rows."""
+        """Returns the factor of `h` less its column means `mean`, for targets that are centred.
+
+        The means are never subtracted from `h` itself, so a sparse matrix stays sparse. They are
+        taken over `count` of its rows, and all other rows must be zero.
+        """
         return cls(h, jnp.maximum(column_squares(h) - count * mean**2, 0), jnp.sqrt(count) * mean)
 
     def times(self, weights: jax.Array) -> jax.Array:
-        """`HᵀH weights`."""
+        """Returns `HᵀH weights`, without forming `HᵀH`."""
         product = transposed_linear(self.h, linear(self.h, weights))
         if self.centre is None:
             return product
@@ -55,7 +70,7 @@ class IterativeFactor(Factor):
         return self.solve_normal(transposed_linear(self.h, targets), ridge, guess)
 
     def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
-        """From `right = Hᵀ targets`."""
+        """Solves the problem of `Factor.solve`, given `right = Hᵀ targets` in place of targets."""
         h, mean = self.h, self.diagonal.mean()
         damping = jnp.maximum(ridge * mean, least_damping(self.times, self.diagonal))
         # Scaling the columns speeds convergence, but of many exact solutions it would pick another
@@ -70,7 +85,7 @@ class IterativeFactor(Factor):
             return scale * (self.times(weights) + damping * weights)
 
         def solve_transposed(_: Operator, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-            # It has parts in the null space, which the least damping would blow up.
+            # A cotangent has components in the null space, which `least_damping` would blow up.
             undamped = functools.partial(normal, damping=ridge * mean)
             return _solve(undamped, cotangent, start=jnp.zeros_like(cotangent), is_solvable=False)
 
@@ -94,27 +109,31 @@ class IterativeFactor(Factor):
 
 
 class _State(NamedTuple):
+    """The state of the loop in `_solve`. Each column of the arrays is a separate problem."""
+
     step: jax.Array
     solution: jax.Array
     residual: jax.Array
     direction: jax.Array
-    image: jax.Array  # of the direction
-    size: jax.Array  # of the residual; 0 for a column that has ended
+    image: jax.Array  # the operator applied to the direction
+    size: jax.Array  # the residual's inner product with itself, or 0 for a finished column
 
 
 def _solve(
     operator: Operator, right: jax.Array, *, start: jax.Array, is_solvable: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """For a positive semidefinite operator with a diagonal near 1, each column on its own.
+    """Solves `operator(x) = right` for each column, and returns `x` and whether all converged.
 
-    A gradient may have no exact solution, and conjugate gradients would then diverge. So it takes
-    conjugate residuals, which differ only in the inner product.
+    The operator must be positive semidefinite, with a diagonal near 1. If `is_solvable`, the method
+    is conjugate gradients. The system for a gradient may have no exact solution, and conjugate
+    gradients would then diverge. It is solved by conjugate residuals, which differ only in the
+    inner product.
     """
     goal = TOLERANCE**2 * _dots(right, right)
 
     def turn(state: _State) -> _State:
         image, left = operator(state.residual), _dots(state.residual, state.residual)
-        # A column that has ended rests: further steps would only amplify rounding.
+        # A finished column takes no more steps, since they would only amplify rounding errors.
         goes_on = left > goal
         if not is_solvable:
             goes_on &= _dots(image, image) > _NULL**2 * left
@@ -126,7 +145,7 @@ def _solve(
         return _State(state.step + 1, solution, residual, direction, image, size)
 
     zeros, residual = jnp.zeros_like(right), right - operator(start)
-    # A start that is no better than none is dropped, as it is for a derivative.
+    # A start that is no better than zero is dropped. That happens in the solve for a derivative.
     is_better = _dots(residual, residual) < _dots(right, right)
     start, residual = jnp.where(is_better, start, 0), jnp.where(is_better, residual, right)
     end = lax.while_loop(
@@ -138,8 +157,10 @@ def _solve(
 
 
 def _dots(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Returns the dot product of each pair of corresponding columns."""
     return (first * second).sum(axis=0)
 
 
 def _ratio(numerator: float | jax.Array, denominator: jax.Array) -> jax.Array:
+    """Divides, but gives 0 with a finite gradient where the denominator is not positive."""
     return jnp.where(denominator > 0, numerator / jnp.where(denominator > 0, denominator, 1), 0)

@@ -1,4 +1,8 @@
-"""Ridge regression from the normal equations alone, so that the rows need not exist at once."""
+"""Ridge regression from the normal equations `HᵀH W = Hᵀ targets` alone.
+
+Both `HᵀH` and `Hᵀ targets` are sums over rows, so the rows of `H` need not all be in memory at
+once. `ridge.py` searches for a ridge through this interface.
+"""
 
 import dataclasses
 from typing import Protocol
@@ -10,21 +14,21 @@ from jax_filler.linalg.factor import Ridge, Solution, least_damping
 
 
 class NormalEquations(Protocol):
-    """`HᵀH`, written out as in `Gram` or implied as in `IterativeFactor`."""
+    """The matrix `HᵀH`, which `Gram` stores and `IterativeFactor` applies without forming it."""
 
     def times(self, weights: jax.Array) -> jax.Array:
-        """`HᵀH weights`."""
+        """Returns `HᵀH weights`."""
         ...
 
     def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
-        """As `Factor.solution`, from `right = Hᵀ targets`."""
+        """Solves the problem of `Factor.solve`, given `right = Hᵀ targets` in place of targets."""
         ...
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gram:
-    """The `matrix` `HᵀH`, solved by Cholesky's method."""
+    """Normal equations with a dense `matrix = HᵀH`, solved by a Cholesky factorisation."""
 
     matrix: jax.Array
 

@@ -1,4 +1,8 @@
-"""Choosing a ridge by how well it predicts rows that the fit has not seen."""
+"""Chooses the strength of a ridge regression by how well it predicts rows that it has not seen.
+
+There are two ways. `choose_ridge` and `ridge_for` measure the error on held-out rows, and work with
+any `NormalEquations`. `Spectrum` computes leave-one-out errors from an eigendecomposition.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,16 +17,25 @@ from jax_filler.linalg.normal import Gram, NormalEquations
 from jax_filler.linalg.solvers import SVD_MAX_WIDTH
 from jax_filler.ops import SparseMatrix, tall
 
-# In mean eigenvalues of `HᵀH`, from the strongest: each solution starts the next.
+# The candidates, as multiples of the mean eigenvalue of `HᵀH`. The strongest comes first, and each
+# solution is the starting guess for the next.
 RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0)
 _STRIDE = 10
 # Columns of a smaller mean variance differ by rounding alone.
 _FLAT = 1e-8
-_ROUNDING = 4e-7  # of the largest eigenvalue: ten times what float32 does to the smallest
+# The least damping, as a share of the largest eigenvalue. It is ten times the error that float32
+# makes in the smallest eigenvalue.
+_ROUNDING = 4e-7
 
 
 class Choice(NamedTuple):
-    """The `ridge`, its `weights`, and the `gain`: how far they lower the held-out squared error."""
+    """The outcome of a search for the best ridge.
+
+    Attributes:
+        ridge: The chosen strength, as a multiple of the mean eigenvalue of `HᵀH`.
+        weights: `[width, outputs]`, the solution at that strength.
+        gain: How far the squared error on unseen rows lies below that of predicting zeros.
+    """
 
     ridge: jax.Array
     weights: jax.Array
@@ -30,7 +43,16 @@ class Choice(NamedTuple):
 
 
 class Spectrum(NamedTuple):
-    """A centred `HᵀH` over so many `rows`, its eigendecomposition, and some rows, rotated."""
+    """The eigendecomposition of `HᵀH` for a centred `H`, which makes each further ridge cheap.
+
+    Attributes:
+        gram: `[width, width]`, the matrix `HᵀH`.
+        values: `[width]`, its eigenvalues, clipped at zero.
+        vectors: `[width, width]`, its eigenvectors, as columns.
+        probes: `[probes, width]`, the rows of `H` on which errors are measured, in the basis of the
+            eigenvectors.
+        rows: The number of rows of `H`.
+    """
 
     gram: jax.Array
     values: jax.Array
@@ -40,6 +62,7 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, gram: jax.Array, probes: jax.Array, count: jax.Array) -> "Spectrum":
+        """Decomposes `gram`, a sum over `count` centred rows, of which `probes` holds some."""
         values, vectors = jnp.linalg.eigh(gram)
         return cls(gram, jnp.maximum(values, 0), vectors, probes @ vectors, count)
 
@@ -51,13 +74,19 @@ class Spectrum(NamedTuple):
         ridges: jax.Array,
         shares: jax.Array,
     ) -> Choice:
-        """By the exact leave-one-out error of the probes in `mask`, for their centred `targets`.
+        """Chooses the ridge that gives the probes the least exact leave-one-out error.
 
-        In the weights that it returns, each column then bears its entry of `shares` of that ridge.
+        Args:
+            right: `[width, outputs]`, the product of `Hᵀ` and the centred targets of all rows.
+            targets: `[probes, outputs]`, the centred targets of the probes.
+            mask: `[probes]`, True for the probes whose error counts.
+            ridges: The candidates. A NaN among them is passed over.
+            shares: `[width]`, a factor on the chosen ridge for each column. It applies to the
+                weights that are returned, and plays no part in the choice.
         """
         rotated, unit = self.vectors.T @ right, jnp.maximum(self.values.mean(), _FLAT * self.rows)
         inverses = 1 / (self.values + ridges[:, None] * unit)
-        leverages = inverses @ (self.probes**2).T + 1 / self.rows  # the last is the intercept's
+        leverages = inverses @ (self.probes**2).T + 1 / self.rows  # the intercept adds 1 / rows
 
         def error(inverse: jax.Array, leverage: jax.Array) -> jax.Array:
             residuals = targets - self.probes @ (inverse[:, None] * rotated)
@@ -73,11 +102,15 @@ class Spectrum(NamedTuple):
 
 
 def is_held_out(graph: Graph) -> jax.Array:
+    """Returns a mask of the nodes that judge a ridge: those whose id is a multiple of ten."""
     return graph.node_mask & (graph.node_ids() % _STRIDE == 0)
 
 
 def _held_out_rows(h: Features, graph: Graph, targets: jax.Array) -> tuple[Any, ...]:
-    """`h`, a mask and the targets. Where rows cannot be sliced out, the mask tells them."""
+    """Returns features, a mask and targets, in which the mask marks the held-out rows.
+
+    Every tenth row is sliced out where that is possible. Otherwise all rows are returned.
+    """
     if isinstance(h, SparseMatrix) or graph.sender_ids is not None:
         return h, is_held_out(graph), targets
     return tuple(array[::_STRIDE] for array in (h, graph.node_mask, targets))
@@ -88,9 +121,12 @@ def choose_ridge(
     held_out: tuple[NormalEquations, jax.Array],
     ridges: jax.Array,
 ) -> Choice:
-    """Goes down the `ridges` for as long as the held-out error falls, or until one is NaN.
+    """Tries the `ridges` in order for as long as the held-out error falls, and returns the best.
 
-    `fitted` and `held_out` are each `HᵀH` and `Hᵀ targets` over their rows.
+    Args:
+        fitted: `HᵀH` and `Hᵀ targets` over the rows to which the weights are fitted.
+        held_out: The same pair over the rows on which the error is measured.
+        ridges: The candidates, strongest first. A NaN ends the list early.
     """
     (equations, right), (held_equations, held_right) = fitted, held_out
     ridges = jnp.append(ridges, jnp.nan)
@@ -107,7 +143,10 @@ def choose_ridge(
 
 
 def ridge_for(h: Features, graph: Graph, targets: jax.Array) -> jax.Array:
-    """The best of `RIDGES` for `h W = targets`. Both are zero outside the graph's `node_mask`."""
+    """Returns the one of `RIDGES` with which `h W = targets` best predicts the held-out nodes.
+
+    Both `h` and `targets` must be zero in the rows outside the graph's `node_mask`.
+    """
     rows, is_held, held_targets = _held_out_rows(h, graph, targets)
     held_h: Any = keep_rows(rows, is_held)
     held_right = transposed_linear(held_h, held_targets)

@@ -1,4 +1,4 @@
-"""The choice between the solvers."""
+"""The entry point for least squares: chooses the SVD or the iterative solver for a matrix."""
 
 import jax
 
@@ -20,7 +20,11 @@ _WELL_DETERMINED = 1.5
 
 
 def choose_solver(solver: str, width: int, sparse_rows: int = 0) -> str:
-    """Resolves `"auto"`, the same on every device. `sparse_rows` is 0 for a dense matrix."""
+    """Returns `solver`, with `"auto"` resolved to `"svd"` or `"iterative"`.
+
+    The choice depends on the matrix's shape alone, so it is the same on every device. `sparse_rows`
+    is the number of rows of a sparse matrix, and 0 for a dense one.
+    """
     check_choice("solver", solver, SOLVERS)
     if solver != "auto":
         return solver
@@ -29,7 +33,10 @@ def choose_solver(solver: str, width: int, sparse_rows: int = 0) -> str:
 
 
 def factorise(h: Features, solver: str = "auto") -> Factor:
-    """Does the work that depends on `h` alone. Pure, and at full precision on every device."""
+    """Does the part of a least-squares solve that depends on `h [rows, width]` alone.
+
+    The function is pure, and multiplies at full precision on every device.
+    """
     chosen = choose_solver(solver, h.shape[1], h.shape[0] * isinstance(h, SparseMatrix))
     with jax.default_matmul_precision("highest"):
         return SvdFactor.of(h) if chosen == "svd" else IterativeFactor.of(h)

@@ -1,7 +1,8 @@
-"""The pseudoinverse, from the singular values and right singular vectors of `H`.
+"""Least squares by the pseudoinverse, from the singular values and singular vectors of `H`.
 
-Both are those of the small matrix `HᵀH`, so a tall `H` is read twice and never decomposed. A wide
-one goes by `H Hᵀ` and the left singular vectors in the same way.
+The singular values and right singular vectors come from the eigendecomposition of the small matrix
+`HᵀH`, so a tall `H` is read twice and never decomposed itself. For a wide `H`, the matrix `H Hᵀ`
+and the left singular vectors take their place.
 """
 
 import dataclasses
@@ -19,7 +20,14 @@ from jax_filler.ops import tall
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SvdFactor(Factor):
-    """`gram = HᵀH = V diag(squares) Vᵀ`, with the `squares` of the singular values rising."""
+    """The direct solver, which keeps the decomposition `gram = V diag(squares) Vᵀ`.
+
+    Attributes:
+        h: `[rows, width]`, the matrix, in dense form.
+        gram: `HᵀH`, or `H Hᵀ` if there are fewer rows than columns.
+        squares: The squares of the singular values of `H`, in ascending order.
+        v: The eigenvectors of `gram`, as columns.
+    """
 
     solver = "svd"
 
@@ -32,7 +40,7 @@ class SvdFactor(Factor):
     def of(cls, h: Features) -> Self:
         matrix = dense(h)
         gram = tall.gram(matrix if len(matrix) >= matrix.shape[1] else matrix.T)
-        # It passes no gradient, which is not finite where two singular values are equal.
+        # The gradient of `eigh` is stopped: it is not finite where two singular values are equal.
         return cls(matrix, gram, *jnp.linalg.eigh(lax.stop_gradient(gram)))
 
     @property
@@ -45,7 +53,7 @@ class SvdFactor(Factor):
         damping = ridge * jnp.trace(self.gram) / self.h.shape[1]
         largest = jnp.where(self.squares[-1] <= 0, 1, self.squares[-1])
         relative = jnp.maximum(lax.stop_gradient(self.squares + damping) / largest, CUTOFF**2)
-        # Directions fade in between the cutoff and twice that. At a sharp one, devices would
+        # Directions fade in between the cutoff and twice that. With a sharp cutoff, devices would
         # disagree on a direction that lies near it.
         inverse = jnp.clip(jnp.sqrt(relative) / CUTOFF - 1, 0, 1) / relative / largest
 

@@ -1,4 +1,8 @@
-"""Features come in any units: a timestamp beside a flag must not drown it, nor take the ridge."""
+"""Rescales feature columns whose units are far from those of the others, before a regression.
+
+Features come in any units. Without this, a column of timestamps would drown a column of flags, and
+would alone set the size of the ridge, which is relative to the mean eigenvalue of `HᵀH`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -7,24 +11,29 @@ from jax import lax
 from jax_filler.graph import Features
 from jax_filler.ops import SparseMatrix
 
-# Within this factor of the median, columns are left alone, as the papers have them.
+# Columns within this factor of the median are not rescaled, which follows the papers.
 _ORDINARY = 32.0
 
 
 def column_scales(h: Features) -> jax.Array:
-    """`[width]`: 1, or what brings a column's largest entry to the median of all columns'."""
+    """Returns a factor for each column of `h`, `[width]`, which is 1 for an ordinary column.
+
+    A column's size is its largest absolute entry. If that is far from the median size of the
+    nonzero columns, the factor brings it to the median.
+    """
     h = lax.stop_gradient(h)
     if isinstance(h, SparseMatrix):
         largest = jnp.zeros(h.shape[1], h.dtype).at[h.index.cols].max(jnp.abs(h.values))
     else:
         largest = jnp.abs(h).max(axis=0, initial=0)
-    # An actual column's, so that of two far apart, one stays as it is.
+    # The median is an actual column's size, so that of two columns far apart, one stays as it is.
     typical = jnp.nanquantile(jnp.where(largest > 0, largest, jnp.nan), 0.5, method="lower")
     is_odd = (largest > _ORDINARY * typical) | ((largest > 0) & (_ORDINARY * largest < typical))
     return jnp.where(is_odd, typical / largest, 1)
 
 
 def scale_columns(h: Features, scales: jax.Array) -> Features:
+    """Multiplies each column of `h`, dense or sparse, by its entry of `scales [width]`."""
     if isinstance(h, SparseMatrix):
         return h.with_values(h.values * scales[h.index.cols])
     return h * scales
