@@ -1,19 +1,32 @@
-"""Copying a PyG module, and calling it as its author would. It imports neither torch nor JAX."""
+"""Helpers to copy a PyG module, and to call it in the way that its signature asks for.
+
+Both the import into JAX (`adapters.from_pyg`) and the repair in PyTorch (`jax_filler.pytorch`) use
+them, so this file imports neither torch nor JAX when it runs.
+"""
 
 import copy
 import inspect
 import sys
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_filler.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+    from torch_geometric.data import Data, HeteroData
+
+Result = TypeVar("Result")
 
 EDGE_DATA = ("edge_weight", "edge_attr", "edge_type")
 
 
 def is_from_torch(value: object) -> bool:
-    """Whether it is a torch module or a state dict. If torch was never imported, it is neither."""
+    """Whether the value is a torch module or a state dict.
+
+    If torch has not been imported, the value can be neither, so the check never imports it.
+    """
     if (torch := sys.modules.get("torch")) is None:
         return False
     if isinstance(value, Mapping):
@@ -22,14 +35,18 @@ def is_from_torch(value: object) -> bool:
 
 
 def private_copy(module: Any) -> Any:
-    """In eval mode, and without the adjacency that `cached=True` would put in a graph's place."""
+    """Returns a deep copy of the module in eval mode, with its layers' caches turned off.
+
+    A layer with `cached=True` would otherwise go on using the adjacency that it first saw, whatever
+    graph it is given.
+    """
     # Caches and what training left behind cannot always be copied, so they become None on the way.
     leftovers = {
         id(value): None
         for layer in module.modules()
         for name, value in vars(layer).items()
         if name.startswith("_cached_") or getattr(value, "grad_fn", None) is not None
-        if not isinstance(value, int | float | str)  # whose one object stands in other places too
+        if not isinstance(value, int | float | str)  # Python shares these with other attributes.
     }
     module = copy.deepcopy(module, leftovers)
     for layer in module.modules():
@@ -38,8 +55,13 @@ def private_copy(module: Any) -> Any:
     return module.eval()
 
 
-def shallow_copy(module: Any, cls: type, attributes: Mapping[str, Any]) -> Any:
-    """An instance of `cls` with the module's weights and submodules, and these attributes too."""
+def shallow_copy(module: "torch.nn.Module", cls: type, attributes: Mapping[str, object]) -> Any:
+    """Returns an instance of `cls` that shares the module's weights and submodules.
+
+    It also gets the given `attributes`. Methods among those, and methods that were bound to the
+    module, are bound to the copy. The copy has its own dicts of submodules and of buffers, so
+    entries can be added or removed without changing the module.
+    """
     clone: Any = object.__new__(cls)
     for name, value in {**vars(module), **attributes}.items():
         if name in ("_modules", "_buffers"):
@@ -52,23 +74,25 @@ def shallow_copy(module: Any, cls: type, attributes: Mapping[str, Any]) -> Any:
     return clone
 
 
-def graph_layers(module: Any) -> dict[str, Any]:
-    """Its outermost `MessagePassing` layers, by name."""
+def graph_layers(module: "torch.nn.Module") -> dict[str, Any]:
+    """Returns the module's outermost `MessagePassing` layers, by name."""
     layers = {name: part for name, part in module.named_modules() if hasattr(part, "propagate")}
     inner = {id(part) for layer in layers.values() for part in list(layer.modules())[1:]}
     return {name: layer for name, layer in layers.items() if id(layer) not in inner}
 
 
-def parameters_of(method: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_of(method: Callable[..., object]) -> list[inspect.Parameter]:
+    """Returns the parameters of the method's signature, without `*args` and `**kwargs`."""
     found = inspect.signature(method).parameters.values()
     return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def call_by_signature(module: Any, data: Any) -> Any:
-    """`module(data)`, or `module(x, edges, ...)` with those edge attributes that it names.
+def call_by_signature(module: Any, data: "Data | HeteroData") -> Any:
+    """Calls a PyG module on `data`, with the arguments that the signature of its `forward` names.
 
-    Where the data has an `edge_label_index`, that goes to `forward` if it asks for one, or else to
-    `decode`, with what `encode` gives.
+    The call is `module(data)`, or `module(x, edges, ...)` with the edge attributes that `forward`
+    names. If the data has an `edge_label_index`, that goes to `forward` if it asks for one.
+    Otherwise it goes to the module's `decode`, together with the result of its `encode`.
     """
     pairs = next((s.edge_label_index for s in data.edge_stores if "edge_label_index" in s), None)
     takes_pairs = "edge_label_index" in inspect.signature(module.forward).parameters
@@ -80,13 +104,23 @@ def call_by_signature(module: Any, data: Any) -> Any:
     return _call(module, module.forward, data, pairs)
 
 
-def _call(function: Any, method: Any, data: Any, pairs: Any) -> Any:
+def _call(
+    function: Callable[..., Result],
+    method: Callable[..., object],
+    data: "Data | HeteroData",
+    pairs: "torch.Tensor | None",
+) -> Result:
+    """Calls `function` with the fields of `data` that the signature of `method` asks for.
+
+    The two differ for a module, which is called itself but has its signature on `forward`. `pairs`
+    is the value for `edge_label_index`.
+    """
     parameters = parameters_of(method)
     required = [p.name for p in parameters if p.default is p.empty]
     if len(required) == 1 and required[0] != "x":
         return function(data)
 
-    def field(name: str) -> Any:
+    def field(name: str) -> object:
         if name == "edge_label_index":
             return pairs
         if hasattr(data, "node_types"):
@@ -109,8 +143,12 @@ def _call(function: Any, method: Any, data: Any, pairs: Any) -> Any:
 
 
 def ends_of(edges: Any) -> tuple[Any, Any, Any]:
-    """Senders, receivers and values, of an `edge_index` or of a transposed sparse adjacency."""
-    if hasattr(edges, "coo"):  # of torch_sparse
+    """Returns the senders, receivers and values of an `edge_index` or of a sparse `adj_t`.
+
+    `adj_t` is the transposed adjacency, so its rows are the receivers. The values are None if the
+    edges carry none, as for an `edge_index`.
+    """
+    if hasattr(edges, "coo"):  # a `SparseTensor` of torch_sparse
         receivers, senders, values = edges.coo()
     elif hasattr(edges, "is_sparse") and (edges.is_sparse or edges.is_sparse_csr):
         entries = edges.to_sparse_coo()  # not coalesced, so that a repeated edge counts each time

@@ -1,6 +1,12 @@
-"""Hardening a model, weights or a graph that you already have. See `docs/own-models.md`.
+"""Adapters for a model, weights, predictions or a graph that you already have.
 
-A framework is imported only when its adapter is called.
+The `from_*` functions return `(model, params)`, which the methods accept in place of a built-in
+model, and the `graph_from_*` functions return a `jraph.GraphsTuple`. A framework is imported only
+when its adapter is called. See `docs/own-models.md`.
+
+A *site* is a layer that aggregates over neighbours. Naming sites, through `sites` or `site`, is
+needed only for FILLER and the Aggregation Buffer, which correct their outputs. A model without any
+site also attaches, and `harden` and `fit_backfill` need none.
 """
 
 from jax_filler.adapters.attached import AttachedModel

@@ -1,4 +1,9 @@
-"""The user's model, as a `Model` that every method accepts."""
+"""`AttachedModel`, which presents a user's JAX model as a `Model` that the methods accept.
+
+The methods need to replace the output of each aggregation, and to run one again on another graph.
+The user's code offers neither, so it is traced into a flat program (see `tracing.py`), which a
+forward pass then evaluates from one site to the next.
+"""
 
 import dataclasses
 import functools
@@ -8,11 +13,12 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import jraph
 
 from jax_filler import unstable
 from jax_filler.adapters.marks import node_array
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare_row
-from jax_filler.adapters.program import Values, Variable
+from jax_filler.adapters.program import Value, Values, Variable
 from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
 from jax_filler.core import Hook, Params, Site, SiteShape, as_arrays, corrected
 from jax_filler.core.staleness import check_not_stale
@@ -20,52 +26,70 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import are_exact_integers, dense
 
+WeightsAndState = tuple[chex.ArrayTree, chex.ArrayTree | None]
 
-def nest(weights: Any, state: Any = None) -> Params:
-    """One level deeper than the user's code expects, so that it fails on hardened params."""
+
+def nest(weights: chex.ArrayTree, state: chex.ArrayTree | None = None) -> Params:
+    """Returns the params of an `AttachedModel` with these weights and this untrained state.
+
+    The weights lie one level deeper than the user's own code expects. That code therefore fails on
+    hardened params, where it would otherwise ignore the corrections without a word.
+    """
     return {"params": {"original": weights}} | ({"state": state} if jax.tree.leaves(state) else {})
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AttachedModel:
-    """What an adapter returns. It runs on whole graphs only. Print it to see its sites.
+    """A user's JAX model as an adapter returns it, ready for the methods of this package.
+
+    It runs on whole graphs only, not on sampled batches or row blocks. Print it to see its sites,
+    which are the aggregating layers that can take a correction. Only FILLER and the Aggregation
+    Buffer need sites: `harden` and `fit_backfill` also work on a model that has none.
 
     Its params are `{"params": {"original": weights}, "state": ..., "corrections": ...}`, where
     `state` holds what is not trained, such as running statistics.
 
     Attributes:
-        sites: each aggregation's name and widths, in the order in which they run.
+        sites: each site's name and widths, in the order in which the sites run. It may be empty.
         num_classes: the width of the logits.
     """
 
     _run: Run
+    # Puts the weights and the state back into the form that the user's code takes.
     _restore: Callable[[Any, Any], Any]
     sites: tuple[SiteShape, ...] = ()
     num_classes: int = 0
-    _feature_type: str | None = None  # in which the model must get its features, if not as floats
-    _rounding: float = 0.0  # the relative step of its coarsest floats or products
+    _feature_type: str | None = None  # the features' integer type, if the model looks them up
+    _rounding: float = 0.0  # the machine epsilon of the least precise type that it computes in
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        """Logits `[nodes, classes]`, with the corrections in `params`."""
-        _weights_and_state(params)  # Before `jit` can fail on them less clearly.
+        """Returns the logits `[nodes, classes]`, with the corrections in `params` applied."""
+        _weights_and_state(params)  # Refuses the wrong params before `jit` fails less clearly.
         check_not_stale(params)
         return _apply(self, as_arrays(params), prepare(graph))
 
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> jax.Array:
-        """Logits with `hook(site)` in place of each aggregation. A `key` is for dropout."""
+        """Returns the logits with `hook(site)` in place of each site's output.
+
+        A `key` turns dropout on, if the adapter was given a `train_apply`. If the model looks up
+        integer features and the graph's are not exact integers, all logits are NaN.
+        """
         logits = _Pass(self, params, graph, key).run(hook)
         if self._feature_type is None:
             return logits
         return jnp.where(are_exact_integers(dense(graph.nodes)), logits, jnp.nan)
 
     def original(self, params: Params) -> chex.ArrayTree:
-        """The base weights in the form that the adapter was given, without any correction."""
+        """Returns the base weights, without corrections, in the form that the adapter was given."""
         return self._restore(*_weights_and_state(params))
 
-    def _user_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any]:
-        """The user's code in a training pass, and its argument. It tells two models apart."""
+    def _user_code(self, params: Params, graph: Graph) -> tuple[Callable[..., jax.Array], object]:
+        """Returns the user's training pass as a function, and an argument to trace it with.
+
+        A checkpoint uses that trace to tell two models apart.
+        """
         nodes = jax.ShapeDtypeStruct(
             (graph.num_nodes + 1, graph.nodes.shape[1]), self._feature_type or "float32"
         )
@@ -74,13 +98,17 @@ class AttachedModel:
             jax.eval_shape(padded_tuple, graph)._replace(nodes=nodes),
         )
 
-        def run(given: Any) -> jax.Array:
+        def run(given: tuple[WeightsAndState, jraph.GraphsTuple]) -> jax.Array:
             return node_array(self._run(self._restore(*given[0]), given[1], jax.random.key(0)), "")
 
         return run, given
 
     def _trace(self, params: Params, graph: Graph, key: jax.Array | None = None) -> Trace:
-        def run(arrays: Any, padded: Any, key: jax.Array | None) -> Any:
+        """Traces the user's model for graphs with the shapes of `graph`."""
+
+        def run(
+            arrays: WeightsAndState, padded: jraph.GraphsTuple, key: jax.Array | None
+        ) -> object:
             if self._feature_type is not None:
                 padded = padded._replace(nodes=padded.nodes.astype(self._feature_type))
             return self._run(self._restore(*arrays), padded, key)
@@ -99,7 +127,8 @@ def _apply(model: AttachedModel, params: Params, graph: Graph) -> jax.Array:
     return corrected(model, params, graph)
 
 
-def _weights_and_state(params: Params) -> tuple[Any, Any]:
+def _weights_and_state(params: Params) -> WeightsAndState:
+    """Undoes `nest`, and refuses params that an adapter did not make."""
     weights = params.get("params") if isinstance(params, Mapping) else None
     if not isinstance(weights, Mapping) or "original" not in weights:
         raise InputError("Pass the params that the adapter returned, not the original ones.")
@@ -107,7 +136,7 @@ def _weights_and_state(params: Params) -> tuple[Any, Any]:
 
 
 class _Pass:
-    """One forward pass. It runs the model's program up to each site, and asks the hook."""
+    """One forward pass, which runs the traced program up to each site and then calls the hook."""
 
     def __init__(
         self, model: AttachedModel, params: Params, graph: Graph, key: jax.Array | None
@@ -117,6 +146,7 @@ class _Pass:
         self._values = self._trace.inputs(_weights_and_state(params), graph, key)
 
     def run(self, hook: Hook) -> jax.Array:
+        """Returns the logits. What `hook` returns for a site is what the later layers receive."""
         trace = self._trace
         inputs: tuple[Features, ...] = ()
         for position, site in enumerate(trace.sites):
@@ -131,7 +161,12 @@ class _Pass:
         return _real_rows(trace, trace.logits, self._values)
 
     def _aggregate(self, position: int, given_h: Features, graph: Graph, h: Features) -> jax.Array:
-        """The site's result for `h` on `graph`. Earlier sites keep the outputs of this pass."""
+        """Returns what the site at `position` computes from the node states `h` on `graph`.
+
+        `given_h` is the site's input in this pass. If the hook passes other states or another
+        graph, the values that depend on them are computed again. Earlier sites keep the outputs
+        that they had in this pass.
+        """
         trace, values = self._trace, self._values
         if graph is not self._graph:
             if not trace.fits(graph):
@@ -148,16 +183,21 @@ class _Pass:
 
 
 def _real_rows(trace: Trace, variable: Variable, values: Values) -> jax.Array:
-    """Without the spare row, with attention heads side by side, and in float32 at least."""
+    """Evaluates `variable`, and returns it as `[nodes, width]` without the padding node's row.
+
+    Further axes, such as attention heads, are laid side by side. The type is float32 or wider.
+    """
     rows = trace.program.evaluate(variable, values)[:-1]
     return rows.reshape(rows.shape[0], -1).astype(jnp.promote_types(rows.dtype, jnp.float32))
 
 
 def _padded_like(rows: jax.Array, variable: Variable) -> jax.Array:
+    """Undoes `_real_rows`: adds the padding node's row, and restores the shape and the type."""
     return with_spare_row(rows).reshape(variable.shape).astype(variable.dtype)
 
 
-def _as_input(h: Features, site: TracedSite, trace: Trace) -> Any:
+def _as_input(h: Features, site: TracedSite, trace: Trace) -> Value:
+    """Returns the node states `h` in the padded form in which the site's layer receives them."""
     if site.source is trace.features:
         return PaddedFeatures(h)
     return _padded_like(dense(h), site.source)

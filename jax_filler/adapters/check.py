@@ -1,4 +1,9 @@
-"""The check on attaching. Each fault that it finds would otherwise give wrong logits in silence."""
+"""The checks that every adapter of a JAX model runs before it returns.
+
+Each fault that they find, such as dropout left on or a cached adjacency, would otherwise give wrong
+logits without any error. The last check compares the attached model with the user's own call, on
+the given graph and again with half of its edges.
+"""
 
 import contextlib
 import dataclasses
@@ -14,7 +19,7 @@ import numpy as np
 
 from jax_filler import unstable
 from jax_filler.adapters.attached import AttachedModel
-from jax_filler.adapters.marks import culprit, marks_inside, node_array
+from jax_filler.adapters.marks import Result, culprit, marks_inside, node_array
 from jax_filler.adapters.program import Variable
 from jax_filler.adapters.tracing import Trace
 from jax_filler.core import Params, Site, list_sites, uncorrected
@@ -22,8 +27,8 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare, thin_edges
 from jax_filler.graph.features import EXACT_INTEGERS, are_exact_integers, dense
 
-# The user's call, from the weights in their original form and a plain tuple.
-Reference = Callable[[Any, jraph.GraphsTuple], Any]
+# The user's own call. It takes the weights in their original form, and a graph without padding.
+Reference = Callable[[Any, jraph.GraphsTuple], object]
 
 _TURN_DROPOUT_OFF = (
     "Turn dropout off in what you attach (deterministic=True, model.eval() in NNX, "
@@ -33,7 +38,7 @@ _FIXED_SIZE = (
     "fails when the number of nodes or edges changes. It must take both from the graph that it is "
     "given, and so can keep no cached adjacency and no weights per node or edge."
 )
-# How Linen, Haiku and Equinox say that dropout lacks its key. They share no class of error.
+# Linen, Haiku and Equinox share no exception for dropout without a key, so this matches the text.
 _LACKS_KEY = re.compile("needs PRNG|non-None PRNGKey|requires a key")
 
 
@@ -44,12 +49,22 @@ def checked(
     reference: Reference,
     check_fired: Callable[[list[str]], None] = lambda names: None,
 ) -> tuple[AttachedModel, Params]:
-    """The model with its sites listed, once they are known to work, and its params."""
+    """Checks an attached model, and returns it with its sites and width filled in, and its params.
+
+    Args:
+        model: the model as the adapter built it.
+        params: its params, from `nest`.
+        graph: the graph to run the checks on.
+        reference: the user's own call, whose logits the attached model must reproduce.
+        check_fired: gets the names of the sites that ran, and raises if one that the user asked for
+            is missing.
+    """
     graph = prepare(graph)
     if graph.feature_type is None:
         return _checked(model, params, graph, reference, check_fired)
-    # As floats, features stay sparse and can be a site's input. But they cannot be looked up.
-    with contextlib.suppress(Exception):  # of any class; the next try raises it
+    # Integer features are tried as floats first, which stay sparse and can be a site's input.
+    # That fails for a model that looks them up in a table, which then gets them as integers.
+    with contextlib.suppress(Exception):  # an unrelated error comes again in the second try
         return _checked(model, params, graph, reference, check_fired)
     if not are_exact_integers(dense(jax.device_get(graph.nodes))):
         raise InputError(
@@ -67,17 +82,18 @@ def _checked(
     reference: Reference,
     check_fired: Callable[[list[str]], None],
 ) -> tuple[AttachedModel, Params]:
+    """Runs all checks, with the features in the type that `model` asks for."""
     original = jax.jit(functools.partial(_original_logits, model, reference))
-    # First, so that a fault in the user's call comes out as it is.
+    # The user's own call runs first, so that an error in it reaches them unchanged.
     try:
         expected = np.asarray(original(params, graph.to_graphs_tuple()))
     except Exception as error:
         if _LACKS_KEY.search(str(error)):
-            _explained(model._trace, params, graph)  # Fails too, but can name the site.
+            _explained(model._trace, params, graph)  # This fails too, but can name the site.
         raise
     _check_outputs(expected[np.asarray(graph.node_mask)[: len(expected)]])
 
-    # So that only products which insist on a lower precision show one.
+    # Under this default, only products that ask for a lower precision show one in the trace.
     with jax.default_matmul_precision("highest"):
         trace = _explained(model._trace, params, graph)
     for step in trace.program.steps:
@@ -109,6 +125,7 @@ def _checked(
 def _original_logits(
     model: AttachedModel, reference: Reference, params: Params, graph: jraph.GraphsTuple
 ) -> jax.Array:
+    """Returns the logits of the user's own call, computed at the highest matmul precision."""
     with jax.default_matmul_precision("highest"):
         logits = node_array(reference(model.original(params), graph), "The model")
     if logits.ndim != 2 or len(logits) != np.shape(graph.nodes)[0]:
@@ -120,6 +137,7 @@ def _original_logits(
 
 
 def _check_outputs(outputs: np.ndarray) -> None:
+    """Refuses outputs that are not finite, or that are probabilities instead of logits."""
     if not np.isfinite(outputs).all():
         raise InputError("The model's own logits on this graph are not finite. Check its weights.")
     if outputs.shape[1] > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1, 0, 0.01):
@@ -129,8 +147,12 @@ def _check_outputs(outputs: np.ndarray) -> None:
         )
 
 
-def _explained(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs a model that has just worked at another size, or that has just lacked a key."""
+def _explained(function: Callable[..., Result], *arguments: object) -> Result:
+    """Calls `function`, and turns a failure into an `InputError` that names the likely cause.
+
+    The caller has just seen the model work at another size, or fail for lack of a random key. So
+    the cause is either a size that is fixed in the model, or dropout that is still on.
+    """
     try:
         return function(*arguments)
     except InputError:
@@ -143,6 +165,10 @@ def _explained(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _check_program(trace: Trace, again: Trace) -> None:
+    """Refuses a random model, a site that reads no edges, and a site that the logits do not use.
+
+    `again` is a second trace of the same model, which reveals random draws made outside JAX.
+    """
     program, ends = trace.program, (trace.graph.senders, trace.graph.receivers)
     differing = _differing_constants(trace, again)
 
@@ -171,7 +197,11 @@ def _check_program(trace: Trace, again: Trace) -> None:
 
 
 def _differing_constants(first: Trace, second: Trace) -> set[Variable]:
-    """Draws from NumPy's or Python's generator are constants, but other ones in each trace."""
+    """Returns the constants of `first` that have other values in `second`.
+
+    A draw from NumPy's or Python's generator enters a trace as a constant, which is a different one
+    each time that the model is traced.
+    """
     pairs = zip(first.program.constants.items(), second.program.constants.values(), strict=False)
     return {
         variable
@@ -190,8 +220,14 @@ def _ignores_graph(name: str) -> InputError:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _probe(model: AttachedModel, params: Params, graph: Graph) -> tuple[jax.Array, dict[str, Any]]:
-    """Zero-corrected logits, and whether each site changes, and is finite, without edges."""
+def _probe(
+    model: AttachedModel, params: Params, graph: Graph
+) -> tuple[jax.Array, dict[str, tuple[jax.Array, jax.Array]]]:
+    """Runs the model with a zero correction at each site, and runs each site without edges too.
+
+    Returns the logits and, for each site's name, two flags: whether removing the edges changes its
+    output, and whether that output is still finite.
+    """
     isolated, real, findings = graph.without_edges(), graph.node_mask[:, None], {}
 
     def hook(site: Site) -> jax.Array:
@@ -214,7 +250,11 @@ def _check_site(name: str, has_links: bool, changes: bool, is_finite: bool) -> N
 
 
 def _rounding(trace: Trace) -> float:
-    """The relative step of the coarsest floats that the model computes in, on any device."""
+    """Returns the machine epsilon of the least precise float type that the model computes in.
+
+    A product that asks for less than the highest precision counts as bfloat16, since an accelerator
+    may round its factors to that.
+    """
     dtypes = {variable.dtype for step in trace.program.steps for variable in step.outputs}
     if any(unstable.rounds_factors(step.equation) for step in trace.program.steps):
         dtypes.add(jnp.bfloat16)
@@ -224,6 +264,7 @@ def _rounding(trace: Trace) -> float:
 def _compare(
     logits: np.ndarray, expected: np.ndarray, graph: Graph, tolerance: float, where: str
 ) -> None:
+    """Raises if a real node's logit is off by more than `tolerance` times the largest logit."""
     real = np.asarray(graph.node_mask)
     difference = np.abs(logits[real] - expected[real]).max()
     if not difference <= tolerance * np.abs(expected[real]).max():

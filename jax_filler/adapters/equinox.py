@@ -1,4 +1,8 @@
-"""Equinox."""
+"""The adapter for Equinox models.
+
+An Equinox module is a pytree, so its sites are marked by building a copy in which each chosen
+submodule is wrapped.
+"""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -6,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jraph
 
-from jax_filler.adapters.arrays import split_floats
+from jax_filler.adapters.arrays import FloatArrays, split_floats
 from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
 from jax_filler.adapters.functions import Function, call_model, call_with
@@ -29,18 +33,22 @@ def from_equinox(
     apply: Function | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
-    """Attaches to an Equinox model. Pass it through `eqx.nn.inference_mode` first.
+    """Attaches to a trained Equinox model. Pass it through `eqx.nn.inference_mode` first.
+
+    It returns `(model, params)`, and raises the same errors as `from_apply`.
 
     Args:
         model: the trained module. Its float arrays are the weights.
-        graph: a graph on which the result is checked.
-        sites: the aggregating submodules, by path (`"convs/0"`) or by class.
-        state: its `eqx.nn.State`, if it has one.
-        apply: `(model, graph) -> logits`, or with a state `(model, state, graph)`. By default
-            `model(graph)` or `model(graph, state)`. It may be jitted.
-        train_apply: `apply` with dropout, and with a key as its last argument. `train` uses it.
-
-    Returns and raises what `from_apply` does.
+        graph: a graph on which the attached model is checked against the original.
+        sites: the submodules that aggregate over neighbours, by path (`"convs/0"`) or by class.
+            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
+            `harden` and `fit_backfill` need none.
+        state: the module's `eqx.nn.State`, if it has one.
+        apply: a function `(model, graph) -> logits`, or with a state
+            `(model, state, graph) -> logits`. It may be jitted. By default the call is
+            `model(graph)` or `model(graph, state)`.
+        train_apply: a version of `apply` with dropout, which takes a key as its last argument.
+            `train` uses it.
 
     Example:
         >>> import equinox as eqx
@@ -62,14 +70,14 @@ def from_equinox(
     (weights, with_weights), (statistics, with_state) = split_floats(model), split_floats(state)
     plain_apply = apply or (_call_with_state if has_state else call_model)
 
-    def restore(weights: Any, statistics: Any) -> Any:
+    def restore(weights: FloatArrays, statistics: FloatArrays | None) -> object:
         module = with_weights(weights)
         return (module, with_state(statistics)) if has_state else module
 
-    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> Any:
+    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> object:
         return call_with(plain_apply, train_apply, weights if has_state else (weights,), graph, key)
 
-    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
         if has_state:
             return call((_mark_sites(weights[0], selection), weights[1]), graph, key)
         return call(_mark_sites(weights, selection), graph, key)
@@ -78,27 +86,32 @@ def from_equinox(
     return checked(attached, nest(weights, statistics), graph, call, selection.check_fired)
 
 
-def _call_with_state(model: Any, state: Any, graph: jraph.GraphsTuple) -> Any:
+def _call_with_state(
+    model: Function, state: "equinox.nn.State", graph: jraph.GraphsTuple
+) -> object:
     return model(graph, state)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Marked:
-    """A submodule in its place in the pytree, with its calls marked."""
+    """A wrapper that takes a submodule's place in the pytree, and marks its calls as a site.
+
+    Other attributes are looked up on the submodule, so the parent module can still read them.
+    """
 
     marked_layer: Any
     site_name: str = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return call_marked(self.site_name, self.marked_layer, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "marked_layer"), name)
 
 
-def _mark_sites(node: Any, selection: Selection, *path: str) -> Any:
-    """A copy of the pytree in which each chosen submodule or function is `_Marked`."""
+def _mark_sites(node: object, selection: Selection, *path: str) -> object:
+    """Returns a copy of the pytree with each chosen submodule or function wrapped in `_Marked`."""
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     copy = node
     if not jax.tree_util.treedef_is_leaf(structure):

@@ -1,4 +1,8 @@
-"""Models that are plain functions."""
+"""The adapters for models that are plain JAX functions.
+
+`from_apply` takes a whole forward pass, and `from_layers` builds one from a stack of layers. The
+helpers that call a user's function also serve the adapters of the frameworks.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -18,6 +22,7 @@ from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
 
+# A user's function. Each adapter's docstring says which arguments it gets.
 Function = Callable[..., Any]
 
 
@@ -29,22 +34,28 @@ def from_apply(
     state: chex.ArrayTree | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
-    """Attaches to any JAX function whose aggregations are wrapped in `site`.
+    """Attaches to a trained model that is any JAX function of its weights and a graph.
+
+    For FILLER and the Aggregation Buffer, wrap each aggregation over neighbours in `site`. Only
+    those two need it: a model without any site also attaches, and `harden` and `fit_backfill` need
+    none.
 
     Args:
-        apply: `(params, graph) -> logits`, without dropout. It may be jitted. The logits may also
-            be the nodes of a `GraphsTuple`, or come first in a tuple.
+        apply: a function `(params, graph) -> logits`, without dropout. It may be jitted. The logits
+            may also be the nodes of a `GraphsTuple`, or come first in a tuple.
         params: its trained weights, a pytree of float arrays.
-        graph: a graph on which the result is checked.
-        state: arrays that are not trained. If given, `apply` is `(params, state, graph)`.
-        train_apply: `apply` with dropout, and with a key as its last argument. `train` uses it.
+        graph: a graph on which the attached model is checked against the original.
+        state: arrays that are not trained, such as running statistics. If it is given, `apply`
+            takes `(params, state, graph)`.
+        train_apply: a version of `apply` with dropout, which takes a key as its last argument.
+            `train` uses it.
 
     Returns:
-        The model and its params, for `fit_filler`, `fit_buffer` and `evaluate`.
+        The attached model and its params, for `harden`, `evaluate` and the `fit_*` functions.
 
     Raises:
-        InputError: if a site never fires, ignores the graph or is random, or if a zero correction
-            does not give the original logits.
+        InputError: if a site never runs, ignores the edges or is random, or if the attached model
+            with a zero correction does not give the original logits.
 
     Example:
         >>> import jraph
@@ -64,21 +75,25 @@ def attach_function(
     apply: Function,
     params: chex.ArrayTree,
     graph: GraphLike,
-    state: Any,
+    state: chex.ArrayTree | None,
     train_apply: Function | None,
     selection: Selection,
-    marking: Callable[[], AbstractContextManager[Any]],
+    marking: Callable[[], AbstractContextManager[object]],
 ) -> tuple[AttachedModel, Params]:
-    """`from_apply`, for a framework that marks the `selection` inside the context `marking()`."""
+    """Does the work of `from_apply`, with a way for a framework to mark the sites.
+
+    The model is traced inside the context `marking()`, which must mark the calls of the submodules
+    in `selection`. The original that it is checked against runs outside that context.
+    """
     has_state = state is not None
 
-    def restore(weights: Any, kept: Any) -> Any:
+    def restore(weights: chex.ArrayTree, kept: chex.ArrayTree | None) -> object:
         return (weights, state if kept is None else kept) if has_state else weights
 
-    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> Any:
+    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> object:
         return call_with(apply, train_apply, weights if has_state else (weights,), graph, key)
 
-    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
         with marking():
             return call(weights, graph, key)
 
@@ -86,18 +101,22 @@ def attach_function(
     return checked(model, nest(params, state), graph, call, selection.check_fired)
 
 
-def call_model(model: Function, graph: jraph.GraphsTuple) -> Any:
+def call_model(model: Function, graph: jraph.GraphsTuple) -> object:
+    """Calls the model on the graph alone, which is the default `apply` for NNX and Equinox."""
     return model(graph)
 
 
 def call_with(
     apply: Function,
     train_apply: Function | None,
-    weights: tuple[Any, ...],
+    weights: tuple[object, ...],
     graph: jraph.GraphsTuple,
     key: jax.Array | None,
-) -> Any:
-    """A model without a `train_apply` trains without dropout."""
+) -> object:
+    """Calls `train_apply` if there is one and a `key` is given, and otherwise calls `apply`.
+
+    A model without a `train_apply` therefore trains without dropout.
+    """
     if key is None or train_apply is None:
         return apply(*weights, graph)
     return train_apply(*weights, graph, key)
@@ -108,20 +127,22 @@ def from_layers(
     params: chex.ArrayTree,
     graph: GraphLike,
 ) -> tuple[AttachedModel, Params]:
-    """Makes a model of a stack of plain functions.
+    """Builds a model from a stack of plain functions. Each layer computes
 
         z = aggregate(params, graph, h) + correction
         h = update(params, z, h)
 
-    Args:
-        layers: for each site's name, in order, `(aggregate, update)`, or `aggregate` alone.
-            `aggregate` gets a `GraphsTuple` whose nodes are `h`. If it returns one, the next layer
-            gets that one's edges and globals. `update` sees no padding, so it may take statistics
-            over all nodes.
-        params: the trained weights of all layers. Each function gets the whole of them.
-        graph: a graph on which the result is checked.
+    Each `aggregate` becomes a site, the place where FILLER and the Aggregation Buffer add their
+    correction. `harden` and `fit_backfill` need no sites. The function returns `(model, params)`,
+    and raises the same errors as `from_apply`.
 
-    Returns and raises what `from_apply` does.
+    Args:
+        layers: a dict from each site's name to `(aggregate, update)` or to `aggregate` alone, in
+            the order in which they run. `aggregate` gets a `GraphsTuple` whose nodes are `h`. If it
+            returns a `GraphsTuple`, the next layer gets that one's edges and globals. `update` sees
+            no padding, so it may take statistics over all nodes.
+        params: the trained weights of all layers. Each function gets all of them.
+        graph: a graph on which the model is checked against a plain run of the layers.
 
     Example:
         >>> import jraph
@@ -136,7 +157,12 @@ def from_layers(
         raise InputError("layers must be a dict from each site's name to (aggregate, update).")
     stack = {name: _aggregate_and_update(name, layer) for name, layer in layers.items()}
 
-    def run(params: Any, graph: jraph.GraphsTuple, key: Any = None, padded: bool = True) -> Any:
+    def run(
+        params: chex.ArrayTree,
+        graph: jraph.GraphsTuple,
+        key: jax.Array | None = None,
+        padded: bool = True,
+    ) -> object:
         for name, (aggregate, update) in stack.items():
             h: Any = graph.nodes
             result = call_marked(name, functools.partial(aggregate, params), graph, h)
@@ -152,7 +178,8 @@ def from_layers(
     return checked(model, nest(params), graph, functools.partial(run, padded=False))
 
 
-def _aggregate_and_update(name: Any, layer: Any) -> tuple[Function, Function | None]:
+def _aggregate_and_update(name: object, layer: object) -> tuple[Function, Function | None]:
+    """Checks one entry of `layers`, and returns its two functions. The update may be None."""
     match name, layer:
         case str(), (aggregate, update) if callable(aggregate) and callable(update):
             return aggregate, update

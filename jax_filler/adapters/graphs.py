@@ -1,4 +1,8 @@
-"""Graphs of other libraries as `jraph.GraphsTuple`s. Edges are not tidied."""
+"""Converts the graphs of PyG, SciPy and NetworkX to `jraph.GraphsTuple`s.
+
+The conversions do not tidy the edges: a directed graph stays directed, and self loops stay.
+Features become float32, and the ids of nodes int32.
+"""
 
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -24,18 +28,19 @@ Matrix: TypeAlias = Union[ArrayLike, scipy.sparse.sparray, "pandas.DataFrame"]
 
 
 def graph_from_pyg(data: "Data", *, time: str | None = "time") -> jraph.GraphsTuple:
-    """The graph of a PyG `Data` or `Batch`, without its labels and masks.
+    """Converts a PyG `Data` or `Batch` to a `GraphsTuple`, without its labels and masks.
 
-    `edge_attr` or `edge_weight` becomes `edges`; if there are both, a dict under those names. In
-    place of `edge_index` it may have `adj_t`, whose values are the weights unless all are 1.
-    Built-in models use weights after `prepare(graph, weights=True)`.
+    `edge_attr` or `edge_weight` becomes `edges`. If the data has both, `edges` is a dict under
+    those two names. In place of `edge_index` the data may have `adj_t`, whose values are the
+    weights unless all are 1. Built-in models use weights after `prepare(graph, weights=True)`.
 
     Args:
         data: the graph.
-        time: the attribute with the nodes' times, or None to leave them out. If `data` has it, the
-            graph carries those and `edge_time`. If its `test_mask` then holds the latest nodes, it
-            is split by time as a dataset is: no fit sees the test period, and no edge leads back
-            from it. The times of a `Batch` or of a sampled batch are left out.
+        time: the name of the attribute with the nodes' times, or None to leave them out. If `data`
+            has that attribute, the graph carries those times and `edge_time`. If its `test_mask`
+            then holds the latest nodes, the graph is split by time as a dataset is: no fit sees the
+            test period, and no edge leads back from it. The times of a `Batch` or of a sampled
+            batch are left out.
 
     Example:
         >>> import torch
@@ -84,7 +89,13 @@ def graph_from_pyg(data: "Data", *, time: str | None = "time") -> jraph.GraphsTu
 
 
 class PygTimes(NamedTuple):
-    """The times of a `Data`'s nodes and edges, and when its test period begins, if it has one."""
+    """The times that a PyG `Data` carries.
+
+    Attributes:
+        nodes: `[nodes]`, the time of each node.
+        edges: `[edges]`, the time of each edge, or None if the data has no `edge_time`.
+        test_from: the time at which the test period begins, or None if there is no `test_mask`.
+    """
 
     nodes: np.ndarray
     edges: np.ndarray | None
@@ -92,7 +103,11 @@ class PygTimes(NamedTuple):
 
 
 def pyg_times(data: "Data", time: str = "time") -> PygTimes | None:
-    """None if the data has no times for its nodes, or if its masks do not follow them."""
+    """Reads the times of `data`, where `time` names the attribute with those of the nodes.
+
+    Returns None if the nodes have no times, or if the data is a sampled batch. It also returns
+    None, with a warning, if the test nodes do not all come after the training and validation nodes.
+    """
     # PyG also keeps the times of edges under the name `time`, and `batch_size` marks a sample.
     if not (hasattr(data, time) and time in data and data.is_node_attr(time)):
         if time != "time":
@@ -116,21 +131,24 @@ def pyg_times(data: "Data", time: str = "time") -> PygTimes | None:
 
 
 def _timed(graph: jraph.GraphsTuple, data: "Data", time: str) -> jraph.GraphsTuple:
-    """The graph with the times of `data`, and with the test period that its masks show."""
+    """Returns the graph with the times of `data`, and with the test period that its masks show."""
     if (times := pyg_times(data, time)) is None:
         return graph
     node_time, edge_time, test_from = times
     timed = with_times(graph, node_time, edge_time)
     if test_from is None:
         return timed
-    if edge_time is not None:  # one by one, since two nodes may be joined again and again
+    if edge_time is not None:  # each edge is judged alone, as two nodes may be joined many times
         earliest = np.maximum(node_time[graph.senders], node_time[graph.receivers])
         timed = with_edges(timed, ~are_too_late(edge_time, earliest, test_from))
     return with_test_period(timed, node_time >= test_from, data.is_directed())
 
 
 def _start_of_testing(data: "Data", node_time: np.ndarray) -> float | None:
-    """The first test node's time, if all training and validation nodes came before it."""
+    """Returns the earliest test node's time, or None unless the masks split the nodes by time.
+
+    They do if all training and validation nodes come before every test node.
+    """
     test = to_numpy(data.test_mask).astype(bool)
     others = [to_numpy(data[name]) for name in ("train_mask", "val_mask") if name in data]
     if {mask.shape for mask in (test, *others)} != {node_time.shape} or not test.any():
@@ -140,11 +158,12 @@ def _start_of_testing(data: "Data", node_time: np.ndarray) -> float | None:
 
 
 def graph_from_scipy(adjacency: Matrix, features: Matrix) -> jraph.GraphsTuple:
-    """The graph in which each non-zero `adjacency[i, j]` is an edge from `i` to `j`.
+    """Builds the graph in which each non-zero `adjacency[i, j]` is an edge from `i` to `j`.
 
     Args:
-        adjacency: `[nodes, nodes]`, sparse or dense. Its values become `edges`, `[edges, 1]`.
-        features: `[nodes, features]`, sparse or dense.
+        adjacency: a sparse or dense matrix `[nodes, nodes]`. Its values become the graph's `edges`,
+            of shape `[edges, 1]`.
+        features: a sparse or dense matrix `[nodes, features]`.
 
     Example:
         >>> pair = jf.adapters.graph_from_scipy(np.array([[0, 1], [0, 0]]), np.eye(2))
@@ -175,13 +194,14 @@ def graph_from_networkx(
     *,
     edge_features: str | Sequence[str] = (),
 ) -> jraph.GraphsTuple:
-    """A NetworkX graph, with its nodes in the order of `list(network)`.
+    """Converts a NetworkX graph to a `GraphsTuple`, with its nodes in the order of `list(network)`.
 
     Args:
-        network: of any kind. Undirected edges go both ways, and parallel ones count each.
-        features: the name of a node attribute, several names, an array `[nodes, features]` in
-            that order, or a DataFrame indexed by node.
-        edge_features: the edge attributes that become `edges`, such as `"weight"`.
+        network: any kind of NetworkX graph. An undirected edge becomes an edge in each direction,
+            and parallel edges are all kept.
+        features: the name of a node attribute, several such names, an array `[nodes, features]` in
+            the order of the nodes, or a DataFrame indexed by node.
+        edge_features: the names of the edge attributes that become `edges`, such as `"weight"`.
 
     Example:
         >>> import networkx
@@ -211,7 +231,10 @@ def graph_from_networkx(
 
 
 def _by_node(table: Any, nodes: list[Hashable]) -> Any:
-    """A DataFrame's rows in the order of `nodes`, unless its index merely counts other things."""
+    """Returns a DataFrame with its rows in the order of `nodes`, and any other table unchanged.
+
+    A DataFrame whose index is just 0, 1, 2, ... and names none of the nodes also keeps its order.
+    """
     if not hasattr(table, "loc"):
         return table
     missing = [node for node in nodes if node not in table.index]
@@ -224,9 +247,12 @@ def _by_node(table: Any, nodes: list[Hashable]) -> Any:
 
 
 def _attributes(
-    what: str, items: Iterable[tuple[Hashable, Mapping[str, Any]]], names: str | Sequence[str]
+    what: str, items: Iterable[tuple[Hashable, Mapping[str, object]]], names: str | Sequence[str]
 ) -> np.ndarray:
-    """A row for each item, with the named numbers or vectors side by side."""
+    """Returns a float32 row for each node or edge in `items`, with its named attributes in turn.
+
+    An attribute may be a number or a vector. `what` is "Node" or "Edge", for error messages.
+    """
     names = [names] if isinstance(names, str) else list(names)
     rows: list[list[np.ndarray]] = []
     for item, data in items:
@@ -249,7 +275,10 @@ def _attributes(
     return np.stack([np.concatenate(row) for row in rows])
 
 
-def _checked_graph(features: Any, ends: np.ndarray, edges: Any) -> jraph.GraphsTuple:
+def _checked_graph(
+    features: Matrix, ends: np.ndarray, edges: np.ndarray | dict[str, np.ndarray] | None
+) -> jraph.GraphsTuple:
+    """Builds and validates one graph. `ends` is `[2, edges]`: the senders, then the receivers."""
     nodes, (senders, receivers) = to_numpy(features), ends
     if nodes.dtype.kind not in "biuf":
         raise InputError(f"The features must be numbers, but are {nodes.dtype}.")

@@ -1,5 +1,7 @@
-"""Haiku."""
+"""The adapter for Haiku models, which marks their sites through `hk.intercept_methods`."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import chex
@@ -23,18 +25,22 @@ def from_haiku(
     state: chex.ArrayTree | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
-    """Attaches to an unmodified Haiku model.
+    """Attaches to a trained Haiku model, without any change to its code.
+
+    It returns `(model, params)`, and raises the same errors as `from_apply`.
 
     Args:
         model: `hk.without_apply_rng(hk.transform(f))`, where `f` takes a `GraphsTuple`, or any
-            function `(params, graph) -> logits` that applies one. It may be jitted.
+            function `(params, graph) -> logits` that applies such a model. It may be jitted.
         params: its trained weights.
-        graph: a graph on which the result is checked.
-        sites: the aggregating modules, by their name in `params` or by class.
-        state: of `hk.transform_with_state`. If given, the function is `(params, state, graph)`.
-        train_apply: the function with dropout, and with a key as its last argument.
-
-    Returns and raises what `from_apply` does.
+        graph: a graph on which the attached model is checked against the original.
+        sites: the modules that aggregate over neighbours, by their name in `params` or by class.
+            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
+            `harden` and `fit_backfill` need none.
+        state: the state of a model from `hk.transform_with_state`. If it is given, the function
+            takes `(params, state, graph)`.
+        train_apply: a version of the function with dropout, which takes a key as its last argument.
+            `train` uses it.
 
     Example:
         >>> import haiku as hk
@@ -50,12 +56,17 @@ def from_haiku(
 
     selection = Selection(sites)
 
-    def mark(method: Function, args: Any, kwargs: Any, context: Any) -> Any:
+    def mark(
+        method: Function,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        context: "haiku.MethodContext",
+    ) -> object:
         if context.method_name != "__call__":
             return method(*args, **kwargs)
         return selection.call(context.module.module_name, context.module, method, args, kwargs)
 
-    def marking() -> Any:
+    def marking() -> AbstractContextManager[object]:
         return hk.intercept_methods(mark)
 
     apply: Any = getattr(model, "apply", model)

@@ -1,7 +1,7 @@
-"""Flax Linen."""
+"""The adapter for Flax Linen models, which marks their sites through `nn.intercept_methods`."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jraph
@@ -16,6 +16,7 @@ from jax_filler.graph import GraphLike
 
 if TYPE_CHECKING:
     from flax.linen import Module
+    from flax.linen.module import InterceptorContext
 
 
 def from_linen(
@@ -26,17 +27,19 @@ def from_linen(
     sites: Sites = (),
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
-    """Attaches to an unmodified Linen model.
+    """Attaches to a trained Flax Linen model, without any change to its code.
+
+    It returns `(model, params)`, and raises the same errors as `from_apply`.
 
     Args:
         model: a module that is called on a `GraphsTuple`, or any function
-            `(variables, graph) -> logits` that applies one, without dropout. It may be jitted.
-        variables: all collections. Those besides `params` are never trained.
-        graph: a graph on which the result is checked.
-        sites: the aggregating submodules, by path (`"block/conv"`) or by class.
-        train_apply: `(variables, graph, key) -> logits`, with dropout. `train` uses it.
-
-    Returns and raises what `from_apply` does.
+            `(variables, graph) -> logits` that applies a module without dropout. It may be jitted.
+        variables: all of the model's collections. Those besides `params` are never trained.
+        graph: a graph on which the attached model is checked against the original.
+        sites: the submodules that aggregate over neighbours, by path (`"block/conv"`) or by class.
+            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
+            `harden` and `fit_backfill` need none.
+        train_apply: a function `(variables, graph, key) -> logits` with dropout. `train` uses it.
 
     Example:
         >>> import flax.linen as nn
@@ -59,13 +62,18 @@ def from_linen(
     apply = model.apply if isinstance(model, nn.Module) else model
     selection = Selection(sites)
 
-    def mark(method: Function, args: Any, kwargs: Any, context: Any) -> Any:
+    def mark(
+        method: Function,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        context: "InterceptorContext",
+    ) -> object:
         module = context.module
         if context.method_name != "__call__" or module.scope is None:
             return method(*args, **kwargs)
         return selection.call("/".join(module.path), module, method, args, kwargs)
 
-    def run(variables: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+    def run(variables: Params, graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
         with nn.intercept_methods(mark):
             return call_with(apply, train_apply, (variables,), graph, key)
 

@@ -1,6 +1,8 @@
-"""Marking where a site begins and ends, so that it can be found in the traced model.
+"""Marks where a site begins and ends, so that it can be found in the model's jaxpr.
 
-A mark is the identity. One that stays behind in a cache of the user's changes no result.
+A site is a layer that aggregates over neighbours. Its inputs and its output pass through JAX's
+`checkpoint_name`, which computes the identity but leaves a named equation in the jaxpr. A mark that
+stays behind in one of the user's caches therefore changes no result.
 """
 
 import functools
@@ -23,15 +25,18 @@ _NOTE = "Raised in site "
 
 
 def site(name: str, layer: Callable[..., Result]) -> Callable[..., Result]:
-    """`layer`, marked as an aggregation to correct. It computes exactly what it did before.
+    """Returns `layer`, marked as an aggregation that can be corrected. Its results do not change.
 
-    Use it where no module can be named, as for the closure of `jraph.GraphConvolution`. Every
-    adapter finds these marks.
+    Use it where there is no module to name in `sites`, as for the closure that
+    `jraph.GraphConvolution` returns. Every adapter of a JAX model finds these marks. Only FILLER
+    and the Aggregation Buffer need them: a model without any site also attaches, and `harden` and
+    `fit_backfill` need none.
 
     Args:
         name: the site's key in `params["corrections"]`.
-        layer: takes the node states, as an array or in a `GraphsTuple`, among any other arguments.
-            It returns new ones, as an array, in a `GraphsTuple` or first in a tuple.
+        layer: a function that takes the node states, as an array or in a `GraphsTuple`, among any
+            other arguments. It returns new node states, as an array, in a `GraphsTuple` or first in
+            a tuple.
 
     Example:
         >>> double = jf.adapters.site("conv", lambda h: 2 * h)
@@ -43,8 +48,14 @@ def site(name: str, layer: Callable[..., Result]) -> Callable[..., Result]:
     return functools.partial(call_marked, name, layer)
 
 
-def call_marked(name: str, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Which of the marked arguments holds the node states is decided later, from the trace."""
+def call_marked(
+    name: str, layer: Callable[..., Result], /, *args: object, **kwargs: object
+) -> Result:
+    """Calls `layer` with a mark on its output, and on each argument that could be node states.
+
+    Which of the marked arguments really holds the node states is decided later, from the trace. An
+    exception from the layer gets a note with the site's name, which `culprit` reads.
+    """
     args, kwargs = _mark_inputs((args, kwargs), f"{INPUT} {name}")
     try:
         result = layer(*args, **kwargs)
@@ -55,13 +66,13 @@ def call_marked(name: str, layer: Callable[..., Any], /, *args: Any, **kwargs: A
 
 
 def culprit(error: Exception) -> str:
-    """The subject of a message about `error`: the site that raised it, or else the model."""
+    """Returns the subject for a message about `error`: the site that raised it, or "The model"."""
     notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_NOTE)]
     return f"Site {notes[0].removeprefix(_NOTE)}" if notes else "The model"
 
 
 def read_mark(equation: unstable.Equation) -> tuple[str, str] | None:
-    """`INPUT` or `OUTPUT` and the site's name, if the equation is a mark."""
+    """Returns `INPUT` or `OUTPUT` with the site's name if the equation is a mark, or else None."""
     if equation.primitive.name != "name":
         return None
     kind, _, name = str(equation.params["name"]).partition(" ")
@@ -69,7 +80,7 @@ def read_mark(equation: unstable.Equation) -> tuple[str, str] | None:
 
 
 def marks_inside(equation: unstable.Equation) -> Iterator[str]:
-    """The names of the sites in the equation's branches or body, at any depth."""
+    """Yields the site's name for each mark in the equation's branches or body, at any depth."""
     for value in equation.params.values():
         for body in value if isinstance(value, tuple) else (value,):
             for inner in getattr(body, "eqns", ()):
@@ -79,7 +90,11 @@ def marks_inside(equation: unstable.Equation) -> Iterator[str]:
 
 
 def node_array(result: Any, source: str) -> jax.Array:
-    """The node states in what a layer or a model returns."""
+    """Extracts the node states from what a layer or a model returned.
+
+    They may be the result itself, the nodes of a `GraphsTuple`, or first in a tuple or list.
+    `source` names the layer or the model in the error for anything else.
+    """
     if isinstance(result, jraph.GraphsTuple):
         result = result.nodes
     elif type(result) in (tuple, list) and result:
@@ -93,7 +108,8 @@ def node_array(result: Any, source: str) -> jax.Array:
     return jnp.asarray(result)
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
+    """Whether the value is a float array with at least two axes, as node states are."""
     return (
         isinstance(value, jax.Array | np.ndarray)
         and value.ndim >= 2
@@ -102,7 +118,8 @@ def _is_table(value: Any) -> bool:
 
 
 def _mark_inputs(value: Any, label: str) -> Any:
-    # Not `jax.tree.map`, which would copy arguments that have state, such as `nnx.Rngs`.
+    """Marks every traced float table in nested tuples, lists and dicts, and in a graph's nodes."""
+    # `jax.tree.map` is no use here: it would copy arguments that have state, such as `nnx.Rngs`.
     if isinstance(value, jraph.GraphsTuple):
         return value._replace(nodes=_mark_inputs(value.nodes, label))
     if type(value) in (tuple, list):
@@ -114,6 +131,7 @@ def _mark_inputs(value: Any, label: str) -> Any:
 
 
 def _mark_output(result: Any, name: str) -> Any:
+    """Marks the node states in a layer's result, and leaves the rest of the result as it is."""
     if type(result) in (tuple, list) and result:
         return type(result)([_mark_output(result[0], name), *result[1:]])
     z = checkpoint_name(node_array(result, f"Site {name!r}"), f"{OUTPUT} {name}")

@@ -1,11 +1,15 @@
-"""Flax NNX."""
+"""The adapter for Flax NNX models.
+
+The model is split into its arrays and its structure, and merged into a fresh copy for each trace.
+In that copy each chosen submodule gets a subclass that marks its calls as a site.
+"""
 
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jraph
 
-from jax_filler.adapters.arrays import split_floats
+from jax_filler.adapters.arrays import FloatArrays, split_floats
 from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
 from jax_filler.adapters.functions import Function, call_model, call_with
@@ -27,16 +31,19 @@ def from_nnx(
     apply: Function = call_model,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
-    """Attaches to a copy of an NNX model. Call its `eval()` first.
+    """Attaches to a copy of a trained Flax NNX model. Call the model's `eval()` first.
+
+    It returns `(model, params)`, and raises the same errors as `from_apply`.
 
     Args:
         model: the trained module. Only its `nnx.Param`s are ever trained.
-        graph: a graph on which the result is checked.
-        sites: the aggregating submodules, by path (`"convs/0"`) or by class.
-        apply: `(model, graph) -> logits`; by default `model(graph)`. It may be jitted.
-        train_apply: `(model, graph, key) -> logits`, with dropout. `train` uses it.
-
-    Returns and raises what `from_apply` does.
+        graph: a graph on which the attached model is checked against the original.
+        sites: the submodules that aggregate over neighbours, by path (`"convs/0"`) or by class.
+            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
+            `harden` and `fit_backfill` need none.
+        apply: a function `(model, graph) -> logits`, which may be jitted. By default the call is
+            `model(graph)`.
+        train_apply: a function `(model, graph, key) -> logits` with dropout. `train` uses it.
 
     Example:
         >>> from flax import nnx
@@ -65,10 +72,10 @@ def from_nnx(
         if selection.includes(name := "/".join(map(str, path)), module)
     }
 
-    def restore(weights: Any, state: Any) -> Any:
+    def restore(weights: FloatArrays, state: FloatArrays | None) -> "Module":
         return nnx.merge(definition, with_weights(weights), with_state(state))
 
-    def run(copy: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> Any:
+    def run(copy: "Module", graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
         for path, module in list(nnx.iter_modules(copy)):
             if path in marked_classes:
                 # A wrapper would hide the module's attributes, and move its variables.
@@ -79,10 +86,11 @@ def from_nnx(
     return checked(attached, nest(weights, state), graph, apply, selection.check_fired)
 
 
-def _marked_class(path: str, module: Any, selection: Selection) -> type:
+def _marked_class(path: str, module: "Module", selection: Selection) -> type:
+    """Returns a subclass of the module's class whose `__call__` is marked as the site `path`."""
     base: Any = type(module)
 
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: "Module", /, *args: object, **kwargs: object) -> object:
         return selection.call(path, self, base.__call__, (self, *args), kwargs)
 
     return type(base)(base.__name__, (base,), {"__call__": call})

@@ -1,4 +1,8 @@
-"""A model's stored outputs, in place of the model."""
+"""The adapters that take a table of a model's outputs in place of the model itself.
+
+They serve systems that cannot be run from JAX, and models that have only a learnt row for each
+node. Both return a `StoredOutputs`, with the table in its params.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -22,18 +26,22 @@ if TYPE_CHECKING:
 def from_outputs(
     outputs: ArrayLike, *, task: str, probabilities: bool | None = None
 ) -> tuple[StoredOutputs, Params]:
-    """A model and its params from a table of any system's predictions or embeddings.
+    """Makes a model and its params from a table of any system's predictions or embeddings.
 
-    Known nodes keep their row. A new one gets the mean of its neighbours' rows, and after `harden`
+    A node that the table knows keeps its row. A new node gets the mean of its known neighbours'
+    rows. `harden` and `fit_backfill` mix that with a student, which is a regression from the node's
+    own features. `harden` fits the weights of the mix. With `fit_backfill` the student counts as
+    `k` neighbours:
 
         (k student(features) + the sum of its neighbours' rows) / (k + degree)
 
     Args:
-        outputs: `[nodes, width]`, or `[nodes]` for one column, in the graph's order. A node is new
-            if its row is all NaN, or lies past the table's end.
-        task: what the outputs are for, as in `TaskOptions`. Embeddings are `"link"`.
-        probabilities: whether they are those, and not logits. By default, whether all lie between 0
-            and 1, and for several classes add up to 1. The model gives what the table has.
+        outputs: `[nodes, width]`, or `[nodes]` for one column, in the order of the graph's nodes. A
+            node is new if its row is all NaN, or if it lies past the table's end.
+        task: what the outputs are for, as in `TaskOptions`. For embeddings it is `"link"`.
+        probabilities: whether the outputs are probabilities instead of logits. By default they
+            count as such if all lie between 0 and 1 and, for several classes, each row adds up to
+            1. The model returns its outputs in the same form as the table.
 
     Example:
         >>> stored = np.asarray(model.apply(params, graph))[:1900]
@@ -67,14 +75,15 @@ def from_outputs(
 
 
 def from_lightgcn(module: "torch.nn.Module", graph: GraphLike) -> tuple[StoredOutputs, Params]:
-    """`from_outputs` for PyG's `LightGCN`, or any module with its `get_embedding` and `num_nodes`.
+    """Applies `from_outputs` to the embeddings of PyG's `LightGCN`.
 
-    Such a model has learnt a row for each node, and nothing that serves another. So a node is new
-    if it has no edge in `graph`, or lies past the module's `num_nodes`.
+    Another module with the same `get_embedding` and `num_nodes` also works. Such a model has
+    learnt a row for each node, and nothing that carries over to other nodes. A node therefore
+    counts as new if it has no edge in `graph`, or if it lies past the module's `num_nodes`.
 
     Args:
-        module: the trained model. It is left as it is.
-        graph: the one that it was trained on, in its numbering, with the nodes' features.
+        module: the trained model, which is not changed.
+        graph: the graph that it was trained on, in the same numbering, with the nodes' features.
 
     Example:
         >>> from torch_geometric.nn import LightGCN
@@ -103,7 +112,7 @@ def from_lightgcn(module: "torch.nn.Module", graph: GraphLike) -> tuple[StoredOu
 
 
 def _checked_table(outputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """In float32, and which rows are known."""
+    """Returns the outputs as float32 `[nodes, width]`, and a mask `[nodes]` of the known rows."""
     table = to_numpy(outputs)
     if table.ndim not in (1, 2) or table.dtype.kind not in "biufV" or not table.size:
         raise InputError(
@@ -123,7 +132,10 @@ def _checked_table(outputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _check_could_be_logits(known: np.ndarray, task: str) -> None:
-    """Percentages, top-k probabilities and classes' numbers would pass for logits unnoticed."""
+    """Refuses outputs without any negative value, which are unlikely to be logits.
+
+    Percentages, top-k probabilities and class numbers would otherwise pass for logits unnoticed.
+    """
     if known.min() >= 0:
         raise InputError(
             f"No output is below 0, so they hardly are logits, but neither are they probabilities "

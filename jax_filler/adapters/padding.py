@@ -1,25 +1,29 @@
-"""How a model that knows no edge mask sees a `Graph`: padded, as jraph pads.
+"""Presents a `Graph` to a user's model as a `GraphsTuple` that is padded in jraph's way.
 
-After the real graphs comes one with a single spare node. Dropped edges move there, as its loops.
-The spare node copies a real one and always has a loop, so what is finite elsewhere is finite on it:
-a NaN in its row would reach the gradients of the weights.
+A `Graph` drops edges by masking them, but a user's model knows of no mask. So the real graphs are
+followed by one more, with a single spare node, and each dropped edge becomes a self loop of that
+node. No shape changes when edges are dropped.
+
+The spare node copies a real node's features and always has a loop, so that a computation that is
+finite on the real nodes is finite on it too. A NaN in its row would reach the weights' gradients.
 """
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jraph
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense
 from jax_filler.ops import SparseMatrix
 
 
-def with_spare_row(rows: Any) -> jax.Array:
+def with_spare_row(rows: ArrayLike) -> jax.Array:
+    """Appends a copy of the first row, or zeros if there is none. No gradient flows through it."""
     rows = jnp.asarray(rows)
     spare = rows[:1] if rows.shape[0] else jnp.zeros((1, *rows.shape[1:]), rows.dtype)
     return jnp.concatenate([rows, lax.stop_gradient(spare)])
@@ -27,14 +31,18 @@ def with_spare_row(rows: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PaddedFeatures:
-    """Features with a spare row. A product needs no copy of them, and keeps them sparse."""
+    """The node features with the spare node's row, which is appended only when it is needed.
+
+    A product with a kernel pads its result instead, so the features are not copied and stay sparse.
+    """
 
     features: Features
 
     def todense(self) -> jax.Array:
         return with_spare_row(dense(self.features))
 
-    def times(self, kernel: jax.Array, precision: Any) -> jax.Array:
+    def times(self, kernel: jax.Array, precision: lax.PrecisionLike) -> jax.Array:
+        """Returns the padded features times `kernel`, of shape `[nodes + 1, width]`."""
         if isinstance(self.features, SparseMatrix):
             return with_spare_row(self.features @ kernel)
         return with_spare_row(jnp.matmul(self.features, kernel, precision=precision))
@@ -42,12 +50,16 @@ class PaddedFeatures:
 
 @functools.partial(jax.jit, inline=True)
 def padded_tuple(graph: Graph) -> jraph.GraphsTuple:
-    """The tuple without its `nodes`. Present edges keep their order, and given loops stay."""
+    """Returns the padded `GraphsTuple` with `nodes=None`, for the caller to fill in.
+
+    The edges that are present come first, in their original order. Self loops that the user's graph
+    had always count as present. The dropped edges and one more follow, as loops of the spare node.
+    """
     origin, spare_node = graph.whole, graph.num_nodes
     senders, receivers = graph.index.cols[origin.slots], graph.index.rows[origin.slots]
     present = jnp.append(graph.links[origin.slots] | (senders == receivers), False)
 
-    # A stable partition by counting: XLA's sort takes many times longer.
+    # Counting moves the present edges to the front in order. XLA's sort takes many times longer.
     before = jnp.cumsum(present, dtype=jnp.int32) - present
     given, count = jnp.arange(present.size, dtype=jnp.int32), before[-1]
     positions = jnp.where(present, before, count + given - before)
@@ -68,5 +80,6 @@ def padded_tuple(graph: Graph) -> jraph.GraphsTuple:
     )
 
 
-def _pad_globals(values: Any, n_node: jax.Array) -> Any:
+def _pad_globals(values: jax.Array, n_node: jax.Array) -> jax.Array:
+    """Adds a row for the padding graph, if `values` has a row for each graph."""
     return with_spare_row(values) if jnp.shape(values)[:1] == n_node.shape else values

@@ -1,41 +1,65 @@
-"""A traced model as a flat list of steps, of which any part can be run again.
+"""A traced model as a flat list of steps, any part of which can be evaluated again.
 
-Working on the trace, not inside the framework, lets a site be run on another graph together with
-all that the model derives from the edges: added self loops, normalisation, edge states.
+An attached model works on this trace and not inside the user's framework. A site can then be run on
+another graph together with all that the model derives from the edges, such as added self loops,
+normalisation and edge states.
 """
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from jax_filler import unstable
 from jax_filler.adapters.marks import read_mark
 from jax_filler.adapters.padding import PaddedFeatures
 
-_MATRIX_PRODUCT = (((1,), (0,)), ((), ()))
+_MATRIX_PRODUCT = (((1,), (0,)), ((), ()))  # the `dimension_numbers` of a plain `a @ b`
+
+
+class _JaxprVariable(Protocol):
+    """A variable or a literal of a jaxpr, of which only the abstract value is read."""
+
+    @property
+    def aval(self) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variable:
-    """Unlike a jaxpr's, it is not shared between two calls of one function."""
+    """A value in a `Program`, compared by identity.
+
+    Two calls of one function may share a jaxpr and so its variables, but each call gets its own
+    `Variable`s.
+    """
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
 
 
-Values = dict[Variable, Any]
+# A constant of the trace may also be a NumPy array or a scalar, which JAX treats as an array.
+Value = jax.Array | PaddedFeatures
+Values = dict[Variable, Value]
 
 
 class Step(NamedTuple):
+    """One equation of a jaxpr, with the program's variables that it reads and writes."""
+
     equation: unstable.Equation
     inputs: list[Variable]
     outputs: list[Variable]
 
 
 class Program:
-    """The steps of a closed jaxpr, in order, with the bodies of its calls written out."""
+    """The steps of a closed jaxpr in order, with the bodies of calls such as `jit` inlined.
+
+    Attributes:
+        steps: the equations, each after those whose results it reads.
+        constants: the values of the jaxpr's constants and literals.
+        inputs: a variable for each leaf of the traced function's arguments.
+        outputs: a variable for each leaf of its result.
+    """
 
     def __init__(self, traced: Any) -> None:
         self.steps: list[Step] = []
@@ -44,7 +68,7 @@ class Program:
         self.outputs = self._add(traced, self.inputs)
 
     def steps_for(self, target: Variable, known: Iterable[Variable] = ()) -> list[Step]:
-        """What it takes to compute `target` from the `known` variables and the inputs."""
+        """Returns, in order, the steps that compute `target` from the inputs and the `known`."""
         known, wanted, steps = set(known), {target}, []
         for step in reversed(self.steps):
             if any(output in wanted and output not in known for output in step.outputs):
@@ -53,21 +77,22 @@ class Program:
         return steps[::-1]
 
     def reached_from(self, sources: Iterable[Variable]) -> set[Variable]:
-        """The `sources` and every variable that depends on one."""
+        """Returns the `sources` and every variable that depends on one of them."""
         reached = set(sources)
         for step in self.steps:
             if not reached.isdisjoint(step.inputs):
                 reached.update(step.outputs)
         return reached
 
-    def evaluate(self, target: Variable, values: Values) -> Any:
-        """Computes `target`, and adds to `values` what it computes on the way."""
+    def evaluate(self, target: Variable, values: Values) -> jax.Array:
+        """Computes `target` from `values`, and adds to `values` all intermediate results."""
         for step in self.steps_for(target, values):
             results = _run(step.equation, [values[variable] for variable in step.inputs])
             values.update(zip(step.outputs, results, strict=True))
         return _array(values[target])
 
     def _add(self, traced: Any, inputs: Sequence[Variable]) -> list[Variable]:
+        """Appends the steps of an open or closed jaxpr, called on `inputs`. Returns its outputs."""
         jaxpr = getattr(traced, "jaxpr", traced)
         scope = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
@@ -88,25 +113,29 @@ class Program:
             scope.update(zip(equation.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def _constant(self, var: Any, value: Any) -> Variable:
+    def _constant(self, var: _JaxprVariable, value: Value) -> Variable:
         variable = _variable(var)
         self.constants[variable] = value
         return variable
 
 
-def _variable(var: Any) -> Variable:
+def _variable(var: _JaxprVariable) -> Variable:
     return Variable(getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", np.dtype(object)))
 
 
 def _changes_nothing(equation: unstable.Equation) -> bool:
-    """Such a step would hide that a site reads the features themselves."""
+    """Whether the equation is a copy, or a conversion to the type that its input already has.
+
+    Such steps are left out, since they would hide that a site reads the node features themselves.
+    """
     return (
         equation.primitive.name in ("convert_element_type", "copy")
         and equation.invars[0].aval == equation.outvars[0].aval
     )
 
 
-def _run(equation: unstable.Equation, operands: list[Any]) -> Sequence[Any]:
+def _run(equation: unstable.Equation, operands: list[Any]) -> Sequence[Value]:
+    """Evaluates one equation. Marks and float32 products with a kernel keep the features sparse."""
     if read_mark(equation):
         return operands
     primitive, params = equation.primitive, equation.params
@@ -121,5 +150,5 @@ def _run(equation: unstable.Equation, operands: list[Any]) -> Sequence[Any]:
     return unstable.evaluate(equation, map(_array, operands))
 
 
-def _array(value: Any) -> Any:
+def _array(value: Value) -> jax.Array:
     return value.todense() if isinstance(value, PaddedFeatures) else value

@@ -1,4 +1,9 @@
-"""Models trained in PyTorch Geometric, as built-in models."""
+"""Imports a model that was trained in PyTorch Geometric as one of the built-in JAX models.
+
+This file reads the weights, puts the layers in order and chooses the architecture. `pyg_layers.py`
+converts each layer's weights, and `pyg_proof.py` checks the result against the original. To repair
+a module and keep it in PyTorch, see `jax_filler.pytorch`.
+"""
 
 import os
 import re
@@ -34,8 +39,11 @@ from jax_filler.models.base import ACTIVATIONS
 if TYPE_CHECKING:
     import torch
 
-# Options that leave no trace in the weights, and the values that the built-in layers have.
-_OPTIONS: dict[str, dict[str, Any]] = {
+# The class of a built-in model, and keyword arguments for it.
+Architecture = tuple[type[models.GNN], dict[str, Any]]
+
+# PyG's options that leave no trace in the weights, and the values that match the built-in layers.
+_OPTIONS: dict[str, dict[str, tuple[str | bool, ...]]] = {
     "GCNConv": {"aggr": ("add", "sum"), "improved": (False,), "normalize": (True,)},
     "SAGEConv": {"aggr": ("mean",), "normalize": (False,)},
     "GATConv": {"aggr": ("add", "sum")},
@@ -53,19 +61,23 @@ def from_pyg(
     check: "tuple[GraphLike, ArrayLike | torch.Tensor] | None" = None,
     **settings: object,
 ) -> tuple[models.GNN, Params]:
-    """A built-in model with the weights of a stack of GCNConv, SAGEConv, GATConv or GINConv.
+    """Imports a stack of GCNConv, SAGEConv, GATConv or GINConv layers as a built-in model.
 
-    The kind of layer, the widths and the heads are read from the weights. A BatchNorm after a layer
-    is folded into it. Given a module, both are run on a small graph, and must agree. Given only
-    weights and no `check`, a warning says what was assumed.
+    The kind of layer, the widths and the number of heads are read from the weights. A BatchNorm
+    after a layer is folded into that layer. Given a module, the function runs both it and the
+    imported model on a small graph, where they must agree. Given only weights and no `check`, it
+    warns of what it had to assume. It returns the model and its params.
 
     Args:
         weights: a torch module, its state dict, or the path of a safetensors file.
-        layers: the layers' names in the order in which they run, if neither their numbers nor
-            their widths tell it.
-        activation: between the layers. By default the one that fits the module, or else ReLU.
-        check: a graph and PyG's logits on it. It catches all that weights do not record.
-        **settings: for the built-in model, such as `dropout` or GAT's `negative_slope`.
+        layers: the layers' names in the order in which they run. They are needed only if neither
+            the numbers in the names nor the widths tell the order.
+        activation: the activation between the layers. By default it is the one that reproduces the
+            module, or ReLU if there is no module to run.
+        check: a graph and PyG's logits on it, which the imported model must reproduce. This catches
+            differences that the weights do not record.
+        **settings: further arguments for the built-in model, such as `dropout` or GAT's
+            `negative_slope`.
 
     Raises:
         InputError: if the built-in model cannot equal the original, or fails the `check`.
@@ -111,6 +123,7 @@ def from_pyg(
 
 
 def _check_all_placed(remaining: Iterable[str]) -> None:
+    """Raises if any key of the state dict is left over, since the model would differ without it."""
     if remaining := list(remaining):
         raise InputError(
             f"The built-in models have no place for {listed(remaining)}. They are plain stacks of "
@@ -118,7 +131,8 @@ def _check_all_placed(remaining: Iterable[str]) -> None:
         )
 
 
-def _read(weights: Any) -> dict[str, np.ndarray]:
+def _read(weights: object) -> dict[str, np.ndarray]:
+    """Returns the state dict of a module, a mapping or a safetensors file, as float32 arrays."""
     if isinstance(weights, str | os.PathLike):
         path = Path(weights).expanduser()
         if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
@@ -149,12 +163,16 @@ def _read(weights: Any) -> dict[str, np.ndarray]:
 
 
 def _convert(remaining: dict[str, np.ndarray]) -> dict[str, Converted]:
-    """Takes the weights of every layer that it knows out of `remaining`."""
+    """Converts each layer of a known kind, by name, and removes its weights from `remaining`.
+
+    The layers must all be of one kind, and only the weights of batch normalisations may remain.
+    """
     found: dict[str, Converted] = {}
     for ending, convert in CONVERTERS.items():
         for key in [key for key in remaining if f".{key}".endswith(f".{ending}")]:
             name = key.removesuffix(ending).removesuffix(".")
-            # `lin.weight` with `lin.bias` is a Linear, and a name met twice has an option we lack.
+            # `lin.weight` with `lin.bias` is a plain Linear. A layer that matches a second time has
+            # an option that the built-in layers lack, so those weights stay and are refused.
             is_linear = ending == "lin.weight" and f"{key.removesuffix('weight')}bias" in remaining
             if name not in found and not is_linear and (name or not found):
                 found[name] = convert(Tensors(name, remaining))
@@ -171,6 +189,11 @@ def _convert(remaining: dict[str, np.ndarray]) -> dict[str, Converted]:
 
 
 def _in_order(found: dict[str, Converted], names: Sequence[str] | None) -> list[Converted]:
+    """Returns the layers in the order in which they run, and checks that each feeds the next.
+
+    The order is that of `names` if they are given. Otherwise it follows the numbers in the layers'
+    names if these differ only in their numbers, and failing that the widths.
+    """
     if names is not None and sorted(names) != sorted(found):
         raise InputError(f"`layers` must name each of {listed(found)} once.")
     if names is None and len({re.sub(r"\d+", "", name) for name in found}) == 1:
@@ -186,7 +209,10 @@ def _in_order(found: dict[str, Converted], names: Sequence[str] | None) -> list[
 
 
 def _chain(rest: list[Converted]) -> list[Converted]:
-    """The order that the widths dictate. That of the keys is no guide: a file sorts them."""
+    """Orders the layers by their widths, so that each one's output is the next one's input.
+
+    The order of the state dict's keys is no guide, since a safetensors file sorts them.
+    """
     stack, names = [], [layer.name for layer in rest]
     while rest:
         starts = [a for a in rest if all(a is b or a.widths[0] != b.widths[1] for b in rest)]
@@ -197,8 +223,11 @@ def _chain(rest: list[Converted]) -> list[Converted]:
     return stack
 
 
-def _module_settings(module: Any, stack: Sequence[Converted]) -> dict[str, Any]:
-    """A module, unlike its state dict, shows the options of its layers."""
+def _module_settings(module: Any, stack: Sequence[Converted]) -> dict[str, object]:
+    """Checks the options of the module's layers, and returns those that the built-in model takes.
+
+    Options such as the kind of aggregation show on a module, but leave no trace in its state dict.
+    """
     slopes = set()
     for layer in stack:
         conv = module.get_submodule(layer.name)
@@ -224,7 +253,11 @@ def _module_settings(module: Any, stack: Sequence[Converted]) -> dict[str, Any]:
     return {"negative_slope": slopes.pop()} if slopes else {}
 
 
-def _gat(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
+def _gat(stack: Sequence[Converted]) -> Architecture:
+    """Returns the built-in GAT's class and the settings that these layers imply.
+
+    If only some layers have a residual connection, the others get one of zeros, in place.
+    """
     *hidden, last = (layer.weights["sender_attention"].shape for layer in stack)
     heads = hidden[0][0] if hidden else 1
     for layer, shape in zip(stack, hidden, strict=False):
@@ -243,7 +276,12 @@ def _gat(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
     return models.GAT, {"heads": heads, "output_heads": last[0], "skip": skip}
 
 
-def _gin(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
+def _gin(stack: Sequence[Converted]) -> Architecture:
+    """Returns the built-in GIN's class and the settings that these layers imply.
+
+    Unless the MLPs' inner widths are all the same whole multiple of their output widths, their
+    weights are padded with zeros, in place, to the widest.
+    """
     depths = {sum(name.startswith("kernel") for name in layer.weights) for layer in stack}
     if len(depths) > 1:
         raise InputError("The layers' networks differ in depth, but the built-in GIN's do not.")
@@ -267,7 +305,7 @@ def _gin(stack: Sequence[Converted]) -> tuple[type[models.GNN], dict[str, Any]]:
     return models.GIN, settings
 
 
-_ARCHITECTURES: dict[str, Callable[..., tuple[type[models.GNN], dict[str, Any]]]] = {
+_ARCHITECTURES: dict[str, Callable[[Sequence[Converted]], Architecture]] = {
     "GCNConv": lambda stack: (
         models.GCN,
         {"skip": False, "normalisation": "symmetric", "counts_loops": True},

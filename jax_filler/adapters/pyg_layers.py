@@ -1,4 +1,9 @@
-"""The weights of one PyG layer, as those of the built-in layer that equals it."""
+"""Converts the weights of one PyG layer to those of the built-in layer that computes the same.
+
+`from_pyg` uses this for each layer of a state dict. PyTorch stores a linear map as
+`[outputs, inputs]` and the built-in layers as `[inputs, outputs]`, so kernels are transposed. The
+built-in models have no batch normalisation, so it is folded into the weights before it.
+"""
 
 import dataclasses
 import re
@@ -15,13 +20,13 @@ _BATCH_NORM_EPSILON = 1e-5  # torch's default. A state dict does not record it.
 
 @dataclasses.dataclass
 class Converted:
-    """A layer's weights under our names.
+    """One PyG layer, with its weights converted for the built-in layer.
 
     Attributes:
         name: the layer's prefix in the state dict.
-        kind: the PyG class.
-        weights: as the built-in layer names and shapes them.
-        widths: of the input and of the output.
+        kind: the name of its PyG class, such as `"GCNConv"`.
+        weights: its arrays, with the names and shapes that the built-in layer uses.
+        widths: the widths of its input and of its output.
     """
 
     name: str
@@ -31,21 +36,26 @@ class Converted:
 
 
 class Tensors:
-    """One layer's part of a state dict. What is taken is removed, so the rest can be refused."""
+    """A view of one layer's entries in a state dict, by their names within that layer.
+
+    Taking an entry removes it from the state dict, so that the caller can refuse what is left over.
+    """
 
     def __init__(self, layer: str, remaining: dict[str, np.ndarray]) -> None:
         self.layer, self._remaining = layer, remaining
         self._prefix = f"{layer}." if layer else ""
 
     def part(self, name: str) -> "Tensors":
+        """Returns the view of the submodule `name`."""
         return Tensors(self._prefix + name, self._remaining)
 
     def names(self) -> list[str]:
+        """Returns the names of the layer's entries that have not been taken yet."""
         keys = self._remaining
         return [key.removeprefix(self._prefix) for key in keys if key.startswith(self._prefix)]
 
     def take(self, name: str, *shape: int | None) -> np.ndarray:
-        """None in `shape` stands for any length."""
+        """Removes and returns an entry, which must have this `shape`. None allows any length."""
         if name not in self:
             raise InputError(f"The weights lack {self._prefix + name!r}.")
         values = self._remaining.pop(self._prefix + name)
@@ -128,7 +138,10 @@ def _gin(tensors: Tensors) -> Converted:
 
 
 def _gin_mlp(tensors: Tensors) -> list[tuple[str, str]]:
-    """The name of each linear map, and the name that a batch normalisation after it would have."""
+    """Lists the linear maps of a GINConv's MLP, in the order in which they run.
+
+    Each item is the map's name, and the name that a batch normalisation after it would have.
+    """
     if "nn.weight" in tensors:
         return [("nn", "")]
     count = len(tensors.names())
@@ -155,7 +168,10 @@ def _gin_mlp(tensors: Tensors) -> list[tuple[str, str]]:
 def _batch_norm(
     tensors: Tensors, width: int, epsilon: float = _BATCH_NORM_EPSILON
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With its running statistics, it is a scale and a shift for each column."""
+    """Returns the `scale` and `shift`, each `[width]`, of a batch normalisation in eval mode.
+
+    With its running statistics, it computes `x * scale + shift`.
+    """
     scale = (tensors.take("running_var", width) + epsilon) ** -0.5
     if "weight" in tensors:
         scale = scale * tensors.take("weight", width)
@@ -166,7 +182,12 @@ def _batch_norm(
 def fold_batch_norms(
     stack: Sequence[Converted], remaining: dict[str, np.ndarray], module: Any
 ) -> list[str]:
-    """Makes each part of the layer before it, if each hidden one has one. Returns their names."""
+    """Folds each batch normalisation into the layer before it, in place, and returns their names.
+
+    There must be one for each hidden layer, or one for each layer. Otherwise nothing is folded, and
+    their weights stay in `remaining`. `module` is the torch module, which knows each one's epsilon,
+    or None to assume torch's default.
+    """
     names = [key.removesuffix(".running_var") for key in remaining if key.endswith(".running_var")]
     if len(names) not in (len(stack) - 1, len(stack)):
         return []
@@ -174,7 +195,7 @@ def fold_batch_norms(
         epsilon = _BATCH_NORM_EPSILON if module is None else module.get_submodule(name).eps
         scale, shift = _batch_norm(Tensors(name, remaining), layer.widths[1], epsilon)
         weights, depth = layer.weights, sum(key.startswith("kernel_") for key in layer.weights)
-        if layer.kind == "GATConv":  # whose attention reads the values, and must not change
+        if layer.kind == "GATConv":  # Attention reads the scaled values, so it undoes the scale.
             if weights["sender_attention"].size != len(scale):
                 raise InputError(
                     f"{name!r} follows averaged heads, and cannot be folded into them."
@@ -190,7 +211,7 @@ def fold_batch_norms(
 
 
 def with_todays_names(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Before PyG 2, GCNConv and GATConv named and shaped their weights otherwise."""
+    """Renames and reshapes, in place, the GCNConv and GATConv weights of PyG before version 2."""
     for key in list(arrays):
         layer, _, name = key.rpartition(".")
         prefix = f"{layer}." if layer else ""
@@ -209,7 +230,8 @@ def with_todays_names(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return arrays
 
 
-# By the key that gives each kind away. A GAT has a `lin.weight` too, so the order matters.
+# Each converter stands under the name of a weight that identifies its kind of layer. A GATConv has
+# a `lin.weight` too, so the order matters.
 CONVERTERS: Mapping[str, Callable[[Tensors], Converted]] = {
     "eps": _gin,
     "att_src": _gat,

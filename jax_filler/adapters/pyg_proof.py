@@ -1,10 +1,14 @@
-"""Showing that an imported model gives what its original gives."""
+"""Checks that a model from `from_pyg` gives the same outputs as the PyG original.
+
+Weights do not record a forward pass: the activation, skips and other steps are only in the code. So
+both models are run on a small graph, which also reveals which activation the original uses.
+"""
 
 import dataclasses
 import importlib
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,16 +22,24 @@ from jax_filler.graph import GraphLike, prepare
 from jax_filler.models import GNN
 from jax_filler.pyg_modules import call_by_signature, parameters_of, private_copy
 
+if TYPE_CHECKING:
+    import torch
+
 USE_HARDEN = "`jax_filler.pytorch.harden` takes any module as it is."
 _NODES, _EDGES = 24, 60
-# Of the largest output. A module is run in float64 here, but the logits that a user brings may
-# come from an accelerator that rounds a product's factors to bfloat16.
+# Tolerances, relative to the largest output. A module is run in float64 here, but the logits that
+# a user brings may come from an accelerator that rounds a product's factors to bfloat16.
 EXACT, ROUNDED = 1e-4, 2e-2
 
 
 def agrees(
     model: GNN, params: Params, graph: GraphLike, expected: np.ndarray, tolerance: float
 ) -> bool:
+    """Whether the model's outputs on `graph` match `expected`, which are PyG's.
+
+    The `tolerance` is relative to the largest expected output. If those are log-probabilities, the
+    model's logits go through a log-softmax first.
+    """
     with jax.default_matmul_precision("highest"):
         outputs = np.asarray(predict(at_full_precision(model), params, graph))
     if outputs.shape != expected.shape:
@@ -37,11 +49,21 @@ def agrees(
     return bool(abs(outputs - expected).max() <= tolerance * abs(expected).max())
 
 
-def proven(module: Any, model: GNN, params: Params, width: int, activations: Sequence[Any]) -> GNN:
-    """`model` with that of the `activations` which makes it equal `module`."""
+def proven(
+    module: Any,
+    model: GNN,
+    params: Params,
+    width: int,
+    activations: Sequence[str | Callable[[jax.Array], jax.Array]],
+) -> GNN:
+    """Returns `model` with the first of the `activations` that makes it agree with `module`.
+
+    `width` is the number of input features. If no activation fits, it raises an `InputError`. If
+    the module itself fails on the small graph, it warns and returns `model` unchanged.
+    """
     try:
         cases = _cases(private_copy(module).cpu().double(), width, bool(model.uses_weights))
-    except Exception as error:  # it is the user's code
+    except Exception as error:  # The user's code may raise anything.
         warnings.warn(
             f"The import is not proven, since the module fails on a small graph ({error!r}). "
             "Pass check=(graph, logits).",
@@ -58,8 +80,14 @@ def proven(module: Any, model: GNN, params: Params, width: int, activations: Seq
     )
 
 
-def _cases(module: Any, width: int, with_weights: bool) -> list[tuple[GraphLike, np.ndarray]]:
-    """A directed graph with isolated nodes, repeated edges and loops; then with weights."""
+def _cases(
+    module: "torch.nn.Module", width: int, with_weights: bool
+) -> list[tuple[GraphLike, np.ndarray]]:
+    """Returns small test graphs, each with the module's outputs on it.
+
+    The first is directed and has isolated nodes, repeated edges and self loops. If both models take
+    edge weights, a second has the same edges with random weights and without the loops.
+    """
     rng, like = np.random.default_rng(0), next(module.parameters()).detach()
     features, ends = rng.normal(size=(_NODES, width)), rng.integers(_NODES - 3, size=(2, _EDGES))
     ends[:, :5] = [[0, 0, 1, 1, 2], [0, 0, 2, 2, 2]]

@@ -1,10 +1,12 @@
-"""Choosing a model's aggregating submodules, by path or by class."""
+"""Matches an adapter's `sites` argument against a model's submodules, by path or by class.
 
-from collections.abc import Sequence
+The adapters of Linen, NNX, Equinox and Haiku all share this, so `sites` means the same in each.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
 
-from jax_filler.adapters.marks import call_marked
+from jax_filler.adapters.marks import Result, call_marked
 from jax_filler.errors import InputError
 
 Sites = str | type | Sequence[str | type]
@@ -13,7 +15,10 @@ _RUNNING: ContextVar[tuple[str, ...]] = ContextVar("running_sites", default=())
 
 
 class Selection:
-    """The user's `sites`, and what became of each while the model was searched."""
+    """The sites that the user asked for, and the submodules that each has matched so far.
+
+    It also records every path that it is asked about, so that an error can list the valid ones.
+    """
 
     def __init__(self, sites: Sites) -> None:
         wanted = [sites] if isinstance(sites, str | type) else sites
@@ -25,8 +30,11 @@ class Selection:
         self._matches: dict[str | type, dict[str, None]] = {site: {} for site in wanted}
         self._seen: dict[str, None] = {}
 
-    def includes(self, path: str, module: Any) -> bool:
-        """Whether the submodule at `path`, whose parts are joined by slashes, is a site."""
+    def includes(self, path: str, module: object) -> bool:
+        """Whether the submodule at `path` is a site. The parts of a path are joined by slashes.
+
+        The model itself, whose path is empty, is never a site.
+        """
         if not path:
             return False
         self._seen[path] = None
@@ -35,9 +43,16 @@ class Selection:
             self._matches[site][path] = None
         return bool(chosen)
 
-    def call(self, path: str, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
-        """Makes an intercepted call of a submodule, marked if that is a site."""
-        # A subclass's `super().__call__` comes by a second time, under the same path.
+    def call(
+        self,
+        path: str,
+        module: object,
+        method: Callable[..., Result],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Result:
+        """Carries out an intercepted call of a submodule, and marks it if that is a site."""
+        # A subclass's `super().__call__` is intercepted again under the same path. Mark it once.
         running = _RUNNING.get()
         if path in running or not self.includes(path, module):
             return method(*args, **kwargs)
@@ -48,6 +63,10 @@ class Selection:
             _RUNNING.reset(token)
 
     def check_fired(self, fired: Sequence[str]) -> None:
+        """Raises if a requested site matched no submodule, or one that is not among the `fired`.
+
+        `fired` holds the names of the sites that ran when the model was traced.
+        """
         for site, paths in self._matches.items():
             if not paths:
                 raise InputError(
@@ -59,7 +78,7 @@ class Selection:
                     raise InputError(f"Site {path!r} never fires: nothing runs its `__call__`.")
 
 
-def _matches(site: str | type, path: str, module: Any) -> bool:
+def _matches(site: str | type, path: str, module: object) -> bool:
     if isinstance(site, type):
         return isinstance(module, site)
     return site.replace(".", "/") == path.replace(".", "/")

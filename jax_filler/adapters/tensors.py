@@ -1,4 +1,4 @@
-"""Arrays of other libraries as NumPy's, without importing those libraries."""
+"""Converts the arrays of PyTorch, SciPy and others to NumPy's, without importing PyTorch."""
 
 from typing import Any
 
@@ -7,7 +7,11 @@ import scipy.sparse
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """A dense array on the host. One from torch is a copy, as an optimiser writes in place."""
+    """Returns `values` as a dense NumPy array on the host.
+
+    A torch tensor is copied, since an optimiser may later write to it in place. One with floats of
+    fewer than 32 bits becomes float32.
+    """
     if scipy.sparse.issparse(values):
         return values.toarray()
     if hasattr(values, "detach"):

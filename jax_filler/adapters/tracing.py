@@ -1,33 +1,41 @@
-"""Tracing a marked model, and finding its sites in the trace."""
+"""Traces a user's model into a `Program`, and finds its sites from the marks in that trace.
+
+The program is then cut at each site: no step leads from what the layer returns to what the rest of
+the model reads. `AttachedModel` fills that gap with the result of its hook.
+"""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jraph
+import numpy as np
 
 from jax_filler import unstable
+from jax_filler.adapters.arrays import Tree
 from jax_filler.adapters.marks import INPUT, node_array, read_mark
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple
 from jax_filler.adapters.program import Program, Step, Values, Variable
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 
-# From the user's weights, a tuple and a dropout key or None, to whatever the model returns.
-Run = Callable[[Any, jraph.GraphsTuple, jax.Array | None], Any]
+# Calls the user's model with its sites marked, on its weights, a graph and a dropout key or None.
+Run = Callable[[Any, jraph.GraphsTuple, jax.Array | None], object]
+# A graph's pytree structure, and the shape and type of each of its leaves.
+GraphShapes = tuple[jax.tree_util.PyTreeDef, list[tuple[tuple[int, ...], np.dtype]]]
 
 
 class TracedSite(NamedTuple):
-    """A site's variables.
+    """The variables of the program at which one call of a site begins and ends.
 
     Attributes:
-        name: with `#2`, `#3` and so on for later calls of the same layer.
-        source: the node states as the model passes them.
-        entries: the same as the layer receives them, once for each argument that holds them.
+        name: the site's name, with `#2`, `#3` and so on for later calls of the same layer.
+        source: the node states as the model passes them to the layer.
+        entries: the same states as the layer receives them, once for each argument that holds them.
         result: what the layer returns.
-        output: what the model goes on with. No step computes it: the hook does.
+        output: what the rest of the model reads. No step computes it: the hook supplies it.
     """
 
     name: str
@@ -39,17 +47,26 @@ class TracedSite(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """A model's program for one shape of graph."""
+    """A model's program for graphs of one shape.
+
+    Attributes:
+        program: the steps, cut at each site.
+        sites: the sites, in the order in which they run.
+        graph: the padded `GraphsTuple`, with the program's input variables in place of its arrays.
+        others: the remaining input variables, for the leaves of the weights and then the key.
+        shapes: the structure, shapes and types of the graph that was traced.
+        axes: the axes of an enclosing `shard_map`. Every input counts as varying over all of them.
+    """
 
     program: Program
     sites: list[TracedSite]
-    graph: jraph.GraphsTuple  # of variables
+    graph: jraph.GraphsTuple
     others: list[Variable]
-    shapes: Any
-    axes: frozenset[Any]  # of a `shard_map`. Every input counts as varying over all of them
+    shapes: GraphShapes
+    axes: frozenset[Hashable]
 
     @property
-    def features(self) -> Any:
+    def features(self) -> Variable:
         return self.graph.nodes
 
     @property
@@ -57,12 +74,15 @@ class Trace:
         return self.program.outputs[0]
 
     def fits(self, graph: Graph) -> bool:
+        """Whether this trace is valid for `graph`, which it is if the shapes and types agree."""
         return _shapes(graph) == self.shapes
 
-    def varying(self, tree: Any) -> Any:
+    def varying(self, tree: Tree) -> Tree:
+        """Returns the same arrays, marked as varying over the `shard_map` axes of this trace."""
         return unstable.varying_over(self.axes, tree)
 
-    def inputs(self, weights: Any, graph: Graph, key: jax.Array | None) -> Values:
+    def inputs(self, weights: object, graph: Graph, key: jax.Array | None) -> Values:
+        """Returns the values that an evaluation starts from: the program's inputs and constants."""
         weights, graph, key = self.varying((weights, graph, key))
         padded = padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes))
         variables = [*jax.tree.leaves(self.graph), *self.others]
@@ -71,9 +91,17 @@ class Trace:
 
 
 def trace_model(
-    run: Run, weights: Any, graph: Graph, key: jax.Array | None, axes: frozenset[Any]
+    run: Run, weights: object, graph: Graph, key: jax.Array | None, axes: frozenset[Hashable]
 ) -> Trace:
-    def inputs(weights: Any, graph: Graph, key: jax.Array | None) -> Any:
+    """Traces `run` on the padded form of `graph`, and finds its sites.
+
+    Only the shapes and types of `weights`, `graph` and `key` matter. `axes` are those of an
+    enclosing `shard_map` over which any of them varies.
+    """
+
+    def inputs(
+        weights: object, graph: Graph, key: jax.Array | None
+    ) -> tuple[jraph.GraphsTuple, object, jax.Array | None]:
         weights, graph, key = unstable.varying_over(axes, (weights, graph, key))
         return (
             padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes).todense()),
@@ -84,7 +112,7 @@ def trace_model(
     rows = graph.num_nodes + 1
     padded, weights, key = jax.eval_shape(inputs, weights, graph, key)
 
-    def logits(padded: jraph.GraphsTuple, weights: Any, key: jax.Array | None) -> jax.Array:
+    def logits(padded: jraph.GraphsTuple, weights: object, key: jax.Array | None) -> jax.Array:
         # A jitted function would answer from its cache, without marks. This also unrolls scans.
         with jax.disable_jit():
             return node_array(run(weights, padded, key), "The model")
@@ -102,13 +130,13 @@ def trace_model(
     return Trace(program, sites, variables, program.inputs[len(leaves) :], _shapes(graph), axes)
 
 
-def _shapes(graph: Graph) -> Any:
+def _shapes(graph: Graph) -> GraphShapes:
     leaves, structure = jax.tree.flatten(graph.whole)
     return structure, [(jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves]
 
 
 def _cut_at_sites(program: Program, features: Variable) -> list[TracedSite]:
-    """Also removes from the program the step from each site's result to its output."""
+    """Returns the program's sites, and removes from it the step from each result to its output."""
     marks = [(step, mark) for step in program.steps if (mark := read_mark(step.equation))]
     ends = {id(step) for step, (kind, _) in marks if kind != INPUT}
     program.steps = [step for step in program.steps if id(step) not in ends]
@@ -147,9 +175,12 @@ def _node_states(
     result: Variable,
     states: Sequence[Variable],
 ) -> Variable:
-    """The first argument that the layer reads and that comes from the latest of the `states`.
+    """Decides which of a site's marked `arguments` holds the node states, and returns its source.
 
-    That rules out weights, a dense adjacency, a tuple's stale `nodes` and an initial residual.
+    The candidates are those that the layer reads and that have a row for each node. `states` are
+    the features and then the outputs of the earlier sites. The choice is the first candidate that
+    depends on the latest of these that any candidate depends on. That rules out weights, a dense
+    adjacency, the outdated `nodes` of a `GraphsTuple`, and an initial residual connection.
     """
     read = {id(step) for step in program.steps_for(result)}
     candidates = [
