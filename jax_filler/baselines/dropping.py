@@ -1,7 +1,11 @@
-"""Training with randomly dropped edges, nodes or messages."""
+"""DropEdge, DropNode and DropMessage: training with random parts of the graph left out.
+
+All three train a model from fresh weights on the task's usual loss. They differ from `train` only
+in the forward pass of a training step. Validation runs on the intact graph.
+"""
 
 import dataclasses
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +31,10 @@ def train_dropedge(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """`train` with DropEdge (Rong et al., 2020), on top of the model's dropout.
+    """Trains a model with DropEdge (Rong et al., 2020), in addition to the model's own dropout.
 
-    In each step every edge goes with probability `rate`, and degrees are counted anew.
+    In each step every edge is dropped with probability `rate`, and the degrees are counted again.
+    The other arguments and the results are those of `train`.
 
     Example:
         >>> problem = graph, data.labels, data.split
@@ -50,10 +55,11 @@ def train_dropnode(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """`train` with DropNode (Feng et al., 2020) in place of the model's dropout.
+    """Trains a model with DropNode (Feng et al., 2020) in place of the model's own dropout.
 
-    Each row of each aggregation's input is zeroed with probability `rate`, and the others are
-    rescaled. Edges and degrees stay.
+    Each row of each aggregation's input is zeroed with probability `rate`, and the other rows are
+    scaled by `1 / (1 - rate)`. The edges and the degrees do not change. The other arguments and the
+    results are those of `train`.
 
     Example:
         >>> problem = graph, data.labels, data.split
@@ -74,10 +80,11 @@ def train_dropmessage(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """`train` with DropMessage (Fang et al., 2023) in place of the model's dropout.
+    """Trains a model with DropMessage (Fang et al., 2023) in place of the model's own dropout.
 
-    Each entry of each edge's message is zeroed with probability `rate`, and the others are
-    rescaled. This builds an array of edges by width, which no other method does.
+    Each entry of each edge's message is zeroed with probability `rate`, and the other entries are
+    scaled by `1 / (1 - rate)`. This builds an array `[edges, width]`, which no other method does.
+    The other arguments and the results are those of `train`.
 
     Example:
         >>> problem = graph, data.labels, data.split
@@ -88,7 +95,11 @@ def train_dropmessage(
 
 
 def drop_rows(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = None) -> Features:
-    """Dropout of whole rows, the same for the sparse and the dense form."""
+    """Applies dropout to whole rows of `h`, with the same result whether it is sparse or dense.
+
+    `ids` are the rows' numbers in the whole graph, which decide the draw. By default they are the
+    rows' positions.
+    """
     ids = jnp.arange(h.shape[0]) if ids is None else ids
     if isinstance(h, SparseMatrix):
         return h.with_values(bits.dropout(key, h.values, rate, h.index.at_rows(ids)))
@@ -97,6 +108,8 @@ def drop_rows(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = 
 
 @dataclasses.dataclass(frozen=True)
 class _Dropping(ModelObjective):
+    """The objective that the three methods share: the task's loss on a subclass's `logits`."""
+
     rate: float
 
     def __post_init__(self) -> None:
@@ -106,9 +119,12 @@ class _Dropping(ModelObjective):
             )
 
     def logits(self, params: Params, graph: Graph, key: jax.Array) -> jax.Array:
+        """Returns the logits of one training step, with the method's random dropping."""
         raise NotImplementedError
 
-    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
+    def loss(
+        self, weights: Params, data: TrainingData, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         logits = self.logits(self.merge(weights, data.params), data.graph, key)
         return self.head.training_loss(logits, data, key), {}
 

@@ -1,7 +1,7 @@
-"""GLNN: an MLP distilled from a GNN."""
+"""GLNN, which distils a trained GNN into an MLP that reads only a node's own features."""
 
 import dataclasses
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 from jax.typing import ArrayLike
@@ -27,10 +27,12 @@ def train_glnn(
     key: jax.Array,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """Fits `student` to the predictions of `model` (Zhang et al., 2022), and returns its params.
+    """Trains the MLP `student` on the predictions of `model`, as in GLNN (Zhang et al., 2022).
 
-    The loss is the mean over all nodes of the task's divergence, for classes
-    `KL(model || student)`. Labels serve only to stop. The other arguments are `train`'s.
+    The loss is the task's divergence between the two, averaged over all nodes. For classes that is
+    `KL(model || student)`. The labels serve only for early stopping. `params` are the trained
+    weights of `model`, and the other arguments are those of `train`. It returns the student's
+    params and the history.
 
     Example:
         >>> problem, mlp = (graph, data.labels, data.split), jf.models.MLP((16,), 6)
@@ -47,19 +49,22 @@ def train_glnn(
 
 @dataclasses.dataclass(frozen=True)
 class _Distil(ModelObjective):
-    """`model` is the student, and the data's params are the teacher's."""
+    """GLNN's objective. Its `model` is the student, and `data.params` belong to the `teacher`."""
 
     name = "glnn"
 
     teacher: Model
 
-    def init(self, data: TrainingData, key: jax.Array) -> Any:
+    def init(self, data: TrainingData, key: jax.Array) -> Params:
         return self.model.init(key, data.graph)["params"]
 
-    def merge(self, weights: Any, params: Params | None) -> Params:
+    def merge(self, weights: Params, params: Params | None) -> Params:
+        """Returns the student's params, which take over the teacher's task and target units."""
         return {"params": weights} | {k: v for k, v in (params or {}).items() if k in (UNITS, TASK)}
 
-    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
+    def loss(
+        self, weights: Params, data: TrainingData, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         target = self.teacher.apply(data.params, data.graph)
         if target.shape[1] != self.model.num_classes:
             raise InputError(

@@ -1,4 +1,9 @@
-"""A graph that drops entries of its messages: the only code that builds one row per edge."""
+"""The graph on which DropMessage trains, which applies dropout to the message on each edge.
+
+Everywhere else, a sum over neighbours is one sparse product that never stores the messages. This is
+the only code that builds a row for each edge. A *slot* is an entry of the graph's sparse index: an
+edge, or the self loop that each node gets.
+"""
 
 import dataclasses
 
@@ -11,7 +16,7 @@ from jax_filler.ops import SparseIndex, bits, spmm
 
 
 def with_message_dropout(graph: Graph, rate: float, key: jax.Array) -> Graph:
-    """`graph`, with dropout on the `[slots, width]` messages of every `propagate`."""
+    """Returns `graph` with a `propagate` that applies dropout to its `[slots, width]` messages."""
     if graph.origin is None:
         raise InputError("DropMessage needs a whole graph, but got a block or the parts of one.")
     fields = {field.name: getattr(graph, field.name) for field in dataclasses.fields(Graph)}
@@ -21,6 +26,8 @@ def with_message_dropout(graph: Graph, rate: float, key: jax.Array) -> Graph:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _LossyGraph(Graph):
+    """A `Graph` whose `propagate` zeroes each entry of each message with probability `rate`."""
+
     key: jax.Array
     rate: float = dataclasses.field(metadata={"static": True})
 
@@ -29,15 +36,17 @@ class _LossyGraph(Graph):
         return _receive(self.index, weights[..., None] * messages).astype(values.dtype)
 
 
-# Each of the two is the other's transpose. XLA fuses the gathers with the dropout, and the sums
-# run as sparse products, where `segment_sum` and a gather's gradient would scatter.
+# The gradient of a gather is a sum, and that of a sum is a gather. XLA fuses the gathers with the
+# dropout. The sums run as sparse products, where `segment_sum` or JAX's own gradient would scatter.
 @jax.custom_vjp
 def _send(index: SparseIndex, values: jax.Array) -> jax.Array:
+    """Returns the message of each slot, which is its sender's row of `values`."""
     return values[index.cols]
 
 
 @jax.custom_vjp
 def _receive(index: SparseIndex, messages: jax.Array) -> jax.Array:
+    """Returns, for each receiver, the sum of the messages in its slots."""
     return _sum_runs(index.indptr, jnp.arange(index.nnz), messages)
 
 
@@ -47,7 +56,7 @@ def _send_backward(index: SparseIndex, cotangent: jax.Array) -> tuple[None, jax.
 
 
 def _sum_runs(indptr: jax.Array, slots: jax.Array, messages: jax.Array) -> jax.Array:
-    """Row `i` is the sum of the messages at `slots[indptr[i] : indptr[i + 1]]`."""
+    """Returns an array whose row `i` sums the messages at `slots[indptr[i] : indptr[i + 1]]`."""
     runs = SparseIndex.from_csr(indptr, slots, (len(indptr) - 1, len(slots)))
     sums = spmm(runs, jnp.ones(len(slots)), jax.lax.collapse(messages, 1))
     return sums.reshape(len(sums), *messages.shape[1:])

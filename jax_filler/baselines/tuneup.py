@@ -1,7 +1,7 @@
-"""TUNEUP: a second stage of training, on predicted labels and fewer edges."""
+"""TUNEUP, which trains a model for a second stage, on its own predictions and fewer edges."""
 
 import dataclasses
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,12 @@ def train_tuneup(
     rate: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """Goes on training `params` by TUNEUP (Hu et al., 2022).
+    """Continues to train `params` with TUNEUP (Hu et al., 2022).
 
-    The model as given labels every node that has an edge and is not a training node. All weights
-    then train on these and the true labels, under DropEdge at `rate` and the model's dropout.
-    The other arguments and the options are `train`'s.
+    The model as it is given predicts a pseudo-label for every node that has an edge and is not a
+    training node. All weights are then trained on these and the true training labels, with DropEdge
+    at `rate` and the model's own dropout. The other arguments, the options and the results are
+    those of `train`.
 
     Example:
         >>> problem = graph, data.labels, data.split
@@ -44,14 +45,18 @@ def train_tuneup(
 
 @dataclasses.dataclass(frozen=True)
 class _TuneUp(ModelObjective):
+    """TUNEUP's objective. `data.params` are the first stage's, which give the pseudo-labels."""
+
     name = "tuneup"
 
     rate: float
 
-    def loss(self, weights: Any, data: TrainingData, key: jax.Array) -> tuple[jax.Array, Metrics]:
+    def loss(
+        self, weights: Params, data: TrainingData, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         head = for_classes(self.head, "TUNEUP")
         graph, params = data.graph, self.merge(weights, data.params)
-        # These do not depend on `weights`, so the loop computes them outside its body.
+        # The pseudo-labels do not depend on `weights`, so the loop computes them outside its body.
         predicted = head.decide(self.model.apply(data.params, graph))
         labels = jnp.where(data.train, data.labels, predicted)
         labelled = data.train | (graph.node_mask & (graph.degree > 0))

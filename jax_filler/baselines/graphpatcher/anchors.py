@@ -1,7 +1,10 @@
-"""A model's output at some anchor nodes, with patches attached to them.
+"""Computes a model's output at some anchor nodes, with patches attached to them.
 
-A patch has one edge, into its anchor, so only the anchor's row of each layer is computed anew.
-Its neighbours' inputs to every layer are looked up in `Activations`.
+A patch is a generated node with one edge, into its anchor. So only the rows of the anchor and its
+patches are computed again in each layer. What the anchor's real neighbours feed into each layer is
+looked up in `Activations`, from a pass without patches.
+
+A *slot* is an entry of a graph's sparse index: an edge, or the self loop that each node gets.
 """
 
 import dataclasses
@@ -19,13 +22,14 @@ from jax_filler.graph.block import Slots, lay_out, make_block
 
 
 class Activations(NamedTuple):
-    """What each layer of a model got as its input on a graph.
+    """The input that each layer of a model got in a forward pass without patches.
 
     Attributes:
-        graph: a whole graph, or a block in which all the anchors' senders are receivers too.
-        layers: the model's.
-        inputs: each layer's, for the graph's receivers.
-        anchor_slots: a bound on the number of slots that the anchors have together.
+        graph: the graph of that pass. It is a whole graph, or a block in which every node that
+            sends to an anchor is also a receiver.
+        layers: the model's layers, with their weights bound.
+        inputs: each layer's input, with a row for each of the graph's receivers.
+        anchor_slots: an upper bound on the number of slots that the anchors have in all.
     """
 
     graph: Graph
@@ -35,6 +39,7 @@ class Activations(NamedTuple):
 
     @classmethod
     def of_whole(cls, graph: Graph, layers: Sequence[Layer]) -> "Activations":
+        """Runs the `layers` on a whole graph, and records the input of each."""
         # The first layer always runs, so that its products are stored outside any later loop.
         inputs = [Rows(graph.nodes)]
         for position, layer in enumerate(layers):
@@ -44,7 +49,11 @@ class Activations(NamedTuple):
 
 
 class Anchors:
-    """Some nodes, each patched apart from the others, with room for `room` patches."""
+    """A set of anchor nodes, each of which can get up to `room` patches.
+
+    Each anchor is patched independently: its patches do not affect any other anchor, even one that
+    is its neighbour.
+    """
 
     def __init__(self, activations: Activations, nodes: jax.Array, room: int = 0) -> None:
         self.features = Rows(activations.inputs[0], nodes)
@@ -61,7 +70,10 @@ class Anchors:
         self._senders = graph.index.cols[slots]
 
     def output(self, patches: Sequence[jax.Array] = ()) -> jax.Array:
-        """`[anchors, width]`, with each anchor's row of each of the `patches` attached to it."""
+        """Returns the model's output `[anchors, width]` with the `patches` attached.
+
+        Each of the `patches` is `[anchors, features]`, and gives every anchor one more neighbour.
+        """
         *hidden, last = self._activations.layers
         anchors_only, with_patches = self._blocks(len(patches))
         states = [self.features, *map(Rows, patches)]
@@ -72,9 +84,10 @@ class Anchors:
         return states[0].values()
 
     def _blocks(self, patches: int) -> tuple[Graph, Graph]:
-        """Blocks whose senders are the anchors, their patches, and then the graph's nodes.
+        """Returns two blocks, whose senders are the anchors, their patches and the graph's nodes.
 
-        The first computes the anchors alone, the second also the patches.
+        The receivers of the first are the anchors alone, which is enough for the last layer. Those
+        of the second also include the patches, whose states the next layer reads.
         """
         rows, graph, count = self._rows, self._activations.graph, len(self._nodes)
         added = patches * count
@@ -86,7 +99,7 @@ class Anchors:
         senders = jnp.where(from_patch, count * (rows.offset + 1) + rows.owner, senders)
         slots = rows.owner, senders, self._links | from_patch, self._loops
 
-        # A patch's row is just its loop. The unused slots stay with the last anchor, masked.
+        # A patch receives only its own loop. The unused slots stay with the last anchor, masked.
         new, true = count + np.arange(added, dtype=np.int32), np.ones(added, bool)
         indptr = jnp.append(rows.indptr[:-1], len(senders) + np.arange(added + 1, dtype=np.int32))
         extended = (jnp.append(*pair) for pair in zip(slots, (new, new, ~true, true), strict=True))

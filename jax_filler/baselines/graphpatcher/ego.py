@@ -1,7 +1,9 @@
-"""A batch of two-hop ego graphs as one block of fixed shape, and their corruption.
+"""Builds the two-hop ego graphs that GraphPatcher trains on, and deletes neighbours from them.
 
-The *core* of an ego graph is its anchor and the anchor's direct neighbours. Each ego graph has
-a copy of these. The nodes two hops away only send, so all ego graphs share the whole graph's.
+A batch of ego graphs is one block of a fixed shape, so that a training step compiles once. The
+*core* of an ego graph is its anchor and the anchor's direct neighbours. Each ego graph has its own
+copy of its core. The nodes two hops away only send messages, so all ego graphs share those of the
+whole graph.
 """
 
 import dataclasses
@@ -19,14 +21,18 @@ from jax_filler.ops import bits, row_sum
 
 
 class Capacity(NamedTuple):
-    """How many core nodes, and how many slots into them, a batch has room for."""
+    """The fixed size of a batch: how many core nodes, and how many edges and loops into them."""
 
     nodes: int
     slots: int
 
     @classmethod
     def for_batches(cls, graph: Graph, batch_size: int) -> "Capacity":
-        """Room for the largest ego graph, and a batch three standard deviations above the mean."""
+        """Returns a capacity that a random batch of this graph's ego graphs rarely exceeds.
+
+        It is the mean size of a batch, plus three standard deviations, plus the largest ego graph.
+        It is never more than `batch_size` times the largest.
+        """
         indptr, cols = np.asarray(graph.index.indptr), np.asarray(graph.index.cols)
         nodes = np.diff(indptr).astype(np.int64)
         present = np.asarray(graph.links) | np.asarray(graph.loops)
@@ -41,14 +47,16 @@ class Capacity(NamedTuple):
 
 
 class EgoGraphs(NamedTuple):
-    """The ego graphs of a batch.
+    """The ego graphs of one batch of anchors.
 
     Attributes:
-        block: its receivers are the cores, and its senders the cores and then the whole graph.
-        nodes: `[core nodes]`, their ids in the whole graph.
-        owner: `[core nodes]`, the ego graph that each belongs to.
-        anchors: `[batch]`, their positions among the core nodes.
-        complete: `[batch]`, false for ego graphs that did not fit. Their results mean nothing.
+        block: all of them as one graph. Its receivers are the core nodes, and its senders are the
+            core nodes followed by all nodes of the whole graph.
+        nodes: `[core nodes]`, the id of each core node in the whole graph.
+        owner: `[core nodes]`, the ego graph that each core node belongs to.
+        anchors: `[batch]`, the position of each anchor among the core nodes.
+        complete: `[batch]`, false for the ego graphs that did not fit into the capacity. Their
+            results mean nothing.
     """
 
     block: Graph
@@ -59,6 +67,7 @@ class EgoGraphs(NamedTuple):
 
     @classmethod
     def around(cls, graph: Graph, anchors: jax.Array, capacity: Capacity) -> "EgoGraphs":
+        """Cuts out the ego graph of each of the `anchors`, which are `[batch]` ids of nodes."""
         cols = graph.index.cols
 
         # Every slot of an anchor gives a core node: its loop gives the anchor itself.
@@ -81,12 +90,18 @@ class EgoGraphs(NamedTuple):
         return cls(block, nodes, core.owner, jnp.where(complete, places, places[0]), complete)
 
     def survivors(self, rate: float | jax.Array, key: jax.Array) -> jax.Array:
-        """`[core nodes]`: false for each direct neighbour with probability `rate`."""
+        """Draws a mask `[core nodes]` that deletes each direct neighbour with probability `rate`.
+
+        The mask is true for the nodes that stay, and the anchors always do.
+        """
         draws = bits.position_bits(key, jnp.arange(len(self.nodes)))
         return bits.survives(draws, rate) | (self.nodes == self.nodes[self.anchors][self.owner])
 
     def activations(self, whole: Activations, kept: jax.Array) -> Activations:
-        """Runs the model of `whole` on the ego graphs, with only the `kept` core nodes."""
+        """Runs the model of `whole` on the ego graphs, with only the `kept` core nodes.
+
+        `whole` holds the activations on the whole graph, which the nodes two hops away keep.
+        """
         index, size = self.block.index, len(self.nodes)
         kept = jnp.pad(kept, (0, index.shape[1] - size), constant_values=True)
         links = self.block.links & kept[index.rows] & kept[index.cols]

@@ -1,10 +1,14 @@
-"""Training GraphPatcher's generator."""
+"""Trains GraphPatcher's generator of virtual neighbours, while the model stays frozen.
+
+Each step deletes direct neighbours from a batch of ego graphs, and then adds patches one by one.
+After each patch, the model should predict what it does on a less corrupted ego graph.
+"""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +56,8 @@ def fit_graphpatcher(
 ) -> tuple[PatchedModel, Params, History]:
     """Trains GraphPatcher (Ju et al., 2023), a generator of virtual neighbours, on a frozen model.
 
-    Labels serve only to stop and to choose the number of patches, both by the validation metric.
+    Each generated neighbour is called a patch. The labels serve only to stop early and to choose
+    the number of patches, both by the validation metric.
 
     Args:
         model: a built-in model that reads the graph.
@@ -61,18 +66,20 @@ def fit_graphpatcher(
         labels: `[nodes]`, integer classes.
         split: boolean masks `[nodes]`, or `[seeds, nodes]`.
         key: one key, or a batch of them for `params` with a leading seed axis.
-        width: the generator's.
-        rates: at which direct neighbours are deleted, in falling order. Patching starts from the
-            first; each patch aims at the predictions under the next, the last at the intact ones.
-        draws: how many corrupted ego graphs each intermediate target has.
-        batch_size: ego graphs in a step.
-        max_patches: the most patches that a node may get.
-        **options: see `LoopOptions`. An epoch is 10 steps. By default AdamW at rate 0.0001 with
-            decay 0.0005, for at most 40 epochs, with a patience of 20.
+        width: the width of the generator's hidden layers.
+        rates: the probabilities with which direct neighbours are deleted, in falling order.
+            Patching starts from an ego graph corrupted at the first rate. Each patch aims at the
+            model's predictions under the next rate, and the last at those on the intact graph.
+        draws: how many corrupted ego graphs are drawn as targets for each patch but the last.
+        batch_size: the number of ego graphs in a step.
+        max_patches: the largest number of patches that a node may get.
+        **options: see `LoopOptions`. An epoch is 10 steps. The default is AdamW with a learning
+            rate of 0.0001 and a weight decay of 0.0005, for at most 40 epochs, with a patience of
+            20.
 
     Returns:
-        A model and its params, for `patched_model.apply(patched_params, graph)`, and a history
-        that also has `patches`, the best number in each epoch.
+        A model and its params, for `patched_model.apply(patched_params, graph)`, and a history that
+            also has `patches`, the best number of patches in each epoch.
 
     Example:
         >>> small = dict(width=8, rates=[0.5], max_patches=1, max_epochs=1)
@@ -106,6 +113,8 @@ def fit_graphpatcher(
 
 @dataclasses.dataclass(frozen=True)
 class _Patching(ModelObjective):
+    """GraphPatcher's objective. The weights are the generator's, and `data.params` stay frozen."""
+
     name = "graphpatcher"
 
     patched: PatchedModel
@@ -115,22 +124,23 @@ class _Patching(ModelObjective):
     capacity: Capacity
     validation_size: int
 
-    def init(self, data: TrainingData, key: jax.Array) -> Any:
+    def init(self, data: TrainingData, key: jax.Array) -> Params:
         for_classes(self.head, "GraphPatcher")
         return self.patched.init_generator(key, data.graph)
 
-    def merge(self, weights: Any, params: Params | None) -> Params:
+    def merge(self, weights: Params, params: Params | None) -> Params:
         return {"frozen": params, "generator": weights}
 
     def batches(self, data: TrainingData, key: jax.Array) -> jax.Array:
-        """Anchors, drawn from all nodes that have a neighbour to lose."""
+        """Draws an epoch's anchors, `[steps, batch_size]`, from the nodes that have a neighbour."""
         eligible = data.graph.degree > 0
         drawn = jax.random.randint(key, (STEPS_PER_EPOCH, self.batch_size), 0, eligible.sum())
         return jnp.flatnonzero(eligible, size=len(eligible))[drawn]
 
     def batch_loss(
-        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
+        self, weights: Params, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
+        """Returns the sum over patches of the mean divergence from that patch's targets."""
         egos = EgoGraphs.around(data.graph, batch, self.capacity)
         frozen, encoder = self.patched.activations(self.merge(weights, data.params), data.graph)
 
@@ -152,7 +162,8 @@ class _Patching(ModelObjective):
         )
         return (losses / np.asarray(counts)[stages]).sum(), {}
 
-    def validate(self, weights: Any, data: TrainingData) -> Metrics:
+    def validate(self, weights: Params, data: TrainingData) -> Metrics:
+        """Scores each number of patches on the validation nodes, and reports the best."""
         params = self.merge(weights, data.params)
         head, rows = self.head, data.validation_rows[: self.validation_size]
         nodes = jnp.maximum(rows, 0)
@@ -174,7 +185,7 @@ class _Patching(ModelObjective):
 
 @functools.lru_cache(maxsize=16)
 def _adamw(learning_rate: float, weight_decay: float) -> optax.GradientTransformation:
-    """Cached, so that `jit` knows it again."""
+    """Returns the same optimiser object for the same settings, so `jit` does not compile again."""
     return optax.adamw(learning_rate, weight_decay=weight_decay)
 
 
@@ -197,6 +208,7 @@ def _check_model(model: LayeredModel, params: Params, graph: Graph) -> None:
 
 
 def _checked_capacity(graph: Graph, width: int, batch_size: int) -> Capacity:
+    """Returns the size of a batch, and refuses a graph that is weighted, edgeless or too large."""
     if graph.weights is not None:
         raise InputError("GraphPatcher's virtual neighbours have no weights. Leave the edges' out.")
     if not np.any(graph.links):

@@ -1,8 +1,11 @@
-"""The generator of patches, and the frozen model that it serves."""
+"""GraphPatcher's generator of patches, together with the frozen model that it serves.
+
+The generator is a two-layer GCN, the encoder, followed by a three-layer MLP, the decoder. It reads
+an anchor's neighbourhood with the patches so far, and gives the features of the next patch.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +22,16 @@ _CHUNK = 4096
 
 @dataclasses.dataclass(frozen=True)
 class PatchedModel:
-    """A frozen model whose every prediction is made with patches attached to the node.
+    """A frozen model that predicts each node with generated neighbours attached to that node.
 
-    Its params are `{"frozen": ..., "generator": ..., "patches": their number, as a float}`.
+    `fit_graphpatcher` returns it. Its params are
+    `{"frozen": ..., "generator": ..., "patches": ...}`, where `patches` is the number of patches
+    that each node gets, as a float.
+
+    Attributes:
+        frozen: the trained model, whose weights do not change.
+        width: the width of the generator's hidden layers.
+        max_patches: the largest number of patches that a node may get.
     """
 
     frozen: LayeredModel
@@ -29,13 +39,13 @@ class PatchedModel:
     max_patches: int
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        """Logits `[nodes, classes]`."""
+        """Returns the logits `[nodes, classes]`, with the chosen number of patches at each node."""
         graph = prepare(graph)
         logits = self.logits_by_count(params, graph, jnp.arange(graph.num_nodes))
         return logits[jnp.asarray(params["patches"]).astype(jnp.int32) - 1]
 
     def logits_by_count(self, params: Params, graph: Graph, anchors: jax.Array) -> jax.Array:
-        """`[max_patches, anchors, classes]`: with one patch, with two, and so on."""
+        """Returns the logits `[max_patches, anchors, classes]` with one patch, two, and so on."""
         frozen, encoder = self.activations(params, graph)
 
         def patch(anchors: jax.Array) -> jax.Array:
@@ -43,26 +53,30 @@ class PatchedModel:
 
         if len(anchors) <= _CHUNK:
             return patch(anchors)
-        # The spare entries come last, so their slots can only crowd out each other.
+        # The padding anchors come last, so if a chunk runs out of slots, only they lose any.
         chunks = jnp.pad(anchors, (0, -len(anchors) % _CHUNK)).reshape(-1, _CHUNK)
         logits = lax.map(patch, chunks).swapaxes(0, 1)
         return lax.collapse(logits, 1, 3)[:, : len(anchors)]
 
     def activations(self, params: Params, graph: Graph) -> tuple[Activations, Activations]:
-        """Of the frozen model and of the generator's encoder, on the whole graph."""
+        """Runs the frozen model and the encoder on the whole graph, and returns both records."""
         encoder = self._encoder.layers({"params": params["generator"]["encoder"]})
         frozen = self.frozen.layers(params["frozen"])
         return Activations.of_whole(graph, frozen), Activations.of_whole(graph, encoder)
 
     def patch(
         self,
-        generator: Any,
+        generator: Params,
         frozen: Activations,
         encoder: Activations,
         anchors: jax.Array,
         count: int,
     ) -> jax.Array:
-        """`[count, anchors, classes]`: the logits after each patch. Earlier ones are detached."""
+        """Adds `count` patches in turn, and returns the logits `[count, anchors, classes]`.
+
+        The gradient of the logits after a patch flows through that patch only, not through the
+        earlier ones.
+        """
         predicted, encoded = Anchors(frozen, anchors, count), Anchors(encoder, anchors, count)
         earlier: list[jax.Array] = []
         logits = []
@@ -72,8 +86,14 @@ class PatchedModel:
             earlier.append(lax.stop_gradient(patch))
         return jnp.stack(logits)
 
-    def generate(self, generator: Any, encoded: Anchors, earlier: Sequence[jax.Array]) -> jax.Array:
-        """`[anchors, features]`: an MLP of the encoder's output and the anchor's features."""
+    def generate(
+        self, generator: Params, encoded: Anchors, earlier: Sequence[jax.Array]
+    ) -> jax.Array:
+        """Returns the next patch of each anchor, `[anchors, features]`.
+
+        It is an MLP of the anchor's features and of the encoder's output with the `earlier`
+        patches.
+        """
         h = jax.nn.relu(encoded.output(earlier))
         first, *others = generator["decoder"]
         h = h @ first["kernel"] + encoded.features @ first["feature_kernel"] + first["bias"]
@@ -81,7 +101,8 @@ class PatchedModel:
             h = jax.nn.relu(h) @ layer["kernel"] + layer["bias"]
         return h
 
-    def init_generator(self, key: jax.Array, graph: Graph) -> dict[str, Any]:
+    def init_generator(self, key: jax.Array, graph: Graph) -> Params:
+        """Returns fresh weights for the encoder and the decoder."""
         width, features = self.width, graph.nodes.shape[1]
         keys = iter(jax.random.split(key, 8))
 

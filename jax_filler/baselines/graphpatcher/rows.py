@@ -1,4 +1,9 @@
-"""Rows of feature tables, gathered and stacked only after their product with a kernel."""
+"""Lazy selections and stacks of feature rows, which save GraphPatcher repeated products.
+
+GraphPatcher runs a model's first layer many times, on the same wide node features with different
+patches. Here each table is multiplied by a kernel once, and the narrower products are stacked. Rows
+of a sparse table are also selected only after the product.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +16,15 @@ from jax_filler.ops import SparseMatrix
 
 
 class Rows:
-    """A table, or the rows `ids` of another `Rows`, that multiplies by each kernel only once.
+    """A table, or the rows `ids` of another `Rows`, which caches its product with each kernel.
 
-    XLA would merge repeated products too, but not the products that their gradients take.
+    XLA would merge repeated products by itself, but not the products in their gradients.
     """
 
     def __init__(self, source: "Features | Rows", ids: jax.Array | None = None) -> None:
         self._source: Any = source
         self._ids = ids
-        self._products: dict[int, tuple[Any, jax.Array]] = {}
+        self._products: dict[int, tuple[jax.Array, jax.Array]] = {}
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -32,11 +37,11 @@ class Rows:
             isinstance(self._source, SparseMatrix) if self._ids is None else self._source.is_sparse
         )
 
-    def values(self) -> Any:
-        """The rows of a dense table."""
+    def values(self) -> jax.Array:
+        """Returns the rows as an array. The underlying table must be dense."""
         return self._source if self._ids is None else self._source.values()[self._ids]
 
-    def __matmul__(self, kernel: Any) -> jax.Array:
+    def __matmul__(self, kernel: jax.Array) -> jax.Array:
         if id(kernel) not in self._products:
             if self.is_sparse and self._ids is not None:
                 product = (self._source @ kernel)[self._ids]
@@ -48,10 +53,11 @@ class Rows:
 
 
 class StackedRows(SparseMatrix):
-    """Parts of feature tables, one below the other, without building the stack.
+    """Several `Rows`, one below the other, as a matrix that is never built.
 
-    A layer only multiplies a sparse input by its kernels. Doing so part by part keeps features
-    sparse, and computes each part's product once, however many stacks hold it.
+    It passes for a `SparseMatrix`, because all that a layer does with a sparse input is to multiply
+    it by its kernels. Doing so part by part keeps sparse features sparse, and computes each part's
+    product once, however many stacks hold that part.
     """
 
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -66,5 +72,5 @@ class StackedRows(SparseMatrix):
 
 
 def stack(parts: Sequence[Rows], *, features: bool) -> Features:
-    """A layer's input: lazily for the wide node features, and as an array for hidden states."""
+    """Stacks `parts` as a layer's input: lazily if they are node `features`, else as an array."""
     return StackedRows(parts) if features else jnp.concatenate([part.values() for part in parts])
