@@ -1,4 +1,8 @@
-"""The built-in models, as Flax Linen modules."""
+"""The built-in models, as Flax Linen modules.
+
+`base.py` has what they all share, `architectures.py` the models, and `layers.py` their layers.
+`stored.py` has the model that stands for a table of another system's outputs.
+"""
 
 from jax_filler.models.architectures import ARCHITECTURES, GAT, GCN, GIN, MLP, SAGE, SGC
 from jax_filler.models.base import GNN

@@ -1,4 +1,9 @@
-"""The architectures of both papers. The defaults are those of the FILLER paper."""
+"""The built-in architectures, which are those of the FILLER and Aggregation Buffer papers.
+
+Each class adds its own options to those of `GNN`, and says which layer to stack. The defaults are
+those of the FILLER paper. In the equations, `h` is a layer's input and `z` its output before the
+activation. `A` is the adjacency matrix, `I` the identity, and `W` and `b` are trained.
+"""
 
 from typing import Any
 
@@ -23,7 +28,8 @@ class GCN(GNN):
     """Graph convolutional network (Kipf and Welling, 2017): `z = Â h W + b`.
 
     Attributes:
-        normalisation: `Â` is `D^-1/2 (A + I) D^-1/2` (`"symmetric"`) or `D^-1 (A + I)` (`"mean"`).
+        normalisation: `"symmetric"` for `Â = D^-1/2 (A + I) D^-1/2`, or `"mean"` for
+            `Â = D^-1 (A + I)`. `D` holds the row sums of `A + I`.
         counts_loops: whether the weight of a self loop among the graph's edges replaces the 1 in
             `I`, as in PyG.
     """
@@ -43,10 +49,12 @@ class GCN(GNN):
 class SGC(GCN):
     """Simplified graph convolution (Wu et al., 2019): a linear map to the classes, then hops.
 
-    Each hop is a layer. There are `len(hidden) + 1`; the widths and the activation play no part.
+    A hop multiplies by GCN's `Â`, and counts as a layer. There are `len(hidden) + 1` hops. The
+    widths in `hidden` and the activation play no part.
 
     Attributes:
-        separate_linear: whether the linear map is a separate layer, not part of the first hop.
+        separate_linear: whether the linear map is a layer of its own, instead of being part of the
+            first hop.
     """
 
     dropout: float = 0.0
@@ -63,7 +71,7 @@ class SGC(GCN):
 class SAGE(GNN):
     """GraphSAGE (Hamilton et al., 2017): `z = mean(neighbours) W + h B + b`.
 
-    `B` is a linear skip already, so `skip` adds nothing.
+    The term `h B` is already a linear skip connection, so the option `skip` changes nothing.
 
     Attributes:
         include_self: whether the node itself counts in the mean.
@@ -81,11 +89,14 @@ class SAGE(GNN):
 class GAT(GNN):
     """Graph attention network (Veličković et al., 2018): `z = attention(A + I) h W + b`.
 
+    Each node attends to its neighbours and to itself. The model cannot use edge weights.
+
     Attributes:
-        heads: into how many heads each hidden width is divided.
-        output_heads: how many heads the last layer averages.
-        attention_dropout: the rate on the attention coefficients.
-        negative_slope: of the leaky ReLU in the attention logits.
+        heads: the number of attention heads in each hidden layer. They are concatenated, so each
+            hidden width must be a multiple of it.
+        output_heads: the number of heads in the last layer, which are averaged.
+        attention_dropout: the dropout rate on the attention coefficients.
+        negative_slope: the slope below zero of the leaky ReLU in the attention logits.
     """
 
     uses_weights = False
@@ -122,10 +133,10 @@ class GIN(GNN):
 
     Attributes:
         mlp_depth: the number of linear maps in each layer's MLP.
-        mlp_ratio: the MLP's inner width, as a multiple of its output's.
-        epsilon: its value, or its initial value if it is trained.
-        train_epsilon: whether each layer learns one.
-        mlp_width: one inner width for all layers, in place of `mlp_ratio`.
+        mlp_ratio: the MLP's inner width, as a multiple of its output width.
+        epsilon: the extra weight on a node's own state, or its initial value if it is trained.
+        train_epsilon: whether each layer learns its own `epsilon`.
+        mlp_width: one inner width for the MLPs of all layers, in place of `mlp_ratio`.
         counts_loops: whether self loops among the graph's edges are messages too, as in PyG.
     """
 

@@ -1,4 +1,10 @@
-"""The layers of the built-in models. Each `aggregate` equals the PyG layer that it names."""
+"""The layers of the built-in models. Each `aggregate` equals the PyG layer that its class names.
+
+A layer is split into `aggregate` and `update`, so that a correction can be added between the two.
+It maps the states of a graph's senders to those of its receivers. On a whole graph both are all
+nodes, and on a sampled block the receivers are fewer. A *slot* is an entry of the graph's sparse
+index: an edge, or the self loop that each node gets.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +13,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout, linear
@@ -16,32 +23,35 @@ from jax_filler.ops.relu import relu
 # A multiply-add costs about this many times more in a sparse product than in a dense one.
 _SPARSE_COST = 10
 
-# PyG's initialisers, with which the published figures were made.
+# These are PyG's initialisers, with which the published figures were made.
 _glorot = nn.initializers.glorot_uniform()
 _zeros = nn.initializers.zeros_init()
 
 
 def _torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
+    """Returns the initialiser of PyTorch's `Linear`, which is uniform within `1 / sqrt(fan_in)`."""
     bound = max(fan_in, 1) ** -0.5
     return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -bound, bound)
 
 
 class GraphLayer(nn.Module):
-    """`h = update(aggregate(graph, h), h)`. A subclass defines `combine`.
+    """The base class of the layers, which compute `h = update(aggregate(graph, h), h)`.
+
+    A subclass defines `combine`. This class adds the skip, the normalisation and the activation.
 
     Attributes:
-        features: the output's width.
-        activation: applied by `update`; none in a model's last layer.
-        skip: whether `aggregate` adds a bias-free linear map of the node's input.
-        layer_norm: whether `update` normalises before the activation.
-        dtype: to which the factors of products are rounded. Sums stay float32.
+        features: the width of the output.
+        activation: the function that `update` applies, or None in a model's last layer.
+        skip: whether `aggregate` adds a bias-free linear map of the node's own input.
+        layer_norm: whether `update` applies LayerNorm before the activation.
+        dtype: the type to which the factors of products are rounded, if any. Sums stay float32.
     """
 
     features: int
     activation: Callable[[jax.Array], jax.Array] | None = None
     skip: bool = False
     layer_norm: bool = False
-    dtype: Any = None
+    dtype: DTypeLike | None = None
 
     reads_graph: ClassVar[bool] = True
     always_skips: ClassVar[bool] = False
@@ -51,6 +61,10 @@ class GraphLayer(nn.Module):
         return self.skip or self.always_skips
 
     def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        """Maps `h [senders, width]` to `[receivers, features]`, without the skip.
+
+        A `key` turns on the layer's own dropout, which only attention has.
+        """
         raise NotImplementedError
 
     @nn.compact
@@ -62,7 +76,11 @@ class GraphLayer(nn.Module):
         *,
         key: jax.Array | None = None,
     ) -> jax.Array:
-        """`[receivers, features]`. A layer with a skip adds `merge` to the skip's kernel."""
+        """Returns the layer's output before the activation, `[receivers, features]`.
+
+        A layer with a skip adds the matrix `merge` to the skip's kernel, so that a correction
+        `h @ merge` needs no product of its own.
+        """
         graph = prepare(graph)
         z = self.combine(graph, h, key)
         if self.has_skip:
@@ -75,6 +93,7 @@ class GraphLayer(nn.Module):
 
     @nn.compact
     def update(self, z: jax.Array, h: Features) -> jax.Array:
+        """Applies the normalisation and the activation to `z`, the result of `aggregate`."""
         if self.layer_norm:
             z = nn.LayerNorm(epsilon=1e-5, name="norm")(z)
         return z if self.activation is None else self.activation(z)
@@ -84,9 +103,9 @@ class GraphLayer(nn.Module):
 
 
 def normalised_adjacency(graph: Graph, normalisation: str, counts_loops: bool) -> jax.Array:
-    """The slots of `D^-1/2 (A + I) D^-1/2` (symmetric) or of `D^-1 (A + I)` (mean).
+    """Returns each slot's value in `D^-1/2 (A + I) D^-1/2` (symmetric) or `D^-1 (A + I)` (mean).
 
-    With `counts_loops`, a given self loop's weight takes the place of the 1 in `I`.
+    With `counts_loops`, the weight of a self loop among the graph's edges replaces the 1 in `I`.
     """
     index = graph.index
     if counts_loops and graph.loop_weights is not None:
@@ -103,9 +122,13 @@ def normalised_adjacency(graph: Graph, normalisation: str, counts_loops: bool) -
 
 
 def convolve(
-    graph: Graph, weights: jax.Array, h: Features, kernel: jax.Array, dtype: Any
+    graph: Graph, weights: jax.Array, h: Features, kernel: jax.Array, dtype: DTypeLike | None
 ) -> jax.Array:
-    """`A h W`, multiplied in the cheaper order."""
+    """Returns `A h W`, where `A` has the `weights [slots]` and `W` is the `kernel`.
+
+    It computes `(A h) W` or `A (h W)`, whichever is estimated to be cheaper. A sparse `h` is always
+    multiplied by the kernel first.
+    """
     (width, features), (receivers, senders) = kernel.shape, graph.index.shape
     slots = graph.index.nnz
     if graph.receiver_rows is not None:
@@ -124,7 +147,7 @@ def convolve(
 
 
 class GCNLayer(GraphLayer):
-    """`GCNConv`: `Â h W + b`, where `Â` is `A + I`, normalised."""
+    """PyG's `GCNConv`: `Â h W + b`, where `Â` is the normalised `A + I`."""
 
     normalisation: str = "symmetric"
     counts_loops: bool = False
@@ -137,7 +160,7 @@ class GCNLayer(GraphLayer):
 
 
 class HopLayer(GraphLayer):
-    """One hop of `SGConv`, without weights: `Â h`."""
+    """One hop of PyG's `SGConv`: `Â h`, with GCN's `Â` and no trained weights."""
 
     normalisation: str = "symmetric"
     counts_loops: bool = False
@@ -149,9 +172,10 @@ class HopLayer(GraphLayer):
 
 
 class SAGELayer(GraphLayer):
-    """`SAGEConv`: `mean(neighbours) W + h B + b`. The mean of no neighbours is zero.
+    """PyG's `SAGEConv`: `mean(neighbours) W + h B + b`. The mean of no neighbours is zero.
 
-    With edge weights it is `GraphConv`'s mean: the weighted sum, over the number of neighbours.
+    With edge weights it takes the mean as `GraphConv` does: the weighted sum, divided by the number
+    of neighbours.
     """
 
     include_self: bool = False
@@ -174,9 +198,10 @@ class SAGELayer(GraphLayer):
 
 
 class GATLayer(GraphLayer):
-    """`GATConv`: attention over the neighbours and the node itself.
+    """PyG's `GATConv`: attention over a node's neighbours and the node itself.
 
-    The heads share `features` between them, or with `average_heads` each has all of them.
+    Each head has `features // heads` columns, and the heads are concatenated. With `average_heads`,
+    each head has all `features` columns, and the heads are averaged.
     """
 
     heads: int = 1
@@ -189,7 +214,7 @@ class GATLayer(GraphLayer):
         kernel = self.param("kernel", _glorot, (h.shape[1], shape[0] * shape[1]))
         values = linear(h, kernel, self.dtype)
 
-        # Both ends' scores in one block-diagonal product: XLA is slow at sums over a short axis.
+        # One block-diagonal product scores both ends, since XLA is slow at sums over a short axis.
         ends = [self.param(f"{end}_attention", _glorot, shape) for end in ("receiver", "sender")]
         identity = jnp.eye(self.heads, dtype=ends[0].dtype)[:, None, None, :]
         blocks = jnp.stack(ends, axis=2)[..., None] * identity
@@ -213,7 +238,10 @@ class GATLayer(GraphLayer):
 
 
 class GINLayer(GraphLayer):
-    """`GINConv`: `MLP(A h + (1 + epsilon) h)`, with ReLU after each of the `mlp_hidden` widths."""
+    """PyG's `GINConv`: `MLP(A h + (1 + epsilon) h)`.
+
+    `mlp_hidden` lists the MLP's inner widths, each of which is followed by a ReLU.
+    """
 
     mlp_hidden: tuple[int, ...] = ()
     epsilon: float = 0.0
@@ -221,7 +249,7 @@ class GINLayer(GraphLayer):
     counts_loops: bool = False
 
     def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
-        epsilon: Any = self.epsilon
+        epsilon: float | jax.Array = self.epsilon
         if self.train_epsilon:
             epsilon = self.param("epsilon", nn.initializers.constant(self.epsilon), ())
         for position, features in enumerate((*self.mlp_hidden, self.features)):
@@ -241,7 +269,7 @@ class GINLayer(GraphLayer):
 
 
 class LinearLayer(GraphLayer):
-    """`h W + b`, without the graph."""
+    """A linear map of each node's own state, `h W + b`, which reads no edges."""
 
     reads_graph: ClassVar[bool] = False
 

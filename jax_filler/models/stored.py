@@ -1,4 +1,8 @@
-"""A table of some other system's outputs, as a model."""
+"""A model that stands for a table of another system's outputs.
+
+It has no weights to train. Giving the table the interface of a model lets `harden` and the other
+functions work on predictions whose source cannot be run.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,15 +22,17 @@ from jax_filler.heads import head_named
 
 @dataclasses.dataclass(frozen=True)
 class StoredOutputs:
-    """What `adapters.from_outputs` returns. A node that the table knows keeps its row.
+    """The model that `adapters.from_outputs` returns. The table itself is in its params.
 
-    Any other gets the mean prediction of its known neighbours, or without any, the table's.
+    A node that the table knows keeps its row. Any other node gets the mean prediction of its known
+    neighbours, or the mean prediction of the whole table if it has no known neighbour.
 
     Attributes:
-        task: what the outputs are for.
-        num_classes: the table's width.
-        gives_probabilities: whether `apply` gives those, as the table has them, and not logits.
-        has_probabilities: whether the table has them.
+        task: what the outputs are for, as in `TaskOptions`.
+        num_classes: the width of the table.
+        has_probabilities: whether the table holds probabilities instead of logits.
+        gives_probabilities: whether `apply` returns probabilities, as the table has them, instead
+            of logits.
     """
 
     task: str
@@ -36,9 +42,11 @@ class StoredOutputs:
     uses_weights = False
 
     def in_logits(self) -> Self:
+        """Returns a version of this model whose `apply` gives logits, as fitting needs."""
         return dataclasses.replace(self, gives_probabilities=False)
 
     def layers(self, params: Params, key: jax.Array | None = None) -> Sequence[Layer]:
+        """Returns the model's one layer, which looks up known nodes and fills in the others."""
         head = head_named(self.task)
 
         def aggregate(graph: Graph, h: Features) -> jax.Array:
@@ -53,7 +61,7 @@ class StoredOutputs:
             guessed = head.unlink(mean, self.num_classes)
             return jnp.where(graph.own(is_known)[:, None], graph.own(outputs), guessed)
 
-        # It has no hidden layer whose sum a correction could restore.
+        # The layer is no site: there is no hidden aggregation that a correction could restore.
         return [Layer("neighbours", aggregate, lambda z, h: z, reads_graph=False)]
 
     def forward(
@@ -62,12 +70,16 @@ class StoredOutputs:
         return core.run_layers(self.layers(params), graph, hook)
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        """`[nodes, width]`, in the table's own form. Nodes past its end are new."""
+        """Returns the outputs `[nodes, width]`, in the same form as the table has them.
+
+        Nodes past the table's end count as new.
+        """
         check_not_stale(params)
         graph = prepare(graph)
         return graph.collect(_apply(self, core.as_arrays(params), graph.parts))
 
     def _rows(self, params: Params, graph: Graph) -> jax.Array:
+        """Returns the table's row for each sender of `graph`. That of a new node means nothing."""
         if STORED not in params or params[STORED]["outputs"].shape[1:] != (self.num_classes,):
             raise InputError("These are not the params that `from_outputs` gave with this model.")
         return jnp.take(params[STORED]["outputs"], graph.numbers, axis=0, mode="clip")
