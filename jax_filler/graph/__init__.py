@@ -1,4 +1,9 @@
-"""Checking and preparing graphs, and changing their edges."""
+"""The graph that models run on, and the functions that check, change, sample and partition it.
+
+Start at `graph.py`, which defines `Graph` and the words that the other files use. `prepare` makes a
+`Graph` from a `jraph.GraphsTuple`, `drop_edges` and `add_edges` change its edges, and `partition`
+divides it among devices.
+"""
 
 from jax_filler.graph.block import Block
 from jax_filler.graph.features import Features

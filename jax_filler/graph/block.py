@@ -1,4 +1,8 @@
-"""A bipartite part of a graph, on which a layer computes some receivers from their senders."""
+"""Blocks: bipartite subgraphs on which a layer computes some receivers from their senders.
+
+Neighbour sampling, row blocks and the predictor all build theirs with `make_block`. A `Block` is a
+`Graph`, so the same layers run on both.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,15 +22,23 @@ Array = Any  # NumPy's on the host, JAX's under a trace
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Block(Graph):
-    """`make_block` makes it. It carries the whole graph's degrees, but not the edges' order.
+    """A bipartite subgraph that holds some receivers and the senders of their messages.
+
+    `make_block` makes it. It carries the degrees of the whole graph, so a layer normalises as it
+    would there. It has no `origin`, and so does not know the order in which the edges were given.
 
     Attributes:
-        receiver_rows: `[receivers]`, their positions among the senders, unless they come first.
-        link_scale: `[receivers]`, how many links each sampled link stands for.
-        sender_ids: `[senders]`, their numbers in the whole graph, where those differ.
-        slot_ids: `[slots]`, likewise. Dropout goes by these, so a block drops what the whole does.
-        earlier: if each layer has a block, those of all but the last, which is this one. Each one's
-            receivers are the next one's senders, and `nodes` holds the first one's senders.
+        receiver_rows: `[receivers]`, the position of each receiver among the senders. It is None if
+            the receivers are the first senders.
+        link_scale: `[receivers]`, how many of a receiver's links each sampled link stands for. It
+            is None if the block was not sampled.
+        sender_ids: `[senders]`, the senders' ids in the whole graph. It is None if the senders are
+            all the nodes, in order.
+        slot_ids: `[slots]`, the slots' positions in the whole graph's index. Dropout hashes both
+            kinds of id, so a block drops the same entries as the whole graph.
+        earlier: if each layer has its own block, the blocks of all layers but the last, whose block
+            is this one. The receivers of each are the senders of the next, and `nodes` holds the
+            features of the first block's senders.
     """
 
     receiver_rows: Array = None
@@ -49,16 +61,19 @@ class Block(Graph):
         return values[: self.num_nodes] if rows is None else values[rows]
 
     def given_loops(self) -> jax.Array:
-        """They are never sampled."""
+        """Returns the weights of the caller's self loops, or zeros in a sample, which has none."""
         return super().given_loops() * (self.link_scale is None)
 
-    def _link_values(self, weighted: bool) -> Any:
+    def _link_values(self, weighted: bool) -> jax.Array | float:
         values = super()._link_values(weighted)
         return values if self.link_scale is None else values * self.link_scale[self.index.rows]
 
 
 class Source(Protocol):
-    """What a block is cut from: a `Graph`, or anything else with these tables of it."""
+    """The arrays that `make_block` reads from the whole graph. They mean what they do in `Graph`.
+
+    A `Graph` is a source, and so is any other object with these attributes.
+    """
 
     @property
     def backend(self) -> str: ...
@@ -79,15 +94,17 @@ class Source(Protocol):
 
 
 class Slots(NamedTuple):
-    """A block's edges and loops, sorted by receiver. Those from `indptr[-1]` on are padding.
+    """The edges and self loops of a block, sorted by receiver as in a CSR matrix.
+
+    The slots from `indptr[-1]` on are padding.
 
     Attributes:
         indptr: `[receivers + 1]`, where each receiver's slots start.
-        rows: `[slots]`, the receiver of each, by its position among the receivers.
-        cols: `[slots]`, the sender of each, by its position among the senders.
+        rows: `[slots]`, the position of each slot's receiver among the block's receivers.
+        cols: `[slots]`, the position of each slot's sender among the block's senders.
         links: `[slots]`, true for a present edge between two different nodes.
-        loops: `[slots]`, true for the loop that each node gets.
-        ids: `[slots]`, their places in the source's `weights`. Dropout goes by them too.
+        loops: `[slots]`, true for the self loop that each node gets.
+        ids: `[slots]`, each slot's position in the source's `weights`. Dropout hashes these too.
     """
 
     indptr: Array
@@ -107,15 +124,18 @@ def make_block(
     receiver_rows: Array = None,
     nodes: Features | None = None,
 ) -> Block:
-    """The one constructor of blocks: in NumPy from NumPy's arrays, or else under a trace.
+    """Builds a block from its slots, and copies in the degrees and weights of the whole graph.
+
+    It only indexes arrays, so it runs in NumPy if it is given NumPy's, and also under a trace.
 
     Args:
-        source: gives the senders' degrees and the slots' weights.
-        slots: the block's.
+        source: the whole graph, which gives the senders' degrees and the slots' weights.
+        slots: the block's edges and self loops.
         node_mask: `[receivers]`, false for padding and hidden nodes.
-        senders: `[senders]`, their numbers in the source. By default all its nodes.
-        receiver_rows: `[receivers]`, their positions among the senders. By default the first.
-        nodes: features, if a model or a correction is to read them from the block.
+        senders: `[senders]`, the senders' ids in the source. By default they are all its nodes.
+        receiver_rows: `[receivers]`, the position of each receiver among the senders. By default
+            the receivers are the first senders.
+        nodes: the senders' features, if a model or a correction is to read them from the block.
     """
 
     def of_senders(table: Array) -> Array:
@@ -161,6 +181,7 @@ class Runs(NamedTuple):
 
 
 def lay_out(lengths: jax.Array, size: int) -> Runs:
+    """Lays runs of these `lengths` end to end in `size` entries, cutting off what does not fit."""
     ends = jnp.cumsum(lengths, dtype=jnp.int32)
     indptr = jnp.pad(jnp.minimum(ends, size), (1, 0))
     firsts = jnp.zeros(size, jnp.int32)
@@ -173,7 +194,12 @@ def lay_out(lengths: jax.Array, size: int) -> Runs:
 def rows_of(
     index: SparseIndex, rows: jax.Array, is_wanted: jax.Array | bool, size: int
 ) -> tuple[Runs, jax.Array]:
-    """The wanted `rows` laid end to end in `size` entries, and each entry's place in `index`."""
+    """Lays the wanted `rows` of a sparse index end to end in `size` entries.
+
+    Returns:
+        The runs, one for each row, and `[size]` positions that say where each entry is in `index`.
+            A row for which `is_wanted` is false gets an empty run.
+    """
     starts = index.indptr[rows]
     runs = lay_out(jnp.where(is_wanted, index.indptr[rows + 1] - starts, 0), size)
     return runs, jnp.minimum(starts[runs.owner] + runs.offset, index.nnz - 1)

@@ -1,4 +1,9 @@
-"""Where a change to a graph is computed: in NumPy, as one program, or in the caller's."""
+"""The `graph_change` decorator, which decides where a change to a graph is computed.
+
+Outside `jit`, JAX compiles a program for each operation, which takes longer than dropping the edges
+of a small graph in NumPy. So a change is written once for both libraries, and runs in NumPy, as one
+compiled program, or as part of the caller's program.
+"""
 
 import dataclasses
 import functools
@@ -8,35 +13,38 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.graph.sharding import place
 from jax_filler.ops.bits import is_key
 from jax_filler.ops.parts import dealt_like
 
-Change = TypeVar("Change", bound=Callable[..., Any])
+Change = TypeVar("Change", bound=Callable[..., object])
 
-# Up to here NumPy has finished before XLA would have compiled.
+# Up to this size, NumPy has finished before XLA would have compiled.
 _MOST_BYTES_ON_HOST = 1 << 28
 
 
 def graph_change(change: Change) -> Change:
-    """Decorates `change(graph, ...) -> graph`, which keeps shapes and takes NumPy or JAX arrays.
+    """Decorates a function `change(graph, ...) -> graph` so that it runs where it is quickest.
 
-    Under a trace it is part of the caller's program. Otherwise it runs in NumPy, or for a large
-    graph as one program. New arrays lie where the old ones did, and all others are shared.
-    Of a partitioned graph, `change` gets the `parts`.
+    The function must keep all shapes, and must accept both NumPy and JAX arrays. Under a trace it
+    becomes part of the caller's program. Otherwise it runs in NumPy, or as one compiled program if
+    the graph is large or sharded. Each new array is placed on the devices of the one that it
+    replaces, and all other arrays are shared with the old graph. For a partitioned graph, `change`
+    is called with `graph.parts`.
     """
 
-    def new_leaves(graph: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    def new_leaves(graph: object, *args: object, **kwargs: object) -> list[jax.Array | None]:
         pairs = zip(*map(jax.tree.leaves, (graph, change(graph, *args, **kwargs))), strict=True)
         return [None if new is old else dealt_like(old, new) for old, new in pairs]
 
     # Only new arrays are returned, since `jit` would copy the others.
-    compiled = jax.jit(new_leaves, keep_unused=True)  # the arguments bring the devices
+    compiled = jax.jit(new_leaves, keep_unused=True)  # unused arguments still fix the devices
 
     @functools.wraps(change)
-    def run(graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(graph: Any, *args: object, **kwargs: object) -> object:
         if graph.parts is not graph:
             return graph.with_parts(run(graph.parts, *args, **kwargs))
         given = jax.tree.leaves((graph, args, kwargs))
@@ -58,22 +66,27 @@ def graph_change(change: Change) -> Change:
     return run  # type: ignore[return-value]
 
 
-def _with_same_features(changed: Any, graph: Any) -> Any:
-    """Methods know the features by identity, which a rebuilt sparse matrix would lose."""
+def _with_same_features(changed: Any, graph: Any) -> object:
+    """Returns `changed` with the very object `graph.nodes`, if the feature arrays are the same.
+
+    Methods recognise features by object identity, which a sparse matrix loses when its pytree is
+    flattened and rebuilt.
+    """
     pairs = zip(jax.tree.leaves(changed.nodes), jax.tree.leaves(graph.nodes), strict=True)
     is_same = all(new is old for new, old in pairs)
     return dataclasses.replace(changed, nodes=graph.nodes) if is_same else changed
 
 
-def _in_jax(leaf: Any) -> Any:
+def _in_jax(leaf: object) -> object:
     return jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _in_numpy(leaf: Any) -> Any:
+def _in_numpy(leaf: object) -> object:
     return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_key(leaf) else leaf
 
 
-def _placed_like(old: Any, new: np.ndarray | None) -> Any:
+def _placed_like(old: object, new: ArrayLike | None) -> ArrayLike | None:
+    """Puts `new` on the devices of `old`, if that is a JAX array. None, for unchanged, stays."""
     if new is None or not isinstance(old, jax.Array):
         return new
     return place(new, old.sharding) if old.committed else jax.device_put(new)

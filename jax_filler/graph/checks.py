@@ -1,11 +1,16 @@
-"""Checks on the host, before JAX can clamp a bad id or round it to int32."""
+"""The checks that `prepare` makes of a `GraphsTuple`. Each raises an `InputError` with the cause.
 
+Values are checked on the host, before JAX can silently clamp a bad id or truncate it to int32.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jraph
 import numpy as np
 import scipy.sparse
+from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
@@ -14,7 +19,7 @@ MAX_SLOTS = 2**31 - 1
 
 
 def check_shapes(graph: jraph.GraphsTuple) -> None:
-    """The checks that need no values, and so also work under a trace."""
+    """Checks types and shapes. It reads no values, and so also works under a trace."""
     if not isinstance(graph, jraph.GraphsTuple):
         raise InputError(
             f"Expected a jraph.GraphsTuple or a prepared Graph, but got {type(graph).__name__}."
@@ -39,8 +44,15 @@ def check_shapes(graph: jraph.GraphsTuple) -> None:
         raise InputError(f"A graph can have at most {MAX_SLOTS:,} nodes and edges together.")
 
 
-def check_values(graph: jraph.GraphsTuple, features: Any, is_item: Any = None) -> None:
-    """Checks the counts, the node ids and that `features`, as float32, are finite."""
+def check_values(
+    graph: jraph.GraphsTuple,
+    features: np.ndarray | scipy.sparse.csr_array,
+    is_item: np.ndarray | None = None,
+) -> None:
+    """Checks the counts, the node ids, and that the float32 `features` are finite.
+
+    With `is_item`, it also checks that every edge but a self loop joins a user and an item.
+    """
     num_nodes = features.shape[0]
     for name, size in (("n_node", num_nodes), ("n_edge", len(graph.senders))):
         counts = np.asarray(getattr(graph, name))
@@ -71,8 +83,15 @@ def check_values(graph: jraph.GraphsTuple, features: Any, is_item: Any = None) -
         )
 
 
-def checked_kinds(graph: jraph.GraphsTuple, marks: dict[str, Any]) -> dict[str, Any]:
-    """`is_item` as an array, if it is among the `marks`. They must be of this graph's nodes."""
+def checked_kinds(
+    graph: jraph.GraphsTuple, marks: Mapping[str, ArrayLike]
+) -> dict[str, np.ndarray]:
+    """Checks that the per-node arrays in `marks` have one entry for each of the graph's nodes.
+
+    Returns:
+        A dictionary with `is_item` as a checked NumPy mask, or an empty one if `is_item` is missing
+            or traced.
+    """
     count = graph.nodes.shape[0]
     for name in marks.keys() & {"numbers", "is_item", "times"}:
         if np.shape(marks[name]) != (count,):
@@ -88,13 +107,13 @@ def checked_kinds(graph: jraph.GraphsTuple, marks: dict[str, Any]) -> dict[str, 
 
 
 def looks_like_weights(edges: Any) -> bool:
-    """Whether concrete `edges` hold one number each, and using them would change a result."""
+    """Returns whether concrete edge features are one number for each edge, and not all 1."""
     is_column = getattr(edges, "ndim", 0) > 0 and edges.shape[1:] in ((), (1,))
     return is_column and bool((np.asarray(edges) != 1).any())
 
 
-def checked_weights(graph: jraph.GraphsTuple, weights: Any) -> Any:
-    """`[edges]` in float32, or None."""
+def checked_weights(graph: jraph.GraphsTuple, weights: Any) -> jax.Array | np.ndarray | None:
+    """Converts the `weights` option of `prepare` to `[edges]` in float32, or to None."""
     if weights is None or weights is False:
         return None
     name, values = ("graph.edges", graph.edges) if weights is True else ("weights", weights)

@@ -1,14 +1,30 @@
-"""Which device gets which nodes, and by which route their rows travel. All in NumPy."""
+"""Plans a partition in NumPy: which device gets which nodes, and how rows travel between devices.
+
+A *part* is one device's share of the graph, and a node's *owner* is the part that has it. A part
+holds the slots into its own nodes. Its *halo* is the senders of its slots that other parts own,
+whose rows it must fetch in each layer. A *hub* is a node with so many incoming edges that they are
+held by their senders' parts instead. `layout.py` turns the plan into arrays.
+"""
 
 import importlib.util
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse
 
-# A hub has this many times the mean number of slots. Each costs every device a row.
+# A hub has over `_HUB_FACTOR` times the mean number of slots. Each hub costs every device a row, so
+# their number is limited to a share of a part's rows.
 _HUB_FACTOR, _MOST_HUBS_PER_ROW = 8, 1 / 16
+
+
+class HostIndex(Protocol):
+    """A `SparseIndex` whose arrays are NumPy's."""
+
+    indptr: np.ndarray
+    rows: np.ndarray
+    cols: np.ndarray
+    shape: tuple[int, int]
 
 
 def has_metis() -> bool:
@@ -16,7 +32,10 @@ def has_metis() -> bool:
 
 
 def find_hubs(indptr: np.ndarray, count: int) -> np.ndarray:
-    """`[nodes]`: those whose senders are so many that the edges had better stay with them."""
+    """Returns the `[nodes]` mask of the hubs, for a graph that is cut into `count` parts.
+
+    Their number is limited, and the nodes with the most slots are taken first.
+    """
     lengths = np.diff(indptr)
     long = np.flatnonzero(lengths > max(_HUB_FACTOR * lengths.mean(), 2 * count))
     most = max(int(_MOST_HUBS_PER_ROW * len(lengths) / count), count)
@@ -25,15 +44,17 @@ def find_hubs(indptr: np.ndarray, count: int) -> np.ndarray:
     return is_hub
 
 
-def holders(index: Any, is_hub: np.ndarray) -> np.ndarray:
-    """`[slots]`: the node whose device holds each slot."""
+def holders(index: HostIndex, is_hub: np.ndarray) -> np.ndarray:
+    """Returns the node whose part holds each slot: its receiver, or for a hub its sender."""
     return np.where(is_hub[index.rows], index.cols, index.rows)
 
 
-def choose_owners(index: Any, count: int) -> np.ndarray:
-    """`[nodes]`: each one's part, by METIS or else in ranges.
+def choose_owners(index: HostIndex, count: int) -> np.ndarray:
+    """Assigns each node to one of `count` parts, by METIS if installed and otherwise in ranges.
 
-    All nodes together weigh as much as all slots, so no part has over twice its share of either.
+    The parts are balanced by weight. A node weighs the slots that it holds plus the mean of that
+    number, so all nodes together weigh as much as all slots, and no part has over twice its share
+    of either.
     """
     is_hub = find_hubs(index.indptr, count)
     weights = np.bincount(holders(index, is_hub), minlength=len(is_hub))
@@ -54,11 +75,13 @@ def choose_owners(index: Any, count: int) -> np.ndarray:
 
 
 class Route(NamedTuple):
-    """How each part gets its halo.
+    """The exchanges between devices, called hops, by which each part gets the rows of its halo.
 
     Attributes:
-        hops: for each, `[from, to, rows]`: the places of what is sent, among what the sender holds.
-        arrivals: for each part, where the nodes of its halo lie after the last hop.
+        hops: a table `[from, to, rows]` for each hop. It lists the rows that one device sends to
+            another, by their positions among the rows that the sending device holds.
+        arrivals: for each part, the positions of its halo's nodes among the rows that it receives
+            in the last hop.
     """
 
     hops: list[np.ndarray]
@@ -66,20 +89,26 @@ class Route(NamedTuple):
 
     @property
     def halo_rows(self) -> int:
-        """With padding."""
+        """The number of rows that each part receives in the last hop, padding included."""
         return self.hops[-1][0].size if self.hops else 0
 
 
 def plan_route(halos: Sequence[np.ndarray], owners: np.ndarray, places: np.ndarray) -> Route:
-    """In one hop or in two, whichever sends less. `places` are the nodes' rows in their parts.
+    """Plans how the halos are exchanged, in one hop or in two, whichever sends fewer rows.
 
-    `all_to_all` pads what each pair of devices exchanges to the largest pair's, and good parts have
-    few close neighbours. So wanted rows can first be dealt evenly over all devices, once each,
-    which then pass them on in lots of about one size.
+    `all_to_all` pads what each pair of devices exchanges to the size of the largest pair's, which
+    is wasteful because a good part borders on only a few others. With two hops, each wanted row is
+    first sent once to a relay device, evenly over all devices. The relays then pass the rows on in
+    messages of about equal size.
+
+    Args:
+        halos: for each part, the nodes of its halo.
+        owners: `[nodes]`, each node's part.
+        places: `[nodes]`, each node's row within its part.
     """
     if not any(map(len, halos)):
         return Route([], list(halos))
-    if len(halos) == 2:  # a device's lot for itself would be half of all
+    if len(halos) == 2:  # skips each device's message to itself, which would be half of all rows
         table = _hop(halos, owners, places).hops[0][[0, 1], [1, 0]]
         return Route([table[:, None]], [np.arange(len(halo)) for halo in halos])
     count, is_wanted = len(halos), np.zeros(len(owners), bool)
@@ -97,13 +126,13 @@ def plan_route(halos: Sequence[np.ndarray], owners: np.ndarray, places: np.ndarr
 
 
 def groups(labels: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each label below `count`, the positions that have it, rising."""
+    """Returns, for each label below `count`, the positions that have it, in rising order."""
     order = np.argsort(labels.astype(np.uint16, copy=False), kind="stable").astype(np.int32)
     return np.split(order, np.bincount(labels, minlength=count).cumsum()[:-1])
 
 
 def ranks(labels: np.ndarray) -> np.ndarray:
-    """For each position, how many before it have its label."""
+    """Returns, for each position, how many earlier positions have the same label."""
     found = np.zeros(len(labels), np.int32)
     for members in groups(labels, 0):
         found[members] = np.arange(len(members))
@@ -111,10 +140,12 @@ def ranks(labels: np.ndarray) -> np.ndarray:
 
 
 def _largest_lot(wanted: Sequence[np.ndarray], senders: np.ndarray) -> int:
+    """Returns the most rows that any one device would send to any one device."""
     return max(int(np.bincount(senders[nodes]).max(initial=0)) for nodes in wanted)
 
 
 def _hop(wanted: Sequence[np.ndarray], senders: np.ndarray, places: np.ndarray) -> Route:
+    """Plans one hop that brings each part its `wanted` nodes from the parts `senders [nodes]`."""
     count, size = len(wanted), _largest_lot(wanted, senders)
     table, arrivals = np.zeros((count, count, size), np.int32), []
     for target, nodes in enumerate(wanted):

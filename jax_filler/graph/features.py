@@ -1,4 +1,7 @@
-"""Operations on node features, whether they are stored dense or sparse."""
+"""Operations on a feature matrix `h [nodes, features]`, whether it is stored dense or sparse.
+
+Layers and fits call these, so that they need no branch of their own for a `SparseMatrix`.
+"""
 
 from typing import Any
 
@@ -18,7 +21,7 @@ def dense(h: Features) -> jax.Array:
 
 
 def linear(h: Features, kernel: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-    """`h @ kernel`. With a `dtype` the factors are rounded to it, and the sums stay float32."""
+    """Returns `h @ kernel`. With a `dtype`, factors are rounded to it but summed in float32."""
     if isinstance(h, SparseMatrix):
         return h @ (kernel if dtype is None else kernel.astype(dtype))
     if dtype is None:
@@ -28,23 +31,23 @@ def linear(h: Features, kernel: jax.Array, dtype: DTypeLike | None = None) -> ja
 
 
 def transposed_linear(h: Features, rows: jax.Array) -> jax.Array:
-    """`h.T @ rows`."""
+    """Returns `h.T @ rows`, where `rows` has a row for each node."""
     if isinstance(h, SparseMatrix):
         return h.transposed_matmul(rows)
     return tall.matmul(h, rows, transpose=True)
 
 
 def column_squares(h: Features) -> jax.Array:
-    """The diagonal of `h.T @ h`."""
+    """Returns each column's sum of squares, which is the diagonal of `h.T @ h`."""
     if isinstance(h, SparseMatrix):
         return h.with_values(h.values**2).transposed_matmul(jnp.ones(h.shape[0], h.dtype))
     return (h**2).sum(axis=0)
 
 
 def checksum(h: Features, ids: jax.Array | None = None) -> jax.Array:
-    """A uint32 of the entries and their places, the same for the sparse and the dense form.
+    """Hashes the entries and their positions to a uint32, equal for the sparse and dense forms.
 
-    With `ids`, the rows count as those rows of another matrix.
+    With `ids`, row `i` is hashed as if it were row `ids[i]` of a larger matrix.
     """
     values, (rows, cols) = h.values if isinstance(h, SparseMatrix) else h, _places(h, ids)
     words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values).astype("float32"), "uint32")
@@ -54,17 +57,20 @@ def checksum(h: Features, ids: jax.Array | None = None) -> jax.Array:
 
 @jax.jit
 def identity(h: Features, mask: jax.Array) -> jax.Array:
-    """By which a factorisation knows its features again."""
+    """Returns a fingerprint of `h`: its shape, and a checksum of the rows in `mask`.
+
+    A stored factorisation keeps it, to check that it is reused on the same features.
+    """
     return jnp.append(jnp.array(h.shape, jnp.uint32), checksum(keep_rows(h, mask)))
 
 
 def are_exact_integers(values: jax.Array) -> jax.Array:
-    """Whether these floats can be trusted to be the integers that they were made from."""
+    """Returns whether all values are whole and below 2^24 in size, where float32 is exact."""
     return ((abs(values) < EXACT_INTEGERS) & (values == array_module(values).rint(values))).all()
 
 
 def keep_rows(h: Features, mask: jax.Array) -> Features:
-    """`h` with zeros in the rows where `mask` is false, whatever they held."""
+    """Returns `h` with zeros in the rows where `mask` is false, even if they held NaN."""
     xp = array_module(mask, *jax.tree.leaves(h))
     if isinstance(h, SparseMatrix):
         return SparseMatrix(h.index, xp.where(h.index.at_rows(mask), h.values, 0))
@@ -78,9 +84,9 @@ def scale_rows(h: Features, scales: jax.Array) -> Features:
 
 
 def dropout(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = None) -> Any:
-    """Dropout that gives the same result for the sparse and the dense form.
+    """Applies dropout, with the same result for the sparse and the dense form of `h`.
 
-    With `ids`, the rows of `h` are dropped as those rows of a larger matrix would be.
+    With `ids`, row `i` loses the entries that row `ids[i]` of a larger matrix would.
     """
     if ids is None and not isinstance(h, SparseMatrix):
         return bits.dropout(key, h, rate)
@@ -92,7 +98,7 @@ def dropout(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = No
 
 
 def _places(h: Features, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """The row and the column of each entry. Those of a dense matrix broadcast to its shape."""
+    """Returns the row and the column of each entry. For a dense `h` they broadcast to its shape."""
     if isinstance(h, SparseMatrix):
         return h.index.rows if ids is None else h.index.at_rows(ids), h.index.cols
     rows, cols = jnp.indices(h.shape, jnp.uint32, sparse=True)

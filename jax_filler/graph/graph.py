@@ -1,4 +1,10 @@
-"""The prepared graph that layers compute on."""
+"""`Graph`, the prepared graph that layers compute on, and the words used for its parts.
+
+The adjacency matrix is stored as a sparse index whose shape never changes. A *slot* is one entry of
+that index. A *link* is a slot that holds a present edge between two different nodes, and a *loop*
+is the slot of the self loop that every node gets. `preparation.py` builds a `Graph`, and `Block`,
+`Parts` and `Partitioned` are its subclasses.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -23,10 +29,14 @@ RowMap = Callable[[Features, jax.Array], jax.Array]
 
 
 class Origin(NamedTuple):
-    """What it takes to give the caller's `GraphsTuple` back."""
+    """The parts of the caller's `GraphsTuple` that are needed to rebuild it from a `Graph`.
+
+    `edges`, `n_node` and `n_edge` are the tuple's. So is `globals`, except that of a `NodeMarks`
+    only the test period is kept there.
+    """
 
     slots: jax.Array  # [edges]: where in the index each of the caller's edges went
-    edges: Any
+    edges: object
     globals: Any
     n_node: jax.Array
     n_edge: jax.Array
@@ -35,28 +45,33 @@ class Origin(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """A graph as `jax_filler.prepare` returns it: a pytree, accepted wherever a tuple is.
+    """A graph as `jax_filler.prepare` returns it: a pytree, accepted wherever a `GraphsTuple` is.
 
     Messages flow from senders (the index's columns) to receivers (its rows), and degrees are
-    in-degrees. The index has a slot for each given edge, and one more for each node's loop.
-    Dropping an edge clears its slot in `links`, so no shape changes.
+    in-degrees. The index has an entry, called a *slot*, for each given edge, and one more for each
+    node's self loop. A *link* is a present edge between two different nodes. Dropping an edge
+    clears its slot in `links`, so no shape changes.
 
-    Layers also run on *blocks*, the bipartite parts of a graph that sampling and `in_blocks` make.
-    Those written with `own` work on both.
+    Layers also run on *blocks*, the bipartite subgraphs that sampling and `in_blocks` make. In a
+    whole graph every node is both a sender and a receiver, but in a block only some of the senders
+    are receivers. A layer works on both if it selects the receivers' rows with `own`.
 
     Attributes:
-        nodes: `[senders, features]`, dense or sparse.
-        index: the pattern of the adjacency matrix, `[receivers, senders]`.
+        nodes: `[senders, features]`, the node features, dense or sparse.
+        index: the sparsity pattern of the adjacency matrix, `[receivers, senders]`.
         links: `[slots]`, true for each present edge between two different nodes.
         degree: `[senders]`, the number of links into each node.
-        mean_degree: of the graph that each node belongs to; a scalar if there is only one.
+        mean_degree: `[senders]`, the mean degree of the graph that each node belongs to. It is a
+            scalar unless several graphs are batched.
         node_mask: `[receivers]`, false for padding and hidden nodes.
-        numbers: `[senders]`, each node's row in a table of stored outputs; -1 if it counts as new.
-        is_item: `[senders]`, where every edge joins a user and an item: true for the items.
+        numbers: `[senders]`, each node's row in a table of stored outputs, or -1 for a new node.
+        is_item: `[senders]`, true for the items, in a graph whose edges all join a user and an
+            item.
         weights: `[slots]`, each edge's weight, if `prepare` was asked to use them.
         times: `[senders]`, the rank of each node's time of arrival, if the graph has times.
-        link_times: `[slots]`, if some edges came after both their nodes: for those the rank of the
-            last node's time that had been reached by then, and -1 for all others.
+        link_times: `[slots]`, present only if some edges came later than both their nodes. For such
+            an edge it holds the rank of the latest node time up to the edge's own, and otherwise
+            -1.
 
     Example:
         >>> hidden = np.arange(graph.num_nodes) < 100
@@ -75,18 +90,18 @@ class Graph:
     is_item: jax.Array | None = None
     origin: Origin | None = None
     weights: jax.Array | None = None
-    weight_sum: jax.Array | None = None  # [senders]: of the weights of the links into each node
-    loop_weights: jax.Array | None = None  # [senders]: that of each node's given self loop, or 1
+    weight_sum: jax.Array | None = None  # [senders]: the sum of incoming links' weights
+    loop_weights: jax.Array | None = None  # [senders]: a given self loop's weight, or else 1
     times: jax.Array | None = None
     link_times: jax.Array | None = None
     # Whether `graph.edges` could be weights, and the caller did not say.
     may_have_weights: bool = dataclasses.field(default=False, metadata={"static": True})
-    # That of the features as they were given, if they were integers or booleans.
+    # The dtype in which the features were given, if they were integers or booleans.
     feature_type: str | None = dataclasses.field(default=None, metadata={"static": True})
-    # Whether they were given as a SciPy matrix, and so may be too many to write out.
+    # Whether the features were given as a SciPy matrix, and so may be too large to make dense.
     came_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    # Only a `Block` has places in another graph.
+    # These relate a graph to a larger one. `Block` and `Parts` set them.
     receiver_rows = link_scale = sender_ids = slot_ids = None
 
     @property
@@ -101,13 +116,13 @@ class Graph:
 
     @property
     def whole(self) -> Origin:
-        """`origin`, for operations that make no sense on a block."""
+        """The graph's `origin`. It raises on a block, so operations on whole graphs read this."""
         if self.origin is None:
             raise TypeError("This needs a whole graph, but got a block of one.")
         return self.origin
 
     def kinds(self, purpose: str) -> jax.Array:
-        """`is_item`, for what was fitted on users and items."""
+        """Returns `is_item`, or raises an error which says that the model's `purpose` needs it."""
         if self.is_item is None:
             raise InputError(
                 f"This model's {purpose} was fitted on users and items, but the graph does not say "
@@ -116,84 +131,91 @@ class Graph:
         return self.is_item
 
     def for_layers(self, count: int) -> Sequence["Graph"]:
-        """What each layer of a stack computes on. A sample has another block for each."""
+        """Returns the graph that each of `count` layers computes on. In a sample they differ."""
         return [self] * count
 
     @property
     def parts(self) -> "Graph":
-        """What compiled code computes on. Only a partitioned graph gives another than itself."""
+        """The graph that compiled code computes on, which is this one unless it is partitioned."""
         return self
 
     def with_parts(self, parts: "Graph") -> "Graph":
-        """The graph whose `parts` these are."""
+        """Returns the graph that has these `parts`. Unless it is partitioned, that is `parts`."""
         return parts
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
-        """On the host: where these nodes lie among those of `parts`."""
+        """Returns the row that each of these nodes has in `parts`. It runs on the host."""
         return nodes
 
     def collect(self, rows: jax.Array) -> jax.Array:
-        """An array over the nodes of `parts`, as one over this graph's."""
+        """Converts an array over the nodes of `parts` to one over this graph's nodes."""
         return rows
 
     def distribute(self, rows: jax.Array | np.ndarray) -> jax.Array:
-        """An array over this graph's nodes, as one over those of `parts`."""
+        """Converts an array over this graph's nodes to one over the nodes of `parts`."""
         return rows  # type: ignore[return-value]
 
     def node_ids(self) -> jax.Array:
-        """`[senders]`: their numbers in the whole graph, by which all draws go."""
+        """Returns the `[senders]` ids in the whole graph, on which all random draws are based."""
         return jnp.arange(self.index.shape[1]) if self.sender_ids is None else self.sender_ids
 
     def ends(self) -> tuple[jax.Array, jax.Array]:
-        """`[slots]` each: the `node_ids` of the sender and of the receiver."""
+        """Returns the `node_ids` of each slot's sender and of its receiver, `[slots]` each."""
         if (ids := self.sender_ids) is None:
             return self.index.cols, self.index.rows
         return self.index.at_cols(ids), self.index.at_rows(self.own(ids))
 
     def own(self, values: jax.Array) -> jax.Array:
-        """The receivers' rows of an array over the senders."""
+        """Selects the receivers' rows from an array that has a row for each sender."""
         return values[: self.num_nodes]
 
     def receiver_linear(
         self, h: Features, kernel: jax.Array, dtype: DTypeLike | None = None
     ) -> jax.Array:
-        """The receivers' rows of `h @ kernel`."""
+        """Returns the receivers' rows of `h @ kernel`, where `h` has a row for each sender."""
         if isinstance(h, SparseMatrix):
             return self.own(linear(h, kernel, dtype))
         return linear(self.own(h), kernel, dtype)
 
     def link_weights(self, *, loop: ArrayLike = 0.0, weighted: bool = True) -> jax.Array:
-        """`[slots]`: the adjacency matrix `A + loop I`, or a sampled block's estimate of it."""
+        """Returns the `[slots]` entries of `A + loop I`, where `A` is the adjacency matrix.
+
+        In a sampled block the entries are scaled up to estimate the whole graph's sums. If
+        `weighted` is false, edge weights are ignored.
+        """
         values = self._link_values(weighted)
         weights = jnp.where(self.links, values, 0.0) + jnp.where(self.loops, loop, 0.0)
         return weights.astype(jnp.float32)
 
     def given_loops(self) -> jax.Array:
-        """`[slots]`: the weights of the self loops among the caller's edges, and 0 elsewhere."""
+        """Returns `[slots]` with the weights of the self loops that the caller gave, and else 0."""
         receivers = self.index.at_rows(self.own(jnp.arange(self.index.shape[1])))
         is_given = (receivers == self.index.cols) & ~self.loops & ~self.links
         return jnp.where(is_given, 1.0 if self.weights is None else self.weights, 0.0)
 
-    def _link_values(self, weighted: bool) -> Any:
+    def _link_values(self, weighted: bool) -> jax.Array | float:
         return self.weights if weighted and self.weights is not None else 1.0
 
     def weighted_degree(self) -> jax.Array:
-        """`[senders]`: the sum of the weights into each node. Without weights, the degree."""
+        """Returns the `[senders]` sums of incoming edge weights, or without weights the degrees."""
         return self.degree if self.weight_sum is None else self.weight_sum
 
     def propagate(self, weights: jax.Array, values: jax.Array) -> jax.Array:
-        """For each receiver, the sum over its slots of the weight times the sender's values."""
+        """Returns `A @ values`, where the adjacency matrix `A` has the entries `weights`."""
         return spmm(self.index, weights, values)
 
     def propagate_mapped(
         self, weights: jax.Array, values: jax.Array, h: Features, mapping: RowMap, kernel: jax.Array
     ) -> jax.Array:
-        """`propagate`, where `values` is `mapping(h, kernel)`, so that either may travel."""
+        """Returns `propagate(weights, values)`, for `values` that equal `mapping(h, kernel)`.
+
+        A partitioned graph uses this to send the narrower of `h` and `values` between devices.
+        """
         return self.propagate(weights, values)
 
     @graph_change
     def with_links(self, links: jax.Array | np.ndarray) -> Self:
-        """The graph with only these links, and its degrees counted anew."""
+        """Returns the graph whose links are the mask `links [slots]`, with degrees recounted."""
         degree = row_totals(self.index, links)
         return dataclasses.replace(
             self,
@@ -209,21 +231,25 @@ class Graph:
         return mean_degree(degree, self.node_mask, self.whole)
 
     def without_links(self, pairs: ArrayLike) -> Self:
-        """The graph without the edges between `pairs [count, 2]`, both ways. Not for `jit`."""
+        """Returns the graph without the edges of `pairs [count, 2]`, both ways. Do not jit it."""
         pairs = checked_pairs("pairs", pairs, self.num_nodes)
         gone = are_among(np.asarray(self.index.rows), np.asarray(self.index.cols), pairs)
         return self.with_links(np.asarray(self.links) & ~gone)
 
     @graph_change
     def without_edges(self) -> Self:
-        """The graph with every node isolated."""
+        """Returns the graph with every node isolated."""
         counts = {n: getattr(self, n) for n in ("links", "degree", "mean_degree", "weight_sum")}
         zeros_like = array_module(self.links).zeros_like
         return dataclasses.replace(self, **jax.tree.map(zeros_like, counts))
 
     @graph_change
     def without_nodes(self, hidden: jax.Array | np.ndarray) -> Self:
-        """The graph in which the `hidden` nodes are padding: no features, edges or weight."""
+        """Returns the graph in which the nodes of the mask `hidden` have become padding.
+
+        They have no features or edges and are not in `node_mask`, so means over the nodes omit
+        them.
+        """
         kept = self.node_mask & ~hidden
         graph = dataclasses.replace(self, nodes=keep_rows(self.nodes, kept), node_mask=kept)
         is_cut = self.index.at_rows(hidden) | self.index.at_cols(hidden)  # type: ignore[arg-type]
@@ -231,23 +257,26 @@ class Graph:
 
     @graph_change
     def as_new(self, nodes: jax.Array | np.ndarray) -> Self:
-        """The graph in which no table of stored outputs knows the nodes of this mask."""
+        """Returns the graph in which no table of stored outputs knows the nodes of this mask."""
         return dataclasses.replace(self, numbers=array_module(nodes).where(nodes, -1, self.numbers))
 
     def features_of(self, nodes: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
-        """On the host: the rows of these nodes."""
-        h: Any = jax.device_get(self.nodes)
+        """Returns these nodes' features on the host, in NumPy or, if stored sparse, in SciPy."""
+        h: np.ndarray | SparseMatrix | scipy.sparse.csr_array = jax.device_get(self.nodes)
         if isinstance(h, SparseMatrix):
             h = scipy.sparse.csr_array((h.values, h.index.cols, h.index.indptr), h.shape)
         return h[nodes]
 
     def given_edges(self) -> np.ndarray:
-        """`[edges]`, on the host: which of the caller's edges are present. Its self loops are."""
+        """Returns a NumPy mask `[edges]` of the caller's edges that are present.
+
+        Self loops always count as present.
+        """
         links, rows, cols = map(np.asarray, (self.links, self.index.rows, self.index.cols))
         return (links | (rows == cols))[np.asarray(self.whole.slots)]
 
     def to_graphs_tuple(self) -> jraph.GraphsTuple:
-        """A plain tuple of the edges that are present, in their given order. Not for `jit`."""
+        """Returns a `GraphsTuple` of the present edges, in given order. It cannot be jitted."""
         origin, present = jax.device_get(self.whole), self.given_edges()
         owner = np.repeat(np.arange(len(origin.n_edge)), origin.n_edge)
         nodes: Any = jax.device_get(self.nodes)
@@ -272,7 +301,10 @@ class Graph:
 
 
 def row_totals(index: SparseIndex, values: Any) -> Any:
-    """`[nodes]` in float32: the sum over each row of a whole graph, in NumPy for NumPy's values."""
+    """Sums `values [slots]` over each row of a whole graph's index, giving `[nodes]` in float32.
+
+    It runs in NumPy if `values` is a NumPy array.
+    """
     if array_module(values) is jnp:
         return row_sum(index, values.astype(jnp.float32))
     # Every row has its loop's slot, so none is empty, as `reduceat` requires.
@@ -280,10 +312,12 @@ def row_totals(index: SparseIndex, values: Any) -> Any:
     return np.add.reduceat(values, np.asarray(index.indptr)[:-1], dtype=dtype).astype(np.float32)
 
 
-def mean_degree(degree: Any, node_mask: Any, origin: Origin) -> Any:
-    """Links per node in each node's graph; a scalar where there is one graph.
+def mean_degree(
+    degree: jax.Array | np.ndarray, node_mask: jax.Array | np.ndarray, origin: Origin
+) -> Any:
+    """Returns the mean degree of each node's graph: `[nodes]` in a batch, and otherwise a scalar.
 
-    A test period is left out, or each node would know of those that came after it.
+    The nodes of a test period are left out, or the mean would tell each node about later ones.
     """
     xp, n_node, count = array_module(degree), origin.n_node, len(origin.n_node)
     if isinstance(origin.globals, LaterNodes):
@@ -291,9 +325,9 @@ def mean_degree(degree: Any, node_mask: Any, origin: Origin) -> Any:
         degree = degree * node_mask
     if count == 1:
         return xp.asarray(degree.sum() / xp.maximum(node_mask.sum(dtype=np.float32), 1))
-    owner: Any
-    links: Any
-    nodes: Any
+    owner: jax.Array | np.ndarray
+    links: ArrayLike
+    nodes: ArrayLike
     if xp is np:
         owner = np.repeat(np.arange(count), n_node)
         links, nodes = (np.float32(np.bincount(owner, v, count)) for v in (degree, node_mask))

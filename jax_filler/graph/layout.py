@@ -1,4 +1,7 @@
-"""The arrays of each part of a graph, made on the host. They are also what a part's file holds."""
+"""Builds the NumPy arrays of each part of a partitioned graph, following the plan of `cutting.py`.
+
+`partitioning.py` puts these arrays on devices, and `save_parts` writes them to one file a part.
+"""
 
 import functools
 import zlib
@@ -6,6 +9,7 @@ from typing import Any, TypedDict
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import cutting
@@ -14,7 +18,7 @@ from jax_filler.graph.marks import LaterNodes
 from jax_filler.ops import SparseMatrix
 from jax_filler.ops.index import sorted_index
 
-# Those of a `Graph`, with what padding holds.
+# The per-node arrays of a `Graph`, each with the value that its padding holds.
 NODE_ARRAYS = {
     "degree": 0,
     "node_mask": False,
@@ -29,7 +33,7 @@ _MOST_PARTS = 2**16
 
 
 class Description(TypedDict):
-    """What all parts of one graph have in common, as plain values."""
+    """The facts that all parts of one graph share, as plain values that JSON can hold."""
 
     parts: int
     nodes: int
@@ -45,7 +49,18 @@ class Description(TypedDict):
 
 
 class Layout:
-    """A graph of NumPy's arrays, cut into `count` parts: by default, as `cutting` chooses."""
+    """A graph on the host that is cut into `count` parts, whose arrays it builds on request.
+
+    `owners [nodes]` gives each node's part. By default `cutting.choose_owners` decides.
+
+    Attributes:
+        hubs: the ids of the hubs.
+        halos: for each part, the nodes that it reads from other parts.
+        route: how the halos' rows are exchanged.
+        rows: the number of nodes that every part is padded to.
+        slots: the number of slots that every part is padded to.
+        description: the facts that all parts share.
+    """
 
     def __init__(self, graph: Graph, count: int, owners: np.ndarray | None = None) -> None:
         if len(graph.whole.n_node) != 1:
@@ -85,7 +100,7 @@ class Layout:
         )
 
     def arrays(self, part: int) -> dict[str, np.ndarray]:
-        """By name. Every part's have the same shapes."""
+        """Returns one part's arrays by name. They have the same shapes in every part."""
         graph, members = self._graph, self._members[part]
         arrays, slots = self._adjacency(part)
         for name in SLOT_ARRAYS:
@@ -116,7 +131,7 @@ class Layout:
         return np.flatnonzero(is_read & (self._owners != part))
 
     def _adjacency(self, part: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The local index's arrays, and its slots in the whole one."""
+        """Returns a part's local index as arrays, and its slots' positions in the whole one."""
         index, slots, hubs = self._graph.index, self._slots[part], len(self.hubs)
         rows, cols = self._places + np.int32(hubs), self._places.copy()
         rows[self.hubs] = np.arange(hubs)
@@ -143,24 +158,31 @@ class Layout:
 
 
 def _padded_size(parts: list[np.ndarray]) -> int:
-    """There is always padding, so that no array in the whole graph's order passes for ours."""
+    """Returns the size that all parts are padded to, which leaves padding in at least one.
+
+    An array in the whole graph's order is then too short to be mistaken for one over the parts.
+    """
     sizes = list(map(len, parts))
     return max(sizes) + (min(sizes) == max(sizes))
 
 
-def _checksum(*trees: Any) -> int:
+def _checksum(*trees: object) -> int:
     arrays = map(np.ascontiguousarray, jax.tree.leaves(trees))
     return functools.reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
 
 
-def _padded(values: Any, size: int, fill: Any = 0) -> np.ndarray:
+def _padded(values: jax.Array | np.ndarray, size: int, fill: int = 0) -> np.ndarray:
     return np.pad(values, (0, size - len(values)), constant_values=fill)
 
 
 def _index_arrays(
-    name: str, rows: Any, cols: Any, shape: tuple[int, int], size: int
+    name: str, rows: ArrayLike, cols: ArrayLike, shape: tuple[int, int], size: int
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Of an index with room for `size` entries. Also gives the order into which it sorts them."""
+    """Builds the arrays of a sparse index and its transpose, padded to `size` entries.
+
+    Returns:
+        The arrays, whose keys start with `name`, and the order into which the entries were sorted.
+    """
     index: Any
     index, order = sorted_index(rows, cols, shape)
     arrays = {

@@ -1,10 +1,15 @@
-"""What a plain tuple knows of its nodes beside their features, in its `globals`."""
+"""Facts about nodes for which a `GraphsTuple` has no field, and which it carries in `globals`.
+
+These *marks* are the nodes' times, which nodes are items, their rows in a table of stored outputs,
+and the test period. They are held as bytes in static pytree nodes, so a model that maps over the
+`globals` finds no arrays there. `prepare` moves all but the test period into fields of the `Graph`.
+"""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_filler.graph.pairs import least_by_pair
 
@@ -15,13 +20,14 @@ ON_ARRIVAL = -1
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class LaterNodes:
-    """The mark by which a graph that is split by time carries its test period to every fit.
+    """Marks the nodes of the test period in a graph that is split by time, so fits can omit them.
 
-    It is a prepared graph's `globals`. It has no leaves, so a model that reads globals finds none.
+    A prepared graph has it as its `globals`. It has no leaves, so a model that reads globals finds
+    none.
 
     Attributes:
-        bits: a bit for each node, which is set for those of the test period.
-        directed: whether the edges have directions other than that of time.
+        bits: a bit for each node, which is set for the nodes of the test period.
+        directed: whether the edges have directions of their own, apart from that of time.
     """
 
     bits: bytes = dataclasses.field(repr=False)
@@ -32,22 +38,24 @@ class LaterNodes:
         return cls(np.packbits(is_later).tobytes(), directed)
 
     def mask(self, num_nodes: int) -> np.ndarray:
+        """Returns the `[num_nodes]` mask of the test period."""
         return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=num_nodes).astype(bool)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class NodeMarks:
-    """The bytes of those arrays of a `Graph` for which a tuple has no field.
+    """Those arrays of a `Graph` for which a `GraphsTuple` has no field, held as bytes.
 
-    A model that reads globals finds none.
+    It has no leaves, so a model that reads globals finds none.
 
     Attributes:
-        numbers: as in `Graph`.
-        is_item: as in `Graph`.
-        times: as in `Graph`.
-        late_edges: a sender, a receiver and a time for each edge that came after both its nodes.
-            They go by their ends, so they stay true if the tuple's edges are changed.
+        numbers: the bytes of `Graph.numbers`, in int32.
+        is_item: the bytes of `Graph.is_item`.
+        times: the bytes of `Graph.times`, in int32.
+        late_edges: an int32 sender, receiver and time for each edge that came later than both its
+            nodes. Edges are named by their ends, so the list stays true if the tuple's edges are
+            changed.
         later: the test period.
     """
 
@@ -60,13 +68,13 @@ class NodeMarks:
     @classmethod
     def of(
         cls,
-        numbers: Any = None,
-        is_item: Any = None,
-        times: Any = None,
+        numbers: jax.Array | np.ndarray | None = None,
+        is_item: ArrayLike | None = None,
+        times: ArrayLike | None = None,
         late_edges: np.ndarray | None = None,
         later: LaterNodes | None = None,
     ) -> "NodeMarks | None":
-        """None if there is nothing to tell."""
+        """Packs these arrays, or returns None if they say nothing beyond the defaults."""
         if numbers is not None and np.array_equal(numbers, np.arange(len(numbers))):
             numbers = None
         marks = cls(
@@ -80,26 +88,26 @@ class NodeMarks:
 
     @classmethod
     def among(cls, globals_: object) -> "NodeMarks":
-        """The marks in a graph's `globals`, which are empty if those are the caller's own."""
+        """Returns the marks in a graph's `globals`, or empty marks if it holds anything else."""
         if isinstance(globals_, NodeMarks):
             return globals_
         return cls(later=globals_ if isinstance(globals_, LaterNodes) else None)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Those over the nodes that it has, by their names in a `Graph`."""
+        """Returns the per-node arrays that are present, by their names in a `Graph`."""
         types = {"numbers": np.int32, "is_item": np.bool_, "times": np.int32}
         held = {name: getattr(self, name) for name in types}
         return {k: np.frombuffer(v, types[k]) for k, v in held.items() if v is not None}
 
-    def link_times(self, senders: Any, receivers: Any) -> np.ndarray | None:
-        """For these edges, what `Graph.link_times` holds."""
+    def link_times(self, senders: ArrayLike, receivers: ArrayLike) -> np.ndarray | None:
+        """Returns the values of `Graph.link_times` for these edges, or None if no edge is late."""
         if self.late_edges is None:
             return None
         *ends, times = self._late_rows().T
         return least_by_pair(ends, times, (np.asarray(senders), np.asarray(receivers)), ON_ARRIVAL)
 
     def of_subgraph(self, kept: np.ndarray) -> "NodeMarks | None":
-        """The marks of the nodes in the mask `kept`, without a test period."""
+        """Returns the marks of the subgraph of the `kept` nodes, without a test period."""
         arrays = {"numbers": np.arange(len(kept))} | self.arrays()
         late = self._late_rows()
         late = late[kept[late[:, :2]].all(axis=1)]
@@ -110,13 +118,18 @@ class NodeMarks:
         return np.frombuffer(self.late_edges or b"", np.int32).reshape(-1, 3)
 
 
-def late_rows(senders: Any, receivers: Any, link_times: Any) -> np.ndarray | None:
-    """The `late_edges` of `NodeMarks`, from three arrays over the same edges."""
+def late_rows(
+    senders: ArrayLike, receivers: ArrayLike, link_times: ArrayLike | None
+) -> np.ndarray | None:
+    """Lists the late edges as `[late, 3]` rows of sender, receiver and time, for `NodeMarks`.
+
+    The three arguments are arrays over the same edges.
+    """
     if link_times is None:
         return None
     is_late = np.asarray(link_times) != ON_ARRIVAL
     return np.column_stack([np.asarray(each)[is_late] for each in (senders, receivers, link_times)])
 
 
-def _as_bytes(values: Any, dtype: type) -> bytes | None:
+def _as_bytes(values: ArrayLike | None, dtype: type) -> bytes | None:
     return None if values is None else np.asarray(values, dtype).tobytes()

@@ -1,4 +1,4 @@
-"""Lists of pairs of nodes, on the host."""
+"""Checking and looking up pairs of nodes in NumPy, such as held-out links among a graph's edges."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from jax_filler.errors import InputError
 
 
 def checked_pairs(name: str, pairs: ArrayLike, num_nodes: int) -> np.ndarray:
+    """Returns `pairs [count, 2]` as int64, or raises an error that calls the argument `name`."""
     pairs = np.asarray(pairs)
     if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iu":
         raise InputError(
@@ -23,12 +24,12 @@ def checked_pairs(name: str, pairs: ArrayLike, num_nodes: int) -> np.ndarray:
 
 
 def codes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """One integer for each pair, the same in both directions: the lower id, then the higher."""
+    """Packs each pair into an int64, lower id first, so both directions get the same code."""
     return np.minimum(first, second).astype(np.int64) << 32 | np.maximum(first, second)
 
 
 def are_among(first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Whether each `(first, second)` is one of `pairs`, in either direction."""
+    """Returns whether each `(first[i], second[i])` is a row of `pairs`, in either direction."""
     known, wanted = np.append(np.sort(codes(*pairs.T)), -1), codes(first, second)
     return known[np.searchsorted(known[:-1], wanted)] == wanted
 
@@ -36,9 +37,10 @@ def are_among(first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> np.nd
 def least_by_pair(
     ends: Sequence[np.ndarray], values: np.ndarray, wanted: Sequence[np.ndarray], default: float
 ) -> np.ndarray:
-    """For each `wanted` pair, the least of the `values` that are listed with these `ends`.
+    """Returns, for each `wanted` pair, the least of the `values` listed for it, or `default`.
 
-    Both are a first and a second array of nodes, and a pair's direction counts.
+    `ends` and `wanted` each hold two arrays, of first and of second nodes, and `values` has an
+    entry for each pair of `ends`. The direction of a pair counts.
     """
     listed, asked = (first.astype(np.int64) << 32 | second for first, second in (ends, wanted))
     order = np.lexsort((values, listed))

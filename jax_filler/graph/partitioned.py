@@ -1,4 +1,8 @@
-"""A partitioned graph as its user sees it: whole, and in the order that it was given in."""
+"""`Partitioned`, a partitioned graph as its user sees it: whole, and in its original order.
+
+It wraps the sharded `Parts` that compiled code reads, and converts arrays between the two orders.
+Code that knows nothing of partitions therefore gives right results on it, at a cost in host memory.
+"""
 
 import dataclasses
 import functools
@@ -10,6 +14,7 @@ import jraph
 import numpy as np
 import scipy.sparse
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
@@ -24,7 +29,11 @@ from jax_filler.ops.parts import BY_PART, dealt_like, take_rows
 
 
 class _Collected:
-    """An attribute of `Partitioned` that is put together from its parts when it is read."""
+    """A descriptor for an attribute of `Partitioned` that is assembled from the parts when read.
+
+    `how` names the method that assembles it, or is None if the parts' value serves as it is. A
+    NumPy result is made read-only and cached.
+    """
 
     def __init__(self, how: str | None) -> None:
         self._how = how
@@ -32,7 +41,7 @@ class _Collected:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, graph: Any, owner: type | None = None) -> Any:
+    def __get__(self, graph: "Partitioned | None", owner: type | None = None) -> Any:
         if graph is None:
             return self
         value = getattr(graph.parts, self._name)
@@ -46,28 +55,28 @@ class _Collected:
 
 @jax.tree_util.register_pytree_node_class
 class Partitioned(Graph):
-    """What `partition` returns: a `Graph` in the caller's order of nodes, whose arrays lie apart.
+    """The `Graph` that `partition` returns. Its arrays are divided among several devices.
 
-    An attribute that is read is put together on the host. Where the devices belong to several
-    hosts, all of them must read it. The models and fits read only `parts`.
+    Reading an attribute assembles it on the host, in the caller's order of nodes. If the devices
+    belong to several hosts, all of them must read it. The models and fits read only `parts`.
     """
 
-    nodes: Any = _Collected("_collect_features")
-    degree: Any = _Collected("collect")
-    node_mask: Any = _Collected("collect")
-    numbers: Any = _Collected("collect")
-    is_item: Any = _Collected("collect")
-    weight_sum: Any = _Collected("collect")
-    loop_weights: Any = _Collected("collect")
-    times: Any = _Collected("collect")
-    link_times: Any = _Collected("collect_slots")
-    links: Any = _Collected("collect_slots")
-    loops: Any = _Collected("collect_slots")
-    weights: Any = _Collected("collect_slots")
-    mean_degree: Any = _Collected(None)
-    may_have_weights: Any = _Collected(None)
-    feature_type: Any = _Collected(None)
-    came_sparse: Any = _Collected(None)
+    nodes: _Collected = _Collected("_collect_features")
+    degree: _Collected = _Collected("collect")
+    node_mask: _Collected = _Collected("collect")
+    numbers: _Collected = _Collected("collect")
+    is_item: _Collected = _Collected("collect")
+    weight_sum: _Collected = _Collected("collect")
+    loop_weights: _Collected = _Collected("collect")
+    times: _Collected = _Collected("collect")
+    link_times: _Collected = _Collected("collect_slots")
+    links: _Collected = _Collected("collect_slots")
+    loops: _Collected = _Collected("collect_slots")
+    weights: _Collected = _Collected("collect_slots")
+    mean_degree: _Collected = _Collected(None)
+    may_have_weights: _Collected = _Collected(None)
+    feature_type: _Collected = _Collected(None)
+    came_sparse: _Collected = _Collected(None)
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -107,46 +116,47 @@ class Partitioned(Graph):
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
         return np.concatenate(list(parts_on_host(self.parts.places)))[nodes]
 
-    def features_of(self, nodes: np.ndarray) -> Any:
+    def features_of(self, nodes: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
         if isinstance(self.parts.nodes, SparseMatrix):
             return super().features_of(nodes)
         rows = np.resize(self.rows_of(nodes), len(nodes) + -len(nodes) % self.mesh.size)
         taken = _take_rows(self.parts.nodes, rows)
         return np.concatenate(list(parts_on_host(taken)))[: len(nodes)]
 
-    def collect(self, rows: Any) -> Any:
-        """In NumPy, unless they are traced."""
+    def collect(self, rows: jax.Array) -> Any:
+        """Puts the rows of `parts` in the whole graph's order, in NumPy unless traced."""
         if unstable.is_traced(rows) or unstable.is_traced(self.parts.places):
             return take_rows(rows, self.parts.places)[: self.num_nodes]
         return _put_together(rows, self.members, self.num_nodes)
 
-    def distribute(self, rows: Any, fill: Any = 0) -> Any:
-        """Padding gets `fill`."""
+    def distribute(self, rows: Any, fill: float = 0) -> jax.Array:
+        """Shards an array over the whole graph's nodes like `parts`, with `fill` in the padding."""
         if unstable.is_traced(rows) or unstable.is_traced(self.parts.sender_ids):
             ids, spare = self.parts.sender_ids, self.parts.num_nodes - self.num_nodes
             rows = jnp.pad(rows, [(0, spare)] + [(0, 0)] * (rows.ndim - 1), constant_values=fill)
             return take_rows(dealt_like(ids, rows), jnp.where(ids < 0, self.num_nodes, ids))
         return _dealt(np.asarray(rows), self.parts.sender_ids, fill)
 
-    def distribute_slots(self, values: Any) -> jax.Array:
+    def distribute_slots(self, values: ArrayLike) -> jax.Array:
+        """Shards an array over the whole graph's slots like `parts`. It cannot be traced."""
         if unstable.is_traced(values):
             raise InputError(BUILT_IN_ONLY)
         return _dealt(np.asarray(values), self.parts.slot_ids, 0)
 
     @functools.cached_property
     def members(self) -> list[np.ndarray]:
-        """The nodes of each part, in the order of its rows."""
+        """The ids of each part's nodes, in the order of that part's rows."""
         return _real_ids(self.parts.sender_ids)
 
     def owners(self) -> np.ndarray:
-        """`[nodes]`: the position of each one's device among the partition's."""
+        """Returns `[nodes]` with each node's part, which is its device's position in the mesh."""
         owners = np.zeros(self.num_nodes, np.int32)
         for part, ids in enumerate(self.members):
             owners[ids] = part
         return owners
 
     def later_nodes(self) -> np.ndarray | None:
-        """The mask of the test period, if there is one."""
+        """Returns the `[nodes]` mask of the test period, or None if the graph has none."""
         return None if self.parts.is_later is None else self.collect(self.parts.is_later)
 
     @functools.cached_property
@@ -167,7 +177,7 @@ class Partitioned(Graph):
         return Origin(slots, None, period, *counts)
 
     def on_host(self) -> Graph:
-        """The whole graph, in NumPy."""
+        """Assembles the whole graph as a plain `Graph` on the host."""
         return Graph(
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(Graph)}
         )
@@ -185,6 +195,7 @@ class Partitioned(Graph):
         return self.with_parts(self.parts.as_new(self.distribute(nodes)))
 
     def collect_slots(self, values: jax.Array) -> np.ndarray:
+        """Puts an array over the slots of `parts` in the whole graph's order, on the host."""
         if unstable.is_traced(values):
             raise InputError(BUILT_IN_ONLY)
         return _put_together(values, _real_ids(self.parts.slot_ids), self.parts.whole_size[1])
@@ -205,12 +216,13 @@ _take_rows = jax.jit(take_rows)
 
 
 def _real_ids(ids: jax.Array) -> list[np.ndarray]:
-    """Of each part, without the padding at its end."""
+    """Returns each part's ids on the host, without the -1s that pad its end."""
     with jax.ensure_compile_time_eval():
         return [part[part >= 0] for part in parts_on_host(ids)]
 
 
 def _put_together(values: jax.Array, ids: list[np.ndarray], count: int) -> np.ndarray:
+    """Copies each part's rows of `values` to the rows `ids[part]` of one NumPy array."""
     whole = np.empty((count, *values.shape[1:]), values.dtype)
     with jax.ensure_compile_time_eval():
         for part, places in zip(parts_on_host(values), ids, strict=True):
@@ -218,10 +230,13 @@ def _put_together(values: jax.Array, ids: list[np.ndarray], count: int) -> np.nd
     return whole
 
 
-def _dealt(values: np.ndarray, ids: jax.Array, fill: Any) -> jax.Array:
-    """`values[ids]`, of which this host makes only its own devices' rows."""
+def _dealt(values: np.ndarray, ids: jax.Array, fill: float) -> jax.Array:
+    """Returns `values[ids]`, sharded like `ids`, with `fill` where an id is -1.
 
-    def of_device(shard: Any) -> jax.Array:
+    Each host builds only the rows of its own devices.
+    """
+
+    def of_device(shard: jax.Shard) -> jax.Array:
         places = np.asarray(shard.data)
         rows = values[places]
         rows[places < 0] = fill

@@ -1,4 +1,8 @@
-"""Dealing a graph over devices."""
+"""`partition`, which divides a graph among devices so that none has to hold all of it.
+
+It works in two steps, which saving and loading parts also use: `cut` lays out the parts on the
+host, and `assemble` puts them on the devices. `cutting.py` defines parts, halos and hubs.
+"""
 
 import dataclasses
 import json
@@ -10,6 +14,7 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 import numpy as np
+import scipy.sparse
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
 
@@ -34,7 +39,7 @@ _LARGE_GRAPH = 100_000
 
 
 class CutOptions(TypedDict, total=False):
-    """`owners` as `partition` describes it, and the options of `prepare`."""
+    """The keywords of `partition`: `owners`, which it describes, and those of `prepare`."""
 
     owners: np.ndarray | None
     sparse_features: bool | None
@@ -44,21 +49,24 @@ class CutOptions(TypedDict, total=False):
 
 
 def partition(graph: GraphLike, devices: Devices, **options: Unpack[CutOptions]) -> Graph:
-    """The graph dealt over `devices`, each of which holds only its own nodes and their edges.
+    """Divides a graph among `devices`, each of which holds only its own nodes and their edges.
 
-    The built-in models, `train`, `drop_edges`, `evaluate`, the fits and `harden` take it as any
-    other graph, and give the same results within rounding. Outputs come back as NumPy arrays, in
-    the nodes' own order. Edge features and globals, which those do not read, are left behind.
+    The built-in models, `train`, `drop_edges`, `evaluate`, the fits and `harden` take the result as
+    any other graph, and give the same results within rounding. Outputs come back as NumPy arrays,
+    in the nodes' original order. Edge features and globals, which those functions do not read, are
+    not kept.
 
     METIS makes the cut if it is installed, as the extra `metis`. Otherwise each part is a range of
-    nodes, which saves little memory unless neighbours have close numbers.
+    node ids, which saves little memory unless neighbours have close ids.
 
     Args:
-        graph: a single one. A plain tuple never touches a device as a whole. Every host must pass
-            the same; to spare them that, see `save_parts`.
-        devices: of this host or of several. With one device, the result is a plain `Graph` there.
-        **options: for a plain tuple, those of `prepare`. And `owners [nodes]`, for a cut of your
-            own: the position of each node's device in `devices`.
+        graph: a single graph, neither batched nor padded. A `GraphsTuple` is never put on one
+            device as a whole. Every host must pass the same graph; to spare them that, see
+            `save_parts`.
+        devices: the devices of this host or of several. With one device, the result is a plain
+            `Graph` on it.
+        **options: for a `GraphsTuple`, the options of `prepare`. For a cut of your own, pass
+            `owners [nodes]`, the position of each node's device in `devices`.
 
     Example:
         >>> parts = jf.partition(data.graph, jax.devices())
@@ -79,11 +87,11 @@ def partition(graph: GraphLike, devices: Devices, **options: Unpack[CutOptions])
 
 
 def cut(graph: GraphLike, count: int, owners: np.ndarray | None = None, **options: Any) -> Layout:
-    """`partition` as far as the host goes."""
+    """Prepares a graph in host memory and lays it out in `count` parts, without placing them."""
     if isinstance(graph, Partitioned):
         graph = graph.on_host()
     with in_host_memory():
-        # No back end is timed on the whole graph.
+        # Naming a back end keeps `prepare` from timing them all on the whole graph.
         options = options if isinstance(graph, Graph) else {**options, "backend": "segment"}
         whole = jax.device_get(prepare(graph, **options))
     layout = Layout(whole, count, None if owners is None else _checked(owners, whole, count))
@@ -98,13 +106,16 @@ def cut(graph: GraphLike, count: int, owners: np.ndarray | None = None, **option
 
 
 def dealt_as(graph: Partitioned, changed: Graph, kept: np.ndarray | None = None) -> Graph:
-    """`changed` has other edges than `graph`, or only its `kept` nodes. Those stay in place."""
+    """Partitions `changed` so that each node stays on the device that it has in `graph`.
+
+    `changed` is `graph` with other edges or features, or with only the nodes of the mask `kept`.
+    """
     layout = cut(changed, graph.mesh.size, graph.owners() if kept is None else graph.owners()[kept])
     return assemble(layout.description, layout.arrays, graph.mesh, graph.backend)
 
 
-def with_features(graph: Graph, nodes: Any) -> Graph:
-    """The same edges between nodes with other features: NumPy's, or a SciPy matrix."""
+def with_features(graph: Graph, nodes: np.ndarray | scipy.sparse.sparray) -> Graph:
+    """Returns the graph with its features replaced by `nodes`, a NumPy or a SciPy matrix."""
     if not isinstance(graph, Partitioned):
         if not isinstance(nodes, np.ndarray):
             nodes = SparseMatrix.from_dense(nodes, backend=graph.backend)
@@ -118,7 +129,10 @@ def with_features(graph: Graph, nodes: Any) -> Graph:
 def assemble(
     description: Description, arrays_of: Callable[[int], Arrays], mesh: Mesh, backend: str = "auto"
 ) -> Partitioned:
-    """From each part's arrays. It asks for those of this host's devices only, one at a time."""
+    """Builds a partitioned graph by putting `arrays_of(part)` on each part's device.
+
+    It asks only for the parts of this host's devices, and for one at a time.
+    """
     check_choice("back end", backend, BACKENDS)
     if backend == "auto":
         backend = backends.runnable_backend(backends.default_platform()).name
@@ -139,7 +153,7 @@ def assemble(
 
 
 def from_arrays(description: Description, arrays: Arrays, mesh: Mesh, backend: str) -> Partitioned:
-    """From the arrays of all parts, end to end."""
+    """Builds a partitioned graph from sharded arrays, each of which holds all parts end to end."""
 
     def local(name: str) -> SparseIndex:
         own = [arrays[f"{name}.{field}"] for field in ("indptr", "rows", "cols")]
@@ -160,12 +174,12 @@ def from_arrays(description: Description, arrays: Arrays, mesh: Mesh, backend: s
     return Partitioned(Parts(nodes=nodes, index=index, whole_size=whole_size, **fields))  # type: ignore[arg-type]
 
 
-def in_host_memory() -> AbstractContextManager[Any]:
-    """Within it, new arrays lie on the CPU."""
+def in_host_memory() -> AbstractContextManager[object]:
+    """Returns a context in which new JAX arrays are placed on the CPU."""
     return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
-def _checked(owners: Any, graph: Graph, count: int) -> np.ndarray:
+def _checked(owners: ArrayLike, graph: Graph, count: int) -> np.ndarray:
     owners = np.asarray(owners)
     is_list = owners.shape == (graph.num_nodes,) and owners.dtype.kind in "iu"
     if not (is_list and owners.min() >= 0 and owners.max() < count):
@@ -176,7 +190,7 @@ def _checked(owners: Any, graph: Graph, count: int) -> np.ndarray:
     return owners
 
 
-def _check_hosts_agree(description: Mapping[str, Any], mesh: Mesh) -> None:
+def _check_hosts_agree(description: Mapping[str, object], mesh: Mesh) -> None:
     checksum = np.uint32(zlib.crc32(json.dumps(description, sort_keys=True).encode()))
     if np.ptp(from_each_host(checksum, mesh)):
         raise InputError(
@@ -186,7 +200,7 @@ def _check_hosts_agree(description: Mapping[str, Any], mesh: Mesh) -> None:
 
 
 def _add_buckets(parts: list[Arrays], mesh: Mesh) -> None:
-    """The layouts that a TPU reads, padded to the largest part's."""
+    """Adds to each part the layouts of the TPU's `bucketed` back end, padded to the largest."""
     for name in (name for name in ("index", "nodes") if f"{name}.indptr" in parts[0]):
         sides = ("indptr", "cols"), tuple(f"transposed.{field}" for field in Transposed._fields)
         layouts = []

@@ -1,4 +1,8 @@
-"""Cutting the test period out of a graph that is split by time, so that no fit can see it."""
+"""Removes the test period from a graph that is split by time, so that no fit can see the future.
+
+Such a graph carries a `LaterNodes` mark. Training and fitting functions are decorated with
+`sees_only_the_past`, so their callers can pass the whole graph.
+"""
 
 import functools
 import inspect
@@ -23,7 +27,7 @@ Result = TypeVar("Result")
 
 
 def sees_only_the_past(fit: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Passes the arguments `graph`, `labels` and `split` of a fit through `past_only`."""
+    """Decorates a fit so that its `graph`, `labels` and `split` first pass through `past_only`."""
     signature = inspect.signature(fit)
 
     @functools.wraps(fit)
@@ -37,10 +41,11 @@ def sees_only_the_past(fit: Callable[Arguments, Result]) -> Callable[Arguments, 
 
 
 def past_only(graph: Any, labels: Any = None, split: Split | None = None) -> tuple[Any, Any, Any]:
-    """The graph, or a list of them, with its labels and split, without the test period's nodes.
+    """Returns the graph, its labels and its split without the nodes of the test period.
 
-    They are taken out, not hidden: their number would otherwise shift the random draws. Anything
-    without a test period comes back as it is.
+    `graph` may also be a list of graphs over the same nodes. The nodes are removed rather than
+    masked, because their number would otherwise change the random draws. If the graph has no test
+    period, all three come back as they are.
     """
     first = graph[0] if isinstance(graph, list) and graph else graph
     if (later := _later_nodes(first)) is None:
@@ -62,7 +67,7 @@ def past_only(graph: Any, labels: Any = None, split: Split | None = None) -> tup
 
 
 def _later_nodes(graph: object) -> np.ndarray | None:
-    """Those of the test period, unless there are none that a fit could see."""
+    """Returns the mask of the test period, or None if there is none or all of it is hidden."""
     if isinstance(graph, jraph.GraphsTuple) and (period := NodeMarks.among(graph.globals).later):
         return period.mask(np.shape(graph.nodes)[0])
     if isinstance(graph, Partitioned):
@@ -75,12 +80,13 @@ def _later_nodes(graph: object) -> np.ndarray | None:
 
 
 def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
+    """Returns the subgraph of the nodes in the mask `kept`, as the same type of graph."""
     if not isinstance(graph, Graph):
         return _subgraph(graph, kept)[0]
     if isinstance(graph, Partitioned):
         with in_host_memory():
             return dealt_as(graph, prepare(_cut(graph.on_host(), kept)), kept)
-    # With its dropped edges too, so that graphs that shared an index still do.
+    # Dropped edges keep their slots, so that graphs that had the same index still do.
     index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
     plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)
     weights = None if graph.weights is None else np.asarray(graph.weights)[slots[inside]]
@@ -91,10 +97,12 @@ def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
 
 
 def _subgraph(graph: jraph.GraphsTuple, kept: np.ndarray) -> tuple[jraph.GraphsTuple, np.ndarray]:
-    """The `kept` nodes as a single graph, and which edges lie between them."""
+    """Returns the `kept` nodes as a single graph, and the mask of the edges between them."""
     senders, receivers = np.asarray(graph.senders), np.asarray(graph.receivers)
     inside, position = kept[senders] & kept[receivers], np.cumsum(kept, dtype=np.int32) - 1
-    as_rows: Any = scipy.sparse.csr_array if scipy.sparse.issparse(graph.nodes) else np.asarray
+    as_rows: Callable[..., np.ndarray | scipy.sparse.csr_array] = (
+        scipy.sparse.csr_array if scipy.sparse.issparse(graph.nodes) else np.asarray
+    )
     subgraph = jraph.GraphsTuple(
         nodes=as_rows(graph.nodes)[kept],
         edges=jax.tree.map(lambda values: np.asarray(values)[inside], graph.edges),

@@ -1,4 +1,9 @@
-"""The times at which a graph's nodes and edges came, and which messages they allow."""
+"""The times at which a graph's nodes and edges arrived, and which messages those times allow.
+
+Times are stored as ranks among the distinct node times. The *test period* holds the latest nodes of
+a graph that is split by time. Edges are filtered so that one forward pass scores each of those
+nodes on the graph that existed when it arrived. `past.py` removes them before a fit.
+"""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -28,7 +33,7 @@ SomeGraph = TypeVar("SomeGraph", Graph, jraph.GraphsTuple)
 
 
 def times_of(graph: GraphLike) -> np.ndarray | None:
-    """`[nodes]` int32: the rank of each node's time, from 0 up. None if the graph has no times."""
+    """Returns the `[nodes]` int32 ranks of the nodes' times, from 0, or None if there are none."""
     if isinstance(graph, Graph):
         return None if graph.times is None else np.asarray(graph.times)
     return NodeMarks.among(graph.globals).arrays().get("times")
@@ -37,11 +42,11 @@ def times_of(graph: GraphLike) -> np.ndarray | None:
 def with_times(
     graph: SomeGraph, node_time: ArrayLike, edge_time: ArrayLike | None = None
 ) -> SomeGraph:
-    """The same graph, which now knows when its nodes came. No node or edge is removed.
+    """Returns the graph with a record of when its nodes arrived. No node or edge is removed.
 
     Args:
-        graph: a plain tuple, a prepared graph or a partitioned one.
-        node_time: `[nodes]`, as numbers or as NumPy's dates.
+        graph: a `GraphsTuple`, a prepared graph or a partitioned one.
+        node_time: `[nodes]`, as numbers or as NumPy dates.
         edge_time: `[edges]` in the same unit, in the order in which the edges were given. Without
             it, each edge is as old as its later node. A repeated edge counts from its first time.
     """
@@ -73,7 +78,10 @@ def with_times(
 def with_test_period(
     graph: jraph.GraphsTuple, is_later: np.ndarray, directed: bool
 ) -> jraph.GraphsTuple:
-    """Marks the `is_later` nodes of a tuple with times, and keeps the edges that they allow."""
+    """Marks the `is_later` nodes as the test period, and keeps the edges of `heard_on_arrival`.
+
+    The graph must have times already. `directed` is stored in its `LaterNodes`.
+    """
     marks = NodeMarks.among(graph.globals)
     senders, receivers = _given_ends(graph)
     times, link_times = marks.arrays()["times"], marks.link_times(senders, receivers)
@@ -83,7 +91,7 @@ def with_test_period(
 
 
 def with_edges(graph: jraph.GraphsTuple, kept: np.ndarray) -> jraph.GraphsTuple:
-    """A single graph with only the edges in the mask `kept`."""
+    """Returns a single graph with only the edges in the mask `kept`."""
     senders, receivers = _given_ends(graph)
     return graph._replace(
         senders=senders[kept],
@@ -94,7 +102,11 @@ def with_edges(graph: jraph.GraphsTuple, kept: np.ndarray) -> jraph.GraphsTuple:
 
 
 def are_too_late(came: np.ndarray, earliest: np.ndarray, test_from: float) -> np.ndarray:
-    """The edges that `came` in the test period and after the `earliest` time that had both ends."""
+    """Returns the mask of the edges that arrived in the test period and later than both their ends.
+
+    `came` has each edge's time, `earliest` the time from which both its ends existed, and
+    `test_from` is when the test period starts.
+    """
     return (came >= test_from) & (came > earliest)
 
 
@@ -105,10 +117,10 @@ def heard_on_arrival(
     receivers: np.ndarray,
     link_times: np.ndarray | None,
 ) -> np.ndarray:
-    """The mask of those edges with which one pass scores each `new` node as it arrived.
+    """Returns the mask of the edges with which one pass scores each `new` node as it arrived.
 
     From the first new node's time on, messages pass only forwards in time or within one time, and
-    only along edges that came with their later node. No other node hears from a new one.
+    only along edges that came with their later node. No old node gets a message from a new one.
     """
     if not new.any():
         return np.ones(len(senders), bool)
@@ -119,6 +131,7 @@ def heard_on_arrival(
 
 
 def _given_ends(graph: GraphLike) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the senders and receivers of all the caller's edges, in their given order."""
     if not isinstance(graph, Graph):
         return np.asarray(graph.senders), np.asarray(graph.receivers)
     slots = np.asarray(graph.whole.slots)
@@ -128,7 +141,10 @@ def _given_ends(graph: GraphLike) -> tuple[np.ndarray, np.ndarray]:
 def _link_times(
     distinct: np.ndarray, times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], came: np.ndarray
 ) -> np.ndarray | None:
-    """For each edge, what `Graph.link_times` holds. `distinct` has the time of each rank."""
+    """Returns each edge's value of `Graph.link_times`, or None if no edge is later than its nodes.
+
+    `distinct` has the time of each rank, `times` the nodes' ranks, and `came` the edges' times.
+    """
     if (came.dtype.kind == "M") != (distinct.dtype.kind == "M"):
         raise InputError("node_time and edge_time must both be dates, or both be numbers.")
     is_late = came > distinct[np.maximum(times[ends[0]], times[ends[1]])]

@@ -1,4 +1,8 @@
-"""From a `jraph.GraphsTuple` to a `Graph`."""
+"""`prepare`, which checks a `jraph.GraphsTuple` and turns it into a `Graph`.
+
+This is where the edges are sorted, the degrees are counted and the sparse back end is chosen, so
+that no layer has to do so.
+"""
 
 import dataclasses
 from functools import partial
@@ -38,26 +42,26 @@ def prepare(
     weights: ArrayLike | bool | None = None,
     is_item: ArrayLike | None = None,
 ) -> Graph:
-    """Checks a graph and builds its index. Do it once, and pass the result around.
+    """Checks a graph and builds its sparse index. Do it once, and pass the result around.
 
-    Edges are used as given: nothing is symmetrised, and a repeated edge counts each time.
-    Self loops are ignored, because each layer adds the one that its definition asks for.
-    Under a trace the same is built anew on every call. Nothing can be raised there, so a node id
-    out of range turns all features and degrees into NaN.
+    Edges are used as given: nothing is symmetrised, and a repeated edge counts each time. Self
+    loops are ignored, because each layer adds the one that its definition asks for. Under a trace,
+    the index is built anew on every call. Values cannot be checked there, so a node id out of range
+    turns all features and degrees into NaN.
 
     Args:
-        graph: a tuple with `[nodes, features]` in `nodes`, dense or as a SciPy sparse matrix. A
-            `Graph` is returned as it is.
+        graph: a `GraphsTuple` with `[nodes, features]` in `nodes`, dense or as a SciPy sparse
+            matrix. A `Graph` is returned as it is.
         padded: whether `jraph.pad_with_graphs` added padding. It is never guessed.
-        sparse_features: whether to store the features sparse; by default, if under a fifth of
-            them are non-zero.
-        backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`. It is chosen
-            here, once, and `graph.index.backend` names it.
-        weights: `[edges]`, each 0 or more, or True for those in `graph.edges`. They multiply the
+        sparse_features: whether to store the features sparse. By default they are if under a fifth
+            of them are non-zero.
+        backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`. It is chosen here,
+            once, and `graph.index.backend` names it.
+        weights: `[edges]`, each 0 or more, or True to use those in `graph.edges`. They multiply the
             messages of GCN, SAGE, SGC and GIN. With False, every edge counts alike. To train one of
-            those on a graph with a number for each edge, you must say which.
-        is_item: `[nodes]`, for a graph of users and items. Links are then only drawn, ranked and
-            proposed between the two kinds. A dataset's graph brings its own.
+            those models on a graph with a number for each edge, you must pass this option.
+        is_item: a mask `[nodes]` of the items, for a graph of users and items. Links are then only
+            drawn, ranked and proposed between the two kinds. A dataset's graph brings its own.
 
     Raises:
         InputError: for node ids out of range, features or weights that are not finite, negative
@@ -125,7 +129,7 @@ def prepare(
 def _traced(
     graph: jraph.GraphsTuple, weights: ArrayLike | None, padded: bool, backend: str
 ) -> Graph:
-    """Nothing can be raised under a trace, so a bad id or a negative weight is answered by NaN."""
+    """Prepares a graph under a trace, where a bad id or a negative weight can only give NaN."""
     ids = jnp.concatenate([jnp.asarray(graph.senders), jnp.asarray(graph.receivers)])
     poison = jnp.where(((ids >= 0) & (ids < graph.nodes.shape[0])).all(), jnp.float32(1), jnp.nan)
     if weights is not None:
@@ -138,7 +142,10 @@ def _traced(
 def _assemble(
     graph: jraph.GraphsTuple, weights: Any, padded: bool, backend: str, xp: ModuleType
 ) -> Graph:
-    """`xp` is NumPy on the host and `jax.numpy` under a trace."""
+    """Builds the `Graph`, with a self loop for each node and all slots sorted by receiver.
+
+    `xp` is NumPy on the host and `jax.numpy` under a trace.
+    """
     num_nodes, num_edges = graph.nodes.shape[0], np.shape(graph.senders)[0]
     n_node, n_edge = xp.asarray(graph.n_node, np.int32), xp.asarray(graph.n_edge, np.int32)
     every_node = xp.arange(num_nodes, dtype=np.int32)
@@ -179,7 +186,10 @@ def _assemble(
     )
 
 
-def _scattered(array: Any, places: Any, values: Any) -> Any:
+def _scattered(
+    array: jax.Array | np.ndarray, places: jax.Array | np.ndarray, values: ArrayLike
+) -> Any:
+    """Sets `array[places] = values` and returns the result. A NumPy array is changed in place."""
     if isinstance(array, jax.Array):
         return array.at[places].set(values)
     array[places] = values

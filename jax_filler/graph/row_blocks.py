@@ -1,4 +1,8 @@
-"""Cutting a graph into blocks of consecutive receivers, all of one shape."""
+"""Cuts a graph into blocks of consecutive receivers, all of one shape.
+
+`in_blocks` runs a layer on one block at a time, so that its per-edge arrays never exist for the
+whole graph at once.
+"""
 
 import dataclasses
 import math
@@ -19,13 +23,13 @@ _SPARE_ROWS = 1.1
 
 @dataclasses.dataclass(frozen=True)
 class RowBlocks:
-    """Where an index is cut. It holds for every graph with that index, whatever its links.
+    """The rows at which an index is cut. It fits every graph with that index, whatever its links.
 
     Attributes:
         bounds: block `i` has the receivers from `bounds[i]` up to `bounds[i + 1]`.
-        rows: the most receivers in a block. Every block is padded to it.
-        slots: the most slots in a block, likewise.
-        total_slots: of the whole index.
+        rows: the most receivers in a block. Every block is padded to this many.
+        slots: the most slots in a block. Every block is padded to this many.
+        total_slots: the number of slots in the whole index.
     """
 
     bounds: tuple[int, ...]
@@ -35,7 +39,10 @@ class RowBlocks:
 
     @classmethod
     def cut(cls, indptr: np.ndarray, max_slots: int) -> Self:
-        """Blocks of at most `max_slots`, or of the longest row's, since no row is divided."""
+        """Cuts an index into blocks of at most `max_slots` slots each.
+
+        No row is divided, so the limit rises to the length of the longest row if that is more.
+        """
         indptr = np.asarray(indptr, np.int64)
         num_nodes, total = len(indptr) - 1, int(indptr[-1])
         fewest = max(math.ceil(total / max_slots), 1)
@@ -55,7 +62,7 @@ class RowBlocks:
         return len(self.bounds) - 1
 
     def check(self, graph: Graph) -> None:
-        """Raises if `graph` does not fit these blocks, as far as can be seen under a trace."""
+        """Raises if `graph` does not fit these blocks. Under a trace only its sizes are checked."""
         nodes, index = self.bounds[-1], graph.index
         if (graph.num_nodes, index.nnz) != (nodes, self.total_slots):
             raise InputError(
@@ -69,13 +76,13 @@ class RowBlocks:
             raise InputError("The blocks were cut for other edges. Call in_blocks on this graph.")
 
     def spans(self) -> jax.Array:
-        """`[blocks, 2]`: each block's first receiver, and the one after its last."""
+        """Returns `[blocks, 2]` with each block's first receiver, and the one after its last."""
         spans = np.stack([self.bounds[:-1], self.bounds[1:]], axis=1).astype(np.int32)
-        # XLA would otherwise fold all that follows from them, slowly, while it compiles.
+        # XLA would otherwise constant-fold all that depends on the spans, which compiles slowly.
         return jax.lax.optimization_barrier(jnp.asarray(spans))
 
     def block(self, graph: Graph, span: jax.Array) -> Block:
-        """One of `spans` as a block. Its senders are all the nodes."""
+        """Returns the block for one row of `spans()`. Its senders are all the graph's nodes."""
         start, end = span
         receivers = jnp.minimum(start + jnp.arange(self.rows + 1, dtype=jnp.int32), end)
         indptr = graph.index.indptr[receivers]
@@ -98,9 +105,10 @@ class RowBlocks:
         return make_block(graph, slots, node_mask, receiver_rows=rows)
 
     def join(self, graph: Graph, parts: jax.Array) -> jax.Array:
-        """`[blocks, rows, width] -> [nodes, width]`, without the padding.
+        """Joins the blocks' results `[blocks, rows, width]` into `[nodes, width]`, without padding.
 
-        All NaN for a traced graph of the same sizes whose rows do not fit these blocks.
+        The result is all NaN for a traced graph of the same sizes whose rows do not fit these
+        blocks.
         """
         starts, ends = self.spans().T
         shifts = jnp.arange(self.count, dtype=jnp.int32) * self.rows - starts

@@ -1,4 +1,7 @@
-"""A batch of nodes with their sampled neighbourhood, as a graph that models run on."""
+"""`Sample`, a batch of nodes with their sampled neighbourhood, as a graph that models run on.
+
+`sampling.py` draws it, from the lists of present links that `Neighbours` holds.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -14,11 +17,11 @@ from jax_filler.ops import bits
 
 
 class Neighbours(NamedTuple):
-    """The links that are present, listed without gaps so that one can be drawn by its rank.
+    """Each node's present links, listed without gaps so that one can be drawn by its rank.
 
     Attributes:
         starts: `[nodes + 1]`, where each node's links start in `slots`.
-        slots: their places in the graph's index, padded to its size.
+        slots: the links' positions in the graph's index, padded to the size of that index.
     """
 
     starts: jax.Array
@@ -26,7 +29,7 @@ class Neighbours(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
-        """On the host, once for each graph."""
+        """Lists the links of a graph. It runs on the host, and is needed once for each graph."""
         slots = np.arange(graph.index.nnz, dtype=np.int32)
         present = slots[np.asarray(graph.links)]
         slots[: len(present)] = present
@@ -38,20 +41,23 @@ class Neighbours(NamedTuple):
         return self.starts[nodes + 1] - self.starts[nodes]
 
     def slot(self, nodes: jax.Array, ranks: jax.Array) -> jax.Array:
-        """`[nodes, links]`. A rank beyond a node's links gives some other slot."""
+        """Returns the slots `[nodes, links]` of the links that have these `ranks` at each node.
+
+        A rank beyond a node's degree gives an unrelated slot, which the caller must mask.
+        """
         return jnp.take(self.slots, self.starts[nodes][:, None] + ranks, mode="clip")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sample(Block):
-    """The last layer's block, whose receivers are the batch, with those of the layers before it.
+    """The last layer's block, whose receivers are the batch, with the earlier layers' blocks.
 
-    Each receiver has a slot for every link that it may draw, and then its loop.
+    Each receiver has a slot for every link that it may draw, followed by one for its self loop.
 
     Attributes:
-        neighbours: of the whole graph.
-        senders_by_slot: the columns of the whole graph's index.
+        neighbours: the whole graph's lists of links.
+        senders_by_slot: the sender of each slot in the whole graph's index.
     """
 
     earlier: tuple[Block, ...] = ()
@@ -62,13 +68,14 @@ class Sample(Block):
         return self._map(Graph.without_edges)
 
     def thinned(self, rate: float | jax.Array, key: jax.Array) -> Self:
-        """The sample without the links that `thin_edges` takes from the whole graph.
+        """Returns the sample without the links that `thin_edges` removes from the whole graph.
 
-        Counting every degree anew would cost a pass over all edges. So as many of a node's links
-        are looked at as the largest fan-out, and its other links count by their expectation.
+        The new degrees are estimates, since counting them would cost a pass over all edges. A
+        node's first links, as many as the largest fan-out, are counted exactly. Each of its other
+        links counts as `1 - rate`, its probability of surviving.
         """
         blocks: Sequence[Block] = (*self.earlier, self)
-        nodes: Any = blocks[0].sender_ids
+        nodes: jax.Array = blocks[0].sender_ids
         ranks = jnp.arange(max(block.index.nnz // block.num_nodes for block in blocks) - 1)
 
         def survives(receivers: jax.Array, slots: jax.Array) -> jax.Array:
@@ -81,7 +88,7 @@ class Sample(Block):
         share = left / jnp.maximum(count, 1)
         degree = blocks[0].degree * share
 
-        def thin(block: Any) -> Any:
+        def thin(block: Block) -> Block:
             links = block.links & survives(nodes[block.index.rows], block.slot_ids)
             return dataclasses.replace(
                 block,
@@ -94,10 +101,11 @@ class Sample(Block):
 
         return self._map(thin)
 
-    def _map(self, change: Callable[[Any], Any]) -> Self:
+    def _map(self, change: Callable[[Block], Any]) -> Self:
+        """Applies `change` to the block of every layer."""
         return dataclasses.replace(change(self), earlier=tuple(map(change, self.earlier)))
 
 
 def link_scale(degree: jax.Array, links: jax.Array) -> jax.Array:
-    """For how many links each drawn one stands, given the receivers' degrees."""
+    """Returns how many links each drawn one stands for: a receiver's degree over its draws."""
     return degree / jnp.maximum(links.reshape(len(degree), -1).sum(axis=1), 1)

@@ -1,4 +1,8 @@
-"""Drawing neighbours uniformly and without replacement, on the device and in fixed shapes."""
+"""Neighbour sampling for mini-batch training, as in GraphSAGE.
+
+Neighbours are drawn uniformly and without replacement. It all runs on the device and in fixed
+shapes, so a training loop draws each `Sample` inside its compiled step.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,15 +22,16 @@ from jax_filler.ops import SparseIndex, SparseMatrix, bits
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The shapes of a sample. Hop 0 leads from the batch to its neighbours, for the last layer.
+    """Draws samples of fixed shapes. Hop 0 leads from the batch to its neighbours.
 
-    What a node draws depends on the key, the hop and the node alone. So its logits do not depend
-    on the rest of its batch, nor on how the batch is divided among devices.
+    The block of hop 0 is for the last layer, that of hop 1 for the layer before, and so on. What a
+    node draws depends on the key, the hop and the node alone. So its logits do not depend on the
+    rest of its batch, nor on how the batch is divided among devices.
 
     Attributes:
         fanout: for each hop, the most links that a node draws.
-        room: for each hop, the most distinct nodes after it.
-        row_entries: the most non-zero features of a node, where they are stored sparse.
+        room: for each hop, how many distinct nodes the arrays can hold after it.
+        row_entries: the most non-zero features that a node has, if they are stored sparse.
     """
 
     fanout: tuple[int, ...]
@@ -37,7 +42,7 @@ class Sampler:
     def of(
         cls, graph: Graph, neighbours: Neighbours, fanout: Sequence[int], batch_size: int
     ) -> Self:
-        """With room for any batch."""
+        """Returns a sampler with enough room for any batch of `batch_size` nodes."""
         most = int(np.diff(neighbours.starts).max())
         fanout = tuple(min(links, most) for links in fanout)
         features = graph.nodes
@@ -47,9 +52,11 @@ class Sampler:
     def sample(
         self, graph: Graph, neighbours: Neighbours, batch: jax.Array, key: jax.Array
     ) -> tuple[Sample, jax.Array]:
-        """The sample, and the nodes that each hop reached. It is void if they exceed `room`.
+        """Draws the neighbourhood of `batch`, which lists distinct nodes and then -1 for padding.
 
-        `batch` lists distinct nodes, and then -1 for padding.
+        Returns:
+            The sample, and `[hops]` counts of the distinct nodes reached after each hop. The sample
+                is invalid if a count exceeds that hop's `room`.
         """
         nodes, count = jnp.maximum(batch, 0), (batch >= 0).sum(dtype=jnp.int32)
         blocks, counts = [], []
@@ -67,7 +74,7 @@ class Sampler:
 
 
 def most_nodes(fanout: Sequence[int], batch_size: int, num_nodes: int) -> tuple[int, ...]:
-    """How many distinct nodes a batch can reach with each hop."""
+    """Returns, for each hop, an upper bound on the distinct nodes that a batch reaches."""
     sizes = [batch_size]
     for links in fanout:
         sizes.append(max(min(sizes[-1] * (links + 1), num_nodes), batch_size))
@@ -83,7 +90,11 @@ def _hop(
     room: int,
     key: jax.Array,
 ) -> tuple[Block, jax.Array, jax.Array]:
-    """The block of the first `count` receivers, its senders, and how many those are."""
+    """Draws up to `fanout` links for each of the first `count` receivers.
+
+    Returns:
+        The block, the ids of its senders padded to `room`, and how many senders were reached.
+    """
     rows = jnp.arange(len(receivers), dtype=jnp.int32)
     is_real, degree = rows < count, neighbours.degree(receivers)
     slots = neighbours.slot(receivers, _draw_ranks(key, receivers, degree, fanout))
@@ -111,7 +122,10 @@ def _hop(
 
 
 def _draw_ranks(key: jax.Array, nodes: jax.Array, degree: jax.Array, fanout: int) -> jax.Array:
-    """`[nodes, fanout]`: distinct ranks below each degree, by Floyd's algorithm, or all of them."""
+    """Draws `[nodes, fanout]` distinct ranks below each node's degree, by Floyd's algorithm.
+
+    A node with at most `fanout` links gets the ranks 0 to `fanout - 1`, which cover all of them.
+    """
 
     def draw(turn: jax.Array, ranks: jax.Array) -> jax.Array:
         highest = jnp.maximum(degree - fanout, 0) + turn
@@ -125,9 +139,13 @@ def _draw_ranks(key: jax.Array, nodes: jax.Array, degree: jax.Array, fanout: int
 
 
 def _distinct(nodes: jax.Array, nobody: int, room: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The distinct nodes in order of appearance, their number, and each entry's place among them.
+    """Removes repeats from `nodes`, and the entries that hold the placeholder `nobody`.
 
     A table over all nodes takes the place of a sort, which XLA does many times more slowly.
+
+    Returns:
+        The distinct nodes in order of appearance and padded to `room`, their number, and the
+            position of each entry of `nodes` among them.
     """
     positions = jnp.arange(len(nodes), dtype=jnp.int32)
     first = jnp.full(nobody + 1, len(nodes), jnp.int32).at[nodes].min(positions)[nodes]
@@ -140,7 +158,7 @@ def _distinct(nodes: jax.Array, nobody: int, room: int) -> tuple[jax.Array, jax.
 
 
 def _take_rows(h: Features, nodes: jax.Array, count: jax.Array, row_entries: int) -> Features:
-    """The rows of `nodes`, of which the first `count` are distinct and the rest is padding."""
+    """Returns the features of `nodes`, whose first `count` are distinct and the rest padding."""
     if not isinstance(h, SparseMatrix):
         return jnp.take(h, nodes, axis=0, mode="clip")
     size = min(h.index.nnz, len(nodes) * row_entries)

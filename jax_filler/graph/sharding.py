@@ -1,4 +1,8 @@
-"""Placing arrays on several devices, which may belong to several hosts, and getting them back."""
+"""Placing arrays on several devices, which may belong to several hosts, and getting them back.
+
+Both ways of using several devices build on it: spreading seeds or batches over copies of a graph,
+and partitioning one graph.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
@@ -23,7 +28,10 @@ Tree = TypeVar("Tree")
 
 
 def mesh_of(devices: Devices | None, axis: str = AXIS) -> Mesh | None:
-    """The checked devices in a row. None stands for the default device."""
+    """Checks `devices` and returns them as a mesh with one axis.
+
+    None stands for the default device, and is returned as it is.
+    """
     if devices is None:
         return None
     if not (
@@ -40,9 +48,10 @@ def mesh_of(devices: Devices | None, axis: str = AXIS) -> Mesh | None:
 
 
 def replicate(tree: Tree, devices: Devices | None) -> Tree:
-    """A graph, or any pytree, with a copy on each device. Every host must pass the same values.
+    """Copies a graph, or any pytree, to each device. Every host must pass the same values.
 
-    Seeds and batches that are spread over devices need one. `partition` saves the memory instead.
+    Seeds and batches that are spread over devices need such a copy on each. To save memory by
+    dividing the graph instead, use `partition`.
 
     Example:
         >>> shared = jf.replicate(graph, jax.devices())
@@ -56,18 +65,25 @@ def replicate(tree: Tree, devices: Devices | None) -> Tree:
 
 
 def replicate_on(tree: Tree, mesh: Mesh) -> Tree:
+    """Copies each array of `tree` to every device of `mesh`."""
     return jax.tree.map(lambda leaf: place(leaf, NamedSharding(mesh, WHOLE)), tree)
 
 
 def off_the_mesh(tree: Tree) -> Tree:
-    """Small results of a program on a partition, free to be used with any other graph."""
+    """Moves small results from a partition's devices to the default one, for use with any graph.
+
+    A tree that is traced, or that is not on a partition's mesh, is returned as it is.
+    """
     if mesh_of_parts(tree) is None or any(map(unstable.is_traced, jax.tree.leaves(tree))):
         return tree
     return jax.device_put(to_host(tree))
 
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """`jax.device_put`, which across hosts would send the whole array around to compare it."""
+    """Puts an array on devices as `jax.device_put` does, but without comparing it across hosts.
+
+    That comparison would send the whole array between them.
+    """
     if getattr(array, "sharding", None) == sharding:
         return array
     if sharding.is_fully_addressable:
@@ -79,7 +95,7 @@ def place(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
 
 
 def to_host(tree: Tree) -> Tree:
-    """The whole of each array, in NumPy. Where one spans hosts, all of them must call this."""
+    """Returns each array whole, in NumPy. If one spans several hosts, all must call this."""
     leaves, structure = jax.tree.flatten(tree)
     remote = [
         position
@@ -95,18 +111,21 @@ def to_host(tree: Tree) -> Tree:
 
 
 def from_first_host(tree: Tree, mesh: Mesh | None) -> Tree:
-    """On every host, the NumPy arrays that the host of the mesh's first device passed."""
+    """Gives every host the NumPy arrays that the host of the mesh's first device passed."""
     if mesh is None or not mesh.is_multi_process:
         return tree
     return jax.tree.map(lambda rows: rows[0], from_each_host(tree, mesh))
 
 
-def from_each_host(tree: Any, mesh: Mesh | None) -> Any:
-    """On every host, the small NumPy arrays that all passed, stacked along a new first axis."""
+def from_each_host(tree: object, mesh: Mesh | None) -> Any:
+    """Gives every host the small NumPy arrays that all hosts passed, stacked on a new first axis.
+
+    That axis has an entry for each device of the mesh, or a single entry if there is one host.
+    """
     if mesh is None or not mesh.is_multi_process:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
 
-    def one_a_device(leaf: Any) -> jax.Array:
+    def one_a_device(leaf: ArrayLike) -> jax.Array:
         sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         rows = np.asarray(leaf)[None]
         return jax.make_array_from_callback((mesh.size, *rows.shape[1:]), sharding, lambda _: rows)
@@ -115,7 +134,10 @@ def from_each_host(tree: Any, mesh: Mesh | None) -> Any:
 
 
 def parts_on_host(array: jax.Array) -> Iterator[np.ndarray]:
-    """Each device's rows in turn, so that none ever holds more. All hosts must call this."""
+    """Yields each device's rows of a sharded array in turn. All hosts must call this.
+
+    Rows travel one part at a time, so no device ever has to hold the whole array.
+    """
     mesh = array.sharding.mesh  # type: ignore[attr-defined]
     array = _in_parts(array, mesh)
     at_hand = {shard.device: shard.data for shard in array.addressable_shards}
@@ -131,6 +153,8 @@ def _in_parts(array: jax.Array, mesh: Mesh) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _one_part(array: jax.Array, part: int, mesh: Mesh) -> jax.Array:
+    """Copies one part's rows to every device, as a sum in which all other parts give zeros."""
+
     def sent(own: jax.Array, is_wanted: jax.Array) -> jax.Array:
         return jax.lax.psum(jnp.where(is_wanted, own, 0), PARTS).astype(own.dtype)
 
@@ -138,7 +162,7 @@ def _one_part(array: jax.Array, part: int, mesh: Mesh) -> jax.Array:
 
 
 def sum_over_devices(value: jax.Array) -> jax.Array:
-    """Where each device holds a part of a batch, the sum of their values. Elsewhere, `value`."""
+    """Sums `value` over the devices if each holds a piece of a batch, and otherwise returns it."""
     varies = AXIS in unstable.varying_axes(value)
     return jax.lax.psum(value, AXIS) if varies else value
 

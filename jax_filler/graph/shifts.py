@@ -1,4 +1,8 @@
-"""Removing edges. Both directions of an edge always go together."""
+"""Removing edges at random: an exact share for evaluation, or DropEdge for a training step.
+
+Each edge's random number is a hash of the key and the ids of its two ends. So both directions of an
+edge always go together, and a partition loses the same edges as the whole graph.
+"""
 
 from typing import Any
 
@@ -28,10 +32,11 @@ def drop_edges(
     With the same key, a higher rate removes the same edges and more.
 
     Args:
-        graph: directed or not.
-        rate: between 0 and 1. It may be traced.
-        key: decides which edges go.
-        touching: `[nodes]`; if given, only edges with an end at such a node count and can go.
+        graph: a directed or an undirected graph.
+        rate: a share between 0 and 1. It may be traced.
+        key: the random key that decides which edges go.
+        touching: a mask `[nodes]`. If it is given, only edges with an end at such a node can go,
+            and `rate` is a share of those.
 
     Example:
         >>> thinned = jf.drop_edges(graph, 0.5, key=key)
@@ -49,7 +54,7 @@ def drop_edges(
 
 @graph_change
 def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
-    """DropEdge for a training step: each edge goes independently, with probability `rate`."""
+    """Applies DropEdge in training: each edge goes independently, with probability `rate`."""
     if isinstance(graph, Sample):
         return graph.thinned(rate, key)
     draws = bits.pair_bits(key, *graph.ends())
@@ -60,6 +65,7 @@ def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
 def _drop_share(
     graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | np.ndarray | None
 ) -> Graph:
+    """Removes the share `rate` of the eligible links, taking those with the lowest hashes."""
     (cols, rows), among = graph.ends(), graph.links
     if touching is not None:
         among = among & (graph.index.at_rows(touching) | graph.index.at_cols(touching))  # type: ignore[arg-type]
@@ -78,7 +84,7 @@ def _drop_share(
 
 
 def _quantile(draws: jax.Array, among: jax.Array, rank: jax.Array) -> jax.Array:
-    """`sort(draws[among])[rank]`, by two histograms of 16 bits: XLA's sort takes far longer."""
+    """Returns `sort(draws[among])[rank]` by two 16-bit histograms, as XLA's sort is far slower."""
     value = jnp.uint32(0)
     for shift in (16, 0):
         digits = ((draws >> shift) & 0xFFFF).astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""Which nodes train, validate and test."""
+"""`Split`, the masks that say which nodes are for training, for validation and for testing."""
 
 from typing import NamedTuple
 

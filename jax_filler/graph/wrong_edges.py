@@ -1,4 +1,8 @@
-"""Adding edges between nodes that have none. The arrays grow, so all of it runs on the host."""
+"""Adding wrong edges between unlinked nodes, to test a model on a noisy graph.
+
+The arrays grow, so all of it runs on the host. The index is built once with room for the most edges
+that will be added, and each smaller share only masks some of them.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -30,16 +34,16 @@ def add_edges(
     """Adds undirected edges between random unlinked nodes, `share` times as many as there are.
 
     The new edges come last, with zero edge features. In a weighted graph they have the mean weight.
-    Among users and items, each joins the two kinds. Not for `jit`.
+    In a graph of users and items, each joins a user and an item. It cannot be jitted.
 
     Args:
-        graph: a single one.
-        share: 0 or more.
-        key: decides which edges come.
-        touching: `[nodes]`; if given, each new edge has an end at such a node.
-        classes: `[nodes]`; if given, the two ends of each new edge differ in it.
+        graph: a single graph, neither batched nor padded.
+        share: the number of new edges over the number of present ones, 0 or more.
+        key: the random key that decides which edges are added.
+        touching: a mask `[nodes]`. If it is given, each new edge has an end at such a node.
+        classes: `[nodes]`. If it is given, the two ends of each new edge have different classes.
         room: a share to make room for. With the same key, all shares up to it give graphs of one
-            shape, which share compiled programs. A higher one adds the same edges and more.
+            shape, which share compiled programs. A higher share adds the same edges and more.
 
     Example:
         >>> noisy = jf.add_edges(graph, 0.5, key=key)
@@ -54,7 +58,10 @@ def add_edges(
 def with_room(
     graph: Graph, room: float, key: jax.Array, touching: ArrayLike | None, classes: ArrayLike | None
 ) -> Callable[[float], Graph]:
-    """From a share up to `room` to what `add_edges` gives. All results share one index."""
+    """Returns a function from a share, up to `room`, to the graph with that share of edges added.
+
+    The other arguments are those of `add_edges`. All the graphs share one index.
+    """
     if isinstance(graph, Partitioned):
         return _with_room_in_parts(graph, room, key, touching, classes)
     if len(graph.whole.n_node) != 1:
@@ -62,7 +69,7 @@ def with_room(
     links, slots, rows, cols = map(
         np.asarray, (graph.links, graph.whole.slots, graph.index.rows, graph.index.cols)
     )
-    # Dropped edges keep their places, and none comes back as a wrong one.
+    # Dropped edges keep their slots, so that none is drawn again as a wrong edge.
     no_features: Any = np.zeros((graph.num_nodes, 0))
     bare = dataclasses.replace(graph, nodes=no_features, is_item=None)
     plain, real = bare.with_links(rows != cols).to_graphs_tuple(), np.count_nonzero(links) / 2
@@ -97,6 +104,7 @@ def with_room(
 
 
 def _with_room_in_parts(graph: Partitioned, *draw: Any) -> Callable[[float], Graph]:
+    """Does `with_room` for a partitioned graph, by drawing on the host and partitioning again."""
     with in_host_memory():
         whole_at = with_room(graph.on_host(), *draw)
         grown = dealt_as(graph, whole_at(0))
@@ -110,7 +118,11 @@ def _with_room_in_parts(graph: Partitioned, *draw: Any) -> Callable[[float], Gra
 
 @dataclasses.dataclass(frozen=True)
 class _Pairs:
-    """Those that may get an edge: two `nodes`, one of them `touching`, and unlike in `traits`."""
+    """The pairs of nodes that may get a new edge.
+
+    Both ends must be in the mask `nodes`, at least one must be in the mask `touching`, and they
+    must differ in every row of `traits`, which holds their classes and whether they are items.
+    """
 
     nodes: np.ndarray
     touching: np.ndarray
@@ -129,13 +141,13 @@ class _Pairs:
         return cls(nodes, touching & nodes, np.array(traits, int).reshape(-1, len(nodes)))
 
     def allow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Also of a node with itself."""
+        """Returns whether each pair meets the conditions. It does not rule out a self loop."""
         are_unlike = (self.traits[:, first] != self.traits[:, second]).all(axis=0)
         are_nodes = self.nodes[first] & self.nodes[second]
         return are_nodes & are_unlike & (self.touching[first] | self.touching[second])
 
     def count(self) -> int:
-        """By groups of nodes that are alike in all that matters."""
+        """Counts the allowed pairs of different nodes, linked or not, by groups of alike nodes."""
         table = np.vstack([self.nodes, self.touching, self.traits])
         names = np.ravel_multi_index(tuple(table), table.max(axis=1) + 1)
         _, examples, sizes = np.unique(names, return_index=True, return_counts=True)
@@ -145,7 +157,7 @@ class _Pairs:
     def draw(
         self, rng: np.random.Generator, graph: jraph.GraphsTuple, most: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The ends of `most` unlinked pairs in random order, or of all that there are."""
+        """Returns the ends of `most` unlinked pairs in random order, or of all if fewer exist."""
 
         def encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
             return codes(first, second)[(first != second) & self.allow(first, second)]
