@@ -1,4 +1,9 @@
-"""Tasks: for each, its labels, loss, link from outputs to predictions, divergence and metrics."""
+"""The prediction tasks: classification, multilabel classification, regression and links.
+
+A `Head` holds all that depends on the task: the form of its labels, its loss, the link function
+from outputs to predictions, a divergence between outputs, and its metrics. It has no weights. Start
+at `head.py` for the interface, and at `choice.py` for how a head is chosen.
+"""
 
 from jax_filler.heads.choice import (
     DEFAULT_HEAD,

@@ -1,4 +1,7 @@
-"""From a caller's options and labels to a head."""
+"""Chooses the `Head` for a call, from its options, the task recorded in the params and the labels.
+
+`HEADS` lists the tasks by name. Where labels fit more than one, the caller is asked to name it.
+"""
 
 import dataclasses
 import re
@@ -29,16 +32,17 @@ MetricOption = str | Callable[[np.ndarray, np.ndarray], float] | None
 
 
 class TaskOptions(TypedDict, total=False):
-    """What is to be predicted, and how it is scored. See docs/tasks.md.
+    """The keywords that say what is to be predicted, and how it is scored. See docs/tasks.md.
 
     Attributes:
         task: `"multiclass"`, `"binary"`, `"multilabel"`, `"regression"` or `"link"`. By default it
             is the one recorded in the params, or is inferred from labels that leave no doubt.
-        metric: a name, or a function `(labels, predictions) -> float` on NumPy arrays, whose
-            direction is found by trying it. It decides when to stop. By default the task's, and
-            ROC-AUC where one class has 70% of the nodes or more.
-        class_weights: `"balanced"`, or a weight for each class in the loss. For `"multilabel"`,
-            the weight of each label's 1s.
+        metric: a name, or a function `(labels, predictions) -> float` on NumPy arrays, which is
+            tried on perfect and poor predictions to learn whether higher is better. The metric
+            decides when training stops. By default it is the task's own, or ROC-AUC where one class
+            has 70% of the nodes or more.
+        class_weights: `"balanced"`, or a weight for each class in the loss. For `"multilabel"`, it
+            lists the weight of each label's 1s.
     """
 
     task: str | None
@@ -47,10 +51,13 @@ class TaskOptions(TypedDict, total=False):
 
 
 def infer_task(labels: ArrayLike, width: int | None = None) -> str:
-    """Raises unless the labels, with the number of a model's outputs if known, leave no doubt."""
+    """Returns the name of the task that the labels imply, and raises if several would fit.
+
+    `width` is the number of the model's outputs, if it is known.
+    """
     labels = np.asarray(labels)
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2):
-        return Multiclass.name  # whose check names the fault
+        return Multiclass.name  # its check of the labels will name the fault
     values = labels[labels == labels]
     if labels.dtype.kind == "f" and (values != np.rint(values)).any():
         if width is None and labels.ndim == 1 and _may_be_classes(values):
@@ -85,21 +92,23 @@ def infer_task(labels: ArrayLike, width: int | None = None) -> str:
 
 
 def _may_be_classes(numbers: np.ndarray) -> bool:
-    """Such as ratings in half steps, or the numbers of sections."""
+    """Returns whether a few values recur often, as half-step ratings or section numbers do."""
     sizes = np.unique_counts(numbers).counts
     return bool(len(sizes) <= _FEW_CLASSES and np.median(sizes) >= _SMALLEST_CLASS)
 
 
 def _may_be_values(numbers: np.ndarray) -> bool:
-    """Whole numbers that do not look like classes: many, and rare or below zero."""
+    """Returns whether whole numbers look like quantities: many distinct, and rare or negative."""
     distinct, sizes = np.unique_counts(numbers)
     if len(distinct) <= _FEW_CLASSES:
         return False
     return bool(np.median(sizes) < _SMALLEST_CLASS or np.count_nonzero(distinct < 0) > 1)
 
 
-def head_named(task: str, metric: str | None = None, class_weights: Any = None) -> Head:
-    """Checks that the three go together."""
+def head_named(
+    task: str, metric: str | None = None, class_weights: str | Sequence[float] | None = None
+) -> Head:
+    """Returns the head of this task, after checking that the metric and class weights suit it."""
     check_choice("task", task, HEADS)
     kind = HEADS[task]
     name = kind.metrics[0] if metric is None else metric
@@ -120,18 +129,18 @@ def head_named(task: str, metric: str | None = None, class_weights: Any = None) 
 
 
 def recorded_task(params: Params | None) -> str | None:
-    """The task that the params were trained for, if they have a record of it."""
+    """Returns the task that the params were trained for, or None if they have no record of it."""
     return next(iter((params or {}).get(TASK, ())), None)
 
 
 def with_task(params: Params, task: str) -> Params:
-    """`params` with a record of their task. They keep one that they have."""
+    """Returns `params` with `task` recorded. An existing record is kept, and must agree with it."""
     task_of(params, task)
     return params if recorded_task(params) else {**params, TASK: {task: {}}}
 
 
 def task_of(params: Params | None, task: str | None) -> str | None:
-    """The caller's task, or else the recorded one. Raises if the two differ."""
+    """Returns the caller's `task`, or else the recorded one. It raises if the two conflict."""
     recorded = recorded_task(params)
     if task is not None:
         check_choice("task", task, HEADS)
@@ -142,7 +151,7 @@ def task_of(params: Params | None, task: str | None) -> str | None:
 
 
 def head_of_model(params: Params, width: int, task: str | Head | None = None) -> Head:
-    """The head of a trained model with `width` outputs, where there are no labels to tell it."""
+    """Returns the head of a trained model with `width` outputs, when there are no labels."""
     if isinstance(task, Head):
         return task
     if (task := task_of(params, task)) is None:
@@ -165,12 +174,13 @@ def choose_head(
     width: int | None,
     task: str | Head | None = None,
     metric: MetricOption = None,
-    class_weights: Any = None,
+    class_weights: str | Sequence[float] | None = None,
     split: Split | None = None,
 ) -> tuple[Head, np.ndarray]:
-    """The head, and the labels in its form. `width` is the number of outputs, if known.
+    """Returns the head for these options, and the labels checked and converted to its form.
 
-    The default metric suits the labels of the `split`'s training and validation rows.
+    `width` is the number of the model's outputs, if it is known. The default metric is chosen from
+    the labels of the `split`'s training and validation rows, or without a split from all labels.
     """
     if isinstance(task, Head):
         return task, task.checked(labels, num_nodes)
@@ -187,7 +197,10 @@ def choose_head(
 
 
 def _seen(labels: np.ndarray, split: Split | None) -> np.ndarray:
-    """A mask of the wrong shape is passed over here, and refused where it is used."""
+    """Returns the labels of the rows that any seed trains or validates on, or all if none does.
+
+    A mask of the wrong shape is passed over here, and refused where it is used.
+    """
     seen = np.zeros(len(labels), bool)
     for mask in map(np.atleast_2d, split[:2] if split else ()):
         if mask.dtype == bool and mask.shape[1:] == seen.shape:
@@ -209,8 +222,13 @@ def _checked_weights(weights: Any) -> ClassWeights:
     return weights
 
 
-def _users_metric(function: Any, head: Head, labels: np.ndarray, width: int) -> Metric:
-    """Its direction is the one in which it puts perfect predictions above poor ones."""
+def _users_metric(
+    function: Callable[[np.ndarray, np.ndarray], float], head: Head, labels: np.ndarray, width: int
+) -> Metric:
+    """Wraps a user's function `(labels, predictions) -> float` as a `Metric`.
+
+    Whether higher is better is found by scoring perfect predictions and poor ones.
+    """
     name = re.sub(r"\W", "", getattr(function, "__name__", "metric"))
     targets = labels[head.known(labels)] if head.is_by_node else np.zeros((2, 3), int)
     perfect, score = head.ideal(targets, width), UsersScore(function)
@@ -229,6 +247,6 @@ def _users_metric(function: Any, head: Head, labels: np.ndarray, width: int) -> 
             f"The metric {name} gives {good:g} for perfect predictions and {poor:g} for poor ones, "
             "so it has no direction."
         )
-    # A name of the history's own must not be taken.
+    # A training history already uses these two names for other values.
     name = f"own_{name}" if name in ("loss", "robustness") else name
     return Metric(name, name, score, higher_is_better=good > poor, is_share=False)

@@ -1,7 +1,7 @@
-"""Classification: each node has one of several classes, or of two."""
+"""The heads for classification, in which each node has one of several classes, or one of two."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.heads.head import Head, blend_logits, check_weight_count, log_of, masked_mean
+from jax_filler.heads.head import (
+    ClassWeights,
+    Head,
+    blend_logits,
+    check_weight_count,
+    log_of,
+    masked_mean,
+)
 from jax_filler.heads.metrics import Array, library_of
 from jax_filler.ops.classes import negative_log_likelihood
 
@@ -27,7 +34,7 @@ class Multiclass(Head):
     takes_class_weights = True
 
     def logits(self, outputs: Array) -> Array:
-        """One output is the logit of class 1 against class 0."""
+        """Returns a logit for each class. A single output `z`, for class 1, becomes `[0, z]`."""
         if outputs.shape[1] > 1:
             return outputs
         return library_of(outputs).concatenate([0 * outputs, outputs], axis=1)
@@ -60,8 +67,10 @@ class Multiclass(Head):
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         return np.where(visible, labels, -1).astype(np.int32)
 
-    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
-        """The weight of each class, if any."""
+    def statistics(
+        self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int
+    ) -> ArrayLike | ClassWeights:
+        """Returns the weight of each class in the loss, or None if they count alike."""
         sizes = np.bincount(targets[train], minlength=max(width, 2))
         if self.class_weights == "balanced":
             return np.float32(sizes.sum() / np.count_nonzero(sizes) / np.maximum(sizes, 1))
@@ -84,7 +93,10 @@ class Multiclass(Head):
         return np.log(np.bincount(targets, minlength=max(width, 2)) + 1e-9)
 
     def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
-        """A class that only appeared after training gets a logit that is never the highest."""
+        """Picks rows, and on the host adds logits for classes that the model has no output for.
+
+        Such a class only appeared after training. Its logit is never the highest.
+        """
         outputs, targets, mask = super().pick(outputs, targets, rows)
         if library_of(outputs, targets) is np and targets.max(initial=0) >= max(
             outputs.shape[1], 2
@@ -94,7 +106,9 @@ class Multiclass(Head):
             outputs = np.c_[logits, np.repeat(unseen, targets.max() + 1 - logits.shape[1], axis=1)]
         return outputs, targets, mask
 
-    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+    def loss(
+        self, outputs: Array, targets: Array, mask: Array, statistics: ArrayLike | None
+    ) -> jax.Array:
         weights = 1 if statistics is None else jnp.asarray(statistics)[targets]
         return masked_mean(negative_log_likelihood(self.logits(outputs), targets), mask, weights)
 
@@ -108,7 +122,7 @@ class Multiclass(Head):
         return logits if width > 1 else logits[:, 1:] - logits[:, :1]
 
     def as_predictions(self, probabilities: Array) -> Array:
-        """One column is the probability of class 1."""
+        """Reads a single column as the probability of class 1, and adds that of class 0."""
         if probabilities.shape[1] > 1:
             return probabilities
         return library_of(probabilities).concatenate([1 - probabilities, probabilities], axis=1)
@@ -118,14 +132,15 @@ class Multiclass(Head):
         return logits if outputs.shape[1] > 1 else logits[:, 1:] - logits[:, :1]
 
     def decide(self, outputs: Array) -> Array:
+        """Returns each row's most probable class. A vector holds classes already, and is kept."""
         return outputs if outputs.ndim == 1 else self.logits(outputs).argmax(axis=1)
 
     def condensed(self, outputs: np.ndarray) -> np.ndarray:
-        """For a metric of decisions, the classes themselves."""
+        """Returns only the predicted classes, if the metric needs no more than those."""
         return self.decide(outputs) if self.metric.reads_decisions else super().condensed(outputs)
 
     def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
-        """For each class: the rows that it rightly got, all that it got, and all that it has."""
+        """Counts, for each class, its true positives, its predictions and its true members."""
         decided = self.decide(outputs)
         size = self.logits(outputs).shape[1] if outputs.ndim > 1 else np.max([decided, targets]) + 1
         xp, length = (jnp, "length") if isinstance(decided, jax.Array) else (np, "minlength")
@@ -133,7 +148,7 @@ class Multiclass(Head):
         return [xp.bincount(ids, 1.0 * counted, **{length: size}) for ids, counted in parts]
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
-        """Each class against the rest, by its log-probability."""
+        """Returns a ranking for each class against the rest, scored by its log-probability."""
         logs = self.log_probabilities(outputs).T
         is_member = targets == np.arange(len(logs))[:, None]
         return logs, is_member, library_of(mask).broadcast_to(mask, logs.shape)
@@ -144,16 +159,16 @@ class Multiclass(Head):
         return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
 
     def divergence(
-        self, first: Array, second: Array, mask: Array, statistics: Any = None
+        self, first: Array, second: Array, mask: Array, statistics: object = None
     ) -> jax.Array:
-        """`KL(softmax(first) || softmax(second))`."""
+        """Returns the mean of `KL(softmax(first) || softmax(second))` over the nodes in `mask`."""
         log_first, log_second = (jax.nn.log_softmax(self.logits(z)) for z in (first, second))
         return masked_mean((jnp.exp(log_first) * (log_first - log_second)).sum(axis=1), mask)
 
 
 @dataclasses.dataclass(frozen=True)
 class Binary(Multiclass):
-    """Two logits, or that of class 1 alone."""
+    """Classes are 0 and 1. Outputs are two logits, or the logit of class 1 alone."""
 
     name = "binary"
     metrics = ("roc-auc", "average-precision", "accuracy", "balanced-accuracy", "macro-f1")
@@ -183,6 +198,7 @@ class Binary(Multiclass):
 
 
 def for_classes(head: Head, method: str) -> Multiclass:
+    """Returns the head if it has one class for each node, or raises that `method` needs that."""
     if not isinstance(head, Multiclass):
         raise InputError(f"{method} needs one class for each node, but the task is {head.name!r}.")
     return head

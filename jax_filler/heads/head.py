@@ -1,7 +1,11 @@
-"""What a task is: all that training, tuning, evaluation and prediction need to know of it."""
+"""`Head`, the interface through which training, tuning, evaluation and prediction know a task.
+
+Each task subclasses it in a file of its own. The helpers that they share follow the class.
+"""
 
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Sized
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +18,41 @@ from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric, library_of
 from jax_filler.ops.parts import in_each_part
 
-# How much probability, in all, it takes to bend a student's estimates above zero.
+# The total probability that `positive_shares` gives to the classes if all estimates are zero.
 BEND = 0.02
 _SMALLEST_PROBABILITY = 1e-12
 ClassWeights = str | tuple[float, ...] | None
 
 
+class TrainingRows(Protocol):
+    """The fields of a training run's `TrainingData` that `Head.training_loss` reads."""
+
+    @property
+    def graph(self) -> Graph: ...
+    @property
+    def labels(self) -> jax.Array: ...
+    @property
+    def train(self) -> jax.Array: ...
+    @property
+    def statistics(self) -> Any: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """A model gives `outputs [nodes, width]`. Labels and masks have a row for each example.
+    """A prediction task: how a model's `outputs [nodes, width]` are trained, scored and read.
+
+    Labels and masks have a *row* for each example, which is a node or, for links, a pair of nodes.
+    `checked` converts a user's labels to the head's form, and `targets` turns those into the array
+    that `loss` and `score` read. `pick` selects the outputs and targets of some rows for them.
 
     Attributes:
-        name: the task's.
-        metrics: those that fit it, the default first.
-        forms: what the `predict` command can write for it, the default first.
+        name: the name of the task.
+        metrics: the names of the metrics that fit the task, the default first.
+        forms: what the `predict` command can write for the task, the default first.
         is_by_node: whether the examples are the nodes.
-        takes_class_weights: whether its loss does.
-        metric: the one that is used.
-        class_weights: `"balanced"`, or one for each class.
+        takes_class_weights: whether the loss can weight classes.
+        metric: the metric that `score` computes.
+        class_weights: `"balanced"`, a weight for each class, or None for equal weights.
     """
 
     name: ClassVar[str]
@@ -46,7 +67,7 @@ class Head:
     # Labels, on the host
 
     def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
-        """The labels in the head's own form. Raises `InputError` if they do not fit the task."""
+        """Returns the labels in the head's form, or raises `InputError` if they do not fit it."""
         raise NotImplementedError
 
     def check_width(self, labels: np.ndarray, width: int) -> None:
@@ -58,149 +79,183 @@ class Head:
             )
 
     def known(self, labels: np.ndarray) -> np.ndarray:
-        """The rows that have a label."""
+        """Returns the mask of the rows that have a label."""
         return np.asarray(~np.isnan(labels).all(axis=1))
 
     def nodes_of(self, labels: np.ndarray) -> np.ndarray:
-        """`[rows, k]`: the nodes that each row is about. It belongs to the first of them."""
+        """Returns `[rows, k]` with the nodes that each row is about. The first one owns the row."""
         return np.arange(len(labels))[:, None]
 
     def nodes_read(self, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The nodes whose outputs `pick` reads for these rows, each once."""
+        """Returns the nodes whose outputs `pick` reads for these rows, each once."""
         return rows
 
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
-        """What `loss` and `score` read. Nothing in it tells of the rows that are not `visible`."""
+        """Returns the array that `loss` and `score` read, blank in the rows not in `visible`."""
         return np.where(visible[:, None], labels, np.nan).astype(np.float32)
 
     def messages(self, graph: Graph, labels: np.ndarray, held_out: ArrayLike) -> Graph:
-        """The graph without what would give the `held_out` rows away."""
+        """Returns the graph to pass messages on, without edges that reveal the `held_out` rows."""
         return graph
 
-    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
-        """Arrays that the loss needs of the training rows as a whole."""
+    def statistics(
+        self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int
+    ) -> object:
+        """Returns what the loss needs to know of all training rows, such as class weights.
+
+        The result is a pytree of arrays, or None. It is passed on to `loss`, `divergence` and
+        `units`.
+        """
         return None
 
-    def units(self, statistics: Any) -> dict[str, Any]:
-        """What a fresh model's params get, so that its outputs are in the labels' units."""
+    def units(self, statistics: object) -> dict[str, object]:
+        """Returns entries for a fresh model's params that put its outputs in the labels' units."""
         return {}
 
     def has_uneven_classes(self, labels: np.ndarray) -> bool:
-        """Whether one class has so many of these rows that a model may ignore the others."""
+        """Returns whether one class has so many of these rows that a model may ignore the rest."""
         return False
 
     def suitable_metric(self, labels: np.ndarray) -> str:
-        """The default, for these labels of the training and validation rows."""
+        """Returns the name of the default metric, given the training and validation labels."""
         return self.metrics[0]
 
     def sameness(self, targets: np.ndarray) -> str | None:
-        """How these rows are too much alike to tell a good model from a bad one, if they are."""
+        """Says why these targets are too alike to tell a good model from a bad one, if they are.
+
+        The result is a phrase for an error message, or None if the targets vary enough.
+        """
         return None
 
     def ideal(self, targets: np.ndarray, width: int) -> np.ndarray:
-        """What `pick` would give for a perfect model."""
+        """Returns the picked outputs of a perfect model for these targets."""
         raise NotImplementedError
 
     def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
-        """`[width]`: the best output for these rows that is the same for every node."""
+        """Returns the `[width]` output that fits these targets best if every node must share it."""
         raise NotImplementedError
 
     # Outputs, on the host or under a trace
 
     def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
-        """The arguments of `loss` and `score`, for a list of rows that is padded with -1."""
+        """Returns the outputs, targets and mask that `loss` and `score` take for some rows.
+
+        `rows` lists their positions. It may be padded with -1, and the mask is false there.
+        """
         return outputs[rows], targets[rows], rows >= 0
 
     def pick_in_parts(
         self, outputs: Array, targets: Array, rows: Array
     ) -> tuple[Array, Array, Array]:
-        """`pick` under a trace. On a partition, each part lists its own rows."""
+        """Does `pick` under a trace. On a partition, each part lists and picks its own rows."""
         return in_each_part(self.pick, outputs, targets, rows)
 
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+        """Returns the mean loss over the rows in `mask`."""
         raise NotImplementedError
 
-    def training_loss(self, outputs: jax.Array, data: Any, key: jax.Array) -> jax.Array:
+    def training_loss(self, outputs: jax.Array, data: TrainingRows, key: jax.Array) -> jax.Array:
+        """Returns the loss of a training step, from the outputs `[nodes, width]` of all nodes."""
         return self.loss(outputs, data.labels, data.train, data.statistics)
 
     def score(self, outputs: Array, targets: Array, mask: Array) -> Array:
+        """Returns the head's metric over the rows in `mask`, for arguments from `pick`."""
         return self.metric.score(self, outputs, targets, mask)
 
     @property
     def judged_as(self) -> "Head":
-        """The head whose outputs `pick` gives, which differs where a decoder lies between."""
+        """The head that interprets what `pick` returns. It is another if `pick` runs a decoder."""
         return self
 
     def condensed(self, outputs: np.ndarray) -> np.ndarray:
-        """Picked outputs in the smallest form that `score` takes, for scoring them many times."""
+        """Returns picked outputs in the smallest form that `score` takes, for repeated scoring."""
         return outputs.astype(np.float64)
 
     def measure(self, outputs: ArrayLike, targets: np.ndarray, rows: np.ndarray) -> float:
-        """The score of a list of rows, on the host and in float64."""
+        """Returns the metric over a list of rows, computed on the host and in float64."""
         picked, *rest = self.pick(np.asarray(outputs), targets, rows)
         return float(self.score(np.float64(picked), *rest))
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
-        """Scores, whether each should be high, and whether it counts: a row for each ranking."""
+        """Returns the binary rankings over which ROC-AUC and average precision are averaged.
+
+        Each of the three arrays has a leading axis over the rankings. They hold the scores, whether
+        each entry is a positive, and whether it counts.
+        """
         raise NotImplementedError
 
     def link(self, outputs: Array) -> Array:
-        """From outputs to predictions, such as from logits to probabilities."""
+        """Applies the link function, which turns outputs such as logits into predictions."""
         return outputs
 
     def unlink(self, predictions: Array, width: int) -> Array:
-        """`width` outputs whose `link` is these predictions."""
+        """Inverts `link`: returns `width` outputs for each row that give these predictions."""
         return predictions
 
     def as_predictions(self, probabilities: Array) -> Array:
-        """A user's table of them, in the form that `link` gives."""
+        """Converts a user's table of probabilities to the form that `link` gives."""
         return probabilities
 
     def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
-        """The outputs whose link is `(1 - share) link(outputs) + share predictions`."""
+        """Returns the outputs whose link is `(1 - share) link(outputs) + share predictions`."""
         return (1 - share) * outputs + share * predictions
 
     def for_users(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The labels and predictions that a user's own metric gets."""
+        """Returns the labels and predictions that a user's own metric is called with."""
         return targets, self.link(outputs)
 
     def divergence(
         self, first: Array, second: Array, mask: Array, statistics: Any = None
     ) -> jax.Array:
-        """Of the `second` outputs from the `first`, over some nodes. Both pass gradients."""
+        """Returns the mean divergence of the `second` outputs from the `first`, over `mask`.
+
+        Both are `[nodes, width]`, and gradients flow to both. By default it is the mean squared
+        difference.
+        """
         return masked_mean(((first - second) ** 2).mean(axis=1), mask)
 
 
 def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array:
-    """Where devices share a batch, the mean is over all of it."""
+    """Returns the weighted mean of `values` over `mask`, or 0 if the mask is empty.
+
+    Where devices share a batch, the mean is over the whole batch.
+    """
     total = sum_over_devices(jnp.where(mask, weights * values, 0).sum())
     count = sum_over_devices(jnp.where(mask, weights, 0).sum(dtype=jnp.float32))
     return total / jnp.where(count > 0, count, 1)
 
 
 def log_of(probabilities: Array) -> Array:
-    """Finite, also where a table has rounded one to 0."""
+    """Returns the logarithms, which stay finite even where a probability was rounded to 0."""
     xp = library_of(probabilities)
     return xp.log(xp.maximum(probabilities, _SMALLEST_PROBABILITY))
 
 
 def positive_shares(shares: jax.Array, classes: int) -> jax.Array:
-    """Bends estimates of the probabilities of so many `classes` smoothly to stay above zero."""
+    """Maps estimates of probabilities, which may be negative, smoothly to positive numbers.
+
+    It is `(s + sqrt(s^2 + 4 b^2)) / 2` with `b = BEND / classes`, which keeps their order and is
+    close to `s` well above zero.
+    """
     bend = BEND / classes
     larger = (abs(shares) + jnp.sqrt(shares**2 + 4 * bend**2)) / 2
     return jnp.where(shares > 0, larger, bend**2 / larger)
 
 
 def blend_logits(logits: jax.Array, shares: jax.Array, weight: jax.Array) -> jax.Array:
-    """Over the last axis. `shares` are estimates, and may leave [0, 1]; their order is kept."""
+    """Returns logits for `(1 - weight) softmax(logits) + weight p`, over the last axis.
+
+    `shares` are estimates of probabilities, and may lie outside [0, 1]. `p` is those made positive
+    and normalised, which keeps their order.
+    """
     positive = positive_shares(shares, shares.shape[-1])
-    # At the level of the given logits, which a weight of 0 then leaves exactly as they are.
+    # The result keeps the logits' own offset, so that a weight of 0 leaves them exactly unchanged.
     level = jax.nn.logsumexp(logits, -1, keepdims=True) - jnp.log(positive.sum(-1, keepdims=True))
     return jnp.logaddexp(logits + jnp.log1p(-weight), jnp.log(positive) + level + jnp.log(weight))
 
 
 def as_table(labels: ArrayLike, num_nodes: int, what: str) -> np.ndarray:
-    """`[nodes, columns]` in float64. A vector is one column."""
+    """Checks labels and returns them as `[nodes, columns]` in float64. A vector is one column."""
     labels = np.asarray(labels)
     if labels.ndim not in (1, 2) or len(labels) != num_nodes or labels.dtype.kind not in "biuf":
         raise InputError(
@@ -210,7 +265,8 @@ def as_table(labels: ArrayLike, num_nodes: int, what: str) -> np.ndarray:
     return labels.reshape(num_nodes, -1).astype(np.float64)
 
 
-def check_weight_count(weights: Any, count: int, what: str) -> np.ndarray:
+def check_weight_count(weights: Sized, count: int, what: str) -> np.ndarray:
+    """Returns the class weights in float32, after checking that there are `count` of them."""
     if len(weights) != count:
         raise InputError(f"There are {len(weights)} class weights, but {count} {what}.")
     return np.asarray(weights, np.float32)

@@ -1,8 +1,10 @@
-"""Link prediction: outputs are embeddings, and a pair's logit is their dot product."""
+"""The head for link prediction: outputs are embeddings, and a pair's logit is their dot product.
+
+A true link is scored against *rivals*: randomly drawn nodes that its first node has no link to.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
 from jax_filler.graph.parts import Parts
-from jax_filler.heads.head import Head, masked_mean
+from jax_filler.heads.head import Head, TrainingRows, masked_mean
 from jax_filler.heads.metrics import HITS, RIVALS, Array
 from jax_filler.heads.multilabel import sigmoid, softplus
 from jax_filler.ops import bits, sddmm
@@ -43,7 +45,7 @@ class Link(Head):
         return pairs
 
     def check_width(self, labels: np.ndarray, width: int) -> None:
-        """Embeddings may have any."""
+        """Accepts every width, since embeddings may have any."""
 
     def known(self, labels: np.ndarray) -> np.ndarray:
         return np.ones(len(labels), bool)
@@ -55,7 +57,11 @@ class Link(Head):
         return np.unique(targets[rows])
 
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
-        """Each pair, and then nodes of its second's kind that are not linked to its first."""
+        """Returns `[pairs, 2 + rivals]`, with each visible pair followed by its rivals.
+
+        There are `RIVALS` of them for hits@k and MRR, and otherwise one. Among users and items they
+        are of the same kind as the pair's second node. They are drawn with a fixed seed.
+        """
         count = RIVALS if self.metric.name.startswith(("hits", "mrr")) else 1
         pairs, nodes = labels[visible], np.flatnonzero(graph.node_mask)
         starts, sizes = np.zeros(len(pairs), int), np.full(len(pairs), len(nodes))
@@ -79,8 +85,10 @@ class Link(Head):
     def messages(self, graph: Graph, labels: np.ndarray, held_out: ArrayLike) -> Graph:
         return graph.without_links(labels[np.asarray(held_out)])
 
-    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
-        """`[slots]`: the graph's links that are trained on."""
+    def statistics(
+        self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int
+    ) -> np.ndarray:
+        """Returns the `[slots]` mask of the graph's links that are training pairs."""
         ends = np.asarray(graph.index.rows), np.asarray(graph.index.cols)
         trained = np.asarray(graph.links) & are_among(*ends, targets[train, :2])
         if not trained.any():
@@ -96,7 +104,7 @@ class Link(Head):
         return np.zeros(width)
 
     def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
-        """In place of outputs, the logits `[rows, 1 + rivals]` of each pair and of its rivals."""
+        """Picks rows, giving as outputs the logits `[rows, 1 + rivals]` of each pair and rival."""
         nodes = targets[rows]
         if isinstance(outputs, jax.Array):
             return (outputs[nodes[:, :1]] * outputs[nodes[:, 1:]]).sum(axis=2), nodes, rows >= 0
@@ -104,25 +112,28 @@ class Link(Head):
         logits = [np.einsum("ij,ij->i", first, outputs[others]) for others in nodes[:, 1:].T]
         return np.stack(logits, axis=1), nodes, rows >= 0
 
-    def pick_in_parts(self, outputs: Array, targets: Array, rows: Array) -> Any:
-        """On a partition, the `targets` are those of the `rows` already."""
+    def pick_in_parts(
+        self, outputs: Array, targets: Array, rows: Array
+    ) -> tuple[Array, Array, Array]:
+        """Does `pick` under a trace. On a partition, `targets` holds only the `rows` already."""
         if mesh_of_parts(outputs) is None:
             return self.pick(outputs, targets, rows)
         ends = take_rows(outputs, targets)
         return (ends[:, :1] * ends[:, 1:]).sum(axis=2), targets, rows >= 0
 
-    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: object) -> jax.Array:
         return (
             masked_mean(softplus(-outputs[:, 0]) + softplus(outputs[:, 1:]).mean(axis=1), mask) / 2
         )
 
-    def training_loss(self, outputs: jax.Array, data: Any, key: jax.Array) -> jax.Array:
-        """Every link against a non-link: the same receiver, and a sender some way further on.
+    def training_loss(self, outputs: jax.Array, data: TrainingRows, key: jax.Array) -> jax.Array:
+        """Returns the binary cross-entropy of the training links and of one non-link for each.
 
-        Among users and items, that sender is of the true one's kind.
+        The non-link has the same receiver. Its sender is found by shifting the true sender's id
+        cyclically, and among users and items it is of the true sender's kind.
 
         One random shift serves a whole step. Each non-link is still uniform, and their dot products
-        keep the graph's own pattern, which needs no scatter on the way back.
+        have the graph's own sparsity pattern, so the backward pass needs no scatter.
         """
         index, trained, present = data.graph.index, data.statistics, data.graph.node_mask
         key = bits.named_key(key, "non-links")
@@ -138,6 +149,7 @@ class Link(Head):
         ) / 2
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
+        """Returns one ranking, of all true links together with the first rival of each."""
         counted = mask[:, None] & np.ones(2, bool)
         return outputs[None, :, :2], (counted & np.array([True, False]))[None], counted[None]
 
@@ -146,14 +158,14 @@ class Link(Head):
 
 
 def links_of(graph: Graph) -> np.ndarray:
-    """`[links, 2]`, as receiver and sender."""
+    """Returns the graph's present links as `[links, 2]` rows of receiver and sender."""
     return np.c_[np.asarray(graph.index.rows), np.asarray(graph.index.cols)][
         np.asarray(graph.links)
     ]
 
 
 def ends_in_item(pairs: np.ndarray, graph: Graph) -> np.ndarray:
-    """For pairs in a graph of users and items, whether the item comes second."""
+    """Returns whether each pair's second node is the item, and raises if both are of one kind."""
     kinds = np.asarray(graph.is_item)[pairs]
     if (alike := kinds[:, 0] == kinds[:, 1]).any():
         raise InputError(
@@ -164,7 +176,10 @@ def ends_in_item(pairs: np.ndarray, graph: Graph) -> np.ndarray:
 
 
 def _shifter(key: jax.Array, count: int, is_item: jax.Array | None) -> Callable[[Array], Array]:
-    """Gives each node the row of one that lies a random way further on, in a ring of its kind."""
+    """Returns a function that shifts an array's rows cyclically by one random distance.
+
+    With `is_item`, users and items are each shifted among their own kind, by separate distances.
+    """
     if is_item is None:
         shift = jax.random.randint(key, (), 1, count)
         return lambda rows: jnp.roll(rows, -shift, 0)
@@ -178,7 +193,7 @@ def _shifter(key: jax.Array, count: int, is_item: jax.Array | None) -> Callable[
 
 
 def _shifter_in_parts(key: jax.Array, parts: Parts) -> Callable[[Array], Array]:
-    """The same nodes' rows as `_shifter` gives in the whole graph."""
+    """Returns `_shifter` for a partitioned graph. It pairs the same nodes as in the whole graph."""
     count, ids = parts.whole_size[0], jnp.maximum(parts.sender_ids, 0)
     if parts.is_item is None:
         partners = (ids - count + jax.random.randint(key, (), 1, count)) % count

@@ -1,4 +1,7 @@
-"""Checks of the masks that say which labelled rows train, validate and test."""
+"""Checks and conversions of the masks that say which labelled rows train, validate and test.
+
+A row is one example of a `Head`: a node, or for link prediction a pair of nodes.
+"""
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -17,7 +20,11 @@ def check_mask(
     seeds: tuple[int, ...] = (),
     seed: int = 0,
 ) -> np.ndarray:
-    """One seed's rows of the mask that have a label, and whose nodes are in the graph."""
+    """Returns one seed's mask, cut down to the labelled rows whose nodes are in the graph.
+
+    `mask` is `[rows]`, or `[*seeds, rows]` if each seed has its own. It raises an error that calls
+    the mask `name` if the shape is wrong or no row is left.
+    """
     mask, shape = np.asarray(mask), (*seeds, len(labels))
     if mask.dtype != bool or mask.shape not in (shape, shape[-1:]):
         raise InputError(
@@ -34,16 +41,18 @@ def check_mask(
 
 
 def present_rows(head: Head, labels: np.ndarray, graph: Graph) -> np.ndarray:
+    """Returns the mask of the rows whose nodes are all present, neither hidden nor padding."""
     return np.asarray(np.asarray(graph.node_mask)[head.nodes_of(labels)].all(axis=1))
 
 
 def nodes_owning(head: Head, labels: np.ndarray, rows: ArrayLike, num_nodes: int) -> np.ndarray:
-    """From a mask over the rows to one over the nodes."""
+    """Converts a mask over the rows to a mask of the nodes that own them, a pair's first node."""
     nodes = np.zeros(num_nodes, bool)
     nodes[head.nodes_of(labels)[np.asarray(rows), 0]] = True
     return nodes
 
 
 def check_varied(name: str, head: Head, targets: np.ndarray) -> None:
+    """Raises `InputError` if the targets are too alike for a metric to compare models on."""
     if sameness := head.sameness(targets):
         raise InputError(f"{name} {sameness}, so it cannot tell a good model from a constant one.")

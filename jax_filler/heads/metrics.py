@@ -1,13 +1,14 @@
-"""Scores of a model's outputs. Each is written once, for NumPy on the host and JAX in a loop.
+"""The metrics. Each is written once, and runs in NumPy on the host or in JAX in a compiled loop.
 
-They equal scikit-learn's, ties included. Where one is not defined, it is NaN.
+They equal scikit-learn's, ties included. Where a metric is not defined, it is NaN.
 """
 
 import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +17,41 @@ import numpy as np
 from jax_filler import unstable
 
 Array = Any  # NumPy's or JAX's
-# The sampled non-links that a link is ranked among.
+# The number of sampled non-links that a link is ranked among, for hits@k and MRR.
 RIVALS = 100
+
+
+class _Classifier(Protocol):
+    """A head that turns outputs into classes, as accuracy and F1 need."""
+
+    def decide(self, outputs: Array) -> Array: ...
+    def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]: ...
+
+
+class _Ranker(Protocol):
+    """A head that turns outputs into rankings, as ROC-AUC and average precision need."""
+
+    def ranking(
+        self, outputs: Array, targets: Array, mask: Array
+    ) -> tuple[Array, Array, Array]: ...
+
+
+class _Converter(Protocol):
+    """A head that converts outputs and targets for a user's own metric."""
+
+    def for_users(self, outputs: Array, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """`score(head, outputs, targets, mask)`, over the rows of the mask.
+    """A way to score a model's outputs, with what is needed to compare and to show its scores.
 
     Attributes:
-        name: as users give it.
-        title: in a table.
-        score: the function.
-        higher_is_better: its direction.
-        is_share: whether it is at most 1, and is shown in percent. Otherwise it has a unit.
+        name: the name that users give.
+        title: the name that a table shows.
+        score: the function `score(head, outputs, targets, mask)`, which scores the rows in `mask`.
+        higher_is_better: whether a higher score means a better model.
+        is_share: whether the score is at most 1, and is shown in percent. Otherwise it has a unit.
         reads_decisions: whether it needs only the predicted classes.
     """
 
@@ -42,7 +64,7 @@ class Metric:
 
     @property
     def key(self) -> str:
-        """In a history."""
+        """The key under which a training history holds this metric's validation scores."""
         return f"validation_{self.name.replace('-', '_')}"
 
     @property
@@ -50,11 +72,15 @@ class Metric:
         return 1 if self.higher_is_better else -1
 
     def points_lost(self, base: Array, other: Array) -> Array:
-        """Percentage points, or for a score with a unit, percent of the `base`."""
+        """Returns how much worse the score `other` is than `base`, in percentage points.
+
+        For a score with a unit, the result is in percent of `base`.
+        """
         return 100 * self.sign * (base - other) / (1 if self.is_share else abs(base) + 1e-30)
 
 
-def library_of(*arrays: Array) -> Any:
+def library_of(*arrays: Array) -> ModuleType:
+    """Returns `jax.numpy` if any of the arrays is JAX's, and otherwise NumPy."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
@@ -69,33 +95,36 @@ def _mean(values: Array, mask: Array, axis: int | None = None) -> Array:
     return _ratio(library_of(values, mask).where(mask, values, 0).sum(axis), mask.sum(axis))
 
 
-# Of decisions
+# Metrics of predicted classes
 
 
-def _accuracy(head: Any, outputs: Array, targets: Array, mask: Array) -> Array:
+def _accuracy(head: _Classifier, outputs: Array, targets: Array, mask: Array) -> Array:
     return _mean(head.decide(outputs) == targets, mask)
 
 
-def _balanced_accuracy(head: Any, *picked: Array) -> Array:
+def _balanced_accuracy(head: _Classifier, *picked: Array) -> Array:
     hits, _, actual = head.counts(*picked)
     return _mean(_ratio(hits, actual), actual > 0)
 
 
-def _macro_f1(head: Any, *picked: Array) -> Array:
+def _macro_f1(head: _Classifier, *picked: Array) -> Array:
     hits, predicted, actual = head.counts(*picked)
     return _mean(_ratio(2 * hits, predicted + actual), predicted + actual > 0)
 
 
-# Of rankings
+# Metrics of rankings
 
 
 def _over_rankings(score: Callable[[Array, Array, Array], Array]) -> Callable[..., Array]:
-    """The mean over those of a head's rankings for which `score` is defined."""
+    """Turns a score of one ranking into a metric: its mean over the rankings of `Head.ranking`.
+
+    `score` takes the results of `_ranked`. Rankings for which it is NaN are left out.
+    """
 
     def of_one(*ranking: Array) -> Array:
         return score(*_ranked(*(array.ravel() for array in ranking)))
 
-    def of_all(head: Any, *picked: Array) -> Array:
+    def of_all(head: _Ranker, *picked: Array) -> Array:
         rankings = head.ranking(*picked)
         if len(rankings[0]) == 1:
             return of_one(*rankings)
@@ -109,9 +138,11 @@ def _over_rankings(score: Callable[[Array, Array, Array], Array]) -> Callable[..
 
 
 def _ranked(scores: Array, truth: Array, mask: Array) -> tuple[Array, Array, Array]:
-    """In rising order: which are positives, which negatives, and where each one's ties begin.
+    """Sorts a ranking by rising score, with negatives first among ties and masked entries last.
 
-    Among equal scores the negatives come first.
+    Returns:
+        In that order, the mask of the positives, the mask of the negatives, and for each entry the
+            position of the first one that has the same score.
     """
     xp, places = library_of(scores), np.arange(len(scores))
     if xp is np:
@@ -128,13 +159,17 @@ def _ranked(scores: Array, truth: Array, mask: Array) -> tuple[Array, Array, Arr
 
 
 def _as_integers(scores: jax.Array) -> jax.Array:
-    """Of the same order, with a bit to spare. Sizes below 2^-90 or above 2^36 tie."""
+    """Maps scores to int32 in the same order, leaving one bit free for the caller.
+
+    Magnitudes below 2^-90 tie, and so do those above 2^36 that have the same sign.
+    """
     sizes = jnp.clip(abs(scores.astype(jnp.float32)), 2.0**-90, 2.0**36)
     words = jax.lax.bitcast_convert_type(sizes, jnp.int32) - np.float32(2.0**-90).view(np.int32)
     return jnp.where(scores < 0, -words, words)
 
 
 def _before(flags: Array) -> Array:
+    """Counts, for each position, the true flags that come before it."""
     return flags.cumsum() - flags
 
 
@@ -151,12 +186,12 @@ def _average_precision(positives: Array, negatives: Array, starts: Array) -> Arr
 
 
 def _place(scores: Array) -> Array:
-    """Of each row's first score among its others, from 1. A tie counts half."""
+    """Returns the rank of each row's first score within its row, from 1. A tie counts half."""
     link, rivals = scores[:, :1], scores[:, 1:]
     return 1 + ((rivals > link).sum(axis=1) + (rivals >= link).sum(axis=1)) / 2
 
 
-def _mrr(head: Any, scores: Array, targets: Array, mask: Array) -> Array:
+def _mrr(head: object, scores: Array, targets: Array, mask: Array) -> Array:
     return _mean(1 / _place(scores), mask)
 
 
@@ -167,11 +202,13 @@ def _hits(k: int) -> Metric:
     )
 
 
-# Of values. Each target is scored on the rows that have it, and the targets count alike.
+# Metrics of regression. Each target is scored on the rows that have it, and all count alike.
 
 
 def _by_target(score: Callable[[Array, Array, Array], Array]) -> Callable[..., Array]:
-    def over_targets(head: Any, outputs: Array, targets: Array, mask: Array) -> Array:
+    """Makes a metric of the mean of `score(errors, targets, known)`, which scores each column."""
+
+    def over_targets(head: object, outputs: Array, targets: Array, mask: Array) -> Array:
         known = mask[:, None] & (targets == targets)
         return _mean(score(outputs - targets, targets, known), known.any(axis=0))
 
@@ -205,6 +242,7 @@ NAMES = (*METRICS, HITS)
 
 
 def metric_named(name: str) -> Metric | None:
+    """Returns the metric of this name, such as `"roc-auc"` or `"hits@10"`, or None if unknown."""
     if (hits := re.fullmatch(r"hits@(\d+)", name)) and 1 <= int(hits[1]) <= RIVALS:
         return _hits(int(hits[1]))
     return METRICS.get(name)
@@ -212,12 +250,15 @@ def metric_named(name: str) -> Metric | None:
 
 @dataclasses.dataclass(frozen=True)
 class UsersScore:
-    """`function(labels, predictions)` on NumPy arrays. A compiled loop calls the host for it."""
+    """Adapts a user's `function(labels, predictions)` on NumPy arrays to serve as `Metric.score`.
+
+    A compiled loop calls back to the host for it.
+    """
 
     function: Callable[[np.ndarray, np.ndarray], float]
 
-    def __call__(self, head: Any, *picked: Array) -> Array:
-        def on_host(*picked: Array) -> Any:
+    def __call__(self, head: _Converter, *picked: Array) -> Array:
+        def on_host(*picked: Array) -> float:
             outputs, targets, mask = map(np.asarray, picked)
             return self.function(*head.for_users(np.float64(outputs[mask]), targets[mask]))
 

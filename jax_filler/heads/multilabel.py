@@ -1,7 +1,6 @@
-"""Each node has any number of several labels."""
+"""The head for multilabel classification, in which each node has any number of several labels."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.heads.head import (
+    ClassWeights,
     Head,
     as_table,
     blend_logits,
@@ -23,9 +23,10 @@ from jax_filler.heads.metrics import Array, library_of
 
 @dataclasses.dataclass(frozen=True)
 class Multilabel(Head):
-    """A logit for each label. Labels are `[nodes, labels]` of 0 and 1, and NaN or -1 if unknown.
+    """Outputs are a logit for each label. Labels are `[nodes, labels]` of 0 and 1.
 
-    A ranking is scored over all pairs of a node and a label together: the micro average.
+    NaN or -1 marks an unknown label. ROC-AUC and average precision are computed over all pairs of a
+    node and a label together, which is the micro average.
     """
 
     name = "multilabel"
@@ -43,8 +44,10 @@ class Multilabel(Head):
             )
         return table
 
-    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
-        """For each label the weight of a 1, beside 1 for a 0."""
+    def statistics(
+        self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int
+    ) -> ArrayLike | ClassWeights:
+        """Returns each label's loss weight for a 1, where a 0 weighs 1, or None if unweighted."""
         if self.class_weights == "balanced":
             zeros, ones = (np.maximum((targets[train] == flag).sum(axis=0), 1) for flag in (0, 1))
             return np.float32(zeros / ones)
@@ -63,7 +66,9 @@ class Multilabel(Head):
     def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
         return np.log(((targets == 1).sum(axis=0) + 1e-9) / ((targets == 0).sum(axis=0) + 1e-9))
 
-    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+    def loss(
+        self, outputs: Array, targets: Array, mask: Array, statistics: jax.Array | np.ndarray | None
+    ) -> jax.Array:
         is_one = targets == 1
         losses = softplus(jnp.where(is_one, -outputs, outputs))
         if statistics is not None:
@@ -84,6 +89,7 @@ class Multilabel(Head):
         return outputs > 0
 
     def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
+        """Counts, for each label, its true positives, its predicted 1s and its true 1s."""
         actual, known = targets == 1, mask[:, None] & (targets == targets)
         decided = self.decide(outputs)
         return [(known & flags).sum(axis=0) for flags in (decided & actual, decided, actual)]
@@ -92,9 +98,9 @@ class Multilabel(Head):
         return outputs[None], (targets == 1)[None], (mask[:, None] & (targets == targets))[None]
 
     def divergence(
-        self, first: Array, second: Array, mask: Array, statistics: Any = None
+        self, first: Array, second: Array, mask: Array, statistics: object = None
     ) -> jax.Array:
-        """The mean over the labels of the KL divergence of their two coins."""
+        """Returns the KL divergence of Bernoulli distributions, as a mean over labels and nodes."""
         terms = sigmoid(first) * (first - second) + softplus(second) - softplus(first)
         return masked_mean(terms.mean(axis=1), mask)
 
@@ -105,7 +111,10 @@ def sigmoid(logits: Array) -> Array:
 
 @jax.custom_jvp
 def softplus(logits: jax.Array) -> jax.Array:
-    """JAX's takes two exponentials and a logarithm again for its slope."""
+    """Computes `log(1 + exp(logits))`, with a derivative that is cheaper than JAX's.
+
+    `jax.nn.softplus` takes two exponentials and a logarithm again for its derivative.
+    """
     return jnp.maximum(logits, 0) + jnp.log(1 + jnp.exp(-abs(logits)))
 
 

@@ -1,4 +1,7 @@
-"""How far a model's probabilities can be trusted. All in NumPy, on the host."""
+"""Measures how far a model's probabilities can be trusted, by log loss and calibration error.
+
+It all runs in NumPy, on the host.
+"""
 
 from typing import NamedTuple
 
@@ -12,12 +15,12 @@ _BINS = 15
 
 
 class Reliability(NamedTuple):
-    """Lower is better in both.
+    """Two measures of the quality of probabilities. Lower is better in both.
 
     Attributes:
         log_loss: the mean negative logarithm of the true class's probability.
-        calibration_error: the expected one (ECE): the mean gap between the confidence and the share
-            of right answers, over 15 equally wide bins of confidence.
+        calibration_error: the expected calibration error (ECE), which is the mean gap between the
+            confidence and the share of right answers, over 15 equally wide bins of confidence.
     """
 
     log_loss: float
@@ -25,13 +28,16 @@ class Reliability(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """`[rows, questions]` each. A multilabel task asks one for each label, of classes 0 and 1.
+    """A model's answers to classification questions. Each array is `[rows, questions]`.
+
+    A multiclass task asks one question of each row. A multilabel task asks one for each label, with
+    the classes 0 and 1.
 
     Attributes:
         truth: the true class, or -1 where it is unknown.
         decided: the most probable class.
-        confidence: its probability.
-        loss: the negative logarithm of the true class's.
+        confidence: the probability of the decided class.
+        loss: the negative logarithm of the true class's probability.
     """
 
     truth: np.ndarray
@@ -40,7 +46,7 @@ class Answers(NamedTuple):
     loss: np.ndarray
 
     def reliability(self, rows: np.ndarray | bool = True) -> Reliability:
-        """Over a mask of the rows."""
+        """Measures the answers whose truth is known, in the mask `rows` or else in all rows."""
         known = (self.truth >= 0) & np.reshape(rows, (-1, 1))
         confidence, is_right = self.confidence[known], (self.decided == self.truth)[known]
         bins = np.minimum(np.nan_to_num(confidence) * _BINS, _BINS - 1).astype(int)
@@ -49,12 +55,16 @@ class Answers(NamedTuple):
 
 
 def has_probabilities(head: Head) -> bool:
-    """Whether a node's outputs are logits."""
+    """Returns whether a node's outputs are logits in this task."""
     return isinstance(head, Multiclass | Multilabel)
 
 
 def are_probabilities(head: Head, outputs: np.ndarray) -> bool:
-    """Whether outputs for a task with logits look like their link, perhaps rounded to 2 digits."""
+    """Returns whether outputs that should be logits look like probabilities instead.
+
+    They must lie in [0, 1]. Those of several classes must also sum to 1, allowing for rounding to
+    two digits.
+    """
     if not (has_probabilities(head) and outputs.min() >= 0 and outputs.max() <= 1):
         return False
     if isinstance(head, Multilabel) or outputs.shape[1] == 1:
@@ -63,7 +73,10 @@ def are_probabilities(head: Head, outputs: np.ndarray) -> bool:
 
 
 def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers | None:
-    """For picked rows; None for values. A link asks about itself, and about one non-link."""
+    """Returns the answers for rows from `Head.pick`, or None for regression.
+
+    A row of a link task gives two questions: its true link, and its first sampled non-link.
+    """
     if isinstance(head := head.judged_as, Multiclass):
         logs, truth = head.log_probabilities(outputs), targets[:, None]
         confidence = np.exp(logs.max(axis=1, keepdims=True))
@@ -79,5 +92,6 @@ def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers | N
 
 
 def reliability(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Reliability | None:
+    """Returns the reliability of rows from `Head.pick`, or None for regression."""
     found = answers(head, outputs, targets)
     return None if found is None else found.reliability()

@@ -1,4 +1,8 @@
-"""For each node, the candidates with the highest dot products: by blocks, on the device."""
+"""`recommend`, which finds for each node the unlinked nodes with the highest dot products.
+
+Scores are computed on the device in blocks of queries and candidates, and only a running top `k` is
+kept, so the whole matrix of scores never exists.
+"""
 
 import functools
 from typing import NamedTuple
@@ -13,12 +17,15 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import Graph, GraphLike, prepare
 
-# No more scores than their product exist at once.
+# The product of these two bounds how many scores are in memory at once.
 _QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE = 512, 16_384
 
 
 class Proposals(NamedTuple):
-    """`[nodes, k]` each, the best first. Where candidates run out, they are -1 and -inf."""
+    """The nodes proposed for each query, and their scores. Both are `[nodes, k]`, the best first.
+
+    Where the candidates run out, the targets are -1 and the scores are -inf.
+    """
 
     targets: np.ndarray
     scores: np.ndarray
@@ -27,16 +34,16 @@ class Proposals(NamedTuple):
 def recommend(
     embeddings: ArrayLike, graph: GraphLike, nodes: ArrayLike | None = None, *, k: int = 10
 ) -> Proposals:
-    """For each node, the `k` with the highest dot product among all that it has no edge with.
+    """Proposes for each node the `k` nodes with the highest dot product that it has no edge with.
 
-    In a graph of users and items, users get items and items get users. Of equal scores the lower
-    number comes first. The time grows with nodes times candidates, and the memory does not.
+    In a graph of users and items, users get items and items get users. Among equal scores the lower
+    id comes first. The time grows with nodes times candidates, and the memory does not.
 
     Args:
         embeddings: `[nodes, width]`, a link model's outputs.
-        graph: the one that they were computed on.
-        nodes: the numbers of those to propose for; by default all.
-        k: how many for each.
+        graph: the graph that the embeddings were computed on.
+        nodes: the ids of the nodes to propose for. By default they are all nodes.
+        k: how many nodes to propose for each.
 
     Example:
         >>> targets, scores = jf.recommend(model.apply(params, graph), graph, [0, 1], k=5)
@@ -58,6 +65,7 @@ def check_count(k: int) -> None:
 
 
 def checked_embeddings(embeddings: ArrayLike, graph: Graph) -> np.ndarray:
+    """Returns the embeddings in float32, after checking that each present node has a finite row."""
     table = np.asarray(embeddings, np.float32)
     if table.ndim != 2 or len(table) != graph.num_nodes:
         raise InputError(
@@ -72,7 +80,7 @@ def checked_embeddings(embeddings: ArrayLike, graph: Graph) -> np.ndarray:
 def best_links(
     embeddings: np.ndarray, graph: Graph, nodes: np.ndarray, k: int, among: np.ndarray | bool = True
 ) -> Proposals:
-    """As `recommend`, for checked arguments, and with the candidates in the mask `among`."""
+    """Does the work of `recommend` on checked arguments, with candidates in the mask `among`."""
     index, links = graph.index, np.asarray(graph.links) | np.asarray(graph.loops)
     ends = np.asarray(index.rows)[links], np.asarray(index.cols)[links]
     linked = scipy.sparse.csr_array((links[links], ends), shape=index.shape)
@@ -93,9 +101,10 @@ def best_links(
 def top_k(
     queries: np.ndarray, candidates: np.ndarray, k: int, excluded: scipy.sparse.csr_array
 ) -> Proposals:
-    """The rows of `candidates` for each query, but for those in `excluded [queries, candidates]`.
+    """Returns, for each query, the `k` rows of `candidates` that have the highest dot products.
 
-    Blocks are padded to powers of two, so that few programs serve all sizes.
+    The pairs in `excluded [queries, candidates]` are skipped. Blocks are padded to powers of two,
+    so that a few compiled programs serve all sizes.
     """
     count, total, shape = len(queries), len(candidates), (len(queries), k)
     found = Proposals(np.full(shape, -1), np.full(shape, -np.inf, np.float32))
@@ -118,6 +127,11 @@ def top_k(
 def _block_top_k(
     queries: jax.Array, blocks: jax.Array, total: jax.Array, skipped: jax.Array, k: int
 ) -> tuple[jax.Array, jax.Array]:
+    """Scans `blocks [count, size, width]` of candidates for each query's `k` best ids and scores.
+
+    Only the first `total` candidates are real. `skipped [2, pairs]` lists the excluded pairs of a
+    query and a candidate, and is padded with a query that is out of range.
+    """
     size, (rows, columns) = blocks.shape[1], skipped
 
     def merge(best: tuple[jax.Array, jax.Array], number: jax.Array) -> tuple[object, None]:
@@ -136,6 +150,7 @@ def _block_top_k(
 
 
 def _ceiling(count: int) -> int:
+    """Returns the smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 

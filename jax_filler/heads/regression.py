@@ -1,7 +1,7 @@
-"""Each node has one number or several."""
+"""The head for regression, in which each node has one number to predict, or several."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,19 @@ from jax_filler.graph import Graph
 from jax_filler.heads.head import Head, as_table, masked_mean
 from jax_filler.heads.metrics import Array
 
-# A score squares them in float32.
+# Larger labels could overflow, since a score squares them in float32.
 _LARGEST = 1e15
+# The `offset` and the `scale` of the training labels, each `[targets]`.
+Units = Mapping[str, ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True)
 class Regression(Head):
-    """Outputs are in the labels' units. The loss measures each target by its own spread."""
+    """Outputs are in the labels' units. Labels are `[nodes, targets]`, and NaN if unknown.
+
+    The loss is the mean squared error, after each target is divided by its standard deviation on
+    the training nodes.
+    """
 
     name = "regression"
     metrics = ("r2", "rmse", "mae")
@@ -36,14 +42,15 @@ class Regression(Head):
             )
         return table
 
-    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Any:
+    def statistics(self, targets: np.ndarray, train: np.ndarray, graph: Graph, width: int) -> Units:
+        """Returns each target's training mean as `offset`, and standard deviation as `scale`."""
         if (missing := np.isnan(targets[train]).all(axis=0)).any():
             raise InputError(f"No training node has a value for target {missing.argmax()}.")
         spread = np.nanstd(targets[train], axis=0, dtype=np.float64)
         offset = self.constant(targets[train], width)
         return {"offset": np.float32(offset), "scale": np.float32(np.where(spread > 0, spread, 1))}
 
-    def units(self, statistics: Any) -> dict[str, Any]:
+    def units(self, statistics: object) -> dict[str, object]:
         return {UNITS: statistics}
 
     def sameness(self, targets: np.ndarray) -> str | None:
@@ -58,12 +65,12 @@ class Regression(Head):
     def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
         return np.asarray(np.nanmean(targets, axis=0, dtype=np.float64))
 
-    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
+    def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Units) -> jax.Array:
         errors = (outputs - jnp.nan_to_num(targets)) / statistics["scale"]
         return masked_mean(errors**2, mask[:, None] & ~jnp.isnan(targets))
 
     def divergence(
-        self, first: Array, second: Array, mask: Array, statistics: Any = None
+        self, first: Array, second: Array, mask: Array, statistics: Units | None = None
     ) -> jax.Array:
         scale = 1 if statistics is None else jax.lax.stop_gradient(statistics["scale"])
         return super().divergence(first / scale, second / scale, mask)
