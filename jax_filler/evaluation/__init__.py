@@ -1,4 +1,8 @@
-"""Scores under edge shifts: scenarios, node groups and statistics."""
+"""Measures how a model's test score changes as the graph's edges shift.
+
+`scenarios.py` draws the shifted graphs, `groups.py` selects the nodes to score, and `scoring.py`
+runs the predictors. `evaluate` combines them into a table.
+"""
 
 from jax_filler.evaluation.evaluator import evaluate
 from jax_filler.evaluation.groups import GROUPS

@@ -1,9 +1,13 @@
-"""The before-and-after table, for any function that predicts from a graph."""
+"""`evaluate`, which tabulates the test scores of any predictors as the graph shifts.
+
+A predictor is any function from a graph to outputs, so one table can compare a model before and
+after a repair. This file checks the user's input, and `scoring.py` does the scoring.
+"""
 
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jraph
@@ -40,27 +44,31 @@ def evaluate(
     task: str | None = None,
     metric: MetricOption = None,
 ) -> "pd.DataFrame":
-    """The test score as the graph shifts: a row for each level, a column for each predictor.
+    """Returns test scores as the graph shifts, with a row per level and a column per predictor.
 
-    The table's `attrs` have the `task`, the `metric`, and as `constant` the score of always giving
-    the majority class or the mean. It warns where a predictor does no better at the first level.
+    A level is how far the graph has shifted, such as the share of edges removed. The table's
+    `attrs` hold the `task`, the `metric`, and as `constant` the score of always giving the majority
+    class or the mean. It warns if a predictor does no better than that at the first level.
 
     Args:
         predict: a function from a graph to a model's outputs or probabilities `[nodes, width]`, or
             to classes `[nodes]`; or several by name, such as `{"before": ..., "after": ...}`. All
             see the same graphs, which for links lack every pair that is not a training pair.
         graph: the intact graph.
-        labels: as for `train`.
-        split: its test rows are scored.
-        key: decides which edges change.
-        scenario: `"removal"` or `"noise"`. The other two also change what training sees: pass
-            the `Stage` from `jax_filler.stage`, on whose `training_graph` you trained.
-        levels: between 0 and 1; by default the scenario's.
-        group: `"all"`, or a third of the nodes: `"head"`, `"tail"`, and for classes
-            `"homophilous"` or `"heterophilous"`.
-        prepared: hand `predict` a `Graph`, whose shapes do not change as edges go, so that a
-            jitted `model.apply` compiles once. By default it gets a plain `jraph.GraphsTuple`,
-            unless the graph is weighted or partitioned, or has SciPy's features.
+        labels: the labels, in the form that `train` takes.
+        split: the split, whose test rows are scored.
+        key: the random key that decides which edges change.
+        scenario: `"removal"` or `"noise"`. `"restoration"` and `"new-nodes"` also change what
+            training sees, so for those pass the `Stage` from `jax_filler.stage`, on whose
+            `training_graph` you trained.
+        levels: the levels to score at, between 0 and 1. By default they are the scenario's.
+        group: `"all"`, or a third of the scored nodes. `"head"` and `"tail"` have the highest and
+            the lowest degrees. For classes, `"homophilous"` and `"heterophilous"` have the highest
+            and the lowest share of neighbours in their own class.
+        prepared: whether to hand `predict` a `Graph`, whose shapes do not change as edges go, so
+            that a jitted `model.apply` compiles once. By default it gets a plain
+            `jraph.GraphsTuple`, unless the graph is weighted or partitioned, or its features were a
+            SciPy matrix.
         task: see `TaskOptions`.
         metric: see `TaskOptions`.
 
@@ -90,7 +98,7 @@ def evaluate(
     fits_tuple = graph.parts is graph and graph.weights is None and not graph.came_sparse
     is_plain = fits_tuple if prepared is None else not prepared
 
-    def graph_at(level: float) -> Any:
+    def graph_at(level: float) -> GraphLike:
         shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
         return shifted.to_graphs_tuple() if is_plain else shifted
 
@@ -136,6 +144,7 @@ def _scored_rows(
     group: str,
     key: jax.Array,
 ) -> tuple[Stage, np.ndarray]:
+    """Returns the scenario as a drawn `Stage`, and the positions of the `group`'s rows."""
     test, owners = (
         check_mask("split.test", split.test, head, labels, graph),
         head.nodes_of(labels)[:, 0],
@@ -153,6 +162,7 @@ def _scored_rows(
 
 
 def _doubt(head: Head, scores: Scores, constant: float) -> str | None:
+    """Returns a phrase for a warning if a predictor seems to have learnt nothing, or else None."""
     if scores.is_one_class:
         return "gives every scored node the same class"
     if head.metric.points_lost(constant, *scores.by_group.values()) >= 0:
@@ -164,7 +174,8 @@ def _called(name: str) -> str:
     return f"The predictor {name!r}" if name else "The predictor"
 
 
-def _array(name: str, output: Any, num_nodes: int) -> np.ndarray:
+def _array(name: str, output: ArrayLike | jraph.GraphsTuple, num_nodes: int) -> np.ndarray:
+    """Returns a predictor's result as a NumPy array, checked for a row per node and for NaN."""
     output = np.asarray(getattr(output, "nodes", output))
     if output.ndim not in (1, 2) or len(output) != num_nodes:
         raise _unfit(name, output, num_nodes)
@@ -176,9 +187,10 @@ def _array(name: str, output: Any, num_nodes: int) -> np.ndarray:
 def _as_outputs(
     name: str, output: np.ndarray, head: Head, labels: np.ndarray, taught: np.ndarray
 ) -> np.ndarray:
-    """`[nodes, width]`, also from a vector of classes or of values.
+    """Converts a predictor's classes, probabilities or values to outputs `[nodes, width]`.
 
-    The model needs an output for the labels that it was `taught`, not for a class that came later.
+    The model needs an output for each of the training labels, `taught`, but not for a class that
+    only appears among the scored `labels`.
     """
     if isinstance(head, Multiclass) and output.dtype.kind in "biu" and output.size == len(output):
         # A negative class, which is no answer, becomes one that no node has.

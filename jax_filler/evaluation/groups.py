@@ -1,4 +1,7 @@
-"""Groups of nodes by degree and by homophily, on the intact graph."""
+"""Groups of nodes by degree and by homophily, which show where a model loses its accuracy.
+
+Both traits are measured on the intact graph, so a group is the same at every level of a shift.
+"""
 
 from typing import NamedTuple, Self
 
@@ -10,9 +13,12 @@ GROUPS = ("all", "head", "tail", "homophilous", "heterophilous")
 
 
 class NodeTraits(NamedTuple):
-    """For each node, its degree and the share of its labelled neighbours that have its label.
+    """The two traits by which nodes are grouped.
 
-    The node counts as its own neighbour.
+    Attributes:
+        degree: `[nodes]`, the number of links into each node.
+        homophily: `[nodes]`, the share of a node's labelled neighbours that have its label, with
+            the node counted as its own neighbour. It is None if no classes were given.
     """
 
     degree: np.ndarray
@@ -33,7 +39,11 @@ class NodeTraits(NamedTuple):
         return cls(np.asarray(graph.degree), same / np.maximum(total, 1))
 
     def groups(self, scored: np.ndarray, owners: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """The `scored` rows, and their top and bottom third by each trait of their `owners`."""
+        """Returns the positions of each group's rows, by the names in `GROUPS`.
+
+        The groups are all rows of the mask `scored`, and their top and bottom third by each trait.
+        A row has the traits of the node `owners[row]`, or by default of the node `row`.
+        """
         rows = np.flatnonzero(scored)
         third, members = max(len(rows) // 3, 1), [rows]
         for trait in self:

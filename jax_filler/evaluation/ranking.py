@@ -1,4 +1,8 @@
-"""Recall@k and NDCG@k over all candidates: for cold items, for warm ones, and for both together."""
+"""Scores a link model's recommendations by Recall@k and NDCG@k, ranking all candidates.
+
+Cold items, which by default are those without an edge, are scored apart from the other, warm items,
+and then together with them.
+"""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class Ranked(NamedTuple):
-    """Means over the `users` that have a held-out pair; NaN if none has."""
+    """Mean Recall@k and NDCG@k over the users with a held-out pair, whom `users` counts.
+
+    Both means are NaN if there is no such user.
+    """
 
     users: int
     recall: float
@@ -31,18 +38,20 @@ def evaluate_ranking(
     k: int = 20,
     cold: ArrayLike | None = None,
 ) -> "pd.DataFrame":
-    """How well `recommend` finds held-out pairs: a row each for `cold` items, `warm` and `both`.
+    """Scores how well `recommend` finds held-out pairs, in the rows `cold`, `warm` and `both`.
 
     Each row ranks all the items of its group that a user has no edge with, and is a mean over the
-    users that have a pair in it. Only `both` shows whether cold items get a fair place.
+    users that have a pair in that group. Only `both` shows whether cold items get a fair place
+    beside warm ones.
 
     Args:
         embeddings: `[nodes, width]`, a link model's outputs.
-        graph: the one that they were computed on. Its hidden nodes and their pairs are left out.
-        pairs: `[count, 2]`, true links that are no edges of it. With one kind of node, the first of
-            a pair stands for the user.
+        graph: the graph that the embeddings were computed on. Its hidden nodes and their pairs are
+            left out.
+        pairs: `[count, 2]`, true links that are not edges of the graph. With one kind of node, the
+            first of a pair stands for the user.
         k: the length of each user's list.
-        cold: a mask over the nodes; by default those without an edge.
+        cold: a mask `[nodes]` of the cold items. By default they are the nodes without an edge.
 
     Example:
         >>> pairs, split = jf.datasets.link_split(data.graph, 0)
@@ -69,6 +78,7 @@ def evaluate_ranking(
 
 
 def users_first(pairs: ArrayLike, graph: Graph) -> np.ndarray:
+    """Checks the pairs and, in a graph of users and items, puts the user first in each."""
     pairs = checked_pairs("pairs", pairs, graph.num_nodes)
     if graph.is_item is None:
         return pairs
@@ -78,6 +88,7 @@ def users_first(pairs: ArrayLike, graph: Graph) -> np.ndarray:
 def ranking_scores(
     embeddings: np.ndarray, graph: Graph, pairs: np.ndarray, is_cold: np.ndarray, k: int
 ) -> dict[str, Ranked]:
+    """Does the work of `evaluate_ranking` on checked arguments, whose pairs have the user first."""
     pairs = np.unique(pairs[np.asarray(graph.node_mask)[pairs].all(axis=1)], axis=0)
     users, owners = np.unique(pairs[:, 0], return_inverse=True)
     cold, warm = (best_links(embeddings, graph, users, k, among) for among in (is_cold, ~is_cold))
@@ -99,7 +110,10 @@ def ranking_scores(
 
 
 def of_lists(lists: np.ndarray, owners: np.ndarray, items: np.ndarray) -> Ranked:
-    """For `lists [users, k]`, and distinct pairs of a row of it and an item."""
+    """Scores the recommendations `lists [users, k]` against distinct held-out pairs.
+
+    Pair `i` says that the user of row `owners[i]` has a link to `items[i]`.
+    """
     if not len(owners):
         return Ranked(0, np.nan, np.nan)
     hits, discounts = lists[owners] == items[:, None], 1 / np.log2(np.arange(lists.shape[1]) + 2)

@@ -1,4 +1,8 @@
-"""How the graph changes between training and test time."""
+"""The scenarios: ways in which the graph changes between training and test time.
+
+`stage` draws one at random, as a graph to train on and a test graph for each *level*, which says
+how far the change has gone. `LEVELS` holds each scenario's default levels.
+"""
 
 import functools
 import math
@@ -31,18 +35,19 @@ WRONG_EDGES = ("random", "hubs", "aimed")
 
 _MISSING_IN_RESTORATION = 0.4
 MOST_NEW_NODES = 0.2
-# Of the nodes. A dense graph gets more hubs, so that each links to a quarter of the nodes at most.
+# Both are shares of the nodes. A dense graph gets more hubs, so that each links to a quarter of the
+# nodes at most.
 _HUBS, _MOST_OF_A_HUB = 0.01, 0.25
 
 
 class Stage(NamedTuple):
-    """One random draw of a scenario.
+    """One random draw of a scenario: the graph to train on, and the graphs to test on.
 
     Attributes:
-        name: the scenario's.
-        training_graph: all that training and fitting may see.
-        scored: `[nodes]`, the test nodes that count.
-        graph_at: the graph at test time, for a level between 0 and 1.
+        name: the name of the scenario.
+        training_graph: the only graph that training and fitting may see.
+        scored: a mask `[nodes]` of the test nodes that are scored.
+        graph_at: a function from a level between 0 and 1 to the graph at test time.
     """
 
     name: str
@@ -71,9 +76,9 @@ def stage(
 
     In `new-nodes` at most a fifth of all nodes is scored, so that a graph remains to train on.
 
-    In `noise`, `wrong_edges` says where they come: `"random"` between any two nodes, `"hubs"` from
-    a hundredth of the nodes to any others, and `"aimed"` at the scored nodes from nodes of another
-    class. Those need the `classes [nodes]` that the model predicts on the intact graph.
+    In `noise`, `wrong_edges` says where edges are added: `"random"` between any two nodes, `"hubs"`
+    from a hundredth of the nodes to any others, and `"aimed"` at the scored nodes from nodes of
+    another class. Aimed edges need the `classes [nodes]` predicted on the intact graph.
 
     Example:
         >>> stage = jf.stage("new-nodes", graph, data.split.test, key=key)
@@ -112,14 +117,15 @@ def stage(
 
 
 def as_arrived(graph: GraphLike, new: np.ndarray, *, key: jax.Array) -> Stage | None:
-    """The `new-nodes` scenario in which the nodes of the mask `new` come as they really did.
+    """Returns the `new-nodes` scenario in which the `new` nodes arrive at their real times.
 
-    Training sees none of them. At test time no message reaches a new node from a later time, or
-    along an edge that came after both its ends, and no other node hears from a new one. So one pass
-    scores each new node on the graph that it found. A level thins the new nodes' edges further.
+    `new` is a mask `[nodes]`, and training sees none of those nodes. At test time no message
+    reaches a new node from a later time, or along an edge that came after both its ends, and no old
+    node gets a message from a new one. So one pass scores each new node on the graph that existed
+    when it arrived. A level removes that share of the new nodes' edges as well.
 
     Returns:
-        None if the graph has no times.
+        The stage, or None if the graph has no times.
     """
     whole, new = prepare(graph), np.asarray(new)
     if (times := times_of(whole)) is None:
@@ -138,6 +144,7 @@ def as_arrived(graph: GraphLike, new: np.ndarray, *, key: jax.Array) -> Stage | 
 
 
 def _hubs(graph: Graph, key: jax.Array) -> np.ndarray:
+    """Draws the mask of the nodes at which all wrong edges of the kind `"hubs"` have an end."""
     nodes = np.flatnonzero(graph.node_mask)
     edges_per_node = np.asarray(graph.degree).sum() / 2 / len(nodes)
     count = math.ceil(max(_HUBS * len(nodes), edges_per_node / _MOST_OF_A_HUB))
@@ -146,6 +153,7 @@ def _hubs(graph: Graph, key: jax.Array) -> np.ndarray:
 
 
 def _new_nodes(test: np.ndarray, num_nodes: int, key: jax.Array) -> np.ndarray:
+    """Draws the mask of the test nodes that count as new, at most `MOST_NEW_NODES` of all nodes."""
     rng = np.random.default_rng(key_words(key))
     new = np.zeros_like(test)
     new[rng.permutation(np.flatnonzero(test))[: max(int(MOST_NEW_NODES * num_nodes), 1)]] = True

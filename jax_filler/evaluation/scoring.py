@@ -1,4 +1,7 @@
-"""Scoring predictors as the graph shifts. `evaluate`, `harden` and the command all do it here."""
+"""The loop that scores predictors as the graph shifts, and what it measures at each level.
+
+`evaluate`, `harden` and the command line all score through it.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +25,11 @@ def score_under_shift(
     levels: Iterable[Level],
     measure: Callable[[np.ndarray], Result],
 ) -> dict[str, list[Result]]:
-    """For each predictor, `measure` of its outputs at each level. No two outputs exist at once."""
+    """Returns, for each predictor, a list with `measure` of its outputs at each level.
+
+    Each level's graph is built once. Outputs are measured as soon as they are computed, so no two
+    need to be in memory at once.
+    """
     results: dict[str, list[Result]] = {name: [] for name in predictors}
     for level in levels:
         graph = graph_at(level)
@@ -32,12 +39,13 @@ def score_under_shift(
 
 
 class Scores(NamedTuple):
-    """What is kept of one predictor's outputs on one graph.
+    """The measurements that are kept of one predictor's outputs on one graph.
 
     Attributes:
         by_group: the metric on each group of rows.
         is_one_class: whether all rows of the first group got the same class.
-        reliability: of the probabilities on the first group, if the task has any.
+        reliability: the log loss and calibration error on the first group, if the task has
+            probabilities.
     """
 
     by_group: dict[str, float]
@@ -47,7 +55,10 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """The usual `measure`: `head`'s metric against its `targets`, on named lists of rows."""
+    """The usual `measure` for `score_under_shift`, which turns a model's outputs into `Scores`.
+
+    It computes the `head`'s metric against `targets`, on each named list of rows in `groups`.
+    """
 
     head: Head
     targets: np.ndarray
@@ -61,9 +72,9 @@ class Scorer:
         return Scores(by_group, is_one_class and len(picked[0]) > 1, reliability(head, *picked))
 
     def constant(self, seen: np.ndarray, shape: tuple[int, ...]) -> dict[str, float]:
-        """By group, the score of the majority class or the mean of the labels `seen`.
+        """Returns each group's score for always giving the majority class or mean of `seen`.
 
-        `shape` is that of a model's outputs.
+        `seen` holds the labels that a model learnt from, and `shape` is that of its outputs.
         """
         output = self.head.constant(seen, shape[1])
         return self(np.broadcast_to(output, (shape[0], len(output)))).by_group

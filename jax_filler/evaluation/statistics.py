@@ -1,11 +1,11 @@
-"""Statistics over seeds."""
+"""Statistics of scores over seeds, for the tables that compare methods."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
 def paired_p_value(first: ArrayLike, second: ArrayLike) -> float:
-    """The two-sided paired t-test. NaN for a single pair, and 1 if no pair differs."""
+    """Returns the p-value of a two-sided paired t-test: NaN for one pair, 1 if no pair differs."""
     from scipy.special import stdtr  # `scipy.stats.ttest_rel` takes four times as long to import
 
     differences = np.subtract(first, second, dtype=float)
@@ -15,5 +15,5 @@ def paired_p_value(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def spread(values: ArrayLike) -> float:
-    """The sample standard deviation; NaN for a single value."""
+    """Returns the sample standard deviation, or NaN for a single value."""
     return float(np.std(np.asarray(values), ddof=1)) if np.size(values) > 1 else float("nan")
