@@ -1,4 +1,8 @@
-"""A neighbourhood for a stack of layers: a block for each, so that no row is computed in vain."""
+"""Cuts the neighbourhood of some nodes from a `Store`, for a model that is a stack of layers.
+
+Each layer gets its own bipartite `Block`, as in neighbour sampling but with all neighbours kept, so
+that a layer computes only the rows that the next one reads. Other models use `subgraphs`.
+"""
 
 import dataclasses
 import itertools
@@ -15,7 +19,15 @@ TIER_STEP = 3
 
 
 class _Hop(NamedTuple):
-    """The slots of some receivers, by row. A row's loop is the edge -1."""
+    """The incoming edges and self loops of one layer's receivers, in CSR order. Each is a *slot*.
+
+    Attributes:
+        starts: `[receivers + 1]`, where each receiver's slots start.
+        rows: `[slots]`, the position of each slot's receiver among the receivers.
+        cols: `[slots]`, the position of each slot's sender among the senders.
+        edges: `[slots]`, each slot's edge number in the store, or -1 for the self loop that every
+            receiver gets.
+    """
 
     starts: np.ndarray
     rows: np.ndarray
@@ -24,13 +36,23 @@ class _Hop(NamedTuple):
 
 
 class LayerBlocks:
-    """All sizes follow from one tier, since each hop reaches about `growth` times as many nodes."""
+    """Builds the blocks for a model of `depth` layers, padded to one of a few sets of shapes.
+
+    Each new set of shapes costs a compilation, so all shapes follow from one integer, the *tier*.
+    Tier `t` has room for `TIER_STEP**t` requested nodes, and for `growth` times as many nodes with
+    each hop, where `growth` is about the mean degree plus one. A request takes the lowest tier that
+    it fits.
+    """
 
     def __init__(self, depth: int) -> None:
         self._depth, self._growth, self._row_entries = depth, Typical(), Typical()
 
     def __call__(self, store: Store, ids: np.ndarray) -> Graph:
-        """Its first receivers are `ids`, which are distinct. It is valid until the next call."""
+        """Returns the last layer's block, which holds the earlier blocks and the input features.
+
+        Its first receivers are `ids`, which are distinct rows of the store. The result is valid
+        only until the next call, because the buffer for dense features is reused.
+        """
         nodes, hops = ids, []
         for _ in range(self._depth):
             nodes, hop = _expand(store, nodes)
@@ -47,7 +69,11 @@ class LayerBlocks:
         return dataclasses.replace(last, nodes=features, earlier=tuple(reversed(others)))
 
     def _sizes(self, store: Store, unit: int) -> tuple[list[int], list[int], int]:
-        """Rows at each distance, slots of each hop, and sparse features' entries."""
+        """Returns the padded sizes of the tier that has room for `unit` requested nodes.
+
+        They are the number of nodes within each distance, the number of slots in each hop, and the
+        number of stored entries of sparse features.
+        """
         growth = self._growth(max(store.mean_degree + 1, 2))
         row_entries = self._row_entries(2 * store.features.size / max(store.num_rows, 1) + 1)
         reach = [unit * growth**hops for hops in range(self._depth + 1)]
@@ -57,7 +83,10 @@ class LayerBlocks:
 
 
 class Typical:
-    """A size that follows the graph's only when that has doubled or halved, to compile seldom."""
+    """An integer that tracks a statistic of the graph, but moves only when that doubles or halves.
+
+    Padded shapes are derived from it, so that a slowly changing graph seldom causes a compilation.
+    """
 
     def __init__(self) -> None:
         self._size = 0
@@ -69,12 +98,15 @@ class Typical:
 
 
 def ceiling(count: int) -> int:
-    """A power of two, so that a graph must double before a size changes."""
+    """Returns the smallest power of two above `count`, so that a size changes only on doubling."""
     return 1 << int(count).bit_length()
 
 
 def _expand(store: Store, receivers: np.ndarray) -> tuple[np.ndarray, _Hop]:
-    """Their senders, which begin with themselves."""
+    """Returns the senders of these receivers and the hop that joins them.
+
+    The senders begin with the receivers themselves.
+    """
     loops = np.arange(len(receivers))
     edges, rows = store.edges_into(receivers)
     nodes, cols = _numbered(store.scratch.values, receivers, store.senders[edges])
@@ -88,9 +120,11 @@ def _expand(store: Store, receivers: np.ndarray) -> tuple[np.ndarray, _Hop]:
 def _numbered(
     places: np.ndarray, first: np.ndarray, others: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct nodes, from `first` on, and the place of each of `others`, with no sort.
+    """Numbers nodes without sorting them.
 
-    Of the scratch `places`, only what is written here is read.
+    Returns the distinct nodes of `first` and `others`, beginning with `first`, and the position of
+    each of `others` among those. `places` is scratch space with an entry for each row of the store.
+    It need not be cleared, because only the entries that are written here are read.
     """
     positions = np.arange(len(others))
     places[others] = positions
@@ -103,6 +137,7 @@ def _numbered(
 def _block(
     store: Store, hop: _Hop, nodes: np.ndarray, receivers: int, senders: int, size: int
 ) -> Block:
+    """Makes a hop into a block that is padded to `receivers`, `senders` and `size` slots."""
     slots = Slots(
         *padded_pattern(hop.starts, hop.cols, receivers, size),
         links=padded(hop.rows != hop.cols, size),

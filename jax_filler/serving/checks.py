@@ -1,16 +1,22 @@
-"""The parts of a request as arrays, or an error that names the part."""
+"""Validates the arguments of a request to a `Predictor`, and converts them to arrays.
+
+Each function returns the converted value, or raises an `InputError` that names the argument.
+"""
 
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 import scipy.sparse
+from numpy.typing import DTypeLike
 
 from jax_filler.errors import InputError
 from jax_filler.serving.features import Rows
 
 
-def rows(nodes: Any, width: int) -> Rows:
+def rows(nodes: object, width: int) -> Rows:
+    """Returns `nodes` as finite float32 features `[count, width]`, sparse if they were sparse."""
     found = numbers("nodes", nodes, np.float32)
     if found.ndim != 2 or found.shape[1] != width:
         raise InputError(f"nodes must have the shape [count, {width}], but has {found.shape}.")
@@ -21,7 +27,8 @@ def rows(nodes: Any, width: int) -> Rows:
     return found
 
 
-def kinds(is_item: Any, shape: tuple[int, ...], has_items: bool) -> np.ndarray | None:
+def kinds(is_item: object, shape: tuple[int, ...], has_items: bool) -> np.ndarray | None:
+    """Returns `is_item` as a boolean array of this shape, or None if it was not given."""
     if is_item is None:
         return None
     if not has_items:
@@ -33,12 +40,14 @@ def kinds(is_item: Any, shape: tuple[int, ...], has_items: bool) -> np.ndarray |
 
 
 def pairs(ids: np.ndarray) -> np.ndarray:
+    """Returns the node ids of some edges as `[count, 2]`. An empty array may have any shape."""
     if ids.size and (ids.ndim != 2 or ids.shape[1] != 2):
         raise InputError(f"edges must have the shape [count, 2], but has {ids.shape}.")
     return ids.reshape(-1, 2)
 
 
-def weights(given: Any, count: int, is_weighted: bool) -> np.ndarray | None:
+def weights(given: object, count: int, is_weighted: bool) -> np.ndarray | None:
+    """Returns `[count]` finite, non-negative edge weights, or None for an unweighted graph."""
     if is_weighted != (given is not None):
         raise InputError(f"The graph has {'' if is_weighted else 'no '}weights, so new edges too.")
     if given is None:
@@ -49,8 +58,12 @@ def weights(given: Any, count: int, is_weighted: bool) -> np.ndarray | None:
     return values
 
 
-def edge_data(given: Any, count: int, stored: Any) -> Any:
-    """`stored` is a pytree of `Growing` arrays, or None where the model reads none."""
+def edge_data(given: object, count: int, stored: object) -> chex.ArrayTree | None:
+    """Returns the data of `count` new edges, in the structure and dtypes of the stored data.
+
+    `stored` is a pytree of `Growing` arrays. If the model reads no edge data, it is None, and so is
+    the result.
+    """
     if stored is None:
         return None
     structure: Any
@@ -68,8 +81,8 @@ def edge_data(given: Any, count: int, stored: Any) -> Any:
     return structure.unflatten(leaves)
 
 
-def numbers(name: str, values: Any, dtype: Any) -> Any:
-    """SciPy's matrices stay sparse."""
+def numbers(name: str, values: object, dtype: DTypeLike) -> Rows:
+    """Converts the argument `name` to a NumPy array of `dtype`, or to CSR if it is sparse."""
     try:
         with np.errstate(over="ignore"):
             if not scipy.sparse.issparse(values):

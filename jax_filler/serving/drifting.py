@@ -1,9 +1,14 @@
-"""Comparing a graph with the profile of the one that a model was hardened on."""
+"""Detects drift, by comparing a graph with the one that a model was hardened on.
+
+`harden` stores a *profile* of the training graph in the params: its degree distribution, the range
+of each feature, and the share of its edges that looked wrong. This module computes the same
+statistics for another graph and reports those that differ. It needs no labels.
+"""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
@@ -28,7 +33,7 @@ if TYPE_CHECKING:
     from torch_geometric.data import Data, HeteroData
 
 _SHARE_STEP, _DISTRIBUTION_STEP, _MEAN_FACTOR = 0.05, 0.1, 1.25
-# At most this often do new nodes that are like the old ones pass for being out of range.
+# A bound on the chance that nodes from the training distribution are reported as out of range.
 _FALSE_ALARMS = 0.01
 _ROUNDING = 1e-5
 
@@ -37,12 +42,16 @@ _ROUNDING = 1e-5
 class Drift:
     """How a graph differs from the one that a model was hardened on. It is true if it has drifted.
 
+    Each pair holds the value for the training graph, and then the value for the present graph.
+
     Attributes:
-        notes: a sentence for each way in which it has drifted. `print` shows them.
-        mean_degree: then and now.
-        edgeless: the share of nodes without edges, then and now.
-        suspect: the estimated share of wrong edges, then and now. None without a screen.
-        outside: for each feature that has left its range, by name or number, in how many nodes.
+        notes: a sentence for each way in which the graph has drifted. `print` shows them.
+        mean_degree: the mean degree of both graphs.
+        edgeless: the share of nodes without edges in both graphs.
+        suspect: the estimated share of wrong edges in both graphs. It is None if the params have no
+            screen, which is the correction that detects such edges.
+        outside: for each feature that has left its training range, the number of nodes in which it
+            has. The keys are the features' names, or else their column numbers.
     """
 
     notes: tuple[str, ...]
@@ -70,11 +79,12 @@ def drift(
     """Compares degrees, edgeless nodes, suspect edges and features with those that `harden` saw.
 
     Args:
-        params: of one seed, from `harden` or from a model that the command saved. Or a module
-            from `jax_filler.pytorch.harden`, or its state dict.
-        graph: with its features preprocessed as in training. For a module, also PyG's data.
-        feature_names: to name the features by.
-        node_type: the nodes to compare, if a module was hardened for several types.
+        params: the params of one seed, from `harden` or from a model that the command saved. It may
+            also be a module from `jax_filler.pytorch.harden`, or that module's state dict.
+        graph: the graph to check, with its features preprocessed as in training. With a PyTorch
+            module, it may also be a PyG `Data` or `HeteroData`.
+        feature_names: a name for each feature, to use in the report in place of column numbers.
+        node_type: the type of the nodes to compare, if a module was hardened for several types.
 
     Example:
         >>> hardened, _ = jf.harden(model, params, graph, methods=())
@@ -101,6 +111,7 @@ def drift(
 
 
 def checked_profile(params: Params) -> dict[str, np.ndarray]:
+    """Returns the training graph's profile in float64. The params must have one, for one seed."""
     if (profile := profile_of(params)) is None:
         raise InputError(
             "These params have no profile of their training graph to compare with. `harden` "
@@ -118,12 +129,20 @@ def compare(
     suspect: float | None,
     names: Sequence[str] | None,
 ) -> Drift:
-    """`degree` and `rows` are those of the present nodes, before any screening."""
+    """Compares the statistics of the present graph with the training graph's `profile`.
+
+    Args:
+        profile: the result of `checked_profile`.
+        degree: `[nodes]`, the present nodes' degrees before a screen has dropped any edge.
+        rows: `[nodes, features]`, the same nodes' features.
+        suspect: the estimated share of wrong edges, or None without a screen.
+        names: the features' names, if they have any.
+    """
     if not len(degree):
         raise InputError("The graph has no nodes, so there is nothing to compare.")
     then, now = profile["degree_shares"], degree_shares(degree)
     means = float(profile["mean_degree"]), float(degree.mean(dtype=float))
-    # Kolmogorov and Smirnov's bound at 5%, under which a small graph's shares move by chance.
+    # The Kolmogorov-Smirnov critical value at 5%. Smaller differences may be due to chance.
     chance = 1.36 / math.sqrt(len(degree))
     notes, step = [], 1 + int(abs(now - then)[1:].argmax())
     if max(means) > max(_MEAN_FACTOR, 1 + chance) * min(means):
@@ -145,11 +164,12 @@ def compare(
     return Drift(tuple(notes), means, (float(then[0]), float(now[0])), shares, outside)
 
 
-def _outside(profile: Mapping[str, np.ndarray], rows: Rows) -> dict[int, int]:
-    """The columns in which more nodes lie outside than chance explains, the worst first.
+def _outside(profile: Mapping[str, np.ndarray], rows: Any) -> dict[int, int]:
+    """Finds the columns in which more nodes lie outside the training range than chance explains.
 
-    Whatever the distribution, `k` of `m` new nodes pass one end of the range of `n` like ones with
-    a probability of at most `(m / (m + n)) ** k`.
+    Returns the number of such nodes by column, the worst column first. If `m` new nodes and `n`
+    training nodes come from the same distribution, whatever it is, then `k` of the new ones pass
+    one end of the training range with a probability of at most `(m / (m + n)) ** k`.
     """
     low, high = (
         profile[end] + sign * _ROUNDING * abs(profile[end])

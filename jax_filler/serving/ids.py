@@ -1,9 +1,16 @@
-"""The user's ids, and the rows of the store that they stand for."""
+"""Maps the caller's node ids to rows of the `Store`.
+
+An id is a string or an integer, and stays the same for as long as its node exists. A row is the
+node's position in the store's arrays, and changes when the store is compacted. If the caller gave
+no ids, the nodes are *numbered*: their ids are their indices in the first graph, and new nodes
+count on from there.
+"""
 
 import re
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsInt, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jax_filler.datasets.spreadsheet import plain_text
 from jax_filler.errors import InputError
@@ -13,13 +20,15 @@ ABSENT = -1
 
 
 class Naming(NamedTuple):
-    """What a graph's ids are like.
+    """The conventions that a graph's node ids follow.
 
     Attributes:
-        next_number: that of the next new node, if the nodes are numbered.
-        is_text: whether ids are texts, and not integers. An integer then stands for its digits.
-        are_apart: whether users and items have ids of their own, so that two may have the same.
-        is_tidied: whether a text is read as a table's cell is.
+        next_number: the id of the next new node if the nodes are numbered, and otherwise None.
+        is_text: whether ids are strings rather than integers. An integer in a request then stands
+            for the string of its digits.
+        are_apart: whether users and items have separate sets of ids, so that a user and an item may
+            have the same one.
+        is_tidied: whether a string in a request is normalised in the same way as a table's cell.
     """
 
     next_number: int | None = None
@@ -28,29 +37,39 @@ class Naming(NamedTuple):
     is_tidied: bool = False
 
     def typed(self, ids: np.ndarray) -> np.ndarray:
-        """As the caller gets them back: numbers in an array that can index another."""
+        """Returns `ids` as the caller gets them. Node numbers become int64, so they can index."""
         return ids if self.next_number is None else ids.astype(np.int64)
 
 
 class Ids:
-    """`of_rows` has the id of each row. It begins with `ids`, which are distinct."""
+    """The mapping between ids and rows, in both directions.
+
+    It starts with `ids`, which must be distinct, for the rows from 0.
+
+    Attributes:
+        naming: the conventions that the ids follow.
+        of_rows: the id of each row, including the rows of removed nodes.
+    """
 
     def __init__(
         self, journal: Journal, naming: Naming, ids: np.ndarray, is_item: np.ndarray | None
     ) -> None:
         self._journal, self.naming = journal, naming
         self.of_rows = Growing(journal, np.empty(0, object))
-        self._rows: tuple[dict[Any, int], ...] = {}, {}
+        self._rows: tuple[dict[str | int, int], ...] = {}, {}
         self.add(ids, is_item)
 
-    def read(self, name: str, given: Any) -> np.ndarray:
-        """An array of Python's `str` or `int`, in the shape that was given."""
+    def read(self, name: str, given: object) -> np.ndarray:
+        """Validates the argument `name`, and returns it as an object array of `str` or `int`.
+
+        The result has the shape that was given.
+        """
         ids = as_objects(given)
         read = [self._read(name, one) for one in ids.ravel().tolist()]
         return np.array(read, object).reshape(ids.shape)
 
-    def find(self, ids: np.ndarray, is_item: Any) -> np.ndarray:
-        """The row of each, or `ABSENT`. `is_item` is broadcast."""
+    def find(self, ids: np.ndarray, is_item: ArrayLike | None) -> np.ndarray:
+        """Returns the row of each id, or `ABSENT`. `is_item` is broadcast against `ids`."""
         if not self.naming.are_apart:
             is_item = False
         elif is_item is None:
@@ -60,7 +79,7 @@ class Ids:
         return np.array(rows, np.int64).reshape(ids.shape)
 
     def check_known(self, name: str, ids: np.ndarray, rows: np.ndarray, is_item: Any) -> None:
-        """`rows` is what `find` gave."""
+        """Raises for the first id that is absent from `rows`, which is the result of `find`."""
         if (is_absent := rows == ABSENT).any():
             noun = "node"
             if self.naming.are_apart:
@@ -71,7 +90,7 @@ class Ids:
             )
 
     def add(self, ids: np.ndarray, is_item: np.ndarray | None) -> None:
-        """They are absent and distinct, and get the next rows."""
+        """Assigns the next rows to `ids`, which must be distinct and not in use."""
         self._point(ids, is_item, len(self.of_rows.values) + np.arange(len(ids)))
         self.of_rows.append(ids)
         if (number := self.naming.next_number) is not None and len(ids):
@@ -81,21 +100,22 @@ class Ids:
             self._journal.assign(self, naming=naming)
 
     def remove(self, rows: np.ndarray, is_item: np.ndarray | None) -> None:
-        """`is_item` is that of all rows."""
+        """Forgets the ids of these rows. `is_item` has an entry for every row of the store."""
         kinds = None if is_item is None else is_item[rows]
         self._point(self.of_rows.values[rows], kinds, np.full(len(rows), ABSENT))
 
     def compacted(self, is_kept: np.ndarray, is_item: np.ndarray | None) -> Self:
-        """`is_item` is that of the kept rows."""
+        """Returns the mapping for a compacted store. `is_item` has an entry for each kept row."""
         return type(self)(self._journal, self.naming, self.of_rows.values[is_kept], is_item)
 
     def _point(self, ids: np.ndarray, is_item: np.ndarray | None, rows: np.ndarray) -> None:
+        """Makes each id map to its entry of `rows`."""
         kinds = is_item if self.naming.are_apart else np.zeros(len(ids), bool)
         for kind, table in enumerate(self._rows):
             entries = zip(ids[kinds == kind].tolist(), rows[kinds == kind].tolist(), strict=True)
             self._journal.update(table, dict(entries), ABSENT)
 
-    def _read(self, name: str, one: Any) -> str | int:
+    def _read(self, name: str, one: object) -> str | int:
         if self.naming.is_text and isinstance(one, str):
             if text := self._tidied(one) if self.naming.is_tidied else one:
                 return str(text)
@@ -105,14 +125,24 @@ class Ids:
         raise InputError(f"{name} must hold {wanted}, but holds {one!r:.60}.")
 
     def _tidied(self, text: str) -> str:
-        """An id as it stands comes first. pandas writes 7 as 7.0 in a column that has gaps."""
+        """Returns the first spelling of `text` that is a known id, or else its normalised form.
+
+        The text as it stands is tried first, then its normalised form, and then that without a
+        final `.0`, because pandas writes 7 as 7.0 in a column that has missing values.
+        """
         plain = plain_text(text)
         spellings = text, plain, re.sub(r"^(-?\d+)\.0$", r"\1", plain)
         return next((one for one in spellings if any(one in rows for rows in self._rows)), plain)
 
 
-def first_ids(given: Any, is_node: np.ndarray, is_item: np.ndarray | None) -> tuple[Naming, Any]:
-    """The naming, and the ids of the present nodes. `is_item` is for those."""
+def first_ids(
+    given: object, is_node: np.ndarray, is_item: np.ndarray | None
+) -> tuple[Naming, np.ndarray]:
+    """Returns the naming of a predictor's first graph, and the ids of its present nodes.
+
+    `given`, unless it is None, and the mask `is_node` have an entry for every node of the graph.
+    `is_item` has entries for the present nodes only.
+    """
     if given is None:
         return Naming(next_number=len(is_node)), np.flatnonzero(is_node).astype(object)
     if (ids := as_objects(given)).shape != is_node.shape:
@@ -123,14 +153,15 @@ def first_ids(given: Any, is_node: np.ndarray, is_item: np.ndarray | None) -> tu
     return naming, ids
 
 
-def as_objects(given: Any) -> np.ndarray:
-    """Without NumPy's habit of making text of the integers beside a text."""
+def as_objects(given: object) -> np.ndarray:
+    """Returns an object array, since NumPy would turn the integers beside a string into strings."""
     if isinstance(given, set | frozenset | type({}.keys())):
         given = list(given)
     return np.asarray(given, object)
 
 
 def check_distinct(ids: np.ndarray, is_item: np.ndarray | None) -> None:
+    """Raises if an id occurs twice. With `is_item`, a user and an item may share one."""
     keys, seen = ids.tolist(), set()
     for key in keys if is_item is None else zip(keys, is_item.tolist(), strict=True):
         if key in seen:
@@ -139,8 +170,12 @@ def check_distinct(ids: np.ndarray, is_item: np.ndarray | None) -> None:
         seen.add(key)
 
 
-def _is_whole(value: Any) -> bool:
-    """pandas makes floats of integers. Past the bound, one may have been rounded to another id."""
+def _is_whole(value: object) -> TypeGuard[SupportsInt]:
+    """Returns whether `value` is an integer, or a float that safely stands for one.
+
+    Floats are accepted because pandas often converts integers to them. From `2**24` on, a float may
+    have been rounded to another node's id.
+    """
     if isinstance(value, float):
         return value.is_integer() and abs(value) < 2**24
     return isinstance(value, int | np.integer) and not isinstance(value, bool)

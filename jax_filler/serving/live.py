@@ -1,9 +1,15 @@
-"""What a request does to a graph: the rules for ids, directions and repeats."""
+"""Applies a request to a predictor's graph, under the rules for ids, directions and repeats.
+
+`LiveGraph` sits between the `Predictor` and the `Store`. It translates the caller's ids to rows,
+adds reverse edges, works out which nodes and edges are really new, and refuses conflicts, so that
+the store gets only valid changes.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jax_filler.core import Arrays
 from jax_filler.datasets.edges import simplify
@@ -16,32 +22,37 @@ from jax_filler.serving.ids import ABSENT, Ids, Naming, as_objects, check_distin
 from jax_filler.serving.screening import Screening
 from jax_filler.serving.store import Contents, Edges, Store, codes
 
-# A row that is transformed alone may round otherwise than it did in a table.
+# The relative tolerance for equal features: a row may round differently alone than in a table.
 _ROUNDING = 2.0**-22
 _USER_THEN_ITEM = False, True
 
 
 class Change(NamedTuple):
-    """A request as the caller gave it. For `apply`, its `nodes` are checked features."""
+    """The arguments of one call to `Predictor.add`, `update` or `remove`.
+
+    It first holds them as the caller gave them. `reading.read_change` then replaces `nodes` with
+    checked features, as `LiveGraph.apply` needs. `may_overwrite` is true for `update`.
+    """
 
     nodes: Any = None
-    ids: Any = None
-    is_item: Any = None
-    edges: Any = None
-    weights: Any = None
-    edge_data: Any = None
-    remove_nodes: Any = None
-    remove_edges: Any = None
+    ids: object = None
+    is_item: ArrayLike | None = None
+    edges: object = None
+    weights: ArrayLike | None = None
+    edge_data: object = None
+    remove_nodes: object = None
+    remove_edges: object = None
     may_overwrite: bool = False
 
 
 class Rules(NamedTuple):
-    """How edges are taken.
+    """How a live graph interprets the edges in a request.
 
     Attributes:
-        directed: as they are. Otherwise each gets its reverse.
-        has_repeats: whether several may join the same two nodes.
-        simplifies: as from a table: without loops or zero weights, and with the largest weight.
+        directed: whether edges are taken as given. Otherwise each one also gets its reverse.
+        has_repeats: whether several edges may join the same two nodes.
+        simplifies: whether edges are cleaned as those from a table are: self loops and edges of
+            weight zero are dropped, and a repeated edge keeps its largest weight.
     """
 
     directed: bool
@@ -50,13 +61,26 @@ class Rules(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """The whole state of a live graph in plain arrays, from which it can be saved or rebuilt.
+
+    Attributes:
+        contents: the present nodes and edges.
+        ids: `[nodes]`, the id of each node, in an object array.
+        naming: the conventions that the ids follow.
+        rules: how new edges are interpreted.
+    """
+
     contents: Contents
     ids: np.ndarray
     naming: Naming
     rules: Rules
 
     @classmethod
-    def of(cls, graph: Graph, given_ids: Any, directed: bool | None) -> "Snapshot":
+    def of(cls, graph: Graph, given_ids: object, directed: bool | None) -> "Snapshot":
+        """Copies a prepared graph, and infers the rules from its edges.
+
+        If `directed` is None, the graph counts as directed when some edge lacks its reverse.
+        """
         contents = Contents.of(graph)
         naming, ids = first_ids(given_ids, np.asarray(graph.node_mask), contents.nodes.is_item)
         senders, receivers = contents.edges[:2]
@@ -67,7 +91,16 @@ class Snapshot(NamedTuple):
 
 
 class LiveGraph:
-    """A store under the user's ids. It is for one thread at a time."""
+    """A `Store` that is addressed by the caller's ids. Only one thread may use it at a time.
+
+    `screen` holds the arrays of the model's screen, if it has one.
+
+    Attributes:
+        store: the nodes and edges. Compaction replaces this object, and `ids` with it.
+        ids: the mapping between ids and the store's rows.
+        rules: how new edges are interpreted.
+        revision: the number of requests that have changed the graph, by which caches expire.
+    """
 
     def __init__(self, first: Snapshot, screen: Arrays | None) -> None:
         self._journal, self.rules, self.revision = Journal(), first.rules, 0
@@ -84,11 +117,11 @@ class LiveGraph:
         self._journal.commit()
 
     def restore(self) -> None:
-        """Takes back what a request left half done. It comes before any other use."""
+        """Undoes what an unfinished request left behind. Call it before any other method."""
         self._journal.roll_back()
 
     def apply(self, change: Change) -> np.ndarray:
-        """Returns the ids of the change's nodes."""
+        """Applies and commits a change, removals first. Returns the ids of `change.nodes`."""
         if change.remove_edges is not None:
             self._remove_edges(change.remove_edges)
         if change.remove_nodes is not None:
@@ -107,12 +140,14 @@ class LiveGraph:
         return ids
 
     def snapshot(self) -> Snapshot:
-        """A copy of the present graph."""
+        """Returns a copy of the present graph."""
         ids = self.ids.of_rows.values[self.store.is_node.values]
         return Snapshot(self.store.contents(), ids, self.ids.naming, self.rules)
 
-    def find(self, name: str, given: Any, is_item: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and their rows or `ABSENT`."""
+    def find(
+        self, name: str, given: object, is_item: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Validates the ids in the argument `name`. Returns them, and their rows or `ABSENT`."""
         ids, stored = self.ids.read(name, given), self.store.is_item
         kinds = checks.kinds(is_item, ids.shape, stored is not None)
         rows = self.ids.find(ids, kinds)
@@ -123,12 +158,14 @@ class LiveGraph:
                 raise InputError(f"The node {self.named(row)} is {kind}, unlike what is_item says.")
         return ids, rows
 
-    def rows_of(self, given: Any, is_item: Any) -> np.ndarray:
+    def rows_of(self, given: object, is_item: ArrayLike | None) -> np.ndarray:
+        """Returns the row of each given id, and raises if one is unknown."""
         ids, rows = self.find("ids", given, is_item)
         self.ids.check_known("ids", ids, rows, is_item)
         return rows
 
     def _put_nodes(self, change: Change) -> np.ndarray:
+        """Adds the change's new nodes, checks or overwrites the others, and returns all the ids."""
         store, first = self.store, self.ids.naming.next_number
         features = store.features.like(change.nodes)
         count = features.shape[0]
@@ -155,6 +192,7 @@ class LiveGraph:
         return ids
 
     def _overwrite(self, rows: np.ndarray, features: Rows, is_allowed: bool) -> None:
+        """Gives existing nodes these features. If that is not allowed, raises where they differ."""
         stored = self.store.features.take(rows)
         with np.errstate(over="ignore"):
             differs = abs(features - stored) > (0 if is_allowed else _ROUNDING) * abs(stored)
@@ -167,18 +205,22 @@ class LiveGraph:
             )
         self.store.set_features(rows[changed], features[changed])
 
-    def _remove_nodes(self, given: Any, is_item: Any) -> None:
+    def _remove_nodes(self, given: object, is_item: ArrayLike | None) -> None:
         _, rows = self.find("nodes", given, is_item)
         if len(rows := np.unique(rows[rows != ABSENT])):
             self.ids.remove(rows, self.store.is_item)
             self.store.remove_nodes(rows)
 
-    def _remove_edges(self, given: Any) -> None:
+    def _remove_edges(self, given: object) -> None:
         pairs = self.ids.find(checks.pairs(self.ids.read("edges", given)), _USER_THEN_ITEM)
         gone = self._between(*pairs[(pairs != ABSENT).all(axis=1)].T)
         self.store.change_edges(gone, self.store.edges.take(gone[:0]))
 
     def _put_edges(self, change: Change) -> None:
+        """Adds those of the change's edges that are not there yet.
+
+        If the change may overwrite, its edges replace all others between the same pairs of nodes.
+        """
         store, given = self.store, checks.pairs(self.ids.read("edges", change.edges))
         if not len(given):
             return
@@ -210,7 +252,7 @@ class LiveGraph:
         return store.change_edges(present[:0], wanted.take(is_new))
 
     def _completed(self, edges: Edges) -> Edges:
-        """With their reverses, and without the repeats that do not count."""
+        """Returns the edges to store: with reverses added and repeats dropped, as the rules say."""
         if self.rules.simplifies:
             senders, receivers, weights, _ = simplify(*edges[:3], self.rules.directed)
             return Edges(senders, receivers, weights)
@@ -232,11 +274,13 @@ class LiveGraph:
         return edges
 
     def _between(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
+        """Returns the stored edges that join these pairs, in either direction if undirected."""
         if not self.rules.directed:
             senders, receivers = np.r_[senders, receivers], np.r_[receivers, senders]
         return self.store.edges_between(senders, receivers)
 
     def named(self, *rows: int) -> str:
+        """Formats the ids of these rows for an error message."""
         ids = self.ids.of_rows.values[list(rows)].tolist()
         return f"{ids if len(ids) > 1 else ids[0]!r:.130}"
 
@@ -246,7 +290,7 @@ def _lacks_reverse(senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
 
 
 def _identities(edges: Edges) -> np.ndarray:
-    """For each edge, the bytes of its ends, its weight and its data."""
+    """Returns a sortable key for each edge: the bytes of its ends, its weight and its data."""
     columns = [codes(*edges[:2]), *jax.tree.leaves((edges.weights, edges.data))]
     flat = (column.reshape(len(column), np.prod(column.shape[1:], dtype=int)) for column in columns)
     table = np.hstack([np.ascontiguousarray(part).view(np.uint8) for part in flat])
@@ -254,7 +298,7 @@ def _identities(edges: Edges) -> np.ndarray:
 
 
 def _unmatched(present: Edges, wanted: Edges) -> tuple[np.ndarray, np.ndarray]:
-    """Of each side, a mask of the edges that are left when equal ones are paired off."""
+    """Pairs off identical edges one to one, and returns a mask of the leftovers on each side."""
     count = len(present.senders)
     _, kinds = np.unique(np.r_[_identities(present), _identities(wanted)], return_inverse=True)
 

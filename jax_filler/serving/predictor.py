@@ -1,4 +1,8 @@
-"""The object that a service holds."""
+"""The `Predictor`, which a service keeps in memory to update a graph and score its nodes.
+
+This module holds the public methods and the locking. `LiveGraph` applies the changes, and `Scorer`
+runs the model.
+"""
 
 import dataclasses
 import os
@@ -41,17 +45,20 @@ Rows: TypeAlias = "Ids | scipy.sparse.sparray | pd.DataFrame | Mapping[str, obje
 class Predictor:
     """Holds a model and a graph that changes, and scores nodes from their neighbourhoods alone.
 
-    The result is that of `model.apply` on the whole graph. Threads may share it. Each call takes
-    effect whole or not at all, also if it is interrupted, and repeating one changes nothing.
+    The outputs are those that `model.apply` gives on the whole graph. Several threads may share a
+    predictor. Each call takes effect completely or not at all, even if it is interrupted, and
+    repeating a call changes nothing.
 
     Args:
-        model: a built-in model, or one from `jax_filler.adapters`. How far that looks is measured.
-        params: of one seed, with or without corrections.
-        graph: one graph, with its features preprocessed as in training. It is copied.
-        directed: whether edges are taken as they are. Otherwise each stands for its reverse too. By
-            default, whether `graph` has an edge without its reverse.
-        ids: a text or an integer for each node; by default its number. Users and items then each
-            have their own: calls say which by `is_item`, and an edge is `(user, item)`.
+        model: a built-in model, or one from `jax_filler.adapters`. For the latter, the predictor
+            measures how many hops its output depends on.
+        params: the params of one seed, with or without corrections.
+        graph: a single graph, with its features preprocessed as in training. It is copied.
+        directed: whether edges are taken as given. Otherwise each one also stands for its reverse.
+            By default this is true if `graph` has an edge without its reverse.
+        ids: a string or an integer for each node. By default a node's id is its number. If `ids`
+            are given for a graph of users and items, each kind has its own set of ids: calls say
+            which kind they mean with `is_item`, and an edge is `(user, item)`.
 
     Example:
         >>> predictor = jf.Predictor(model, params, graph, ids=[f"n{k}" for k in range(2000)])
@@ -85,16 +92,19 @@ class Predictor:
         outputs_for: Dataset | None = None,
         **options: object,
     ) -> Self:
-        """One that takes the graph's own ids and raw rows, and prepares them as in training.
+        """Builds a predictor that takes the dataset's own ids, and raw rows for new nodes.
+
+        It turns the rows into features in the same way as in training.
 
         Args:
-            saved: a model's file, or what `load` gave.
-            dataset: what `datasets.load` takes, or a dataset read with `columns=saved.columns`.
-            model: your own, if the file has none.
-            outputs_for: for stored outputs and tables, the dataset that they have a row for each
-                node of.
-            **options: those of `datasets.load`; or without a `dataset` those of `from_tables`,
-                such as `nodes` and `edges`.
+            saved: the path of a saved model, or the result of `jax_filler.load`.
+            dataset: a name or path that `datasets.load` takes, or a dataset that was read with
+                `columns=saved.columns`.
+            model: your own model, if the file holds no architecture.
+            outputs_for: the dataset for whose nodes the outputs were stored. It is needed for a
+                model of stored outputs when the graph comes from tables.
+            **options: options of `datasets.load`. Without a `dataset`, they are options of
+                `from_tables`, such as `nodes` and `edges`.
         """
         saved = _with_model(saved if isinstance(saved, Saved) else storage.load(saved), model)
         data = reading.read_dataset(saved, dataset, options)
@@ -112,31 +122,34 @@ class Predictor:
     def load(
         cls, path: str | os.PathLike[str], *, model: Model | None = None, like: object = None
     ) -> Self:
-        """The predictor that `save` wrote. No code in the file is run.
+        """Reads a predictor that `save` wrote. No code in the file is run.
 
         Args:
-            path: the file.
-            model: your own, attached again with the same sites.
-            like: as for `jax_filler.load`.
+            path: the file to read.
+            model: your own model, attached again with the same sites.
+            like: params of the same structure, if `jax_filler.load` would need them as a template.
         """
         saved, first = saving.read(Path(path).expanduser(), like)
         return cls._started(_with_model(saved, model), first.contents.as_graph(), first)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model and the present graph as one file, atomically."""
-        with self._saving:  # or an earlier graph could be written last
+        with self._saving:  # Otherwise an older snapshot could overwrite a newer one.
             with self._lock:
                 snapshot = self._present().snapshot()
             saving.write(Path(path).expanduser(), self._saved, snapshot)
 
     @property
     def directed(self) -> bool:
-        """Whether edges are taken as they are, without their reverses."""
+        """Whether edges are taken as given, without adding their reverses."""
         return self._live.rules.directed
 
     @property
     def num_nodes(self) -> int:
-        """Without `ids`, the number of the next new node: none is used twice. With them, `len`."""
+        """The number that the next new node gets, or `len(self)` if the nodes have `ids`.
+
+        The number of a removed node is not handed out again, so this can exceed `len(self)`.
+        """
         with self._lock:
             live = self._present()
             return live.ids.naming.next_number or live.store.num_nodes
@@ -149,12 +162,15 @@ class Predictor:
         return True
 
     def has(self, ids: Ids, *, is_item: ArrayLike | None = None) -> np.ndarray:
-        """For each id, whether its node is there."""
+        """Returns, for each id, whether the graph has that node."""
         with self._lock:
             return self._present().find("ids", ids, is_item)[1] >= 0
 
     def graph(self) -> tuple[Graph, np.ndarray]:
-        """A copy of the present graph, to harden on or to list suspect edges in, and its ids."""
+        """Returns a copy of the present graph, and the id of each of its nodes.
+
+        Use it to harden the model again, or to list suspect edges.
+        """
         with self._lock:
             snapshot = self._present().snapshot()
         return snapshot.contents.as_graph(), snapshot.naming.typed(snapshot.ids)
@@ -171,18 +187,22 @@ class Predictor:
     ) -> np.ndarray:
         """Adds the nodes and edges that are not there yet. Returns the ids of `nodes`.
 
-        One that is there with other features, another weight or other data is refused.
+        The call is refused if a node or an edge is there already with other features, another
+        weight or other data. Use `update` to change those.
 
         Args:
-            nodes: `[count, features]`, dense or sparse. After `from_saved` they are raw, and may be
-                a DataFrame or a dict for each row, with the training table's columns.
-            edges: `[count, 2]`, the ids of sender and receiver, among old and new nodes. After
-                `from_saved`, also rows like the training table's.
-            ids: those of `nodes`, unless a column has them. If the nodes are numbered, by default
-                the next numbers, so that the same rows then make new nodes again.
-            is_item: in a graph of users and items, which `nodes` are: for all, or for each.
-            weights: `[count]`, if the graph has weights.
-            edge_data: their rows of `graph.edges`, if that is there for your model to read.
+            nodes: `[count, features]`, dense or sparse. For a predictor from `from_saved` they are
+                raw rows, and may be a DataFrame or a dict for each row, with the training table's
+                columns.
+            edges: `[count, 2]`, the ids of each edge's sender and receiver, which may be old or new
+                nodes. A predictor from `from_saved` also takes rows like the training table's.
+            ids: the ids of `nodes`, unless one of their columns has them. Numbered nodes get the
+                next numbers by default, so passing the same rows again then adds new nodes again.
+            is_item: in a graph of users and items, whether `nodes` are items. Give one value for
+                all of them, or one for each.
+            weights: `[count]`, the weights of `edges`, if the graph has weights.
+            edge_data: the rows of `graph.edges` for the new edges, if the graph has such data for
+                your model to read.
         """
         return self._apply(Change(nodes, ids, is_item, edges, weights, edge_data))
 
@@ -197,7 +217,10 @@ class Predictor:
         edge_data: chex.ArrayTree | None = None,
         remove_edges: "Rows | None" = None,
     ) -> np.ndarray:
-        """As `add`, but replaces what is there. In the same step it first drops `remove_edges`."""
+        """Adds nodes and edges as `add` does, but overwrites those that are there already.
+
+        The edges in `remove_edges` are removed first, in the same atomic step.
+        """
         change = Change(nodes, ids, is_item, edges, weights, edge_data, may_overwrite=True)
         return self._apply(change._replace(remove_edges=remove_edges))
 
@@ -208,19 +231,23 @@ class Predictor:
         *,
         is_item: ArrayLike | None = None,
     ) -> None:
-        """Removes the `edges`, and the `nodes` of these ids with all theirs, if they are there."""
+        """Removes these `edges`, and the nodes with the ids `nodes` together with all their edges.
+
+        Nodes and edges that are not in the graph are ignored.
+        """
         self._apply(Change(is_item=is_item, remove_nodes=nodes, remove_edges=edges))
 
     def predict(self, ids: Ids, *, is_item: ArrayLike | None = None) -> np.ndarray:
-        """The model's outputs for these nodes, `[*ids.shape, width]`."""
+        """Returns the model's outputs for these nodes, `[*ids.shape, width]`."""
         with self._lock:
             return self._scorer.outputs(self._present().rows_of(ids, is_item))
 
     def propose(self, ids: Ids, k: int = 10, *, is_item: ArrayLike | None = None) -> Proposals:
-        """For a link model, what `recommend` gives on the whole graph, with ids as the `targets`.
+        """Returns the `k` likeliest new links of each node, for a link prediction model.
 
-        Where candidates run out, an id is None and a number is -1. The first call after a change
-        computes all candidates' embeddings.
+        The result is what `recommend` gives on the whole graph, but with ids as the `targets`.
+        Where the candidates run out, a target is None, or -1 if the nodes are numbered. The first
+        call after a change computes the embeddings of all candidates.
         """
         check_count(k)
         if (task := recorded_task(self._saved.params)) not in (None, "link"):
@@ -235,7 +262,7 @@ class Predictor:
             return Proposals(live.ids.naming.typed(named).reshape(shape), scores.reshape(shape))
 
     def drift(self) -> Drift:
-        """What `jax_filler.drift` says of the present graph. It reads all of that once."""
+        """Returns what `jax_filler.drift` reports for the present graph, reading all of it."""
         profile = checked_profile(self._saved.params)
         with self._lock:
             store = self._present().store
@@ -246,16 +273,18 @@ class Predictor:
 
     @classmethod
     def _started(cls, saved: Saved, graph: Graph, first: Snapshot) -> Self:
+        """Builds a predictor from a ready snapshot, without going through `__init__`."""
         predictor = cls.__new__(cls)
         predictor._start(saved, graph, first)
         return predictor
 
     def _start(self, saved: Saved, graph: Graph, first: Snapshot) -> None:
+        """Checks that the model, the params and the graph fit together, and sets up the state."""
         check_not_stale(saved.params)
         model: Any = saved.model.model if isinstance(saved.model, InBlocks) else saved.model
         width = output_width(model, saved.params, graph)
-        jax.eval_shape(model.apply, saved.params, graph)  # raises if they do not fit
-        if hasattr(model, "layers"):  # a stack of layers reads neither
+        jax.eval_shape(model.apply, saved.params, graph)  # This raises if they do not fit.
+        if hasattr(model, "layers"):  # A stack of layers reads neither edge data nor globals.
             edges = first.contents.edges._replace(data=None)
             first = first._replace(contents=first.contents._replace(edges=edges, globals=None))
         self._saved = dataclasses.replace(saved, model=model)
@@ -265,7 +294,7 @@ class Predictor:
         self._lock, self._saving = threading.Lock(), threading.Lock()
 
     def _present(self) -> LiveGraph:
-        """For the holder of the lock."""
+        """Returns the live graph with any unfinished request undone. The caller holds the lock."""
         self._live.restore()
         return self._live
 
@@ -277,13 +306,16 @@ class Predictor:
             return ids
 
 
-def _first_graph(graph: GraphLike, ids: Any, directed: bool | None) -> tuple[Graph, Snapshot]:
+def _first_graph(
+    graph: GraphLike, ids: Ids | None, directed: bool | None
+) -> tuple[Graph, Snapshot]:
+    """Returns the graph that a predictor starts from, prepared and unpartitioned, and its copy."""
     graph = prepare(graph)
     if isinstance(graph, Partitioned):
         graph = graph.on_host()
     if len(graph.whole.n_node) != 1:
         raise InputError("A Predictor takes a single graph, neither batched nor padded.")
-    if isinstance(period := graph.whole.globals, LaterNodes):  # new nodes come after it
+    if isinstance(period := graph.whole.globals, LaterNodes):  # New nodes come after this period.
         directed = period.directed if directed is None else directed
         graph = dataclasses.replace(graph, origin=graph.whole._replace(globals=None))
     return graph, Snapshot.of(graph, ids, directed)

@@ -1,10 +1,16 @@
-"""From a user's tables and rows to what a saved model takes, as in its training."""
+"""Converts a user's tables and raw rows to a saved model's inputs, in the same way as in training.
+
+A `Saved` model records how its features were made: the encoding of the table's columns, and the
+preprocessing after that. This module repeats those steps on a whole dataset, for
+`Predictor.from_saved` and the `predict` command, and on the rows of a single request.
+"""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +27,17 @@ from jax_filler.serving.ids import as_objects
 from jax_filler.serving.live import Change
 from jax_filler.storage import Saved
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def reading_options(saved: Saved) -> dict[str, Any]:
-    """Those of `load` and `from_tables` that read a graph, without its labels, as in training."""
+    """Returns the options of `load` and `from_tables` that read a graph as in training.
+
+    No labels are read.
+    """
     return {
-        "task": "link",  # which reads no labels
+        "task": "link",  # This task reads no labels.
         "require_labels": False,
         "columns": saved.columns,
         "two_kinds": None if saved.columns is not None else False,
@@ -35,7 +47,13 @@ def reading_options(saved: Saved) -> dict[str, Any]:
     }
 
 
-def read_dataset(saved: Saved, dataset: Any, options: Mapping[str, Any]) -> Dataset:
+def read_dataset(
+    saved: Saved, dataset: Dataset | str | os.PathLike[str] | None, options: Mapping[str, Any]
+) -> Dataset:
+    """Returns `dataset` if it is read already, and otherwise reads it as in training.
+
+    If `dataset` is None, the `options` name the tables. They override the saved model's options.
+    """
     if isinstance(dataset, Dataset):
         if options:
             raise InputError(f"The dataset is read already. Leave out {listed(options)}.")
@@ -47,6 +65,10 @@ def read_dataset(saved: Saved, dataset: Any, options: Mapping[str, Any]) -> Data
 
 
 def check_columns(model: object, saved: Saved, data: Dataset, unscaled: str) -> None:
+    """Raises if the table's columns had to be encoded, but the model records no encoding.
+
+    For the message, `model` names the model, and `unscaled` the option that turns scaling off.
+    """
     if saved.columns is None and data.columns is not None and not data.columns.is_plain:
         raise InputError(
             f"{data.name} has gaps, categories, dates or columns to scale, but {model} "
@@ -56,7 +78,7 @@ def check_columns(model: object, saved: Saved, data: Dataset, unscaled: str) -> 
 
 
 def graph_for(saved: Saved, data: Dataset) -> Graph:
-    """With the features and the weights that the model takes."""
+    """Returns the dataset's graph, prepared with the features and weights that the model takes."""
     features = datasets.match_features(data, saved.feature_names)
     if saved.preprocessing is not None:
         features = saved.preprocessing(features)
@@ -65,7 +87,12 @@ def graph_for(saved: Saved, data: Dataset) -> Graph:
 
 
 def with_stored_rows(graph: Graph, data: Dataset, outputs_for: Dataset | None) -> Graph:
-    """In tables, one new id shifts the others' numbers. So stored outputs are matched by id."""
+    """Tells a model of stored outputs which of its rows belongs to each node of `graph`.
+
+    One new id in a table shifts the numbers of other nodes, so the nodes of `data` are matched by
+    id with those of `outputs_for`, the dataset for which the outputs were stored. The rows go into
+    `graph.numbers`, with -1 for a node that has none.
+    """
     if data.node_ids is None and outputs_for is None:
         return graph
     if data.node_ids is None or outputs_for is None or outputs_for.node_ids is None:
@@ -74,7 +101,7 @@ def with_stored_rows(graph: Graph, data: Dataset, outputs_for: Dataset | None) -
             "`outputs_for` the dataset of tables that it was made for."
         )
 
-    def keys(own: Any) -> Any:
+    def keys(own: Any) -> Iterator[tuple[str | None, str]]:
         return zip(own.node_kinds or itertools.repeat(None), own.node_ids)  # noqa: B905
 
     rows = {key: row for row, key in enumerate(keys(outputs_for))}
@@ -83,7 +110,10 @@ def with_stored_rows(graph: Graph, data: Dataset, outputs_for: Dataset | None) -
 
 
 def read_change(saved: Saved, change: Change, width: int) -> Change:
-    """With features in place of rows, and pairs of ids in place of tables of edges."""
+    """Returns the change with features in place of raw rows, and id pairs in place of edge tables.
+
+    `width` is the number of features that the model takes.
+    """
     if change.nodes is not None:
         ids, nodes = _read_nodes(saved, change.nodes, change.ids, change.is_item, width)
         change = change._replace(nodes=nodes, ids=ids)
@@ -99,8 +129,10 @@ def read_change(saved: Saved, change: Change, width: int) -> Change:
     return change._replace(edges=edges, remove_edges=_read_edges(saved, change.remove_edges)[0])
 
 
-def _read_nodes(saved: Saved, nodes: Any, ids: Any, is_item: Any, width: int) -> tuple[Any, Rows]:
-    """The ids, from the rows unless they are given, and the model's features."""
+def _read_nodes(
+    saved: Saved, nodes: object, ids: object, is_item: object, width: int
+) -> tuple[object, Rows]:
+    """Returns the nodes' ids and the model's features. Given `ids` override those in the rows."""
     columns = saved.columns
     if columns is not None and (frame := _as_frame(nodes)) is not None:
         if not len(frame):
@@ -119,8 +151,8 @@ def _read_nodes(saved: Saved, nodes: Any, ids: Any, is_item: Any, width: int) ->
         return ids, checks.rows(saved.preprocessing(rows), width)
 
 
-def _read_edges(saved: Saved, edges: Any) -> tuple[Any, Any]:
-    """The pairs of ids, and a table's weights if it has them."""
+def _read_edges(saved: Saved, edges: object) -> tuple[object, Any]:
+    """Returns the edges as pairs of ids, and their weights if they came in a table that has any."""
     if saved.columns is None or (frame := _as_frame(edges)) is None:
         return edges, None
     if not len(frame):
@@ -144,8 +176,9 @@ def _read_edges(saved: Saved, edges: Any) -> tuple[Any, Any]:
 
 
 def _read_frame(
-    frame: Any, columns: FeatureTransform, names: Any, is_item: Any
+    frame: "pd.DataFrame", columns: FeatureTransform, names: Any, is_item: object
 ) -> tuple[list[str] | None, Rows]:
+    """Encodes a table of nodes. Returns its ids, if any, and the features called `names`."""
     from jax_filler.datasets.tables.features import read_rows  # pandas is slow to import
 
     if columns.has_two_tables and not isinstance(is_item, bool | np.bool_):
@@ -156,8 +189,11 @@ def _read_frame(
     return ids, features[:, matching_columns("nodes", columns.feature_names, names)]
 
 
-def _as_frame(rows: Any) -> Any:
-    """None unless its cells have names."""
+def _as_frame(rows: Any) -> "pd.DataFrame | None":
+    """Converts a DataFrame, a Series, a dict or a list of dicts to a DataFrame.
+
+    Returns None for anything else, whose cells have no column names.
+    """
     rows = [rows] if isinstance(rows, Mapping) else rows
     are_dicts = isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping)
     if not (are_dicts or hasattr(rows, "iloc")):

@@ -1,4 +1,7 @@
-"""A predictor's file: a saved model with a graph beside it. See docs/reference/file-formats.md."""
+"""Writes and reads a predictor's file, which is a saved model with a graph beside it.
+
+The format is described in docs/reference/file-formats.md.
+"""
 
 import dataclasses
 import json
@@ -22,6 +25,7 @@ _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
 def write(path: Path, saved: Saved, snapshot: Snapshot) -> None:
+    """Writes the model and the graph atomically. Of a user's own model, only params are stored."""
     features, nodes, edges, globals_ = snapshot.contents
     is_sparse = scipy.sparse.issparse(features)
     tree = {
@@ -50,6 +54,7 @@ def write(path: Path, saved: Saved, snapshot: Snapshot) -> None:
 
 
 def read(path: Path, like: object) -> tuple[Saved, Snapshot]:
+    """Reads what `write` wrote. `like` is a template for the params, as in `storage.load`."""
     contents, arrays = container.read(path)
     if _GRAPH not in contents:
         raise InputError(f"{path} holds a model, but no graph. Use `Predictor.from_saved`.")

@@ -1,7 +1,10 @@
-"""Running a model on the neighbourhoods of some nodes of a store."""
+"""Computes a model's outputs and link proposals for some nodes of a live graph.
+
+The model runs on the nodes' neighbourhood only, which `blocks` or `subgraphs` cuts from the store.
+Nodes are given by their rows in the store; the `Predictor` translates them from and to ids.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,12 +22,16 @@ from jax_filler.serving.blocks import LayerBlocks
 from jax_filler.serving.live import LiveGraph
 from jax_filler.serving.subgraphs import Subgraphs, count_hops
 
-# More nodes than this go in parts, but in a few only, since each may reach most of the graph.
+# A larger request is split, but into few parts, since each part may reach most of the graph.
 _AT_ONCE, _MOST_PARTS = 2048, 4
 
 
 def screen_of(params: Params) -> Arrays | None:
-    """The one correction of the graph that can follow it edge by edge."""
+    """Returns the arrays of the params' active screen, or None if there is none.
+
+    The screen is the only correction of the graph that can be kept up to date edge by edge, so
+    params that have another one are refused.
+    """
     if others := [name for name in graph_kinds(params) if name != Screen.name]:
         raise InputError(
             f"The correction {others[0]!r} changes the whole graph, which a Predictor cannot "
@@ -34,9 +41,13 @@ def screen_of(params: Params) -> Arrays | None:
 
 
 class Scorer:
-    """It leaves the screen in `params` to the store."""
+    """Runs a model on neighbourhoods in a live graph. `width` is its number of outputs for a node.
 
-    def __init__(self, model: Any, params: Params, live: LiveGraph, width: int) -> None:
+    The screen is taken out of `params`, because the store already leaves out the edges that the
+    screen drops.
+    """
+
+    def __init__(self, model: Model, params: Params, live: LiveGraph, width: int) -> None:
         params = core.without_graph_corrections(without_profile(params))
         self._model: Model = model
         self._params, self._live, self._width = jax.device_put(core.as_arrays(params)), live, width
@@ -45,11 +56,11 @@ class Scorer:
             self._around = LayerBlocks(len(model.layers(params)))
         else:
             self._around = Subgraphs(count_hops(model, params, live.store))
-        # For proposals: a revision of the graph, outputs by row, and which of those are known.
+        # The cache for proposals: the graph's revision, outputs by row, and a mask of known rows.
         self._kept: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
-        """`[*rows.shape, width]`."""
+        """Returns these rows' outputs, `[*rows.shape, width]`. Raises if one is not finite."""
         distinct, places = np.unique(rows, return_inverse=True)
         outputs = np.zeros((len(distinct), self._width), np.float32)
         step = max(_AT_ONCE, -(-len(distinct) // _MOST_PARTS))
@@ -65,7 +76,7 @@ class Scorer:
         return outputs[places.reshape(rows.shape)]
 
     def proposals(self, rows: np.ndarray, k: int) -> Proposals:
-        """As `recommend`, with rows as the targets."""
+        """Returns each row's `k` best new links as `recommend` does, with rows as the targets."""
         store = self._live.store
         kinds = np.zeros(store.num_rows, bool) if store.is_item is None else store.is_item
         found = Proposals(np.full((len(rows), k), -1), np.full((len(rows), k), -np.inf, np.float32))
@@ -81,11 +92,12 @@ class Scorer:
         return found
 
     def forget(self) -> None:
-        """Frees what was kept of an earlier revision."""
+        """Frees the cached outputs if the graph has changed since they were computed."""
         if self._kept is not None and self._kept[0] != self._live.revision:
             self._kept = None
 
     def _kept_outputs(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the outputs of these rows, and computes only those that are not in the cache."""
         self.forget()
         if self._kept is None:
             count = self._live.store.num_rows
@@ -98,7 +110,10 @@ class Scorer:
         return outputs[rows]
 
     def _linked(self, rows: np.ndarray) -> scipy.sparse.csr_array:
-        """`[len(rows), all rows]`: themselves, and the nodes that they have an edge with."""
+        """Returns the mask `[len(rows), store.num_rows]` of the targets not to propose to each row.
+
+        They are the node itself, and the nodes that it has an edge with in either direction.
+        """
         store = self._live.store
         edges = store.edges_at(np.unique(rows), screened=False)
         ends = store.senders[edges], store.receivers[edges]

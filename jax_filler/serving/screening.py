@@ -1,4 +1,9 @@
-"""A screen's verdict on the whole graph, kept up to date from the edges that come and go."""
+"""Keeps a screen's verdict on a live graph up to date as edges come and go.
+
+A screen (`methods.screen`) is the correction that drops edges that look wrong. It maps each node's
+features to a *profile*, and sorts each edge into a bin, its *grade*, by the likeness of its ends'
+profiles. From the histogram of the grades it reaches a *verdict* on which grades to drop.
+"""
 
 import jax
 import numpy as np
@@ -9,17 +14,20 @@ from jax_filler.methods import screen
 from jax_filler.serving.arrays import Journal
 from jax_filler.serving.features import Rows
 
-# The grade of a given self loop, which neither counts nor is dropped.
+# A self loop gets this extra grade, which does not affect the verdict and is never dropped.
 _LOOP = screen.GRADES
 _EDGES_AT_ONCE = 2048
 
 
 class Screening:
-    """An edge's grade depends on its two ends alone, and the verdict on the count of each grade.
+    """The histogram of the edges' grades, and the verdict that follows from it.
+
+    An edge's grade depends only on its two ends, and the verdict only on the histogram. So a change
+    needs to grade only the edges that it touches.
 
     Attributes:
-        share: of the edges that are wrong, by estimate.
-        is_kept: by grade.
+        share: the estimated share of the edges that are wrong.
+        is_kept: for each grade, whether the edges of that grade are kept.
     """
 
     def __init__(self, journal: Journal, arrays: Arrays) -> None:
@@ -28,6 +36,7 @@ class Screening:
         self.share, self.is_kept = 0.0, np.ones(_LOOP + 1, bool)
 
     def profiles(self, features: Rows) -> np.ndarray:
+        """Returns the profile of each row of features, and raises if one is not finite."""
         with np.errstate(over="ignore", invalid="ignore"):
             profiles = screen.profiles(self._arrays, features)
         if not np.isfinite(profiles).all():
@@ -37,6 +46,7 @@ class Screening:
     def grades(
         self, profiles: np.ndarray, senders: np.ndarray, receivers: np.ndarray
     ) -> np.ndarray:
+        """Returns the grade of each edge. `senders` and `receivers` are rows of `profiles`."""
         grades = np.empty(len(senders), np.uint8)
         for start in range(0, len(grades), _EDGES_AT_ONCE):
             part = slice(start, start + _EDGES_AT_ONCE)
@@ -46,7 +56,10 @@ class Screening:
         return grades
 
     def count(self, gone: np.ndarray, added: np.ndarray) -> np.ndarray:
-        """Takes in the grades of these edges. Returns, by grade, where the verdict has turned."""
+        """Updates the histogram and the verdict with the grades of removed and of added edges.
+
+        Returns a mask of the grades that were kept and are now dropped, or the other way round.
+        """
         less, more = (np.bincount(grades, minlength=_LOOP + 1) for grades in (gone, added))
         counts, was_kept = self._counts - less + more, self.is_kept
         verdict = screen.verdict(self._arrays, counts[:_LOOP])

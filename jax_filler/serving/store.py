@@ -1,24 +1,38 @@
-"""A graph on the host that changes in time proportional to the change."""
+"""The mutable graph behind a `Predictor`, held in host memory.
+
+A `Store` keeps each node's incoming and outgoing edges and its degree up to date. A change takes
+time that depends on the nodes it touches, not on the size of the graph, unless it alters a screen's
+verdict. Nodes are addressed by row and edges by number. `LiveGraph` adds the caller's ids and the
+validation.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
 
+import chex
 import jax
 import jraph
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from jax_filler.graph import Graph, prepare
 from jax_filler.serving.arrays import Growing, Journal, Ragged
 from jax_filler.serving.features import Rows, stored_rows
 from jax_filler.serving.screening import Screening
 
-# About what a node and an edge take beside the features, in entries of four bytes.
+# The approximate memory of a node and of an edge, without features, in units of four bytes.
 _NODE_SIZE, _EDGE_SIZE = 40, 6
 
 
 class Nodes(NamedTuple):
-    """A row for each node, in arrays or in `Growing` ones. The last two may be None."""
+    """The columns that have a row for each node: `Growing` arrays in a `Store`, else plain arrays.
+
+    Attributes:
+        numbers: each node's entry of `Graph.numbers`, or -1 for a node that was added later.
+        is_item: whether each node is an item, or None if the graph has one kind of node.
+        profiles: the screen's profile of each node, or None without a screen.
+    """
 
     numbers: Any
     is_item: Any
@@ -26,29 +40,38 @@ class Nodes(NamedTuple):
 
 
 class Edges(NamedTuple):
-    """Likewise for each edge. `data` is a pytree."""
+    """The columns that have a row for each edge: `Growing` arrays in a `Store`, else plain arrays.
+
+    Attributes:
+        senders: the row of each edge's sender.
+        receivers: the row of each edge's receiver.
+        weights: each edge's weight, or None if the graph is unweighted.
+        data: the pytree `graph.edges`, or None.
+        grades: the screen's grade of each edge, or None without a screen.
+    """
 
     senders: Any
     receivers: Any
     weights: Any = None
-    data: Any = None
+    data: chex.ArrayTree | None = None
     grades: Any = None
 
     def take(self, chosen: np.ndarray) -> "Edges":
+        """Returns the edges that an index array or a mask selects, in plain arrays."""
         return _taken(self, chosen)
 
 
 class Contents(NamedTuple):
-    """A whole graph, in arrays of its own."""
+    """A whole graph in plain host arrays of its own, without removed nodes or edges."""
 
     features: Rows
     nodes: Nodes
     edges: Edges
-    globals: Any
+    globals: chex.ArrayTree | None
 
     @classmethod
     def of(cls, graph: Graph) -> "Contents":
-        """The nodes and edges that are present."""
+        """Copies the nodes and edges that are present in a prepared graph."""
         mask, present = np.asarray(graph.node_mask), graph.given_edges()
         index, origin = graph.index, graph.whole
         slots = np.asarray(origin.slots)[present]
@@ -59,6 +82,7 @@ class Contents(NamedTuple):
         return cls(features, nodes, _among(edges, mask), globals_)
 
     def as_graph(self) -> Graph:
+        """Returns the contents as a prepared `Graph` that a model can run on."""
         senders, receivers, weights, data, _ = self.edges
         counts = np.array([[self.features.shape[0]], [len(senders)]])
         graph = prepare(
@@ -71,20 +95,24 @@ class Contents(NamedTuple):
 
 
 class Store:
-    """A node's row and an edge's number stay in place when it is removed, until `compacted`.
+    """A graph whose nodes and edges can be added, changed and removed in place.
 
-    It is a `Source` of blocks, whose slots' ids are the numbers of its edges. Its degrees count
-    only the edges that a screen keeps. All that its methods are given is checked already.
+    Removing a node or an edge only marks it as absent, so rows and edge numbers stay valid until
+    `compacted` builds a new store. Every change goes through the journal. The methods do not
+    validate their arguments, which must have been checked already.
+
+    The store implements `graph.block.Source`, so blocks can be cut from it. Their slot ids are its
+    edge numbers. Its degrees count only the edges that the screen keeps, if there is a screen.
     """
 
-    # A neighbourhood is too small to be worth a layout or a timing.
+    # A neighbourhood is too small to repay a special sparse layout, or timing the back ends.
     backend = "auto"
 
     def __init__(self, journal: Journal, contents: Contents, screening: Screening | None) -> None:
         self._journal, self.screening, self.globals = journal, screening, contents.globals
         count, (senders, receivers) = contents.features.shape[0], contents.edges[:2]
 
-        def growing(values: Any) -> Growing:
+        def growing(values: np.ndarray) -> Growing:
             return Growing(journal, values)
 
         def by_end(ends: np.ndarray) -> Ragged:
@@ -98,13 +126,13 @@ class Store:
         self._degree, self._weight_sum, self._loop_weights = map(
             growing, np.zeros((3, count), np.float32)
         )
-        self.scratch = growing(np.zeros(count, np.int32))  # by node, for a request to write on
+        self.scratch = growing(np.zeros(count, np.int32))  # for a request's own use, by node
         self.num_nodes, self._links = count, 0
         self._count_degrees(np.arange(count))
 
     @property
     def num_rows(self) -> int:
-        """With those of removed nodes."""
+        """The number of rows, including those of removed nodes."""
         return len(self.degree)
 
     @property
@@ -133,7 +161,10 @@ class Store:
 
     @property
     def weights(self) -> np.ndarray | None:
-        """By edge. Without edges it has one entry all the same, for loops and padding to read."""
+        """The weight of each edge by its number, or None if the graph is unweighted.
+
+        With no edges it still has one entry, which a block's self loops and padding can index.
+        """
         if self.edges.weights is None:
             return None
         return self.edges.weights.values if len(self.senders) else np.ones(1, np.float32)
@@ -147,25 +178,30 @@ class Store:
         return None if self.edges.weights is None else self._loop_weights.values
 
     def edges_into(self, nodes: np.ndarray, screened: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """Their edges, node after node, and for each the position of its node in `nodes`."""
+        """Returns the edges into `nodes`, node after node, and each receiver's index in `nodes`.
+
+        If `screened` is true, the edges that the screen drops are left out.
+        """
         return self._edges_in(self._into, nodes, screened)
 
     def edges_at(self, nodes: np.ndarray, screened: bool = True) -> np.ndarray:
-        """In either direction, each once."""
+        """Returns the edges into or out of `nodes`, sorted and each one once."""
         sides = (self._edges_in(side, nodes, screened)[0] for side in (self._into, self._out_of))
         return np.union1d(*sides)
 
     def edges_between(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
+        """Returns the edges that join these pairs of nodes, including any that the screen drops."""
         near = self.edges_into(np.unique(receivers), screened=False)[0]
         found = codes(self.senders[near], self.receivers[near])
         return near[np.isin(found, codes(senders, receivers))]
 
     def unscreened_degree(self) -> np.ndarray:
-        """Of the present nodes."""
+        """Returns each present node's in-degree, counting the edges that the screen drops too."""
         is_link = self._is_edge.values & (self.senders != self.receivers)
         return np.bincount(self.receivers[is_link], minlength=self.num_rows)[self.is_node.values]
 
     def add_nodes(self, features: Rows, is_item: np.ndarray | None) -> None:
+        """Appends nodes without edges, which get the next rows."""
         count = features.shape[0]
         profiles = self.screening and self.screening.profiles(features)
         jax.tree.map(Growing.append, self.nodes, Nodes(np.full(count, -1), is_item, profiles))
@@ -179,6 +215,7 @@ class Store:
         self._journal.assign(self, num_nodes=self.num_nodes + count)
 
     def set_features(self, nodes: np.ndarray, features: Rows) -> None:
+        """Overwrites these nodes' features, and has the screen grade their edges again."""
         self.features.write(nodes, features)
         if self.screening:
             self.nodes.profiles.write(nodes, self.screening.profiles(features))
@@ -190,12 +227,13 @@ class Store:
             self._count_degrees(np.union1d(moved, self._judged(old.grades, new.grades)))
 
     def remove_nodes(self, nodes: np.ndarray) -> None:
-        """They are distinct and present, as are the edges that go in `change_edges`."""
+        """Removes `nodes` and all their edges. The nodes must be distinct and present."""
         self.change_edges(self.edges_at(nodes, screened=False), self.edges.take(nodes[:0]))
         self.is_node.write(nodes, False)
         self._journal.assign(self, num_nodes=self.num_nodes - len(nodes))
 
     def change_edges(self, gone: np.ndarray, new: Edges) -> None:
+        """Removes the edges numbered `gone`, which must be distinct and present, and adds `new`."""
         if not len(gone) + len(new.senders):
             return
         added, new = len(self.senders) + np.arange(len(new.senders)), self._graded(new)
@@ -210,6 +248,7 @@ class Store:
         self._count_degrees(receivers)
 
     def contents(self) -> Contents:
+        """Returns a copy of the present nodes and edges, with the nodes renumbered from 0."""
         mask = self.is_node.values
         edges = _among(self.edges.take(self._is_edge.values), mask)
         features = self.features.take(np.flatnonzero(mask))
@@ -217,13 +256,13 @@ class Store:
 
     @property
     def is_wasteful(self) -> bool:
-        """Whether a fifth of its memory is spent on what was removed."""
+        """Whether removed nodes and edges take more than a fifth of the store's memory."""
         node_size = _NODE_SIZE + self.features.size / max(self.num_rows, 1)
         used = node_size * self.num_nodes + _EDGE_SIZE * self._into.size
         return used < 0.8 * (node_size * self.num_rows + _EDGE_SIZE * len(self.senders))
 
     def compacted(self) -> Self:
-        """The present nodes and edges, in the same order."""
+        """Returns a new store with only the present nodes and edges, in the same order."""
         return type(self)(self._journal, self.contents(), self.screening)
 
     def _graded(self, edges: Edges) -> Edges:
@@ -232,7 +271,10 @@ class Store:
         return edges._replace(grades=self.screening.grades(self.nodes.profiles.values, *edges[:2]))
 
     def _judged(self, gone: np.ndarray, added: np.ndarray) -> np.ndarray:
-        """Takes in these grades. Returns the receivers of the edges whose verdict has turned."""
+        """Tells the screen the grades of removed and of added edges.
+
+        Returns the receivers of the edges whose verdict has changed, whose degrees are out of date.
+        """
         assert self.screening is not None
         turned = self.screening.count(gone, added)
         return self.receivers[turned[self.edges.grades.values] if turned.any() else slice(0)]
@@ -250,7 +292,10 @@ class Store:
     def _list_again(
         self, side: Ragged, ends: np.ndarray, gone: np.ndarray, added: np.ndarray
     ) -> np.ndarray:
-        """Returns the nodes whose lists have changed. Each stays in the order of arrival."""
+        """Updates the adjacency lists of one direction, and returns the nodes whose lists changed.
+
+        `ends` has each edge's node on that side. A list stays in the order in which its edges came.
+        """
         nodes = np.union1d(ends[gone], ends[added])
         listed = side.pools[0][side.of(nodes)[0]]
         edges = np.concatenate([listed[self._is_edge.values[listed]], added])
@@ -260,7 +305,10 @@ class Store:
         return nodes
 
     def _count_degrees(self, nodes: np.ndarray) -> None:
-        """From their edges, since a running sum of weights would gather rounding errors."""
+        """Recomputes these nodes' degrees, weight sums and self loop weights from their edges.
+
+        A running sum of weights would accumulate rounding errors.
+        """
         edges, owners = self.edges_into(nodes)
         is_link = self.senders[edges] != nodes[owners]
         degree = np.bincount(owners[is_link], minlength=len(nodes))
@@ -275,19 +323,21 @@ class Store:
 
 
 def codes(senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
-    """One integer for each pair."""
+    """Packs each pair of rows into one int64, so that edges can be sorted and compared."""
     return senders.astype(np.int64) << 32 | receivers
 
 
-def _taken(columns: Any, chosen: np.ndarray) -> Any:
-    def take(column: Any) -> np.ndarray:
+def _taken(columns: object, chosen: np.ndarray) -> Any:
+    """Selects the `chosen` rows of each array, plain or `Growing`, in a pytree."""
+
+    def take(column: Growing | ArrayLike) -> np.ndarray:
         return (column.values if isinstance(column, Growing) else np.asarray(column))[chosen]
 
     return jax.tree.map(take, columns)
 
 
 def _among(edges: Edges, is_node: np.ndarray) -> Edges:
-    """Those between the nodes of the mask, which are numbered anew."""
+    """Returns the edges between the nodes of the mask, with those nodes renumbered from 0."""
     edges = edges.take(is_node[edges.senders] & is_node[edges.receivers])
     rows = np.cumsum(is_node, dtype=np.int32) - 1
     return edges._replace(senders=rows[edges.senders], receivers=rows[edges.receivers])

@@ -1,4 +1,9 @@
-"""A neighbourhood for any model: a small graph, padded in jraph's way."""
+"""Cuts the neighbourhood of some nodes from a `Store`, for a model whose layers are unknown.
+
+Such a model, as from `jax_filler.adapters`, takes a whole graph. So it gets a small subgraph,
+padded as jraph pads a batch: with a second graph that holds the spare nodes and edges. `count_hops`
+measures how far that subgraph must reach. A stack of layers uses `blocks` instead.
+"""
 
 import dataclasses
 import itertools
@@ -20,18 +25,22 @@ from jax_filler.serving.store import Contents, Store
 _MOST_HOPS = 16
 _PROBE_RUNGS = 2 * _MOST_HOPS + 8
 _FEWEST_NODES = 256
-# Further away, or in half precision, the probe could miss that the last nodes' degrees count.
+# Beyond this many hops, or with a coarser tolerance as in half precision, the probe could miss
+# that the outermost nodes' degrees matter. `count_hops` then adds one hop.
 _HEARD_CLEARLY, _FINEST = 3, 3e-6
 
 
 class Subgraphs:
-    """All edges, in either direction, of the nodes that are under `hops` steps away."""
+    """Builds the subgraph of all edges into or out of the nodes that are under `hops` steps away.
+
+    It is padded to one of a few sizes, which are `TIER_STEP` times apart, to limit compilations.
+    """
 
     def __init__(self, hops: int) -> None:
         self._hops, self._edges_per_node = hops, Typical()
 
     def __call__(self, store: Store, ids: np.ndarray) -> Graph:
-        """Its first nodes are `ids`, which are distinct."""
+        """Returns the subgraph. Its first nodes are `ids`, which are distinct rows of the store."""
         nodes, chosen = _neighbourhood(store, ids, self._hops)
         by_id, edges = np.argsort(nodes), store.edges.take(chosen)
         edges_per_node = self._edges_per_node(max(store.mean_degree, 2))
@@ -64,11 +73,13 @@ class Subgraphs:
         return dataclasses.replace(graph, **of_nodes | {"mean_degree": store.mean_degree})
 
 
-def _with_padding_graph(values: Any) -> Any:
+def _with_padding_graph(values: np.ndarray) -> np.ndarray:
+    """Repeats a global feature that has one row, so that the padding graph has a row too."""
     return np.concatenate([values, values]) if np.shape(values)[:1] == (1,) else values
 
 
 def _neighbourhood(store: Store, ids: np.ndarray, hops: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the nodes within `hops` steps, `ids` first, and the edges that reach them."""
     nodes, frontier, edges = ids, ids, []
     for _ in range(hops):
         edges.append(store.edges_at(frontier))
@@ -78,14 +89,21 @@ def _neighbourhood(store: Store, ids: np.ndarray, hops: int) -> tuple[np.ndarray
 
 
 def count_hops(model: Model, params: Params, store: Store) -> int:
-    """The fewest that give the whole graph's result in the middle of a long ladder.
+    """Measures how many hops a subgraph needs for the model to give the whole graph's outputs.
 
-    What comes from far along a ladder is faint, so all beyond the hops is also made NaN.
+    The probe is a long ladder graph. The result is the smallest number of hops at which the
+    subgraph around the ladder's middle gives the same outputs there as the whole ladder, plus one
+    if the comparison is too coarse to be sure. A distant node's influence may be too faint to
+    measure, so the features beyond the subgraph are also set to NaN in the whole ladder.
+
+    Raises:
+        InputError: if `_MOST_HOPS` hops are not enough, as for a model that pools over the graph.
     """
     ladder = _ladder(store)
     ids = np.arange(_PROBE_RUNGS - 2, _PROBE_RUNGS + 2)
     probe = Store(Journal(), Contents.of(ladder), None)
-    looks_up = getattr(model, "_feature_type", None) is not None  # any NaN then spoils all outputs
+    # If the model takes its features in another type than floats, one NaN spoils all its outputs.
+    looks_up = getattr(model, "_feature_type", None) is not None
     tolerance = max(_FINEST, 4 * getattr(model, "_rounding", 0))
     with jax.default_matmul_precision("highest"):
         for hops in range(1, _MOST_HOPS + 1):
@@ -104,13 +122,16 @@ def count_hops(model: Model, params: Params, store: Store) -> int:
 
 
 def _ladder(store: Store) -> Graph:
-    """With one-way rungs here and there, and the data of some real nodes and edges."""
+    """Builds the probe graph: two long undirected paths, joined by one-way rungs here and there.
+
+    Its features and edge data are taken from some of the store's nodes and edges.
+    """
     rng, rails = np.random.default_rng(0), np.arange(2 * _PROBE_RUNGS - 2)
     rungs = np.arange(0, 2 * _PROBE_RUNGS, 2)[rng.random(_PROBE_RUNGS) < 0.7]
     senders, receivers = np.r_[rails, rails + 2, rungs], np.r_[rails + 2, rails, rungs + 1]
 
     def repeated(rows: np.ndarray, count: int) -> np.ndarray:
-        """Zeros could hide how far the model looks, so an empty graph lends ones."""
+        """Repeats `rows` to fill `count`. Without any it gives ones: zeros could hide a hop."""
         shape = count, *rows.shape[1:]
         return np.resize(rows[:count], shape) if len(rows) else np.ones(shape, rows.dtype)
 
