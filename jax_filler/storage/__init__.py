@@ -1,4 +1,9 @@
-"""Saving and loading params, as one safetensors file. See docs/reference/file-formats.md."""
+"""Saves and loads params, and the parts of a partitioned graph, as safetensors files.
+
+`saved` and `parts` decide what a file holds, `trees` turns pytrees into named arrays, `container`
+writes and reads the file, and `versions` upgrades older formats. The formats are described in
+docs/reference/file-formats.md.
+"""
 
 from jax_filler.storage.container import FORMAT_VERSION
 from jax_filler.storage.parts import load_parts, save_parts

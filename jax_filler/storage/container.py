@@ -1,4 +1,8 @@
-"""The file itself: named arrays, a JSON description, a version and a checksum."""
+"""The file format that saved models, predictors and a graph's parts share.
+
+A file is a safetensors file of named arrays. Its metadata holds a JSON description of the contents,
+the format's version, and a checksum of the description and the arrays.
+"""
 
 import hashlib
 import json
@@ -18,8 +22,11 @@ FORMAT_VERSION = 3
 _VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"
 
 
-def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """After a failure or a power cut, `path` is either the old file or the whole new one."""
+def write(path: Path, contents: Mapping[str, object], arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes the description `contents` and the arrays atomically.
+
+    After a failure or a power cut, `path` is either the old file or the whole new one.
+    """
     text = json.dumps({**contents, "format": FORMAT_VERSION}, separators=(",", ":"))
     metadata = {_VERSION: str(FORMAT_VERSION), _CONTENTS: text, _CHECKSUM: digest(arrays, text)}
     with writing(path) as scratch:
@@ -27,7 +34,7 @@ def write(path: Path, contents: Mapping[str, Any], arrays: Mapping[str, np.ndarr
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The description and the arrays, in the current format whichever the file has."""
+    """Verifies a file, and returns its description and arrays, upgraded to the current format."""
     with reading(path):
         path.open("rb").close()  # Python's errors name the cause; those of safetensors do not.
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -43,7 +50,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def digest(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
-    """SHA-256 of `text`, and of each array's name, dtype, shape and bytes."""
+    """Returns the SHA-256 of `text` and of each array's name, dtype, shape and bytes, in hex."""
     hashed = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         hashed.update(json.dumps([name, array.dtype.name, array.shape]).encode())

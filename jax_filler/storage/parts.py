@@ -1,13 +1,19 @@
-"""A partitioned graph as one file for each part. See docs/reference/file-formats.md."""
+"""Saves a partitioned graph as one file for each device, and loads it onto the devices.
+
+The graph is cut once, on one machine. After that, no host has to hold all of it. The format is
+described in docs/reference/file-formats.md.
+"""
 
 import os
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
+import numpy as np
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike
+from jax_filler.graph.layout import Description
 from jax_filler.graph.partitioning import CutOptions, assemble, cut
 from jax_filler.graph.sharding import Devices, mesh_of
 from jax_filler.ops.parts import PARTS
@@ -19,16 +25,17 @@ def save_parts(
 ) -> list[Path]:
     """Cuts a graph as `partition` does, for `count` devices, and writes a file for each.
 
-    It needs the host's memory, and none of the devices. A host then needs only its own files.
+    The graph must fit in this host's memory, but the devices need not be present. Each host of a
+    later run then needs only the files of its own devices.
 
     Args:
-        folder: is made if need be. It must not hold the parts of a graph yet.
-        graph: as for `partition`.
-        count: of the devices of all hosts together, 2 or more.
-        **options: as for `partition`.
+        folder: where to write. It is created if need be, and must not hold `count` parts already.
+        graph: the graph to cut, in any form that `partition` takes.
+        count: the number of devices on all hosts together, which must be 2 or more.
+        **options: the options of `partition`.
 
     Returns:
-        The files, in the order of the devices.
+        The paths of the files, in the order of the devices.
 
     Example:
         >>> [path.name for path in jf.save_parts("halves", data.graph, 2)]
@@ -48,15 +55,15 @@ def save_parts(
 
 
 def load_parts(folder: str | os.PathLike[str], devices: Devices, *, backend: str = "auto") -> Graph:
-    """The graph that `save_parts` wrote. Each host reads only the files of its own devices.
+    """Loads the graph that `save_parts` wrote. Each host reads only the files of its own devices.
 
     Args:
-        folder: on this host.
-        devices: of all hosts, as many as there are parts.
-        backend: as for `prepare`.
+        folder: the folder on this host that holds the files.
+        devices: the devices of all hosts, as many as there are parts.
+        backend: the implementation of the sparse product, as in `prepare`.
 
     Raises:
-        InputError: if a file is missing, damaged or of another graph.
+        InputError: if a file is missing, is damaged, or belongs to another graph.
 
     Example:
         >>> parts = jf.load_parts("parts", jax.devices())  # doctest: +SKIP
@@ -76,7 +83,7 @@ def load_parts(folder: str | os.PathLike[str], devices: Devices, *, backend: str
     unread = {own[0]: first}
     del first
 
-    def arrays_of(part: int) -> dict[str, Any]:
+    def arrays_of(part: int) -> dict[str, np.ndarray]:
         if part in unread:
             return unread.pop(part)
         other, arrays = _read(path := _path(folder, part, mesh.size), part)
@@ -91,7 +98,8 @@ def _path(folder: str | os.PathLike[str], part: int, count: int) -> Path:
     return Path(folder).expanduser() / f"part-{part}-of-{count}.safetensors"
 
 
-def _read(path: Path, part: int) -> tuple[Any, dict[str, Any]]:
+def _read(path: Path, part: int) -> tuple[Description, dict[str, np.ndarray]]:
+    """Returns the whole graph's description and this part's arrays, from the part's file."""
     contents, arrays = container.read(path)
     if contents.get("part") != part:
         raise InputError(f"{path} does not hold part {part} of a graph. Was it renamed?")

@@ -1,4 +1,9 @@
-"""Pytrees as named arrays and a JSON description, and back."""
+"""Converts a pytree to named arrays and a JSON description, and back, without pickling.
+
+A leaf's name is its path in the tree, joined by `/`. Dicts, lists, tuples and None can be described
+in JSON. A tree with other containers can only be rebuilt from a *template*, which is a tree of the
+same structure that the caller supplies.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,27 +21,32 @@ from jax_filler.errors import InputError
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _CONSTANTS = (bool, int, float, str)
 
+Constant = bool | int | float | str
+
 
 class StoredTree(NamedTuple):
-    """Everything about a pytree but its arrays.
+    """Everything about a pytree but its arrays, in a form that JSON can hold.
 
     Attributes:
-        structure: its containers, or None if one is of a class that only a template can rebuild.
+        structure: the nesting of its containers, or None if one of them is of a class that only a
+            template can rebuild.
         constants: the leaves that are Python numbers or strings, by name.
-        keys: the generator of each leaf that is a random key, by name.
+        keys: the name of the PRNG implementation of each leaf that is a random key, by leaf name.
     """
 
-    structure: Any
-    constants: dict[str, Any]
+    structure: object
+    constants: dict[str, Constant]
     keys: dict[str, str]
 
 
 class _NeedsTemplateError(Exception):
+    """Raised for a container that the JSON description cannot express."""
+
     pass
 
 
-def flatten(tree: Any, root: str) -> tuple[StoredTree, dict[str, np.ndarray]]:
-    """The description and the arrays, whose names start with `root`."""
+def flatten(tree: object, root: str) -> tuple[StoredTree, dict[str, np.ndarray]]:
+    """Returns the tree's description and its arrays, whose names start with `root`."""
     arrays, constants, keys = {}, {}, {}
     for name, leaf in named_leaves(tree, root).items():
         if unstable.is_traced(leaf):
@@ -57,9 +67,12 @@ def flatten(tree: Any, root: str) -> tuple[StoredTree, dict[str, np.ndarray]]:
 
 
 def unflatten(
-    stored: StoredTree, arrays: Mapping[str, np.ndarray], root: str, path: Path, like: Any = None
+    stored: StoredTree, arrays: Mapping[str, np.ndarray], root: str, path: Path, like: object = None
 ) -> Any:
-    """The tree of `flatten`, in the containers of `like` if that is given."""
+    """Rebuilds the tree that `flatten` took apart, in the containers of `like` if that is given.
+
+    Only the arrays whose names start with `root` are used. `path` names the file in error messages.
+    """
     leaves = {
         name: _on_device(array, stored.keys.get(name))
         for name, array in arrays.items()
@@ -75,7 +88,8 @@ def unflatten(
     return _build(stored.structure, leaves)
 
 
-def _describe(node: Any, name: str) -> Any:
+def _describe(node: Any, name: str) -> object:
+    """Returns the JSON form of a subtree: a leaf's name, or `{container type: children}`."""
     if node is None:
         return {"none": None}
     if isinstance(node, _ARRAYS + _CONSTANTS):
@@ -87,7 +101,8 @@ def _describe(node: Any, name: str) -> Any:
     raise _NeedsTemplateError
 
 
-def _build(structure: Any, leaves: Mapping[str, Any]) -> Any:
+def _build(structure: object, leaves: Mapping[str, object]) -> object:
+    """Rebuilds the subtree that `_describe` described, taking its leaves by name."""
     match structure:
         case str(name):
             return leaves[name]
@@ -102,7 +117,8 @@ def _build(structure: Any, leaves: Mapping[str, Any]) -> Any:
     raise ValueError(f"unknown container {structure!r:.40}")
 
 
-def _fill(like: Any, leaves: Mapping[str, Any], root: str, path: Path) -> Any:
+def _fill(like: object, leaves: Mapping[str, object], root: str, path: Path) -> object:
+    """Puts the stored leaves into the template `like`, whose names and shapes must match theirs."""
     template = named_leaves(like, root)
     wanted = {name for name, leaf in template.items() if not callable(leaf)}
     for names, has, lacks in (
@@ -118,11 +134,12 @@ def _fill(like: Any, leaves: Mapping[str, Any], root: str, path: Path) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), (template | dict(leaves)).values())
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _on_device(array: np.ndarray, generator: str | None) -> Any:
+def _on_device(array: np.ndarray, generator: str | None) -> jax.Array | np.ndarray:
+    """Restores a stored array as a JAX array or random key, unless JAX would narrow its dtype."""
     if generator is not None:
         return jax.random.wrap_key_data(jnp.asarray(array), impl=generator)
     # Unless it is told otherwise, JAX would round 64 bits to 32.
