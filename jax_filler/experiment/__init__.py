@@ -1,1 +1,10 @@
-"""Whole experiments: the papers' presets, the runner, and its tables, plots and files."""
+"""Runs whole experiments for `python -m jax_filler.run`: train, repair, score and report.
+
+`command` drives the steps. `flags`, `settings` and `presets` decide what to run, and `reading` and
+`setup` prepare the data and the model. `runner` loops over the seeds, with `fitting` and
+`measuring`. `folder` and `manifest` keep the results so that a run can resume, and `tables`,
+`plots` and `verdict` present them.
+
+A *row* is one line of the result tables: the unrepaired model, which is called `base`, or one
+method. A *level*, from 0 to 1, says how strongly the scenario changes the graph after training.
+"""

@@ -1,4 +1,8 @@
-"""One experiment, from parsed flags to tables and files."""
+"""Runs one experiment from start to end, from the parsed flags to the printed tables and files.
+
+It finds or creates the result folder, runs the seeds that the folder lacks, prints and plots the
+results, and saves the model to deploy.
+"""
 
 import argparse
 import contextlib
@@ -34,7 +38,10 @@ from jax_filler.version import __version__
 
 
 def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedResult]]:
-    """Of several hosts only the first prints and writes, and has all the results."""
+    """Runs or resumes the experiment, and returns its full settings and each seed's result.
+
+    With several hosts, only the first one prints, writes files and has all the results.
+    """
     given = given_settings(arguments)
     Settings(**given)  # checks the flags before anything is loaded
     check_choice("back end", arguments.backend, ops.BACKENDS)
@@ -69,7 +76,7 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
 def _open(
     given: Mapping[str, Any], arguments: argparse.Namespace, machine: Machine
 ) -> tuple[Setup, Manifest, ResultFolder]:
-    """The experiment that these flags began earlier, or else a new one."""
+    """Sets up the experiment that these flags began earlier, or else a new one."""
     out, writes = arguments.out, jax.process_index() == 0
     for folder in [ResultFolder(out, writes)] if out else unfinished_runs(given):
         if folder.has_work:
@@ -83,9 +90,13 @@ def _open(
 
 
 def _resumed(
-    stored: Manifest, given: Mapping[str, Any], arguments: argparse.Namespace
+    stored: Manifest, given: Mapping[str, object], arguments: argparse.Namespace
 ) -> tuple[Setup | None, str | None]:
-    """The stored experiment, or else how these flags or their data differ from it."""
+    """Tries to set up a stored experiment again with the `given` flags.
+
+    Returns the setup and None, or else None and a phrase that says how the flags or their data
+    differ from the stored ones.
+    """
     difference = None
     for flags in stored.completions(given):
         try:
@@ -93,7 +104,7 @@ def _resumed(
         except InputError:
             if difference is None:
                 raise
-            continue  # the data cannot be read in this way, so it never was
+            continue  # These flags cannot read the data, so the stored run did not use them.
         if not (difference := stored.data_difference(dataset)):
             setup = set_up(flags, dataset, arguments.backend)
             difference = stored.settings_difference(setup.settings)
@@ -101,8 +112,11 @@ def _resumed(
     return None, difference
 
 
-def _manifest(setup: Setup, given: Mapping[str, Any], machine: Machine) -> Manifest:
-    """Also settles where the graph lies, which the manifest records."""
+def _manifest(setup: Setup, given: Mapping[str, object], machine: Machine) -> Manifest:
+    """Returns the experiment's manifest, after deciding whether to partition the graph.
+
+    The decision is stored in `setup.parts`. It is made here because the manifest records it.
+    """
     setup.parts = machine.parts_for(setup.settings, setup.dataset.graph)
     index: Any = setup.graph.parts.index
     environment = {
@@ -118,6 +132,7 @@ def _manifest(setup: Setup, given: Mapping[str, Any], machine: Machine) -> Manif
 
 
 def _resumable(folder: ResultFolder, settings: Settings, quiet: bool) -> dict[int, SeedResult]:
+    """Returns the results of the finished seeds whose models are all still in the folder."""
     finished = folder.finished()
     kept = {seed: result for seed, result in finished.items() if not folder.lacks_a_model(result)}
     if finished and not quiet:
@@ -129,6 +144,7 @@ def _resumable(folder: ResultFolder, settings: Settings, quiet: bool) -> dict[in
 
 
 def _header(setup: Setup, environment: Mapping[str, str]) -> str:
+    """Returns the text that describes the data, task, model and machine before a run starts."""
     settings, dataset = setup.settings, setup.dataset
     nodes, features = np.shape(dataset.graph.nodes)
     batching = "the whole graph" if settings.batching == "full" else "sampled batches"
@@ -149,7 +165,7 @@ def _header(setup: Setup, environment: Mapping[str, str]) -> str:
 
 
 def _plots() -> ModuleType:
-    """Matplotlib takes as long to import as a seed of a small graph takes to run."""
+    """Imports `plots` late, since Matplotlib takes as long to import as a small seed to run."""
     from jax_filler.experiment import plots
 
     return plots

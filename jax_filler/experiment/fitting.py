@@ -1,8 +1,12 @@
-"""Fits any method of the registry for a group of seeds."""
+"""Fits the base model and any registered method for a group of seeds.
+
+It turns the experiment's settings into the `Job` and the options that a `Method` takes. A method
+that trains does so for all seeds of the group together. The others are fitted seed by seed.
+"""
 
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +20,31 @@ from jax_filler.experiment.machine import Machine
 from jax_filler.experiment.rows import method_named
 from jax_filler.experiment.setup import Seen, Setup, Trial
 from jax_filler.graph import Graph
+from jax_filler.graph.features import Features
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.progress import working
 from jax_filler.training import NeighborSampling
 from jax_filler.training.seeds import stack_seeds, take_seeds
 
-# With both in a run, each tracks its robustness for `terms.png`.
+# If a run has both of these methods, each tracks its robustness term for `terms.png`.
 _COMPARED = {"buffer", "dropedge"}
 
 
 class Fitter:
-    """It keeps the factorisations that all seeds and methods with the same features share."""
+    """Fits the methods of one experiment. Several threads may share it.
+
+    It caches matrix factorisations, which all seeds and methods with the same features can share.
+    """
 
     def __init__(self, setup: Setup, machine: Machine) -> None:
         self.setup, self.machine = setup, machine
-        self._factors: dict[Callable[..., Any], tuple[Any, Any]] = {}
+        self._factors: dict[Callable[..., object], tuple[Features, object]] = {}
         self._lock = threading.Lock()
 
     def fit_rows(
         self, names: Sequence[str], trials: Sequence[Trial], checkpoints: Path
     ) -> dict[str, list[Fitted]]:
-        """The base model of each trial, and these methods."""
+        """Trains each trial's base model and fits the named methods. Returns the fits by name."""
         fitted = {"base": self.fit("base", trials, (), checkpoints)}
         for name in (name for name in names if name != "base"):
             fitted[name] = self.fit(name, trials, fitted["base"], checkpoints)
@@ -48,9 +56,14 @@ class Fitter:
         trials: Sequence[Trial],
         bases: Sequence[Fitted],
         checkpoints: Path,
-        **settled: Any,
+        **settled: object,
     ) -> list[Fitted]:
-        """One result for each trial. The `settled` options replace those from the flags."""
+        """Fits the method `name`, and returns one result for each trial.
+
+        `bases` has each trial's base model, and `checkpoints` is the folder for training to resume
+        from. The `settled` options override those from the flags. A method that takes a drop rate
+        is trained at each of `baseline_rates`, unless its `rate` is settled.
+        """
         settings = self.setup.settings
         method = method_named(name, tune=settings.tune)
         options = {option: getattr(settings, flag) for option, flag in method.flags.items()}
@@ -71,12 +84,15 @@ class Fitter:
         return [fit._replace(model=fit.model or self.setup.model) for fit in fits]
 
     def job(self, trial: Trial, fitted: Fitted) -> Job:
-        """For a fit that builds on one seed's model."""
+        """Returns the job for a method that builds on the model `fitted` of one seed."""
         assert fitted.model is not None
         key = seed_key(trial.seed, "method")
         return self._job(fitted.model, fitted.params, key, trial.seen)
 
-    def _solve(self, method: Method, trial: Trial, base: Fitted, options: dict[str, Any]) -> Fitted:
+    def _solve(
+        self, method: Method, trial: Trial, base: Fitted, options: dict[str, object]
+    ) -> Fitted:
+        """Fits a method that does not train, for one seed."""
         job = self.job(trial, base)
         if method.kind is not None or method.name == "auto":
             model = self.machine.for_inference(self.setup.settings, job.model, job.graph)
@@ -92,9 +108,9 @@ class Fitter:
         trials: Sequence[Trial],
         bases: Sequence[Fitted],
         checkpoints: Path,
-        options: dict[str, Any],
+        options: dict[str, object],
     ) -> list[Fitted]:
-        """All seeds as one program."""
+        """Fits a method that trains, for all the trials in one call with their seeds batched."""
         settings, is_batch = self.setup.settings, len(trials) > 1
         listed: Any = list if is_batch else lambda items: items[0]
         stacked: Any = stack_seeds if is_batch else listed
@@ -109,7 +125,7 @@ class Fitter:
                 split=stacked([trial.seen.split for trial in trials]),
             ),
         )
-        if method.kind is not None:  # it stops on its loss, unless the user named a metric
+        if method.kind is not None:  # A correction stops on its loss unless a metric was named.
             job = job._replace(metric=settings.metric)
         if method.name in _COMPARED and _COMPARED.issubset(settings.methods):
             options = options | {"track_robustness": settings.edge_rate}
@@ -123,7 +139,7 @@ class Fitter:
         }
         try:
             fitted = method.fit(job, **options)
-        except OtherRunError:  # the folder is this experiment's, so it ran on another machine
+        except OtherRunError:  # This experiment wrote the checkpoints on another machine.
             shutil.rmtree(checkpoints, ignore_errors=True)
             fitted = method.fit(job, **options)
         if not is_batch:
@@ -138,7 +154,10 @@ class Fitter:
         return Job(model, params, graph, head.name, key, expect, labels, split, head.metric.name)
 
     def _best_rate(self, runs: dict[float, list[Fitted]], position: int) -> Fitted:
-        """Each seed picks on its validation nodes, so that it depends on no other seed."""
+        """Returns the fit with the best validation score for the trial at `position`.
+
+        Each seed picks its own rate, so that its result depends on no other seed.
+        """
         metric = self.setup.head.metric
 
         def best_score(rate: float) -> float:
@@ -149,7 +168,10 @@ class Fitter:
         rate = max(runs, key=best_score)
         return runs[rate][position]._replace(choices={"rate": rate})
 
-    def _factor(self, factorise: Callable[..., Any], graph: Graph, options: dict[str, Any]) -> Any:
+    def _factor(
+        self, factorise: Callable[..., object], graph: Graph, options: Mapping[str, object]
+    ) -> object:
+        """Returns `factorise(graph, **options)`, cached while the features stay the same."""
         with self._lock:
             if self._factors.get(factorise, (None,))[0] is not graph.parts.nodes:
                 self._factors.pop(factorise, None)  # frees the last one first

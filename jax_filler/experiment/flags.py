@@ -1,4 +1,8 @@
-"""The command line of `python -m jax_filler.run`."""
+"""Builds the argument parser of `python -m jax_filler.run`.
+
+Each field of `Settings` becomes a flag, with the field's type and help text. The flags for files
+and machines, which change no result beyond rounding, are declared here.
+"""
 
 import argparse
 import dataclasses
@@ -21,12 +25,14 @@ Datasets: {", ".join(NAMES)}."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `InputError` instead of exiting, so that all bad input reads alike."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Settings that are not given are absent from the result, so that the preset can fill them."""
+    """Returns the parser. It omits the settings that are not given, so the preset can fill them."""
     parser = _Parser(
         prog="python -m jax_filler.run",
         usage="%(prog)s [options]",
@@ -103,17 +109,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields of `Settings` that the command line gave, by name."""
     names = {field.name for field in dataclasses.fields(Settings)}
     given = {name: value for name, value in vars(arguments).items() if name in names}
-    if "methods" in given:  # `base` is always there
+    if "methods" in given:  # The base model always runs, so it is not listed.
         given["methods"] = tuple(
             method for method in dict.fromkeys(given["methods"]) if method != "base"
         )
     return given
 
 
-def _reader(annotation: Any) -> dict[str, Any]:
-    """How argparse reads a field of this type."""
+def _reader(annotation: Any) -> dict[str, object]:
+    """Returns the options of `add_argument` that parse a field with this type annotation."""
     if isinstance(annotation, types.UnionType):
         annotation = typing.get_args(annotation)[0]
     if annotation is bool:
@@ -125,8 +132,10 @@ def _reader(annotation: Any) -> dict[str, Any]:
     return {"type": annotation, "metavar": names[annotation]}
 
 
-def _list_of(element: type) -> Callable[[str], tuple[Any, ...]]:
-    def read(text: str) -> tuple[Any, ...]:
+def _list_of(element: type) -> Callable[[str], tuple[object, ...]]:
+    """Returns a function that parses a comma-separated list into a tuple of this element type."""
+
+    def read(text: str) -> tuple[object, ...]:
         return tuple(element(part.strip()) for part in text.split(",") if part.strip())
 
     read.__name__ = f"list of {element.__name__}"  # argparse names it in its message

@@ -1,10 +1,12 @@
-"""The result folder. Every file is written atomically, and a finished seed only once.
+"""Reads and writes the folder that holds an experiment's results, and lets a run resume there.
 
-settings.json      the `Manifest`
-seeds/3.json       a finished seed's `SeedResult`
-models/            3-base.safetensors, ..., and deploy.safetensors
-checkpoints/       of unfinished training
-results.csv        made from seeds/, as are the plots
+Every file is written atomically, and a finished seed is written only once. The folder holds:
+
+    settings.json      the `Manifest`
+    seeds/3.json       the `SeedResult` of a finished seed
+    models/            3-base.safetensors, ..., and deploy.safetensors
+    checkpoints/       the checkpoints of unfinished training
+    results.csv        all test scores, made from seeds/ as the plots are
 """
 
 import contextlib
@@ -16,7 +18,6 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -35,13 +36,19 @@ _OURS = ("seeds", "models", "checkpoints", "results.csv", "accuracy.png", "terms
 
 @dataclasses.dataclass(frozen=True)
 class ResultFolder:
-    """The files of one experiment. With several hosts, only one of them `writes`."""
+    """The files of one experiment.
+
+    Attributes:
+        path: the folder.
+        writes: whether this process writes there. With several hosts, only the first one does.
+    """
 
     path: Path
     writes: bool = True
 
     @property
     def has_work(self) -> bool:
+        """Whether the folder has any entry that a run writes, other than `settings.json`."""
         return any((self.path / entry).exists() for entry in _OURS)
 
     @property
@@ -55,6 +62,7 @@ class ResultFolder:
         return self.path / "checkpoints" / f"{seeds[0]}-{seeds[-1]}"
 
     def manifest(self) -> Manifest:
+        """Reads `settings.json`. Raises if the folder has a run's files but no manifest."""
         if self.has_work and not (self.path / "settings.json").exists():
             raise InputError(
                 f"{self.path} holds files that would be overwritten. Use another --out."
@@ -63,9 +71,10 @@ class ResultFolder:
 
     @contextlib.contextmanager
     def claimed(self, manifest: Manifest, settings: Settings, dataset: Dataset) -> Iterator[None]:
-        """Makes the folder this experiment's and locks it, unless it holds the work of another.
+        """Locks the folder for this experiment during the block, and records the manifest there.
 
-        A run that fails before it has written any work leaves nothing behind.
+        It raises if the folder holds the work of an experiment with other data or settings. A run
+        that fails before it has written any work leaves nothing behind.
         """
         if not self.writes:
             yield
@@ -92,6 +101,7 @@ class ResultFolder:
                 _remove_if_empty(self.path)
 
     def refuse_if(self, difference: str | None) -> None:
+        """Raises if there is a `difference` between this run and the one stored in the folder."""
         if difference:
             raise InputError(
                 f"{self.path} holds results for other settings: {difference}. "
@@ -99,6 +109,7 @@ class ResultFolder:
             )
 
     def finished(self) -> dict[int, SeedResult]:
+        """Returns the stored results by seed, in order. A host that does not write gets none."""
         results = {}
         for path in (self.path / "seeds").glob("[0-9]*.json") if self.writes else ():
             with reading(path):
@@ -124,6 +135,7 @@ class ResultFolder:
                     )
 
     def add(self, result: SeedResult) -> None:
+        """Stores a seed's result, which marks the seed as finished."""
         if self.writes:
             self._write_json(self.path / "seeds" / f"{result.seed}.json", vars(result))
 
@@ -134,6 +146,7 @@ class ResultFolder:
     def write_table(
         self, name: str, settings: Settings, results: Mapping[int, SeedResult], metric: str
     ) -> None:
+        """Writes `results.csv`, with a test score for each seed, method, node group and level."""
         what, scenario = (name, settings.protocol, settings.model), settings.scenario
         scenario += f"-{settings.wrong_edges}" * (settings.wrong_edges != "random")
         rows = [
@@ -155,7 +168,7 @@ class ResultFolder:
                 path.unlink(missing_ok=True)
 
     def _write_json(
-        self, path: Path, content: Mapping[str, Any], indent: int | None = None
+        self, path: Path, content: Mapping[str, object], indent: int | None = None
     ) -> None:
         try:
             with replacing(path) as scratch:
@@ -168,21 +181,28 @@ class ResultFolder:
 
 
 def default_path(manifest: Manifest) -> Path:
-    """Its last part stands for the data, and for all the settings that the name does not show."""
+    """Returns the folder under `runs/` for an experiment that was given no `--out`.
+
+    Its name shows the dataset, protocol, model and scenario. It ends in a hash of the data's
+    checksums and of all settings but the data's paths.
+    """
     settings = {k: v for k, v in manifest.settings.items() if k not in SOURCE_FIELDS}
     code = hashlib.sha256(json.dumps([settings, manifest.data], sort_keys=True).encode())
     shown = (settings[name] for name in ("protocol", "model", "scenario"))
     return RUNS / "-".join((re.sub(r"[^\w.-]+", "_", manifest.name), *shown, code.hexdigest()[:6]))
 
 
-def unfinished_runs(given: Mapping[str, Any]) -> Iterator[ResultFolder]:
-    """Those under `runs/` that these flags may have begun, when the defaults were others."""
+def unfinished_runs(given: Mapping[str, object]) -> Iterator[ResultFolder]:
+    """Yields the unfinished folders under `runs/` whose settings agree with the `given` flags.
+
+    `default_path` would miss such a folder if a default has changed since the run began.
+    """
     for path in sorted(RUNS.glob("*-" + "[0-9a-f]" * 6 + "/settings.json")):
-        with contextlib.suppress(InputError):  # a damaged folder is in nobody's way
+        with contextlib.suppress(InputError):  # A damaged folder must not stop other runs.
             folder = ResultFolder(path.parent)
             stored = folder.manifest().settings
             wanted = {"dataset": given.get("nodes", given.get("edges", Settings.dataset)), **given}
-            wanted.pop("methods", None)  # to which a protocol may add
+            wanted.pop("methods", None)  # A protocol may have added to the given methods.
             agrees = all(stored.get(name, value) == value for name, value in wanted.items())
             if agrees and folder.has_work and len(folder.finished()) < stored["seeds"]:
                 yield folder
@@ -194,7 +214,10 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _cell(score: float) -> float | None:
-    """Empty where the score is not defined. A small error keeps its digits."""
+    """Rounds a score for the CSV file: to six decimals, or to six digits if it is tiny.
+
+    A score that is not defined becomes None, which is written as an empty cell.
+    """
     if np.isnan(score):
         return None
     return round(score, 6) if abs(score) >= 1e-3 else float(f"{score:.6g}")

@@ -1,4 +1,4 @@
-"""The random keys of an experiment."""
+"""Derives an experiment's random keys from its seed numbers."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,11 @@ _KEY_USES = ("shift", "train", "method")
 
 
 def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
-    """A key for each seed that depends on it alone, not on which other seeds or methods run."""
+    """Returns the key of a seed, or a batch of keys for several seeds.
+
+    `use` is `"shift"`, `"train"` or `"method"`. A key depends only on its seed and its use, so a
+    result does not depend on which other seeds or methods run.
+    """
     words = [
         np.random.SeedSequence([seed, _KEY_USES.index(use)]).generate_state(2)
         for seed in np.ravel(seeds)

@@ -1,4 +1,8 @@
-"""What `settings.json` says of an experiment, in plain values. Nothing else knows its formats."""
+"""The record of an experiment that its result folder keeps in `settings.json`.
+
+A later run compares itself with this record to decide whether it may resume there. The record holds
+only plain values, and this is the only module that knows its present and earlier formats.
+"""
 
 import dataclasses
 import json
@@ -18,20 +22,22 @@ from jax_filler.experiment.settings import SOURCE_FIELDS, Settings, flag
 from jax_filler.files import reading
 
 FORMAT_VERSION = 4
-_ALL_DATA = "data"  # formats 1 and 2 had one checksum
+_ALL_DATA = "data"  # Formats 1 and 2 had one checksum for all the data, under this name.
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """One experiment's record. A run and its record are compared in the names that both have.
+    """The settings, data and environment of one experiment.
+
+    A run is compared with the record only in the settings and checksums that both have.
 
     Attributes:
-        name: the dataset's.
+        name: the dataset's name.
         settings: the value of each flag, by its name with `_` for `-`.
         defaulted: the flags that were not given. A resumed run takes their values from here, so
             that a default may change from one release to the next.
-        data: checksums, by the part of the data.
-        environment: the device and the versions.
+        data: a checksum for each part of the data: features, edges, labels and split.
+        environment: the device, the sparse product's back end, and the packages' versions.
     """
 
     name: str
@@ -42,6 +48,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads a `settings.json` of the present or any earlier format."""
         with reading(path):
             content = json.loads(path.read_bytes())
             if not (isinstance(content, dict) and {"format_version", "settings"} <= content.keys()):
@@ -65,21 +72,30 @@ class Manifest:
                 content["environment"],
             )
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
-    def completions(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """These flags with the defaults that held when the experiment began, in each likely way."""
+    def completions(self, given: Mapping[str, object]) -> list[dict[str, Any]]:
+        """Returns the `given` flags, completed with the defaults from when the experiment began.
+
+        There is one candidate, or three for formats 1 and 2, which did not record how missing
+        labels were read.
+        """
         known = {field.name for field in dataclasses.fields(Settings)} - set(SOURCE_FIELDS)
         kept = {name: self.settings[name] for name in self.defaulted if name in known}
-        # Formats 1 and 2 took -1 for a gap and NA for a class. The checksum tells if it mattered.
-        readings: list[dict[str, Any]] = [{}, {"unlabelled": ("-1",)}, {"unlabelled": ()}]
+        # Formats 1 and 2 read -1 as no label and NA as a class. The checksum shows if it mattered.
+        readings: list[dict[str, tuple[str, ...]]] = [
+            {},
+            {"unlabelled": ("-1",)},
+            {"unlabelled": ()},
+        ]
         return [
             kept | reading | dict(given)
             for reading in readings[: 3 if _ALL_DATA in self.data else 1]
         ]
 
     def data_difference(self, dataset: Dataset) -> str | None:
+        """Returns a phrase that says which parts of `dataset` differ from the record, or None."""
         now = (
             {_ALL_DATA: _single_checksum(dataset)} if _ALL_DATA in self.data else checksums(dataset)
         )
@@ -90,7 +106,10 @@ class Manifest:
         return f"the {' and '.join(changed)} of {source} as it was then, which differs from this"
 
     def settings_difference(self, settings: Settings) -> str | None:
-        """Paths do not count: the checksums stand for the data, wherever it lies."""
+        """Returns a phrase that lists the settings that differ from the record, or None.
+
+        The data's paths are not compared, since the checksums identify the data wherever it lies.
+        """
         differences = [
             f"{flag(name)} {_shown(self.settings[name])}, not {_shown(value)}"
             for name, value in vars(settings).items()
@@ -115,16 +134,19 @@ def _shown(value: object) -> str:
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    """It knew classes and plain graphs only."""
+    """Upgrades format 1 to 2. Format 1 knew only classification on plain undirected graphs."""
     unset = dict.fromkeys(("task", "metric", "weight_column", "class_weights", "buffer_recipe"))
     return content | {"settings": content["settings"] | unset | {"directed": False}}
 
 
 def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
-    """It did not say which flags were given. These are the defaults that have changed since."""
+    """Upgrades format 2 to 3. Format 2 did not record which flags were given.
+
+    The flags whose defaults have changed since are marked as defaulted if they have the old value.
+    """
     settings = content["settings"] | {"wrong_edges": "random"}
     rows = ["buffer"] if settings["protocol"] == "buffer" else ["filler", "filler-local"]
-    defaults: dict[str, list[Any]] = {"protocol": ["filler"], "methods": [rows, [*rows, "auto"]]}
+    defaults: dict[str, list[object]] = {"protocol": ["filler"], "methods": [rows, [*rows, "auto"]]}
     defaulted = [name for name, values in defaults.items() if settings[name] in values]
     if not settings.get("nodes"):  # the features in a folder of tables stayed as they were
         settings, defaulted = settings | {"scale": False}, [*defaulted, "scale"]
@@ -136,7 +158,7 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_3(content: dict[str, Any]) -> dict[str, Any]:
-    """It did not read the times in an `.npz`."""
+    """Upgrades format 3 to 4. Format 3 ignored an `.npz` file's times, so a resumed run does."""
     if not content["settings"]["dataset"].lower().endswith(".npz"):
         return content
     settings = content["settings"] | {"ignore_columns": [NODE_TIME]}
@@ -144,6 +166,7 @@ def _from_format_3(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _single_checksum(dataset: Dataset) -> str:
+    """Returns the one CRC-32 of all the data that formats 1 and 2 recorded."""
     graph, total = dataset.graph, 0
     masks = [mask for split in dataset.own_splits for mask in split]
     extras = [array for array in (graph.edges, dataset.arrival) if array is not None]

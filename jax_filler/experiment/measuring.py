@@ -1,4 +1,4 @@
-"""From one seed's models to its `SeedResult`."""
+"""Scores one seed's models as the graph shifts, and collects the scores in a `SeedResult`."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -24,6 +24,11 @@ _JACKKNIFE_GROUPS = 20
 def measure(
     setup: Setup, machine: Machine, trial: Trial, models: Mapping[str, Fitted]
 ) -> SeedResult:
+    """Scores each of a trial's `models` at each level, on the test and on the validation nodes.
+
+    The test scores are for the report, and the validation scores for choosing the model to deploy.
+    A constant prediction is scored too, as the least that a model should beat.
+    """
     head, labels, stage, seen = setup.head, setup.labels, trial.stage, trial.seen
     levels, owners = setup.settings.levels, head.nodes_of(labels)[:, 0]
     scored = np.asarray(trial.split.test) & stage.scored[owners]
@@ -51,7 +56,7 @@ def measure(
             draw_stage, "noise", seen.graph, key=key, wrong_edges=wrong_edges, classes=classes
         )
         stage, aimed_at = noise(stage.scored), noise(nodes).graph_at
-        # As many at each validation node as at each test node.
+        # Each validation node gets as many wrong edges as each test node.
         ratio = nodes.sum() / stage.scored.sum()
         for_validation = (lambda level: aimed_at(level * ratio)) if is_aimed else None
     if for_validation is not None:
@@ -98,7 +103,11 @@ def measure(
 
 
 def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: np.ndarray) -> float:
-    """Two standard errors of the gain over the constant, by the jackknife."""
+    """Returns two standard errors of the test score's gain over the `constant` prediction.
+
+    The error is estimated by a grouped jackknife, which works for any metric. It is NaN with fewer
+    than two test rows.
+    """
     head, targets, rows = scorer.head, scorer.targets, scorer.groups["all"]
     if (count := min(_JACKKNIFE_GROUPS, len(rows))) < 2:
         return float("nan")
@@ -109,6 +118,7 @@ def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: np.ndarray) -
 
 
 def _terms(fitted: Fitted) -> dict[str, list[float]]:
+    """Returns the bias and robustness terms of each epoch, or nothing if they were not tracked."""
     history = fitted.history
     if history is None or _TERMS["robustness"] not in history.metrics:
         return {}

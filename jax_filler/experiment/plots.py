@@ -1,4 +1,7 @@
-"""The plots of a result folder. They use no pyplot state, and so no screen."""
+"""Draws the plots of a result folder, `accuracy.png` and `terms.png`.
+
+The figures are built without pyplot, so they touch no global state and need no display.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +18,7 @@ from jax_filler.files import replacing
 from jax_filler.heads import Metric
 
 _MARKERS = "osD^vP<>Xph"
-# The end of the title, and the name of the horizontal axis.
+# For each scenario, the end of the title and the label of the horizontal axis.
 _WORDS = {
     "removal": ("as edges disappear", "Edges removed after training"),
     "restoration": ("as missing edges return", "Missing edges put back after training"),
@@ -28,7 +31,10 @@ _ROW_INCHES = 0.2
 def accuracy_figure(
     name: str, settings: Settings, results: Sequence[SeedResult], metric: Metric, chosen: str | None
 ) -> Figure:
-    """Each row's score against the shift. The `chosen` one, which is to be deployed, is bold."""
+    """Plots each method's mean test score against the level of the shift.
+
+    `name` is the dataset's. The `chosen` method, which is the one to deploy, gets a thick line.
+    """
     methods, scale = list(results[0].test), 100 if metric.is_share else 1
     below = 0.95 + _ROW_INCHES * len(methods)  # for the legend and the caption
     figure = Figure(figsize=(6.4, height := 3.7 + below))
@@ -62,7 +68,7 @@ def accuracy_figure(
 
 
 def terms_figure(result: SeedResult) -> Figure:
-    """The bias and robustness terms of one seed over its epochs, as on the buffer's poster."""
+    """Plots a seed's bias and robustness terms by epoch, as on the Aggregation Buffer poster."""
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     titles = {"bias": "Bias: KL(labels ‖ intact)", "robustness": "Robustness: KL(intact ‖ dropped)"}
     for axes, (term, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
@@ -86,7 +92,7 @@ def tidy(axes: Axes) -> None:
 
 
 def _style(method: str) -> tuple[str, str]:
-    """A method keeps its colour and marker in every plot."""
+    """Returns a method's colour and marker, which are the same in every plot."""
     if method not in METHODS:
         return "black", "o"
     position = list(METHODS).index(method)

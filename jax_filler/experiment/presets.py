@@ -1,4 +1,9 @@
-"""The protocols: each paper's preprocessing, splits and settings, and those for deployment."""
+"""Fills in the settings that the user did not give, from the preset of a protocol.
+
+A *protocol* is a choice of preprocessing, splits and hyperparameters. `filler` follows the FILLER
+paper and is the default for a benchmark. `buffer` follows the Aggregation Buffer paper. `deploy` is
+the default for the user's own graph.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +16,7 @@ from jax_filler.evaluation import LEVELS
 from jax_filler.experiment.rows import FEATURES_ALONE
 from jax_filler.experiment.settings import Settings, flag
 
-# Between Physics, the largest of the FILLER paper's small graphs, and Flickr.
+# This lies between the sizes of Physics, the FILLER paper's largest small graph, and Flickr.
 LARGE_FROM_NODES = 50_000
 
 _CITATION = ("cora", "citeseer", "pubmed")
@@ -22,6 +27,8 @@ _PAPER_FANOUT = (15, 10, 5)
 
 
 class _BufferRow(NamedTuple):
+    """The Aggregation Buffer protocol's hyperparameters for one dataset."""
+
     width: int
     learning_rate: float
     weight_decay: float
@@ -49,7 +56,7 @@ _BUFFER_ROWS = {
 
 
 def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
-    """The protocol's settings for this dataset, with the `given` ones in their place."""
+    """Returns the protocol's settings for this dataset, overridden by the `given` ones."""
     if dataset.arrival is not None and given.get("time_column") is None:
         given = {**given, "time_column": NODE_TIME}
     given = {**given, **_implied(Settings(**given), given)}
@@ -97,8 +104,12 @@ def resolve(given: Mapping[str, Any], dataset: Dataset) -> Settings:
     return settings
 
 
-def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
-    implied: dict[str, Any] = {"dataset": chosen.nodes or chosen.edges} if chosen.edges else {}
+def _implied(chosen: Settings, given: Mapping[str, object]) -> dict[str, object]:
+    """Returns the settings that follow from the given ones, and raises if they contradict any.
+
+    For example, a time column implies the `new-nodes` scenario and the dataset's own split.
+    """
+    implied: dict[str, object] = {"dataset": chosen.nodes or chosen.edges} if chosen.edges else {}
     if chosen.wrong_edges != "random":
         if given.get("scenario", "noise") != "noise" or chosen.time_column is not None:
             raise InputError("--wrong-edges goes with --scenario noise, and no split by time.")
@@ -117,12 +128,16 @@ def _implied(chosen: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
     return implied | by_time
 
 
-def _deploy(name: str, model: str, is_large: bool) -> dict[str, Any]:
-    """It trains on most of the labels, which need less decay than the papers' few."""
+def _deploy(name: str, model: str, is_large: bool) -> dict[str, object]:
+    """Returns the `deploy` protocol's settings. A large graph gets the FILLER paper's.
+
+    It trains on most of the labels, and so needs less weight decay than the papers with their few.
+    """
     return _filler(name, model, is_large) if is_large else {"weight_decay": 1e-4}
 
 
-def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:
+def _filler(name: str, model: str, is_large: bool) -> dict[str, object]:
+    """Returns the FILLER paper's settings for a dataset, where they differ from the defaults."""
     if is_large:
         return {
             "hidden": (256, 256),
@@ -143,7 +158,11 @@ def _filler(name: str, model: str, is_large: bool) -> dict[str, Any]:
     return {}
 
 
-def _buffer(name: str, model: str, is_large: bool) -> dict[str, Any]:
+def _buffer(name: str, model: str, is_large: bool) -> dict[str, object]:
+    """Returns the Aggregation Buffer paper's settings for a dataset.
+
+    A dataset that is not in its table gets the hyperparameters of arXiv if large, and else of Cora.
+    """
     row = _BUFFER_ROWS.get(name, _BUFFER_ROWS["arxiv" if is_large else "cora"])._asdict()
     preset = {"hidden": (row.pop("width"),), "max_epochs": 10_000, **row}
     preset["methods"] = ("buffer", "auto")

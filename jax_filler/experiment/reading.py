@@ -1,4 +1,4 @@
-"""From the flags that describe the user's files to a dataset."""
+"""Loads the dataset that an experiment's settings name: a benchmark, a file, or tables."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from jax_filler import datasets
 from jax_filler.errors import InputError
 from jax_filler.experiment.settings import FILE_FIELDS, Settings
 
-# Each setting's name as an argument of `from_tables`.
+# Maps the name of each setting for tables to the name of its argument in `from_tables`.
 TABLE_OPTIONS = {
     "id_column": "id",
     "label_column": "label",
@@ -28,6 +28,10 @@ TABLE_OPTIONS = {
 
 
 def load_dataset(settings: Settings, data_dir: Path | None) -> datasets.Dataset:
+    """Reads the tables if any are named, and otherwise `settings.dataset`.
+
+    `data_dir` is searched for a benchmark before it is downloaded.
+    """
     options = {name: getattr(settings, name) for name in ("task", "weight_column", "directed")}
     options |= {option: getattr(settings, name) for name, option in TABLE_OPTIONS.items()}
     tables = {name: getattr(settings, name) for name in FILE_FIELDS}

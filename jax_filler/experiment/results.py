@@ -1,4 +1,4 @@
-"""What one seed of an experiment measured."""
+"""The measurements of one seed of an experiment, and functions that stack them over the seeds."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,25 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class SeedResult:
-    """Plain lists and dicts, stored under these names. There is a score for each level.
+    """What one seed measured, in plain lists and dicts that are stored as JSON under these names.
+
+    A list of scores has one entry for each of the experiment's levels. A *group* is a subset of the
+    test nodes, and the group `"all"` has all of them.
 
     Attributes:
-        seed: its number.
-        test: by method and then by group.
-        validation: by method, on validation nodes under the same kind of shift.
-        choices: by method, what it chose on validation nodes or held-out rows.
+        seed: the seed's number.
+        test: the test scores, by method and then by group.
+        validation: by method, the scores on validation nodes under the same kind of shift.
+        choices: by method, the options that it chose on validation nodes or held-out rows.
         terms: by method, the bias and robustness terms of each epoch, where they were tracked.
-        constant: by group, the score of the training rows' majority class or mean.
+        constant: by group, the score of always predicting the training rows' majority class or
+            mean.
         one_class: by method, the levels at which it gave all test nodes the same class.
-        estimates: by method, what it expected of itself: an `Estimate` for each level it rehearsed.
+        estimates: by method, its own forecast of its scores: the fields of an `Estimate` for each
+            level that it simulated while it was fitted.
         reliability: by method, the log loss and the calibration error at each level.
-        margins: by method and for seed 0 only, how much of its gain over the constant at the
-            mildest level may be chance.
+        margins: by method, how much of its gain over the constant at the mildest level may be due
+            to chance. Only seed 0 has them.
     """
 
     seed: int
@@ -38,7 +43,7 @@ class SeedResult:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Earlier formats lack the later fields."""
+        """Rebuilds a stored result. The fields that an earlier format lacks stay empty."""
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: stored[name] for name in names if name in stored})
 
@@ -46,12 +51,15 @@ class SeedResult:
 def accuracies(
     results: Sequence[SeedResult], method: str, group: str = "all", scale: float = 100
 ) -> np.ndarray:
-    """`[seeds, levels]`: the scores on test nodes, by default in percent."""
+    """Returns a method's test scores as `[seeds, levels]`, times `scale`: by default in percent."""
     return scale * np.array([result.test[method][group] for result in results])
 
 
 def constants(results: Sequence[SeedResult], groups: Sequence[str], scale: float) -> np.ndarray:
-    """`[seeds, groups]`, without the seeds of a folder of format 1, which have none."""
+    """Returns the constant prediction's scores as `[seeds, groups]`, times `scale`.
+
+    Seeds from a result folder of format 1 have no such scores, and are left out.
+    """
     return scale * np.array(
         [[r.constant[group] for group in groups] for r in results if r.constant]
     )

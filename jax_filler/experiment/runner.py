@@ -1,4 +1,7 @@
-"""The one loop over groups of seeds: fit, score, and write. It resumes a run that was cut off."""
+"""The experiment's main loop, which fits, scores and saves one group of seeds after another.
+
+It skips the groups that are finished, so a run that was cut off resumes where it stopped.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -24,9 +27,12 @@ def run_seeds(
     results: dict[int, SeedResult],
     meanwhile: Callable[[], object],
 ) -> dict[str, Fitted]:
-    """Adds the missing seeds to `results` and to the folder. Returns seed 0's models, if it ran.
+    """Runs the seeds that `results` lacks, and adds them to `results` and to the folder.
 
-    `meanwhile` is work for this thread, while others run the seeds.
+    If other threads run the seeds, this thread first calls `meanwhile`, to make use of the wait.
+
+    Returns:
+        The models of seed 0 by method, or an empty dict if that seed did not run.
     """
     setup, machine = fitter.setup, fitter.machine
     first: dict[str, Fitted] = {}
@@ -68,13 +74,17 @@ def run_seeds(
 
 
 def profiled(fitted: Fitted, trial: Trial) -> Fitted:
-    """As it is saved, so that `predict` can tell drift. All hosts must call it."""
+    """Adds the training graph's profile to the params, unless they have one.
+
+    A model is saved with it so that `predict` can detect drift. All hosts must call this function.
+    """
     if profile_of(fitted.params):
         return fitted
     return fitted._replace(params=with_profile(fitted.params, trial.seen.graph))
 
 
 def save_model(path: Path, setup: Setup, trial: Trial, fitted: Fitted) -> None:
+    """Saves a fitted model with all that is needed to prepare new data as in training."""
     storage.save(
         path,
         fitted.params,

@@ -1,4 +1,8 @@
-"""Everything that decides an experiment's results. Each field is a flag of the command."""
+"""Declares every setting that affects an experiment's results.
+
+Each field of `Settings` is a flag of `python -m jax_filler.run`, and carries that flag's help text
+and check. `flags` builds the parser from the fields, and the manifest records their values.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -36,8 +40,14 @@ def _positive_rate(name: str, value: float) -> None:
     check_positive(name, value)
 
 
-def _setting(section: str, text: str, check: Check | Collection[str] | None, default: Any) -> Any:
-    """`check` is a function, or the choices. For a tuple it applies to each element."""
+def _setting(
+    section: str, text: str, check: Check | Collection[str] | None, default: object
+) -> Any:
+    """Declares a field of `Settings`, with its `section` and its `text` in `--help`.
+
+    `check` is a function that raises for a bad value, or the collection of allowed values. If the
+    value is a tuple, each element is checked.
+    """
     return dataclasses.field(
         default=default, metadata={"section": section, "help": text, "check": check}
     )
@@ -50,7 +60,11 @@ _BUFFER, _TABLES = "buffer and baselines", "your own tables"
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The defaults are the FILLER paper's for small graphs; `presets.resolve` fills in the rest."""
+    """The settings of one experiment, which are checked when it is constructed.
+
+    The defaults are the FILLER paper's for small graphs. `presets.resolve` replaces them with those
+    of the protocol and dataset at hand.
+    """
 
     dataset: str = _setting(_WHAT, "a dataset's name, or the path of your own graph", None, "demo")
     preset: str | None = _setting(
@@ -306,4 +320,5 @@ class Settings:
 
 
 def flag(name: str) -> str:
+    """Returns the command-line flag of a setting, such as `--max-epochs` for `max_epochs`."""
     return "--" + name.replace("_", "-")

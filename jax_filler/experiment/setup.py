@@ -1,4 +1,7 @@
-"""From settings to the model, the graph and each seed's split and shift."""
+"""Builds what an experiment runs on: the model, the prepared graph, and each seed's trial.
+
+A `Setup` holds what all seeds share. A `Trial` holds one seed's split and its draw of the shift.
+"""
 
 import dataclasses
 import functools
@@ -36,7 +39,10 @@ _EMBEDDING_WIDTH = 64  # for links, where no hidden layer gives one
 
 
 class Seen(NamedTuple):
-    """All that training and fitting get. In a split by time it has fewer nodes than the dataset."""
+    """All the data that training and fitting may see.
+
+    In a split by time, it has fewer nodes than the dataset, because the later ones are left out.
+    """
 
     graph: Graph
     labels: np.ndarray
@@ -44,7 +50,15 @@ class Seen(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What all methods of one seed share."""
+    """What all methods of one seed share, so that their scores can be compared in pairs.
+
+    Attributes:
+        seed: the seed's number.
+        split: the training, validation and test rows of the whole dataset.
+        stage: this seed's draw of the scenario, which gives the test graph at each level.
+        transform: the preprocessing of the features, which is saved with the models.
+        seen: the graph, labels and split that training and fitting get.
+    """
 
     seed: int
     split: Split
@@ -54,7 +68,7 @@ class Trial(NamedTuple):
 
 
 def build_model(settings: Settings, num_classes: int, architecture: str) -> models.GNN:
-    """The architecture, with each of its fields that is also a setting."""
+    """Builds the named architecture, and sets each of its fields that is also a setting."""
     kind = models.ARCHITECTURES[architecture]
     names = {field.name for field in dataclasses.fields(kind)}
     fields = {name: value for name, value in vars(settings).items() if name in names}
@@ -62,7 +76,8 @@ def build_model(settings: Settings, num_classes: int, architecture: str) -> mode
     return kind(num_classes=num_classes, **fields, **form)
 
 
-def _class_weights(text: str | None) -> Any:
+def _class_weights(text: str | None) -> str | list[float] | None:
+    """Parses `--class-weights` into None, `"balanced"`, or a list with a weight for each class."""
     try:
         return (
             text if text in (None, "balanced") else [float(part) for part in str(text).split(",")]
@@ -74,12 +89,24 @@ def _class_weights(text: str | None) -> Any:
 
 
 class Setup:
-    """A dataset under a protocol."""
+    """A dataset prepared under an experiment's settings, with the model and the task's head.
+
+    Attributes:
+        settings: the experiment's settings.
+        loaded: the dataset as it was read, whose checksums the manifest records.
+        dataset: the dataset to run on, cut to its largest component if the settings say so.
+        backend: the implementation of the sparse product.
+        notes: sentences to print before the run starts.
+        parts: the devices over which `graph` is partitioned, or none.
+        head: the task's head, with its loss and metric.
+        labels: the labels, in the form that the head takes.
+        model: the base model's architecture.
+    """
 
     def __init__(self, settings: Settings, dataset: Dataset, backend: str = "auto") -> None:
         self.settings, self.loaded, self.backend = settings, dataset, backend
         self.notes: list[str] = []
-        self.parts: Devices = ()  # over which `graph` is partitioned; set it before that is read
+        self.parts: Devices = ()  # Set this before `graph` is first read, since that is cached.
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
@@ -108,13 +135,14 @@ class Setup:
 
     @functools.cached_property
     def too_few_for_auto(self) -> str | None:
+        """A message if there are too few validation nodes for the method `auto`, and else None."""
         if (count := np.count_nonzero(self.split(0).validation)) >= FEWEST_ROWS:
             return None
         return f"The method auto needs {FEWEST_ROWS} validation nodes, but there are {count}."
 
     @property
     def name(self) -> str:
-        """As the results name the dataset. Made-up features never pass for the real ones."""
+        """The dataset's name in the results, with `-stand-in` if the features are made up."""
         name = self.settings.preset or self.dataset.name
         return f"{name}-stand-in" if self.dataset.stand_in else name
 
@@ -124,6 +152,7 @@ class Setup:
 
     @functools.cached_property
     def graph(self) -> Graph:
+        """The whole graph with preprocessed features, prepared, and partitioned over `parts`."""
         graph = self.dataset.graph
         graph = graph._replace(nodes=self.transform(graph.nodes))
         options: dict[str, Any] = {"backend": self.backend, "weights": graph.edges is not None}
@@ -131,9 +160,11 @@ class Setup:
 
     @functools.cached_property
     def traits(self) -> NodeTraits:
+        """The properties of the nodes by which the test nodes are sorted into groups."""
         return NodeTraits.of(self.graph, self.labels if isinstance(self.head, Multiclass) else None)
 
     def trial(self, seed: int) -> Trial:
+        """Draws a seed's split and shift, and works out what its training may see."""
         split, transform, key = self.split(seed), self.transform, seed_key(seed, "shift")
         arrival = self.dataset.arrival
         if arrival is not None and (drawn := as_arrived(self.graph, arrival > 0, key=key)):
@@ -141,7 +172,7 @@ class Setup:
         graph = self.head.messages(self.graph, self.labels, ~split.train)
         test = nodes_owning(self.head, self.labels, split.test, graph.num_nodes)
         drawn = stage(self.settings.scenario, graph, test, key=key)
-        if drawn.name == "new-nodes":  # not even the features' scales may know of them
+        if drawn.name == "new-nodes":  # Even the features' scales must not depend on the new nodes.
             transform = fit_preprocessing(self.dataset, self.settings.features, ~drawn.scored)
             if transform != self.transform:
                 graph = with_features(graph, transform(self.dataset.graph.nodes))
@@ -150,9 +181,11 @@ class Setup:
 
     @functools.cached_property
     def _past(self) -> Seen:
+        """What training may see in a split by time, which is the same for every seed."""
         return Seen(*past_only(self.graph, self.labels, self.dataset.split))
 
     def split(self, seed: int) -> Split:
+        """Returns a seed's split. The seeds take turns among a dataset's own splits."""
         kind, labels = self.settings.split, self.dataset.labels
         if self.dataset.task == "link":
             return datasets.link_split(self.dataset.graph, seed)[1]
@@ -168,8 +201,11 @@ class Setup:
         return datasets.stratified_split(labels, seed)
 
 
-def set_up(given: Mapping[str, Any], dataset: Dataset, backend: str = "auto") -> Setup:
-    """The dataset under the `given` flags, and the protocol's settings for the rest."""
+def set_up(given: Mapping[str, object], dataset: Dataset, backend: str = "auto") -> Setup:
+    """Sets up the dataset under the `given` flags, with the protocol's settings for the rest.
+
+    With too few validation nodes, the method `auto` is left out, or refused if it was asked for.
+    """
     setup = Setup(resolve(given, dataset), dataset, backend)
     if "auto" in setup.settings.methods and (too_few := setup.too_few_for_auto):
         if "methods" in given:

@@ -1,4 +1,4 @@
-"""The results as text that fits 80 columns."""
+"""Formats an experiment's results as plain-text tables that fit in 80 columns."""
 
 import itertools
 import textwrap
@@ -20,7 +20,10 @@ _ACCURACY = DEFAULT_HEAD.metric
 def format_results(
     settings: Settings, results: Sequence[SeedResult], metric: Metric = _ACCURACY
 ) -> str:
-    """The scores by level and, under the buffer's protocol, by group of nodes."""
+    """Returns the tables of test scores and of gains over the base model, with a key to the rows.
+
+    The scores are shown by level and, under the `buffer` protocol, by group of nodes too.
+    """
     methods, groups = list(results[0].test), list(results[0].test["base"])
     levels = [f"{100 * level:g}%" for level in settings.levels]
     meaning, scale = LEVEL_MEANINGS[settings.scenario], 100 if metric.is_share else 1
@@ -45,7 +48,7 @@ def format_results(
 
 
 def shown_score(scores: np.ndarray, metric: Metric) -> str:
-    """Their mean, as the tables round it."""
+    """Formats the mean of `scores`, rounded as in the tables."""
     return f"{(100 * scores).mean():z.1f}%" if metric.is_share else f"{scores.mean():z.4g}"
 
 
@@ -56,7 +59,11 @@ def _compare(
     constant: np.ndarray,
     metric: Metric,
 ) -> list[str]:
-    """`values` are `[seeds, columns]` for each method."""
+    """Returns a table of mean scores and, if there are other methods, one of gains over the base.
+
+    `values` has the scores `[seeds, columns]` of each method, and `constant` has those of the
+    constant prediction.
+    """
     base, (digits, unit) = values["base"], (".1f", " in %") if metric.is_share else (".4g", "")
     several = len(base) > 1
 
@@ -84,6 +91,7 @@ def _compare(
 
 
 def _table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> str:
+    """Lays out a table. If it is too wide, its columns are split into parts, one below another."""
     widths = [
         max(_CELL_WIDTH, *(len(cell) + 1 for cell in cells))
         for cells in zip(columns, *rows.values(), strict=True)
@@ -104,6 +112,7 @@ def _table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]
 
 
 def _choices(results: Sequence[SeedResult]) -> list[str]:
+    """Returns a line for each option that a method chose, with its range over the seeds."""
     lines = []
     for method, chosen in results[0].choices.items():
         for name in chosen:
