@@ -1,4 +1,8 @@
-"""What the commands share: exit statuses, one-line errors, and the compilation cache."""
+"""The process-level setup and error handling that all command-line programs share.
+
+Each command passes its main function to `run_command`, which tunes the process, turns on JAX's
+compilation cache, and turns expected failures into a one-line message and an exit status.
+"""
 
 import contextlib
 import functools
@@ -11,7 +15,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -25,7 +28,7 @@ from jax_filler.training.memory import TooLargeError
 BAD_INPUT = 2
 CLOSED_PIPE = 141  # 128 plus the number of SIGPIPE
 CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
-# The last is all that XLA's CPU products say when they cannot get their scratch.
+# The last pattern is all that XLA's CPU matrix products say when they run out of scratch memory.
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc|YNNPACK operation failed")
 _LESS_MEMORY = (
     "Training needs less with --parallel-seeds 1, --batching neighbor, a smaller --batch-size or "
@@ -53,11 +56,11 @@ def run_command(main: Callable[[], None]) -> int:
         return INTERRUPTED
     except HostLostError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        os._exit(BAD_INPUT)  # on the usual way out, JAX would wait for that host
+        os._exit(BAD_INPUT)  # On a normal exit, JAX would wait for the lost host.
     except (InputError, FitError, OSError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         return BAD_INPUT
-    except Exception as error:  # XLA's is a RuntimeError or a ValueError, as the path has it
+    except Exception as error:  # XLA reports a lack of memory as RuntimeError or ValueError.
         if not (isinstance(error, MemoryError) or _EXHAUSTED.search(str(error))):
             raise
         cause = "The machine or its accelerator ran out of memory."
@@ -69,8 +72,8 @@ def run_command(main: Callable[[], None]) -> int:
 
 
 def tune_process() -> None:
-    """Settings for a whole process, which a library must leave to its caller."""
-    # The collector would walk all of JAX's modules again and again while a model is traced.
+    """Applies process-wide settings, which a command may change but a library must not."""
+    # The garbage collector would walk all of JAX's modules repeatedly while a model is traced.
     gc.freeze()
     gc.set_threshold(50_000)
     # After each factorisation OpenBLAS's threads would spin for 2^26 cycles on the cores that XLA
@@ -90,7 +93,11 @@ def _has_cuda() -> bool:
 
 
 def cache_compilations() -> None:
-    """Keeps compiled programs for the next run. JAX's own environment variables come first."""
+    """Turns on JAX's persistent compilation cache, so that the next run reuses compiled programs.
+
+    JAX's own environment variables take precedence. If the cache folder is unusable, nothing is
+    set.
+    """
     if unstable.setting("jax_compilation_cache_dir") is None:
         try:
             folder = cache_folder() / "compiled"
@@ -107,8 +114,11 @@ def cache_compilations() -> None:
             jax.config.update(setting, 0)
 
 
-def _on_warning(show: Callable[..., None], message: Any, *rest: Any) -> None:
-    """JAX never replaces a cached program that was cut off, as by a full disk. So that goes."""
+def _on_warning(show: Callable[..., None], message: Warning | str, *rest: object) -> None:
+    """Shows a warning, unless it reports a bad entry of the compilation cache, which is deleted.
+
+    JAX never replaces a cached program that was truncated, for example by a full disk.
+    """
     found = re.match(r"Error \w+ persistent compilation cache entry for '([\w.-]+)'", str(message))
     if found is None:
         show(message, *rest)

@@ -1,6 +1,7 @@
-"""The errors that a user can act on. The commands print them without a traceback.
+"""The errors that a user can act on, and the checks of arguments that raise them.
 
-A host that only serves a hardened torch module imports this file, and has neither JAX nor NumPy.
+The commands print these errors without a traceback. A host that only serves a hardened PyTorch
+module imports this file without having JAX or NumPy, so those are imported inside the functions.
 """
 
 import math
@@ -13,11 +14,11 @@ if TYPE_CHECKING:
 
 
 class InputError(ValueError):
-    """A graph, file or setting that cannot be used. The message names the cause."""
+    """Raised for a graph, file or setting that cannot be used. The message names the cause."""
 
 
 class FitError(RuntimeError):
-    """Training or a fit that did not give finite weights."""
+    """Raised when training or fitting does not give finite weights."""
 
 
 def check_choice(
@@ -31,7 +32,7 @@ def check_choice(
 
 
 def check_rate(name: str, rate: "ArrayLike", *, below_one: bool = False) -> None:
-    """Raises unless `rate` lies in 0..1. A traced rate has no value yet, and passes."""
+    """Raises unless `rate` lies between 0 and 1. A traced rate has no value yet, so it passes."""
     import numpy as np
 
     from jax_filler.unstable import is_traced
@@ -45,13 +46,16 @@ def check_rate(name: str, rate: "ArrayLike", *, below_one: bool = False) -> None
 
 
 def check_positive(name: str, value: float, *, or_zero: bool = False) -> None:
-    """Raises unless `value` is finite and above zero."""
+    """Raises unless `value` is finite and above zero. With `or_zero`, zero passes too."""
     if not (math.isfinite(value) and (value >= 0 if or_zero else value > 0)):
         raise InputError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, but is {value}.")
 
 
 def check_not_traced(function: str, instead: str, *arguments: object) -> None:
-    """Raises under `jit`, and under any other transformation of the `arguments`."""
+    """Raises under `jit`, and under any other transformation that traces the `arguments`.
+
+    The message names the calling `function`, and recommends the pure function `instead`.
+    """
     import jax
 
     from jax_filler.unstable import is_traced

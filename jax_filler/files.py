@@ -1,4 +1,8 @@
-"""Reading and writing files so that a failure is clear and leaves nothing behind."""
+"""Context managers for reading, writing and locking files, which the whole package uses.
+
+A write is atomic, so that a failure leaves no partial file behind. A failed read becomes an
+`InputError` that names the file and, where its first bytes show it, says what the file really is.
+"""
 
 import os
 import re
@@ -12,7 +16,7 @@ from pathlib import Path
 from jax_filler.errors import InputError
 
 _STREAMS = (Path("/dev"), Path("/dev/fd"))
-# How each kind of file begins.
+# Regular expressions for the first bytes of each kind of file.
 _IMPOSTORS = {
     "empty": rb"\Z",
     "a web page (HTML), not data": rb"<(!doctype|html|head|!--)|<\?xml.*<html",
@@ -29,7 +33,7 @@ _FOREIGN_FORMATS = {
 
 
 def cache_folder() -> Path:
-    """Where downloads, parsed datasets and what was measured on a device are kept."""
+    """Returns the folder that caches downloads, parsed datasets and measurements of devices."""
     if chosen := os.environ.get("JAX_FILLER_CACHE"):
         return Path(chosen).expanduser()
     from platformdirs import user_cache_path
@@ -39,9 +43,10 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path to write to, which becomes `path` if the block succeeds.
+    """Yields a temporary path to write to, which atomically replaces `path` if the block succeeds.
 
-    A link is followed, and a file keeps its mode. A pipe or a device is written to directly.
+    A symbolic link is followed, and an existing file keeps its permissions. A pipe or a device is
+    written to directly.
     """
     if path.parent in _STREAMS or (path.exists() and not path.is_file()):
         yield path
@@ -51,7 +56,7 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         yield scratch
-        with scratch.open("r+b") as file:  # or a power cut could leave the new name on no content
+        with scratch.open("r+b") as file:  # Otherwise a power cut could leave an empty file.
             os.fsync(file.fileno())
         if path.exists():
             with suppress(PermissionError):  # a mounted drive may have no modes
@@ -63,13 +68,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Like `replacing`, with an `InputError` that names the file for whatever goes wrong."""
+    """Writes as `replacing` does, and reports a failure as an `InputError` naming the file."""
     try:
         with replacing(path) as scratch:
             yield scratch
-    except Exception as error:  # Those of safetensors have no narrower base.
+    except Exception as error:  # The errors of safetensors have no narrower base class.
         raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
-    with suppress(OSError):  # Makes the rename last. Windows and some network drives cannot.
+    with suppress(OSError):  # Makes the rename durable. Windows and some network drives cannot.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -79,7 +84,10 @@ def writing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def exclusive(folder: Path, advice: str) -> Iterator[None]:
-    """Keeps other processes out of `folder`. The system lifts the lock if this one is killed."""
+    """Locks `folder` for the block. The operating system lifts the lock if this process is killed.
+
+    If another process holds the lock, it raises an `InputError` whose message ends with `advice`.
+    """
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / ".lock", blocking=False)
@@ -89,7 +97,7 @@ def exclusive(folder: Path, advice: str) -> Iterator[None]:
     except Timeout:
         raise InputError(f"Another run is using {folder}. {advice}") from None
     except OSError:
-        pass  # nothing can be written there, which the first attempt will report in its own words
+        pass  # The folder is not writable, which the first write will report more clearly.
     try:
         yield
     finally:
@@ -117,16 +125,17 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def impostor(path: Path) -> str | None:
-    """What `path` is instead of data, if it is one of the things that failed downloads leave."""
+    """Describes `path` if it is what a failed download leaves, such as a web page, else None."""
     return _recognised(path, _IMPOSTORS)
 
 
 def foreign_format(path: Path) -> str | None:
-    """What `path` is, if it is a kind of file that no reader takes for a graph or a table."""
+    """Describes `path` if no reader takes its format for a graph or a table. Else gives None."""
     return _recognised(path, _FOREIGN_FORMATS | _IMPOSTORS)
 
 
 def _recognised(path: Path, kinds: dict[str, bytes]) -> str | None:
+    """Returns the first of the `kinds` whose pattern matches the start of the file, if any does."""
     if not path.is_file():
         return None
     with path.open("rb") as file:

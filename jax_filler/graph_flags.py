@@ -1,4 +1,8 @@
-"""What `predict` and `extend` share: the flags that name a graph, and keeping its files safe."""
+"""The command-line flags that name a graph, which the `predict` and `extend` commands share.
+
+This module declares the flags, reads the graph that they name, and keeps a command from overwriting
+its own input files.
+"""
 
 import argparse
 from collections.abc import Iterable
@@ -11,6 +15,7 @@ from jax_filler.errors import InputError
 
 
 def add_graph_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """Adds the flags to `parser`, and returns their group so that a command can add its own."""
     group = parser.add_argument_group("the graph")
     add = group.add_argument
     add("--nodes", metavar="FILE", help="a CSV, TSV, Parquet or .xlsx table of the nodes")
@@ -29,16 +34,22 @@ def add_graph_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 
 def names(text: str) -> tuple[str, ...]:
+    """Splits a flag's comma-separated value into names."""
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def read_graph(options: argparse.Namespace, finds_kinds: bool, **more: Any) -> datasets.Dataset:
-    """Without its labels. Unless it `finds_kinds`, one table of nodes is of one kind."""
+    """Reads the graph that the flags name, without its labels.
+
+    Unless `finds_kinds` is true or `--two-kinds` is given, the nodes of a single table are all of
+    one kind, even if the edges suggest users and items. `more` holds further options for
+    `datasets.load` or `datasets.from_tables`.
+    """
     tables = {name: getattr(options, name) for name in TABLES}
     if bool(options.dataset) == any(tables.values()):
         raise InputError("Give the graph: either --dataset, or --nodes and --edges.")
     more |= {
-        "task": "link",  # which reads no labels
+        "task": "link",  # This task reads no labels.
         "require_labels": False,
         "id": options.id_column,
         "user_column": options.user_column,
@@ -56,7 +67,10 @@ def read_graph(options: argparse.Namespace, finds_kinds: bool, **more: Any) -> d
 
 
 def check_out(flag: str, out: Path, options: argparse.Namespace, others: Iterable[Path]) -> None:
-    """Refuses a folder, a file of the graph, and the `others` that the command reads."""
+    """Raises if the output path `out`, which `flag` gave, is a folder or an input of the command.
+
+    The inputs are the graph's files and `others`.
+    """
     if out.is_dir():
         raise InputError(f"{flag} must name a file, but {out} is a folder.")
     given = (options.dataset, *(getattr(options, name) for name in TABLES), *others)

@@ -1,7 +1,11 @@
-"""From a model's outputs to the columns that the `predict` command writes."""
+"""Turns a model's outputs into the columns of the table that the `predict` command writes.
+
+`FORMS` maps the name of each form of output, such as labels or links, to the function that makes
+its columns.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +15,28 @@ from jax_filler.heads.multilabel import sigmoid
 from jax_filler.heads.ranking import best_links
 from jax_filler.methods.screen import SuspectEdges
 
-Columns = dict[str, Sequence[Any]]
+Columns = dict[str, Sequence[object]]
 
 
 class Predicted(NamedTuple):
-    """`names` are those of the classes, labels or targets. Only the nodes `rows` are written.
+    """A model's outputs on a graph, with all that is needed to write them as a table.
 
-    `kinds` has each node's, where a user and an item may have the same id.
+    Attributes:
+        head: the task's head, which turns outputs into probabilities and decisions.
+        outputs: `[nodes, width]`, the model's outputs for all nodes.
+        graph: the graph that the model ran on.
+        ids: each node's id.
+        names: the names of the classes, labels or targets, if they have any.
+        top_k: how many links to propose for each node.
+        rows: the indices of the nodes to write.
+        is_calibrated: whether the probabilities are calibrated, which names the confidence column.
+        kinds: each node's kind, in a graph where a user and an item may have the same id.
     """
 
     head: Head
     outputs: np.ndarray
     graph: Graph
-    ids: Sequence[Any]
+    ids: Sequence[str | int]
     names: Sequence[str] | None
     top_k: int
     rows: np.ndarray
@@ -31,12 +44,16 @@ class Predicted(NamedTuple):
     kinds: Sequence[str] | None = None
 
     def named(self, nodes: np.ndarray) -> Columns:
-        """The first columns of a table with a row for each of these."""
+        """Returns the columns that identify these nodes: `id`, and `kind` if there are kinds."""
         names = {"id": self.ids} | ({"kind": self.kinds} if self.kinds else {})
         return {key: [values[node] for node in nodes.tolist()] for key, values in names.items()}
 
     def by_column(self, table: np.ndarray, prefix: str) -> Columns:
-        # With a prefix, so that no name can be taken for `id`.
+        """Returns the chosen nodes' ids, and a column for each of `table [nodes, width]`.
+
+        A column is called `prefix_name`, or just `prefix` if it is the only one and has no name.
+        """
+        # The prefix keeps a class that is called `id` from replacing the column of ids.
         names, table = self.names or range(table.shape[1]), table[self.rows]
         if self.names is None and len(names) == 1:
             return self.named(self.rows) | {prefix: table[:, 0].tolist()}
@@ -45,7 +62,11 @@ class Predicted(NamedTuple):
 
 
 def _labels(found: Predicted) -> Columns:
-    """A confidence is the probability of the answer beside it, also where that is 0."""
+    """Returns the predicted labels, each with its confidence.
+
+    The confidence is the probability of the predicted answer. For a label that is predicted to be
+    0, it is therefore the probability of 0.
+    """
     head, outputs = found.head, found.outputs
     confidence = "confidence" if found.is_calibrated else "uncalibrated_confidence"
     if not isinstance(head, Multiclass):
@@ -63,12 +84,15 @@ def _labels(found: Predicted) -> Columns:
 
 
 def _as_float32(values: np.ndarray) -> np.ndarray:
-    """With the digits that the model computed, and no more."""
+    """Rounds to the shortest decimals that identify each float32, so no spurious digits print."""
     return values.astype(np.float32).astype(str).astype(np.float64)
 
 
 def _links(found: Predicted) -> Columns:
-    """For each node, the likeliest of those that it has no edge with. It takes nodes² time."""
+    """Returns each chosen node's likeliest links to nodes that it has no edge with.
+
+    Every chosen node is scored against every node, so for all nodes the time is quadratic.
+    """
     best = best_links(found.outputs, found.graph, found.rows, min(found.top_k, len(found.outputs)))
     rows, ranks = np.nonzero(best.targets >= 0)
     return found.named(found.rows[rows]) | {
@@ -79,9 +103,13 @@ def _links(found: Predicted) -> Columns:
 
 
 def edge_columns(
-    suspects: SuspectEdges, ids: Sequence[Any], nodes: np.ndarray, is_directed: bool
+    suspects: SuspectEdges, ids: Sequence[str | int], nodes: np.ndarray, is_directed: bool
 ) -> Columns:
-    """Of those with an end among the `nodes`. An undirected edge comes once, a user first."""
+    """Returns the table of the suspect edges that have an end among `nodes`.
+
+    An undirected edge is listed once, with its lower node index first, which puts a user before an
+    item.
+    """
     senders, receivers = suspects.senders, suspects.receivers
     shown = np.isin(senders, nodes) | np.isin(receivers, nodes)
     shown &= is_directed | (senders < receivers)

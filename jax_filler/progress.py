@@ -1,7 +1,8 @@
-"""One line on standard error that says what long work is doing, and how long it has left.
+"""Shows one line on standard error that says what long work is doing, and how long it has left.
 
-It shows by itself on a terminal and in a notebook, once the work has taken a few seconds, and is
-wiped at the end. Work within other work adds its words to the same line.
+Code reports its progress inside `working` or `in_steps`. The line appears by itself on a terminal
+and in a notebook once the work has taken a few seconds, and is erased at the end. Work that is
+nested in other work adds its text to the same line.
 """
 
 import contextlib
@@ -20,7 +21,11 @@ SECONDS_BEFORE_LINE, SECONDS_BETWEEN_LOG_LINES = 2.0, 10.0
 
 
 class Line:
-    """Where progress goes. With `logs`, a file or pipe gets a plain line now and then."""
+    """The line on standard error that progress is written to.
+
+    On a terminal or in a notebook, each text overwrites the last. If standard error is a file or a
+    pipe, it gets a plain line now and then, but only with `logs`. With `quiet`, nothing is shown.
+    """
 
     def __init__(self, *, quiet: bool = False, logs: bool = False) -> None:
         is_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -30,6 +35,7 @@ class Line:
         self._since, self._width, self._is_stopped = time.monotonic(), 0, False
 
     def show(self, text: str) -> None:
+        """Shows `text` if it is time to. After `stop`, it raises `KeyboardInterrupt` instead."""
         if self._is_stopped:
             raise KeyboardInterrupt
         waited = time.monotonic() - self._since
@@ -42,7 +48,7 @@ class Line:
             self._since = time.monotonic()
 
     def stop(self) -> None:
-        """Interrupts the work of other threads, each when it next reports."""
+        """Interrupts the work of other threads, each when it next reports progress."""
         self._is_stopped = True
 
     def wipe(self) -> None:
@@ -53,7 +59,13 @@ class Line:
 
 @dataclasses.dataclass
 class Work:
-    """A piece of work, as `working` gives it."""
+    """A piece of work in progress, which `working` yields.
+
+    Attributes:
+        line: where it reports.
+        outer: the pieces of work that it is nested in, the outermost first.
+        text: its own part of the line.
+    """
 
     line: Line
     outer: tuple["Work", ...]
@@ -61,7 +73,11 @@ class Work:
     _ends: tuple[float, float] | None = None
 
     def update(self, text: str, seconds_left: tuple[float, float] | None = None) -> None:
-        """`seconds_left` are the fewest and the most. Those of the outermost work are shown."""
+        """Replaces this work's text, and shows the line again.
+
+        `seconds_left` is a lower and an upper estimate of the remaining time. The line shows the
+        estimate of the outermost work that has one which has not run out.
+        """
         now = time.monotonic()
         self.text, self._ends = (
             text,
@@ -78,7 +94,7 @@ _open: contextvars.ContextVar[tuple[Work, ...]] = contextvars.ContextVar("work",
 
 @contextlib.contextmanager
 def working(text: str = "", line: Line | None = None) -> Iterator[Work]:
-    """Work that goes on for the block, by default on the line of the work around it."""
+    """Reports `text` as work in progress for the block, by default on the enclosing work's line."""
     outer = _open.get()
     work = Work(line or (outer[-1].line if outer else Line()), outer, text)
     token = _open.set((*outer, work))
@@ -94,7 +110,11 @@ def working(text: str = "", line: Line | None = None) -> Iterator[Work]:
 
 @contextlib.contextmanager
 def in_steps(what: str, items: Sequence[Item]) -> Iterator[Iterator[Item]]:
-    """The items, of which each takes about as long as the others. `what` names one of them."""
+    """Yields an iterator over `items` that reports progress, such as "run 2 of 5".
+
+    `what` is the word for one item. The estimate of the time left assumes that all items take about
+    equally long.
+    """
 
     def steps(work: Work) -> Iterator[Item]:
         starts: list[float] = []
@@ -113,7 +133,11 @@ def in_steps(what: str, items: Sequence[Item]) -> Iterator[Iterator[Item]]:
 def mapped(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> Iterator[Iterator[Result]]:
-    """`map` in several threads, which report on this line, and stop if the block fails."""
+    """Yields `map(function, items)`, computed in several threads that report on the current line.
+
+    The results come in the order of the items. If the block raises, items that have not started are
+    cancelled, and the running ones are interrupted when they next report progress.
+    """
     if threads == 1:
         yield map(function, items)
         return
@@ -128,6 +152,7 @@ def mapped(
 
 
 def time_left(fewest: float, most: float) -> str:
+    """Formats a range of seconds, as in "about 3 min left" or "40 s to 2 min left"."""
     first, last = _duration(fewest), _duration(most)
     return f"about {last} left" if first == last else f"{first} to {last} left"
 

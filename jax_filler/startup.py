@@ -1,4 +1,7 @@
-"""What must be settled before JAX is imported: Ctrl-C, and whether its version will do."""
+"""Handles Ctrl-C safely and checks the versions of dependencies, before JAX is imported.
+
+The package imports this module first, so it uses only the standard library.
+"""
 
 import contextlib
 import os
@@ -18,6 +21,8 @@ OLDEST = {"jax": "0.10", "flax": "0.12.8"}
 
 
 def check_version(package: str, error: type[Exception] = ImportError) -> None:
+    """Raises `error` if the installed `package` is older than `OLDEST` allows. It may be absent."""
+
     def numbers(version: str) -> list[int]:
         return list(map(int, re.findall(r"\d+", version)[:3]))
 
@@ -32,7 +37,11 @@ def check_version(package: str, error: type[Exception] = ImportError) -> None:
 
 
 def guard_a_commands_imports() -> None:
-    """An import can swallow a KeyboardInterrupt, or abort on it. So far nothing needs undoing."""
+    """Makes Ctrl-C exit at once if this process is one of the package's commands.
+
+    An import can swallow a `KeyboardInterrupt`, or abort on it, and this early there is nothing to
+    clean up. A program that only imports the library keeps its own handler.
+    """
     is_module = sys.argv[:1] == ["-m"] and re.search(r"-m ?jax_filler\.", " ".join(sys.orig_argv))
     is_command = is_module or Path("".join(sys.argv[:1])).stem == "jax-filler"
     if is_command and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -41,7 +50,10 @@ def guard_a_commands_imports() -> None:
 
 @contextlib.contextmanager
 def safe_interrupts() -> Iterator[None]:
-    """Ctrl-C raises as usual, but waits for the end of an import or of a garbage collection."""
+    """Defers Ctrl-C in the block until any running import or garbage collection has ended.
+
+    It then raises `KeyboardInterrupt` as usual. A handler that the program installed is left alone.
+    """
     before = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or before not in (signal.default_int_handler, _exit_now):
@@ -60,6 +72,7 @@ def _exit_now(number: int, frame: FrameType | None) -> None:
 
 
 def _raise_when_safe(number: int, frame: FrameType | None) -> None:
+    """Raises `KeyboardInterrupt`, or resends the signal shortly if raising is not safe yet."""
     callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
     if callers.isdisjoint({"_find_and_load", "_xla_gc_callback", "__del__"}):
         raise KeyboardInterrupt
