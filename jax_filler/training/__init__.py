@@ -1,4 +1,9 @@
-"""One early-stopping loop for every loss, mapped over seeds."""
+"""Training: one early-stopping loop that serves every loss, for one seed or for many.
+
+A method states its loss as an `Objective`. `optimise`, in `driver`, plans the run's devices,
+batches and groups of seeds. `chunks` drives each group from the host, and `loop` is the pure
+function that is compiled. `supervised` builds the public `train` on top of them.
+"""
 
 from jax_filler.training.batching import NeighborSampling
 from jax_filler.training.data import TrainingData, make_training_data

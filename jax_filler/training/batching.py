@@ -1,16 +1,22 @@
-"""Training on batches of nodes with sampled neighbourhoods."""
+"""Mini-batch training with neighbour sampling.
+
+Users pass a `NeighborSampling` as the option `batching`. `optimise` then wraps the objective in
+`Batched`, which shuffles the nodes, draws each batch's neighbourhood and computes the original loss
+on it, all inside the compiled loop. The sampling itself is in `jax_filler.graph.sampling`.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jax.sharding import Mesh
 
@@ -32,21 +38,22 @@ _TRIAL_BATCHES, _SPARE_ROOM = 3, 1.05
 
 
 class _AnyDepth(tuple[int, ...]):
-    """The default fan-out, which is cut to a model's depth or goes on with its last number."""
+    """Marks the default fan-out, which is cut short or repeats its last number to suit a model."""
 
 
 @dataclasses.dataclass(frozen=True)
 class NeighborSampling:
     """Trains on batches of nodes, each with a random part of its neighbourhood.
 
-    Neighbours are drawn uniformly and without replacement, anew for each layer and step. Each
-    stands for `degree / drawn` of them. Validation uses all edges.
+    Neighbours are drawn uniformly and without replacement, anew for each layer and step. Each drawn
+    neighbour is weighted by `degree / drawn`, to make up for those that were left out. Validation
+    uses all edges.
 
     Attributes:
         fanout: the most neighbours that a node draws, for each layer that reads the graph. The
             first number is for the nodes of the batch, the second for their neighbours, and so on.
             The default, 15, 10 and then 5, suits any number of layers.
-        batch_size: the most nodes in a batch. An epoch's nodes are dealt evenly over its batches.
+        batch_size: the most nodes in a batch. An epoch's nodes are spread evenly over its batches.
 
     Example:
         >>> sampling = jf.NeighborSampling(fanout=(10, 5), batch_size=64)
@@ -72,7 +79,7 @@ class NeighborSampling:
         object.__setattr__(self, "batch_size", int(self.batch_size))
 
     def by_hop(self, reads_graph: Sequence[bool]) -> tuple[int, ...]:
-        """A fan-out for each layer, from the last: 0 for one that does not read the graph."""
+        """Returns each layer's fan-out, last layer first. A layer that reads no graph gets 0."""
         depth = sum(reads_graph)
         if depth not in (0, len(self.fanout)) and not isinstance(self.fanout, _AnyDepth):
             raise InputError(
@@ -84,7 +91,11 @@ class NeighborSampling:
 
 
 def with_neighbours(data: TrainingData, objective: Any, batching: object) -> TrainingData:
-    """The data, ready for sampling. Raises if this run cannot be sampled."""
+    """Returns `data` with the neighbour lists to sample from, or raises if it cannot be sampled.
+
+    Sampling needs a `ModelObjective` that sets `batches_over`, a task on nodes, a model that is a
+    stack of layers, and one unpartitioned graph for all seeds.
+    """
     if not isinstance(batching, NeighborSampling):
         raise InputError(f"batching must be a NeighborSampling or None, but is {batching!r}.")
     if getattr(objective, "batches_over", None) is None or not objective.head.is_by_node:
@@ -105,18 +116,23 @@ def with_neighbours(data: TrainingData, objective: Any, batching: object) -> Tra
 
 @dataclasses.dataclass(frozen=True)
 class Batched(Objective):
-    """A `ModelObjective` whose loss sees a sample in place of the graph.
+    """Wraps a `ModelObjective`, so that its loss sees a sampled subgraph in place of the graph.
+
+    Compiled shapes are fixed, so a sample is padded to a number of nodes for each hop, which is the
+    sampler's `room`. The worst case can be far above the usual one. The step may therefore be
+    compiled for two sizes, and then takes the smaller whenever the sample fits into it.
 
     Attributes:
-        objective: the original, with its model `in_blocks`.
-        steps: the batches in an epoch.
-        batch_size: their length, padding included.
-        sampler: with room for any batch, or for any device's part of one.
-        snug: with room for most, and far less padding to compute on.
-        mesh: the devices that share each batch.
+        objective: the original objective. Its model is wrapped by `in_blocks`, so that validation
+            on the whole graph computes a block of nodes at a time.
+        steps: the number of batches in an epoch.
+        batch_size: the length of a batch, padding included.
+        sampler: a sampler with room for any batch, or for any device's part of one.
+        snug: a sampler with room for most batches and far less padding, if that is worth having.
+        mesh: the devices that share each batch, or None.
     """
 
-    objective: Any
+    objective: Objective
     steps: int
     batch_size: int
     sampler: Sampler
@@ -132,7 +148,10 @@ class Batched(Objective):
         key: jax.Array,
         placement: Placement,
     ) -> Self:
-        """Chooses the shapes, on the host, for one seed or for a group that runs at once."""
+        """Wraps `objective` with shapes that suit one seed, or a group that runs at once.
+
+        The shapes are chosen on the host, for the seed that has the most nodes to train on.
+        """
         mesh, vmapped = placement.batches, key.size > placement.lanes
         fanout = sampling.by_hop(
             _reads_graph(objective, take_training_data(data, 0) if key.ndim else data)
@@ -155,14 +174,14 @@ class Batched(Objective):
     def higher_is_better(self) -> bool:  # type: ignore[override]
         return self.objective.higher_is_better
 
-    def init(self, data: TrainingData, key: jax.Array) -> Any:
+    def init(self, data: TrainingData, key: jax.Array) -> optax.Params:
         return self.objective.init(data, key)
 
-    def validate(self, weights: Any, data: TrainingData) -> Metrics:
+    def validate(self, weights: optax.Params, data: TrainingData) -> Metrics:
         return self.objective.validate(weights, data)
 
     def batches(self, data: TrainingData, key: jax.Array) -> jax.Array:
-        """`[steps, batch_size]`: the nodes in random order, and -1 at the end of a short batch."""
+        """Returns the shuffled nodes as `[steps, batch_size]`. A short batch ends in -1."""
         members = _members(self.objective, data)
         nodes = jnp.where(members, jnp.arange(len(members), dtype=jnp.int32), -1)
         *_, nodes = lax.sort((~members, jax.random.bits(key, nodes.shape), nodes), num_keys=2)
@@ -171,23 +190,25 @@ class Batched(Objective):
         return nodes.reshape(self.batch_size, self.steps).T
 
     def batch_loss(
-        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
+        self, weights: optax.Params, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         sample, _ = _draw(self.sampler, data, batch, key)
         return self._loss_on(weights, data, batch, key, sample)
 
     def batch_gradient(
-        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
+        self, weights: optax.Params, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> Gradient:
-        gradient: Any = self._gradient_on_device
+        """Returns a batch's loss and gradient. On a mesh, each device samples a part of it."""
+        gradient: Callable[..., Gradient] = self._gradient_on_device
         if self.mesh is not None:
             specs = (WHOLE, WHOLE, SPLIT, WHOLE)
             gradient = jax.shard_map(gradient, mesh=self.mesh, in_specs=specs, out_specs=WHOLE)
         return gradient(weights, data, batch, key)
 
     def _gradient_on_device(
-        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array
+        self, weights: optax.Params, data: TrainingData, batch: jax.Array, key: jax.Array
     ) -> Gradient:
+        """Differentiates on the smaller sample, unless that overflows on any of the devices."""
         with_full_room = functools.partial(super().batch_gradient, weights, data, batch, key)
         if self.snug is None:
             return with_full_room()
@@ -200,8 +221,14 @@ class Batched(Objective):
         )
 
     def _loss_on(
-        self, weights: Any, data: TrainingData, batch: jax.Array, key: jax.Array, sample: Sample
+        self,
+        weights: optax.Params,
+        data: TrainingData,
+        batch: jax.Array,
+        key: jax.Array,
+        sample: Sample,
     ) -> tuple[jax.Array, Metrics]:
+        """Computes the original loss on the `sample`, with the labels and mask of the batch."""
         part = data._replace(
             graph=sample,
             labels=data.labels[batch],
@@ -214,11 +241,13 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _members(objective: Any, data: TrainingData) -> Any:
+def _members(objective: Any, data: TrainingData) -> jax.Array:
+    """Returns the mask of the nodes that an epoch's batches cover: the training nodes, or all."""
     return data.train if objective.batches_over == "train" else data.graph.node_mask
 
 
 def _reads_graph(objective: Any, data: TrainingData) -> list[bool]:
+    """Returns whether each of the model's layers reads the graph. The model is only traced."""
     reads: list[bool] = []
 
     def list_layers(data: TrainingData) -> None:
@@ -231,12 +260,13 @@ def _reads_graph(objective: Any, data: TrainingData) -> list[bool]:
 
 def _draw(
     sampler: Sampler, data: TrainingData, batch: jax.Array, key: jax.Array
-) -> tuple[Sample, Any]:
+) -> tuple[Sample, jax.Array]:
+    """Returns the batch's sampled subgraph, and the number of nodes that each hop reached."""
     return sampler.sample(data.graph, data.neighbours, batch, named_key(key, "neighbours"))
 
 
 def _snug(sampler: Sampler, data: TrainingData, nodes: np.ndarray, size: int) -> Sampler | None:
-    """A sampler with the room that trial batches needed, if that is much less."""
+    """Returns a sampler sized by a few trial batches, or None if it would save little padding."""
     if sum(sampler.room) < _WORTH_A_SHAPE:
         return None
     rng = np.random.default_rng(0)
@@ -244,7 +274,7 @@ def _snug(sampler: Sampler, data: TrainingData, nodes: np.ndarray, size: int) ->
     reached = np.max(
         [_reach(sampler, data.graph, data.neighbours, np.int32(batch)) for batch in trials], axis=0
     )
-    # In coarse steps, so that other splits of the same graph mostly share the compilation.
+    # Sizes are rounded up coarsely, so that other splits of the graph mostly share the program.
     coarse = np.ceil(2 ** (np.ceil(8 * np.log2(_SPARE_ROOM * reached)) / 8))
     room = tuple(int(rows) for rows in np.minimum(coarse, sampler.room))
     saved = sum(sampler.room) - sum(room)
@@ -253,4 +283,5 @@ def _snug(sampler: Sampler, data: TrainingData, nodes: np.ndarray, size: int) ->
 
 @functools.partial(jax.jit, static_argnums=0)
 def _reach(sampler: Sampler, graph: Graph, neighbours: Neighbours, batch: jax.Array) -> jax.Array:
+    """Returns the number of nodes that each hop reaches in one trial sample of `batch`."""
     return sampler.sample(graph, neighbours, batch, jax.random.key(0))[1]

@@ -1,8 +1,12 @@
-"""Drives one group of seeds from the host, a compiled chunk of epochs at a time."""
+"""The host's side of training one group of seeds.
+
+The compiled loop is called for a chunk of epochs at a time. Between two chunks the host checks for
+divergence, reports progress and saves checkpoints. The length of the chunks follows the measured
+speed, and changes no result.
+"""
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +18,11 @@ from jax_filler.training import memory, seeds
 from jax_filler.training.data import TrainingData
 from jax_filler.training.history import Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, is_running
+from jax_filler.training.options import Resuming
 from jax_filler.training.placement import Placement
 
-# Each chunk repeats the hoisted work once, so slow epochs still get several to a chunk, unless
-# that would hold up progress and checkpoints for long.
+# A chunk should take about a second. Each one repeats the work that was hoisted out of the loop,
+# so slow epochs still get several to a chunk, unless that delays progress and checkpoints for long.
 _CHUNK_SECONDS, _SEVERAL_EPOCHS, _LONGEST_SECONDS = 1.0, 5, 20.0
 
 
@@ -27,10 +32,15 @@ def run_group(
     data: TrainingData,
     key: jax.Array,
     placement: Placement,
-    resumption: Any,
+    resumption: Resuming | None,
     progress: Callable[[Progress], None] | None,
 ) -> LoopState:
-    """To its end. Only the best weights are kept, on the host. `resumption` may be None."""
+    """Trains one group of seeds until all have stopped, and returns the final state on the host.
+
+    The result has the best weights, but neither the latest weights nor the optimizer's state. With
+    a `resumption`, the group starts from its checkpoint if it has one, and saves new ones on the
+    way.
+    """
     state = seeds.start(objective, schedule, data, key, mesh=placement.seeds)
     state = state if placement.parts is None else placement.put(state)
     state = resumption.restore(state) if resumption else state
@@ -70,9 +80,11 @@ def _check_finite(status: LoopState) -> None:
 
 
 def next_chunk(epoch_seconds: float) -> int:
+    """Returns how many epochs the next compiled call should run, given the time that one takes."""
     several = min(_SEVERAL_EPOCHS, int(_LONGEST_SECONDS / epoch_seconds))
     return max(int(_CHUNK_SECONDS / epoch_seconds), several, 1)
 
 
 def _status(state: LoopState) -> LoopState:
+    """Returns the state's counters and history on the host, without any of its large arrays."""
     return to_host(state._replace(weights=None, optimizer_state=None, best_weights=None))

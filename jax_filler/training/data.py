@@ -1,4 +1,8 @@
-"""What a loss is computed on, checked on the host."""
+"""The data that a loss is computed on, and the checks of a user's labels and split.
+
+`make_training_data` runs on the host, once before training. Its result is the pytree that the
+compiled loop passes to every method of an `Objective`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -13,25 +17,28 @@ from jax_filler.graph import Graph, GraphLike, Partitioned, Split, prepare
 from jax_filler.heads import DEFAULT_HEAD, Head
 from jax_filler.heads.masks import check_mask, check_varied
 
-# Lists of rows are padded to this, so that splits of about one size share a compilation.
+# Lists of rows are padded to a multiple of this, so that splits of similar size share a program.
 ROWS_ROUNDED_TO = 64
 
 
 class TrainingData(NamedTuple):
     """The data of a training run. Test labels are not in it.
 
-    With several seeds the graph and its neighbours are shared; all else has a leading seed axis.
+    With several seeds, `graph` and `neighbours` are shared, and all else has a leading seed axis. A
+    row is a node, or a pair of nodes in link prediction.
 
     Attributes:
         graph: the prepared graph.
-        labels: the head's targets, blank on every row that neither trains nor validates.
-        train: the rows whose labels the loss may read.
-        validation: the rows that decide when to stop.
-        validation_rows: the same as a list, padded with -1.
-        statistics: the head's, of the training rows.
+        labels: the targets in the form that the task's head uses. They are blank on every row that
+            neither trains nor validates.
+        train: `[rows]`, the mask of the rows whose labels the loss may read.
+        validation: `[rows]`, the mask of the rows that decide when to stop.
+        validation_rows: the indices of the validation rows, padded with -1.
+        statistics: what the head's loss needs to know of the training rows as a whole.
         params: the weights that training starts from or builds on, if any.
-        variation: where each seed has a graph of its own, the arrays that differ, by their
-            position among the graph's leaves. Of partitioned graphs, a tuple of them all.
+        variation: set if each seed has a graph of its own. It maps a position among the graph's
+            leaves to that leaf's values for all seeds, for the leaves that differ. For partitioned
+            graphs it is a tuple of the graphs themselves.
         neighbours: the graph's `Neighbours`, if batches are sampled.
     """
 
@@ -46,7 +53,7 @@ class TrainingData(NamedTuple):
     neighbours: Any = None
 
     def of_one_seed(self) -> Self:
-        """With the seed's own graph, once the seed axis is gone."""
+        """Puts a seed's own arrays into the graph. The seed axis must already be gone."""
         if self.variation is None:
             return self
         leaves, structure = jax.tree.flatten(self.graph)
@@ -63,7 +70,12 @@ def make_training_data(
     head: Head = DEFAULT_HEAD,
     width: int = 0,
 ) -> TrainingData:
-    """Checks the input of a run. `seeds` is the shape of its keys: `()` or `(count,)`."""
+    """Checks a run's graph, labels and split, and returns them as `TrainingData`.
+
+    `seeds` is the shape of the run's keys: `()` or `(count,)`. `width` is the number of the model's
+    outputs, against which the labels are checked unless it is 0. For link prediction, all pairs
+    that do not train are removed from the graph's edges.
+    """
     check_seed_axis(params, seeds)
     if isinstance(graph, list) and (len(graph),) != seeds:
         raise InputError(f"A list of {len(graph)} graphs needs a batch of as many keys.")
@@ -90,7 +102,11 @@ def make_training_data(
     return TrainingData(graphs[0], *parts)._replace(params=params, variation=_variation(graphs))
 
 
-def _variation(graphs: Sequence[Graph]) -> Any:
+def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | tuple[Graph, ...] | None:
+    """Returns `TrainingData.variation` for the seeds' graphs, or None if they are all the same.
+
+    The graphs must share their shapes and index arrays, since all seeds run in one program.
+    """
     refusal = InputError(
         "The seeds' graphs must come from one prepared graph, by `drop_edges` or `without_nodes`."
     )
@@ -110,6 +126,7 @@ def _variation(graphs: Sequence[Graph]) -> Any:
 
 
 def check_seed_axis(params: Params | None, seeds: tuple[int, ...]) -> None:
+    """Raises unless `seeds` is `()` or `(count,)`, and every array's shape starts with it."""
     if len(seeds) > 1 or 0 in seeds:
         raise InputError(f"Pass one key or a list of keys, not an array of shape {seeds}.")
     if any(np.shape(leaf)[: len(seeds)] != seeds for leaf in jax.tree.leaves(params)):

@@ -1,4 +1,7 @@
-"""One seed's data for a partitioned graph: each device gets the labels of its own nodes."""
+"""Distributes one seed's training data over the devices of a partitioned graph.
+
+Each device holds one part of the graph, and gets the labels and masks of that part's nodes.
+"""
 
 import numpy as np
 from jax.sharding import NamedSharding
@@ -11,7 +14,12 @@ from jax_filler.training.data import ROWS_ROUNDED_TO, TrainingData
 
 
 def dealt(data: TrainingData, head: Head) -> TrainingData:
-    """Its graph becomes the `parts`, and `validation_rows` count from the start of each part."""
+    """Returns `data` with its arrays placed on the devices of its partitioned graph.
+
+    The graph is replaced by its `parts`, and each device's `validation_rows` count from the start
+    of its own part. The params are replicated. For link prediction, the validation pairs are split
+    evenly over the devices, and the two masks become None.
+    """
     graph = data.graph
     assert isinstance(graph, Partitioned)
     by_part = NamedSharding(graph.mesh, BY_PART)
@@ -22,7 +30,7 @@ def dealt(data: TrainingData, head: Head) -> TrainingData:
         )
         statistics = replicate_on(data.statistics, graph.mesh)
     else:
-        # Pairs belong to no part. The loss finds those that train among the slots.
+        # Pairs belong to no part. The loss finds the training pairs among the graph's edges.
         pairs = np.array_split(graph.rows_of(data.labels[data.validation]), graph.mesh.size)
         rows = [np.arange(len(some)) for some in pairs]
         labels, train, validation = place(_end_to_end(pairs, 0), by_part), None, None
@@ -32,6 +40,7 @@ def dealt(data: TrainingData, head: Head) -> TrainingData:
 
 
 def _end_to_end(lists: list[np.ndarray], fill: int) -> np.ndarray:
+    """Pads the lists to one length with `fill` and concatenates them, one for each device."""
     longest = max(map(len, lists))
     shape = len(lists), longest + -longest % ROWS_ROUNDED_TO, *lists[0].shape[1:]
     table = np.full(shape, fill, np.int32)

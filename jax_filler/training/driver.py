@@ -1,8 +1,11 @@
-"""Plans a run: its devices, its batches and its groups of seeds."""
+"""`optimise`, through which every method that trains runs the loop.
+
+It plans the run: which devices it uses, whether it samples batches, and how many seeds train at
+once. It then hands each group of seeds to `chunks.run_group`, and stacks their results.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import jax
 import numpy as np
@@ -41,9 +44,13 @@ def optimise(
     batching: NeighborSampling | None = None,
     devices: Devices | None = None,
     checkpoint: Resumable | None = None,
-) -> tuple[Any, History]:
-    """The weights with the best validation score, and the history. See `LoopOptions`."""
-    # An epoch of batches is long enough that a look at the condition costs nothing.
+) -> tuple[optax.Params, History]:
+    """Minimises `objective`, and returns the weights that validated best, with the history.
+
+    `key` is one key or a batch of them. With a batch, `data` and both results have a leading seed
+    axis. `LoopOptions` describes the other arguments.
+    """
+    # An epoch of batches takes so long that checking for a stop after each one costs nothing.
     stride = backends.this_platform().loop_stride if batching is None else 1
     schedule = Schedule(
         optimizer or adam(learning_rate, weight_decay), max_epochs, patience, stride
@@ -55,8 +62,11 @@ def optimise(
         graph, neighbours = placement.put((data.graph, data.neighbours))
         data = data._replace(graph=graph, neighbours=neighbours)
 
-    def planned(first: int, size: int) -> Any:
-        """The objective, schedule, data and keys of a group, on its devices."""
+    def planned(first: int, size: int) -> tuple[Objective, Schedule, TrainingData, jax.Array]:
+        """Returns the objective, schedule, data and keys for `size` seeds from `first` on.
+
+        The arrays are already placed on the run's devices.
+        """
         # The last group repeats a seed to keep its size, so nothing compiles twice.
         group = first if size == 1 else np.minimum(np.arange(first, first + size), key.size - 1)
         run = (
@@ -73,7 +83,10 @@ def optimise(
         return batched, schedule, *placement.put(run)
 
     def share_of_memory(size: int) -> float:
-        """By the compiler's figure. The run then finds the program compiled."""
+        """Returns the share of free memory that `size` seeds need, or 0 if that is unknown.
+
+        It compiles the loop to get the figure, and the run reuses that compilation.
+        """
         if (free := memory.free_bytes()) is None:
             return 0.0
         run, mesh = planned(0, size), placement.seeds

@@ -1,4 +1,4 @@
-"""How many seeds train as one program."""
+"""Chooses how many seeds train at once, as one program under `vmap`."""
 
 import math
 from collections.abc import Callable
@@ -12,16 +12,17 @@ def group_size(
     parallel_seeds: int | None,
     share_of_memory: Callable[[int], float] = lambda size: 0.0,
 ) -> int:
-    """How many of `count` seeds run at once, on all of `lanes` devices together.
+    """Returns how many of `count` seeds run at once, on all `lanes` devices together.
 
-    Unless `parallel_seeds` says, each CPU takes one: a batch is no faster for each seed there, and
-    must wait for its slowest. An accelerator takes as many as fit, in groups of about one size.
+    Unless `parallel_seeds` is given, each CPU device takes one seed: there a batch of seeds is no
+    faster per seed, and must wait for its slowest member. An accelerator takes as many as fit into
+    its memory, in groups of about equal size.
 
     Args:
-        count: of the seeds.
-        lanes: the devices that run different seeds.
-        parallel_seeds: the most that a device may take.
-        share_of_memory: of a device's free memory, for a group of this size.
+        count: the number of seeds.
+        lanes: the number of devices that run different seeds.
+        parallel_seeds: the most seeds that one device may take.
+        share_of_memory: maps a group's size to the share of a device's free memory that it needs.
     """
     most = math.ceil(count / lanes)
     if parallel_seeds is not None or not backends.this_platform().is_accelerator:

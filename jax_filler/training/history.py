@@ -1,4 +1,7 @@
-"""What a run tells its caller: on the way, and at its end."""
+"""What a training run tells its caller: `Progress` on the way, and a `History` at its end.
+
+Both are built on the host from the loop's `LoopState`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,14 +14,15 @@ from jax_filler.training.loop import LoopState, Schedule
 
 
 class Progress(NamedTuple):
-    """Where a run stands.
+    """The state of a run after a chunk of epochs, which the option `progress` is called with.
 
     Attributes:
-        epoch: how many have run.
-        max_epochs: the most that will.
-        metrics: the latest of each in the `History`. With several seeds at once, their means.
-        seconds_left: the fewest, if validation improves no more, and the most. None at first,
-            while the time would be that of compiling.
+        epoch: how many epochs have run.
+        max_epochs: the most epochs that will run.
+        metrics: the latest value of each metric in the `History`. With several seeds at once, it is
+            the mean over the seeds.
+        seconds_left: the time left if validation improves no more, and the time left if all
+            `max_epochs` run. It is None after the first chunk, whose time includes compiling.
     """
 
     epoch: int
@@ -44,16 +48,17 @@ class Progress(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class History:
-    """The course of a run: `history["validation_accuracy"][i]` belongs to epoch `i + 1`.
+    """The losses and metrics of a training run, for each epoch.
 
-    With several seeds every array has a leading seed axis, and NaN after a seed has stopped.
+    `history["validation_accuracy"][i]` belongs to epoch `i + 1`. With several seeds, every array
+    has a leading seed axis, and a seed's metrics are NaN after it has stopped.
 
     Attributes:
-        epochs: how many ran.
-        best_epoch: the one whose weights were returned.
-        metrics: `loss`, `validation_loss`, the task's metric, such as `validation_accuracy` or
-            `validation_roc_auc`, and those of the method.
-        task: the one that was given or inferred.
+        epochs: how many epochs ran.
+        best_epoch: the epoch whose weights were returned.
+        metrics: a curve for each of `loss`, `validation_loss`, the task's metric, such as
+            `validation_accuracy` or `validation_roc_auc`, and any that the method adds.
+        task: the name of the task that was given or inferred.
     """
 
     epochs: np.ndarray

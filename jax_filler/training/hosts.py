@@ -1,4 +1,8 @@
-"""Joining the processes of several hosts into one JAX runtime."""
+"""Training on several hosts: joining their processes into one JAX runtime, and losing one.
+
+`join_hosts` wraps `jax.distributed.initialize`. `naming_lost_hosts` surrounds `optimise`, so that
+the failure of another host gives a clear error.
+"""
 
 import contextlib
 import re
@@ -10,19 +14,19 @@ from jax_filler.errors import InputError
 
 # After so long without a sign of life from one host, JAX ends the others. Its default is 100.
 _HEARTBEAT_SECONDS = 30
-# How gloo, NCCL and JAX's coordination service tell of a peer that is gone.
+# These are the words in which gloo, NCCL and JAX's coordination service report a lost peer.
 _LOST = re.compile(
     r"(Connection (closed|reset)|Broken pipe|remote process exited|stopped sending heartbeats)"
 )
 
 
 class HostLostError(ConnectionError):
-    """Another host of this run is gone."""
+    """Raised when another host of this run has ended or cannot be reached."""
 
 
 @contextlib.contextmanager
 def naming_lost_hosts() -> Iterator[None]:
-    """Turns the failure of a collective into an error that says what happened and what to do."""
+    """Turns a collective operation's failure to reach another host into a `HostLostError`."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA raises both
@@ -39,14 +43,14 @@ def join_hosts(
 ) -> None:
     """Makes `jax.devices()` list the devices of all hosts. Call it before any other JAX work.
 
-    Start the same program on each host. It waits here until all have come. With no arguments JAX
-    finds the others itself, as it can on a TPU pod or under Slurm. If one dies, the others end
-    with an error within a minute.
+    Start the same program on each host. Each waits here until all have joined. With no arguments
+    JAX finds the other hosts itself, as it can on a TPU pod or under Slurm. If one process dies,
+    the others end with an error within a minute.
 
     Args:
-        coordinator: `"host:port"` at which process 0 listens, the same for all.
-        num_processes: how many take part.
-        process_id: this one's number, from 0.
+        coordinator: the `"host:port"` at which process 0 listens. It is the same for all processes.
+        num_processes: how many processes take part.
+        process_id: this process's number, counted from 0.
 
     Example:
         >>> jf.join_hosts("localhost:8476", num_processes=2, process_id=0)  # doctest: +SKIP

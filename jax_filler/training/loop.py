@@ -1,4 +1,8 @@
-"""The early-stopping loop, as a pure function that compiles into one `while_loop`."""
+"""The early-stopping loop, as pure functions that compile into one `while_loop`.
+
+`start` makes the initial `LoopState` for an `Objective`, and `advance` trains it up to a given
+epoch. Both handle one seed. `seeds` maps them over many, and `chunks` calls them from the host.
+"""
 
 import dataclasses
 import functools
@@ -14,71 +18,113 @@ from jax_filler.ops.hoist import hoist_invariants
 from jax_filler.ops.ordering import after
 
 Metrics = dict[str, jax.Array]
-Gradient = tuple[tuple[jax.Array, Metrics], Any]  # as `value_and_grad` gives it, with `has_aux`
+# This is `((loss, metrics), gradient)`, as `value_and_grad` returns it with `has_aux`.
+Gradient = tuple[tuple[jax.Array, Metrics], optax.Updates]
+_Carry = tuple[optax.Params, optax.OptState]
 
 
 class Objective:
-    """What the loop minimises. Subclasses are frozen dataclasses, so `jit` can cache on them."""
+    """What the loop minimises, and how it validates the result.
 
-    name: ClassVar[str] = "custom"  # by which checkpoints know it, so it never changes
+    Subclasses are frozen dataclasses, since an objective is a static argument of `jit`. They define
+    `init`, `validate`, and either `loss` or both `batches` and `batch_loss`. The loop passes `data`
+    on without reading it, so each subclass decides what pytree that is.
+
+    Attributes:
+        name: identifies the method in checkpoints, so it must never change.
+        stop_on: the metric from `validate` that picks the best epoch and decides when to stop.
+        higher_is_better: whether that metric is to be maximised.
+    """
+
+    name: ClassVar[str] = "custom"
     stop_on: ClassVar[str] = "validation_loss"
     higher_is_better: ClassVar[bool] = False
 
-    def init(self, data: Any, key: jax.Array) -> Any:
-        """The weights to train."""
+    def init(self, data: Any, key: jax.Array) -> optax.Params:
+        """Returns the initial value of the weights to train."""
         raise NotImplementedError
 
-    def loss(self, weights: Any, data: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        """The loss of one step, and further scalars for the history."""
+    def loss(self, weights: optax.Params, data: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
+        """Returns the loss of one step, and further scalars to record in the history."""
         raise NotImplementedError
 
-    def validate(self, weights: Any, data: Any) -> Metrics:
-        """Scalars for the history, `stop_on` among them."""
+    def validate(self, weights: optax.Params, data: Any) -> Metrics:
+        """Returns scalars to record in the history, which must include `stop_on`."""
         raise NotImplementedError
 
     def batches(self, data: Any, key: jax.Array) -> Any:
-        """A pytree with a leading axis of steps, or None if an epoch is a single step."""
+        """Returns an epoch's batches along a leading axis, or None if an epoch is one step."""
         return None
 
     def batch_loss(
-        self, weights: Any, data: Any, batch: Any, key: jax.Array
+        self, weights: optax.Params, data: Any, batch: Any, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        """`loss`, for one of `batches`."""
+        """Returns the loss and further scalars for one of the `batches`."""
         raise NotImplementedError
 
-    def batch_gradient(self, weights: Any, data: Any, batch: Any, key: jax.Array) -> Gradient:
+    def batch_gradient(
+        self, weights: optax.Params, data: Any, batch: Any, key: jax.Array
+    ) -> Gradient:
+        """Returns `batch_loss` with its gradient. A subclass may compute them in another way."""
         return jax.value_and_grad(self.batch_loss, has_aux=True)(weights, data, batch, key)
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """`stride` epochs run between two looks at whether to stop. It changes no result."""
+    """The optimizer and the stopping rule of a run.
+
+    Attributes:
+        optimizer: turns gradients into updates.
+        max_epochs: the most epochs to run.
+        patience: the run stops after this many epochs without a better validation score. With None,
+            all epochs run and the last weights are kept.
+        stride: the number of epochs between two checks of the `while_loop`'s condition. Epochs past
+            the stop are discarded, so it changes no result.
+    """
 
     optimizer: optax.GradientTransformation
     max_epochs: int
-    patience: int | None  # None keeps the last weights
+    patience: int | None
     stride: int = 1
 
 
 @functools.lru_cache(maxsize=64)
 def adam(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    """Adam with an L2 term in the gradient, as in PyTorch. Cached, so that `jit` knows it again."""
+    """Returns Adam with weight decay as an L2 term in the gradient, as in PyTorch.
+
+    The result is cached, so that equal settings give the same object and `jit` does not recompile.
+    """
     decay = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
     return optax.chain(*decay, optax.adam(learning_rate))
 
 
 class LoopState(NamedTuple):
-    epoch: jax.Array  # of the weights validated last
-    weights: Any
-    optimizer_state: Any
-    best_weights: Any
+    """All that the loop carries from one epoch to the next, and that a checkpoint stores.
+
+    Attributes:
+        epoch: the epoch of the weights that were validated last.
+        weights: the latest weights. Without batches they are one step ahead of `epoch`.
+        optimizer_state: the optimizer's state for `weights`.
+        best_weights: the weights with the best validation score so far.
+        best_score: that score, negated if lower is better.
+        best_epoch: the epoch of `best_weights`.
+        diverged: whether the latest loss or a validation metric was not finite.
+        history: for each metric, `[max_epochs + 2]` values indexed by epoch. The first epoch is at
+            index 1, and epochs that have not run hold NaN.
+    """
+
+    epoch: jax.Array
+    weights: optax.Params
+    optimizer_state: optax.OptState
+    best_weights: optax.Params
     best_score: jax.Array
     best_epoch: jax.Array
     diverged: jax.Array
-    history: Metrics  # indexed by epoch, from 1
+    history: Metrics
 
 
-def start(objective: Objective, schedule: Schedule, data: Any, key: jax.Array) -> LoopState:
+def start(objective: Objective, schedule: Schedule, data: object, key: jax.Array) -> LoopState:
+    """Returns the state before the first epoch, with initial weights and an empty history."""
     weights = objective.init(data, named_key(key, "init"))
     state = LoopState(
         epoch=jnp.int32(-_lead(objective, data, key)),
@@ -100,7 +146,8 @@ def start(objective: Objective, schedule: Schedule, data: Any, key: jax.Array) -
     return state._replace(history=dict.fromkeys((*trained, *validated), empty))
 
 
-def is_running(schedule: Schedule, state: LoopState) -> Any:
+def is_running(schedule: Schedule, state: LoopState) -> jax.Array:
+    """Returns whether each seed has epochs and patience left, and has not diverged."""
     patient = state.epoch - state.best_epoch < (schedule.patience or schedule.max_epochs + 1)
     return (state.epoch < schedule.max_epochs) & patient & ~state.diverged
 
@@ -108,12 +155,16 @@ def is_running(schedule: Schedule, state: LoopState) -> Any:
 def advance(
     objective: Objective,
     schedule: Schedule,
-    data: Any,
+    data: object,
     key: jax.Array,
     state: LoopState,
     until: int | jax.Array,
 ) -> LoopState:
-    """Trains up to epoch `until`, or until the run stops. Draws depend on the epoch alone."""
+    """Trains up to epoch `until`, or until the run stops.
+
+    Random draws depend only on `key` and the epoch, so it makes no difference to the result how a
+    run is divided into calls. Work that is the same in every epoch is computed once for each call.
+    """
     lead = _lead(objective, data, key)
     run_epoch = hoist_invariants(
         functools.partial(_run_epoch, objective, schedule, data),
@@ -154,27 +205,37 @@ def advance(
     def unless_stopped(_: jax.Array, state: LoopState) -> LoopState:
         return jax.tree.map(functools.partial(jnp.where, goes_on(state)), body(state), state)
 
-    # The host need not wait for a loop whose count is known.
+    # The host need not wait for the device inside a loop whose number of iterations is known.
     stride = functools.partial(lax.fori_loop, 0, schedule.stride, unless_stopped)
     return lax.while_loop(goes_on, body if schedule.stride == 1 else stride, state)
 
 
-def _lead(objective: Objective, data: Any, key: jax.Array) -> int:
-    """By how many epochs the steps run ahead of validation; see `_run_epoch`."""
+def _lead(objective: Objective, data: object, key: jax.Array) -> int:
+    """Returns how many epochs the steps run ahead of validation: 0 with batches, and else 1.
+
+    Without batches, `_run_epoch` validates the weights from before its step.
+    """
     return int(jax.eval_shape(lambda: objective.batches(data, key)) is None)
 
 
-# `start` and `advance` share its trace. Inlined, since `hoist_invariants` looks into no call.
+# The `jit` lets `start` and `advance` share one trace. It is inlined, since `hoist_invariants` does
+# not look inside calls.
 @jax.jit(static_argnums=(0, 1), inline=True)
 def _run_epoch(
     objective: Objective,
     schedule: Schedule,
-    data: Any,
-    weights: Any,
-    optimizer_state: Any,
+    data: object,
+    weights: optax.Params,
+    optimizer_state: optax.OptState,
     key: jax.Array,
-) -> tuple[Any, Any, Metrics, Metrics]:
-    def step(carry: tuple[Any, Any], derived: Gradient) -> tuple[tuple[Any, Any], Metrics]:
+) -> tuple[optax.Params, optax.OptState, Metrics, Metrics]:
+    """Runs one epoch's steps and its validation.
+
+    It returns the new weights, the optimizer's state, the training metrics and the validation
+    metrics. With batches, the training metrics are means over the steps.
+    """
+
+    def step(carry: _Carry, derived: Gradient) -> tuple[_Carry, Metrics]:
         weights, optimizer_state = carry
         (value, metrics), gradient = derived
         updates, optimizer_state = schedule.optimizer.update(gradient, optimizer_state, weights)
@@ -190,7 +251,7 @@ def _run_epoch(
         carry, trained = step(carry, derived)
         return *carry, trained, validated
 
-    def batch_step(carry: tuple[Any, Any], drawn: Any) -> tuple[tuple[Any, Any], Metrics]:
+    def batch_step(carry: _Carry, drawn: tuple[object, jax.Array]) -> tuple[_Carry, Metrics]:
         return step(carry, objective.batch_gradient(carry[0], data, *drawn))
 
     keys = jax.random.split(key, len(jax.tree.leaves(batches)[0]))

@@ -1,4 +1,8 @@
-"""How much memory a compiled program will take, and how much there is."""
+"""Measures how much memory a compiled program will need, and how much there is.
+
+The need is the compiler's own figure, so it is known before the program runs. It decides how many
+seeds train at once. Inside `guarded`, it also refuses a training run or a fit that would not fit.
+"""
 
 import contextlib
 import contextvars
@@ -8,19 +12,21 @@ from pathlib import Path
 import jax
 import psutil
 
-_USABLE = 0.85  # of free memory, which is not all in one piece
+# Free memory is fragmented, so a program is allowed only this share of it.
+_USABLE = 0.85
 _peaks: contextvars.ContextVar[list[int] | None] = contextvars.ContextVar("peaks", default=None)
 
 
 class TooLargeError(MemoryError):
-    """A program was refused before it ran, since it would not fit."""
+    """Raised in place of running a program that would not fit into memory."""
 
 
 @contextlib.contextmanager
 def guarded() -> Iterator[list[int]]:
-    """Within it, large programs are checked before they run. It lists the peak of each in bytes.
+    """Turns `check_program` on, and yields a list that collects each program's peak in bytes.
 
-    On a CPU this matters most: the system may kill a process that takes too much, with no message.
+    The check matters most on a CPU, where the system may kill a process that takes too much memory
+    without any message.
     """
     peaks: list[int] = []
     token = _peaks.set(peaks)
@@ -31,7 +37,11 @@ def guarded() -> Iterator[list[int]]:
 
 
 def check_program(what: str, jitted: jax.stages.Wrapped, *given: object, **named: object) -> None:
-    """Within `guarded`, raises unless this call fits. The call then finds its program compiled."""
+    """Raises `TooLargeError` if `jitted(*given, **named)` would not fit into memory.
+
+    It does nothing outside `guarded`. It compiles the call, and the real call then reuses that
+    compilation. `what` names the program in the message.
+    """
     if (peaks := _peaks.get()) is None:
         return
     planned = compiled_bytes(jitted.lower(*given, **named).compile())
@@ -45,14 +55,17 @@ def check_program(what: str, jitted: jax.stages.Wrapped, *given: object, **named
 
 
 def compiled_bytes(program: jax.stages.Compiled) -> int:
-    """What a program needs on each device beside its arguments, by the compiler's plan."""
+    """Returns the bytes that a program needs on each device, not counting its arguments."""
     plan = program.memory_analysis()
     assert plan is not None
     return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
 
 
 def share_of(program: jax.stages.Lowered, free: int) -> float:
-    """How much of the `free` bytes the program would take. Above 1 it does not fit."""
+    """Compiles `program`, and returns its share of the usable part of the `free` bytes.
+
+    A result above 1 means that the program does not fit.
+    """
     try:
         return compiled_bytes(program.compile()) / max(_USABLE * free, 1)
     except jax.errors.JaxRuntimeError as error:
@@ -63,7 +76,7 @@ def share_of(program: jax.stages.Lowered, free: int) -> float:
 
 
 def free_bytes() -> int | None:
-    """On the first device, if it tells."""
+    """Returns the free memory of the first local device, or None if it reports no limit."""
     statistics = jax.local_devices()[0].memory_stats() or {}
     if "bytes_limit" not in statistics:
         return None
@@ -71,7 +84,7 @@ def free_bytes() -> int | None:
 
 
 def available_bytes(device: jax.Device | None = None) -> int:
-    """The most that this process can hold on `device`, counting what it holds already.
+    """Returns the most that this process can hold on `device`, counting what it holds already.
 
     For a CPU that is the host's memory, within the limits of the process's control groups and of
     its address space.
@@ -88,7 +101,10 @@ def available_bytes(device: jax.Device | None = None) -> int:
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """The memory limits of this process's control groups and their parents, version 1 or 2."""
+    """Yields the memory limits of this process's Linux control groups and of their parents.
+
+    It reads both version 1 and version 2 of the control groups' files.
+    """
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):

@@ -1,14 +1,14 @@
-"""Which devices run which seeds."""
+"""Decides what a training run divides over its devices: the seeds, the batches or the graph."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 from jax.sharding import Mesh
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Partitioned
-from jax_filler.graph.sharding import Devices, mesh_of, replicate, replicate_on
+from jax_filler.graph.sharding import Devices, Tree, mesh_of, replicate, replicate_on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +16,12 @@ class Placement:
     """How a run uses its devices. At most one of `seeds`, `batches` and `parts` is set.
 
     Attributes:
-        hosts: all the devices given, over which the hosts agree on what to do next.
-        used: those that get the task; None for the default device.
-        seeds: the devices, if each runs other seeds.
-        batches: the devices, if they share each batch of one seed.
-        parts: the devices, if each has a part of the graph.
+        hosts: a mesh of all the given devices, over which the hosts agree on what to do next.
+        used: the devices that get a copy of the data. It is None for the default device, and for a
+            partitioned graph.
+        seeds: the mesh, if each device trains different seeds.
+        batches: the mesh, if the devices share each batch of one seed.
+        parts: the mesh, if each device holds a part of the graph.
     """
 
     hosts: Mesh | None
@@ -31,6 +32,11 @@ class Placement:
 
     @classmethod
     def of(cls, graph: Graph, devices: Devices | None, num_seeds: int, has_batches: bool) -> Self:
+        """Chooses the placement for a run with `num_seeds` seeds.
+
+        A partitioned graph stays on its own devices. Otherwise the devices share each batch if
+        there are batches and fewer seeds than devices, and else they divide the seeds.
+        """
         mesh = mesh_of(devices)
         if isinstance(graph, Partitioned):
             if mesh is not None and set(mesh.devices) != set(graph.mesh.devices):
@@ -50,8 +56,9 @@ class Placement:
 
     @property
     def lanes(self) -> int:
-        """How many devices run different seeds."""
+        """The number of devices that train different seeds."""
         return 1 if self.seeds is None else self.seeds.size
 
-    def put(self, tree: Any) -> Any:
+    def put(self, tree: Tree) -> Tree:
+        """Returns `tree` with a copy on each device that the run uses."""
         return replicate(tree, self.used) if self.parts is None else replicate_on(tree, self.parts)
