@@ -1,7 +1,11 @@
-"""Reading the descriptions of earlier formats as today's. Nothing else knows of those formats.
+"""Converts the description in a checkpoint of format 1, 2 or 3 to the current format.
 
-Formats 1 and 2 held Python's text for each setting. Their checksums of the caller's functions, and
-all three's of the graph, went by how things were stored, so they are dropped; all else is compared.
+A description is the JSON that identifies the run and lists the shapes of its arrays. All knowledge
+of the earlier formats is in this file.
+
+Formats 1 and 2 stored each setting as Python's text for it, which is parsed here. Some checksums
+depended on how things were stored, and cannot be computed again: those of the caller's functions in
+formats 1 and 2, and those of the graph in all three. They are dropped, and all else is compared.
 """
 
 import ast
@@ -29,13 +33,16 @@ _LITERAL = r"\([\d, .]*\)|'[^']*'|[-+\d.e]+|True|False|None"
 
 
 def format_1_folders(folder: Path) -> list[Path]:
-    """`checkpoint-N/`, from the oldest. Each has `run.json`, and Orbax's arrays in `state/`."""
+    """Returns the `checkpoint-N/` folders of format 1, oldest first.
+
+    Each holds its description in `run.json`, and Orbax's arrays in `state/`.
+    """
     numbered = {path.name.removeprefix("checkpoint-"): path for path in folder.glob("checkpoint-*")}
     return [numbered[name] for name in sorted(filter(str.isdecimal, numbered), key=int)]
 
 
 def from_format_1(description: Mapping[str, Any]) -> dict[str, Any]:
-    """It knew one metric and no class weights."""
+    """Converts format 1, which is format 2 without a choice of metric or class weights."""
     settings = description["settings"] | {"metric and class weights": "('accuracy', None)"}
     is_buffer = settings["objective"].startswith("_Buffer(")
     settings["stopping rule"] = "validation_loss" if is_buffer else "validation_accuracy"
@@ -43,6 +50,7 @@ def from_format_1(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_format_2(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts format 2, by parsing the text of each setting into a plain value."""
     texts = description["settings"]
     record = {name: texts[name] for name in _UNCHANGED} | _objective(texts["objective"])
     for name in ("max_epochs", "patience", "number of seeds at once"):
@@ -58,6 +66,7 @@ def from_format_2(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_format_3(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts format 3, which differs only in how it computed the graph's two checksums."""
     of_graph = "list of edges", "table of features"
     record = {name: value for name, value in description["record"].items() if name not in of_graph}
     return {**description, "record": record}
@@ -67,7 +76,7 @@ READERS = {1: from_format_1, 2: from_format_2, 3: from_format_3}
 
 
 def _objective(text: str) -> Record:
-    """From `_Buffer(model=GCN( hidden = (8,) ... ), edge_rate=0.5, ...)`."""
+    """Parses an objective's text, such as `_Buffer(model=GCN( hidden = (8,) ... ), ...)`."""
     record: Record = {"method": _METHODS.get(text.partition("(")[0], "custom")}
     # Flax puts spaces around a module's `=`, and dataclasses do not.
     if model := re.match(r"\w+\(model=(\w+)\( (.*?) \), ", text):
@@ -77,11 +86,14 @@ def _objective(text: str) -> Record:
 
 
 def _assignments(text: str, sign: str) -> Record:
+    """Finds each name in `text` that is followed by `sign` and a literal, and parses the value."""
     return {name: _value(value) for name, value in re.findall(rf"(\w+){sign}({_LITERAL})", text)}
 
 
 def _value(text: str) -> Any:
-    def plain(value: Any) -> Plain:
+    """Parses a Python literal. Tuples become lists, as they do in JSON."""
+
+    def plain(value: Plain | tuple[Plain, ...]) -> Plain:
         return [plain(part) for part in value] if isinstance(value, tuple) else value
 
     return plain(ast.literal_eval(text))

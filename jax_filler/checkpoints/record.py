@@ -1,7 +1,8 @@
-"""What tells one training run from another, so that none goes on from another's checkpoint.
+"""Describes a training run, so that no run resumes from the checkpoint of a different one.
 
-A record maps names to plain values, which JSON holds unchanged. The names are those that users
-type, or plain words for the data. No private class and no layout of a graph appears in it.
+The description is a *record*, which maps names to plain values that JSON holds unchanged. The names
+are the options that users type, or plain words for the data, because error messages quote them. A
+record mentions no private class and does not depend on how a graph is laid out in memory.
 """
 
 import dataclasses
@@ -28,13 +29,23 @@ Plain = str | int | float | bool | None | list["Plain"]
 Record = dict[str, Plain]
 
 CUSTOM_OPTIMIZER = "the caller's"
-# Beside the checksums of the caller's functions, which hold only for these versions.
+# The key of the libraries' versions in `Run.functions`, whose checksums hold only for those.
 VERSIONS = "versions"
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A call of `optimise`. `adam` is the rate and decay, unless the user gave an optimizer."""
+    """The arguments of one call of `optimise`, which together decide its result.
+
+    Attributes:
+        objective: what is minimised.
+        schedule: the optimizer and the stopping rule.
+        adam: Adam's learning rate and weight decay, or None if the user gave an optimizer.
+        batching: the settings of neighbour sampling, if it is used.
+        task: the graph, labels, split and starting params.
+        key: one key, or one for each seed.
+        seeds_at_once: the size of a group of seeds, on which the saved arrays' shapes depend.
+    """
 
     objective: Objective
     schedule: Schedule
@@ -46,9 +57,10 @@ class Run:
 
     @functools.cached_property
     def record(self) -> Record:
-        """Computed only when needed, since it reads the whole graph.
+        """The run's settings, and checksums of its data and keys.
 
-        Of a graph that spans hosts, all must ask for it together.
+        It is computed only when needed, since it reads the whole graph. If the graph spans several
+        hosts, all of them must ask for the record together.
         """
         task, head, sampling = self.task, self._head, self.batching
         graphs = (self._task_of(i).graph for i in range(self.key.size if task.variation else 1))
@@ -77,7 +89,12 @@ class Run:
 
     @functools.cached_property
     def functions(self) -> dict[str, str]:
-        """Checksums of what the caller's functions compute."""
+        """Fingerprints of the user's own optimizer, model and metric, for those that are given.
+
+        An optimizer or a model is identified by a checksum of its lowered program, and a metric by
+        its value on made-up outputs. Unless the result is empty, it also has the libraries'
+        versions.
+        """
         task, objective = self._task_of(0), self.objective
         weights = jax.eval_shape(objective.init, task, jax.random.key(0))
         found, optimizer = {}, self.schedule.optimizer
@@ -95,7 +112,12 @@ class Run:
         return found and found | {VERSIONS: versions}
 
     def difference(self, record: Record, functions: Mapping[str, str]) -> str | None:
-        """The first way in which a saved run is another. What only one of them has is skipped."""
+        """Describes the first difference from a saved run, or returns None if there is none.
+
+        A setting that only one of the two records has is skipped. If other versions of the
+        libraries wrote the checkpoint, the user's functions cannot be compared, which gives a
+        warning.
+        """
         for name, value in self.record.items():
             if record.get(name, value) != value:
                 return f"its {name} is {record[name]}, not {value}"
@@ -121,8 +143,8 @@ class Run:
         )
 
 
-def checksum(arrays: Iterable[Any]) -> str:
-    """Of the arrays' shapes, types and values."""
+def checksum(arrays: Iterable[jax.Array | np.ndarray]) -> str:
+    """Returns a CRC-32 of the arrays' shapes, dtypes and values, as text for a record."""
     total = 0
     for given in arrays:
         array = np.ascontiguousarray(as_numbers(given))
@@ -132,11 +154,12 @@ def checksum(arrays: Iterable[Any]) -> str:
 
 
 def as_numbers(array: Any) -> Any:
+    """Returns the integers of a typed random key, which NumPy can hold, or else `array` itself."""
     return jax.random.key_data(array) if is_key(array) else array
 
 
 def _settings(holder: object, prefix: str = "") -> Iterator[tuple[str, Plain]]:
-    """The plain fields of an objective, and those of its models as `model.hidden` and so on."""
+    """Yields an objective's fields as plain values, and its models' as `model.hidden` and so on."""
     fields = dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ()
     for field in (field for field in fields if field.repr and field.name not in ("parent", "name")):
         name, value = prefix + field.name, getattr(holder, field.name)
@@ -154,6 +177,7 @@ def _settings(holder: object, prefix: str = "") -> Iterator[tuple[str, Plain]]:
 
 
 def _plain(value: Any) -> Plain:
+    """Converts a setting to what JSON would give back: lists and Python's own scalars."""
     if isinstance(value, Mapping):
         return _plain(sorted(value.items()))
     if isinstance(value, tuple | list):
@@ -163,7 +187,10 @@ def _plain(value: Any) -> Plain:
 
 @jax.jit
 def _graph_checksums(graph: Graph) -> tuple[jax.Array, jax.Array]:
-    """Of the edges and of the features. They are sums, so no layout or partition changes them."""
+    """Returns one checksum of the nodes and edges that are present, and one of the features.
+
+    Both are sums of hashes, so they do not depend on the graph's layout or partition.
+    """
     ids, (senders, receivers) = graph.node_ids().astype(jnp.uint32), graph.ends()
     weights = graph.link_weights().view(jnp.uint32)
     edges = mix(mix(mix(senders.astype(jnp.uint32)) + receivers.astype(jnp.uint32)) + weights)
@@ -171,13 +198,18 @@ def _graph_checksums(graph: Graph) -> tuple[jax.Array, jax.Array]:
     return present, features.checksum(graph.nodes, ids) + graph.nodes.shape[1]
 
 
-def _program(function: Callable[..., Any], *arguments: Any) -> str:
-    """The lowered text has every constant, and is the same on every device."""
+def _program(function: Callable[..., object], *arguments: object) -> str:
+    """Returns a checksum of the function's lowered program.
+
+    The program's text includes every constant. It is always lowered for a CPU, so that the checksum
+    is the same on every device.
+    """
     traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
     return f"{zlib.crc32(traced.lower(lowering_platforms=('cpu',)).as_text().encode()):08x}"
 
 
 def _score_on_a_probe(head: Head, task: TrainingData) -> str:
+    """Returns the user's metric on fixed random outputs for the validation rows, as text."""
     targets = np.asarray(task.labels)[np.asarray(task.validation)]
     outputs = head.ideal(targets, 0)
     outputs = outputs * np.random.default_rng(0).normal(0.2, 0.5, outputs.shape)

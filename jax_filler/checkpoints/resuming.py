@@ -1,9 +1,13 @@
-"""When a run saves its state, and how it takes it up again."""
+"""Decides when a training run saves its state, and restores that state when the run resumes.
+
+`chunks.run_group` calls a `Resumption` before each group of seeds and after each chunk of epochs.
+Reading and writing the files is left to `store`.
+"""
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -20,24 +24,42 @@ _PARTS = (
     *("epoch", "weights", "optimizer_state", "best_weights", "best_score", "best_epoch"),
     *("diverged", "history"),
 )
-# Those arrays, for each group of seeds that has begun.
+# A snapshot has one such list of arrays for each group of seeds that has begun.
 Snapshot = Sequence[Sequence[np.ndarray]]
 ADVICE = "Use another folder, or delete it to start again."
 
 
 class OtherRunError(InputError):
-    """The checkpoint is sound, but of another run."""
+    """Raised when a checkpoint is intact, but was written by a different run."""
+
+
+class _Store(Protocol):
+    """What a `Resumption` needs of `Checkpoints`, whose module imports this one."""
+
+    @property
+    def every_seconds(self) -> float: ...
+
+    def locked(self) -> AbstractContextManager[None]: ...
+
+    def load(self, run: Run) -> Snapshot: ...
+
+    def save(self, run: Run, snapshot: Snapshot) -> None: ...
 
 
 class Resumption:
-    """One call's use of a store. Of several hosts only the first touches it, and tells the rest."""
+    """One training call's access to its checkpoints.
 
-    def __init__(self, store: Any, run: Run, hosts: Mesh | None, held: ExitStack) -> None:
+    Creating it locks the folder until `held` is closed, and loads the latest checkpoint. With
+    several hosts, only the first one, the *keeper*, touches the folder. It sends what it has read,
+    and its decisions, to the others, so all hosts must make the same calls in the same order.
+    """
+
+    def __init__(self, store: _Store, run: Run, hosts: Mesh | None, held: ExitStack) -> None:
         self._store, self._run, self._hosts = store, run, hosts
         first = hosts.devices[0].process_index if hosts and hosts.is_multi_process else 0
         self._is_keeper = jax.process_index() == first
         if isinstance(run.task.graph, Partitioned):
-            _ = run.record
+            _ = run.record  # all hosts must compute it together, though only the keeper reads it
         try:
             if self._is_keeper:
                 held.enter_context(store.locked())
@@ -55,7 +77,10 @@ class Resumption:
         self._saved_at = time.monotonic()
 
     def restore(self, fresh: LoopState) -> LoopState:
-        """Begins the next group of seeds: from its saved state, or `fresh` if there is none."""
+        """Returns the saved state of the next group of seeds, or `fresh` if there is none.
+
+        The saved arrays get the structure and the devices of `fresh`.
+        """
         if (group := len(self._groups)) >= self._saved_groups:
             self._groups.append([])
             return fresh
@@ -72,7 +97,10 @@ class Resumption:
         return LoopState(**dict(zip(_PARTS, parts, strict=True)))
 
     def advanced(self, state: LoopState, is_end: bool) -> None:
-        """Saves, if it is time."""
+        """Takes the state after a chunk of epochs, and saves it if a checkpoint is due.
+
+        A group's final state is kept in any case, since every later checkpoint includes it.
+        """
         is_due = time.monotonic() - self._saved_at >= self._store.every_seconds
         is_due, self._is_behind = from_first_host(is_due, self._hosts), True
         if is_due or is_end:
@@ -82,7 +110,7 @@ class Resumption:
             self._save()
 
     def close(self) -> None:
-        """A run that was long enough for a checkpoint leaves one of its end."""
+        """Saves the final state, if this run has loaded or written a checkpoint before."""
         if self._in_use and self._is_behind:
             self._save()
 
@@ -93,6 +121,7 @@ class Resumption:
 
 
 def _put_like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
+    """Puts a saved array on the devices of `fresh`, as a typed random key if `fresh` is one."""
     array: Any = saved
     if is_key(fresh):
         array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(fresh))

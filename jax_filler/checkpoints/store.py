@@ -1,7 +1,8 @@
-"""Checkpoints on disk, which Orbax writes, completes and deletes.
+"""`Checkpoints`, and the files that it keeps on disk.
 
-Format 4: `folder/jax_filler_N/` has `run/`, with the format and the record that tells the run from
-others, and `state/`, with the arrays.
+Orbax writes each checkpoint, marks it as complete and deletes the one before. In format 4, a
+checkpoint is a folder `jax_filler_N/` with two parts. `run/` holds the description: the format's
+number, the record that identifies the run, and the arrays' shapes. `state/` holds the arrays.
 """
 
 import contextlib
@@ -12,10 +13,12 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_filler.checkpoints import older
 from jax_filler.checkpoints.record import Run
@@ -23,20 +26,24 @@ from jax_filler.checkpoints.resuming import ADVICE, OtherRunError, Resumption, S
 from jax_filler.errors import InputError, check_positive
 from jax_filler.files import exclusive
 
+if TYPE_CHECKING:
+    import orbax.checkpoint
+
 FORMAT = 4
 _PREFIX = "jax_filler"
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoints:
-    """Pass it as `checkpoint=`, and the same call goes on where it was interrupted.
+    """Saves a training run from time to time, so that it can resume after an interruption.
 
-    The result is that of an undisturbed run, bit for bit. A folder belongs to one call: one with
-    other settings, data, keys or functions is refused. If a checkpoint cannot be written, as on a
-    full disk, the last one stays and training goes on with a warning.
+    Pass it as `checkpoint=`, and the same call goes on where it was interrupted. The result is that
+    of an undisturbed run, bit for bit. A folder belongs to one call, and a call with other
+    settings, data, keys or functions is refused. If a checkpoint cannot be written, as on a full
+    disk, the last one stays and training goes on with a warning.
 
     Attributes:
-        folder: it keeps the latest checkpoint only. One run at a time may use it.
+        folder: where the latest checkpoint is kept. Only one run at a time may use it.
         every_seconds: the least time between two checkpoints. A shorter run writes none.
 
     Example:
@@ -58,12 +65,12 @@ class Checkpoints:
         return str(self.folder)
 
     def within(self, name: str) -> Self:
-        """The checkpoints of one of several runs, in a subfolder."""
+        """Returns the same settings for the subfolder `name`, for one of several runs."""
         return dataclasses.replace(self, folder=self._path / name)
 
     @contextlib.contextmanager
-    def resumption(self, hosts: Any, *run: Any) -> Iterator[Resumption]:
-        """One call's use of the folder."""
+    def resumption(self, hosts: Mesh | None, *run: Any) -> Iterator[Resumption]:
+        """Opens the folder for one training call. `run` holds the fields of a `Run`, in order."""
         with contextlib.ExitStack() as held:
             resumption = Resumption(self, Run(*run), hosts, held)
             yield resumption
@@ -74,12 +81,17 @@ class Checkpoints:
         is_new = not self._path.exists()
         with exclusive(self._path, "Wait for it to end, or use another folder."):
             yield
-        with contextlib.suppress(OSError):  # unless it is empty
+        with contextlib.suppress(OSError):  # a new folder is removed only if it stayed empty
             if is_new:
                 self._path.rmdir()
 
     def load(self, run: Run) -> Snapshot:
-        """The latest complete snapshot, or an empty one. Raises if it is another run's."""
+        """Returns the arrays of the latest complete checkpoint, or an empty list if there is none.
+
+        Raises:
+            OtherRunError: if a different run wrote the checkpoint.
+            InputError: if it is damaged, or has a newer format.
+        """
         try:
             if (found := self._latest()) is None:
                 return []
@@ -136,7 +148,7 @@ class Checkpoints:
         return Path(self.folder).expanduser().absolute()
 
     def _latest(self) -> tuple[dict[str, Any], Path] | None:
-        """Its description, and the folder of its arrays."""
+        """Returns the latest checkpoint's description and the folder of its arrays, if any."""
         if any(self._path.glob(f"{_PREFIX}_*")):
             ocp = _orbax()
             with self._manager() as manager:
@@ -149,7 +161,8 @@ class Checkpoints:
             return json.loads((folders[-1] / "run.json").read_bytes()), folders[-1] / "state"
         return None
 
-    def _manager(self) -> Any:
+    def _manager(self) -> "orbax.checkpoint.CheckpointManager":
+        """Returns an Orbax manager that writes synchronously and keeps only one checkpoint."""
         ocp, alone = _orbax(), _alone()
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1,
@@ -166,18 +179,19 @@ class Checkpoints:
         return ocp.CheckpointManager(self._path, options=options, item_handlers=handlers)
 
 
-def _read(state: Path) -> Any:
+def _read(state: Path) -> dict[str, list[dict[str, np.ndarray]]]:
+    """Returns the tree of arrays that Orbax wrote to the folder `state`."""
     handler = _orbax().PyTreeCheckpointHandler(multiprocessing_options=_alone())
     return _orbax().Checkpointer(handler, multiprocessing_options=_alone()).restore(state)
 
 
-def _alone() -> Any:
-    """One process writes by itself, so Orbax must not wait for the others."""
+def _alone() -> "orbax.checkpoint.options.MultiprocessingOptions":
+    """Returns Orbax's options for a process that works alone, and must not wait for the others."""
     process = jax.process_index()
     return _orbax().options.MultiprocessingOptions(primary_host=process, active_processes={process})
 
 
-def _orbax() -> Any:
+def _orbax() -> ModuleType:
     import orbax.checkpoint  # takes seconds, which short runs should not pay
 
     return orbax.checkpoint
