@@ -1,4 +1,9 @@
-"""FILLER: a linear term at each aggregation that fills in for missing edges. Start at `step`."""
+"""FILLER, which adds a linear term to each aggregation to make up for missing edges.
+
+The term is fitted by least squares, without labels. Start reading at `step`, which has the
+equations. `fit` has the public functions, `factors` prepares the least-squares solves, and `report`
+and `rows` measure what a fit achieved.
+"""
 
 from jax_filler.methods.filler.fit import (
     factorise_features,

@@ -1,7 +1,12 @@
-"""The factors that FILLER solves with, beside those of `linalg`."""
+"""The least-squares solvers that FILLER adds to those of `jax_filler.linalg`.
+
+A `Factor` is a layer's input `H`, prepared so that `H W = targets` can be solved for any targets.
+`FeaturesFactor` wraps one for the first layer, whose input is the same in every iteration.
+`_GradientFactor` solves by gradient descent, as the paper does for comparison.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +16,17 @@ from jax_filler.errors import check_choice
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import column_squares, identity, keep_rows
 from jax_filler.linalg import Factor, Solution
+from jax_filler.linalg.factor import Ridge
 from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.training import Metrics, Objective, Schedule, loop
 
 SOLVERS = (*linalg.SOLVERS, "gradient")
-# The paper gives the rate and the patience. It stops on the training loss.
+# The learning rate and the patience are the paper's. Early stopping watches the training loss.
 _RATE, _PATIENCE, _MAX_EPOCHS = 0.01, 10, 1000
 
 
 def factorise(h: Features, solver: str) -> Factor:
+    """Prepares `h [nodes, width]` for least squares with one of the `SOLVERS`."""
     check_choice("solver", solver, SOLVERS)
     return _GradientFactor(h) if solver == "gradient" else linalg.factorise(h, solver)
 
@@ -27,7 +34,18 @@ def factorise(h: Features, solver: str) -> Factor:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FeaturesFactor(Factor):
-    """Of a graph's features, in any units. It knows them again by `shape` and `identity`."""
+    """The factorisation of a graph's node features, whose columns may be in very different units.
+
+    Columns of an unusual magnitude are rescaled before they are factorised. Solutions are scaled
+    back, so they apply to the features as they were given.
+
+    Attributes:
+        inner: the factor of the rescaled features.
+        scales: `[features]`, what each column was multiplied by.
+        identity: the features' shape and checksum, by which a fit detects a factor of other
+            features.
+        shape: the features' shape again, as a static value that can be checked while tracing.
+    """
 
     inner: Factor
     scales: jax.Array
@@ -53,7 +71,7 @@ class FeaturesFactor(Factor):
     def rank(self) -> jax.Array | None:
         return self.inner.rank
 
-    def attempt(self, targets: jax.Array, ridge: Any, guess: jax.Array | None) -> Solution:
+    def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
         scales = self.scales[:, None]
         found = self.inner.attempt(targets, ridge, None if guess is None else guess / scales)
         return found._replace(weights=scales * found.weights)
@@ -62,13 +80,16 @@ class FeaturesFactor(Factor):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _GradientFactor(Factor):
-    """Least squares by Adam, as in the paper's Appendix C."""
+    """Solves least squares with Adam, as in the paper's Appendix C. It factorises nothing.
+
+    A solution counts as converged if early stopping ended it before the last epoch.
+    """
 
     solver = "gradient"
 
     h: Features
 
-    def attempt(self, targets: jax.Array, ridge: Any, guess: jax.Array | None) -> Solution:
+    def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
         problem = _Problem(self.h, targets, ridge * column_squares(self.h).mean())
         schedule = Schedule(loop.adam(_RATE), _MAX_EPOCHS, _PATIENCE)
         run = _SquaredError(), schedule, problem, jax.random.key(0)  # nothing is drawn
@@ -77,6 +98,8 @@ class _GradientFactor(Factor):
 
 
 class _Problem(NamedTuple):
+    """The ridge regression that minimises `|h W - targets|² + damping |W|²`."""
+
     h: Features
     targets: jax.Array
     damping: jax.Array
@@ -84,12 +107,16 @@ class _Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _SquaredError(Objective):
+    """A `_Problem`'s error for each target entry, as an objective that starts from `W = 0`."""
+
     stop_on = "error"
 
     def init(self, data: _Problem, key: jax.Array) -> jax.Array:
         return jnp.zeros((data.h.shape[1], data.targets.shape[1]), data.targets.dtype)
 
-    def loss(self, weights: jax.Array, data: _Problem, key: Any) -> tuple[jax.Array, Metrics]:
+    def loss(
+        self, weights: jax.Array, data: _Problem, key: jax.Array | None
+    ) -> tuple[jax.Array, Metrics]:
         error = ((data.h @ weights - data.targets) ** 2).sum() + data.damping * (weights**2).sum()
         return error / data.targets.size, {}
 

@@ -1,4 +1,9 @@
-"""FILLER for users: one step, and the fit, which checks its input, loops over it and reports."""
+"""FILLER's public functions.
+
+`filler_step` is one pure iteration, for use under JAX's transformations. `fit_filler` runs on the
+host: it checks its input, runs the iterations in a compiled loop, and builds the report. Both rest
+on `step.iterate`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,6 +15,7 @@ import numpy as np
 
 from jax_filler import progress
 from jax_filler.core import (
+    Arrays,
     Model,
     Params,
     SiteShape,
@@ -51,9 +57,10 @@ from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 EXPECTATIONS = ("removal", "new-nodes")
 
-_STEP_SIZE, _ITERATIONS = {False: 0.2, True: 1.0}, {False: 5, True: 1}  # by `local`
+_STEP_SIZE, _ITERATIONS = {False: 0.2, True: 1.0}, {False: 5, True: 1}  # keyed by `local`
 
 Perturbation = float | Callable[[Graph, jax.Array], GraphLike]
+_Steps = dict[str, dict[str, tuple[Measures, jax.Array | None, jax.Array | bool]]]
 
 
 def filler_step(
@@ -68,12 +75,17 @@ def filler_step(
     perturbed: Sequence[GraphLike] | None = None,
     factor: Factor | None = None,
 ) -> Params:
-    """One iteration of `fit_filler`, with the same arguments and defaults.
+    """Runs one iteration of `fit_filler`, with the same arguments and defaults.
 
-    It is pure, for your own `jit`, `vmap` and `grad`, and so checks no value: a `factor` of other
-    features gives NaN. It goes on from the FILLER correction in `params`, whose structure it keeps,
-    or else starts one from zero. For a `scan` or `fori_loop`, begin with `with_zero_filler`.
-    `perturbed` lists graphs whose mean aggregation takes the place of the one without edges.
+    The function is pure, for use under your own `jit`, `vmap` and `grad`. It therefore cannot check
+    the values of arrays: a `factor` of other features gives NaN, and no error.
+
+    It continues from the FILLER correction in `params`, and keeps their pytree structure. If there
+    is no correction, it starts one from zero. For a `scan` or `fori_loop`, whose carry cannot
+    change its structure, begin with `with_zero_filler`.
+
+    `perturbed` lists graphs over which each aggregation is averaged. That mean then takes the place
+    of the aggregation without edges.
 
     Example:
         >>> step = jax.jit(lambda params, graph: jf.filler_step(model, params, graph))
@@ -86,7 +98,7 @@ def filler_step(
         raise InputError(f"local={local}, but params holds the other version's correction.")
     if any("mean_degree" in arrays for arrays in corrections_of(params, Filler.name).values()):
         raise InputError("A fit cannot go on once the mean degree is pinned. Pin it afterwards.")
-    size: Any = _STEP_SIZE[_is_local(params)] if step_size is None else step_size
+    size: float | jax.Array = _STEP_SIZE[_is_local(params)] if step_size is None else step_size
     if (features := _checked_type(factor, graph := graph.parts)) is not None:
         size = jnp.where(
             (features.identity == identity(graph.nodes, graph.node_mask)).all(), size, jnp.nan
@@ -122,29 +134,32 @@ def fit_filler(
         W += step_size pinv(H) (z(A) - z(no edges))        in each iteration, from W = 0
 
     With `local`, each node has its own scale, `(1 + 2 r degree)^-exponent`, where `r` is the
-    graph's mean degree over the training graph's. The layers are then fitted in turn, each on
-    the input that it gets without edges, to give what the original model gives with them.
+    graph's mean degree over the training graph's. The layers are then fitted in turn, each on the
+    input that it gets without edges, to give what the original model gives with them.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
-        params: its trained weights. They come back unchanged, with the correction beside them.
-            An earlier FILLER correction is replaced; a buffer counts as part of the model.
+        params: its trained weights. They come back unchanged, with the correction beside them. An
+            earlier FILLER correction is replaced; a buffer counts as part of the model.
         graph: the training graph.
-        local: `filler-local`, which also helps single cut-off nodes, in place of the paper's.
+        local: whether to fit `filler-local` in place of the paper's version. It also helps single
+            nodes that have lost their edges in an otherwise intact graph.
         expect: `"new-nodes"`, with `local`, if nodes will arrive that the fit has not seen. The
             ridge is then chosen on rows held out of the fit.
-        step_size: the paper's `k`; by default 0.2, and 1 with `local`.
-        iterations: by default 5, and 1 with `local`.
-        exponent: the paper's `n`. At 0 the scale is always 1, which is its ER-Basic.
-        ridge: on the first layer, as a multiple of the mean eigenvalue of `HᵀH`. By default 0,
-            unless `expect` has it chosen.
+        step_size: the paper's `k`. It is 0.2 by default, and 1 with `local`.
+        iterations: how often `W` is updated: by default 5 times, and once with `local`.
+        exponent: the paper's `n`. At 0 the scale is always 1, which the paper calls ER-Basic.
+        ridge: the first layer's ridge penalty, as a multiple of the mean eigenvalue of `HᵀH`. By
+            default it is 0, or is chosen if `expect` is `"new-nodes"`.
         solver: `"svd"`; `"iterative"`, for wide and sparse input; `"gradient"`, which trains `W`
-            with Adam; or `"auto"`. That iterates beyond a width of 3,000. It also does for sparse
-            features from 1,025 on, with half as many nodes again, if that converges.
-        perturbation: in place of no edges, the share of them to remove at random, or a function
-            `(graph, key) -> graph`. It needs a `key`, and does not go with `local`.
+            with Adam; or `"auto"`. The last uses the SVD up to a width of 3,000, and iterates
+            beyond. It also iterates on sparse features with 1,025 columns or more and at least 1.5
+            nodes per column, and goes back to the SVD if that does not converge.
+        perturbation: the damage to fit for, by default the removal of all edges. It is the share of
+            edges to remove at random, or a function `(graph, key) -> graph`. A value other than the
+            default needs a `key`, and cannot be combined with `local`.
         draws: how many perturbed graphs each iteration averages.
-        factor: from `factorise_features`, to share it between fits on the same features.
+        factor: the result of `factorise_features`, to share it between fits on the same features.
         key: one key, or a batch of them for `params` with a leading seed axis.
         measure: false leaves the report's curves empty, which saves passes over the graph.
 
@@ -175,17 +190,17 @@ def fit_filler(
         raise InputError("The paper's scale cannot single out a new node. Pass local=True too.")
     _check_perturbation(perturbation, local, key)
     if isinstance(graph, Partitioned) and graph is not given_graph:
-        factor = None  # it is of the whole graph
+        factor = None  # it was made for the graph before that was partitioned
     features, keys = _checked_type(factor, graph.parts), None if key is None else as_key(key)
-    # Graphs that are drawn on the host take a call for each iteration.
+    # Perturbed graphs are drawn on the host, so with them each iteration is a call of its own.
     count = iterations if perturbation == 1 else 1
-    # For new nodes, fits with and without some nodes share a program.
+    # For new nodes the mask stays an argument, so fits with and without some nodes share a program.
     is_whole = graph.parts is graph and expect == "removal"
     has_all_nodes = is_whole and bool(np.asarray(graph.node_mask).all())
     plan = _Plan(solver, count, expect == "new-nodes", measure, has_all_nodes)
     is_repeated = count < iterations or (keys is not None and keys.ndim > 0)
 
-    def fit(params: Params, key: Any, seed: int = 0) -> tuple[Params, FillerReport]:
+    def fit(params: Params, key: jax.Array, seed: int = 0) -> tuple[Params, FillerReport]:
         nonlocal features
         sites = list_sites(model, params, graph)
         if features is None and is_repeated and sites[0].reads_features:
@@ -216,11 +231,11 @@ def fit_filler(
 
 
 def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
-    """`params` whose FILLER correction reads this number in place of each graph's mean degree.
+    """Returns `params` whose FILLER correction uses a fixed mean degree in place of each graph's.
 
-    A node's output then depends on its own neighbourhood alone. Pass directed edges per node, or a
-    graph that has them. The paper's version no longer grows as edges go, so pin it to the graph
-    that it will serve.
+    A node's output then depends on its own neighbourhood alone. Pass the number of directed edges
+    per node, or a graph to take it from. Once pinned, the paper's correction no longer grows as
+    edges are removed, so pin it to the graph that it will serve.
 
     Example:
         >>> pinned = jf.pin_mean_degree(jf.fit_filler(model, params, graph)[0], graph)
@@ -237,9 +252,10 @@ def pin_mean_degree(params: Params, mean_degree: float | GraphLike) -> Params:
 
 @sees_only_the_past
 def factorise_features(graph: GraphLike, *, solver: str = "auto") -> Factor:
-    """The first layer's factorisation, which is most of a fit's work on wide features.
+    """Factorises the node features, which is most of a FILLER fit's work when they are wide.
 
-    Pass it as `factor` to each fit on the same nodes and features, whatever the model or edges.
+    Pass the result as `factor` to each fit on the same nodes and features, whatever the model or
+    the edges.
 
     Example:
         >>> factor = jf.factorise_features(graph)
@@ -253,6 +269,7 @@ _OTHER_FEATURES = "`factor` must come from `factorise_features`, for these very 
 
 
 def _checked_type(factor: Factor | None, graph: Graph) -> FeaturesFactor | None:
+    """Returns `factor`, or raises if it is not a `FeaturesFactor` of the features' shape."""
     if factor is None or (isinstance(factor, FeaturesFactor) and factor.shape == graph.nodes.shape):
         return factor
     raise InputError(_OTHER_FEATURES)
@@ -262,14 +279,25 @@ def _is_local(params: Params) -> bool:
     return any("degree_weight" in arrays for arrays in corrections_of(params, Filler.name).values())
 
 
-def _gaps(model: Model, params: Params, graph: Graph, perturbed: Any) -> dict[str, Gap]:
+def _gaps(
+    model: Model, params: Params, graph: Graph, perturbed: Sequence[Graph] | None
+) -> dict[str, Gap]:
+    """Returns each corrected layer's `Gap` by the layer's name, without changing any weights."""
     gaps: dict[str, Gap] = {}
     visit_gaps(model, params, graph, perturbed, lambda gap: gaps.update({gap.site.name: gap}))
     return gaps
 
 
 class _Plan(NamedTuple):
-    """What decides the shape of a fit's program."""
+    """The static settings of `_loop`. Each different plan is compiled anew.
+
+    Attributes:
+        solver: the solver's name, which may still be `"auto"`.
+        iterations: how many iterations one call runs.
+        may_choose_ridge: whether the program includes the search for a ridge.
+        measures: whether it measures the gaps for the report's curves.
+        has_all_nodes: whether the graph's `node_mask` is known to be true everywhere.
+    """
 
     solver: str
     iterations: int
@@ -279,17 +307,18 @@ class _Plan(NamedTuple):
 
 
 class _Findings(NamedTuple):
-    """Of one call of `_loop`.
+    """What one call of `_loop` returns for the report and for the checks on the host.
 
     Attributes:
-        steps: by site and solver, each iteration's `Measures`, rank and convergence.
-        last: by site, the `Measures` at the end, if the plan asks for them.
-        ridge: of the first layer.
-        is_finite: by site, whether its kernel is.
-        has_same_features: as the factor that was given.
+        steps: for each layer, its `Measures`, rank and convergence, stacked over the iterations.
+            They lie under the name of the solver, since a string can leave `jit` only as a key.
+        last: for each layer, the `Measures` after the last iteration, if the plan asks for them.
+        ridge: the first layer's ridge, as given or chosen.
+        is_finite: for each layer, whether its fitted kernel is finite.
+        has_same_features: whether the given factor was made from this graph's features.
     """
 
-    steps: dict[str, dict[str, Any]]
+    steps: _Steps
     last: dict[str, Measures]
     ridge: jax.Array
     is_finite: dict[str, jax.Array]
@@ -307,8 +336,11 @@ def _loop(
     step_size: jax.Array,
     ridge: jax.Array,
     features: FeaturesFactor | None,
-) -> tuple[Any, _Findings]:
-    """The correction after the plan's iterations. A `ridge` of NaN is to be chosen."""
+) -> tuple[dict[str, Arrays], _Findings]:
+    """Runs the plan's iterations, and returns each layer's FILLER arrays with the findings.
+
+    If `ridge` is NaN and the plan allows it, the ridge is first chosen on held-out rows.
+    """
 
     if plan.has_all_nodes:  # as a constant, the mask costs no copy of each layer's input
         graph = dataclasses.replace(graph, node_mask=jnp.ones_like(graph.node_mask))
@@ -318,7 +350,7 @@ def _loop(
         h = keep_rows(gap.site.h, graph.node_mask)
         return ridge_for(scale_columns(h, column_scales(h)), graph, gap.target)
 
-    def step(fillers: Any) -> tuple[Any, Any]:
+    def step(fillers: dict[str, Arrays]) -> tuple[dict[str, Arrays], _Steps]:
         before = with_correction(params, Filler.name, fillers)
         settings = step_size, ridge, plan.solver, features
         after, solved = iterate(model, before, graph, perturbed, *settings)
@@ -342,13 +374,14 @@ def _loop(
     is_finite = {name: jnp.isfinite(arrays["kernel"]).all() for name, arrays in fillers.items()}
 
     def measured() -> dict[str, Measures]:
-        """Of one more step, only what it measures first is used, and so computed."""
+        """Traces one extra iteration to measure the final gaps. XLA removes its unused solves."""
         found = body(fillers)[1] if plan.measures else {}
         return {
             name: first for name, by_solver in found.items() for first, *_ in by_solver.values()
         }
 
-    # In a branch it reads the hoisted arrays, where XLA would keep what they were made of too.
+    # Inside a `cond`, the measurement reads only the hoisted arrays. Outside one, XLA would also
+    # keep in memory the arrays that those were computed from.
     blank = {name: Measures(*np.zeros(4, np.float32)) for name in fillers if plan.measures}
     last = jax.lax.cond(jnp.array(list(is_finite.values())).all(), measured, lambda: blank)
     return fillers, _Findings(steps, last, ridge, is_finite, is_same)
@@ -357,7 +390,11 @@ def _loop(
 def _report(
     sites: Sequence[SiteShape], graph: Graph, course: Sequence[_Findings]
 ) -> dict[str, LayerReport]:
-    """Raises if the findings show a fault."""
+    """Builds each layer's report from the findings of all calls of `_loop`, in their order.
+
+    It raises if the factor belongs to other features, if a layer's output is not finite, or if a
+    layer ignores the graph that it is given.
+    """
     layers: dict[str, LayerReport] = {}
     end = course[-1]
     if not end.has_same_features:
@@ -408,6 +445,7 @@ def _check_perturbation(perturbation: Perturbation, local: bool, key: jax.Array 
 def _draw_graphs(
     graph: Graph, perturbation: Perturbation, draws: int, key: jax.Array, iteration: int
 ) -> list[Graph] | None:
+    """Returns one iteration's perturbed graphs, or None if the perturbation removes all edges."""
     if perturbation == 1:
         return None
     keys = jax.random.split(jax.random.fold_in(key, iteration), draws)

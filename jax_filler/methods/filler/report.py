@@ -1,4 +1,8 @@
-"""What a FILLER fit did."""
+"""The report of a FILLER fit.
+
+`Measures` are computed inside the compiled fit, for each layer and iteration. On the host,
+`fit_filler` gathers them into the curves of a `FillerReport`.
+"""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -12,12 +16,16 @@ from jax_filler.methods.filler.step import Gap
 
 
 class Measures(NamedTuple):
-    """Scalars of one site; see `LayerReport`."""
+    """The scalars that are measured at one layer in one iteration.
+
+    `LayerReport` defines the first three, though `gap` is an absolute norm here. `output` is the
+    norm of the aggregation that the fit aims at, which the checks on the host need.
+    """
 
     gap: jax.Array
     stability: jax.Array
     robustness: jax.Array
-    output: jax.Array  # the norm of the aggregation itself
+    output: jax.Array
 
     @classmethod
     def of(cls, gap: Gap) -> Self:
@@ -41,19 +49,22 @@ class Measures(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """The fit of one layer. Each array has an entry before the first iteration and after each.
+    """What a FILLER fit achieved at one layer.
+
+    `gap`, `stability` and `robustness` are curves, with one entry before the first iteration and
+    one after each. They are measured on at most 16,384 evenly spaced nodes.
 
     Attributes:
-        solver: the one that was used.
-        width: of the layer's input `H`.
-        rank: of `H` in the last iteration. Only the SVD knows it.
-        ridge: as a multiple of the mean eigenvalue of `HᵀH`.
-        gap: `|AGG(H, A) - AGG(H, perturbed)|`, corrections included, as a share of the first.
+        solver: the solver that was used.
+        width: the number of columns of the layer's input `H`.
+        rank: the rank of `H` in the last iteration. It is None unless the solver is the SVD.
+        ridge: the ridge penalty, as a multiple of the mean eigenvalue of `HᵀH`.
+        gap: `|AGG(H, A) - AGG(H, perturbed)|`, corrections included, as a share of its first value.
         stability: on the intact graph, the mean cosine between a node's aggregation with and
             without the corrections.
-        robustness: the mean cosine between its corrected aggregations on the two graphs.
-            All three are over at most 16,384 evenly spaced nodes.
-        converged: whether an iterating solver reached its tolerance in every iteration.
+        robustness: the mean cosine between a node's corrected aggregations on the intact and on the
+            perturbed graph.
+        converged: whether an iterative solver reached its tolerance in every iteration.
     """
 
     solver: str

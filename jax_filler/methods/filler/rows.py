@@ -1,4 +1,4 @@
-"""The rows on which a fit is measured."""
+"""Chooses the sample of nodes on which a FILLER fit is measured for its report."""
 
 import operator
 from collections.abc import Callable
@@ -10,12 +10,17 @@ from jax_filler.graph import Graph
 from jax_filler.graph.parts import Parts
 from jax_filler.ops.parts import in_each_part
 
-# The measures are only reported, and over all rows of a large graph cost as much as the fit.
+# The measures serve only the report. Over all rows of a large graph they cost as much as the fit.
 _MOST_ROWS = 1 << 14
 
 
 def evenly_spaced(graph: Graph) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-    """The mask of the rows that are measured, and the function that takes those rows."""
+    """Picks at most `_MOST_ROWS` evenly spaced nodes to measure.
+
+    It returns a mask over the picked rows, which is false for padding and hidden nodes, and a
+    function that takes those rows from any `[nodes, ...]` array. On a partitioned graph, each
+    device picks from its own part.
+    """
     if not isinstance(graph, Parts):
         stride = -(-graph.num_nodes // _MOST_ROWS)
         return graph.node_mask[::stride], lambda rows: rows[::stride]
@@ -29,9 +34,11 @@ def evenly_spaced(graph: Graph) -> tuple[jax.Array, Callable[[jax.Array], jax.Ar
 
 
 def once_measured(z: jax.Array, graph: Graph, *measured: jax.Array) -> jax.Array:
-    """`z`, on a partition known only once those rows of the others are taken. A NaN there spreads.
+    """Returns `z`, made to depend on the picked rows of `measured` if the graph is partitioned.
 
-    XLA on a CPU would take them last, and till then hold all that the layer's output is made of.
+    XLA must then take those rows first, and can free the full arrays. On a CPU it would otherwise
+    take them last, and until then hold every array that the layer's output is computed from. The
+    dependence is real: a NaN in those rows makes all of `z` NaN.
     """
     if not isinstance(graph, Parts):
         return z

@@ -1,4 +1,14 @@
-"""FILLER's equations, numbered as in its paper, and one iteration of them as a pure function."""
+"""FILLER's correction, and one iteration of its fit as a pure function.
+
+A layer with the input `H [nodes, width]` gains a linear term with a kernel `W [width, outputs]`:
+
+    z = AGG(H, A) + scale(A) H W
+
+The scale is 1 without edges, and falls as there are more. The layer's *gap* is what `z` loses when
+the graph is perturbed, by default by removing all edges. An iteration regresses the gap on `H`, and
+adds a share of the solution to `W`. Equations and algorithms are numbered as in the paper, "Filling
+in the GAP: Achieving Robust and Adaptive GNNs through Post-Processing".
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -26,7 +36,12 @@ _OPTIONAL = {"degree_weight", "mean_degree"}
 
 @core.register_kind
 class Filler(core.Kind):
-    """ER-Advanced: `z = AGG(H, A) + h_D(H W, A)`, where `h_D` multiplies by `scale`."""
+    """The correction that adds `scale(A) H W` to an aggregation: the paper's ER-Advanced layer.
+
+    The paper writes it as `z = AGG(H, A) + h_D(H W, A)`, where `h_D` multiplies by the scale. The
+    arrays are `kernel [width, outputs]`, which is `W`, and the scalar `exponent`. The local version
+    also has a `degree_weight`, and `pin_mean_degree` adds a `mean_degree`.
+    """
 
     name = "filler"
     settings = ("exponent", "degree_weight", "mean_degree")
@@ -52,7 +67,13 @@ class Filler(core.Kind):
 
 
 def scale(arrays: Arrays, graph: Graph) -> jax.Array:
-    """`(|V| / sum of A + I)^n`, or the local version's `[receivers, 1]` by each node's degree."""
+    """Returns the factor on `H W`: a scalar, or `[receivers, 1]` for the local version.
+
+        the paper's:  (1 + mean_degree)^-exponent, which is (|V| / sum of (A + I))^exponent
+        local:        (1 + degree_weight mean_degree degree)^-exponent
+
+    `mean_degree` is the graph's, unless the arrays hold a pinned one.
+    """
     degree = lax.stop_gradient(arrays.get("mean_degree", graph.mean_degree))
     if "degree_weight" in arrays:
         degree = lax.stop_gradient(arrays["degree_weight"]) * degree * graph.degree
@@ -63,7 +84,7 @@ def scale(arrays: Arrays, graph: Graph) -> jax.Array:
 def with_zero_filler(
     model: Model, params: Params, graph: GraphLike, *, local: bool = False, exponent: float = 1.0
 ) -> Params:
-    """`params` with a FILLER correction that changes nothing yet: the start of `filler_step`.
+    """Returns `params` with a FILLER correction of zero, for `filler_step` to start from.
 
     Example:
         >>> start = jf.with_zero_filler(model, params, graph)
@@ -82,7 +103,10 @@ def with_zero_filler(
 
 
 def links_per_node(graph: Graph) -> Any:
-    """Over all graphs of a batch. On one device it compiles nothing."""
+    """Returns the mean degree of the nodes that are present, over all graphs of a batch.
+
+    For an unpartitioned graph outside a trace it is computed in NumPy, and so compiles nothing.
+    """
     if isinstance(graph, Partitioned):
         mean = _mean_of_parts(graph.parts)
         return mean if unstable.is_traced(mean) else np.float32(mean)
@@ -99,17 +123,32 @@ def _mean_of_parts(parts: Graph) -> jax.Array:
 
 
 class Gap(NamedTuple):
-    """What a site loses to the perturbation, in Eq. 4: `site.h @ W` should give `target`."""
+    """What one layer's aggregation loses when the graph is perturbed, as in Eq. 4.
+
+    The fit looks for a change of `W` whose product with `site.h` is `target`. The four aggregations
+    are each `[nodes, outputs]`.
+
+    Attributes:
+        site: the layer, with its input.
+        original: the aggregation on the intact graph, without this layer's FILLER term.
+        intact: the aggregation on the intact graph, with that term.
+        goal: what the fit aims at: `intact` in the paper's version, and `original` in the local
+            one.
+        shifted: the corrected aggregation on the perturbed graph, or its mean over several.
+        scale: the mean of FILLER's scale on the perturbed graphs. `target` is divided by it, as in
+            the paper's wrapper `h_R`.
+    """
 
     site: Site
-    original: jax.Array  # the aggregation on the intact graph, without FILLER
-    intact: jax.Array  # with it
+    original: jax.Array
+    intact: jax.Array
     goal: jax.Array
     shifted: jax.Array
-    scale: jax.Array | float = 1.0  # on the perturbed graphs, which the wrapper h_R divides out
+    scale: jax.Array | float = 1.0
 
     @property
     def target(self) -> jax.Array:
+        """The regression's targets, `(goal - shifted) / scale`, with zeros for absent nodes."""
         return keep_rows((self.goal - self.shifted) / self.scale, self.site.graph.node_mask)  # type: ignore[return-value]
 
 
@@ -120,10 +159,12 @@ def visit_gaps(
     perturbed: Sequence[Graph] | None,
     visit: Callable[[Gap], jax.Array | None],
 ) -> None:
-    """Algorithm 1: shows `visit` each site's gap. It may return a change to the site's `W`.
+    """Runs the model and calls `visit` with each corrected layer's `Gap`, as in Algorithm 1.
 
-    The paper's version reads all gaps from one pass on the intact graph. The local one runs without
-    edges, so each layer gets the input that a cut-off node has, after the changes before it.
+    The paper's version reads all gaps from one pass on the intact graph. The local version records
+    its goals in that pass, and reads the gaps from a second pass without edges. There `visit` may
+    return a change to the layer's `W`, which applies at once. Each layer thus gets the input that a
+    node without edges has after the layers before it were corrected.
     """
     fillers, intact = core.corrections_of(params, Filler.name), {}
     is_local = any("degree_weight" in arrays for arrays in fillers.values())
@@ -154,7 +195,7 @@ def visit_gaps(
             if site.name not in fillers:
                 return others(site)
             if isinstance(graph, Parts) and site.h is not graph.nodes:
-                # There is always padding. Masked here, the input needs no masked copy beside it.
+                # Parts always have padding. Masking it here saves the solver a copy of the input.
                 site = site._replace(inputs=(*site.inputs[:-1], keep_rows(site.h, graph.node_mask)))
             return hook(others, site)
 
@@ -177,10 +218,15 @@ def iterate(
     ridge: float | jax.Array,
     solver: str,
     features: FeaturesFactor | None,
-) -> tuple[Params, dict[str, tuple[Gap, Factor, Any]]]:
-    """Algorithm 2. Also gives each site's gap and factor, and whether its solver converged."""
+) -> tuple[Params, dict[str, tuple[Gap, Factor, jax.Array | bool]]]:
+    """Runs one iteration of the fit, which is Algorithm 2, and returns the updated params.
+
+    It also returns each layer's gap and factor, and whether its solver converged. `ridge` applies
+    to the first corrected layer only. `features`, if given, saves factorising the node features
+    again.
+    """
     fillers = core.corrections_of(params, Filler.name)
-    solved: dict[str, tuple[Gap, Factor, Any]] = {}
+    solved: dict[str, tuple[Gap, Factor, jax.Array | bool]] = {}
 
     def close(gap: Gap) -> jax.Array:
         name, h = gap.site.name, gap.site.h
