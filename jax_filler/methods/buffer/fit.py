@@ -1,10 +1,15 @@
-"""Training an Aggregation Buffer: beside a frozen model, or together with a fresh one."""
+"""Trains an Aggregation Buffer, either on a frozen model or together with a fresh one.
+
+Each variant is an objective for the loop in `jax_filler.training`, built on `loss.controlled_loss`.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
+import optax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, before_fit, corrections_of, with_correction
@@ -38,25 +43,26 @@ def fit_buffer(
 
         z_l = AGG(H_l, A) + (D + I)^-1 ([H_0, ..., H_l] W_l + b_l)
 
-    `W` and `b` start at zero and minimise `buffer_loss`. Labels serve only to stop: on the
-    validation loss, unless a `metric` is named. An earlier buffer is replaced; other corrections
-    count as part of the model.
+    `H_l` is the input of layer `l`, and `D` holds the degrees. `W` and `b` start at zero and
+    minimise `buffer_loss`. The labels serve only for early stopping, which watches the validation
+    loss unless a `metric` is named. An earlier buffer is replaced; other corrections count as part
+    of the model.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
         params: its trained weights. They come back unchanged, with the buffer beside them.
         graph: the training graph, as for `train`.
-        labels: as for `train`.
-        split: as for `train`.
+        labels: the labels, in any form that `train` takes.
+        split: the masks of the training and validation rows, as for `train`.
         key: one key, or a batch of them for `params` with a leading seed axis.
-        edge_rate: DropEdge's.
-        dropout: the rate on hidden activations while the buffer trains.
+        edge_rate: the share of edges that DropEdge removes in each step.
+        dropout: the dropout rate on hidden activations while the buffer trains.
         balance: the weight `λ` of the robustness term.
-        recipe: `"authors"` trains a built-in model's buffer as their code does. DropEdge then
-            drops each direction on its own and doubles the loops that it keeps, GAT keeps its
-            dropouts, and LayerNorm's weights train too, and so come back changed.
-        **options: see `LoopOptions`. By default Adam at rate 0.01 without decay, for at most
-            10,000 epochs, with a patience of 100.
+        recipe: `"authors"` trains a built-in model's buffer as their code does. DropEdge then drops
+            each direction on its own and doubles the loops that it keeps, GAT keeps its dropouts,
+            and LayerNorm's weights train too, and so come back changed.
+        **options: see `LoopOptions`. By default Adam at rate 0.01 without decay, for at most 10,000
+            epochs, with a patience of 100.
 
     Returns:
         The params, and a history that also has the terms `bias` and `robustness`.
@@ -87,10 +93,11 @@ def train_with_buffer(
     balance: float = 0.5,
     **options: Unpack[LoopOptions],
 ) -> tuple[Params, History]:
-    """Trains a fresh model and its buffer together.
+    """Trains a fresh model and its Aggregation Buffer together.
 
-    With no frozen model to stay near, the bias term is the task's loss on the labels. The
-    arguments are `fit_buffer`'s; the options, and stopping on the validation metric, are `train`'s.
+    There is no frozen model to stay close to, so the task's loss on the labels replaces the `bias`
+    term of `buffer_loss`. The arguments mean the same as in `fit_buffer`. The options have the
+    defaults of `train`, and early stopping watches the validation metric, as it does there.
 
     Example:
         >>> problem = graph, data.labels, data.split
@@ -102,6 +109,8 @@ def train_with_buffer(
 
 @dataclasses.dataclass(frozen=True)
 class _Buffer(ModelObjective):
+    """The objective of `fit_buffer`. Its weights are the buffer's arrays, and nothing else."""
+
     name = "buffer"
     batches_over = "all"
     prefers_loss = True
@@ -114,14 +123,19 @@ class _Buffer(ModelObjective):
     def __post_init__(self) -> None:
         check_settings(self.edge_rate, self.dropout, self.balance)
 
-    def init(self, data: TrainingData, key: jax.Array) -> Any:
+    def init(self, data: TrainingData, key: jax.Array) -> optax.Params:
         return corrections_of(with_zero_buffer(self.model, data.params, data.graph), Buffer.name)
 
-    def merge(self, weights: Any, params: Any) -> Params:
+    def merge(self, weights: optax.Params, params: Any) -> Params:
         return with_correction(params, Buffer.name, weights)
 
     def loss(
-        self, weights: Any, data: TrainingData, key: jax.Array, bias_of: Any = None, **passes: Any
+        self,
+        weights: optax.Params,
+        data: TrainingData,
+        key: jax.Array,
+        bias_of: Callable[[jax.Array], jax.Array] | None = None,
+        **passes: Any,
     ) -> tuple[jax.Array, Metrics]:
         params, graph = self.merge(weights, data.params), data.graph
         train = data.train if self.head.is_by_node else graph.node_mask
@@ -133,16 +147,18 @@ class _Buffer(ModelObjective):
 
 
 class _AuthorsBuffer(_Buffer):
+    """The objective for `recipe="authors"`, whose weights are the buffer's and LayerNorm's."""
+
     name = "buffer by its authors' recipe"
 
-    def init(self, data: TrainingData, key: jax.Array) -> Any:
+    def init(self, data: TrainingData, key: jax.Array) -> optax.Params:
         return {"buffer": super().init(data, key), "norms": authors.layer_norms(data.params)}
 
-    def merge(self, weights: Any, params: Any) -> Params:
+    def merge(self, weights: optax.Params, params: Any) -> Params:
         return super().merge(weights["buffer"], authors.with_layer_norms(params, weights["norms"]))
 
     def loss(
-        self, weights: Any, data: TrainingData, key: jax.Array, *_: Any, **__: Any
+        self, weights: optax.Params, data: TrainingData, key: jax.Array, *_: object, **__: object
     ) -> tuple[jax.Array, Metrics]:
         train = data.train if self.head.is_by_node else data.graph.node_mask
         frozen = self.model.apply(data.params, data.graph)  # with LayerNorm as it was
@@ -154,16 +170,18 @@ class _AuthorsBuffer(_Buffer):
 
 
 class _JointBuffer(_Buffer):
+    """The objective of `train_with_buffer`, whose weights are the model's and the buffer's."""
+
     name = "buffer-joint"
     prefers_loss = False
 
     def init(self, data: TrainingData, key: jax.Array) -> Params:
         return with_zero_buffer(self.model, self.model.init(key, data.graph), data.graph)
 
-    def merge(self, weights: Params, params: Any) -> Params:
+    def merge(self, weights: Params, params: Params | None) -> Params:
         return {**(params or {}), **weights}
 
     def loss(
-        self, weights: Any, data: TrainingData, key: jax.Array, *_: Any, **__: Any
+        self, weights: optax.Params, data: TrainingData, key: jax.Array, *_: object, **__: object
     ) -> tuple[jax.Array, Metrics]:
         return super().loss(weights, data, key, lambda z: self.head.training_loss(z, data, key))

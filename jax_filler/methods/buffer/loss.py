@@ -1,4 +1,9 @@
-"""The Aggregation Buffer's equations (Lee et al., 2025): the block g_B, and the loss L_RC."""
+"""The equations of the Aggregation Buffer (Lee et al., 2025).
+
+`Buffer` is the block that is added to each aggregation, which the authors call `g_B`. `buffer_loss`
+is their robustness-controlled loss, `L_RC`. All functions here are pure, and `fit` trains with
+them.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,14 +26,20 @@ from jax_filler.training import Metrics
 
 @core.register_kind
 class Buffer(core.Kind):
-    """`z_l = AGG(H_l, A) + g_B`, where `g_B = (D + I)^-1 ([H_0, ..., H_l] W_l + b_l)`."""
+    """The correction that adds a linear map of all layer inputs so far to an aggregation.
+
+        z_l = AGG(H_l, A) + (D + I)^-1 ([H_0, ..., H_l] W_l + b_l)
+
+    `D` holds the degrees, so the term is largest for nodes with few edges. The arrays are `bias`,
+    and `kernel_0` to `kernel_l`, which are the blocks of `W_l` that multiply `H_0` to `H_l`.
+    """
 
     name = "buffer"
 
     def apply(
         self, arrays: Arrays, site: Site, value: jax.Array, first: jax.Array | None = None
     ) -> jax.Array:
-        """`first` is `of_first_input`, where passes share it."""
+        """Adds the block to `value`. `first` is `of_first_input`'s result, if already computed."""
         graph, term = site.graph, of_first_input(arrays, site) if first is None else first
         # A sum of products is the product of the concatenation, without building it.
         for position, h in enumerate(site.inputs[1:], 1):
@@ -43,6 +54,7 @@ class Buffer(core.Kind):
 
 
 def of_first_input(arrays: Arrays, site: Site) -> jax.Array:
+    """Returns `H_0 W + b`, the part of a layer's block that reads the first layer's input."""
     return site.graph.receiver_linear(site.inputs[0], arrays["kernel_0"]) + arrays["bias"]
 
 
@@ -52,7 +64,7 @@ def _shapes(site: SiteShape) -> dict[str, tuple[int, ...]]:
 
 
 def with_zero_buffer(model: Model, params: Params, graph: GraphLike) -> Params:
-    """`params` with an untrained buffer, which changes no logit. For use with `buffer_loss`.
+    """Returns `params` with an untrained buffer, which changes no output, for `buffer_loss`.
 
     Example:
         >>> list(jf.corrections_of(jf.with_zero_buffer(model, params, graph), "buffer"))
@@ -77,18 +89,18 @@ def buffer_loss(
     balance: float = 0.5,
     task: str | None = None,
 ) -> tuple[jax.Array, Metrics]:
-    """The robustness-controlled loss of one step, and its two terms. Pure.
+    """Returns the buffer's robustness-controlled loss for one step, and its two terms by name.
 
         bias       = mean over training nodes of KL(frozen(A) || buffered(A))
         robustness = mean over all nodes of KL(buffered(A) || buffered(DropEdge(A)))
         loss       = bias + balance * robustness
 
-    `frozen` is the model without its buffer and without dropout, and passes no gradient. Neither do
-    other corrections. Train `corrections_of(params, "buffer")`, and put it back by
-    `with_correction`, so that an optimizer's weight decay reaches nothing else.
+    The function is pure. `frozen` is the model without its buffer and without dropout. No gradient
+    flows through it, or into other corrections. Train only `corrections_of(params, "buffer")`, and
+    put it back with `with_correction`, so that an optimizer's weight decay reaches nothing else.
 
-    `task` is by default the one that `train` made the params for. Values and
-    embeddings have the mean squared distance in place of KL.
+    `task` is by default the one that `train` made the params for. For regression and for
+    embeddings, the mean squared distance takes the place of KL.
 
     Example:
         >>> def loss(params):
@@ -119,7 +131,11 @@ def controlled_loss(
     bias_of: Callable[[jax.Array], jax.Array] | None = None,
     **passes: Any,
 ) -> tuple[jax.Array, Metrics]:
-    """L_RC. `bias_of(outputs)` takes the place of the first term, where nothing is frozen."""
+    """Computes `buffer_loss` on checked input, with the task's `divergence(first, second, mask)`.
+
+    `bias_of(outputs)`, if given, replaces the bias term. It serves variants in which the base
+    weights train too. `passes` are keywords for `_buffered_passes`.
+    """
     intact, dropped = _buffered_passes(model, params, graph, key, edge_rate, dropout, **passes)
     if bias_of is None:
         frozen = core.corrected(model, core.without_correction(params, Buffer.name), graph)
@@ -140,7 +156,11 @@ def _buffered_passes(
     thin: Callable[..., Graph] = thin_edges,
     has_model_dropout: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """The outputs on the intact graph and under DropEdge, with or without the model's dropout."""
+    """Returns the buffered model's outputs on the intact graph and on a thinned one.
+
+    `thin(graph, rate, key)` removes the edges. Both passes drop hidden activations at the rate
+    `dropout`. The model's own dropout is on only with `has_model_dropout`.
+    """
     buffers, rest = (
         core.corrections_of(params, Buffer.name),
         core.without_correction(params, Buffer.name),
@@ -149,7 +169,7 @@ def _buffered_passes(
         raise InputError("These params have no buffer to train. Add one by `with_zero_buffer`.")
     jax.eval_shape(lambda: core.corrected(model, params, graph))  # checks the sites and shapes
     rest = {**rest, "corrections": lax.stop_gradient(rest.get("corrections", {}))}
-    # The features' products are the same in both passes, and so is the way back through them.
+    # Both passes have the same products with the features, so they share them and their gradients.
     shared: dict[str, jax.Array] = {}
 
     def buffered(key: jax.Array, others: Hook, site: Site) -> jax.Array:
@@ -175,7 +195,10 @@ def _buffered_passes(
 
 
 def _with_dropout(site: Site, key: jax.Array, rate: float) -> Site:
-    """Hidden activations are dropped on their way into the layer; the buffer reads them whole."""
+    """Returns the site with dropout on its aggregation's input, unless it is the first layer.
+
+    The buffer reads `site.inputs`, and so still sees the activations without dropout.
+    """
     if len(site.inputs) == 1 or rate == 0:
         return site
 
@@ -186,7 +209,7 @@ def _with_dropout(site: Site, key: jax.Array, rate: float) -> Site:
     return site._replace(aggregate=aggregate, merged=None)
 
 
-def check_settings(edge_rate: float, dropout: float, balance: Any) -> None:
+def check_settings(edge_rate: float, dropout: float, balance: float) -> None:
     check_rate("edge_rate", edge_rate)
     check_rate("dropout", dropout, below_one=True)
     if not unstable.is_traced(balance):
