@@ -1,4 +1,9 @@
-"""The screen: it drops the edges that do not look like the training graph's."""
+"""The screen, a correction that drops edges whose two ends do not look as if they belong together.
+
+It learns from the training graph how the features of linked nodes are related, and needs no labels.
+Start reading at `grading`, which has the equations. `fit` and `directions` learn the arrays, and
+`suspects` lists the doubtful edges for users.
+"""
 
 from jax_filler.methods.screen.fit import ScreenReport, fit_screen
 from jax_filler.methods.screen.grading import (

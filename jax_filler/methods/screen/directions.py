@@ -1,26 +1,29 @@
-"""The directions among the features in which an edge's two ends go together. In NumPy.
+"""Finds the directions in feature space along which the two ends of an edge are correlated.
 
-They are the ends' canonical correlations, within the features' first principal components.
+The features are first reduced to their leading principal components. Within those, a regularised
+canonical correlation analysis between the edges' two ends gives the directions. `fit` multiplies
+the two maps into the kernel of `grading.profiles`. All of this runs on the host, in NumPy and
+SciPy.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 
 _POWER_STEPS = 3
-# A feature within so many standard deviations of its mean may be a filled gap. A node has gaps if
-# it has more such features than this share of the training nodes do.
+# A feature within `_GAP_WIDTH` standard deviations of its mean may be a missing value that was
+# filled in. A node counts as incomplete if it has more of them than the `_USUAL_GAPS` quantile.
 _GAP_WIDTH, _USUAL_GAPS = 0.15, 0.995
-# The ridge, in mean eigenvalues, is 1 at this many slots and falls as they grow, to its least.
+# The ridge, in mean eigenvalues, is 1 up to this many directed edges, then falls to `_LEAST_RIDGE`.
 _SLOTS_FOR_RIDGE_1, _LEAST_RIDGE = 2000, 0.1
 
-Rows = Any  # `[rows, features]`, NumPy's or SciPy's
+Rows: TypeAlias = np.ndarray | scipy.sparse.csr_array  # `[rows, features]`
 
 
 class Edges(NamedTuple):
-    """Their ends as row numbers, and how much each counts."""
+    """A sample of edges: the row numbers of their two ends, and a weight, each `[edges]`."""
 
     first: np.ndarray
     second: np.ndarray
@@ -30,9 +33,13 @@ class Edges(NamedTuple):
         return Edges(*(array[mask] for array in self))
 
 
-def principal_components(x: Rows, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """The arrays of `profiles`. Sparse features are weighed as words, dense ones standardised."""
-    # By the data and not by how it is stored, which must not change a result.
+def principal_components(x: Any, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Returns the arrays with which `grading.profiles` projects rows to at most `width` columns.
+
+    `x` is a NumPy or SciPy matrix. If under half of its entries are non-zero, its columns are
+    weighted like words in a text. Otherwise they are standardised.
+    """
+    # The values decide, and not the storage format, which must not change a result.
     if (x != 0).sum() < np.prod(x.shape) / 2:
         arrays = _of_words(scipy.sparse.csr_array(x, dtype=np.float64), width, rng)
     else:
@@ -40,10 +47,13 @@ def principal_components(x: Rows, width: int, rng: np.random.Generator) -> dict[
     return {name: array.astype(np.float32) for name, array in arrays.items()}
 
 
-def _of_words(x: Rows, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def _of_words(
+    x: scipy.sparse.csr_array, width: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Finds the components of sparse rows, weighted by TF-IDF and brought to unit length."""
     holders, squares = (x != 0).sum(axis=0), (x * x).sum(axis=0)
     rarity = np.log((1 + x.shape[0]) / (1 + holders))
-    # A column of numbers tells something even if every node has one.
+    # Unlike a flag, a column whose values vary is informative even if every node has an entry.
     is_flag = np.isclose(x.sum(axis=0) ** 2, holders * squares, atol=0)
     sizes = np.sqrt(np.where(holders > 0, squares, np.inf) / np.maximum(holders, 1))
     scales = np.where(is_flag, rarity, np.maximum(rarity, 1)) / sizes
@@ -58,6 +68,10 @@ def _of_words(x: Rows, width: int, rng: np.random.Generator) -> dict[str, np.nda
 
 
 def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Finds the components of standardised dense columns, and appends a constant coordinate.
+
+    It also returns `gap_widths` and `most_gaps`, which detect nodes whose features are missing.
+    """
     mean = x.mean(axis=0, dtype=np.float64).astype(np.float32)
     x = x - mean
     spread = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=np.float64) / len(x))
@@ -84,7 +98,10 @@ def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> dict[str
 def _leading_directions(
     x: Rows, most: int, left_out: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """`[features, at most most]`, by subspace iteration. None has a part along `left_out`."""
+    """Approximates the span of the leading right singular vectors of `x`, by subspace iteration.
+
+    The result is `[features, min(features, most)]`. Its columns are orthogonal to `left_out`.
+    """
     left_out = (left_out / max(np.linalg.norm(left_out), 1e-30)).astype(np.float32)
 
     def without(basis: np.ndarray) -> np.ndarray:
@@ -99,10 +116,12 @@ def _leading_directions(
 
 
 def correlated_directions(z: np.ndarray, fitted: Edges, held: Edges) -> tuple[np.ndarray, ...]:
-    """A square matrix that turns the rows `z` and weighs them, and the sign of each correlation.
+    """Returns a square matrix that maps the rows `z` to weighted directions, and a sign for each.
 
-    The directions come from the `fitted` edges, and their weights from the `held` ones. So one that
-    only memorises edges gets none.
+    The sign says whether an edge's two ends are positively or negatively correlated along that
+    direction. The directions come from the `fitted` edges, and their weights from the correlations
+    on the `held` edges, less what chance would give. A direction that only memorises the fitted
+    edges therefore gets no weight.
     """
     within, between = _covariances(z, fitted)
     size = np.clip(_SLOTS_FOR_RIDGE_1 / len(fitted.weights), _LEAST_RIDGE, 1)
@@ -112,12 +131,17 @@ def correlated_directions(z: np.ndarray, fitted: Edges, held: Edges) -> tuple[np
     spread, together = (((m @ directions) * directions).sum(0) for m in (within + ridge, between))
     chance = np.sqrt(2 * (held.weights**2).sum()) / held.weights.sum()
     sizes = np.maximum(abs(together) / spread - chance, 0)
-    # Of two normal variables, the likelihood ratio has their product with this weight.
+    # For two normal variables with correlation r, the log likelihood ratio against independence
+    # has their product with the weight r / (1 - r²). Each end gets the square root of that.
     return directions * np.sqrt(sizes / (1 - sizes**2)), np.where(together < 0, -1, 1)
 
 
 def _covariances(z: np.ndarray, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
-    """Of one end with itself, and with the other. Users and items each have their own mean."""
+    """Returns the covariance of an edge's end with itself, and with the other end.
+
+    Both are `[width, width]` and symmetric. The first and the second ends are centred separately,
+    since users and items each have their own mean.
+    """
     weights, shape = np.float32(edges.weights / edges.weights.sum()), (len(z), len(z))
     joint = scipy.sparse.csr_array((weights, (edges.first, edges.second)), shape)
     shares = joint.sum(axis=1), joint.sum(axis=0)

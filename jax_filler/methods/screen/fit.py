@@ -1,5 +1,7 @@
-"""Fitting the screen: what the training graph's edges look like, beside random pairs.
+"""Fits the screen, by comparing the training graph's edges with random pairs of nodes.
 
+The fit finds the directions in which linked nodes are correlated, grades real edges and random
+pairs along them, and records how common each grade is among both. `grading` explains those terms.
 It reads a sample of the nodes and edges on the host, so its cost hardly grows with the graph.
 """
 
@@ -16,7 +18,12 @@ from jax_filler.errors import InputError, check_not_traced, check_positive
 from jax_filler.graph import Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.sharding import to_host
 from jax_filler.methods.backfill import Backfill, fit_backfill
-from jax_filler.methods.screen.directions import Edges, correlated_directions, principal_components
+from jax_filler.methods.screen.directions import (
+    Edges,
+    Rows,
+    correlated_directions,
+    principal_components,
+)
 from jax_filler.methods.screen.grading import GRADES, Screen, distance, grade_of, likeness, profiles
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
@@ -31,7 +38,7 @@ _NO_EVIDENCE = np.ones(GRADES, np.float32)
 
 @dataclasses.dataclass(frozen=True)
 class ScreenReport:
-    """What `fit_screen` found.
+    """How well the features tell the training graph's edges from random pairs of nodes.
 
     Attributes:
         separation: how often a real edge looks more real than a random pair does (ROC-AUC), on
@@ -69,13 +76,13 @@ def fit_screen(
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
-        params: its trained weights. They come back unchanged, with the corrections beside them.
-            An earlier screen is replaced.
+        params: its trained weights. They come back unchanged, with the corrections beside them. An
+            earlier screen is replaced.
         graph: the training graph, whose edges count as real.
-        strength: an edge goes if this times the odds that it is wrong exceed 1.
+        strength: an edge is dropped if this number times the odds that it is wrong exceeds 1.
         backfill: the strength of `fit_backfill`, for the nodes that are left with few edges. With
             0, or if the params have a backfill already, none is fitted.
-        task: for `fit_backfill`.
+        task: the task's name, which is passed on to `fit_backfill`.
         key: a batch of keys, for `params` with a leading seed axis. The result does not depend on
             their values.
 
@@ -103,14 +110,14 @@ def fit_screen(
     if backfill and not core.corrections_of(params, Backfill.name):
         params, _ = fit_backfill(model, params, graph, strength=backfill, task=task, key=keys)
 
-    def with_screen(params: Params, *_: Any) -> tuple[Params, ScreenReport]:
+    def with_screen(params: Params, *_: object) -> tuple[Params, ScreenReport]:
         return core.with_correction(params, Screen.name, {GRAPH: arrays}), report
 
     return for_each_seed(with_screen, params, keys)
 
 
 def _learn(graph: Graph) -> tuple[dict[str, Any], float]:
-    """All arrays but the strength, and the separation."""
+    """Returns all of the `Screen`'s arrays but `strength`, and the report's `separation`."""
     rng = np.random.default_rng(0)
     x, edges, randoms, others = _sample(graph, rng)
     # The edges at these nodes stand for those of nodes that are yet to come.
@@ -143,7 +150,13 @@ def _learn(graph: Graph) -> tuple[dict[str, Any], float]:
 
 
 def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndarray, np.ndarray]:
-    """Some nodes' features; and by their rows there, edges, random pairs and random nodes."""
+    """Samples the graph on the host.
+
+    Returns:
+        The features `[rows, features]` of all nodes that the sample uses; the sampled edges; random
+        pairs `[2, pairs]`; and random nodes. The last three are given as row numbers of those
+        features. Among users and items, every edge and pair has its user first.
+    """
     index, is_item = graph.index, graph.is_item
     tables = graph.links, index.rows, index.cols, graph.node_mask, is_item
     links, rows, cols, is_node, is_item = to_host(tables)
@@ -153,7 +166,7 @@ def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndar
             f"The screen needs {_FEWEST_SLOTS // 2} undirected edges or more to learn from, but "
             f"there are {len(slots) // 2}."
         )
-    # By the ends' numbers, so that the order in which edges were given changes nothing.
+    # Edges are sorted by their ends, so that the order in which they were given changes nothing.
     ends = np.stack([rows[slots], cols[slots]])
     degree = np.bincount(ends.ravel())
     codes = np.sort(ends.min(axis=0).astype(np.int64) << 32 | ends.max(axis=0))
@@ -172,25 +185,31 @@ def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndar
     return x, edges, np.searchsorted(used, randoms), np.searchsorted(used, others)
 
 
-def _all_profiles(arrays: Arrays, x: Any) -> np.ndarray:
+def _all_profiles(arrays: Arrays, x: Rows) -> np.ndarray:
+    """Returns the profile of each row of `x`, computed in blocks to limit the memory."""
     starts = range(0, x.shape[0], _ROWS_AT_ONCE)
     return np.concatenate([profiles(arrays, x[start : start + _ROWS_AT_ONCE]) for start in starts])
 
 
 def _likenesses(arrays: Arrays, rows: np.ndarray, *ends: np.ndarray) -> np.ndarray:
+    """Returns the likeness of each pair, given the profiles `rows` and two arrays of `ends`."""
     parts = np.array_split(np.stack(ends), 1 + len(ends[0]) // _ROWS_AT_ONCE, axis=1)
     return np.concatenate([likeness(arrays, *rows[part]) for part in parts])
 
 
 def _ratios(real: np.ndarray, random: np.ndarray) -> np.ndarray:
-    """From the counts by grade. Neighbouring grades are pooled until the ratios rise."""
+    """Returns `[GRADES]`: how many times more common each grade is among random pairs than edges.
+
+    The arguments are the counts for each grade. Isotonic regression pools neighbouring grades until
+    the ratios rise with the grade.
+    """
     from scipy.optimize import isotonic_regression  # slow to import
 
     random = random * real.sum() / random.sum()
     both = real[1:] + random[1:] + 1e-6
     starts = isotonic_regression((random[1:] + 0.5e-6) / both, weights=both).blocks
-    # Grade 0 has no place in the order.
+    # Grade 0 means that an end is unknown, so it is never pooled with the others.
     blocks = np.r_[0, np.repeat(np.arange(1, len(starts)), np.diff(starts))]
-    # One more of each keeps a ratio finite, and near 1 where it rests on few pairs.
+    # Adding one to each count keeps a ratio finite, and near 1 where it rests on few pairs.
     real, random = (np.bincount(blocks, counts)[blocks] + 1 for counts in (real, random))
     return (random / real).astype(np.float32)

@@ -1,14 +1,19 @@
-"""The correction at the graph: from features to each edge's grade, and from those to a verdict.
+"""The screen's correction, which grades each edge by its ends' features and drops the worst.
 
-    profile(x) = unit((x - mean) K + b)
-    grade(u, v) = the bin of sum(signs profile(u) profile(v))
-    odds that an edge is wrong = ratio[grade] share / (1 - share)
+    profile(x) = unit((x - mean) kernel + bias)
+    likeness(u, v) = sum(signs profile(u) profile(v))
+    odds that an edge is wrong = ratios[grade] share / (1 - share)
 
-`ratio` says how many times more often random pairs have a grade than real edges do. The share of
-wrong edges is the one figure of the whole graph, and needs only the number of edges of each grade.
+A node's *profile* is a unit vector computed from its features. An edge's *grade* is the bin into
+which the likeness of its two ends falls. `ratios` says how many times more often random pairs have
+a grade than real edges do. The `share` of wrong edges is the only quantity that depends on the
+whole graph, and is estimated from the number of edges of each grade.
+
+A *slot* is an entry of the graph's sparse index, so an undirected edge takes two. Most functions
+here also run in NumPy, for the fit and for the predictor in `jax_filler.serving`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,33 +29,40 @@ from jax_filler.ops import SparseIndex, SparseMatrix, sddmm
 from jax_filler.ops.host import array_module
 
 GRADES = 64
-# The shares that are tried are the multiples of this, up to 0.95.
+# The shares of wrong edges that are tried are the multiples of `_STEP` below 0.95.
 _STEP, _STEPS = 1 / 400, 380
-# In slots, of which an undirected edge has two.
+# The likelihood's slope must exceed this many standard errors. Those are computed from counts of
+# slots, in which each undirected edge appears twice.
 _STANDARD_ERRORS = 2
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 class Verdict(NamedTuple):
-    """What a screen makes of a graph.
+    """A screen's conclusion about one graph, in JAX's arrays or in NumPy's.
 
     Attributes:
-        share: of its edges that are wrong.
-        probabilities: `[GRADES]`, that an edge of each grade is.
-        is_dropped: `[GRADES]`.
+        share: the estimated share of the graph's edges that are wrong.
+        probabilities: `[GRADES]`, the probability that an edge of each grade is wrong.
+        is_dropped: `[GRADES]`, whether the edges of each grade are dropped.
     """
 
-    share: Any
-    probabilities: Any
-    is_dropped: Any
+    share: jax.Array | np.float32
+    probabilities: jax.Array | np.ndarray
+    is_dropped: jax.Array | np.ndarray
 
 
 @core.register_kind
 class Screen(core.Kind):
-    """Drops an edge if `strength` times the odds that it is wrong exceed 1.
+    """The correction that drops an edge if `strength` times the odds that it is wrong exceeds 1.
 
-    `nearest` and `grades_per_unit` place the bins, and `ratios` came from `edges_seen` slots. A
-    node with more than `most_gaps` dense features within `gap_widths` of their means has not filled
-    them in. It has no profile, and keeps its edges.
+    `mean [features]`, `kernel [features, width]`, `bias [width]` and `signs [width]` give the
+    likeness of two nodes. `nearest` and `grades_per_unit` are the start and the density of the
+    bins. `ratios [GRADES]` was estimated from `edges_seen` slots.
+
+    For dense features there are also `gap_widths [features]` and `most_gaps [1]`. A node with more
+    than `most_gaps` features within `gap_widths` of their means is taken to have missing values.
+    Its profile is zero, and it keeps its edges.
     """
 
     name = "screen"
@@ -82,7 +94,7 @@ class Screen(core.Kind):
 
 
 def judge(arrays: Arrays, graph: Graph, links: jax.Array) -> tuple[jax.Array, Verdict]:
-    """The grade of each slot, and the verdict on these `links`."""
+    """Returns the grade of each slot, and the verdict on the edges in the mask `links [slots]`."""
     arrays = jax.lax.stop_gradient(arrays)
     rows = profiles(arrays, jax.lax.stop_gradient(graph.nodes))
     graded = grades(arrays, graph.index, graph.own(rows), rows)
@@ -91,7 +103,10 @@ def judge(arrays: Arrays, graph: Graph, links: jax.Array) -> tuple[jax.Array, Ve
 
 
 def profiles(arrays: Arrays, h: Any) -> Any:
-    """A row for each of `h`. NumPy's or SciPy's rows give NumPy's, and compile nothing."""
+    """Returns the profiles `[rows, width]` of the features `h`: unit vectors, or zero if unknown.
+
+    If `h` is a NumPy or SciPy array, the result is computed in NumPy, and nothing is compiled.
+    """
     is_on_host = isinstance(h, np.ndarray) or scipy.sparse.issparse(h)
     convert: Any = np.asarray if is_on_host else jnp.asarray
     mean, kernel, bias = (convert(arrays[name]) for name in ("mean", "kernel", "bias"))
@@ -109,40 +124,50 @@ def profiles(arrays: Arrays, h: Any) -> Any:
     return z / xp.sqrt(xp.maximum((z * z).sum(axis=1, keepdims=True), 1e-30))
 
 
-def grades(arrays: Arrays, index: SparseIndex, receivers: Any, senders: Any) -> jax.Array:
-    """`[nnz]`, from the profiles of the index's rows and of its columns."""
+def grades(
+    arrays: Arrays, index: SparseIndex, receivers: jax.Array, senders: jax.Array
+) -> jax.Array:
+    """Returns the grade of each slot, from the profiles of the index's rows and of its columns."""
     return grade_of(arrays, sddmm(index, receivers * arrays["signs"], senders))
 
 
 def pair_grades(arrays: Arrays, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """`[pairs]`, from the profiles of each pair's two ends. In NumPy."""
+    """Returns the grades `[pairs]`, from the profiles of each pair's two ends, in NumPy."""
     return grade_of(arrays, likeness(arrays, first, second))
 
 
 def likeness(arrays: Arrays, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """From -1 to 1, for each pair of profiles."""
+    """Returns the signed dot product of each pair of profiles, which lies between -1 and 1."""
     return np.einsum("ij,ij->i", first * np.asarray(arrays["signs"]), second)
 
 
-def distance(likeness: Any) -> Any:
-    """Even bins of this are finest near a likeness of 1, where few features put all edges."""
+def distance(likeness: Array) -> Array:
+    """Returns `sqrt(1 - likeness)`, the scale on which the grades' bins are evenly spaced.
+
+    The bins are thus finest near a likeness of 1, where all edges lie if there are few features.
+    """
     xp = array_module(likeness)
     return xp.sqrt(xp.maximum(1 - likeness, 0))
 
 
-def grade_of(arrays: Arrays, likeness: Any) -> Any:
-    """From 1 for the most alike. 0 is for an end without any known feature."""
+def grade_of(arrays: Arrays, likeness: Array) -> Array:
+    """Returns the grade of each likeness, from 1 for the most alike to `GRADES - 1`.
+
+    A likeness of exactly 0 comes from an end without a profile, and gets the grade 0.
+    """
     xp = array_module(likeness)
     nearest, per_unit = (xp.asarray(arrays[name]) for name in ("nearest", "grades_per_unit"))
     bins = xp.clip((distance(likeness) - nearest) * per_unit, 0, GRADES - 2).astype(np.int32)
     return xp.where(likeness == 0, 0, 1 + bins)
 
 
-def verdict(arrays: Arrays, counts: Any) -> Verdict:
-    """From the number of slots of each grade. NumPy's counts give NumPy's arrays.
+def verdict(arrays: Arrays, counts: jax.Array | np.ndarray) -> Verdict:
+    """Estimates the share of wrong edges from `counts [GRADES]`, and decides which grades go.
 
-    The share is the largest at which the likelihood still rises by more than chance explains, in
-    this graph and in the one that was fitted on. So it is 0 where the grades tell nothing.
+    The counts are modelled as a mixture of real edges and random pairs. The share is the largest at
+    which the likelihood still rises by more than chance explains, allowing for the sampling noise
+    of this graph and of the one that the screen was fitted on. It is therefore 0 where the grades
+    tell nothing. If `counts` is a NumPy array, so are the results.
     """
     xp = array_module(counts)
     ratios, strength, seen = (xp.asarray(arrays[n]) for n in ("ratios", "strength", "edges_seen"))

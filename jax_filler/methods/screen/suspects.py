@@ -1,4 +1,7 @@
-"""Listing the edges that a screen takes for wrong."""
+"""`suspect_edges`, which shows users the edges that a fitted screen takes to be wrong.
+
+It grades the graph as a forward pass would, and maps the result back to the user's list of edges.
+"""
 
 from typing import NamedTuple
 
@@ -15,15 +18,17 @@ from jax_filler.methods.screen.grading import Screen, Verdict, judge
 
 
 class SuspectEdges(NamedTuple):
-    """The likeliest to be wrong come first. An undirected edge is there in both directions.
+    """The edges that a screen suspects, with the likeliest to be wrong first.
+
+    Each array has one entry for each suspect edge. An undirected edge is listed in both directions.
 
     Attributes:
-        share: of all the graph's edges, how many are wrong by estimate.
-        positions: among the edges that the graph was made from.
-        senders: of each suspect edge.
-        receivers: likewise.
-        probabilities: that it is wrong.
-        is_dropped: whether the model runs without it.
+        share: the estimated share of all the graph's edges that are wrong.
+        positions: each edge's index in the list of edges that the graph was made from.
+        senders: each edge's sender.
+        receivers: each edge's receiver.
+        probabilities: the probability that the edge is wrong.
+        is_dropped: whether the model runs without the edge.
     """
 
     share: float
@@ -35,12 +40,12 @@ class SuspectEdges(NamedTuple):
 
 
 def suspect_edges(params: Params, graph: GraphLike, *, above: float = 0.5) -> SuspectEdges:
-    """The edges that the screen in `params` drops, and any others that are probably wrong.
+    """Lists the edges that the screen in `params` drops, and any others that are probably wrong.
 
     Args:
-        params: of one seed, from `fit_screen` or from `harden` with `expect="noise"`.
+        params: one seed's params, from `fit_screen` or from `harden` with `expect="noise"`.
         graph: the graph as it is now.
-        above: the probability past which an edge is listed, even if it stays.
+        above: an edge whose probability of being wrong exceeds this is listed, even if it is kept.
 
     Example:
         >>> by_field = data.graph._replace(nodes=np.eye(6, 300)[data.labels])
