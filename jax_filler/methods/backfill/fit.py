@@ -1,4 +1,9 @@
-"""Fitting backfill's student: a ridge regression from the features to the model's predictions."""
+"""Fits backfill's student, a ridge regression from the node features to the model's predictions.
+
+The work has two stages. `factorise_backfill` depends on the features alone, and `fit_students` then
+solves for one model's predictions. `fit_backfill` runs both for users, and `harden` fits the
+students of its blend with them.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,7 +16,7 @@ from jax_filler import core, progress
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
-from jax_filler.graph import Graph, GraphLike, prepare, sees_only_the_past
+from jax_filler.graph import Features, Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows
 from jax_filler.graph.preparation import SPARSE_BELOW
 from jax_filler.graph.sharding import off_the_mesh
@@ -33,12 +38,12 @@ _OTHER_FEATURES = "`factor` must come from `factorise_backfill`, for these very 
 
 @dataclasses.dataclass(frozen=True)
 class BackfillReport:
-    """What `fit_backfill` did.
+    """What `fit_backfill` fitted, and how well the student imitates the model.
 
     Attributes:
-        task: for which the outputs were taken.
-        features: what the student reads, in words.
-        ridge: as a multiple of the mean eigenvalue.
+        task: the task that decided how the model's outputs were read.
+        features: a description of the student's input.
+        ridge: the ridge penalty, as a multiple of the mean eigenvalue of the input's Gram matrix.
         explained: the share of the variance of the model's predictions that a student explains on
             nodes that it has not seen. Near 0, the features tell little.
         converged: false if an iterative solver ran out of steps.
@@ -60,11 +65,12 @@ class BackfillReport:
 
 
 class BackfillFactor(NamedTuple):
-    """What a student's fit needs of the features.
+    """The part of a student's fit that depends only on the features, and that fits can share.
 
     Attributes:
-        regression: their factorisation.
-        identity: by which it knows the features again.
+        regression: the feature map and the factorised regression.
+        identity: the features' shape and checksum, by which a fit detects a factor of other
+            features.
     """
 
     regression: OnLandmarks | OnColumns
@@ -85,25 +91,27 @@ def fit_backfill(
 ) -> tuple[Params, BackfillReport | list[BackfillReport]]:
     """Hardens a trained model for nodes with few edges. It needs only the model's outputs.
 
-    A student learns the model's predictions on `graph` from each node's own features, in closed
-    form. From then on the model predicts
+    A *student*, which is a ridge regression, learns the model's predictions on `graph` from each
+    node's own features. From then on the model predicts
 
         (1 - w) prediction + w student(features)        w = strength / (strength + degree)
 
-    and its outputs keep their meaning: logits stay logits. For values and embeddings, `w` fades
+    and its outputs keep their meaning: logits stay logits. For regression and embeddings, `w` fades
     where a node's features leave their training range. `harden` does better: it fits the weights,
     teaches a second student the labels, and calibrates the probabilities.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
-        params: its trained weights. They come back unchanged, with the correction beside them.
-            An earlier backfill is replaced; other corrections count as part of the model.
+        params: its trained weights. They come back unchanged, with the correction beside them. An
+            earlier backfill is replaced; other corrections count as part of the model.
         graph: the training graph.
-        strength: the degree at which the student has half the say.
-        ridge: a multiple of the mean eigenvalue; by default the best for unseen nodes.
-        task: what the outputs are, as in `TaskOptions`. Params from `train` know it.
-        factor: from `factorise_backfill`, to share it between fits on the same features.
-        key: a batch of keys, for `params` with a leading seed axis. Nothing is drawn.
+        strength: a node with this many edges gets an equal mix of the model and the student.
+        ridge: the ridge penalty, as a multiple of the mean eigenvalue of the Gram matrix of the
+            student's input. By default it is the one that best predicts held-out nodes.
+        task: what the outputs are, as in `TaskOptions`. Params from `train` already record it.
+        factor: the result of `factorise_backfill`, to share it between fits on the same features.
+        key: a batch of keys, for `params` with a leading seed axis. The result does not depend on
+            their values.
 
     Returns:
         The params, and a `BackfillReport`; for a batch of keys, a list of them.
@@ -122,7 +130,7 @@ def fit_backfill(
     given_graph, keys = graph, keys_or_default(key)
     model, graph = core.on_its_devices(core.in_logits(model), graph)
     if graph.parts is not graph and graph is not given_graph:
-        factor = None  # it is of the whole graph
+        factor = None  # it was made for the graph before that was partitioned
     check_positive("strength", strength, or_zero=True)
     if ridge is not None:
         check_positive("ridge", ridge)
@@ -137,7 +145,7 @@ def fit_backfill(
     ):
         raise InputError(_OTHER_FEATURES)
 
-    def fit(params: Params, *_: Any) -> tuple[Params, BackfillReport]:
+    def fit(params: Params, *_: object) -> tuple[Params, BackfillReport]:
         student, report = fit_students(model, params, graph, head, factor, ridge)
         arrays = {**student, "strength": np.float32(strength), head.name: 1.0}
         return core.with_correction(params, Backfill.name, {OUTPUT: arrays}), report
@@ -146,7 +154,10 @@ def fit_backfill(
 
 
 def teaching_graph(params: Params, graph: Graph) -> Graph:
-    """The graph without the nodes that cannot teach: those that a table of outputs lacks."""
+    """Returns the graph on which a student learns.
+
+    If the model is a table of stored outputs, the nodes that the table lacks are hidden.
+    """
     if not has_stored_outputs(params):
         return graph
     return graph.without_nodes(~stored_on_host(params, graph))
@@ -161,15 +172,18 @@ def fit_students(
     ridge: float | None = None,
     labels: np.ndarray | None = None,
 ) -> tuple[dict[str, Any], BackfillReport]:
-    """The arrays of a student that learns the model's predictions on the `teaching_graph`.
+    """Fits a student to the model's predictions, and returns its arrays with a report.
 
-    With `labels [nodes, width]`, in the form of predictions and NaN where unknown, another student
-    comes first, which learns those labels as they spread over the graph. The two share a ridge.
+    `graph` should come from `teaching_graph`. With `labels [nodes, width]`, given in the form of
+    predictions and NaN where unknown, a second student learns those labels after they have been
+    spread over the graph. Its columns come first in the `kernel` and `bias`, and the two students
+    share one ridge.
     """
-    # Far outside the features' range a model knows better, but a table or a ranking does not.
+    # Far outside the features' range, a model's unbounded outputs are safer than the student's.
+    # That does not hold for a table of stored outputs, or for a ranking.
     is_ranking = graph.parts.is_item is not None
     fades = not (has_probabilities(head) or has_stored_outputs(params) or is_ranking)
-    # Of one length, so that a given ridge and a search share a program.
+    # A given ridge is padded with NaN, so that it shares a compiled program with the search.
     ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
     outputs = core.predict(model, params, graph.parts)
     known = None if labels is None else graph.distribute(labels)
@@ -183,7 +197,9 @@ def fit_students(
 
 @sees_only_the_past
 def factorise_backfill(graph: GraphLike) -> BackfillFactor:
-    """Most of a fit's work. It serves every model on the same nodes and features.
+    """Does the part of `fit_backfill` that depends only on the features, which is most of it.
+
+    Pass the result as `factor` to the fit of any model on the same nodes and features.
 
     Example:
         >>> factor = jf.factorise_backfill(graph)
@@ -194,12 +210,13 @@ def factorise_backfill(graph: GraphLike) -> BackfillFactor:
     parts, mask = graph.parts, np.asarray(graph.node_mask)
     if (count := np.count_nonzero(mask)) < _FEWEST_NODES:
         raise InputError(f"backfill needs {_FEWEST_NODES} nodes or more, but there are {count}.")
-    # By the data and not by how it is stored, which must not change a result.
+    # The values decide on the feature map, and not the storage, which must not change a result.
     tables, width = (parts.nodes, parts.node_mask), parts.nodes.shape[1]
     entries, lowest = _census(*jax.device_get(tables)) if parts is graph else _jit_census(*tables)
     if float(entries) < SPARSE_BELOW * count * width:
         return _factorise(parts, None, None, 0, False)
-    # In the caller's order. Its size ignores hidden nodes, so that rehearsals share a program.
+    # The sample is drawn in the caller's numbering of the nodes. Its size does not depend on how
+    # many are hidden, so that `harden`'s trial fits share a compiled program.
     nodes = np.flatnonzero(mask)[np.argsort(np.asarray(graph.numbers)[mask], kind="stable")]
     size = min(graph.num_nodes, MOST_ROWS)
     sample = np.resize(np.random.default_rng(0).permutation(nodes), size).astype(np.int32)
@@ -208,8 +225,11 @@ def factorise_backfill(graph: GraphLike) -> BackfillFactor:
     return _factorise(parts, graph.rows_of(sample), is_counted, landmarks, bool(are_words))
 
 
-def _census(h: Any, mask: Any) -> tuple[Any, Any]:
-    """The non-zeros in the rows of the `mask`, and the lowest value. For NumPy's arrays too."""
+def _census(h: Features, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the number of non-zeros in the rows of `mask`, and `min(0, lowest entry of h)`.
+
+    It also takes NumPy's arrays, and then runs on the host.
+    """
     if isinstance(h, SparseMatrix):
         counts, h = (h.values != 0) & h.index.at_rows(mask), h.values
     else:
@@ -223,8 +243,9 @@ _jit_census = jax.jit(_census)
 @jax.jit(static_argnums=(3, 4))
 @jax.default_matmul_precision("highest")
 def _factorise(
-    graph: Graph, sample: Any, is_counted: Any, landmarks: int, are_words: bool
+    graph: Graph, sample: jax.Array | None, is_counted: Any, landmarks: int, are_words: bool
 ) -> BackfillFactor:
+    """Factorises dense features on the rows in `sample`, or sparse ones if `sample` is None."""
     h, mask = graph.nodes, graph.node_mask
     if sample is None:
         return BackfillFactor(OnColumns.of(graph), identity(h, mask))
@@ -233,6 +254,8 @@ def _factorise(
 
 
 class _Findings(NamedTuple):
+    """The scalars that `_fit_student` returns for the checks and the report on the host."""
+
     has_same_features: jax.Array
     has_finite_outputs: jax.Array
     has_finite_weights: jax.Array
@@ -253,6 +276,11 @@ def _fit_student(
     factor: BackfillFactor,
     ridges: jax.Array,
 ) -> tuple[Arrays, _Findings]:
+    """Regresses the predictions, and any labels, on the features, with the best of the `ridges`.
+
+    With `fades`, the arrays include each feature's range. Among users and items, the difference of
+    the two kinds' mean predictions is taken out first, and stored as `item_bias`.
+    """
     mask, regression = graph.node_mask, factor.regression
     arrays = fit_range(keep_rows(graph.nodes, mask), mask) if fades else {}
     predictions: Any = keep_rows(head.link(outputs), mask)
@@ -281,9 +309,10 @@ def _fit_student(
 
 
 def _spread(labels: jax.Array, predictions: jax.Array, graph: Graph) -> jax.Array:
-    """The known labels, and elsewhere the predictions as label propagation smooths them.
+    """Returns the known labels, and elsewhere the predictions smoothed by label propagation.
 
-    In each step a node takes the mean of its own prediction and its neighbours' present values.
+    In each step, a node without a label takes the mean of its own prediction and its neighbours'
+    current values.
     """
     is_known, links = ~jnp.isnan(labels), graph.link_weights(weighted=False)
     is_node = graph.node_mask[:, None]
@@ -297,6 +326,7 @@ def _spread(labels: jax.Array, predictions: jax.Array, graph: Graph) -> jax.Arra
 
 
 def _checked_report(head: Head, factor: BackfillFactor, found: _Findings) -> BackfillReport:
+    """Returns the report, or raises if the findings show bad input or a failed fit."""
     if not found.has_same_features:
         raise InputError(_OTHER_FEATURES)
     if not found.has_finite_outputs:

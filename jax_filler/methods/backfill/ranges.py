@@ -1,6 +1,10 @@
-"""The range of features that a student has seen. Beyond it, its say fades."""
+"""The range of each feature in the training graph, and how far a node lies outside it.
 
-from typing import Any
+A student of unbounded outputs cannot be trusted to extrapolate. `Backfill` therefore divides the
+student's weight by `1 + squared_excess`.
+"""
+
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +14,15 @@ from jax_filler.core import Arrays
 from jax_filler.graph import Features
 from jax_filler.ops import SparseMatrix
 
-# A feature that leaves its range by this share of the range's width halves the student's say.
+# A feature that leaves its range by this share of the range's width halves the student's weight.
 HALVING_EXCESS = 1 / 4
 
 
 def fit_range(h: Features, mask: jax.Array) -> dict[str, jax.Array]:
-    """Of each column, over the rows in `mask`. The others are zero."""
+    """Returns each column's minimum `low` and maximum `high`, over the rows in `mask`.
+
+    The other rows of `h` must be zero. The implicit zeros of a sparse matrix count as values.
+    """
     if not isinstance(h, SparseMatrix):
         rows = mask[:, None]
         return {
@@ -33,11 +40,15 @@ def fit_range(h: Features, mask: jax.Array) -> dict[str, jax.Array]:
 
 
 def squared_excess(arrays: Arrays, h: Features) -> jax.Array:
-    """For each row, how far it lies outside the range. The student ignores a constant column."""
+    """Returns `[rows]`: the squared distance by which each row lies outside the fitted ranges.
+
+    A column's excess is measured in units of `HALVING_EXCESS` times the width of its range. A
+    column that was constant adds nothing, since the student ignores it.
+    """
     low, high = lax.stop_gradient((arrays["low"], arrays["high"]))
     unit = jnp.where(high > low, HALVING_EXCESS * (high - low), jnp.inf)
 
-    def squared(values: Any, columns: Any = ...) -> jax.Array:
+    def squared(values: jax.Array | float, columns: jax.Array | EllipsisType = ...) -> jax.Array:
         excess = jnp.maximum(jnp.maximum(low[columns] - values, values - high[columns]), 0)
         return jnp.minimum(excess / unit[columns], 1e9) ** 2
 

@@ -1,4 +1,8 @@
-"""A student's centred ridge regression, factorised once for any targets: dense or sparse."""
+"""A student's ridge regression with an intercept, from `phi(features)` to any targets.
+
+`OnLandmarks` serves dense features, and `OnColumns` sparse ones. In both, `of` does the work that
+depends only on the features, and `solve` then chooses a ridge and fits one set of targets.
+"""
 
 from typing import Any, NamedTuple
 
@@ -26,7 +30,15 @@ _PROBES = 4096
 
 
 class Regressed(NamedTuple):
-    """`explained` is the share of the targets' variance, on rows that a fit has not seen."""
+    """A fitted regression, which predicts `phi(features) @ weights + bias`.
+
+    Attributes:
+        weights: `[columns of phi, outputs]`.
+        bias: `[outputs]`.
+        ridge: the chosen penalty, as a multiple of the mean eigenvalue of the Gram matrix.
+        explained: the share of the targets' variance that is explained on held-out rows.
+        converged: false if an iterative solver ran out of steps.
+    """
 
     weights: jax.Array
     bias: jax.Array
@@ -36,14 +48,17 @@ class Regressed(NamedTuple):
 
 
 class OnLandmarks(NamedTuple):
-    """For dense features. Every ridge's leave-one-out error comes from one decomposition.
+    """The regression for dense features, fitted on a sample of at most `MOST_ROWS` nodes.
+
+    One eigendecomposition of the Gram matrix gives the leave-one-out error of every ridge. That
+    error is measured on the first `_PROBES` rows of the sample, the *probes*.
 
     Attributes:
-        arrays: those of `phi`.
-        sample: the nodes that it learns from, shuffled.
-        is_counted: false for those that only fill the sample up.
-        mean: of `phi`.
-        spectrum: of the centred `phi`, with the first of the sample as its probes.
+        arrays: the arrays of `phi`.
+        sample: `[rows]`, the nodes that the regression learns from, shuffled.
+        is_counted: `[rows]`, false for the entries that only pad the sample.
+        mean: the mean of `phi` over the sample.
+        spectrum: the decomposed Gram matrix of the centred `phi`, with the probes.
     """
 
     arrays: Arrays
@@ -56,6 +71,7 @@ class OnLandmarks(NamedTuple):
     def of(
         cls, h: Features, sample: jax.Array, mask: jax.Array, landmarks: int, are_words: bool
     ) -> "OnLandmarks":
+        """Fits `phi` on the sampled rows that `mask` counts, and decomposes its Gram matrix."""
         rows, count = take_rows(dense(h), sample), mask.sum(dtype=jnp.float32)
         arrays = fit_dense(rows, mask, landmarks, are_words)
         probes = phi(arrays, rows[:_PROBES])
@@ -72,6 +88,10 @@ class OnLandmarks(NamedTuple):
     def solve(
         self, h: Features, targets: jax.Array, ridges: jax.Array, has_trend: bool
     ) -> Regressed:
+        """Fits `targets [nodes, outputs]` with the ridge that has the least leave-one-out error.
+
+        `has_trend` eases the penalty on the linear columns, as `ridge_shares` explains.
+        """
         mask, wanted = self.is_counted, take_rows(targets, self.sample)
         offset = wanted.mean(axis=0, where=mask[:, None])
         centred: Any = keep_rows(wanted - offset, mask)
@@ -90,13 +110,15 @@ class OnLandmarks(NamedTuple):
 
 
 class OnColumns(NamedTuple):
-    """For sparse features, by conjugate gradients. Every tenth row chooses the ridge.
+    """The regression for sparse features, solved by conjugate gradients.
+
+    Every tenth node is held out to choose the ridge. The final fit then uses all nodes.
 
     Attributes:
-        arrays: those of `phi`.
-        masks: `[3, nodes]`: all rows, those that fit a trial, and the held-out ones.
-        means: of `phi`, over each of the three.
-        equations: of the centred `phi`, likewise.
+        arrays: the arrays of `phi`.
+        masks: `[3, nodes]`: all nodes, those that the trial fits use, and the held-out ones.
+        means: `[3, features]`, the mean of `phi` over each of the three masks.
+        equations: the normal equations of the centred `phi`, over each of the three masks.
     """
 
     arrays: Arrays
@@ -117,6 +139,10 @@ class OnColumns(NamedTuple):
     def solve(
         self, h: Features, targets: jax.Array, ridges: jax.Array, has_trend: bool
     ) -> Regressed:
+        """Fits `targets [nodes, outputs]`, trying `ridges` in turn while the held-out error falls.
+
+        `h` and `has_trend` are not used. They keep the signature the same as `OnLandmarks.solve`.
+        """
         rows = self.masks[:, :, None]
         offsets = jnp.where(rows, targets, 0).sum(axis=1) / jnp.maximum(rows.sum(axis=1), 1)
         centred = jnp.where(rows, targets - offsets[:, None], 0)

@@ -1,12 +1,14 @@
-"""The correction at the output, and its student.
+"""Backfill's correction at the model's output, and the forward pass of its student.
 
-student(x) = phi(x) W + b
-prediction = (1 - w) link(model(graph)) + w student(x)        w = k / (k + degree)
+    student(x) = phi(x) kernel + bias
+    prediction = (1 - w) link(model(graph)) + w student(x)        w = strength / (strength + degree)
+
+`x` is a node's features, and `phi` is the feature map in `features`. `link` is the task's map from
+outputs to predictions, such as a softmax. The mixture is converted back, so logits stay logits.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +27,14 @@ from jax_filler.ops.parts import in_each_part
 
 @core.register_kind
 class Backfill(core.Kind):
-    """The student's `kernel` and `bias`, the arrays of `phi`, and the `strength` k.
+    """The correction that mixes a student's prediction into the model's, more so at low degrees.
 
-    The task, which decides how outputs are blended, is the name of one more scalar. Values and
-    embeddings have no bounds, so for them it may also have each column's range, `low` to `high`.
-    Among users and items, the items have an `item_bias` on top.
+    Its arrays are the student's `kernel` and `bias`, those of `phi`, and the scalar `strength`. The
+    task, which decides how outputs are mixed, is stored as the name of one more scalar.
+
+    Regression outputs and embeddings are unbounded, so for them there may also be each feature's
+    range, `low` to `high`, outside which the student's weight fades. In a graph of users and items,
+    `item_bias` is added to the items' predictions.
     """
 
     name = "backfill"
@@ -65,12 +70,15 @@ class Backfill(core.Kind):
 
 
 def task_in(arrays: Arrays) -> str:
-    """The task that a correction was fitted for, which is the name of one of its scalars."""
+    """Returns the task that a correction was fitted for, which is the name of one of its scalars.
+
+    The result is empty if there is no such scalar.
+    """
     return next((task for task in HEADS if task in arrays), "")
 
 
 def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
-    """Its predictions for the graph's receivers."""
+    """Returns the student's predictions for the graph's receivers, `[receivers, outputs]`."""
     if "mean" in arrays:
         in_blocks = functools.partial(_by_blocks, functools.partial(_of_dense, arrays))
         predictions = in_each_part(in_blocks, graph.own(dense(h)))
@@ -82,9 +90,10 @@ def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
 def for_senders(
     arrays: Arrays, h: Features, graph: Graph, is_needed: jax.Array | None = None
 ) -> jax.Array:
-    """Its predictions for the graph's senders, which are the first rows of `h`.
+    """Returns the student's predictions for the graph's senders, which are the first rows of `h`.
 
-    With a mask `is_needed`, the cost follows the nodes in it, and the other rows hold anything.
+    With a mask `is_needed [senders]`, the work on dense features grows only with the number of
+    nodes in the mask. The other rows of the result are then arbitrary.
     """
     count = graph.degree.shape[0]
     if "mean" not in arrays:
@@ -100,7 +109,12 @@ def for_senders(
 def _with_new_neighbours(
     arrays: Arrays, h: Features, graph: Graph, is_new: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The mean student of a node, which has k votes, and its new neighbours; and their votes."""
+    """Averages the student's predictions over each node and its neighbours, among the new nodes.
+
+    It serves a table of stored outputs, which has none for the nodes in `is_new`. A new node's own
+    prediction has the weight `strength`, and each new neighbour's has the weight 1. The results are
+    the weighted means `[receivers, outputs]` and the sums of the weights `[receivers]`.
+    """
     guesses = jnp.where(is_new[:, None], for_senders(arrays, h, graph, is_new), 0)
     weights = graph.link_weights(loop=lax.stop_gradient(arrays["strength"]), weighted=False)
     votes = graph.propagate(weights, is_new[:, None].astype(jnp.float32))
@@ -108,6 +122,7 @@ def _with_new_neighbours(
 
 
 def _bias(arrays: Arrays, graph: Graph, rows: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Returns the bias, plus `item_bias` for items. `rows` picks the nodes that are predicted."""
     if "item_bias" not in arrays:
         return arrays["bias"]
     return arrays["bias"] + rows(graph.kinds("backfill"))[:, None] * arrays["item_bias"]
@@ -116,7 +131,11 @@ def _bias(arrays: Arrays, graph: Graph, rows: Callable[[jax.Array], jax.Array]) 
 # With few columns the landmarks' weights are large and cancel, which bfloat16 cannot follow.
 @jax.default_matmul_precision("high")
 def _of_dense(arrays: Arrays, rows: jax.Array) -> jax.Array:
-    """The two parts of `phi` are multiplied apart, which saves a copy of both."""
+    """Returns the student's predictions for dense `rows`, without the bias.
+
+    The direct and the nonlinear columns of `phi` are multiplied separately, which saves the copy
+    that concatenating them would make.
+    """
     z, kernel = features.standardised(arrays, rows), arrays["kernel"]
     if (hidden := features.hidden(arrays, z)) is None:
         return linear(z, kernel)
@@ -125,6 +144,7 @@ def _of_dense(arrays: Arrays, rows: jax.Array) -> jax.Array:
 
 
 def _by_blocks(function: Callable[[jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
+    """Applies a row-wise `function` to one block of rows at a time, to bound its memory."""
     count = rows.shape[0]
     if jax.export.is_symbolic_dim(count) or count <= features.BLOCK_ROWS:
         return function(rows)
@@ -134,14 +154,17 @@ def _by_blocks(function: Callable[[jax.Array], jax.Array], rows: jax.Array) -> j
 def _where_needed(
     function: Callable[[jax.Array], jax.Array], rows: jax.Array, is_needed: jax.Array
 ) -> jax.Array:
-    """As `_by_blocks`, at a cost that follows the rows needed. The others hold anything."""
+    """Applies a row-wise `function` to the rows in `is_needed`. The others' results are arbitrary.
+
+    The needed rows are packed into the first blocks, and the remaining blocks are skipped.
+    """
     count = rows.shape[0]
     if jax.export.is_symbolic_dim(count) or count <= features.BLOCK_ROWS:
         return function(rows)
     blocks = features.as_blocks(jnp.flatnonzero(is_needed, size=count))
     zeros = jnp.zeros_like(jax.eval_shape(function, rows[blocks[0]]))
 
-    def block(picked: jax.Array, is_used: jax.Array) -> Any:
+    def block(picked: jax.Array, is_used: jax.Array) -> jax.Array:
         return lax.cond(is_used, lambda: function(rows[picked]), lambda: zeros)
 
     is_used = jnp.arange(len(blocks)) * blocks.shape[1] < is_needed.sum()
