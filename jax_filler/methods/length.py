@@ -1,7 +1,9 @@
-"""The length of a cold item's embedding, which decides its place among warm ones.
+"""Sets the length of cold items' embeddings, so that a recommender ranks them among warm ones.
 
-A regression shrinks what it predicts, and a mean of neighbours does too. So without a length of
-their own, cold items hardly ever reach a list that is ranked by dot products.
+A *cold* item has no edges or no stored embedding, so its embedding is predicted by a regression or
+as a mean of neighbours. Both shrink what they predict. Without rescaling, cold items would
+therefore hardly ever reach a list that is ranked by dot products. `harden` chooses the length last,
+on top of its other corrections.
 """
 
 import bisect
@@ -23,16 +25,20 @@ from jax_filler.heads.ranking import best_links
 from jax_filler.methods.method import Job
 
 LIST_LENGTH = 20
-# Of the warm items' mean length: from a half to 16.
+# The lengths that are tried run from a half to 16 times the warm items' mean length.
 _MULTIPLES = (2 ** (np.arange(-16, 65) / 16)).round(2).tolist()
 _HIDDEN_SHARE, _FEWEST_COLD_PAIRS, _MOST_USERS = 0.1, 30, 2048
 
 
 @core.register_kind
 class Length(core.Kind):
-    """Brings an item's embedding to `length`: wholly if it has no edge, by half at `half_degree`.
+    """The correction that rescales an item's embedding towards the norm `length`.
 
-    With stored outputs, every new item gets it wholly.
+        rescaled = (1 - w) embedding + w length embedding / |embedding|
+        w = half_degree / (half_degree + degree)
+
+    An item without edges thus gets exactly that norm. With a table of stored outputs, `w` is 1 for
+    every item that the table lacks. Users are never changed, and a `length` of 0 changes nothing.
     """
 
     name, at_output, is_fitted_last = "length", True, True
@@ -54,13 +60,14 @@ class Length(core.Kind):
 
 
 class Placing(NamedTuple):
-    """What a rehearsal of cold items found.
+    """The length that was chosen for cold items, and the ranking scores in the trial that chose it.
 
     Attributes:
-        multiple: their length, over the warm items' mean; 0 if they are best left as they are.
-        before: the scores of the model as it was, for `cold` items, `warm` ones and `both`.
-            Without labels no warm pair is held out, so only the first is there.
-        after: those of the hardened one.
+        multiple: the cold items' length, as a multiple of the warm items' mean length. It is 0 if
+            they are best left as they are.
+        before: the original model's scores, for `cold` items, `warm` ones and `both`. Without
+            labels no warm pair is held out, so there is only `cold`.
+        after: the same scores for the hardened model.
     """
 
     multiple: float
@@ -69,11 +76,12 @@ class Placing(NamedTuple):
 
 
 def is_recommender(job: Job) -> bool:
+    """Returns whether the job predicts links in a graph of users and items."""
     return job.task == "link" and job.graph.parts.is_item is not None
 
 
 def with_length(job: Job, params: Params, multiple: float, half_degree: float) -> Params:
-    """`params`, with cold items at this multiple of the length of the job's warm ones."""
+    """Returns `params` with cold items at `multiple` times the mean length of the warm ones."""
     return _at_length(params, multiple * _warm_length(job), half_degree)
 
 
@@ -90,9 +98,12 @@ def _at_length(params: Params, length: float, half_degree: float) -> Params:
 def choose_length(
     job: Job, repaired: Callable[[Graph], Params], half_degree: float, rng: np.random.Generator
 ) -> Placing:
-    """By the NDCG of cold and warm items together. `repaired` fits the repair on a graph.
+    """Chooses the cold items' length, in a trial in which some items arrive without any edges.
 
-    Without labels, hidden items get as many places in the lists as their own embeddings had.
+    `repaired(graph)` fits the other corrections, and is given a graph without those items. With
+    labels, the length is the one with the best NDCG of cold and warm items together, on the
+    validation pairs. Without labels, it is the least at which the hidden items get as many places
+    in the users' lists as they had with their original embeddings.
     """
     is_cold, pairs = _cold_items(job, rng)
     links = users_first(links_of(job.graph), job.graph)
@@ -131,7 +142,11 @@ def choose_length(
 
 
 def _peak(multiples: list[float], score: Callable[[float], float]) -> float:
-    """The first of the best. Past the warm items' own length, two steps down end the search."""
+    """Returns the multiple with the best score, and the first such one in a tie.
+
+    The multiples are tried in order. Above 1, the search ends once the score has fallen twice in a
+    row.
+    """
     found: dict[float, float] = {}
     for multiple in multiples:
         found[multiple] = score(multiple)
@@ -145,6 +160,7 @@ def _some_users(users: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _warm_items(job: Job) -> np.ndarray:
+    """Returns the mask of the items that have an edge and, if outputs are stored, a stored one."""
     graph = job.graph
     is_warm = np.asarray(graph.is_item) & (np.asarray(graph.degree) > 0)
     return (
@@ -153,7 +169,11 @@ def _warm_items(job: Job) -> np.ndarray:
 
 
 def _cold_items(job: Job, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Those that validate, or else some warm ones to hide; and the validation pairs."""
+    """Returns the mask of the items that the trial treats as cold, and the validation pairs.
+
+    These are the cold items of the validation pairs. If they have too few pairs, a random share of
+    the warm items is added. The pairs are `[count, 2]`, with the user first.
+    """
     graph, is_warm = job.graph, _warm_items(job)
     pairs = np.zeros((0, 2), int)
     if job.labels is not None and job.split is not None:
