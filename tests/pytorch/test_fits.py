@@ -104,7 +104,8 @@ def test_each_tasks_blend_equals_that_in_jax(task, width):
 
 def test_only_a_train_mask_teaches_and_a_later_period_reaches_no_fit():
     given, module = data().clone(), trained("SAGEConv")
-    given.test_mask = ~given.train_mask & ~given.val_mask
+    given.test_mask = torch.arange(COUNT) >= 150
+    given.val_mask &= ~given.test_mask
     given.time = given.val_mask + 2 * given.test_mask
     result, report = pytorch.harden(module, given)
     assert report.as_arrived

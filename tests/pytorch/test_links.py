@@ -31,7 +31,7 @@ def assert_reported(report, before, after, given, score):
         row, found = report.by_level[level], [call(m, graph).detach() for m in (before, after)]
         assert row.before == pytest.approx(score(found[0]), abs=2e-3)
         # The blend's own score is from weights that were fitted without each pair.
-        assert row.after == pytest.approx(score(found[1]), abs=0.04)
+        assert row.after == pytest.approx(score(found[1]), rel=0.05)
 
 
 @pytest.mark.parametrize("name", MODELS)
