@@ -21,7 +21,7 @@ from jax_filler.graph import Block, Graph, GraphLike, prepare
 
 Arrays = Mapping[str, jax.Array]
 # Where a kind can act, in the order of a pass. The first and the last are also their sites' names.
-PLACES = GRAPH, AGGREGATION, OUTPUT = "graph", "aggregation", "output"
+GRAPH, AGGREGATION, OUTPUT = "graph", "aggregation", "output"
 WEIGHTED = "weighted"  # an empty entry, if the model was trained with edge weights
 TASK = "task"  # its name is a key, since a string breaks `jit`
 # The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
@@ -40,7 +40,7 @@ class Kind:
     Its arrays must be floats, since a string breaks `jit` and an integer breaks `grad`.
 
     Attributes:
-        name: its key in params and in files. The kinds at one site apply in the order of these.
+        name: its key in params and in files. The kinds at one site apply in alphabetical order.
         at_output: whether it changes the model's output, as the site `"output"`, in place of an
             aggregation. That site's input is the features.
         at_graph: whether it changes the graph before the first layer, as the site `"graph"`. Its
@@ -58,11 +58,14 @@ class Kind:
 
     @property
     def place(self) -> str:
-        """`"graph"`, `"aggregation"` or `"output"`."""
+        """Where in a pass the correction acts: `"graph"`, `"aggregation"` or `"output"`."""
         return GRAPH if self.at_graph else OUTPUT if self.at_output else AGGREGATION
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
-        """The corrected `value [receivers, width]`, or at the graph `[slots]`. Pure."""
+        """Returns the corrected `value`, which is `[receivers, width]`, or `[slots]` at the graph.
+
+        It must be a pure function, since it runs under `jit` and `grad`.
+        """
         raise NotImplementedError
 
     def check(self, arrays: Arrays, site: SiteShape) -> bool:
@@ -70,15 +73,21 @@ class Kind:
         return True
 
     def describe(self, arrays: Arrays) -> str:
-        """A short phrase for people."""
+        """Returns a short phrase that `describe_corrections` prints for this correction."""
         return self.name
 
     def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
-        """At 0 the correction must change nothing. By default every array is scaled."""
+        """Returns the arrays of a weaker or stronger correction, by default by scaling them all.
+
+        At strength 0 the correction must change nothing.
+        """
         return {name: strength * array for name, array in arrays.items()}
 
     def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
-        """`K`, if it only adds `h @ K` on this graph. A layer with a skip takes that for free."""
+        """Returns `K` if the correction only adds `h @ K` on this graph, and otherwise None.
+
+        A layer with a skip connection adds `K` to its own kernel, which saves a matrix product.
+        """
         return None
 
 
@@ -134,7 +143,7 @@ class Corrector:
                 _check_kind(name)
 
     def begin(self, graph: Graph) -> Graph:
-        """The graph that the pass is to run on."""
+        """Applies the corrections of the graph, and returns the graph that the layers run on."""
         if not (present := self._at(GRAPH, GRAPH)):
             return graph
         if isinstance(graph, Block):
@@ -182,19 +191,19 @@ class Corrector:
 
 
 def has_stored_outputs(params: Params) -> bool:
-    """Whether they are a table's, and not a user's own with weights under that name."""
+    """Whether the params hold a table of stored outputs, and not a user's weights of that name."""
     table = params.get(STORED)
     return isinstance(table, Mapping) and table.keys() == {"outputs", "known", "mean"}
 
 
 def is_stored(params: Params, graph: Graph) -> jax.Array:
-    """`[senders]`: the nodes that the table in `params` knows."""
+    """Returns the mask `[senders]` of the nodes that the table in `params` has a row for."""
     known = jnp.take(params[STORED]["known"], graph.numbers, mode="fill", fill_value=0)
     return (known > 0) & (graph.numbers >= 0)
 
 
 def stored_on_host(params: Params, graph: Graph) -> np.ndarray:
-    """As `is_stored`, with nothing to compile. With a seed axis, those that all seeds know."""
+    """Computes `is_stored` in NumPy. With a seed axis, a node must be known to every seed."""
     known = np.atleast_2d(np.asarray(params[STORED]["known"])).min(axis=0) > 0
     return np.append(known, False)[np.minimum(np.asarray(graph.numbers), len(known))]
 
@@ -223,7 +232,10 @@ def corrected(
     key: jax.Array | None = None,
     around: Callable[[Hook, Site], jax.Array] = lambda hook, site: hook(site),
 ) -> jax.Array:
-    """A pass with all corrections. `around` may change each site, or what the hook gives for it."""
+    """Runs a forward pass with all the corrections in `params`.
+
+    At each aggregation it calls `around(hook, site)`, which may change the site or the result.
+    """
     if graph.parts is not graph:
         return graph.collect(corrected(model, params, graph.parts, key, around))
     corrector = Corrector(params)
@@ -233,7 +245,7 @@ def corrected(
 
 
 def without_graph_corrections(params: Params) -> Params:
-    """The rest of `params`, for a graph that has been through those corrections already."""
+    """Removes the corrections of the graph, for a graph that has been through them already."""
     if not (names := graph_kinds(params)):
         return params
     sites = {
@@ -246,7 +258,10 @@ def without_graph_corrections(params: Params) -> Params:
 
 
 def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
-    """The start of a pass alone. A model gives the same for the result as for the arguments."""
+    """Applies only the corrections of the graph, and returns the other params with the new graph.
+
+    A model gives the same outputs for the pair that this returns as for the pair that it was given.
+    """
     if not (names := graph_kinds(params)):
         return params, graph
     alone = {"corrections": {GRAPH: {name: params["corrections"][GRAPH][name] for name in names}}}
@@ -357,7 +372,10 @@ def _without(params: Params, unwanted: set[str]) -> Params:
 
 
 def profile_of(params: Params) -> Arrays | None:
-    """None also for a user's own weights under that name."""
+    """Returns the profile of the training graph, or None if the params have none.
+
+    A user's own weights under the key `"profile"` are not taken for one.
+    """
     found = params.get(PROFILE)
     return as_arrays(found) if isinstance(found, Mapping) and "degree_shares" in found else None
 
@@ -367,7 +385,7 @@ def sketch_of(params: Params) -> Arrays | None:
 
 
 def without_profile(params: Params) -> Params:
-    """Without the sketch either, so with only what a pass reads."""
+    """Removes the graph's profile and the base weights' sketch, neither of which a pass reads."""
     records = (SKETCH,) if profile_of(params) is None else (SKETCH, PROFILE)
     if not any(name in params for name in records):
         return params
@@ -413,7 +431,7 @@ def at_strength(params: Params, kind: str, strength: float) -> Params:
 
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
-    """`model.apply`, compiled once for each model and shape."""
+    """Runs `model.apply` as a program that is compiled once for each model and shape."""
     graph = prepare(graph)
     return graph.collect(_predict(model, as_arrays(without_profile(params)), graph.parts))
 

@@ -1,6 +1,8 @@
 """The blend's equations, its convex fit and its bounds, each against an independent reference."""
 
 import jax
+import jax.numpy as jnp
+import jraph
 import numpy as np
 import pytest
 from scipy.special import expit, log_softmax, logit, logsumexp, softmax
@@ -96,6 +98,39 @@ def test_it_reads_two_hops_and_goes_with_what_it_was_fitted_on():
     assert "corrections" not in jf.without_correction(params, "filler")
     assert jf.corrections_of(jf.without_correction(params, "buffer"), "blend")
     assert not jf.corrections_of(jf.with_zero_filler(model, params, path), "blend")
+
+
+@pytest.mark.parametrize("hidden", [(), (4,), (4, 4)])
+def test_a_predictor_gives_what_the_whole_graph_does_at_any_depth(hidden):
+    model, graph = jf.models.GCN(hidden, 3), toy.random_graph(nodes=60, edges=70)
+    arrays = random_blend("multiclass", 3, graph.nodes.shape[1])
+    arrays["weights"] = arrays["weights"][:, : 5 + bool(hidden)]  # as `harden` limits its hops
+    params = jf.with_correction(toy.random_params(model), "blend", {"output": arrays})
+    served = jf.Predictor(model, params, graph).predict([3, 40, 17])
+    toy.assert_close(served, np.asarray(predict(model, params, graph))[[3, 40, 17]])
+
+
+def test_it_has_finite_gradients_on_edgeless_nodes_and_exports_for_any_size():
+    model, graph = jf.models.SAGE((4,), 3), toy.random_graph(nodes=60, edges=30)
+    arrays = random_blend("multiclass", 3, graph.nodes.shape[1])
+    params = jf.with_correction(toy.random_params(model), "blend", {"output": arrays})
+    slopes = jax.grad(lambda params: model.apply(params, graph).var())(params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes))
+    assert np.any(slopes["params"]["layer_0"]["kernel"])
+    assert not np.any(slopes["corrections"]["output"]["blend"]["weights"])
+
+    @jax.jit
+    def serve(nodes, senders, receivers):
+        counts = jnp.array([[nodes.shape[0]], [senders.shape[0]]])
+        return model.apply(
+            params, jraph.GraphsTuple(nodes, None, receivers, senders, None, *counts)
+        )
+
+    n, e = jax.export.symbolic_shape("n, e")
+    ids, nodes = jax.ShapeDtypeStruct((e,), "int32"), jax.ShapeDtypeStruct((n, 6), "float32")
+    exported = jax.export.export(serve)(nodes, ids, ids)
+    ends = np.int32([graph.senders, graph.receivers])
+    toy.assert_close(exported.call(graph.nodes, *ends), predict(model, params, graph))
 
 
 @pytest.mark.parametrize("form", ["softmax", "sigmoid", "squares"])
