@@ -182,7 +182,24 @@ EXPORTS = {
 QUICK = ("SAGEConv",)
 EVERY_WAY = (*QUICK, "to_hetero SAGE", "forward of pairs")
 # The models that do not take a way even before they are hardened.
-ORIGINAL_FAILS = set()
+ORIGINAL_FAILS = {
+    *(
+        (name, "torch.jit.script")
+        for name in (
+            "GCNConv",
+            "OGB's GCN",
+            "Sequential",
+            "to_hetero SAGE",
+            "HeteroConv",
+            "forward of pairs",
+            "GAE",
+        )
+    ),
+    ("to_hetero SAGE", "torch.jit.trace"),
+    ("HGT", "torch.jit.trace"),
+    ("forward(data)", "torch.export.export"),
+    ("max aggregation", "torch.onnx.export(dynamo=False)"),
+}
 
 
 def check(way, name, module, tolerance=1e-4):

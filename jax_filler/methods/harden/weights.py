@@ -21,6 +21,9 @@ _FOLDS = 4
 # The standard deviations of the weights' prior. Sources for a softmax are probabilities, which need
 # larger weights than the other tasks' sources, which are outputs.
 _SOFTMAX_SPREAD, _SPREAD = 7.0, 1.0
+# Below this standard deviation a model's logits are flat, as after little training. Its students'
+# probabilities are then flat too, and the prior widens in step.
+_FLAT_LOGITS = 0.5
 # The level at which nodes really arrived weighs as much as so many staged ones.
 _REAL_LEVEL = 3.0
 # A pair's score is not linear in the weights, so it is linearised anew so many times.
@@ -104,7 +107,10 @@ class WeightFitter:
         bias_gate = evidence.bias_gate * (has_bias and self.has_bias(trials))
         design = Design(evidence.outputs, sources, evidence.gates, bias_gate)
         loss = self._loss(evidence.outputs)
-        spread = _SOFTMAX_SPREAD if loss.form == "softmax" else _SPREAD
+        spread = _SPREAD
+        if loss.form == "softmax":
+            size = np.clip(evidence.outputs.std(axis=1).mean() / _FLAT_LOGITS, 0.1, 1)
+            spread = _SOFTMAX_SPREAD / float(size)
         first = minimise(design, loss, self._counts * masks[0], spread)
         rest = (minimise(design, loss, self._counts * mask, spread, first) for mask in masks[1:])
         return [self._arrays(trials, found) for found in (first, *rest)]
