@@ -234,12 +234,10 @@ def _lead(records: Sequence[Record], name: str) -> float:
 
 def table(results: Results) -> str:
     titles = ["Base", *RIVALS.values(), "`harden`", "Over the best rival"]
-    titles += ["Training, s", "`harden`, s"]
     lines = [f"| | {' | '.join(titles)} |", "|---" + "|--:" * len(titles) + "|"]
     for row, records in results.items():
         cells = [_shown(_mean(records, name)) for name in ("base", *RIVALS, "harden")]
         cells.append(_shown(_lead(records, "harden"), "+z.1f"))
-        cells += [_shown(_mean(records, f"{name}_seconds")) for name in ("training", "harden")]
         lines.append(f"| {row} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -253,6 +251,8 @@ def summary(results: Results) -> Iterator[str]:
     hardened = [record for records in results.values() for record in records if "harden" in record]
     inside = sum(abs(run["harden"] - run["reported"]) <= run["margin"] for run in hardened)
     if hardened:
+        seconds = (_mean(hardened, f"{name}_seconds") for name in ("harden", "training"))
+        yield "On average harden took {:.1f} s, and training {:.1f} s.".format(*seconds)
         yield f"The test score lies within the report's range in {inside} of {len(hardened)} runs."
 
 

@@ -56,14 +56,21 @@ def add_edges(
 
 
 def with_room(
-    graph: Graph, room: float, key: jax.Array, touching: ArrayLike | None, classes: ArrayLike | None
+    graph: Graph,
+    room: float,
+    key: jax.Array,
+    touching: ArrayLike | None,
+    classes: ArrayLike | None,
+    is_concerted: bool = False,
 ) -> Callable[[float], Graph]:
     """Returns a function from a share, up to `room`, to the graph with that share of edges added.
 
-    The other arguments are those of `add_edges`. All the graphs share one index.
+    The other arguments are those of `add_edges`. All the graphs share one index. With
+    `is_concerted`, the `touching` nodes get their edges in turn, and all that one of them gets come
+    from a single other class, as in an attack that wants it taken for that class.
     """
     if isinstance(graph, Partitioned):
-        return _with_room_in_parts(graph, room, key, touching, classes)
+        return _with_room_in_parts(graph, room, key, touching, classes, is_concerted)
     if len(graph.whole.n_node) != 1:
         raise InputError("add_edges takes a single graph, neither batched nor padded.")
     links, slots, rows, cols = map(
@@ -74,7 +81,9 @@ def with_room(
     bare = dataclasses.replace(graph, nodes=no_features, is_item=None)
     plain, real = bare.with_links(rows != cols).to_graphs_tuple(), np.count_nonzero(links) / 2
     rng, pairs = np.random.default_rng(bits.key_words(key)), _Pairs.of(graph, touching, classes)
-    low, high = pairs.draw(rng, plain, round(room * real))
+    low, high = (pairs.draw_concerted if is_concerted else pairs.draw)(
+        rng, plain, round(room * real)
+    )
     added, weights = 2 * len(low), None
     if graph.weights is not None:
         weights = np.asarray(graph.weights)[slots]
@@ -169,6 +178,31 @@ class _Pairs:
             drawn = encode(*ends)
             chosen = np.union1d(chosen, drawn[~np.isin(drawn, taken)])
         return np.divmod(rng.permutation(chosen)[:count], 1 << 32)
+
+    def draw_concerted(
+        self, rng: np.random.Generator, graph: jraph.GraphsTuple, most: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ends of `most` pairs, each from a `touching` node to its one decoy class.
+
+        Where the unlinked pairs run out, they are repeated, so that shapes stay the same.
+        """
+        victims, nodes = rng.permutation(np.flatnonzero(self.touching)), np.flatnonzero(self.nodes)
+        classes = self.traits[-1]
+        by_class, sizes = (
+            nodes[np.argsort(classes[nodes], kind="stable")],
+            np.bincount(classes[nodes]),
+        )
+        starts, own = np.cumsum(sizes) - sizes, classes[victims]
+        # A decoy is the class of a random node outside the victim's own class.
+        others = (
+            starts[own] + rng.integers(sizes[own], np.maximum(len(nodes), sizes[own] + 1))
+        ) % len(nodes)
+        first, decoys = np.resize(victims, most), np.resize(classes[by_class[others]], most)
+        second = by_class[starts[decoys] + rng.integers(sizes[decoys])]
+        drawn = codes(first, second)[self.allow(first, second)]
+        drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+        drawn = drawn[~np.isin(drawn, codes(graph.senders, graph.receivers))]
+        return np.divmod(np.resize(drawn, most if len(drawn) else 0), 1 << 32)
 
 
 def _append_zeros(values: np.ndarray, count: int) -> np.ndarray:

@@ -5,6 +5,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.graph import thin_edges
+from jax_filler.graph.wrong_edges import with_room
 from tests import toy
 
 KEY = jax.random.key(0)
@@ -115,3 +116,15 @@ def test_added_edges_keep_to_their_nodes_and_can_fill_all_that_is_allowed(seed):
     np.testing.assert_array_equal(toy.adjacency(grown), toy.adjacency(graph) + allowed)
     with pytest.raises(jf.InputError, match=f"only {allowed.sum() // 2} such pairs"):
         jf.add_edges(graph, float(share) + 0.2, key=KEY, **options)
+
+
+def test_concerted_edges_come_from_one_other_class_at_each_victim():
+    graph, nodes = jf.prepare(toy.ring(400)), np.arange(400)
+    classes, victims = np.minimum(nodes % 6, 4), nodes < 5
+    noisy = with_room(graph, 1, jax.random.key(0), victims, classes, is_concerted=True)(20 / 400)
+    added = toy.adjacency(noisy) - toy.adjacency(graph)
+    assert (added == added.T).all()
+    assert (added.sum(), added.max()) == (40, 1)
+    for victim in range(5):
+        (decoy,) = set(classes[5:][added[victim, 5:] > 0])
+        assert decoy != classes[victim]

@@ -288,13 +288,14 @@ def _round(
 
 
 def _aimed_at(problem: Problem, graph: Graph, scored: np.ndarray) -> dict[tuple[str, float], Graph]:
-    """Graphs with wrong edges at the `scored` nodes, from nodes of another predicted class."""
+    """Graphs with wrong edges at the `scored` nodes, each one's from one other predicted class."""
     job, head, classes = problem.job, problem.reference.head, None
     if isinstance(head, Multiclass):
         classes = head.decide(np.asarray(core.predict(job.model, job.params, graph)))
     share = np.count_nonzero(scored) / max(np.count_nonzero(graph.links) / 2, 1)
     # With as much room as the random edges have, the two share compiled programs.
-    at_share = with_room(graph, max(share * max(AIMED_EDGES), 1), job.key, scored, classes)
+    room = max(share * max(AIMED_EDGES), 1)
+    at_share = with_room(graph, room, job.key, scored, classes, is_concerted=classes is not None)
     return {(AIMED, count): at_share(share * count) for count in AIMED_EDGES}
 
 
@@ -324,8 +325,10 @@ def _evidence(
     table = {STORED: job.params[STORED]} if has_stored_outputs(job.params) else None
     count, features, predictions = len(part.nodes), None, None
     padded = np.resize(part.nodes, count + -count % _ROWS_ROUNDED_TO)
-    for shifted in part.graphs.values():
-        rest, graph = core.with_graph_corrected(params, shifted)
+    for (shift, _), shifted in part.graphs.items():
+        # Aimed edges stand for an attack on a few nodes, which a screen's share would not show.
+        active = core.without_graph_corrections(params) if shift == AIMED else params
+        rest, graph = core.with_graph_corrected(active, shifted)
         outputs = core.predict(model_for(job, graph), rest, graph.parts)
         if students and shifted.parts.nodes is not features:  # no edge changes what they say
             features, predictions = (
