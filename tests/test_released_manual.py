@@ -21,6 +21,7 @@ def has_upgrade_step(name):
 
 def parameters_of(signature):
     """The names that could be passed by position, and those that could not."""
+    signature = re.sub(r"=field\((\(\)|[^()])*\)", "", signature)  # whose own keywords are none
     without_defaults = re.sub(r"=[^,(]*(\([^=]*?\)+|\(.*?\))?|\*\*\w+", "", signature)
     positional, _, keywords = re.sub(r"\*\w+", "*", without_defaults).partition("*")
     return re.findall(r"\w+", positional), re.findall(r"\w+", keywords)

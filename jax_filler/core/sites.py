@@ -41,8 +41,8 @@ def _trace_sites(model: Model, structure: Any, shapes: tuple[Any, ...]) -> tuple
     jax.eval_shape(run, *structure.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     if not found:
         raise InputError(
-            f"No layer of {type(model).__name__} reads the graph as a site, so there is no "
-            "aggregation to correct. In your own model, name the aggregating layers in `sites`, or "
+            f"No layer of {type(model).__name__} reads the graph as a site, so there is nothing "
+            "to correct. In your own model, name the aggregating layers in `sites`, or "
             "wrap each in `jax_filler.adapters.site`. `harden` and `fit_backfill` need no site."
         )
     return tuple(found)

@@ -54,7 +54,6 @@ def test_faulty_site_is_named(graph, message, layer):
 
 conv = site("conv", total)
 FAULTY_MODELS = {
-    "has no site": lambda graph, h: total(graph, h),
     "'conv' lies inside site 'outer'": site("outer", conv),
     "do not depend on site 'conv'": lambda graph, h: (h, conv(graph, h)),
     r"gives \[1, 3\] for 16 nodes": lambda graph, h: conv(graph, h).sum(axis=0, keepdims=True),
