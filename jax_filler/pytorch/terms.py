@@ -130,7 +130,9 @@ def kept_edges(arrays: dict[str, Tensor], x: Tensor, edges: Tensor, directions: 
     counts = torch.zeros_like(ratios).long().scatter_add(0, grades, directions * is_link.long())
     share = _share_of_wrong_edges(ratios, counts.to(x.dtype), arrays["edges_seen"])
     is_dropped = arrays["strength"] * ratios * share / (1 - share) > 1
-    return (~(is_dropped[grades] & is_link & (grades > 0))).nonzero()[:, 0]
+    if "is_judged" in arrays:
+        is_dropped = is_dropped & (arrays["is_judged"] > 0)
+    return (~(is_dropped[grades] & is_link)).nonzero()[:, 0]
 
 
 def _dots(first: Tensor, second: Tensor, edges: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from jax_filler.experiment.results import SeedResult
 from jax_filler.experiment.settings import Settings
 from jax_filler.experiment.verdict import row_to_deploy
 from jax_filler.heads import metrics
+from jax_filler.methods.blend import has_calibration
 from tests import toy
 
 COUNT = 400
@@ -79,7 +80,7 @@ def test_the_named_model_is_trained_on_all_labels_for_the_epochs_that_validation
     path = tmp_path / "out" / "models" / "deploy.safetensors"
     deployed = jf.load(path).params
     toy.assert_close(deployed["params"], expected["params"])
-    assert jf.core.corrections_of(deployed, "calibration")
+    assert has_calibration(deployed)
     assert jf.drift(deployed, data.graph).edgeless == (0, 0)
 
     path.unlink()  # as if the run had been cut off in that fit
@@ -95,7 +96,7 @@ def test_the_repair_that_validation_chose_is_fitted_again(command, tmp_path):
         jf.load(tmp_path / "out" / "models" / f"{name}.safetensors").params
         for name in ("0-auto", "deploy")
     )
-    assert jax.tree.structure(scored) == jax.tree.structure(deployed)
+    assert jax.tree.structure(scored["corrections"]) == jax.tree.structure(deployed["corrections"])
     assert not np.allclose(*(jax.tree.leaves(each["params"])[0] for each in (scored, deployed)))
     predict.main([*shlex.split(out.splitlines()[-1])[3:], "--out", str(tmp_path / "p.csv")])
     assert (pd.read_csv(tmp_path / "p.csv").iloc[:, 1] == LABELS).mean() > 0.9

@@ -16,6 +16,8 @@ _POWER_STEPS = 3
 # A feature within `_GAP_WIDTH` standard deviations of its mean may be a missing value that was
 # filled in. A node counts as incomplete if it has more of them than the `_USUAL_GAPS` quantile.
 _GAP_WIDTH, _USUAL_GAPS = 0.15, 0.995
+# A smaller share of gaps than this leaves enough features to judge a node's edges by.
+_LEAST_GAPS = 1 / 3
 # Of fewer columns than this, all lie near their means by chance too often.
 _FEWEST_FOR_GAPS = 3
 # The ridge, in mean eigenvalues, is 1 up to this many directed edges, then falls to `_LEAST_RIDGE`.
@@ -86,6 +88,7 @@ def _of_columns(x: np.ndarray, width: int, rng: np.random.Generator) -> dict[str
     # Some features lie near their means by chance, but hardly ever all that vary.
     gaps = np.count_nonzero((abs(x) < _GAP_WIDTH) & (scales > 0), axis=1)
     most, varying = np.quantile(gaps, _USUAL_GAPS, method="higher"), np.count_nonzero(scales)
+    most = max(most, _LEAST_GAPS * varying)
     most = min(most, varying - 1) if varying >= _FEWEST_FOR_GAPS else varying
     return {
         "mean": mean,

@@ -145,6 +145,7 @@ def _learn(graph: Graph) -> tuple[dict[str, Any], float]:
         for found in (real, real[at_held], random)
     )
     arrays |= {"ratios": _ratios(real, random), "edges_seen": np.float32(real.sum())}
+    arrays["is_judged"] = np.float32(np.arange(GRADES) > 0)
     signs = np.sign(arrays["ratios"] - arrays["ratios"][:, None])
     return arrays, float((1 + held @ signs @ random / held.sum() / random.sum()) / 2)
 

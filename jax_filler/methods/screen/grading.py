@@ -58,7 +58,8 @@ class Screen(core.Kind):
 
     `mean [features]`, `kernel [features, width]`, `bias [width]` and `signs [width]` give the
     likeness of two nodes. `nearest` and `grades_per_unit` are the start and the density of the
-    bins. `ratios [GRADES]` was estimated from `edges_seen` slots.
+    bins. `ratios [GRADES]` was estimated from `edges_seen` slots. `is_judged [GRADES]` is 0 for the
+    grade of edges at a node without a profile, since nothing speaks against those.
 
     For dense features there are also `gap_widths [features]` and `most_gaps [1]`. A node with more
     than `most_gaps` features within `gap_widths` of their means is taken to have missing values.
@@ -78,6 +79,7 @@ class Screen(core.Kind):
         gaps = {"gap_widths": (features,), "most_gaps": (1,)} if "gap_widths" in arrays else {}
         return {name: jnp.shape(array) for name, array in arrays.items()} == {
             **gaps,
+            **({"is_judged": (GRADES,)} if "is_judged" in arrays else {}),
             **dict.fromkeys(self.settings, ()),
             **dict.fromkeys(("bias", "signs"), width),
             "mean": (features,),
@@ -177,5 +179,6 @@ def verdict(arrays: Arrays, counts: jax.Array | np.ndarray) -> Verdict:
     rises = (counts * slopes).sum(axis=1) > _STANDARD_ERRORS * xp.sqrt(variances)
     share = np.float32(_STEP) * rises.sum(dtype=np.float32)
     odds = ratios * share / (1 - share)
-    odds = xp.where(np.arange(GRADES) == 0, 0, odds)  # nothing is known of such an edge
+    if "is_judged" in arrays:  # screens in files up to version 3 judge every grade
+        odds = xp.where(xp.asarray(arrays["is_judged"]) > 0, odds, 0)
     return Verdict(share, odds / (1 + odds), strength * odds > 1)
