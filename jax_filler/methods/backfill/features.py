@@ -79,11 +79,14 @@ def _mean_and_scales(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.A
     return mean * largest, jnp.where(spread > 1e-6, 1 / (spread * largest), 0)
 
 
-def fit_sparse(h: Features, mask: jax.Array) -> Arrays:
+def fit_sparse(h: Features, mask: jax.Array, has_items: bool) -> Arrays:
     """Returns the arrays of `phi` for sparse features, which must be zero outside the `mask`.
 
-    A word's `rarity` is `sqrt(1 + log(nodes / nodes with the word))`, or 0 if no node has it.
+    A word's `rarity` is `sqrt(1 + log(nodes / nodes with the word))`, or 0 if no node has it. Among
+    users and items the values are read as they are, with which cold items rank better.
     """
+    if has_items:
+        return {"scales": column_scales(h)}
     holders = transposed_linear(_entrywise(h, lambda v: 1.0 * (v != 0)), jnp.ones((len(mask), 1)))
     rarity = jnp.sqrt(1 + jnp.log(mask.sum() / jnp.maximum(holders[:, 0], 1)))
     return {"scales": column_scales(h), "rarity": jnp.where(holders[:, 0] > 0, rarity, 0)}
@@ -106,7 +109,7 @@ def phi(arrays: Arrays, h: Any) -> Any:
     """
     if "mean" not in arrays:
         h = scale_columns(h, arrays["scales"])
-        if "rarity" in arrays:  # students in files up to version 3 read the values themselves
+        if "rarity" in arrays:  # which no student in a file up to version 3 has
             h = scale_columns(_entrywise(h, _signed_root), arrays["rarity"])
         squares = _entrywise(h, jnp.square)
         lengths = squares @ jnp.ones(h.shape[1], h.dtype)

@@ -129,7 +129,7 @@ class OnColumns(NamedTuple):
     @classmethod
     def of(cls, graph: Graph) -> "OnColumns":
         h, mask = keep_rows(graph.nodes, graph.node_mask), graph.node_mask
-        arrays, held = fit_sparse(h, mask), is_held_out(graph)
+        arrays, held = fit_sparse(h, mask, graph.is_item is not None), is_held_out(graph)
         masks, features = jnp.stack([mask, mask & ~held, held]), phi(arrays, h)
         counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
         means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T
