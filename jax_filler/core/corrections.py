@@ -240,7 +240,7 @@ def corrected(
         return graph.collect(corrected(model, params, graph.parts, key, around))
     corrector = Corrector(params)
     graph = corrector.begin(graph)
-    outputs = model.forward(base_weights(params), graph, functools.partial(around, corrector), key)
+    outputs = model.forward(params, graph, functools.partial(around, corrector), key)
     return corrector.finish(graph, outputs)
 
 
@@ -337,8 +337,6 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
 
 def base_weights(params: Params) -> Params:
     """`params` with only what a model's `layers` read: no correction, and no regression's units."""
-    if not isinstance(params, Mapping):  # the model has its own message for that
-        return params
     return {name: value for name, value in without_correction(params).items() if name != UNITS}
 
 

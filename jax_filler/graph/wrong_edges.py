@@ -184,7 +184,7 @@ class _Pairs:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ends of `most` pairs, each from a `touching` node to its one decoy class.
 
-        Where the unlinked pairs run out, they are repeated, so that shapes stay the same.
+        There are fewer where the unlinked pairs run out.
         """
         victims, nodes = rng.permutation(np.flatnonzero(self.touching)), np.flatnonzero(self.nodes)
         classes = self.traits[-1]
@@ -197,12 +197,13 @@ class _Pairs:
         others = (
             starts[own] + rng.integers(sizes[own], np.maximum(len(nodes), sizes[own] + 1))
         ) % len(nodes)
-        first, decoys = np.resize(victims, most), np.resize(classes[by_class[others]], most)
+        tries = 3 * most  # some pairs are linked already, or drawn twice
+        first, decoys = np.resize(victims, tries), np.resize(classes[by_class[others]], tries)
         second = by_class[starts[decoys] + rng.integers(sizes[decoys])]
         drawn = codes(first, second)[self.allow(first, second)]
         drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
         drawn = drawn[~np.isin(drawn, codes(graph.senders, graph.receivers))]
-        return np.divmod(np.resize(drawn, most if len(drawn) else 0), 1 << 32)
+        return np.divmod(drawn[:most], 1 << 32)
 
 
 def _append_zeros(values: np.ndarray, count: int) -> np.ndarray:

@@ -216,7 +216,7 @@ def test_a_cached_adjacency_is_an_error_that_names_the_layer():
         model: GCN
 
         def forward(self, params, graph, hook, key=None):
-            first, second = self.model.layers(params)
+            first, second = self.model.layers(jf.core.base_weights(params))
             stale = second._replace(aggregate=lambda _, h: second.aggregate(graph, h))
             return jf.core.run_layers([first, stale], graph, hook)
 
