@@ -16,7 +16,7 @@ from scipy.special import expit
 # In logits, or for values in standard deviations of the target.
 _BIAS_SPREAD = 0.5
 # The solver works in units of a parameter's standard error, and stops within this share of one.
-_TOLERANCE = 0.02
+_TOLERANCE = 0.002
 # So many numbers of the sources are copied at a time.
 _BLOCK = 2**18
 
@@ -129,7 +129,7 @@ def minimise(
         total = np.float64(losses) @ counts + scaled @ scaled / 2
         return total, np.r_[turn.T @ slope[:size], bias_steps * slope[size:]]
 
-    options = {"gtol": _TOLERANCE, "ftol": 1e-8, "maxiter": 200}
+    options = {"gtol": _TOLERANCE, "ftol": 1e-10, "maxiter": 200}
     zeros = np.zeros(size + width)
     return weights_at(
         minimize(loss_and_slope, zeros, jac=True, method="L-BFGS-B", options=options).x
