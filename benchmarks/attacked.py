@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_filler as jf
 from benchmarks.pages import update_docs
-from jax_filler.console import run_command
+from jax_filler.cli.console import run_command
 from jax_filler.core import predict
 from jax_filler.datasets.dataset import single_graph
 

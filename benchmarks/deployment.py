@@ -20,11 +20,11 @@ from sklearn.metrics import accuracy_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 
 from benchmarks.pages import update_docs
-from jax_filler import predict
-from jax_filler.console import run_command
-from jax_filler.experiment.command import run_experiment
-from jax_filler.experiment.flags import build_parser
-from jax_filler.experiment.results import accuracies
+from jax_filler.cli import predict
+from jax_filler.cli.console import run_command
+from jax_filler.cli.experiment.command import run_experiment
+from jax_filler.cli.experiment.flags import build_parser
+from jax_filler.cli.experiment.results import accuracies
 
 
 def node_table(features: np.ndarray, labels: np.ndarray, **columns: np.ndarray) -> pd.DataFrame:

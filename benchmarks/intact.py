@@ -14,11 +14,11 @@ import numpy as np
 
 from benchmarks.pages import update_docs
 from benchmarks.reproduce.published import Cell, read_published
-from jax_filler.console import run_command
-from jax_filler.experiment.command import run_experiment
-from jax_filler.experiment.flags import build_parser
-from jax_filler.experiment.folder import ResultFolder
-from jax_filler.experiment.results import accuracies
+from jax_filler.cli.console import run_command
+from jax_filler.cli.experiment.command import run_experiment
+from jax_filler.cli.experiment.flags import build_parser
+from jax_filler.cli.experiment.folder import ResultFolder
+from jax_filler.cli.experiment.results import accuracies
 
 # The number of seeds for each.
 DATASETS = {

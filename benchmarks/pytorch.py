@@ -23,8 +23,8 @@ from benchmarks.pages import update_docs
 from benchmarks.pyg_zoo import TYPED_WIDTH, TYPED_ZOO, ZOO, optimise, train
 from benchmarks.speed.timing import median_seconds
 from jax_filler import pytorch
-from jax_filler.console import run_command
-from jax_filler.pyg_modules import call_by_signature as call
+from jax_filler.cli.console import run_command
+from jax_filler.support.pyg_modules import call_by_signature as call
 
 MODELS = (
     *("GCNConv", "GATv2Conv", "TransformerConv", "max aggregation"),

@@ -24,11 +24,11 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 
 import jax_filler as jf
 from benchmarks.pages import update_docs
-from jax_filler.console import run_command
+from jax_filler.cli.console import run_command
 from jax_filler.core import Model, Params, predict
 from jax_filler.evaluation.scenarios import as_arrived
-from jax_filler.files import writing
 from jax_filler.graph import past_only
+from jax_filler.support.files import writing
 from jax_filler.training import LoopOptions
 
 # Each file's name, and its array of times.

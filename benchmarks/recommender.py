@@ -18,7 +18,7 @@ from sklearn.preprocessing import normalize
 
 import jax_filler as jf
 from benchmarks.pages import update_docs
-from jax_filler.console import run_command
+from jax_filler.cli.console import run_command
 from jax_filler.evaluation.ranking import Ranked, of_lists
 
 K, WIDTH, STEPS, BATCH = 20, 64, 400, 16_384

@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 from benchmarks.pages import update_docs
-from jax_filler.console import run_command
-from jax_filler.experiment.command import run_experiment
-from jax_filler.experiment.flags import build_parser
-from jax_filler.experiment.folder import ResultFolder
-from jax_filler.experiment.results import SeedResult, accuracies
-from jax_filler.experiment.settings import Settings
+from jax_filler.cli.console import run_command
+from jax_filler.cli.experiment.command import run_experiment
+from jax_filler.cli.experiment.flags import build_parser
+from jax_filler.cli.experiment.folder import ResultFolder
+from jax_filler.cli.experiment.results import SeedResult, accuracies
+from jax_filler.cli.experiment.settings import Settings
 
 ROWS = ("base", "filler-local", "backfill", "auto")
 MAIN = ("cora", "citeseer", "pubmed", "photo", "cs")

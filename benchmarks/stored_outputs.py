@@ -13,11 +13,11 @@ import numpy as np
 import jax_filler as jf
 from benchmarks import repairs
 from benchmarks.pages import update_docs
-from jax_filler.console import run_command
+from jax_filler.cli.console import run_command
+from jax_filler.cli.experiment.folder import ResultFolder
+from jax_filler.cli.experiment.reading import load_dataset
+from jax_filler.cli.experiment.setup import Setup
 from jax_filler.core import Params, predict
-from jax_filler.experiment.folder import ResultFolder
-from jax_filler.experiment.reading import load_dataset
-from jax_filler.experiment.setup import Setup
 
 DATASETS = ("cora", "citeseer", "pubmed", "photo", "arxiv-titles", "squirrel")
 COLUMNS = ("SAGE itself", "Its outputs, no labels", "With validation labels")

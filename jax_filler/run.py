@@ -8,9 +8,9 @@ from collections.abc import Sequence
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, and returns its exit status."""
     gc.disable()  # imports make no garbage, and the search for it would take a fifth of their time
-    from jax_filler.console import run_command
-    from jax_filler.experiment.command import run_experiment
-    from jax_filler.experiment.flags import build_parser
+    from jax_filler.cli.console import run_command
+    from jax_filler.cli.experiment.command import run_experiment
+    from jax_filler.cli.experiment.flags import build_parser
 
     def run() -> None:
         gc.enable()  # by now `run_command` has set aside all that was imported

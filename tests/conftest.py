@@ -4,6 +4,7 @@
 """
 
 import os
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
@@ -59,6 +60,13 @@ if ALL_UNOPTIMISED:
     os.environ.update(UNOPTIMISED | os.environ)
 # OpenBLAS's threads spin, so an SVD all but stops while another worker has a core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Four fifths of the tests' time is compiling, so the workers and their subprocesses share what they
+# have compiled. A folder named in the variable lasts, and makes the next run four times quicker.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    PROGRAMS = tempfile.TemporaryDirectory(prefix="compiled-", ignore_cleanup_errors=True)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = PROGRAMS.name
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax  # noqa: E402
 
@@ -118,7 +126,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def private_methods():
     """The methods and kinds that a test registers are forgotten after it."""
-    import jax_filler.experiment.rows  # noqa: F401  (what it registers outlives the test)
+    import jax_filler.cli.experiment.rows  # noqa: F401  (what it registers outlives the test)
     from jax_filler.core.corrections import KINDS
     from jax_filler.methods.registry import METHODS
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler import console, startup
+from jax_filler import startup
+from jax_filler.cli import console
 
 
 @pytest.fixture(autouse=True)

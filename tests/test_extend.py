@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import jax_filler as jf
-from jax_filler import console, extend
+from jax_filler.cli import console, extend
 from jax_filler.datasets.tables.outputs import OutputTable
 
 pytestmark = pytest.mark.plumbing

@@ -6,7 +6,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.datasets import write_text_csv
-from jax_filler.files import exclusive
+from jax_filler.support.files import exclusive
 from tests import toy
 
 WRITERS = {

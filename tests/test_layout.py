@@ -8,9 +8,11 @@ import pytest
 from jax_filler.core.corrections import KINDS
 
 PACKAGE = Path(__file__).parents[1] / "jax_filler"
-ORDER = """version startup unstable errors pyg_modules files progress ops graph linalg core heads
-models training evaluation methods baselines datasets adapters pytorch storage serving checkpoints
-experiment console run graph_flags predictions predict extend __init__""".split()  # noqa: SIM905
+ORDER = """version startup unstable errors support ops graph linalg params heads core models
+training evaluation methods baselines datasets adapters pytorch storage serving checkpoints cli run
+predict extend __init__""".split()  # noqa: SIM905
+
+LATE_IMPORT = re.compile(r"(import_module|__import__)$")
 
 
 def names_imported(path):
@@ -21,6 +23,9 @@ def names_imported(path):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and LATE_IMPORT.search(ast.unparse(node.func)):
+            assert isinstance(node.args[0], ast.Constant), f"{path} imports a computed name"
+            yield node.args[0].value
 
 
 def imports():
@@ -71,6 +76,7 @@ def test_no_files_import_each_other_in_a_circle():
         ("if TYPE_CHECKING:\n    from toy.first import Thing", 1),
         ("def later():\n    from toy import first", 1),
         ("from toy import thing", 1),
+        ("importlib.import_module('toy.first')", 1),
     ],
 )
 def test_a_circle_is_found_however_it_is_written(tmp_path, text, count):

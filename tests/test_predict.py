@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import console, predict
-from jax_filler.core.corrections import WEIGHTED
+from jax_filler.cli import console, predict
 from jax_filler.datasets import FeatureTransform
+from jax_filler.params.layout import WEIGHTED
 from tests import toy
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 import jax_filler as jf
-from jax_filler import progress
+from jax_filler.support import progress
 from tests import toy
 
 pytestmark = pytest.mark.plumbing

@@ -121,4 +121,4 @@ def seed_of(tree, seed):
 
 
 def stacked(trees):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *as_arrays(list(trees)))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -19,8 +19,8 @@ from benchmarks.accelerators.programs import Program, Programs
 from benchmarks.accelerators.targets import TARGETS, kernels_unchecked, stay_offline
 from benchmarks.speed.inputs import SIZES, generate
 from benchmarks.tasks import TASKS
-from jax_filler.console import CAPTURE_LOOPS
-from jax_filler.experiment.settings import MODELS
+from jax_filler.cli.console import CAPTURE_LOOPS
+from jax_filler.cli.experiment.settings import MODELS
 from jax_filler.ops.backends import PLATFORMS
 from jax_filler.training.memory import compiled_bytes
 

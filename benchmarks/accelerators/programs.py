@@ -10,9 +10,9 @@ import numpy as np
 
 import jax_filler as jf
 from benchmarks.tasks import TASKS, problem
+from jax_filler.cli.experiment.presets import resolve
+from jax_filler.cli.experiment.setup import build_model
 from jax_filler.datasets import Dataset
-from jax_filler.experiment.presets import resolve
-from jax_filler.experiment.setup import build_model
 from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.training import (
     Objective,

@@ -11,9 +11,9 @@ import jax_filler as jf
 from benchmarks.filler_studies import draw
 from benchmarks.filler_studies.measure import STUDIES, Lab
 from benchmarks.pages import DOCS, update_docs
-from jax_filler.console import run_command
-from jax_filler.experiment.plots import save_figure
-from jax_filler.files import replacing
+from jax_filler.cli.console import run_command
+from jax_filler.cli.experiment.plots import save_figure
+from jax_filler.support.files import replacing
 
 FIGURES = {"iterations": draw.iteration_figures, "architectures": draw.architecture_figures}
 TABLES = {"ablations": draw.ablation_tables, "timings": draw.timing_tables}

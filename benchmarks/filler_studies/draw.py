@@ -15,9 +15,9 @@ from benchmarks.filler_studies.measure import (
     VERSIONS,
 )
 from benchmarks.reproduce.report import markdown
+from jax_filler.cli.experiment.plots import tidy
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS, LEVELS
 from jax_filler.evaluation.statistics import spread
-from jax_filler.experiment.plots import tidy
 
 Runs = Mapping[str, np.ndarray]
 

@@ -16,11 +16,11 @@ from benchmarks.pages import DOCS, tables_in_docs, update_docs
 from benchmarks.reproduce.plan import Experiment, experiments
 from benchmarks.reproduce.report import collect, complete, tables, variant_tables
 from jax_filler import InputError
-from jax_filler.console import run_command
+from jax_filler.cli.console import run_command
+from jax_filler.cli.experiment.command import run_experiment
+from jax_filler.cli.experiment.flags import build_parser
 from jax_filler.datasets.catalogue import SOURCES
 from jax_filler.datasets.search import find_files
-from jax_filler.experiment.command import run_experiment
-from jax_filler.experiment.flags import build_parser
 
 
 def parse() -> argparse.Namespace:

@@ -9,12 +9,12 @@ import numpy as np
 
 from benchmarks.reproduce.plan import HETEROPHILOUS, HOMOPHILOUS, SGC_DECAYS
 from benchmarks.reproduce.published import Cell, Published, published_runs, read_published
+from jax_filler.cli.experiment.folder import ResultFolder
+from jax_filler.cli.experiment.results import accuracies
+from jax_filler.cli.experiment.rows import METHODS
 from jax_filler.datasets import NAMES
 from jax_filler.evaluation import GROUPS, LEVELS
 from jax_filler.evaluation.statistics import paired_p_value, spread
-from jax_filler.experiment.folder import ResultFolder
-from jax_filler.experiment.results import accuracies
-from jax_filler.experiment.rows import METHODS
 
 MODELS = ("sage", "gcn", "sgc", "gat", "gin")
 PUBLISHED = read_published()

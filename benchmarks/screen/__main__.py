@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.pages import update_docs
 from benchmarks.screen import speed
 from benchmarks.screen.accuracy import RIVAL_LEVELS, Record, measure, set_up, trained
-from jax_filler.console import run_command
+from jax_filler.cli.console import run_command
 from jax_filler.evaluation.scenarios import LEVELS, WRONG_EDGES
 
 ROWS = ("base", "screen", "auto")

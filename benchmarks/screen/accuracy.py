@@ -9,11 +9,11 @@ import scipy.sparse
 from scipy.special import softmax
 
 import jax_filler as jf
+from jax_filler.cli.experiment.keys import seed_key
+from jax_filler.cli.experiment.presets import resolve
+from jax_filler.cli.experiment.setup import Setup, Trial
 from jax_filler.core import Params, predict
 from jax_filler.evaluation.scenarios import LEVELS, WRONG_EDGES
-from jax_filler.experiment.keys import seed_key
-from jax_filler.experiment.presets import resolve
-from jax_filler.experiment.setup import Setup, Trial
 
 MOST_EPOCHS = 300
 RIVAL_LEVELS = (0.25, 1.0)

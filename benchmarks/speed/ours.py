@@ -18,10 +18,10 @@ import jax_filler as jf
 from benchmarks.speed.timing import median_seconds
 from jax_filler import ops
 from jax_filler.core import Params, predict
-from jax_filler.core.paths import named_leaves
 from jax_filler.datasets import Dataset
 from jax_filler.datasets.dataset import single_graph
 from jax_filler.ops import tall
+from jax_filler.params.paths import named_leaves
 from jax_filler.training import Progress
 
 Result = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.cases import Goal, peer_setting
 from benchmarks.speed.report import Outcome, Target
-from jax_filler.files import cache_folder
+from jax_filler.support.files import cache_folder
 
 MOST_COMPILATIONS = 20
 _GOALS = {"PyG": Goal(9, gpu=10), "DGL": Goal(4)}

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.core.paths import named_leaves
+from jax_filler.params.paths import named_leaves
 
 Tree = TypeVar("Tree")
 FloatArrays = Mapping[str, jax.Array | np.ndarray]

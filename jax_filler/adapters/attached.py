@@ -20,11 +20,11 @@ from jax_filler.adapters.marks import node_array
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare_row
 from jax_filler.adapters.program import Value, Values, Variable
 from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
-from jax_filler.core import Hook, Params, Site, SiteShape, as_arrays, corrected
-from jax_filler.core.staleness import check_not_stale
+from jax_filler.core import Hook, Params, Site, SiteShape, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import are_exact_integers, dense
+from jax_filler.params.staleness import check_not_stale
 
 WeightsAndState = tuple[chex.ArrayTree, chex.ArrayTree | None]
 
@@ -66,7 +66,7 @@ class AttachedModel:
         """Returns the logits `[nodes, classes]`, with the corrections in `params` applied."""
         _weights_and_state(params)  # Refuses the wrong params before `jit` fails less clearly.
         check_not_stale(params)
-        return _apply(self, as_arrays(params), prepare(graph))
+        return _apply(self, params, prepare(graph))
 
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None

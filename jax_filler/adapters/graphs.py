@@ -17,7 +17,7 @@ from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
 from jax_filler.graph.checks import check_shapes, check_values
 from jax_filler.graph.periods import are_too_late, with_edges, with_test_period, with_times
-from jax_filler.pyg_modules import ends_of
+from jax_filler.support.pyg_modules import ends_of
 
 if TYPE_CHECKING:
     import networkx

@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.core import Params
-from jax_filler.core.corrections import STORED
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, prepare
 from jax_filler.heads import head_of_model, with_task
 from jax_filler.heads.probabilities import are_probabilities, has_probabilities
 from jax_filler.models.stored import StoredOutputs
+from jax_filler.params import StoredTable
 
 if TYPE_CHECKING:
     import torch
@@ -71,7 +71,7 @@ def from_outputs(
         "mean": predictions.mean(axis=0, dtype=np.float64).astype(np.float32),
     }
     model = StoredOutputs(head.name, width, probabilities, probabilities)
-    return model, with_task({STORED: jax.device_put(arrays)}, head.name)
+    return model, with_task(StoredTable(**jax.device_put(arrays)).as_params(), head.name)
 
 
 def from_lightgcn(module: "torch.nn.Module", graph: GraphLike) -> tuple[StoredOutputs, Params]:

@@ -32,9 +32,9 @@ from jax_filler.core import Params
 from jax_filler.datasets.names import natural_order
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
-from jax_filler.files import reading
 from jax_filler.graph import GraphLike
 from jax_filler.models.base import ACTIVATIONS
+from jax_filler.support.files import reading
 
 if TYPE_CHECKING:
     import torch

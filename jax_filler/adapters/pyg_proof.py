@@ -20,7 +20,7 @@ from jax_filler.datasets.dataset import single_graph
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, prepare
 from jax_filler.models import GNN
-from jax_filler.pyg_modules import call_by_signature, parameters_of, private_copy
+from jax_filler.support.pyg_modules import call_by_signature, parameters_of, private_copy
 
 if TYPE_CHECKING:
     import torch

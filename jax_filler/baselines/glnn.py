@@ -7,10 +7,10 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, corrected
-from jax_filler.core.corrections import TASK, UNITS
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, Split, sees_only_the_past
 from jax_filler.models import MLP
+from jax_filler.params.layout import TASK, UNITS
 from jax_filler.training import History, LoopOptions, Metrics, TrainingData
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
 

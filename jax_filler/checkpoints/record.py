@@ -22,6 +22,7 @@ from jax_filler.graph.sharding import is_key
 from jax_filler.heads import Head
 from jax_filler.heads.metrics import UsersScore
 from jax_filler.ops.bits import mix
+from jax_filler.params import as_arrays
 from jax_filler.training import NeighborSampling, Objective, Schedule, TrainingData, seeds
 from jax_filler.version import __version__
 
@@ -81,7 +82,7 @@ class Run:
             "list of edges": checksum([edges]),
             "table of features": checksum([nodes]),
             "labelling or split": checksum((task.labels, task.train, task.validation)),
-            "starting point": checksum(jax.tree.leaves(task.params)),
+            "starting point": checksum(jax.tree.leaves(as_arrays(task.params))),
             "metric": head.metric.name if head else None,
             "class_weights": _plain(head and head.class_weights),
             "stopping rule": self.objective.stop_on,

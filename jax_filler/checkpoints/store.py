@@ -24,7 +24,7 @@ from jax_filler.checkpoints import older
 from jax_filler.checkpoints.record import Run
 from jax_filler.checkpoints.resuming import ADVICE, OtherRunError, Resumption, Snapshot
 from jax_filler.errors import InputError, check_positive
-from jax_filler.files import exclusive
+from jax_filler.support.files import exclusive
 
 if TYPE_CHECKING:
     import orbax.checkpoint

@@ -1,12 +1,16 @@
-"""The model contract, the hook at each aggregation, and the corrections that it adds."""
+"""The model contract, the hook at each aggregation, and the corrections that it adds.
 
-from jax_filler.core.blocks import in_blocks, on_its_devices
+Start reading at `contract`. `corrections` runs a model with its corrections, and `kinds` has the
+equations of the built-in ones.
+"""
+
+from jax_filler.core.blocks import in_blocks
 from jax_filler.core.contract import (
     Hook,
+    Kind,
     Layer,
     LayeredModel,
     Model,
-    Params,
     Site,
     SiteShape,
     at_full_precision,
@@ -15,14 +19,10 @@ from jax_filler.core.contract import (
     uncorrected,
 )
 from jax_filler.core.corrections import (
-    Arrays,
     Corrector,
-    Kind,
     as_settings,
-    base_weights,
     before_fit,
     corrected,
-    corrections_of,
     describe_corrections,
     predict,
     register_kind,
@@ -31,9 +31,9 @@ from jax_filler.core.corrections import (
     without_correction,
     without_graph_corrections,
 )
-from jax_filler.core.settings import Setting, as_arrays
 from jax_filler.core.sites import list_sites, output_width
-from jax_filler.core.staleness import is_stale
+from jax_filler.params import Arrays, Params, as_arrays, base_weights, corrections_of
+from jax_filler.params.staleness import is_stale
 
 __all__ = [
     "Arrays",
@@ -44,7 +44,6 @@ __all__ = [
     "LayeredModel",
     "Model",
     "Params",
-    "Setting",
     "Site",
     "SiteShape",
     "as_arrays",
@@ -59,7 +58,6 @@ __all__ = [
     "in_logits",
     "is_stale",
     "list_sites",
-    "on_its_devices",
     "output_width",
     "predict",
     "register_kind",

@@ -9,28 +9,23 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_filler import unstable
-from jax_filler.core.contract import Hook, Layer, Model, Params, Site, at_full_precision
+from jax_filler.core.contract import Hook, Layer, Model, Site, at_full_precision
 from jax_filler.core.corrections import corrected
-from jax_filler.core.settings import as_arrays
-from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError, check_positive
-from jax_filler.graph import Block, Graph, GraphLike, Partitioned, partition, prepare
-from jax_filler.graph.cutting import choose_owners
+from jax_filler.graph import Block, Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.parts import Parts
 from jax_filler.graph.row_blocks import RowBlocks
-from jax_filler.graph.sharding import Devices, mesh_of
 from jax_filler.ops.hoist import hoist_invariants
+from jax_filler.params import Params
+from jax_filler.params.staleness import check_not_stale
 
 Part = TypeVar("Part", Layer, Site)
 
 MAX_SLOTS = 2**20
 
 
-def in_blocks(
-    model: Model, graph: GraphLike, *, devices: Devices | None = None, max_slots: int = MAX_SLOTS
-) -> Model:
-    """`model`, computing a block of nodes at a time, so that no scratch grows with the edges.
+def in_blocks(model: Model, graph: GraphLike, *, max_slots: int = MAX_SLOTS) -> Model:
+    """Returns a model that computes a block of nodes at a time, so that its memory stays bounded.
 
     The result takes the same params and gives the same logits, and goes wherever a model does.
     It serves `graph` and all that `drop_edges` makes of it. Added edges need a new call.
@@ -38,8 +33,6 @@ def in_blocks(
     Args:
         model: a built-in model, or any other stack of layers.
         graph: the graph whose nodes are cut into blocks. Of a partitioned one, each part is one.
-        devices: over which `apply` and the fits `partition` the graph that they are given. To do
-            that only once, call `partition` yourself.
         max_slots: the most edges and nodes in a block together. One node's edges stay together.
 
     Example:
@@ -49,25 +42,10 @@ def in_blocks(
     """
     check_layered(model, "in_blocks")
     check_positive("max_slots", max_slots)
-    model, mesh = model.model if isinstance(model, InBlocks) else model, mesh_of(devices)
+    model = model.model if isinstance(model, InBlocks) else model
     if isinstance(graph := prepare(graph), Partitioned):
         return model
-    blocks = RowBlocks.cut(np.asarray(graph.index.indptr), int(max_slots))
-    if mesh is None or not 1 < mesh.size <= graph.num_nodes or len(graph.whole.n_node) > 1:
-        return InBlocks(model, blocks)
-    owners = choose_owners(jax.device_get(graph.index), mesh.size)
-    return InBlocks(model, blocks, tuple(mesh.devices), owners)
-
-
-def on_its_devices(model: Model, graph: GraphLike) -> tuple[Model, Graph]:
-    """The two as they are, unless `in_blocks` gave the model devices for the graph's parts."""
-    graph = prepare(graph)
-    is_whole = type(graph) is Graph and not any(map(unstable.is_traced, jax.tree.leaves(graph)))
-    if not (isinstance(model, InBlocks) and model.devices and is_whole):
-        return model, graph
-    model.blocks.check(graph)
-    with jax.ensure_compile_time_eval():
-        return model.model, partition(graph, model.devices, owners=model.owners)
+    return InBlocks(model, RowBlocks.cut(np.asarray(graph.index.indptr), int(max_slots)))
 
 
 def check_layered(model: Model, purpose: str) -> None:
@@ -84,8 +62,6 @@ class InBlocks:
 
     model: Any
     blocks: RowBlocks = dataclasses.field(repr=False)
-    devices: Devices = dataclasses.field(default=(), repr=False)
-    owners: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def num_classes(self) -> int:
@@ -108,12 +84,12 @@ class InBlocks:
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         check_not_stale(params)
-        _, graph = on_its_devices(self, graph)
+        graph = prepare(graph)
         if isinstance(graph, Partitioned | Parts):
             return self.model.apply(params, graph)
         if not isinstance(graph, Block):
             self.blocks.check(graph)
-        return _apply(self, as_arrays(params), graph)
+        return _apply(self, params, graph)
 
     def _in_blocks(self, layer: Part) -> Part:
         if not layer.reads_graph:

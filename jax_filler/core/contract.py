@@ -1,13 +1,19 @@
-"""What a method needs from a model. No method knows an architecture."""
+"""The two interfaces that meet in a forward pass: a model's, and a correction's.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+A `Model` calls a hook in place of each aggregation, and shows it the `Site`. A `Kind` of correction
+changes the value at a site. So no repair knows an architecture, and no model knows a repair.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 
 from jax_filler.graph import Features, Graph, GraphLike
+from jax_filler.params import Arrays, Params
 
-Params = Mapping[str, Any]
+# Where a correction can act, in the order of a pass. The first and the last also name their sites.
+GRAPH, AGGREGATION, OUTPUT = "graph", "aggregation", "output"
 Aggregate = Callable[[Graph, Features], jax.Array]
 MergedAggregate = Callable[[Graph, Features, jax.Array], jax.Array]
 
@@ -61,8 +67,68 @@ Hook = Callable[[Site], jax.Array]
 
 
 def uncorrected(site: Site) -> jax.Array:
-    """The hook that changes nothing."""
+    """Returns the site's own aggregation. It is the hook that changes nothing."""
     return site.aggregate(site.graph, site.h)
+
+
+class Kind:
+    """One kind of correction. It says how fitted arrays change a pass of the model.
+
+    Subclass it, and give the class to a `Method` as its `kind`, or to `register_kind`.
+
+    Its arrays must be floats, since a string breaks `jit` and an integer breaks `grad`.
+
+    Attributes:
+        name: its key in params and in files. The kinds at one site apply in the order in which they
+            were added.
+        at_output: whether it changes the model's output, as the site `"output"`, in place of an
+            aggregation. That site's input is the features.
+        at_graph: whether it changes the graph before the first layer, as the site `"graph"`. Its
+            value is then the mask `graph.links`, and all that follows sees the new degrees.
+        settings: the names of those scalars among its arrays that must not be trained.
+        is_fitted_last: whether it is fitted on top of all other corrections. It then goes when
+            one of them is removed or fitted again.
+    """
+
+    name: ClassVar[str]
+    at_output: ClassVar[bool] = False
+    at_graph: ClassVar[bool] = False
+    settings: ClassVar[tuple[str, ...]] = ()
+    is_fitted_last: ClassVar[bool] = False
+
+    @property
+    def place(self) -> str:
+        """Where in a pass the correction acts: `"graph"`, `"aggregation"` or `"output"`."""
+        return GRAPH if self.at_graph else OUTPUT if self.at_output else AGGREGATION
+
+    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
+        """Returns the corrected `value`, which is `[receivers, width]`, or `[slots]` at the graph.
+
+        It must be a pure function, since it runs under `jit` and `grad`.
+        """
+        raise NotImplementedError
+
+    def check(self, arrays: Arrays, site: SiteShape) -> bool:
+        """Whether the arrays have the names and shapes that this site needs."""
+        return True
+
+    def describe(self, arrays: Arrays) -> str:
+        """Returns a short phrase that `describe_corrections` prints for this correction."""
+        return self.name
+
+    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
+        """Returns the arrays of a weaker or stronger correction, by default by scaling them all.
+
+        At strength 0 the correction must change nothing.
+        """
+        return {name: strength * array for name, array in arrays.items()}
+
+    def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
+        """Returns `K` if the correction only adds `h @ K` on this graph, and otherwise None.
+
+        A layer with a skip connection adds `K` to its own kernel, which saves a matrix product.
+        """
+        return None
 
 
 class Model(Protocol):
@@ -101,7 +167,7 @@ class LayeredModel(Model, Protocol):
 
 
 def run_layers(layers: Sequence[Layer], graph: Graph, hook: Hook) -> jax.Array:
-    """The forward pass of a stack of layers."""
+    """Runs a stack of layers on the graph's features, with `hook` at each aggregation."""
     inputs: tuple[Any, ...] = (graph.nodes,)
     for layer, block in zip(layers, graph.for_layers(len(layers)), strict=True):
         z = hook(Site(layer.name, layer.aggregate, block, inputs, layer.reads_graph, layer.merged))
@@ -110,10 +176,10 @@ def run_layers(layers: Sequence[Layer], graph: Graph, hook: Hook) -> jax.Array:
 
 
 def in_logits(model: Model) -> Model:
-    """The twin of a model that gives probabilities, and offers one through `in_logits`."""
+    """Returns the version of a model that gives logits, if it has an `in_logits` method."""
     return getattr(model, "in_logits", lambda: model)()
 
 
 def at_full_precision(model: Model) -> Model:
-    """The float32 twin of a model that offers one through a `full_precision` method."""
+    """Returns the version of a model that computes in float32, if it has `full_precision`."""
     return getattr(model, "full_precision", lambda: model)()

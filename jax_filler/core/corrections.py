@@ -1,102 +1,54 @@
-"""Corrections: terms that methods add to a model, and their place in the params.
+"""Adding corrections to params, and running a model with them.
 
-They lie beside the base weights and the record of the task:
-
-    {"params": ..., "task": {name: {}}, "corrections": {site: {kind: arrays}}}
+`KINDS` is the table of the kinds of correction that a model can apply. `corrected` is the forward
+pass that applies them, and every way to run a model goes through its `Corrector`.
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_filler.core.contract import Hook, Model, Params, Site, SiteShape, uncorrected
-from jax_filler.core.settings import Setting, as_arrays, value_of
+from jax_filler.core.contract import (
+    AGGREGATION,
+    GRAPH,
+    OUTPUT,
+    Hook,
+    Kind,
+    Model,
+    Site,
+    SiteShape,
+    uncorrected,
+)
+from jax_filler.core.kinds import BUILT_IN
 from jax_filler.errors import InputError, check_choice
 from jax_filler.graph import Block, Graph, GraphLike, prepare
+from jax_filler.params import (
+    Arrays,
+    Params,
+    StoredTable,
+    corrections_in,
+    corrections_of,
+    kinds_in,
+    profile_of,
+    sketch_of,
+    units_of,
+    with_arrays,
+    with_settings,
+    without_kinds,
+    without_profile,
+    without_repairs,
+)
+from jax_filler.params.layout import CORRECTIONS, PROFILE, SKETCH, UNITS
 
-Arrays = Mapping[str, jax.Array]
-# Where a kind can act, in the order of a pass. The first and the last are also their sites' names.
-GRAPH, AGGREGATION, OUTPUT = "graph", "aggregation", "output"
-WEIGHTED = "weighted"  # an empty entry, if the model was trained with edge weights
-TASK = "task"  # its name is a key, since a string breaks `jit`
-# The key in params of an `offset` and a `scale`, which put outputs into the labels' units.
-UNITS = "units"
-# The key of a table of `outputs`, whose `known` rows no correction changes.
-STORED = "stored"
-# The key of what `harden` records of the training graph, by which drift is told. No pass reads it.
-PROFILE = "profile"
-# The key of a sketch of the base weights that the corrections belong to. No pass reads it either.
-SKETCH = "base_sketch"
-
-
-class Kind:
-    """One kind of correction. Subclass it, and pass the class to `register_kind`.
-
-    Its arrays must be floats, since a string breaks `jit` and an integer breaks `grad`.
-
-    Attributes:
-        name: its key in params and in files. The kinds at one site apply in alphabetical order.
-        at_output: whether it changes the model's output, as the site `"output"`, in place of an
-            aggregation. That site's input is the features.
-        at_graph: whether it changes the graph before the first layer, as the site `"graph"`. Its
-            value is then the mask `graph.links`, and all that follows sees the new degrees.
-        settings: the names of those scalars among its arrays that must not be trained.
-        is_fitted_last: whether it is fitted on top of all other corrections. It then applies after
-            them, and goes when one of them is removed or fitted again.
-    """
-
-    name: ClassVar[str]
-    at_output: ClassVar[bool] = False
-    at_graph: ClassVar[bool] = False
-    settings: ClassVar[tuple[str, ...]] = ()
-    is_fitted_last: ClassVar[bool] = False
-
-    @property
-    def place(self) -> str:
-        """Where in a pass the correction acts: `"graph"`, `"aggregation"` or `"output"`."""
-        return GRAPH if self.at_graph else OUTPUT if self.at_output else AGGREGATION
-
-    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
-        """Returns the corrected `value`, which is `[receivers, width]`, or `[slots]` at the graph.
-
-        It must be a pure function, since it runs under `jit` and `grad`.
-        """
-        raise NotImplementedError
-
-    def check(self, arrays: Arrays, site: SiteShape) -> bool:
-        """Whether the arrays have the names and shapes that this site needs."""
-        return True
-
-    def describe(self, arrays: Arrays) -> str:
-        """Returns a short phrase that `describe_corrections` prints for this correction."""
-        return self.name
-
-    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
-        """Returns the arrays of a weaker or stronger correction, by default by scaling them all.
-
-        At strength 0 the correction must change nothing.
-        """
-        return {name: strength * array for name, array in arrays.items()}
-
-    def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
-        """Returns `K` if the correction only adds `h @ K` on this graph, and otherwise None.
-
-        A layer with a skip connection adds `K` to its own kernel, which saves a matrix product.
-        """
-        return None
-
-
-KINDS: dict[str, Kind] = {}
+KINDS: dict[str, Kind] = {kind.name: kind() for kind in BUILT_IN}
 KindClass = TypeVar("KindClass", bound=type[Kind])
 
 
 def register_kind(kind: KindClass) -> KindClass:
-    """A class decorator. From then on, every model applies corrections of this `Kind`.
+    """Makes every model apply corrections of this `Kind`. It can be used as a class decorator.
 
     Defining a class again, as a notebook does, replaces it. Another class's name is refused.
 
@@ -118,29 +70,25 @@ def register_kind(kind: KindClass) -> KindClass:
     return kind
 
 
-def _is_known(name: str) -> bool:
-    if name not in KINDS:
-        # The package is imported lazily, and the built-in methods register their kinds on import.
-        importlib.import_module("jax_filler.methods.kinds")
-    return name in KINDS
-
-
-def _check_kind(name: str) -> None:
-    if not _is_known(name):
-        check_choice("kind of correction", name, KINDS)
+def kind_named(name: str) -> Kind:
+    """Returns a registered kind of correction, or raises an error that lists them all."""
+    check_choice("kind of correction", name, KINDS)
+    return KINDS[name]
 
 
 class Corrector:
-    """The hook that adds the corrections in `params`, between `begin` and `finish`."""
+    """The hook that adds the corrections in `params` to one forward pass.
+
+    Call `begin` before the layers, pass the object itself as their hook, and call `finish` after.
+    """
 
     def __init__(self, params: Params) -> None:
-        self._sites: Mapping[str, Mapping[str, Arrays]] = as_arrays(params.get("corrections", {}))
+        self._corrections = [
+            (site, kind_named(name), arrays) for site, name, arrays in corrections_in(params)
+        ]
         self._units = jax.lax.stop_gradient(units_of(params))
-        self._table = {STORED: params[STORED]} if has_stored_outputs(params) else None
+        self._table = StoredTable.of(params)
         self._met: dict[str, None] = {}
-        for kinds in self._sites.values():
-            for name in kinds:
-                _check_kind(name)
 
     def begin(self, graph: Graph) -> Graph:
         """Applies the corrections of the graph, and returns the graph that the layers run on."""
@@ -168,44 +116,26 @@ class Corrector:
         return _applied(present, site, uncorrected(site))
 
     def finish(self, graph: Graph, outputs: jax.Array) -> jax.Array:
-        """The corrected outputs of a pass. Raises if that never met a site with a correction."""
-        for name, kinds in self._sites.items():
-            for kind in kinds:
-                place = KINDS[kind].place
-                if name not in (self._met if place == AGGREGATION else (place,)):
-                    raise InputError(
-                        f"The params have a {kind} correction for {name!r}, but this model's sites "
-                        f"are {', '.join((*self._met, OUTPUT))}. Was it fitted on another model?"
-                    )
+        """Returns the corrected outputs. It raises if the pass never met a corrected site."""
+        for name, kind, _ in self._corrections:
+            if name not in (self._met if kind.place == AGGREGATION else (kind.place,)):
+                raise InputError(
+                    f"The params have a {kind.name} correction for {name!r}, but this model's "
+                    f"sites are {', '.join((*self._met, OUTPUT))}. Was it fitted on another model?"
+                )
         if self._units is not None:
             outputs = outputs * self._units["scale"] + self._units["offset"]
-        known = None if self._table is None else is_stored(self._table, graph)
+        known = None if self._table is None else self._table.knows(graph)
         site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
         changed = _applied(self._at(OUTPUT, OUTPUT), site, outputs)
         return changed if known is None else jnp.where(graph.own(known)[:, None], outputs, changed)
 
-    def _at(self, site: str, place: str) -> list[tuple[Kind, Arrays]]:
-        kinds = [(KINDS[name], arrays) for name, arrays in self._sites.get(site, {}).items()]
-        kinds.sort(key=lambda pair: (pair[0].is_fitted_last, pair[0].name))
-        return [(kind, arrays) for kind, arrays in kinds if kind.place == place]
-
-
-def has_stored_outputs(params: Params) -> bool:
-    """Whether the params hold a table of stored outputs, and not a user's weights of that name."""
-    table = params.get(STORED)
-    return isinstance(table, Mapping) and table.keys() == {"outputs", "known", "mean"}
-
-
-def is_stored(params: Params, graph: Graph) -> jax.Array:
-    """Returns the mask `[senders]` of the nodes that the table in `params` has a row for."""
-    known = jnp.take(params[STORED]["known"], graph.numbers, mode="fill", fill_value=0)
-    return (known > 0) & (graph.numbers >= 0)
-
-
-def stored_on_host(params: Params, graph: Graph) -> np.ndarray:
-    """Computes `is_stored` in NumPy. With a seed axis, a node must be known to every seed."""
-    known = np.atleast_2d(np.asarray(params[STORED]["known"])).min(axis=0) > 0
-    return np.append(known, False)[np.minimum(np.asarray(graph.numbers), len(known))]
+    def _at(self, name: str, place: str) -> list[tuple[Kind, Arrays]]:
+        return [
+            (kind, arrays)
+            for site, kind, arrays in self._corrections
+            if site == name and kind.place == place
+        ]
 
 
 def _applied(corrections: list[tuple[Kind, Arrays]], site: Site, value: jax.Array) -> jax.Array:
@@ -244,17 +174,25 @@ def corrected(
     return corrector.finish(graph, outputs)
 
 
+def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
+    """Runs `model.apply` as a program that is compiled once for each model and shape."""
+    graph = prepare(graph)
+    return graph.collect(_predict(model, without_profile(params), graph.parts))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(model: Model, params: Params, graph: Graph) -> jax.Array:
+    return model.apply(params, graph)
+
+
+def graph_kinds(params: Params) -> list[str]:
+    """Returns the names of those kinds in `params` that change the graph before the first layer."""
+    return sorted(name for name in kinds_in(params) if kind_named(name).at_graph)
+
+
 def without_graph_corrections(params: Params) -> Params:
     """Removes the corrections of the graph, for a graph that has been through them already."""
-    if not (names := graph_kinds(params)):
-        return params
-    sites = {
-        site: others
-        for site, kinds in params["corrections"].items()
-        if (others := {name: arrays for name, arrays in kinds.items() if name not in names})
-    }
-    rest = {name: value for name, value in params.items() if name != "corrections"}
-    return {**rest, "corrections": sites} if sites else rest
+    return without_kinds(params, names) if (names := graph_kinds(params)) else params
 
 
 def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
@@ -264,14 +202,9 @@ def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
     """
     if not (names := graph_kinds(params)):
         return params, graph
-    alone = {"corrections": {GRAPH: {name: params["corrections"][GRAPH][name] for name in names}}}
-    links = _corrected_links(as_arrays(alone), graph.parts)
-    return without_graph_corrections(params), graph.with_parts(graph.parts.with_links(links))
-
-
-def graph_kinds(params: Params) -> list[str]:
-    names = params.get("corrections", {}).get(GRAPH, {})
-    return [name for name in names if _is_known(name) and KINDS[name].at_graph]
+    alone = without_kinds({CORRECTIONS: params[CORRECTIONS]}, kinds_in(params) - set(names))
+    links = _corrected_links(alone, graph.parts)
+    return without_kinds(params, names), graph.with_parts(graph.parts.with_links(links))
 
 
 @jax.jit
@@ -279,47 +212,37 @@ def _corrected_links(params: Params, graph: Graph) -> jax.Array:
     return Corrector(params).begin(graph).links
 
 
-def corrections_of(params: Params, kind: str) -> dict[str, Arrays]:
-    """The arrays of one kind of correction, by site.
-
-    Example:
-        >>> repaired = jf.with_zero_filler(model, params, graph)
-        >>> jf.corrections_of(repaired, "filler")["layer_1"]["kernel"].shape
-        (16, 6)
-    """
-    sites = params.get("corrections", {})
-    return {site: as_arrays(kinds[kind]) for site, kinds in sites.items() if kind in kinds}
-
-
 def describe_corrections(params: Params) -> str:
-    """A line for each correction in `params`, with its site.
+    """Returns a line for each correction in `params`, with its site.
 
     Example:
         >>> print(jf.describe_corrections(jf.with_zero_filler(model, params, graph)))
         layer_0: filler
         layer_1: filler
     """
-    Corrector(params)
-    sites = as_arrays(params.get("corrections", {})).items()
-    return "\n".join(f"{s}: {KINDS[k].describe(a)}" for s, kinds in sites for k, a in kinds.items())
+    return "\n".join(
+        f"{site}: {kind_named(name).describe(arrays)}"
+        for site, name, arrays in corrections_in(params)
+    )
 
 
 def with_correction(params: Params, kind: str, by_site: Mapping[str, Arrays]) -> Params:
-    """`params` with these arrays for each site, in place of an earlier correction of that kind.
+    """Returns `params` with a correction of this kind, which has these arrays at each site.
+
+    It applies after the corrections that are there already. If one of them is of the same kind, the
+    new one takes its place.
 
     Example:
         >>> repaired = jf.with_zero_filler(model, params, graph)
         >>> moved = jf.with_correction(params, "filler", jf.corrections_of(repaired, "filler"))
     """
-    _check_kind(kind)
-    sites = dict(_without(params, {kind}).get("corrections", {}))
-    for site, arrays in by_site.items():
-        sites[site] = {**sites.get(site, {}), kind: _protected(kind, arrays)}
-    return {**params, "corrections": sites}
+    settings = kind_named(kind).settings
+    protected = {site: with_settings(arrays, settings) for site, arrays in by_site.items()}
+    return with_arrays(params, kind, protected)
 
 
 def without_correction(params: Params, kind: str | None = None) -> Params:
-    """`params` without the correction of this kind, such as `"filler"`; by default, without any.
+    """Returns `params` without one kind of correction, such as `"filler"`, or by default any.
 
     The blend goes with any correction that it was fitted on. Without any, `harden`'s profile of
     the training graph goes too.
@@ -330,110 +253,32 @@ def without_correction(params: Params, kind: str | None = None) -> Params:
         False
     """
     if kind is None:
-        return {k: v for k, v in without_profile(params).items() if k != "corrections"}
-    _check_kind(kind)
-    return before_fit(params, kind) if corrections_of(params, kind) else _without(params, set())
-
-
-def base_weights(params: Params) -> Params:
-    """`params` with only what a model's `layers` read: no correction, and no regression's units."""
-    return {name: value for name, value in without_correction(params).items() if name != UNITS}
-
-
-def check_only_weights(params: Params) -> None:
-    """Raises if running the layers one by one would leave a part of `params` out."""
-    if params.get("corrections") or UNITS in params:
-        raise InputError(
-            "The layers alone would leave out the corrections in these params, or the units of a "
-            "regression's outputs. Use `model.apply`, or for the bare layers pass "
-            "`jax_filler.core.base_weights(params)`."
-        )
+        return without_repairs(params)
+    is_present = kind_named(kind).name in kinds_in(params)
+    return before_fit(params, kind) if is_present else without_kinds(params, ())
 
 
 def before_fit(params: Params, *kinds: str) -> Params:
-    """`params` without what a new fit of these kinds replaces, or makes stale."""
-    present = {kind for site in params.get("corrections", {}).values() for kind in site}
-    return _without(
-        params, {*kinds, *(k for k in present if _is_known(k) and KINDS[k].is_fitted_last)}
-    )
-
-
-def _without(params: Params, unwanted: set[str]) -> Params:
-    sites = {
-        site: others
-        for site, kinds in params.get("corrections", {}).items()
-        if (others := {name: arrays for name, arrays in kinds.items() if name not in unwanted})
-    }
-    if sites:
-        return {**params, "corrections": sites}
-    return {name: value for name, value in params.items() if name not in ("corrections", SKETCH)}
-
-
-def profile_of(params: Params) -> Arrays | None:
-    """Returns the profile of the training graph, or None if the params have none.
-
-    A user's own weights under the key `"profile"` are not taken for one.
-    """
-    found = params.get(PROFILE)
-    return as_arrays(found) if isinstance(found, Mapping) and "degree_shares" in found else None
-
-
-def sketch_of(params: Params) -> Arrays | None:
-    return as_arrays(params.get(SKETCH))
-
-
-def without_profile(params: Params) -> Params:
-    """Removes the graph's profile and the base weights' sketch, neither of which a pass reads."""
-    records = (SKETCH,) if profile_of(params) is None else (SKETCH, PROFILE)
-    if not any(name in params for name in records):
-        return params
-    return {name: value for name, value in params.items() if name not in records}
-
-
-def units_of(params: Params) -> Arrays | None:
-    return as_arrays(params.get(UNITS))
+    """Returns `params` without these kinds, and without those that were fitted on top of all."""
+    on_top = (name for name in kinds_in(params) if name in KINDS and KINDS[name].is_fitted_last)
+    return without_kinds(params, {*kinds, *on_top})
 
 
 def as_settings(params: Params) -> Params:
-    """The inverse of `as_arrays`: units, profile, sketch and settings are no leaves."""
-    protected = dict(params)
-    if units := units_of(params):
-        protected[UNITS] = {name: Setting(array, 1) for name, array in units.items()}
-    if profile := profile_of(params):
-        seeds = jnp.ndim(profile["nodes"])
-        protected[PROFILE] = {k: Setting(v, jnp.ndim(v) - seeds) for k, v in profile.items()}
-    if sketch := sketch_of(params):
-        seeds = jnp.ndim(sketch["axes"])
-        protected[SKETCH] = {k: Setting(v, jnp.ndim(v) - seeds) for k, v in sketch.items()}
-    if "corrections" in params:
-        protected["corrections"] = {
-            site: {kind: _protected(kind, arrays) for kind, arrays in kinds.items()}
-            for site, kinds in params["corrections"].items()
-        }
-    return protected
-
-
-def _protected(kind: str, arrays: Arrays) -> dict[str, Any]:
-    settings = KINDS[kind].settings if _is_known(kind) else ()
-    return {k: Setting(value_of(v), 0) if k in settings else v for k, v in arrays.items()}
+    """Undoes `as_arrays`, so that weight decay again reaches no setting, unit or record."""
+    records = {UNITS: units_of(params), PROFILE: profile_of(params), SKETCH: sketch_of(params)}
+    params = {**params, **{key: with_settings(found) for key, found in records.items() if found}}
+    for name in kinds_in(params) & KINDS.keys():
+        params = with_correction(params, name, corrections_of(params, name))
+    return params
 
 
 def at_strength(params: Params, kind: str, strength: float) -> Params:
-    """`params` with its freshly fitted correction of this kind made weaker or stronger."""
+    """Returns `params` with its freshly fitted correction of this kind made weaker or stronger."""
     # On the host, where scaling compiles nothing.
     sites = jax.device_get(corrections_of(params, kind))
     scaled = {
-        site: KINDS[kind].at_strength(arrays, float(strength)) for site, arrays in sites.items()
+        site: kind_named(kind).at_strength(arrays, float(strength))
+        for site, arrays in sites.items()
     }
     return with_correction(params, kind, jax.device_put(scaled))
-
-
-def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
-    """Runs `model.apply` as a program that is compiled once for each model and shape."""
-    graph = prepare(graph)
-    return graph.collect(_predict(model, as_arrays(without_profile(params)), graph.parts))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _predict(model: Model, params: Params, graph: Graph) -> jax.Array:
-    return model.apply(params, graph)

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from jax_filler.core.contract import Model, Params, Site, SiteShape, uncorrected
-from jax_filler.core.settings import as_arrays
+from jax_filler.core.contract import Model, Site, SiteShape, uncorrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.params import Params
 
 
 def list_sites(model: Model, params: Params, graph: GraphLike) -> tuple[SiteShape, ...]:
@@ -18,7 +18,7 @@ def list_sites(model: Model, params: Params, graph: GraphLike) -> tuple[SiteShap
         >>> [(site.name, site.width) for site in jf.list_sites(model, params, graph)]
         [('layer_0', 16), ('layer_1', 6)]
     """
-    leaves, structure = jax.tree.flatten((as_arrays(params), prepare(graph).parts))
+    leaves, structure = jax.tree.flatten((params, prepare(graph).parts))
     shapes = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
     return _trace_sites(model, structure, shapes)
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
 from jax_filler.datasets.readers.arrays import open_archive
 from jax_filler.errors import InputError
-from jax_filler.files import cache_folder, replacing
 from jax_filler.graph.split import Split
+from jax_filler.support.files import cache_folder, replacing
 from jax_filler.version import __version__
 
 FORMAT_VERSION = 2

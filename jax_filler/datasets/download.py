@@ -10,7 +10,7 @@ from pathlib import Path
 from jax_filler.datasets.catalogue import Source
 from jax_filler.datasets.checksums import SHA256
 from jax_filler.errors import InputError
-from jax_filler.files import exclusive, impostor, reading, replacing
+from jax_filler.support.files import exclusive, impostor, reading, replacing
 
 TIMEOUT_SECONDS, RETRIES = 30.0, 3
 

@@ -16,7 +16,7 @@ from jax_filler.datasets.request import Request
 from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError, check_choice
-from jax_filler.files import foreign_format, reading
+from jax_filler.support.files import foreign_format, reading
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ from pathlib import Path
 from jax_filler.datasets.catalogue import SOURCES, Layout, Source
 from jax_filler.datasets.download import download, unpack
 from jax_filler.errors import InputError
-from jax_filler.files import cache_folder
+from jax_filler.support.files import cache_folder
 
 _SHARED_FOLDERS = {"raw", "data", "dataset", "datasets", "dgl", "planetoid", "amazon", "coauthor"}
 _MAX_DEPTH = 4

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.errors import InputError
-from jax_filler.files import writing
+from jax_filler.support.files import writing
 
 _MONTH = (
     "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"

@@ -11,8 +11,6 @@ from typing import Any, TypedDict
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core.contract import Params
-from jax_filler.core.corrections import TASK
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.graph import Split
 from jax_filler.heads import metrics
@@ -22,6 +20,8 @@ from jax_filler.heads.links import Link
 from jax_filler.heads.metrics import Metric, UsersScore
 from jax_filler.heads.multilabel import Multilabel
 from jax_filler.heads.regression import Regression
+from jax_filler.params import Params, recorded_task
+from jax_filler.params.layout import TASK
 
 HEADS: dict[str, type[Head]] = {
     head.name: head for head in (Multiclass, Binary, Multilabel, Regression, Link)
@@ -128,18 +128,13 @@ def head_named(
     return kind(found, _checked_weights(class_weights))
 
 
-def recorded_task(params: Params | None) -> str | None:
-    """Returns the task that the params were trained for, or None if they have no record of it."""
-    return next(iter((params or {}).get(TASK, ())), None)
-
-
 def with_task(params: Params, task: str) -> Params:
     """Returns `params` with `task` recorded. An existing record is kept, and must agree with it."""
     task_of(params, task)
     return params if recorded_task(params) else {**params, TASK: {task: {}}}
 
 
-def task_of(params: Params | None, task: str | None) -> str | None:
+def task_of(params: object, task: str | None) -> str | None:
     """Returns the caller's `task`, or else the recorded one. It raises if the two conflict."""
     recorded = recorded_task(params)
     if task is not None:

@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core.corrections import UNITS
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.heads.head import Head, as_table, masked_mean
 from jax_filler.heads.metrics import Array
+from jax_filler.params import with_settings
+from jax_filler.params.layout import UNITS
 
 # Larger labels could overflow, since a score squares them in float32.
 _LARGEST = 1e15
@@ -51,7 +53,7 @@ class Regression(Head):
         return {"offset": np.float32(offset), "scale": np.float32(np.where(spread > 0, spread, 1))}
 
     def units(self, statistics: object) -> dict[str, object]:
-        return {UNITS: statistics}
+        return {UNITS: with_settings(cast(Units, statistics))}
 
     def sameness(self, targets: np.ndarray) -> str | None:
         for column, values in enumerate(targets.T):

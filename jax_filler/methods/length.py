@@ -10,53 +10,23 @@ import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_filler import core
-from jax_filler.core import Arrays, Params, Site, SiteShape
-from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
+from jax_filler.core import Params
+from jax_filler.core.contract import OUTPUT
+from jax_filler.core.kinds import Length
 from jax_filler.evaluation.ranking import Ranked, ranking_scores, users_first
 from jax_filler.graph import Graph
 from jax_filler.heads.links import links_of
 from jax_filler.heads.ranking import best_links
 from jax_filler.methods.method import Job
+from jax_filler.params import StoredTable
 
 LIST_LENGTH = 20
 # The lengths that are tried run from a half to 16 times the warm items' mean length.
 _MULTIPLES = (2 ** (np.arange(-16, 65) / 16)).round(2).tolist()
 _HIDDEN_SHARE, _FEWEST_COLD_PAIRS, _MOST_USERS = 0.1, 30, 2048
-
-
-@core.register_kind
-class Length(core.Kind):
-    """The correction that rescales an item's embedding towards the norm `length`.
-
-        rescaled = (1 - w) embedding + w length embedding / |embedding|
-        w = half_degree / (half_degree + degree)
-
-    An item without edges thus gets exactly that norm. With a table of stored outputs, `w` is 1 for
-    every item that the table lacks. Users are never changed, and a `length` of 0 changes nothing.
-    """
-
-    name, at_output, is_fitted_last = "length", True, True
-    settings = ("length", "half_degree")
-
-    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
-        graph, (length, half) = site.graph, lax.stop_gradient([arrays[s] for s in self.settings])
-        share = half / (half + graph.own(graph.degree)) if site.is_stored is None else 1
-        share = jnp.where(graph.own(graph.kinds(self.name)) & (length > 0), share, 0)
-        squares = (value**2).sum(axis=1)
-        stretch = length * lax.rsqrt(jnp.where(squares > 0, squares, 1))
-        return value * (1 - share + share * stretch)[:, None]
-
-    def check(self, arrays: Arrays, site: SiteShape) -> bool:
-        return arrays.keys() == set(self.settings)
-
-    def describe(self, arrays: Arrays) -> str:
-        return f"cold items at length {', '.join(f'{v:.3g}' for v in np.unique(arrays['length']))}"
 
 
 class Placing(NamedTuple):
@@ -164,7 +134,7 @@ def _warm_items(job: Job) -> np.ndarray:
     graph = job.graph
     is_warm = np.asarray(graph.is_item) & (np.asarray(graph.degree) > 0)
     return (
-        is_warm & stored_on_host(job.params, graph) if has_stored_outputs(job.params) else is_warm
+        is_warm & table.knows_on_host(graph) if (table := StoredTable.of(job.params)) else is_warm
     )
 
 

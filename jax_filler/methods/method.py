@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_filler.core import Model, Params
+from jax_filler.core import Kind, Model, Params
+from jax_filler.core.corrections import kind_named
 from jax_filler.graph import Graph, Split
 from jax_filler.heads.choice import MetricOption
 from jax_filler.training import History
@@ -65,13 +66,16 @@ class Fitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """One way to make a model robust. Pass it to `register_method`.
+    """One way to make a model robust: how it is fitted, and how it is applied.
+
+    Pass it to `register_method`. The command, `harden` and the PyTorch bridge all read this record.
 
     Attributes:
         name: in `--methods` and in `harden(methods=...)`.
         fit: `(job, **options) -> Fitted`.
-        kind: the name of the `Kind` of correction that it adds. `harden` takes only methods that
-            have one, as sources of its blend.
+        kind: the subclass of `Kind` that applies what `fit` adds to the params, or the name of a
+            registered one. A method with a kind is a *repair*, and can be a source of `harden`'s
+            blend. One without trains new weights.
         strengths: those at which `harden` may apply it, as `Kind.at_strength` takes them. It rounds
             the weight that it fits for the method to the nearest of them, or to none.
         is_default: whether `harden` tries it unasked.
@@ -89,7 +93,7 @@ class Method:
 
     name: str
     fit: Callable[..., Fitted]
-    kind: str | None = None
+    kind: type[Kind] | str | None = None
     strengths: tuple[float, ...] = (1.0,)
     is_default: bool = True
     trains: bool = False
@@ -101,7 +105,12 @@ class Method:
     takes_rate: bool = False
     serves: tuple[str, ...] = SHIFTS
 
+    @property
+    def correction(self) -> Kind:
+        """The registered `Kind` that applies this repair."""
+        return kind_named(self.kind.name if isinstance(self.kind, type) else str(self.kind))
+
 
 def same_names(*options: str) -> dict[str, str]:
-    """`Method.flags`, for options that are named as their flags."""
+    """Returns `Method.flags` for options that have the same names as their flags."""
     return {option: option for option in options}

@@ -3,30 +3,27 @@
 import jax
 import numpy as np
 
-from jax_filler.core import Arrays, Params, Setting, corrections_of
-from jax_filler.core.corrections import GRAPH, PROFILE
-from jax_filler.core.staleness import with_sketch
+from jax_filler.core import Arrays, Params, corrections_of
+from jax_filler.core.contract import GRAPH
+from jax_filler.core.kinds.ranges import fit_range
 from jax_filler.graph import Graph
 from jax_filler.graph.sharding import to_host
-from jax_filler.methods.backfill.ranges import fit_range
 from jax_filler.methods.screen import Screen, suspect_edges
+from jax_filler.params import with_settings
+from jax_filler.params.layout import PROFILE
+from jax_filler.params.staleness import with_sketch
 
 DEGREE_STEPS = np.r_[0, 2 ** np.arange(16)]
 _range = jax.jit(fit_range)
 
 
 def with_profile(params: Params, graph: Graph) -> Params:
-    """For one seed's `params`, whose present weights it records as the repair's own.
-
-    None of it is a leaf, so no optimizer reaches it.
-    """
-    arrays = graph_profile(params, graph)
-    profile = {name: Setting(array, array.ndim) for name, array in arrays.items()}
-    return with_sketch({**params, PROFILE: profile})
+    """Returns one seed's `params` with the graph's profile, and a sketch of their weights."""
+    return with_sketch({**params, PROFILE: with_settings(graph_profile(params, graph))})
 
 
 def graph_profile(params: Params, graph: Graph) -> dict[str, np.ndarray]:
-    """Of `params`, only a screen is read."""
+    """Measures the graph's degrees, its features' ranges, and what a screen in `params` doubts."""
     degree = np.asarray(graph.degree)[np.asarray(graph.node_mask)]
     arrays = {
         "nodes": len(degree),
@@ -39,17 +36,17 @@ def graph_profile(params: Params, graph: Graph) -> dict[str, np.ndarray]:
 
 
 def degree_shares(degree: np.ndarray) -> np.ndarray:
-    """The share of the nodes that have at most each of the `DEGREE_STEPS`."""
+    """Returns the share of the nodes that have at most each of the `DEGREE_STEPS`."""
     counts = np.bincount(np.searchsorted(DEGREE_STEPS, degree), minlength=len(DEGREE_STEPS))
     return np.cumsum(counts[: len(DEGREE_STEPS)]) / len(degree)
 
 
 def suspect_share(params: Params, graph: Graph) -> float | None:
-    """None without a screen that can tell."""
+    """Returns the share of edges that look wrong, or None without a screen that can tell."""
     return None if active_screen(params) is None else suspect_edges(params, graph).share
 
 
 def active_screen(params: Params) -> Arrays | None:
-    """One whose features tell nothing has the strength 0, and drops no edge."""
+    """Returns the screen's arrays, unless there is none or its strength is 0."""
     arrays = corrections_of(params, Screen.name).get(GRAPH)
     return arrays if arrays is not None and np.any(arrays["strength"]) else None

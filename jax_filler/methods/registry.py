@@ -4,8 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jax_filler.core.corrections import KINDS
-from jax_filler.errors import InputError, check_choice
+from jax_filler.core.corrections import KINDS, kind_named, register_kind
+from jax_filler.core.kinds import Backfill, Buffer, Filler, Screen
+from jax_filler.errors import InputError
 from jax_filler.methods.backfill import factorise_backfill, fit_backfill
 from jax_filler.methods.buffer import fit_buffer
 from jax_filler.methods.filler import factorise_features, fit_filler
@@ -18,6 +19,7 @@ METHODS: dict[str, Method] = {}
 def register_method(method: Method) -> Method:
     """Makes a method a row of the command and, if it has a `kind`, a source for `harden`.
 
+    A `kind` that is a class is registered with it.
     Registering a name again from the same module, as a notebook does, replaces the method.
 
     Example:
@@ -25,22 +27,24 @@ def register_method(method: Method) -> Method:
         ...     return jf.Fitted(jf.fit_filler(job.model, job.params, job.graph, exponent=0)[0])
         >>> method = jf.register_method(jf.Method("er-basic", fit, "filler", is_default=False))
     """
-    if method.kind is not None:
-        check_choice("kind of correction", method.kind, KINDS)
     owner = _module_of(METHODS.get(method.name, method))
     if owner != _module_of(method):
         raise InputError(f"The name {method.name!r} belongs to a method of {owner}.")
+    if isinstance(method.kind, str):
+        kind_named(method.kind)
+    elif method.kind is not None and type(KINDS.get(method.kind.name)) is not method.kind:
+        register_kind(method.kind)
     METHODS[method.name] = method
     return method
 
 
 def repairs() -> dict[str, Method]:
-    """The methods that add a correction to a trained model."""
+    """Returns the methods that add a correction to a trained model."""
     return {name: method for name, method in METHODS.items() if method.kind is not None}
 
 
 def default_repairs(shifts: Sequence[str]) -> list[str]:
-    """The names of those that `harden` tries unasked."""
+    """Returns the names of the repairs that `harden` tries for these shifts by default."""
     return [name for name, m in repairs().items() if m.is_default and set(m.serves) & set(shifts)]
 
 
@@ -79,7 +83,7 @@ def _buffer(job: Job, **options: Any) -> Fitted:
 
 
 _FILLER: dict[str, Any] = {
-    "kind": "filler",
+    "kind": Filler,
     "strengths": (0.5, 1.0),
     "factorise": factorise_features,
 }
@@ -104,14 +108,14 @@ for _method in (
     Method(
         "backfill",
         _backfill,
-        "backfill",
+        Backfill,
         factorise=factorise_backfill,
         title="features fill in where edges are few",
     ),
     Method(
         "screen",
         _screen,
-        "screen",
+        Screen,
         strengths=(1.0, 2.0),
         serves=("noise",),
         title="edges that look wrong are dropped",
@@ -119,7 +123,7 @@ for _method in (
     Method(
         "buffer",
         _buffer,
-        "buffer",
+        Buffer,
         is_default=False,
         trains=True,
         title="repaired by an Aggregation Buffer",

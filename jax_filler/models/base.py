@@ -7,9 +7,7 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax
 
-from jax_filler.core import Corrector, Hook, Layer, Params, as_arrays, run_layers
-from jax_filler.core.corrections import WEIGHTED, check_only_weights
-from jax_filler.core.staleness import check_not_stale
+from jax_filler.core import Corrector, Hook, Layer, Params, run_layers
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout
@@ -17,6 +15,9 @@ from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.models.layers import GraphLayer
 from jax_filler.ops.bits import named_key
 from jax_filler.ops.relu import relu
+from jax_filler.params import check_only_weights
+from jax_filler.params.layout import WEIGHTED
+from jax_filler.params.staleness import check_not_stale
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": relu,
@@ -132,7 +133,7 @@ class GNN(nn.Module):
         if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
             return super().apply(variables, *args, **kwargs)
         graph = prepare(args[0])
-        return graph.collect(_apply(self, as_arrays(variables), graph.parts))
+        return graph.collect(_apply(self, variables, graph.parts))
 
     @nn.nowrap
     def forward(

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 
 from jax_filler import core
 from jax_filler.core import Hook, Layer, Params
-from jax_filler.core.corrections import STORED, check_only_weights, is_stored
-from jax_filler.core.staleness import check_not_stale
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.heads import head_named
+from jax_filler.params import StoredTable, check_only_weights
+from jax_filler.params.staleness import check_not_stale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +48,17 @@ class StoredOutputs:
     def layers(self, params: Params, key: jax.Array | None = None) -> Sequence[Layer]:
         """Returns the model's one layer, which looks up known nodes and fills in the others."""
         check_only_weights(params)
-        head = head_named(self.task)
+        head, table = head_named(self.task), self.table_in(params)
 
         def aggregate(graph: Graph, h: Features) -> jax.Array:
-            is_known, outputs = is_stored(params, graph), self._rows(params, graph)
+            is_known, outputs = table.knows(graph), _rows(table, graph)
             if self.has_probabilities:
                 outputs = head.unlink(head.as_predictions(outputs), self.num_classes)
             predictions = jnp.where(is_known[:, None], head.link(outputs), 0)
             links = graph.link_weights(weighted=False)
             count = graph.propagate(links, is_known[:, None].astype(jnp.float32))
             mean = graph.propagate(links, predictions) / jnp.maximum(count, 1)
-            mean = jnp.where(count > 0, mean, params[STORED]["mean"])
+            mean = jnp.where(count > 0, mean, table.mean)
             guessed = head.unlink(mean, self.num_classes)
             return jnp.where(graph.own(is_known)[:, None], graph.own(outputs), guessed)
 
@@ -77,13 +77,19 @@ class StoredOutputs:
         """
         check_not_stale(params)
         graph = prepare(graph)
-        return graph.collect(_apply(self, core.as_arrays(params), graph.parts))
+        return graph.collect(_apply(self, params, graph.parts))
 
-    def _rows(self, params: Params, graph: Graph) -> jax.Array:
-        """Returns the table's row for each sender of `graph`. That of a new node means nothing."""
-        if STORED not in params or params[STORED]["outputs"].shape[1:] != (self.num_classes,):
+    def table_in(self, params: Params) -> StoredTable:
+        """Returns the table in `params`, after checking that it belongs to this model."""
+        table = StoredTable.of(params)
+        if table is None or table.outputs.shape[1:] != (self.num_classes,):
             raise InputError("These are not the params that `from_outputs` gave with this model.")
-        return jnp.take(params[STORED]["outputs"], graph.numbers, axis=0, mode="clip")
+        return table
+
+
+def _rows(table: StoredTable, graph: Graph) -> jax.Array:
+    """Returns the table's row for each sender of `graph`. That of a new node means nothing."""
+    return jnp.take(table.outputs, graph.numbers, axis=0, mode="clip")
 
 
 @jax.jit(static_argnums=0, inline=True)
@@ -91,6 +97,7 @@ def _apply(model: StoredOutputs, params: Params, graph: Graph) -> jax.Array:
     outputs = core.corrected(model, params, graph)
     if not model.gives_probabilities:
         return outputs
+    table = model.table_in(params)
     probabilities = head_named(model.task).link(outputs)[:, -model.num_classes :]
-    is_known, rows = graph.own(is_stored(params, graph)), graph.own(model._rows(params, graph))
+    is_known, rows = graph.own(table.knows(graph)), graph.own(_rows(table, graph))
     return jnp.where(is_known[:, None], rows, probabilities)

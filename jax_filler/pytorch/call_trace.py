@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from jax_filler.pyg_modules import graph_layers, parameters_of
 from jax_filler.pytorch.argument_paths import Place, arguments
 from jax_filler.pytorch.data import PygData, edges_by_relation
+from jax_filler.support.pyg_modules import graph_layers, parameters_of
 
 Call = Callable[[nn.Module, PygData], object]
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import ends_of
 from jax_filler.pytorch.edge_changes import append, names_by_edge, subset
 from jax_filler.pytorch.edge_weights import renormaliser
+from jax_filler.support.pyg_modules import ends_of
 
 PygData: TypeAlias = Data | HeteroData
 Loader = Callable[[PygData], Iterable[PygData]]

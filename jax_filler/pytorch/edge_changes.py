@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import ends_of
 from jax_filler.pytorch import terms
 from jax_filler.pytorch.argument_paths import argument, with_argument
 from jax_filler.pytorch.layout import Entry
+from jax_filler.support.pyg_modules import ends_of
 
 
 def names_by_edge(store: Any, count: int) -> list[str]:

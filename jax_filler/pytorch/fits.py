@@ -91,7 +91,7 @@ def harden(
     known = {
         name: method
         for name, method in repairs().items()
-        if method.kind in ("filler", "backfill", "screen") and not method.trains
+        if method.correction.name in ("filler", "backfill", "screen") and not method.trains
     }
     shifts = choosing.checked_shifts(expect)
     names = [n for n in known if n in default_repairs(shifts)] if methods is None else methods
@@ -113,7 +113,7 @@ def harden(
             raise InputError("Put a link model's pairs into the data's `edge_label_index`.")
         else:
             supervision = (None, None) if labels is None else node_labels(model, labels, split)
-        fillers = [method for method in names if known[method].kind == "filler"]
+        fillers = [method for method in names if known[method].correction.name == "filler"]
         tried = [method for method in names if model.sites or method not in fillers]
         settings: dict = {"methods": tried, "task": head, "metric": metric, "expect": expect}
         settings |= options
@@ -123,7 +123,7 @@ def harden(
         return params, name, dataclasses.replace(report, notes=notes)
 
     source = Source(data, transform, loader, task == "link" and labels is None)
-    kinds = {str(known[name].kind) for name in names}
+    kinds = {known[name].correction.name for name in names}
     if "noise" in shifts or "screen" in kinds:
         source.check_screenable()
     return fit_module(module, source, call, node_type, kinds, fit, is_local=True)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.core import Params, corrections_of, predict
-from jax_filler.core.corrections import GRAPH, OUTPUT, profile_of
+from jax_filler.core.contract import GRAPH, OUTPUT
 from jax_filler.errors import FitError, InputError
 from jax_filler.graph import add_edges
 from jax_filler.heads import HEADS
-from jax_filler.pyg_modules import call_by_signature
+from jax_filler.params import profile_of
 from jax_filler.pytorch import reading
 from jax_filler.pytorch.argument_paths import fetch
 from jax_filler.pytorch.call_trace import Call, trace
@@ -28,6 +28,7 @@ from jax_filler.pytorch.profiles import with_training_profile
 from jax_filler.pytorch.runner import Runner
 from jax_filler.pytorch.supervision import squash_of
 from jax_filler.pytorch.terms import as_given, as_outputs
+from jax_filler.support.pyg_modules import call_by_signature
 
 Report = TypeVar("Report")
 # `(model, task of an earlier fit) -> params, task, report`

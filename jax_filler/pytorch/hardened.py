@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import private_copy
 from jax_filler.pytorch.fingerprint import check_weights
 from jax_filler.pytorch.layout import (
     BUFFER,
@@ -21,6 +20,7 @@ from jax_filler.pytorch.layout import (
     to_json,
 )
 from jax_filler.pytorch.repaired import Repaired, repaired, unrepaired
+from jax_filler.support.pyg_modules import private_copy
 
 
 class Repairs(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import graph_layers
 from jax_filler.pytorch.argument_paths import Path, Place
+from jax_filler.support.pyg_modules import graph_layers
 
 BUFFER = "hardening_layout"  # holds the JSON's bytes, so that a state dict has only tensors
 # Two more entries of a state dict. No pass reads them, so they are no buffers of the module.

@@ -13,11 +13,11 @@ from jax_filler.graph.pairs import are_among
 from jax_filler.heads import Head, choose_head
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.metrics import RIVALS, Array
-from jax_filler.pyg_modules import ends_of
 from jax_filler.pytorch.data import edge_stores
 from jax_filler.pytorch.model import TorchModel
 from jax_filler.pytorch.supervision import squash_of
 from jax_filler.pytorch.terms import as_outputs
+from jax_filler.support.pyg_modules import ends_of
 
 _REDRAWS = 50
 

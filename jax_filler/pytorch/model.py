@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from jax_filler import unstable
 from jax_filler.core import Hook, Params, Site, corrected
+from jax_filler.core.kinds.blend import MOST_HOPS
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
-from jax_filler.methods.blend import MOST_HOPS
 from jax_filler.pytorch import reading
 from jax_filler.pytorch.argument_paths import argument, with_argument
 from jax_filler.pytorch.call_trace import intercepted

@@ -11,8 +11,8 @@ from torch import Tensor
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.datasets.dataset import single_graph
 from jax_filler.graph import Graph, prepare
-from jax_filler.pyg_modules import ends_of
 from jax_filler.pytorch.data import NodeType, Relation, Source, node_stores
+from jax_filler.support.pyg_modules import ends_of
 
 
 class Numbering:

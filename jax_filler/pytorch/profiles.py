@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.core import Params
-from jax_filler.core.corrections import GRAPH, PROFILE
+from jax_filler.core.contract import GRAPH
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
 from jax_filler.methods.profile import graph_profile
+from jax_filler.params.layout import PROFILE
 from jax_filler.pytorch.data import NodeType, PygData, Source, node_stores
 from jax_filler.pytorch.hardened import Repairs
 from jax_filler.pytorch.layout import BUFFER, PROFILES, Layout, as_text, from_json

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import EDGE_DATA, ends_of, parameters_of
 from jax_filler.pytorch.argument_paths import Path, Place, fetch, leaves
 from jax_filler.pytorch.call_trace import Step, Trace
 from jax_filler.pytorch.data import NodeType, Relation, count_links, edges_by_relation, node_stores
 from jax_filler.pytorch.edge_changes import names_by_edge
 from jax_filler.pytorch.layout import Edges, Entry, LayerRepair
+from jax_filler.support.pyg_modules import EDGE_DATA, ends_of, parameters_of
 
 
 class TorchSite(NamedTuple):

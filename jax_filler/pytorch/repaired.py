@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pyg_modules import ends_of, shallow_copy
 from jax_filler.pytorch import scripting, terms
 from jax_filler.pytorch.argument_paths import argument, fetch, replaced
 from jax_filler.pytorch.edge_changes import screened
@@ -33,6 +32,7 @@ from jax_filler.pytorch.layout import (
     from_json,
     from_state_dict,
 )
+from jax_filler.support.pyg_modules import ends_of, shallow_copy
 
 Method = Callable[..., Any]
 _read_layout = functools.lru_cache(16)(from_json)

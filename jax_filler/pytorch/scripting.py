@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jax_filler.pyg_modules import shallow_copy
 from jax_filler.pytorch import terms
 from jax_filler.pytorch.argument_paths import Path, Place
 from jax_filler.pytorch.layout import Edges, Entry, LayerRepair, Layout, OutputRepair
+from jax_filler.support.pyg_modules import shallow_copy
 
 _numbers = itertools.count()
 _CALL = "<the original method>"

@@ -14,8 +14,6 @@ import numpy as np
 import scipy.sparse
 
 from jax_filler.core import Params
-from jax_filler.core.corrections import profile_of
-from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError
@@ -25,8 +23,10 @@ from jax_filler.methods.profile import (
     degree_shares,
     suspect_share,
 )
-from jax_filler.pyg_modules import is_from_torch
+from jax_filler.params import profile_of
+from jax_filler.params.staleness import check_not_stale
 from jax_filler.serving.features import Rows
+from jax_filler.support.pyg_modules import is_from_torch
 
 if TYPE_CHECKING:
     import torch

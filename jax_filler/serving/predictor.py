@@ -20,20 +20,20 @@ from jax.typing import ArrayLike
 from jax_filler import storage
 from jax_filler.core import Model, Params, output_width
 from jax_filler.core.blocks import InBlocks
-from jax_filler.core.corrections import has_stored_outputs
-from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets import Dataset
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.heads import recorded_task
 from jax_filler.heads.ranking import Proposals, check_count
-from jax_filler.pyg_modules import is_from_torch
+from jax_filler.params import StoredTable
+from jax_filler.params.staleness import check_not_stale
 from jax_filler.serving import reading, saving
 from jax_filler.serving.drifting import Drift, checked_profile, compare
 from jax_filler.serving.live import Change, LiveGraph, Snapshot
 from jax_filler.serving.scoring import Scorer, screen_of
 from jax_filler.storage import Saved
+from jax_filler.support.pyg_modules import is_from_torch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +109,7 @@ class Predictor:
         saved = _with_model(saved if isinstance(saved, Saved) else storage.load(saved), model)
         data = reading.read_dataset(saved, dataset, options)
         graph = reading.graph_for(saved, data)
-        if has_stored_outputs(saved.params):
+        if StoredTable.of(saved.params):
             graph = reading.with_stored_rows(graph, data, outputs_for)
         graph, first = _first_graph(graph, data.node_ids, saved.directed or None)
         are_apart = first.naming.are_apart and bool(data.columns and data.columns.has_two_tables)

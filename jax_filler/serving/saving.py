@@ -13,12 +13,12 @@ import numpy as np
 import scipy.sparse
 
 from jax_filler.errors import InputError
-from jax_filler.files import reading
 from jax_filler.serving.ids import Naming
 from jax_filler.serving.live import Rules, Snapshot
 from jax_filler.serving.store import Contents, Edges, Nodes
 from jax_filler.storage import Saved, container, trees
 from jax_filler.storage.saved import can_be_saved, packed, unpacked
+from jax_filler.support.files import reading
 
 _GRAPH = "graph"
 _SPARSE_PARTS = ("data", "indices", "indptr")

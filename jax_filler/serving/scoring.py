@@ -12,12 +12,13 @@ import scipy.sparse
 
 from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
-from jax_filler.core.corrections import graph_kinds, without_profile
+from jax_filler.core.corrections import graph_kinds
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.heads.ranking import Proposals, top_k
 from jax_filler.methods.profile import active_screen
 from jax_filler.methods.screen import Screen
+from jax_filler.params import without_profile
 from jax_filler.serving.blocks import LayerBlocks
 from jax_filler.serving.live import LiveGraph
 from jax_filler.serving.subgraphs import Subgraphs, count_hops
@@ -50,7 +51,7 @@ class Scorer:
     def __init__(self, model: Model, params: Params, live: LiveGraph, width: int) -> None:
         params = core.without_graph_corrections(without_profile(params))
         self._model: Model = model
-        self._params, self._live, self._width = jax.device_put(core.as_arrays(params)), live, width
+        self._params, self._live, self._width = jax.device_put(params), live, width
         self._around: Callable[..., Graph]
         if hasattr(model, "layers"):
             self._around = LayerBlocks(len(model.layers(core.base_weights(params))))

@@ -15,8 +15,8 @@ import safetensors
 import safetensors.numpy
 
 from jax_filler.errors import InputError
-from jax_filler.files import reading, writing
 from jax_filler.storage.versions import as_current
+from jax_filler.support.files import reading, writing
 
 FORMAT_VERSION = 4
 _VERSION, _CONTENTS, _CHECKSUM = "jax_filler.format", "jax_filler.contents", "jax_filler.sha256"

@@ -4,23 +4,23 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
-import jax
 import numpy as np
 
 from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
-from jax_filler.core.corrections import PROFILE, SKETCH, TASK, WEIGHTED, profile_of
-from jax_filler.core.staleness import check_not_stale
 from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform, Kinds
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
-from jax_filler.files import reading
-from jax_filler.heads import recorded_task, task_of
+from jax_filler.heads import task_of
 from jax_filler.models import ARCHITECTURES, GNN
 from jax_filler.models.base import ACTIVATIONS
 from jax_filler.models.stored import StoredOutputs
+from jax_filler.params import profile_of, recorded_task
+from jax_filler.params.layout import PROFILE, SKETCH, TASK, WEIGHTED
+from jax_filler.params.staleness import check_not_stale
 from jax_filler.storage import container, trees
+from jax_filler.support.files import reading
 from jax_filler.version import __version__
 
 _BASE, _CORRECTIONS = "base", "corrections"
@@ -115,7 +115,7 @@ def packed(
     base, added = _split(as_arrays(params))
     if correction_only and not added.get(_CORRECTIONS):
         raise InputError("These params have no correction to save. Fit one first.")
-    task = task_of(params if _has_record(params) else None, task)
+    task = task_of(params, task)
     classes, features = _names("class_names", class_names), _names("feature_names", feature_names)
     if isinstance(model, GNN | StoredOutputs) and classes is not None:
         outputs = 2 if task == "binary" else model.num_classes
@@ -217,16 +217,11 @@ def unpacked(
             preprocessing=_build_transform(contents, arrays, "preprocessing"),
             class_names=None if classes is None else tuple(classes),
             feature_names=names,
-            task=task or (recorded_task(params) if _has_record(params) else None),
+            task=task or recorded_task(params),
             weight_column=contents["weight_column"],
             directed=contents["directed"],
             columns=columns,
         )
-
-
-def _has_record(params: object) -> TypeGuard[Params]:
-    """A tree of the user's may have weights under the record's name."""
-    return isinstance(params, Mapping) and TASK in params and not jax.tree.leaves(params[TASK])
 
 
 def _split(params: Any) -> tuple[Any, dict[str, Any]]:

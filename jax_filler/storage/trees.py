@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_filler import unstable
-from jax_filler.core.paths import escaped, named_leaves
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
+from jax_filler.params.paths import escaped, named_leaves
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _CONSTANTS = (bool, int, float, str)

@@ -21,13 +21,13 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jax_filler.core.blocks import check_layered, in_blocks
-from jax_filler.core.corrections import base_weights
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.sample import Neighbours, Sample
 from jax_filler.graph.sampling import Sampler
 from jax_filler.graph.sharding import SPLIT, WHOLE, sum_over_devices
 from jax_filler.ops.bits import named_key
+from jax_filler.params import base_weights
 from jax_filler.training.data import TrainingData
 from jax_filler.training.loop import Gradient, Metrics, Objective
 from jax_filler.training.placement import Placement

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_filler.errors import FitError
 from jax_filler.graph.sharding import from_first_host, to_host
-from jax_filler.progress import working
+from jax_filler.support.progress import working
 from jax_filler.training import memory, seeds
 from jax_filler.training.data import TrainingData
 from jax_filler.training.history import Progress

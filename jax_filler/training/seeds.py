@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_filler import unstable
-from jax_filler.core import Params, Setting, as_arrays
-from jax_filler.core.staleness import as_fitted, check_not_stale
+from jax_filler.core import Params
 from jax_filler.graph.sharding import SPLIT, WHOLE
 from jax_filler.ops.bits import as_key, is_key, take_keys
+from jax_filler.params.staleness import as_fitted, check_not_stale
 from jax_filler.training import loop
 from jax_filler.training.data import TrainingData, check_seed_axis
 from jax_filler.training.loop import LoopState, Objective, Schedule
@@ -103,28 +103,8 @@ def take_training_data(data: TrainingData, seeds: int | np.ndarray) -> TrainingD
 
 
 def stack_seeds(trees: Sequence[Any]) -> Any:
-    """Pytrees of one structure as one, with a leading seed axis. Their settings may differ."""
-
-    def stack(*leaves: Any) -> Any:
-        stacked = np.stack(leaves)
-        return Setting(stacked, leaves[0].ndim) if _is_setting(leaves[0]) else stacked
-
-    return jax.device_put(jax.tree.map(stack, *trees, is_leaf=_is_setting))
-
-
-def with_seed_axis(params: Params, seeds: tuple[int, ...]) -> Params:
-    """Plain arrays, of which a setting that all seeds share is repeated for each."""
-
-    def repeat(leaf: Any) -> Any:
-        if _is_setting(leaf) and np.ndim(leaf.value) == leaf.ndim:
-            return np.broadcast_to(leaf.value, (*seeds, *leaf.value.shape))
-        return leaf
-
-    return as_arrays(jax.tree.map(repeat, params, is_leaf=_is_setting) if seeds else params)
-
-
-def _is_setting(node: Any) -> bool:
-    return isinstance(node, Setting)
+    """Stacks pytrees of one structure along a new leading seed axis."""
+    return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *trees))
 
 
 def for_each_seed(

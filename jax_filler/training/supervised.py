@@ -6,19 +6,19 @@ from typing import Any, ClassVar, Literal, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, as_settings, corrected, output_width
-from jax_filler.core.corrections import SKETCH, WEIGHTED
-from jax_filler.core.staleness import check_not_stale
+from jax_filler.core import Model, Params, corrected, output_width
 from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
 from jax_filler.ops.bits import as_key
+from jax_filler.params.layout import SKETCH, WEIGHTED
+from jax_filler.params.staleness import check_not_stale
 from jax_filler.training.data import TrainingData, make_training_data
 from jax_filler.training.driver import optimise
 from jax_filler.training.history import History
 from jax_filler.training.loop import Metrics, Objective
 from jax_filler.training.options import LoopOptions, check_options
-from jax_filler.training.seeds import for_each_seed, with_seed_axis
+from jax_filler.training.seeds import for_each_seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,13 +100,13 @@ class ModelObjective(Objective):
                 {} if first.parts.weights is None else {WEIGHTED: {}}
             )
         params = with_task(params, head.name)
-        data = data._replace(params=with_seed_axis(params, as_key(key).shape))
+        data = data._replace(params=params)
         scoring: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
         objective = dataclasses.replace(
             self, track_robustness=rest.pop("track_robustness", None), **scoring
         )
         weights, history = optimise(objective, data, key, **rest)
-        trained = as_settings(self.merge(weights, data.params))
+        trained = self.merge(weights, data.params)
         if trained.get("corrections"):
             trained, _ = for_each_seed(lambda one, *_: (one, None), trained, as_key(key))
         return trained, dataclasses.replace(history, task=head.name)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.core import on_its_devices, predict
+from jax_filler.core import predict
 from jax_filler.graph.row_blocks import RowBlocks
-from jax_filler.models import GAT, SAGE
+from jax_filler.models import GAT
 from tests import dense_reference, toy
 
 KEY = jax.random.key(0)
@@ -36,25 +36,6 @@ def test_logits_equal_the_dense_reference_also_with_fewer_edges(name):
     for version in (graph, graph.with_links(graph.links & (np.arange(200) % 3 > 0))):
         expected = dense_reference.forward(model, params, toy.adjacency(version), PLAIN.nodes)
         toy.assert_close(predict(blocked, params, version), expected)
-
-
-def test_with_devices_the_graph_is_partitioned_for_a_fit_and_a_pass():
-    model = SAGE((4,), 3)
-    params = toy.random_params(model)
-    expected, _ = jf.fit_filler(model, params, GRAPH, iterations=2)
-    blocked = jf.in_blocks(model, GRAPH, devices=jax.devices(), max_slots=30)
-    graph = jf.replicate(GRAPH, jax.devices())
-    assert on_its_devices(blocked, graph)[1].mesh.size == 4
-    options = {"iterations": 2, "factor": jf.factorise_features(graph)}
-    fitted, _ = jf.fit_filler(blocked, jf.replicate(params, jax.devices()), graph, **options)
-    toy.assert_close(fitted, expected)
-    for apply in (blocked.apply, jax.jit(blocked.apply)):
-        logits = dense_reference.forward(model, expected, *as_dense(PLAIN))
-        toy.assert_close(apply(fitted, graph), logits)
-
-
-def as_dense(graph):
-    return toy.adjacency(graph), graph.nodes
 
 
 def test_blocks_give_the_plain_gradient():

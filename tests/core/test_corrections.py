@@ -125,7 +125,7 @@ def test_a_kinds_name_is_not_taken_over_and_it_describes_itself():
     with pytest.raises(jf.InputError, match="The name 'filler' belongs to"):
         jf.register_kind(type("Mine", (jf.Kind,), {"name": "filler"}))
     lines = jf.describe_corrections(corrected(GCN((), 3), local=True)).splitlines()
-    assert lines == ["layer_0: Aggregation Buffer", "layer_0: filler-local"]
+    assert lines == ["layer_0: filler-local", "layer_0: Aggregation Buffer"]
 
 
 def test_flaxs_own_way_to_pass_a_dropout_key_turns_dropout_on():

@@ -7,8 +7,8 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.core import is_stale
-from jax_filler.core.staleness import with_sketch
 from jax_filler.methods.profile import with_profile
+from jax_filler.params.staleness import with_sketch
 from tests import toy
 
 MODEL, KEY = toy.FIVE["sage"], jax.random.key(0)

@@ -12,7 +12,7 @@ from jax_filler.datasets import download, load
 from jax_filler.datasets.catalogue import SOURCES
 from jax_filler.datasets.checksums import SHA256
 from jax_filler.errors import InputError
-from jax_filler.files import exclusive
+from jax_filler.support.files import exclusive
 
 
 class Handler(BaseHTTPRequestHandler):

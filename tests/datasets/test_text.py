@@ -7,11 +7,11 @@ import pytest
 import scipy.sparse
 
 import jax_filler as jf
+from jax_filler.cli.experiment.manifest import Manifest
+from jax_filler.cli.experiment.reading import load_dataset
+from jax_filler.cli.experiment.settings import Settings
 from jax_filler.datasets import FeatureTransform, from_tables, limits, match_features, matrices
 from jax_filler.errors import InputError
-from jax_filler.experiment.manifest import Manifest
-from jax_filler.experiment.reading import load_dataset
-from jax_filler.experiment.settings import Settings
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 ROWS = np.arange(120)

@@ -23,7 +23,7 @@ def command(capsys):
     def call(*flags):
         with pytest.MonkeyPatch.context() as patch:
             for setup in ("tune_process", "cache_compilations"):
-                patch.setattr(f"jax_filler.console.{setup}", lambda: None)
+                patch.setattr(f"jax_filler.cli.console.{setup}", lambda: None)
             status = run.main([str(flag) for flag in flags])
         return status, *capsys.readouterr()
 

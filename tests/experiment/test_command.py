@@ -10,13 +10,13 @@ import pytest
 import scipy.stats
 
 import jax_filler as jf
+from jax_filler.cli.experiment.folder import ResultFolder
+from jax_filler.cli.experiment.keys import seed_key
+from jax_filler.cli.experiment.rows import METHODS
+from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.tables import format_results
+from jax_filler.cli.predict import main as predict_command
 from jax_filler.core import predict
-from jax_filler.experiment.folder import ResultFolder
-from jax_filler.experiment.keys import seed_key
-from jax_filler.experiment.rows import METHODS
-from jax_filler.experiment.settings import Settings
-from jax_filler.experiment.tables import format_results
-from jax_filler.predict import main as predict_command
 from tests import toy
 from tests.samples import make_result_folders
 

@@ -8,13 +8,13 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import predict
-from jax_filler.experiment.keys import seed_key
-from jax_filler.experiment.results import SeedResult
-from jax_filler.experiment.settings import Settings
-from jax_filler.experiment.verdict import row_to_deploy
+from jax_filler.cli import predict
+from jax_filler.cli.experiment.keys import seed_key
+from jax_filler.cli.experiment.results import SeedResult
+from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.verdict import row_to_deploy
+from jax_filler.core.kinds.blend import has_calibration
 from jax_filler.heads import metrics
-from jax_filler.methods.blend import has_calibration
 from tests import toy
 
 COUNT = 400
@@ -123,7 +123,7 @@ def test_where_edges_mislead_the_features_alone_are_named(command, tmp_path):
     ids=["links", "a tuned regression", "buffer", "a chosen rate"],
 )
 def test_any_row_is_fitted_again_for_any_task(command, tmp_path, monkeypatch, row, labels, flags):
-    monkeypatch.setattr("jax_filler.experiment.command.row_to_deploy", lambda *_: row)
+    monkeypatch.setattr("jax_filler.cli.experiment.command.row_to_deploy", lambda *_: row)
     status, out, error = command(*tables(tmp_path, 1, 2, labels), *QUICK, "--methods", row, *flags)
     assert status == 0, error
     scored, deployed = (

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import predict as predict_command
+from jax_filler.cli import predict as predict_command
+from jax_filler.cli.experiment.presets import resolve
+from jax_filler.cli.experiment.setup import Setup
 from jax_filler.core import predict
-from jax_filler.experiment.presets import resolve
-from jax_filler.experiment.setup import Setup
 
 RNG = np.random.default_rng(0)
 NODES = pd.DataFrame(

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.experiment.folder import ResultFolder
-from jax_filler.experiment.presets import resolve
-from jax_filler.experiment.settings import MODELS, PROTOCOLS, Settings
-from jax_filler.experiment.setup import Setup, build_model, set_up
+from jax_filler.cli.experiment.folder import ResultFolder
+from jax_filler.cli.experiment.presets import resolve
+from jax_filler.cli.experiment.settings import MODELS, PROTOCOLS, Settings
+from jax_filler.cli.experiment.setup import Setup, build_model, set_up
 
 
 @pytest.fixture(scope="module")

@@ -59,7 +59,7 @@ def test_ctrl_c_during_the_imports_ends_the_command(start, tmp_path):
 
 
 def test_a_cut_off_program_in_the_cache_is_replaced(tmp_path):
-    code = "import jax, jax_filler.console as c; c.run_command(lambda: jax.numpy.arange(3) + 1)"
+    code = "import jax, jax_filler.cli.console as c; c.run_command(lambda: jax.numpy.arange(3) + 1)"
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
 
     def run():

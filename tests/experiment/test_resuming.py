@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import predict
-from jax_filler.experiment import presets
-from jax_filler.files import exclusive
+from jax_filler.cli import predict
+from jax_filler.cli.experiment import presets
+from jax_filler.support.files import exclusive
 from tests import toy
 from tests.samples import make_result_folders
 

@@ -1,9 +1,9 @@
 import numpy as np
 
+from jax_filler.cli.experiment.results import SeedResult
+from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.tables import format_results
 from jax_filler.evaluation import GROUPS
-from jax_filler.experiment.results import SeedResult
-from jax_filler.experiment.settings import Settings
-from jax_filler.experiment.tables import format_results
 
 
 def test_wide_cells_and_many_levels_fit_80_columns_and_lose_no_cell():

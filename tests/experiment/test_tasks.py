@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import predict as predict_command
+from jax_filler.cli import predict as predict_command
 from jax_filler.core import predict
 from tests import toy
 

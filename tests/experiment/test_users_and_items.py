@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import predict
+from jax_filler.cli import predict
 from jax_filler.datasets import matrices
 
 pytestmark = pytest.mark.slow

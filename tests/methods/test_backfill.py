@@ -9,8 +9,9 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 import jax_filler as jf
 from jax_filler.core import predict
+from jax_filler.core.kinds import feature_map as features
 from jax_filler.heads import head_named, with_task
-from jax_filler.methods.backfill import features, fit
+from jax_filler.methods.backfill import fit
 from jax_filler.models import GCN
 from tests import toy
 

@@ -7,7 +7,7 @@ import scipy.sparse
 import scipy.special
 
 import jax_filler as jf
-from jax_filler.methods.backfill import features
+from jax_filler.core.kinds import feature_map as features
 from tests import toy
 
 KNOWN, NODES = 70, 90

@@ -114,7 +114,7 @@ def test_fine_tuning_with_weight_decay_leaves_every_setting_alone():
 
     def scalars(params):
         leaves = jax.tree.leaves(as_arrays(params["corrections"]))
-        return [leaf for leaf in leaves if not np.ndim(leaf)], params["units"]
+        return [leaf for leaf in leaves if not np.ndim(leaf)], as_arrays(params["units"])
 
     tuned = step(params)
     assert len(scalars(params)[0]) == 8

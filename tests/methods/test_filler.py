@@ -7,7 +7,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.core import corrections_of, predict
-from jax_filler.methods.filler.step import Filler
+from jax_filler.core.kinds import Filler
 from jax_filler.models import GCN, MLP, SAGE, SGC
 from tests import dense_reference, toy
 

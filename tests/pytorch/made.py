@@ -11,7 +11,7 @@ from torch_geometric.data import Data, HeteroData
 
 from benchmarks import pyg_zoo as zoo
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import call_by_signature as call
 
 torch.set_num_threads(1)
 COUNT = 200

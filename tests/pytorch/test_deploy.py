@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
-from jax_filler.pyg_modules import private_copy
+from jax_filler.support.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import private_copy
 from tests.pytorch import made, serve_alone
 
 # Exporters warn of much in PyG's layers.

@@ -19,7 +19,7 @@ from benchmarks import pyg_zoo as zoo
 from benchmarks.like_device import rounded
 from jax_filler import pytorch
 from jax_filler.core import predict
-from jax_filler.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import call_by_signature as call
 from tests import toy
 from tests.pytorch.made import COUNT, data, for_task, hardened, thinned, trained
 

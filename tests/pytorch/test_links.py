@@ -12,7 +12,7 @@ from torch import nn
 import jax_filler as jf
 from benchmarks import pyg_zoo as zoo
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import call_by_signature as call
 from tests.pytorch.made import RATES, hardened, link_split, trained, typed, typed_link_split
 
 QUICK = "encode and decode"

@@ -13,7 +13,7 @@ from torch_geometric.utils import k_hop_subgraph
 
 import jax_filler as jf
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import call_by_signature as call
 from tests.pytorch import made
 from tests.pytorch.made import COUNT, RATES, data, thinned, trained
 

@@ -12,8 +12,8 @@ from torch_geometric.utils import degree
 import jax_filler as jf
 from benchmarks import pyg_zoo as zoo
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
 from jax_filler.pytorch.data import Source
+from jax_filler.support.pyg_modules import call_by_signature as call
 from tests.pytorch.made import COUNT, data, hardened, thinned, trained
 
 NO_EDGES = torch.zeros(2, 0, dtype=torch.long)
@@ -97,7 +97,7 @@ def test_weights_that_were_normalised_beforehand_are_normalised_anew(normalise, 
     source, layer = Source(normalise(raw), None, None, False), gnn.GCNConv(6, 3, normalize=False)
 
     def kept(edges):
-        senders, receivers, _ = jf.pyg_modules.ends_of(edges)
+        senders, receivers, _ = jf.support.pyg_modules.ends_of(edges)
         return (senders == receivers) | ((senders + receivers) % 4 == 0)
 
     found = source.shifted({key: kept(edges) for key, edges in source.edges.items()})

@@ -14,8 +14,8 @@ from torch_geometric.data import Data
 
 import jax_filler as jf
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
-from jax_filler.pyg_modules import private_copy
+from jax_filler.support.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import private_copy
 from tests import toy
 from tests.pytorch import made
 from tests.pytorch import test_deploy as deploy

@@ -8,7 +8,7 @@ import torch
 import jax_filler as jf
 from benchmarks import pyg_zoo as zoo
 from jax_filler import pytorch
-from jax_filler.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import call_by_signature as call
 from tests.pytorch.made import hardened, thinned, trained, typed
 
 CITES = ("paper", "cites", "paper")

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import jax_filler as jf
-from jax_filler import predict
+from jax_filler.cli import predict
 from jax_filler.datasets import FeatureTransform
 from jax_filler.heads import with_task
 from jax_filler.storage import FORMAT_VERSION

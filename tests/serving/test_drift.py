@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jax_filler as jf
-from jax_filler import predict as command
+from jax_filler.cli import predict as command
 from jax_filler.core import corrections, predict
 from jax_filler.heads import with_task
 from jax_filler.methods.profile import with_profile

@@ -30,12 +30,13 @@ def test_two_processes_give_one_devices_results_and_resume_together(tmp_path):
         **{name: value for name, value in os.environ.items() if "proxy" not in name.lower()},
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
     }
     command = [sys.executable, "-m", "tests.training.two_hosts", str(port)]
     root = Path(__file__).parents[2]
     hosts = [subprocess.Popen([*command, i, tmp_path], cwd=root, env=environment) for i in "01"]
     try:
-        expected = {name: getattr(two_hosts, name)() for name in ("seeds", "batches", "blocks")}
+        expected = {name: getattr(two_hosts, name)() for name in ("seeds", "batches", "parts")}
         assert [host.wait(timeout=600) for host in hosts] == [0, 0]
     finally:
         for host in hosts:

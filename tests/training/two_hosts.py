@@ -30,12 +30,12 @@ def batches(**options):
     return train(jax.random.key(0), batching=SAMPLING, **options)
 
 
-def blocks(devices=None):
-    graph = jf.replicate(toy.problem().graph, devices)
-    model = MODEL if devices is None else jf.in_blocks(MODEL, graph, devices=devices)
+def parts(devices=None):
+    graph = toy.problem().graph
+    graph = graph if devices is None else jf.partition(graph, devices)
     params = jf.replicate(toy.random_params(MODEL), devices)
-    fitted, _ = jf.fit_filler(model, params, graph, iterations=1)
-    return jax.device_get((fitted, predict(model, fitted, graph)))
+    fitted, _ = jf.fit_filler(MODEL, params, graph, iterations=1)
+    return jax.device_get((fitted, predict(MODEL, fitted, graph)))
 
 
 def main(port, process, folder):
@@ -55,7 +55,7 @@ def main(port, process, folder):
     results = {
         "seeds": seeds(devices=devices, checkpoint=checkpoint, progress=reports.append),
         "batches": batches(devices=devices),
-        "blocks": blocks(devices),
+        "parts": parts(devices),
         "resumed at": reports[0].epoch,
     }
     (Path(folder) / f"{process}.pickle").write_bytes(pickle.dumps(results))

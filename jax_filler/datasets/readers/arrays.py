@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from jax_filler.datasets import limits
 from jax_filler.errors import InputError
-from jax_filler.files import reading
+from jax_filler.support.files import reading
 
 
 class Archive:

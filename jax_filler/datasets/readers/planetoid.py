@@ -12,8 +12,8 @@ from jax_filler.datasets.assembly import RawGraph
 from jax_filler.datasets.readers.arrays import mask_of
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
-from jax_filler.files import reading
 from jax_filler.graph.split import Split
+from jax_filler.support.files import reading
 
 PARTS = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")
 _VALIDATION_NODES = 500

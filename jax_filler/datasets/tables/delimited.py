@@ -21,7 +21,7 @@ from jax_filler.datasets.spreadsheet import plain_text
 from jax_filler.datasets.tables.table import Table, to_numpy
 from jax_filler.datasets.wording import counted, quoted
 from jax_filler.errors import InputError
-from jax_filler.files import foreign_format, reading
+from jax_filler.support.files import foreign_format, reading
 
 RowTest = Callable[[list[str]], bool]
 _DELIMITERS = ",;\t|"

@@ -14,7 +14,7 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.spreadsheet import plain_text
 from jax_filler.datasets.wording import listed, quoted
 from jax_filler.errors import InputError
-from jax_filler.files import reading
+from jax_filler.support.files import reading
 
 
 @dataclass

@@ -9,7 +9,7 @@ from jax_filler.datasets import limits
 from jax_filler.datasets.names import loose
 from jax_filler.datasets.tables.delimited import HEADER_WITHIN_LINES, RowTest
 from jax_filler.datasets.wording import quoted
-from jax_filler.files import reading
+from jax_filler.support.files import reading
 
 
 def sheet_as_csv(path: Path, name: str, is_header: RowTest, notes: list[str]) -> bytes:

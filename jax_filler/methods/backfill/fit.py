@@ -12,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler import core, progress
+from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
-from jax_filler.core.corrections import OUTPUT, has_stored_outputs, stored_on_host
+from jax_filler.core.contract import OUTPUT
+from jax_filler.core.kinds.backfill import Backfill
+from jax_filler.core.kinds.feature_map import MOST_DIRECT, for_student, landmark_count
+from jax_filler.core.kinds.ranges import fit_range
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
 from jax_filler.graph import Features, Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows
@@ -23,11 +26,10 @@ from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.heads import Head, head_of_model, with_task
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.linalg.ridge import RIDGES
-from jax_filler.methods.backfill.features import MOST_DIRECT, for_student, landmark_count
-from jax_filler.methods.backfill.ranges import fit_range
 from jax_filler.methods.backfill.regressions import MOST_ROWS, OnColumns, OnLandmarks
-from jax_filler.methods.backfill.student import Backfill
 from jax_filler.ops import SparseMatrix
+from jax_filler.params import StoredTable
+from jax_filler.support import progress
 from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
@@ -128,7 +130,7 @@ def fit_backfill(
     """
     check_not_traced("fit_backfill", "`model.apply` with its result", params, graph, key)
     given_graph, keys = graph, keys_or_default(key)
-    model, graph = core.on_its_devices(core.in_logits(model), graph)
+    model, graph = core.in_logits(model), prepare(graph)
     if graph.parts is not graph and graph is not given_graph:
         factor = None  # it was made for the graph before that was partitioned
     check_positive("strength", strength, or_zero=True)
@@ -158,9 +160,9 @@ def teaching_graph(params: Params, graph: Graph) -> Graph:
 
     If the model is a table of stored outputs, the nodes that the table lacks are hidden.
     """
-    if not has_stored_outputs(params):
+    if (table := StoredTable.of(params)) is None:
         return graph
-    return graph.without_nodes(~stored_on_host(params, graph))
+    return graph.without_nodes(~table.knows_on_host(graph))
 
 
 def fit_students(
@@ -182,7 +184,7 @@ def fit_students(
     # Far outside the features' range, a model's unbounded outputs are safer than the student's.
     # That does not hold for a table of stored outputs, or for a ranking.
     is_ranking = graph.parts.is_item is not None
-    fades = not (has_probabilities(head) or has_stored_outputs(params) or is_ranking)
+    fades = not (has_probabilities(head) or StoredTable.of(params) or is_ranking)
     # A given ridge is padded with NaN, so that it shares a compiled program with the search.
     ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
     outputs = core.predict(model, params, graph.parts)

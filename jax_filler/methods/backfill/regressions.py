@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler.core import Arrays
-from jax_filler.graph import Features, Graph
-from jax_filler.graph.features import dense, keep_rows, transposed_linear
-from jax_filler.linalg import IterativeFactor
-from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
-from jax_filler.methods.backfill.features import (
+from jax_filler.core.kinds.feature_map import (
     fit_dense,
     fit_sparse,
     phi,
     ridge_shares,
     sum_over_rows,
 )
+from jax_filler.graph import Features, Graph
+from jax_filler.graph.features import dense, keep_rows, transposed_linear
+from jax_filler.linalg import IterativeFactor
+from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
 from jax_filler.ops import tall
 from jax_filler.ops.parts import take_rows
 

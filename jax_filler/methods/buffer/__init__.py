@@ -1,6 +1,6 @@
 """The Aggregation Buffer (Lee et al., 2025): a block at each aggregation, trained under DropEdge.
 
-Start reading at `loss`, which has the block and its loss. `fit` trains it, and `authors` has the
+Start reading at `loss`, which has the buffer's loss. `fit` trains it, and `authors` has the
 pieces that reproduce the authors' own code.
 """
 

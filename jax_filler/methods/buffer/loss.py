@@ -1,8 +1,6 @@
-"""The equations of the Aggregation Buffer (Lee et al., 2025).
+"""The Aggregation Buffer's robustness-controlled loss, `L_RC` (Lee et al., 2025).
 
-`Buffer` is the block that is added to each aggregation, which the authors call `g_B`. `buffer_loss`
-is their robustness-controlled loss, `L_RC`. All functions here are pure, and `fit` trains with
-them.
+All functions here are pure, and `fit` trains with them. The block itself is `core.kinds.Buffer`.
 """
 
 import functools
@@ -15,52 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_filler import core, unstable
-from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
-from jax_filler.core.corrections import units_of
+from jax_filler.core import Hook, Model, Params, Site
+from jax_filler.core.kinds.buffer import Buffer, block_shapes, of_first_input
 from jax_filler.errors import InputError, check_positive, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, features, prepare, thin_edges
 from jax_filler.heads import head_of_model
 from jax_filler.ops.bits import named_key
+from jax_filler.params import units_of
 from jax_filler.training import Metrics
-
-
-@core.register_kind
-class Buffer(core.Kind):
-    """The correction that adds a linear map of all layer inputs so far to an aggregation.
-
-        z_l = AGG(H_l, A) + (D + I)^-1 ([H_0, ..., H_l] W_l + b_l)
-
-    `D` holds the degrees, so the term is largest for nodes with few edges. The arrays are `bias`,
-    and `kernel_0` to `kernel_l`, which are the blocks of `W_l` that multiply `H_0` to `H_l`.
-    """
-
-    name = "buffer"
-
-    def apply(
-        self, arrays: Arrays, site: Site, value: jax.Array, first: jax.Array | None = None
-    ) -> jax.Array:
-        """Adds the block to `value`. `first` is `of_first_input`'s result, if already computed."""
-        graph, term = site.graph, of_first_input(arrays, site) if first is None else first
-        # A sum of products is the product of the concatenation, without building it.
-        for position, h in enumerate(site.inputs[1:], 1):
-            term = term + graph.receiver_linear(h, arrays[f"kernel_{position}"])
-        return value + (1 / (1 + graph.own(graph.degree)))[:, None] * term
-
-    def check(self, arrays: Arrays, site: SiteShape) -> bool:
-        return {name: jnp.shape(array) for name, array in arrays.items()} == _shapes(site)
-
-    def describe(self, arrays: Arrays) -> str:
-        return "Aggregation Buffer"
-
-
-def of_first_input(arrays: Arrays, site: Site) -> jax.Array:
-    """Returns `H_0 W + b`, the part of a layer's block that reads the first layer's input."""
-    return site.graph.receiver_linear(site.inputs[0], arrays["kernel_0"]) + arrays["bias"]
-
-
-def _shapes(site: SiteShape) -> dict[str, tuple[int, ...]]:
-    kernels = {f"kernel_{k}": (width, site.width) for k, width in enumerate(site.input_widths)}
-    return {"bias": (site.width,), **kernels}
 
 
 def with_zero_buffer(model: Model, params: Params, graph: GraphLike) -> Params:
@@ -71,7 +31,9 @@ def with_zero_buffer(model: Model, params: Params, graph: GraphLike) -> Params:
         ['layer_0', 'layer_1']
     """
     zeros = {
-        site.name: {name: jnp.zeros(shape, jnp.float32) for name, shape in _shapes(site).items()}
+        site.name: {
+            name: jnp.zeros(shape, jnp.float32) for name, shape in block_shapes(site).items()
+        }
         for site in core.list_sites(model, params, graph)
     }
     return core.with_correction(params, Buffer.name, zeros)

@@ -13,17 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler import progress
 from jax_filler.core import (
     Arrays,
     Model,
     Params,
     SiteShape,
-    as_arrays,
     before_fit,
     corrections_of,
     list_sites,
-    on_its_devices,
     with_correction,
 )
 from jax_filler.errors import (
@@ -34,7 +31,7 @@ from jax_filler.errors import (
     check_positive,
     check_rate,
 )
-from jax_filler.graph import Graph, GraphLike, Partitioned, drop_edges, prepare, sees_only_the_past
+from jax_filler.graph import Graph, GraphLike, drop_edges, prepare, sees_only_the_past
 from jax_filler.graph.features import identity, keep_rows
 from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.linalg import SVD_MAX_WIDTH, Factor
@@ -52,6 +49,7 @@ from jax_filler.methods.filler.step import (
 )
 from jax_filler.ops.bits import as_key
 from jax_filler.ops.hoist import hoist_invariants
+from jax_filler.support import progress
 from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
@@ -177,7 +175,7 @@ def fit_filler(
         True
     """
     check_not_traced("fit_filler", "`filler_step`", params, graph, key, step_size, ridge)
-    given_graph, (model, graph) = graph, on_its_devices(model, graph)
+    graph = prepare(graph)
     step_size = _STEP_SIZE[local] if step_size is None else step_size
     iterations = _ITERATIONS[local] if iterations is None else iterations
     for name, value in {"step_size": step_size, "iterations": iterations, "draws": draws}.items():
@@ -189,8 +187,6 @@ def fit_filler(
     if expect == "new-nodes" and not local:
         raise InputError("The paper's scale cannot single out a new node. Pass local=True too.")
     _check_perturbation(perturbation, local, key)
-    if isinstance(graph, Partitioned) and graph is not given_graph:
-        factor = None  # it was made for the graph before that was partitioned
     features, keys = _checked_type(factor, graph.parts), None if key is None else as_key(key)
     # Perturbed graphs are drawn on the host, so with them each iteration is a call of its own.
     count = iterations if perturbation == 1 else 1
@@ -213,7 +209,7 @@ def fit_filler(
         for done in range(0, iterations, count):
             perturbed = _draw_graphs(graph, perturbation, draws, key, done)
             graphs = graph.parts, perturbed and [other.parts for other in perturbed]
-            given = as_arrays(params), *graphs, np.float32(step_size), chosen, features
+            given = params, *graphs, np.float32(step_size), chosen, features
             with progress.working("fitting FILLER"):
                 check_program("FILLER's fit", _loop, model, plan, *given)
                 fillers, found = off_the_mesh(jax.block_until_ready(_loop(model, plan, *given)))

@@ -1,4 +1,4 @@
-"""FILLER's correction, and one iteration of its fit as a pure function.
+"""One iteration of FILLER's fit, as a pure function.
 
 A layer with the input `H [nodes, width]` gains a linear term with a kernel `W [width, outputs]`:
 
@@ -14,12 +14,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_filler import core, unstable
-from jax_filler.core import Arrays, Hook, Model, Params, Site, SiteShape
+from jax_filler.core import Hook, Model, Params, Site
+from jax_filler.core.kinds.filler import Filler, scale
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.features import keep_rows
@@ -31,54 +30,6 @@ from jax_filler.methods.filler.rows import once_measured
 # On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
 # falls as the graph thins, since then even a node with edges has lost most of its own.
 _INTACT_DEGREE_WEIGHT = 2.0
-_OPTIONAL = {"degree_weight", "mean_degree"}
-
-
-@core.register_kind
-class Filler(core.Kind):
-    """The correction that adds `scale(A) H W` to an aggregation: the paper's ER-Advanced layer.
-
-    The paper writes it as `z = AGG(H, A) + h_D(H W, A)`, where `h_D` multiplies by the scale. The
-    arrays are `kernel [width, outputs]`, which is `W`, and the scalar `exponent`. The local version
-    also has a `degree_weight`, and `pin_mean_degree` adds a `mean_degree`.
-    """
-
-    name = "filler"
-    settings = ("exponent", "degree_weight", "mean_degree")
-
-    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
-        return value + scale(arrays, site.graph) * site.graph.receiver_linear(
-            site.h, arrays["kernel"]
-        )
-
-    def check(self, arrays: Arrays, site: SiteShape) -> bool:
-        shapes = {name: jnp.shape(arrays[name]) for name in arrays.keys() - _OPTIONAL}
-        return shapes == {"kernel": (site.input_widths[-1], site.width), "exponent": ()}
-
-    def describe(self, arrays: Arrays) -> str:
-        return "filler-local" if "degree_weight" in arrays else "filler"
-
-    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
-        return {**arrays, "kernel": strength * arrays["kernel"]}
-
-    def as_kernel(self, arrays: Arrays, graph: Graph) -> jax.Array | None:
-        factor = scale(arrays, graph)
-        return None if factor.ndim else factor * arrays["kernel"]
-
-
-def scale(arrays: Arrays, graph: Graph) -> jax.Array:
-    """Returns the factor on `H W`: a scalar, or `[receivers, 1]` for the local version.
-
-        the paper's:  (1 + mean_degree)^-exponent, which is (|V| / sum of (A + I))^exponent
-        local:        (1 + degree_weight mean_degree degree)^-exponent
-
-    `mean_degree` is the graph's, unless the arrays hold a pinned one.
-    """
-    degree = lax.stop_gradient(arrays.get("mean_degree", graph.mean_degree))
-    if "degree_weight" in arrays:
-        degree = lax.stop_gradient(arrays["degree_weight"]) * degree * graph.degree
-    factor = (1 + degree) ** -lax.stop_gradient(arrays["exponent"])
-    return factor if factor.ndim == 0 else graph.own(factor)[:, None]
 
 
 def with_zero_filler(

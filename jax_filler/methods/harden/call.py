@@ -9,14 +9,14 @@ from jax.typing import ArrayLike
 
 from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
-from jax_filler.core.corrections import OUTPUT
+from jax_filler.core.contract import OUTPUT
+from jax_filler.core.kinds.blend import HALF_DEGREE, TAUGHT, Blend, idle_blend, link_width
 from jax_filler.errors import check_not_traced
-from jax_filler.graph import Graph, GraphLike, Split, sees_only_the_past
+from jax_filler.graph import Graph, GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import head_named, with_task
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.backfill import Backfill
-from jax_filler.methods.blend import HALF_DEGREE, TAUGHT, Blend, idle_blend, link_width
 from jax_filler.methods.harden.fit import fit_blend
 from jax_filler.methods.harden.problem import (
     Plan,
@@ -101,7 +101,7 @@ def harden(
     """
     check_not_traced("harden", "`model.apply` with its result", params, graph, labels, split, key)
     plan = Plan.of(params, labels is not None, expect, methods, max_loss_points, buffer_options)
-    (model, graph), keys = core.on_its_devices(core.in_logits(model), graph), keys_or_default(key)
+    model, graph, keys = core.in_logits(model), prepare(graph), keys_or_default(key)
     given = model, params, graph, labels, split, keys, task, metric
     return for_each_problem(_harden_seed, plan, *given)
 
@@ -162,7 +162,9 @@ def _fitted_again(report: HardeningReport, plan: Plan, job: Job) -> Params:
     params, head, students = job.params, head_named(job.task), {}
     for method in (method for method in plan.repairs if method.name in report.chosen):
         fitted = method.fit(job, **report.options[method.name])
-        params = with_share_of(params, fitted.params, str(method.kind), report.chosen[method.name])
+        params = with_share_of(
+            params, fitted.params, method.correction.name, report.chosen[method.name]
+        )
     if report.blend is None:
         return params
     if Backfill.name in report.chosen:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_filler import progress
 from jax_filler.core import Arrays
+from jax_filler.core.kinds.blend import NO_EDGES
 from jax_filler.errors import FitError
 from jax_filler.heads import Multiclass
-from jax_filler.methods.blend import NO_EDGES
 from jax_filler.methods.harden.bounds import Bounds, Breach
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal, Trials, run_trials
 from jax_filler.methods.harden.weights import WeightFitter, at_shares
+from jax_filler.support import progress
 
 # The steps by which a blend backs off towards the model.
 _SHARES = (1.0, 0.75, 0.5, 0.25, 0.1, 0.03, 0.0)

@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 from jax_filler import core
 from jax_filler.core import Model, Params
 from jax_filler.core.blocks import InBlocks
-from jax_filler.core.corrections import AGGREGATION, KINDS, OUTPUT, has_stored_outputs
+from jax_filler.core.contract import AGGREGATION, OUTPUT
+from jax_filler.core.kinds.blend import MOST_HOPS, Blend, link_width
 from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.evaluation.ranking import users_first
 from jax_filler.graph import Graph, Split
@@ -24,12 +25,12 @@ from jax_filler.heads import Head, Multiclass, choose_head, head_of_model, task_
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.links import Link
 from jax_filler.methods.backfill import Backfill
-from jax_filler.methods.blend import MOST_HOPS, Blend, link_width
 from jax_filler.methods.filler import pin_mean_degree
 from jax_filler.methods.harden.reference import Reference, by_agreement, by_labels
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.methods.registry import default_repairs, repairs
 from jax_filler.ops.bits import key_words
+from jax_filler.params import StoredTable
 from jax_filler.training.seeds import for_each_seed
 
 Report = TypeVar("Report")
@@ -63,7 +64,11 @@ class Plan(NamedTuple):
     ) -> "Plan":
         """Checks these options of `harden`, and fills in their defaults."""
         check_positive("max_loss_points", max_loss_points, or_zero=True)
-        shifts, known, is_table = checked_shifts(expect), repairs(), has_stored_outputs(params)
+        shifts, known, is_table = (
+            checked_shifts(expect),
+            repairs(),
+            StoredTable.of(params) is not None,
+        )
         if isinstance(methods, str):
             raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
         if methods is None:
@@ -71,7 +76,7 @@ class Plan(NamedTuple):
                 name
                 for name in default_repairs(shifts)
                 if (has_labels or not known[name].trains)
-                and not (is_table and KINDS[str(known[name].kind)].place == AGGREGATION)
+                and not (is_table and known[name].correction.place == AGGREGATION)
             ]
         for name in methods:
             check_choice("method", name, known)
@@ -96,7 +101,9 @@ class Plan(NamedTuple):
 
     def bare(self, params: Params, graph: Graph) -> Params:
         """`params` without the corrections that this plan replaces."""
-        kinds = [str(method.kind) for method in self.repairs] + [Backfill.name] * self.has_students
+        kinds = [method.correction.name for method in self.repairs] + [
+            Backfill.name
+        ] * self.has_students
         return pin_mean_degree(core.before_fit(params, *kinds), graph)
 
 
@@ -125,7 +132,7 @@ class Problem(NamedTuple):
 
         A table's outputs can only change for nodes that it does not know.
         """
-        return "new-nodes" in self.plan.shifts or has_stored_outputs(self.job.params)
+        return "new-nodes" in self.plan.shifts or StoredTable.of(self.job.params) is not None
 
     @property
     def hops(self) -> int:

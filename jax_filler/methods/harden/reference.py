@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_filler.core import predict
-from jax_filler.core.corrections import has_stored_outputs, stored_on_host
+from jax_filler.core.kinds.blend import link_width
 from jax_filler.errors import InputError
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
 from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.heads.masks import check_mask, check_varied
 from jax_filler.heads.probabilities import has_probabilities
-from jax_filler.methods.blend import link_width
 from jax_filler.methods.length import is_recommender
 from jax_filler.methods.method import Job
+from jax_filler.params import StoredTable
 
 FEWEST_ROWS = 30
 # More would hardly narrow an estimate, and a ranking metric sorts them many times.
@@ -86,8 +86,8 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
 def by_agreement(job: Job, head: Head, width: int, rng: np.random.Generator) -> Reference:
     """The share of nodes that keep their class; for other tasks, R² against the predictions."""
     mask = np.asarray(job.graph.node_mask)
-    if has_stored_outputs(job.params):
-        mask = mask & stored_on_host(job.params, job.graph)
+    if table := StoredTable.of(job.params):
+        mask = mask & table.knows_on_host(job.graph)
     most = max(int(MOST_NEW_NODES * mask.sum()), FEWEST_ROWS)
     if job.split is not None:
         chosen = np.asarray(job.split.validation)

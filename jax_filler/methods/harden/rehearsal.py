@@ -15,9 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler import core, progress
+from jax_filler import core
 from jax_filler.core import Arrays, Params, Site
-from jax_filler.core.corrections import OUTPUT, STORED, at_strength, has_stored_outputs, is_stored
+from jax_filler.core.contract import OUTPUT
+from jax_filler.core.corrections import at_strength
+from jax_filler.core.kinds.backfill import for_senders
+from jax_filler.core.kinds.blend import Evidence, blended, gather_evidence
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, Stage, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES, as_arrived
@@ -29,11 +32,11 @@ from jax_filler.graph.wrong_edges import with_room
 from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.methods.backfill import Backfill, factorise_backfill
 from jax_filler.methods.backfill.fit import fit_students, teaching_graph
-from jax_filler.methods.backfill.student import for_senders
-from jax_filler.methods.blend import Evidence, blended, gather_evidence
 from jax_filler.methods.harden.problem import Predict, Problem, model_for, training_labels
 from jax_filler.methods.method import Fitted, Job
 from jax_filler.ops.parts import take_rows
+from jax_filler.params import StoredTable
+from jax_filler.support import progress
 
 # With `"noise"`, each validation node also gets so many wrong edges of its own, on average.
 AIMED, AIMED_EDGES = "aimed", (2.0, 5.0)
@@ -191,7 +194,7 @@ def with_repairs(
     problem: Problem, fits: Mapping[str, Fitted], strengths: Mapping[str, float]
 ) -> Params:
     """The bare params with these repairs, each from its own fit and at its strength."""
-    params, kinds = problem.job.params, {m.name: str(m.kind) for m in problem.plan.repairs}
+    params, kinds = problem.job.params, {m.name: m.correction.name for m in problem.plan.repairs}
     for name, strength in strengths.items():
         params = with_share_of(params, fits[name].params, kinds[name], strength)
     return params
@@ -322,7 +325,7 @@ def _evidence(
     problem, job, hops = rehearsal.problem, rehearsal.problem.job, rehearsal.problem.hops
     params, head = with_repairs(problem, part.fits, strengths), head_named(job.task)
     students = part.fits[Backfill.name].params if problem.plan.has_students else {}
-    table = {STORED: job.params[STORED]} if has_stored_outputs(job.params) else None
+    table = StoredTable.of(job.params)
     count, features, predictions = len(part.nodes), None, None
     padded = np.resize(part.nodes, count + -count % _ROWS_ROUNDED_TO)
     for (shift, _), shifted in part.graphs.items():
@@ -340,8 +343,8 @@ def _evidence(
 
 
 @jax.jit
-def _predictions(students: Arrays, table: Params | None, graph: Graph) -> jax.Array:
-    is_new = None if table is None else ~is_stored(table, graph)
+def _predictions(students: Arrays, table: StoredTable | None, graph: Graph) -> jax.Array:
+    is_new = None if table is None else ~table.knows(graph)
     return for_senders(students, graph.nodes, graph, is_new)
 
 
@@ -350,13 +353,13 @@ def _evidence_at(
     head: Head,
     hops: int,
     students: Arrays,
-    table: Params | None,
+    table: StoredTable | None,
     graph: Graph,
     outputs: jax.Array,
     predictions: jax.Array | None,
     rows: jax.Array,
 ) -> Evidence:
-    known = None if table is None else is_stored(table, graph)
+    known = None if table is None else table.knows(graph)
     site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
     arrays = {**students, "centre": jnp.float32(0)}
     evidence = gather_evidence(head, arrays, site, outputs, predictions, hops)

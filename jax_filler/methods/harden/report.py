@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_filler.core import Arrays, predict
-from jax_filler.core.corrections import has_stored_outputs, stored_on_host
+from jax_filler.core.kinds.blend import TAUGHT, source_names
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.heads import Metric
 from jax_filler.heads.probabilities import Reliability, answers
 from jax_filler.methods.backfill import Backfill
-from jax_filler.methods.blend import TAUGHT, source_names
 from jax_filler.methods.harden.fit import Fit
 from jax_filler.methods.harden.problem import class_shares
 from jax_filler.methods.harden.rehearsal import AIMED, OUT_OF_RANGE, Rehearsal
 from jax_filler.methods.harden.scores import Comparison, Estimate, scores_by_level
 from jax_filler.methods.length import LIST_LENGTH, Placing
 from jax_filler.methods.method import Fitted
+from jax_filler.params import StoredTable
 
 # Keys of `by_degree`, for nodes that never had an edge and for those that the rehearsal cut off.
 EDGELESS, CUT_OFF = "edgeless", "0"
@@ -325,13 +325,13 @@ def _beside_constant(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
 def _beside_table(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
     """For stored outputs, a note on what is lost for want of the model."""
     job, reference = rehearsal.problem.job, rehearsal.problem.reference
-    if not has_stored_outputs(job.params):
+    if (table := StoredTable.of(job.params)) is None:
         return
     note = (
         "These nodes' stored rows were blanked, and 'before' is the mean of their neighbours'. "
         "Known nodes keep their rows."
     )
-    if reference.has_labels and stored_on_host(job.params, job.graph)[reference.owners].all():
+    if reference.has_labels and table.knows_on_host(job.graph)[reference.owners].all():
         outputs, metric = (
             np.asarray(predict(job.model, job.params, job.graph)),
             reference.scorer.metric,

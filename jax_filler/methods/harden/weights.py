@@ -10,9 +10,9 @@ import itertools
 import numpy as np
 
 from jax_filler.core import Arrays
+from jax_filler.core.kinds.blend import CONTRADICTED, blend_arrays
 from jax_filler.heads import Multiclass, Multilabel
 from jax_filler.heads.probabilities import has_probabilities
-from jax_filler.methods.blend import CONTRADICTED, blend_arrays
 from jax_filler.methods.harden.convex import Design, Loss, Weights, minimise
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal, Trials
 from jax_filler.methods.harden.scores import groups_of
@@ -71,7 +71,7 @@ class WeightFitter:
             ((name, highest),) = alone[place].strengths.items()
             steps = np.array([0.0, *methods[name].strengths])
             if strength := float(steps[abs(steps - weights[place] * highest).argmin()]):
-                by_kind[methods[name].kind] = name, strength
+                by_kind[methods[name].correction.name] = name, strength
         return dict(by_kind.values())
 
     def cross_fit(self, trials: Trials, has_bias: bool = True) -> list[Arrays | None]:

@@ -1,12 +1,11 @@
 """The screen, a correction that drops edges whose two ends do not look as if they belong together.
 
 It learns from the training graph how the features of linked nodes are related, and needs no labels.
-Start reading at `grading`, which has the equations. `fit` and `directions` learn the arrays, and
+The equations are in `core.kinds.screen`. `fit` and `directions` learn the arrays, and
 `suspects` lists the doubtful edges for users.
 """
 
-from jax_filler.methods.screen.fit import ScreenReport, fit_screen
-from jax_filler.methods.screen.grading import (
+from jax_filler.core.kinds.screen import (
     GRADES,
     Screen,
     Verdict,
@@ -15,6 +14,7 @@ from jax_filler.methods.screen.grading import (
     profiles,
     verdict,
 )
+from jax_filler.methods.screen.fit import ScreenReport, fit_screen
 from jax_filler.methods.screen.suspects import SuspectEdges, suspect_edges
 
 __all__ = [

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_filler import core, progress
+from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
-from jax_filler.core.corrections import GRAPH
+from jax_filler.core.contract import GRAPH
+from jax_filler.core.kinds.screen import GRADES, Screen, distance, grade_of, likeness, profiles
 from jax_filler.errors import InputError, check_not_traced, check_positive
 from jax_filler.graph import Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.sharding import to_host
@@ -24,7 +25,7 @@ from jax_filler.methods.screen.directions import (
     correlated_directions,
     principal_components,
 )
-from jax_filler.methods.screen.grading import GRADES, Screen, distance, grade_of, likeness, profiles
+from jax_filler.support import progress
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 _FEWEST_SLOTS, _MOST_SLOTS, _RANDOM_PAIRS = 100, 100_000, 200_000

@@ -10,11 +10,11 @@ import numpy as np
 
 from jax_filler import core
 from jax_filler.core import Arrays, Params, SiteShape
-from jax_filler.core.corrections import GRAPH
+from jax_filler.core.contract import GRAPH
+from jax_filler.core.kinds.screen import Screen, Verdict, judge
 from jax_filler.errors import InputError, check_not_traced, check_rate
 from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.sharding import to_host
-from jax_filler.methods.screen.grading import Screen, Verdict, judge
 
 
 class SuspectEdges(NamedTuple):

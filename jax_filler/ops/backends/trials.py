@@ -15,8 +15,8 @@ from typing import TypeVar
 import jax
 import jaxlib.version
 
-from jax_filler.files import cache_folder, replacing
 from jax_filler.ops.backends.segment import Segment
+from jax_filler.support.files import cache_folder, replacing
 from jax_filler.version import __version__
 
 Result = TypeVar("Result")

@@ -1,0 +1,142 @@
+"""Builds the argument parser of `python -m jax_filler.run`.
+
+Each field of `Settings` becomes a flag, with the field's type and help text. The flags for files
+and machines, which change no result beyond rounding, are declared here.
+"""
+
+import argparse
+import dataclasses
+import types
+import typing
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jax_filler.cli.experiment.settings import FILE_FIELDS, Settings, flag
+from jax_filler.datasets import NAMES
+from jax_filler.errors import InputError
+from jax_filler.ops import BACKENDS
+from jax_filler.version import __version__
+
+_DESCRIPTION = f"""Trains a graph neural network, repairs it, prints its score before and after as
+the graph's edges change, and names the model to deploy. Every setting comes from the protocol's
+preset for the dataset, unless a flag gives it. Lists are separated by commas.
+Datasets: {", ".join(NAMES)}."""
+
+
+class _Parser(argparse.ArgumentParser):
+    """A parser that raises `InputError` instead of exiting, so that all bad input reads alike."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser. It omits the settings that are not given, so the preset can fill them."""
+    parser = _Parser(
+        prog="python -m jax_filler.run",
+        usage="%(prog)s [options]",
+        description=_DESCRIPTION,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"jax_filler {__version__}")
+    sections: dict[str, Any] = {}
+    for field in dataclasses.fields(Settings):
+        section, text, check = (field.metadata[key] for key in ("section", "help", "check"))
+        if section not in sections:
+            sections[section] = parser.add_argument_group(section)
+        if isinstance(check, Collection):
+            text += f": {', '.join(check)}"
+        sections[section].add_argument(
+            flag(field.name),
+            default=argparse.SUPPRESS,
+            help=text.replace("%", "%%"),
+            **_reader(field.type) | ({"metavar": "FILE"} if field.name in FILE_FIELDS else {}),
+        )
+
+    add = parser.add_argument_group(
+        "files and machines (these change no result beyond rounding)"
+    ).add_argument
+    add(
+        "--data-dir",
+        type=Path,
+        metavar="DIR",
+        help="a folder to search for a dataset before downloading",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="the folder for the results; the same command resumes there",
+    )
+    add("--quiet", action="store_true", help="show no progress")
+    add(
+        "--backend",
+        default="auto",
+        metavar="NAME",
+        help=f"the code that sums over neighbours: {', '.join(BACKENDS)}",
+    )
+    add(
+        "--parallel-seeds",
+        type=int,
+        metavar="N",
+        help="how many seeds to train at once",
+    )
+    add("--devices", type=int, metavar="N", help="how many devices to use; by default all")
+    add(
+        "--partition",
+        action=argparse.BooleanOptionalAction,
+        help="give each device a part of the graph; by default if it may not fit one",
+    )
+    add(
+        "--checkpoint-seconds",
+        type=float,
+        default=60.0,
+        metavar="S",
+        help="the seconds between checkpoints of a long training",
+    )
+    add("--no-memory-check", action="store_true", help="start even if the job seems too large")
+    add("--distributed", action="store_true", help="run as one of several hosts")
+    add("--coordinator", metavar="HOST:PORT", help="the address of host 0, if JAX cannot detect it")
+    add(
+        "--num-processes",
+        type=int,
+        metavar="N",
+        help="the number of hosts, if JAX cannot detect it",
+    )
+    add("--process-id", type=int, metavar="I", help="this host's number, if JAX cannot detect it")
+    return parser
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields of `Settings` that the command line gave, by name."""
+    names = {field.name for field in dataclasses.fields(Settings)}
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    if "methods" in given:  # The base model always runs, so it is not listed.
+        given["methods"] = tuple(
+            method for method in dict.fromkeys(given["methods"]) if method != "base"
+        )
+    return given
+
+
+def _reader(annotation: Any) -> dict[str, object]:
+    """Returns the options of `add_argument` that parse a field with this type annotation."""
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    names = {int: "N", float: "X", str: "NAME"}
+    if typing.get_origin(annotation) is tuple:
+        element = typing.get_args(annotation)[0]
+        return {"type": _list_of(element), "metavar": f"{names[element]},..."}
+    return {"type": annotation, "metavar": names[annotation]}
+
+
+def _list_of(element: type) -> Callable[[str], tuple[object, ...]]:
+    """Returns a function that parses a comma-separated list into a tuple of this element type."""
+
+    def read(text: str) -> tuple[object, ...]:
+        return tuple(element(part.strip()) for part in text.split(",") if part.strip())
+
+    read.__name__ = f"list of {element.__name__}"  # argparse names it in its message
+    return read

@@ -1,0 +1,258 @@
+"""The blend: the correction at the output that `harden` fits, and that is also its calibration.
+
+    blended = outputs + sum over gates g and sources s of  weights[g, s] gate_g source_s  +  bias
+
+A *source* is one opinion on a node's outputs, `[width]`:
+
+- the model's own outputs, so that their scale can change;
+- one or two *students*, which are ridge regressions from the node's features alone;
+- the mixture of the model's prediction and the last student's, as `Backfill` makes it;
+- the mean of the first student over the node's neighbours, and the mean of those means.
+
+A *gate* is a number for each node, which lets the weights depend on the edges that it has. With
+`w = 3 / (3 + degree)` they are `w`, `1 - w`, whether it has no edge at all, and how strongly its
+neighbours contradict its own features. With all weights at zero, the outputs are the model's.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_filler.core.contract import OUTPUT, Kind, Site, SiteShape
+from jax_filler.core.kinds.backfill import for_senders, task_in
+from jax_filler.core.kinds.calibration import Calibration
+from jax_filler.core.kinds.ranges import squared_excess
+from jax_filler.graph import Block, Graph
+from jax_filler.heads import HEADS, Head, Multiclass, Multilabel, head_named
+from jax_filler.heads.head import positive_shares
+from jax_filler.heads.metrics import Array, library_of
+from jax_filler.params import Arrays, Params, corrections_of
+
+# A node with this many edges gets the weights for few edges and for many in equal parts.
+HALF_DEGREE = 3.0
+GATES = FEW_EDGES, MANY_EDGES, NO_EDGES, CONTRADICTED = range(4)
+MOST_HOPS = 2
+TAUGHT = "taught student"
+
+
+class Evidence(NamedTuple):
+    """All that the blend knows of some nodes. The arrays are JAX's, or NumPy's during a fit.
+
+    Attributes:
+        outputs: `[nodes, width]`, the model's. A single logit for two classes is written as two.
+        sources: `[nodes, sources, width]`.
+        gates: `[nodes, gates]`. They are all zero for a node that the blend leaves alone.
+    """
+
+    outputs: Array
+    sources: Array
+    gates: Array
+
+    @property
+    def bias_gate(self) -> Array:
+        """`[nodes]`: the factor on the bias, which is 1 wherever the blend has its full say."""
+        return self.gates[:, FEW_EDGES] + self.gates[:, MANY_EDGES]
+
+
+class Blend(Kind):
+    """Its arrays are `weights [gates, sources]`, `class_bias [width]` and `centre [width]`.
+
+    The students have the arrays of a `Backfill`, with their kernels side by side. The task is the
+    name of one more scalar. `edgeless_share` and `linked_share` scale the whole change, for nodes
+    without and with edges: below 1, a bound has held the blend back towards the model.
+    `is_calibrated` is 1 if the weights were fitted to labels.
+    """
+
+    name = "blend"
+    at_output = is_fitted_last = True
+    settings = ("edgeless_share", "linked_share", "is_calibrated", *HEADS)
+
+    def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
+        head, graph = head_named(task_in(arrays)), site.graph
+        fitted = {name: lax.stop_gradient(arrays[name]) for name in (*_FITTED, *_SHARES)}
+        hops, predictions = hops_of(arrays), None
+        if "kernel" in arrays:
+            is_new = None if site.is_stored is None else ~site.is_stored
+            predictions = for_senders(arrays, site.h, _blocks(graph, max(hops, 1))[0], is_new)
+        evidence = gather_evidence(head, {**arrays, **fitted}, site, value, predictions, hops)
+        return as_outputs(head, blended(fitted, evidence), value)
+
+    def check(self, arrays: Arrays, site: SiteShape) -> bool:
+        if not ({*_FITTED, *_SHARES} <= arrays.keys() and task_in(arrays)):
+            return False
+        width = link_width(head_named(task_in(arrays)), site.width)
+        expected = {"class_bias": (width,), "centre": (width,)}
+        expected |= {"scales": (site.input_widths[-1],)} if "kernel" in arrays else {}
+        return all(jnp.shape(arrays.get(name, 0)) == shape for name, shape in expected.items())
+
+    def at_strength(self, arrays: Arrays, strength: float) -> Arrays:
+        return {**arrays, **{name: strength * arrays[name] for name in _SHARES}}
+
+    def describe(self, arrays: Arrays) -> str:
+        if "kernel" not in arrays:
+            return "blend that calibrates the model"
+        return (
+            f"blend of the model and {'two students' if students_of(arrays) > 1 else 'a student'}"
+        )
+
+
+_FITTED, _SHARES = ("weights", "class_bias", "centre"), ("edgeless_share", "linked_share")
+
+
+def has_calibration(params: Params) -> bool:
+    """Whether the model's probabilities were fitted to labels."""
+    blend = corrections_of(params, Blend.name).get(OUTPUT, {})
+    return bool(np.any(blend.get("is_calibrated")) or corrections_of(params, Calibration.name))
+
+
+def link_width(head: Head, width: int) -> int:
+    """How many columns the blend has for a model with `width` outputs."""
+    return max(width, 2) if isinstance(head, Multiclass) else width
+
+
+def students_of(arrays: Arrays) -> int:
+    """How many students a blend has."""
+    return arrays["kernel"].shape[-1] // arrays["centre"].shape[-1] if "kernel" in arrays else 0
+
+
+def hops_of(arrays: Arrays) -> int:
+    """How many steps away from a node the blend reads features."""
+    return arrays["weights"].shape[-1] - 2 - students_of(arrays) if "kernel" in arrays else 0
+
+
+def source_names(count: int, hops: int) -> tuple[str, ...]:
+    """What each of so many sources is, in a blend that may look so many `hops` far."""
+    if count == 1:
+        return ("model",)
+    students = (TAUGHT, "distilled student")[hops - count + 2 :]
+    return ("model", "mixture", *students, *("neighbours", "neighbours' neighbours")[:hops])
+
+
+def idle_blend(head: Head, width: int, students: Arrays, hops: int) -> Arrays:
+    """The arrays of a blend that changes nothing, for these `students` and a model this wide."""
+    width = link_width(head, width)
+    sources = 2 + students["kernel"].shape[1] // width + hops if students else 1
+    shapes = {"weights": (len(GATES), sources), "class_bias": (width,), "centre": (width,)}
+    zeros = {name: np.zeros(shape) for name, shape in shapes.items()}
+    return blend_arrays(head, zeros, is_calibrated=False)
+
+
+def blend_arrays(head: Head, fitted: Mapping[str, np.ndarray], is_calibrated: bool) -> Arrays:
+    """Those of a blend at its full share, from its `weights`, `class_bias` and `centre`."""
+    settings = {**dict.fromkeys((*_SHARES, head.name), 1), "is_calibrated": is_calibrated}
+    arrays = {
+        name: np.asarray(value, np.float32) for name, value in (*fitted.items(), *settings.items())
+    }
+    return cast(Arrays, arrays)
+
+
+def gather_evidence(
+    head: Head,
+    arrays: Arrays,
+    site: Site,
+    outputs: jax.Array,
+    predictions: jax.Array | None,
+    hops: int,
+) -> Evidence:
+    """The sources and gates of the receivers of `site.graph`.
+
+    Args:
+        head: that of the task.
+        arrays: the blend's `centre`, and the students' range of features if they have one.
+        site: the output site, which has the graph and the features.
+        outputs: `[receivers, width]`, the model's.
+        predictions: `[senders, students * width]`, the students' for all nodes within `hops`.
+        hops: how many means over neighbours to take.
+    """
+    graph, degree = site.graph, site.graph.own(site.graph.degree)
+    if site.is_stored is not None:  # a table's output for a new node reads known neighbours only
+        degree = _sum_over_neighbours(graph, site.is_stored[:, None].astype(jnp.float32))[:, 0]
+    few, contradiction = HALF_DEGREE / (HALF_DEGREE + degree), jnp.zeros_like(degree)
+    outputs = head.logits(outputs) if isinstance(head, Multiclass) else outputs
+    in_units, estimates = [outputs], []
+    if predictions is not None:
+        students = jnp.split(predictions, predictions.shape[1] // outputs.shape[1], axis=1)
+        means = _neighbour_means(site, students[0], hops)
+        estimates = [graph.own(rows) for rows in (*students, *means)]
+        in_units.append(head.blend(outputs, graph.own(students[-1]), few[:, None]))
+        if isinstance(head, Multiclass) and means:
+            # Near zero where the neighbours agree, and also where the features say little.
+            contradiction = (estimates[0] * (estimates[0] - graph.own(means[0]))).sum(axis=1)
+    if isinstance(head, Multiclass):
+        # Probabilities differ by 1 at most, so the logits are brought to about that size.
+        sources = [(z - z.max(axis=1, keepdims=True)) / 4 for z in in_units] + estimates
+    else:
+        others = *in_units[1:], *(_unlinked(head, rows) for rows in estimates)
+        sources = [outputs - arrays["centre"], *(rows - outputs for rows in others)]
+    gates = jnp.stack([few, 1 - few, degree == 0, contradiction], axis=1)
+    if "low" in arrays:
+        gates /= 1 + graph.own(squared_excess(arrays, site.h))[:, None]
+    return Evidence(outputs, jnp.stack(sources, axis=1), gates * graph.node_mask[:, None])
+
+
+def blended(arrays: Arrays, evidence: Evidence) -> Array:
+    """`[nodes, width]`, in NumPy or in JAX. Logits of several classes have an arbitrary level."""
+    outputs, sources, gates = evidence
+    xp = library_of(outputs)
+    if xp is jnp:  # XLA fuses sums into one pass, and they need no matrix unit's rounding
+        factors = (gates[:, :, None] * arrays["weights"]).sum(axis=1)
+        change = (factors[:, :, None] * sources).sum(axis=1)
+    else:
+        change = ((gates @ arrays["weights"])[:, None] @ sources)[:, 0]
+    change = change + evidence.bias_gate[:, None] * arrays["class_bias"]
+    share = xp.where(gates[:, NO_EDGES] > 0, arrays["edgeless_share"], arrays["linked_share"])
+    return outputs + share[:, None] * change
+
+
+def as_outputs(head: Head, blended: jax.Array, given: jax.Array) -> jax.Array:
+    """The result in the form of the model's `given` outputs. Log-probabilities stay so."""
+    if not isinstance(head, Multiclass):
+        return blended
+    if given.shape[1] == 1:
+        return blended[:, 1:] - blended[:, :1]
+    before, after = (jax.nn.logsumexp(logits, 1, keepdims=True) for logits in (given, blended))
+    return blended + (before - after)
+
+
+def _unlinked(head: Head, predictions: jax.Array) -> jax.Array:
+    """A student's estimates in the units of the outputs. Its probabilities may leave [0, 1]."""
+    if not isinstance(head, Multilabel):
+        return predictions
+    return jnp.log(positive_shares(predictions, 2) / positive_shares(1 - predictions, 2))
+
+
+def _blocks(graph: Graph, hops: int) -> Sequence[Graph]:
+    """What each mean over neighbours is taken on. A sample has a block for each of its layers."""
+    if not isinstance(graph, Block) or graph.earlier is None:
+        return [graph] * hops
+    return [*graph.earlier, graph][len(graph.earlier) + 1 - hops :]
+
+
+def _neighbour_means(site: Site, values: jax.Array, hops: int) -> list[jax.Array]:
+    """The mean of `values` over each node's neighbours, then the mean of that, and so on.
+
+    A node without neighbours keeps its own value. In a table of stored outputs only new neighbours
+    count, since the model's output is already the mean of the known ones.
+    """
+    means, own = [], values
+    for block in _blocks(site.graph, hops):
+        if site.is_stored is not None:
+            counts = ~site.is_stored
+        else:  # nodes of another type send messages, but have none of these features
+            counts = (
+                jnp.ones_like(block.degree, bool) if isinstance(block, Block) else block.node_mask
+            )
+        with_count = jnp.pad(values[: counts.shape[0]], [(0, 0), (0, 1)], constant_values=1)
+        sums = _sum_over_neighbours(block, jnp.where(counts[:, None], with_count, 0))
+        total, count = sums[:, :-1], sums[:, -1:]
+        values = jnp.where(count > 0, total / jnp.where(count > 0, count, 1), block.own(own))
+        means.append(values)
+    return means
+
+
+def _sum_over_neighbours(graph: Graph, values: jax.Array) -> jax.Array:
+    return graph.propagate(graph.link_weights(weighted=False), values)

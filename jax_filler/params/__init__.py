@@ -1,0 +1,48 @@
+"""What a model's params hold beside its weights, and how each part is laid out in the pytree.
+
+Start reading at `layout`. `settings` protects single numbers from weight decay, and `staleness`
+tells whether a repair still belongs to the weights beside it.
+"""
+
+from jax_filler.params.layout import (
+    Arrays,
+    Correction,
+    Params,
+    StoredTable,
+    base_weights,
+    check_only_weights,
+    corrections_in,
+    corrections_of,
+    kinds_in,
+    profile_of,
+    recorded_task,
+    sketch_of,
+    units_of,
+    with_arrays,
+    without_kinds,
+    without_profile,
+    without_repairs,
+)
+from jax_filler.params.settings import as_arrays, with_settings
+
+__all__ = [
+    "Arrays",
+    "Correction",
+    "Params",
+    "StoredTable",
+    "as_arrays",
+    "base_weights",
+    "check_only_weights",
+    "corrections_in",
+    "corrections_of",
+    "kinds_in",
+    "profile_of",
+    "recorded_task",
+    "sketch_of",
+    "units_of",
+    "with_arrays",
+    "with_settings",
+    "without_kinds",
+    "without_profile",
+    "without_repairs",
+]

@@ -1,0 +1,132 @@
+"""Telling whether a repair still stands beside the base weights that it was fitted for.
+
+A fit records a sketch of them: some entries of each weight matrix, or of a table of stored outputs.
+Fine-tuning adds to those entries or shrinks them, whereas training anew leaves little of them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_filler import unstable
+from jax_filler.errors import InputError
+from jax_filler.params.layout import SKETCH, Params, StoredTable, base_weights, sketch_of
+from jax_filler.params.settings import with_settings
+
+# Multiples of the golden ratio spread evenly, and depend on no release's random numbers.
+_PLACES = np.arange(1, 257) * 0.6180339887498949 % 1
+# docs/serving.md has the likeness of fine-tuned and of retrained models.
+_LEAST_LIKENESS = 0.5
+# A matrix that has since grown by this factor was all but unused, and so tells nothing.
+_UNUSED_GROWTH = 4
+# So few numbers are alike or unlike by chance.
+_FEWEST_ENTRIES = 16
+
+
+def with_sketch(params: Params) -> Params:
+    """Returns one seed's `params`, with their present base weights recorded as the repair's own."""
+    if not (weights := _weights(params)):
+        return params
+    arrays: dict[str, Any] = {"axes": weights[0].ndim}  # which shows a seed axis added later
+    if table := StoredTable.of(params):
+        rows = len(weights[0])
+        arrays |= {"rows": rows, "entries": _table_entries(table, rows)[0][None]}
+    else:
+        arrays["entries"] = _matrix_entries(weights)
+    return {**params, SKETCH: with_settings(arrays)}
+
+
+def as_fitted(params: Params) -> Params:
+    """Returns one seed's `params` with a sketch, if they have corrections to go with it."""
+    return with_sketch(params) if params.get("corrections") else params
+
+
+def is_stale(params: Params) -> bool:
+    """Whether the corrections were fitted for other base weights, and not just fine-tuned since.
+
+    It is false where that cannot be told: without a sketch, under a trace, or with a seed axis.
+    """
+    return likeness(params) < _LEAST_LIKENESS
+
+
+def check_not_stale(params: object) -> None:
+    if isinstance(params, Mapping) and is_stale(params):
+        raise InputError(
+            "The corrections in these params were fitted for other base weights, so nodes with few "
+            "edges would get the old model's answers. Harden the new weights again, or take the "
+            "corrections out with `without_correction(params)`."
+        )
+
+
+def likeness(params: Params) -> float:
+    """Compares the weights with their sketch: near 1 for the same ones, and near 0 for others."""
+    if not params.get("corrections") or (sketch := sketch_of(params)) is None:
+        return 1.0
+    if any(map(unstable.is_traced, sketch.values())) or np.ndim(sketch["axes"]):
+        return 1.0
+    weights = _weights(params)
+    if not weights or weights[0].ndim != round(float(sketch["axes"])):
+        return 1.0
+    then = np.asarray(sketch["entries"], float)
+    if "rows" in sketch and (table := StoredTable.of(params)):
+        now, is_known = _table_entries(table, round(float(sketch["rows"])))
+        is_compared = is_known & (then[0] != 0)  # the row of a new node is zero
+        return _table_likeness(then[0, is_compared], now[is_compared])
+    if (now := _matrix_entries(weights)).shape != then.shape:
+        return 0.0
+    return min(map(_matrix_likeness, then, now), default=1.0)
+
+
+def _weights(params: Params) -> list[Any]:
+    """Returns the base model's float arrays, or none if any cannot be read on this host."""
+    base: object
+    if table := StoredTable.of(params):
+        base = table.outputs
+    elif "params" in params:
+        base = params["params"]
+    else:
+        base = base_weights(params)
+    leaves = jax.tree.leaves(base)
+    if any(unstable.is_traced(leaf) or _is_on_other_hosts(leaf) for leaf in leaves):
+        return []
+    arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray))
+    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+
+
+def _is_on_other_hosts(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not (
+        leaf.is_fully_addressable or leaf.is_fully_replicated
+    )
+
+
+def _matrix_entries(weights: list[Any]) -> np.ndarray:
+    """Samples `[matrices, places]` entries, in NumPy, as indexing a device array would compile."""
+    matrices = (w for w in weights if w.ndim > 1 and w.size >= _FEWEST_ENTRIES)
+    rows = [np.asarray(matrix).flat[(_PLACES * matrix.size).astype(int)] for matrix in matrices]
+    return np.array(rows, float).reshape(-1, len(_PLACES))
+
+
+def _matrix_likeness(then: np.ndarray, now: np.ndarray) -> float:
+    """Returns their cosine or, if the matrix has grown, how much of the old one is still in it."""
+    old, new = np.linalg.norm(then), np.linalg.norm(now)
+    if not 0 < new < _UNUSED_GROWTH * old:
+        return 1.0
+    return float(then @ now / (old * min(old, new)))
+
+
+def _table_entries(table: StoredTable, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Samples entries of the first `count` rows, and says if the table knows each one's node."""
+    outputs, known = np.asarray(table.outputs), np.asarray(table.known)
+    rows, columns = np.divmod((_PLACES * count * outputs.shape[1]).astype(int), outputs.shape[1])
+    present = np.minimum(rows, len(outputs) - 1)
+    return outputs[present, columns].astype(float), (known[present] > 0) & (rows == present)
+
+
+def _table_likeness(then: np.ndarray, now: np.ndarray) -> float:
+    """Returns their correlation if both have one mean and spread, and less otherwise."""
+    if len(then) < _FEWEST_ENTRIES or not then.var():
+        return 1.0
+    return float(1 - np.mean((now - then) ** 2) / (2 * then.var()))
