@@ -110,7 +110,9 @@ def _with_sites(params: Params, sites: Mapping[str, Mapping[str, Mapping[str, An
     stored: dict[str, dict[str, Any]] = {}
     for site, kinds in sites.items():
         for place, (kind, arrays) in enumerate(kinds.items()):
-            earlier: Params = {_AFTER: {name: {} for name in list(kinds)[:place]}} if place else {}
+            earlier: dict[str, Any] = (
+                {_AFTER: {name: {} for name in list(kinds)[:place]}} if place else {}
+            )
             stored.setdefault(site, {})[kind] = _without(arrays, _AFTER) | earlier
     return {**params, CORRECTIONS: stored} if stored else _without(params, CORRECTIONS, SKETCH)
 

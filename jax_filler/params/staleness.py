@@ -39,6 +39,18 @@ def with_sketch(params: Params) -> Params:
     return {**params, SKETCH: with_settings(arrays)}
 
 
+def with_blank_sketch(params: Params) -> Params:
+    """Returns `params` in the structure that a fit gives them, but with nothing recorded.
+
+    Params with an unfitted correction can then be the template from which fitted ones are restored.
+    The weights may be traced, since only their shapes are read.
+    """
+    if SKETCH in params or not (weights := _floats(params)):
+        return params
+    blank = np.zeros((sum(map(_is_sketched, weights)), len(_PLACES)))
+    return {**params, SKETCH: with_settings({"axes": weights[0].ndim, "entries": blank})}
+
+
 def as_fitted(params: Params) -> Params:
     """Returns one seed's `params` with a sketch, if they have corrections to go with it."""
     return with_sketch(params) if params.get("corrections") else params
@@ -70,7 +82,8 @@ def likeness(params: Params) -> float:
     weights = _weights(params)
     if not weights or weights[0].ndim != round(float(sketch["axes"])):
         return 1.0
-    then = np.asarray(sketch["entries"], float)
+    if not (then := np.asarray(sketch["entries"], float)).any():
+        return 1.0
     if "rows" in sketch and (table := StoredTable.of(params)):
         now, is_known = _table_entries(table, round(float(sketch["rows"])))
         is_compared = is_known & (then[0] != 0)  # the row of a new node is zero
@@ -82,6 +95,12 @@ def likeness(params: Params) -> float:
 
 def _weights(params: Params) -> list[Any]:
     """Returns the base model's float arrays, or none if any cannot be read on this host."""
+    weights = _floats(params)
+    is_unreadable = any(unstable.is_traced(w) or _is_on_other_hosts(w) for w in weights)
+    return [] if is_unreadable else weights
+
+
+def _floats(params: Params) -> list[Any]:
     base: object
     if table := StoredTable.of(params):
         base = table.outputs
@@ -90,8 +109,6 @@ def _weights(params: Params) -> list[Any]:
     else:
         base = base_weights(params)
     leaves = jax.tree.leaves(base)
-    if any(unstable.is_traced(leaf) or _is_on_other_hosts(leaf) for leaf in leaves):
-        return []
     arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray))
     return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
 
@@ -102,9 +119,13 @@ def _is_on_other_hosts(leaf: object) -> bool:
     )
 
 
+def _is_sketched(weight: jax.Array) -> bool:
+    return weight.ndim > 1 and weight.size >= _FEWEST_ENTRIES
+
+
 def _matrix_entries(weights: list[Any]) -> np.ndarray:
     """Samples `[matrices, places]` entries, in NumPy, as indexing a device array would compile."""
-    matrices = (w for w in weights if w.ndim > 1 and w.size >= _FEWEST_ENTRIES)
+    matrices = filter(_is_sketched, weights)
     rows = [np.asarray(matrix).flat[(_PLACES * matrix.size).astype(int)] for matrix in matrices]
     return np.array(rows, float).reshape(-1, len(_PLACES))
 

@@ -4,6 +4,7 @@ import functools
 
 import flax.serialization
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -80,6 +81,15 @@ def test_fits_with_other_settings_stack_and_share_a_trace(task):
     assert len(traces) == 1
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), first, second)
     toy.assert_close(jax.vmap(apply)(stacked) / abs(each).max(), each / abs(each).max())
+
+
+def test_an_unfitted_correction_has_the_structure_of_a_fitted_one():
+    model = SAGE((8,), 3)
+    base = toy.random_params(model)
+    fitted, _ = jf.fit_filler(model, base, GRAPH, measure=False)
+    start = functools.partial(jf.with_zero_filler, model, graph=GRAPH)
+    for template in (start(base), jax.eval_shape(start, base)):
+        assert jax.tree.map(jnp.shape, template) == jax.tree.map(jnp.shape, fitted)
 
 
 def settings_of(params):

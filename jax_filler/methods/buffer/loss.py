@@ -20,6 +20,7 @@ from jax_filler.graph import Features, Graph, GraphLike, features, prepare, thin
 from jax_filler.heads import head_of_model
 from jax_filler.ops.bits import named_key
 from jax_filler.params import units_of
+from jax_filler.params.staleness import with_blank_sketch
 from jax_filler.training import Metrics
 
 
@@ -36,7 +37,7 @@ def with_zero_buffer(model: Model, params: Params, graph: GraphLike) -> Params:
         }
         for site in core.list_sites(model, params, graph)
     }
-    return core.with_correction(params, Buffer.name, zeros)
+    return with_blank_sketch(core.with_correction(params, Buffer.name, zeros))
 
 
 def buffer_loss(

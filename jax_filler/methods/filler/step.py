@@ -26,6 +26,7 @@ from jax_filler.graph.parts import Parts
 from jax_filler.linalg import Factor
 from jax_filler.methods.filler.factors import FeaturesFactor, factorise
 from jax_filler.methods.filler.rows import once_measured
+from jax_filler.params.staleness import with_blank_sketch
 
 # On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
 # falls as the graph thins, since then even a node with edges has lost most of its own.
@@ -50,7 +51,7 @@ def with_zero_filler(
         site.name: {"kernel": np.zeros((site.input_widths[-1], site.width), "float32"), **settings}
         for site in core.list_sites(model, params, graph)
     }
-    return core.with_correction(core.before_fit(params), Filler.name, zeros)
+    return with_blank_sketch(core.with_correction(core.before_fit(params), Filler.name, zeros))
 
 
 def links_per_node(graph: Graph) -> Any:
