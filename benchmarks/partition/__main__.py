@@ -8,7 +8,7 @@ import jax
 from benchmarks import pages
 from benchmarks.accelerators.targets import stay_offline
 from benchmarks.partition import arxiv, processes
-from jax_filler.graph.cutting import has_metis
+from jax_filler.graph.partitioning.cutting import has_metis
 
 TABLES = {
     "halos": arxiv.halos,

@@ -12,8 +12,7 @@ import numpy as np
 import jax_filler as jf
 from benchmarks.accelerators.targets import TARGETS, kernels_unchecked
 from benchmarks.partition.programs import Program, all_gathers, axes, bytes_on_a_device, caught
-from jax_filler.graph import cutting
-from jax_filler.graph.partitioning import cut
+from jax_filler.graph.partitioning import cut, cutting
 
 Rows = list[list[str]]
 MOST_MEMORY, MOST_TIME = 0.35, 1.5

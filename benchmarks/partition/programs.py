@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jax_filler.ops.split_index import SplitIndex
+from jax_filler.graph.partitioning.index import SplitIndex
 from jax_filler.training.memory import compiled_bytes
 
 _GUARDS = (

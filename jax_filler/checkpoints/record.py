@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_filler.graph import Graph, features
+from jax_filler.graph import Graph, features, takes_graphs
 from jax_filler.graph.sharding import is_key
 from jax_filler.heads import Head
 from jax_filler.heads.metrics import UsersScore
@@ -65,7 +65,7 @@ class Run:
         """
         task, head, sampling = self.task, self._head, self.batching
         graphs = (self._task_of(i).graph for i in range(self.key.size if task.variation else 1))
-        edges, nodes = np.array([_graph_checksums(graph.parts) for graph in graphs]).T
+        edges, nodes = np.array([_graph_checksums(graph) for graph in graphs]).T
         return {
             "method": self.objective.name,
             **dict(_settings(self.objective)),
@@ -186,11 +186,12 @@ def _plain(value: Any) -> Plain:
     return value.item() if isinstance(value, np.generic) else value
 
 
+@takes_graphs()
 @jax.jit
 def _graph_checksums(graph: Graph) -> tuple[jax.Array, jax.Array]:
     """Returns one checksum of the nodes and edges that are present, and one of the features.
 
-    Both are sums of hashes, so they do not depend on the graph's layout or partition.
+    Both are sums of hashes, so they do not depend on how the graph is laid out on devices.
     """
     ids, (senders, receivers) = graph.node_ids().astype(jnp.uint32), graph.ends()
     weights = graph.link_weights().view(jnp.uint32)

@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 
 from jax_filler.checkpoints.record import Run, as_numbers
 from jax_filler.errors import InputError
-from jax_filler.graph import Partitioned
 from jax_filler.graph.sharding import from_first_host, is_key, place, to_host
 from jax_filler.training.loop import LoopState
 
@@ -58,7 +57,7 @@ class Resumption:
         self._store, self._run, self._hosts = store, run, hosts
         first = hosts.devices[0].process_index if hosts and hosts.is_multi_process else 0
         self._is_keeper = jax.process_index() == first
-        if isinstance(run.task.graph, Partitioned):
+        if run.task.graph.is_divided:
             _ = run.record  # all hosts must compute it together, though only the keeper reads it
         try:
             if self._is_keeper:

@@ -25,13 +25,20 @@ from jax_filler.core.corrections import (
     corrected,
     describe_corrections,
     predict,
+    predict_for_program,
     register_kind,
     with_correction,
     with_graph_corrected,
     without_correction,
     without_graph_corrections,
 )
-from jax_filler.core.sites import list_sites, output_width
+from jax_filler.core.sites import (
+    check_node_outputs,
+    list_sites,
+    output_mask,
+    output_width,
+    predicts_graphs,
+)
 from jax_filler.params import Arrays, Params, as_arrays, base_weights, corrections_of
 from jax_filler.params.staleness import is_stale
 
@@ -51,6 +58,7 @@ __all__ = [
     "at_full_precision",
     "base_weights",
     "before_fit",
+    "check_node_outputs",
     "corrected",
     "corrections_of",
     "describe_corrections",
@@ -58,8 +66,11 @@ __all__ = [
     "in_logits",
     "is_stale",
     "list_sites",
+    "output_mask",
     "output_width",
     "predict",
+    "predict_for_program",
+    "predicts_graphs",
     "register_kind",
     "run_layers",
     "uncorrected",

@@ -1,4 +1,8 @@
-"""Running a model's aggregations over blocks of rows."""
+"""`in_blocks`, which bounds a model's memory by aggregating for some nodes at a time.
+
+A layer's arrays with a row for each edge then exist for only one block of receivers at once. The
+blocks themselves are cut in `jax_filler.graph.row_blocks`.
+"""
 
 import dataclasses
 import functools
@@ -12,14 +16,13 @@ from jax import lax
 from jax_filler.core.contract import Hook, Layer, Model, Site, at_full_precision
 from jax_filler.core.corrections import corrected
 from jax_filler.errors import InputError, check_positive
-from jax_filler.graph import Block, Graph, GraphLike, Partitioned, prepare
-from jax_filler.graph.parts import Parts
+from jax_filler.graph import Graph, GraphLike, prepare, takes_graphs
 from jax_filler.graph.row_blocks import RowBlocks
 from jax_filler.ops.hoist import hoist_invariants
 from jax_filler.params import Params
 from jax_filler.params.staleness import check_not_stale
 
-Part = TypeVar("Part", Layer, Site)
+LayerOrSite = TypeVar("LayerOrSite", Layer, Site)
 
 MAX_SLOTS = 2**20
 
@@ -32,7 +35,8 @@ def in_blocks(model: Model, graph: GraphLike, *, max_slots: int = MAX_SLOTS) -> 
 
     Args:
         model: a built-in model, or any other stack of layers.
-        graph: the graph whose nodes are cut into blocks. Of a partitioned one, each part is one.
+        graph: the graph whose nodes are cut into blocks. If it is divided among devices already,
+            the model comes back as it is.
         max_slots: the most edges and nodes in a block together. One node's edges stay together.
 
     Example:
@@ -43,12 +47,13 @@ def in_blocks(model: Model, graph: GraphLike, *, max_slots: int = MAX_SLOTS) -> 
     check_layered(model, "in_blocks")
     check_positive("max_slots", max_slots)
     model = model.model if isinstance(model, InBlocks) else model
-    if isinstance(graph := prepare(graph), Partitioned):
+    if (graph := prepare(graph)).is_divided:
         return model
     return InBlocks(model, RowBlocks.cut(np.asarray(graph.index.indptr), int(max_slots)))
 
 
 def check_layered(model: Model, purpose: str) -> None:
+    """Raises unless the model is a `LayeredModel`. The message says that `purpose` needs one."""
     if not callable(getattr(model, "layers", None)):
         raise InputError(
             f"{purpose} needs a model that is a stack of layers, as the built-in ones are. "
@@ -58,7 +63,12 @@ def check_layered(model: Model, purpose: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class InBlocks:
-    """What `in_blocks` returns. `model` is the original."""
+    """The model that `in_blocks` returns.
+
+    Attributes:
+        model: the original model, which must be a stack of layers.
+        blocks: the rows at which the graph is cut.
+    """
 
     model: Any
     blocks: RowBlocks = dataclasses.field(repr=False)
@@ -85,21 +95,23 @@ class InBlocks:
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         check_not_stale(params)
         graph = prepare(graph)
-        if isinstance(graph, Partitioned | Parts):
-            return self.model.apply(params, graph)
-        if not isinstance(graph, Block):
+        if not graph.is_divided:
             self.blocks.check(graph)
         return _apply(self, params, graph)
 
-    def _in_blocks(self, layer: Part) -> Part:
+    def _in_blocks(self, layer: LayerOrSite) -> LayerOrSite:
+        """Returns the layer or the site with aggregations that loop over the blocks."""
         if not layer.reads_graph:
             return layer
         merged = layer.merged and functools.partial(self._over_blocks, layer.merged)
         aggregate = functools.partial(self._over_blocks, layer.aggregate)
         return layer._replace(aggregate=aggregate, merged=merged)
 
-    def _over_blocks(self, aggregate: Callable[..., jax.Array], graph: Graph, *inputs: Any) -> Any:
-        if isinstance(graph, Block | Parts):
+    def _over_blocks(
+        self, aggregate: Callable[..., jax.Array], graph: Graph, *inputs: object
+    ) -> jax.Array:
+        """Computes `aggregate(graph, *inputs)` block by block, and joins the results."""
+        if graph.is_divided:
             return aggregate(graph, *inputs)
         blocks = self.blocks
         blocks.check(graph)
@@ -111,6 +123,7 @@ class InBlocks:
         return blocks.join(graph, lax.map(one, spans))
 
 
+@takes_graphs(returns="nodes")
 @jax.jit(static_argnums=0, inline=True)
 def _apply(model: InBlocks, params: Params, graph: Graph) -> jax.Array:
     return corrected(model, params, graph)

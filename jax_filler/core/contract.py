@@ -137,14 +137,15 @@ class Model(Protocol):
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> jax.Array:
-        """Logits `[nodes, classes]`, with `hook(site)` in place of each aggregation.
+        """Returns logits `[nodes, classes]`, with `hook(site)` in place of each aggregation.
 
-        A `key` turns the model's own dropout on. Corrections are left to the hook.
+        A `key` turns the model's own dropout on. Corrections are left to the hook. A model whose
+        attribute `predicts_graphs` is true returns a row for each graph of a batch instead.
         """
         ...
 
     def apply(self, params: Params, graph: GraphLike, /) -> Any:
-        """Logits `[nodes, classes]`, with the corrections in `params`."""
+        """Returns logits `[nodes, classes]`, with the corrections in `params`."""
         ...
 
     def __hash__(self) -> int: ...

@@ -24,7 +24,7 @@ from jax_filler.core.contract import (
 )
 from jax_filler.core.kinds import BUILT_IN
 from jax_filler.errors import InputError, check_choice
-from jax_filler.graph import Block, Graph, GraphLike, prepare
+from jax_filler.graph import Block, Graph, GraphLike, prepare, takes_graphs
 from jax_filler.params import (
     Arrays,
     Params,
@@ -155,6 +155,7 @@ def _check(kind: Kind, arrays: Arrays, site: Site, width: int) -> None:
         )
 
 
+@takes_graphs(returns="nodes")
 def corrected(
     model: Model,
     params: Params,
@@ -166,8 +167,6 @@ def corrected(
 
     At each aggregation it calls `around(hook, site)`, which may change the site or the result.
     """
-    if graph.parts is not graph:
-        return graph.collect(corrected(model, params, graph.parts, key, around))
     corrector = Corrector(params)
     graph = corrector.begin(graph)
     outputs = model.forward(params, graph, functools.partial(around, corrector), key)
@@ -176,11 +175,16 @@ def corrected(
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
     """Runs `model.apply` as a program that is compiled once for each model and shape."""
-    graph = prepare(graph)
-    return graph.collect(_predict(model, without_profile(params), graph.parts))
+    return takes_graphs(returns="nodes")(_predict)(model, without_profile(params), prepare(graph))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@takes_graphs(returns="intermediate")
+def predict_for_program(model: Model, params: Params, graph: Graph) -> jax.Array:
+    """Does `predict`, for a result that only goes to another function that `takes_graphs`."""
+    return _predict(model, without_profile(params), graph)
+
+
+@jax.jit(static_argnums=0)
 def _predict(model: Model, params: Params, graph: Graph) -> jax.Array:
     return model.apply(params, graph)
 
@@ -203,8 +207,13 @@ def with_graph_corrected(params: Params, graph: Graph) -> tuple[Params, Graph]:
     if not (names := graph_kinds(params)):
         return params, graph
     alone = without_kinds({CORRECTIONS: params[CORRECTIONS]}, kinds_in(params) - set(names))
-    links = _corrected_links(alone, graph.parts)
-    return without_kinds(params, names), graph.with_parts(graph.parts.with_links(links))
+    return without_kinds(params, names), _corrected_graph(alone, graph)
+
+
+@takes_graphs(returns="graph")
+def _corrected_graph(params: Params, graph: Graph) -> Graph:
+    # Only the links leave the compiled program, which would copy all other arrays.
+    return graph.with_links(_corrected_links(params, graph))
 
 
 @jax.jit

@@ -67,8 +67,8 @@ def evaluate(
             and the lowest share of neighbours in their own class.
         prepared: whether to hand `predict` a `Graph`, whose shapes do not change as edges go, so
             that a jitted `model.apply` compiles once. By default it gets a plain
-            `jraph.GraphsTuple`, unless the graph is weighted or partitioned, or its features were a
-            SciPy matrix.
+            `jraph.GraphsTuple`, unless the graph is weighted or divided among devices, or its
+            features were a SciPy matrix.
         task: see `TaskOptions`.
         metric: see `TaskOptions`.
 
@@ -95,8 +95,7 @@ def evaluate(
     levels = LEVELS[drawn.name] if levels is None else levels
 
     seen = np.asarray(split.train) & head.known(checked)
-    fits_tuple = graph.parts is graph and graph.weights is None and not graph.came_sparse
-    is_plain = fits_tuple if prepared is None else not prepared
+    is_plain = graph.fits_a_tuple if prepared is None else not prepared
 
     def graph_at(level: float) -> GraphLike:
         shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))

@@ -8,10 +8,11 @@ divides it among devices.
 from jax_filler.graph.block import Block
 from jax_filler.graph.features import Features
 from jax_filler.graph.graph import Graph, GraphLike
-from jax_filler.graph.partitioned import Partitioned
-from jax_filler.graph.partitioning import partition
+from jax_filler.graph.marks import with_schema
+from jax_filler.graph.partitioning import Partitioned, partition
 from jax_filler.graph.past import past_only, sees_only_the_past
 from jax_filler.graph.preparation import prepare
+from jax_filler.graph.programs import takes_graphs
 from jax_filler.graph.sharding import replicate
 from jax_filler.graph.shifts import drop_edges, thin_edges
 from jax_filler.graph.split import Split
@@ -31,5 +32,7 @@ __all__ = [
     "prepare",
     "replicate",
     "sees_only_the_past",
+    "takes_graphs",
     "thin_edges",
+    "with_schema",
 ]

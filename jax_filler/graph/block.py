@@ -47,6 +47,10 @@ class Block(Graph):
     slot_ids: Array = None
     earlier: "tuple[Block, ...] | None" = None
 
+    @property
+    def is_divided(self) -> bool:
+        return True
+
     def for_layers(self, count: int) -> Sequence[Graph]:
         if self.earlier is None:
             return super().for_layers(count)
@@ -69,10 +73,10 @@ class Block(Graph):
         return values if self.link_scale is None else values * self.link_scale[self.index.rows]
 
 
-class Source(Protocol):
+class NodeTables(Protocol):
     """The arrays that `make_block` reads from the whole graph. They mean what they do in `Graph`.
 
-    A `Graph` is a source, and so is any other object with these attributes.
+    A `Graph` has them, and any other object with these attributes serves too.
     """
 
     @property
@@ -116,7 +120,7 @@ class Slots(NamedTuple):
 
 
 def make_block(
-    source: Source,
+    source: NodeTables,
     slots: Slots,
     node_mask: Array,
     *,

@@ -16,9 +16,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler import unstable
+from jax_filler.graph.programs import takes_graphs
 from jax_filler.graph.sharding import place
 from jax_filler.ops.bits import is_key
-from jax_filler.ops.parts import dealt_like
+from jax_filler.ops.rows import sharded_like
 
 Change = TypeVar("Change", bound=Callable[..., object])
 
@@ -32,21 +33,19 @@ def graph_change(change: Change) -> Change:
     The function must keep all shapes, and must accept both NumPy and JAX arrays. Under a trace it
     becomes part of the caller's program. Otherwise it runs in NumPy, or as one compiled program if
     the graph is large or sharded. Each new array is placed on the devices of the one that it
-    replaces, and all other arrays are shared with the old graph. For a partitioned graph, `change`
-    is called with `graph.parts`.
+    replaces, and all other arrays are shared with the old graph.
     """
 
     def new_leaves(graph: object, *args: object, **kwargs: object) -> list[jax.Array | None]:
         pairs = zip(*map(jax.tree.leaves, (graph, change(graph, *args, **kwargs))), strict=True)
-        return [None if new is old else dealt_like(old, new) for old, new in pairs]
+        return [None if new is old else sharded_like(old, new) for old, new in pairs]
 
     # Only new arrays are returned, since `jit` would copy the others.
     compiled = jax.jit(new_leaves, keep_unused=True)  # unused arguments still fix the devices
 
+    @takes_graphs(returns="graph")
     @functools.wraps(change)
     def run(graph: Any, *args: object, **kwargs: object) -> object:
-        if graph.parts is not graph:
-            return graph.with_parts(run(graph.parts, *args, **kwargs))
         given = jax.tree.leaves((graph, args, kwargs))
         if any(map(unstable.is_traced, given)):
             traceable, args, kwargs = jax.tree.map(_in_jax, (graph, args, kwargs))

@@ -2,8 +2,8 @@
 
 The adjacency matrix is stored as a sparse index whose shape never changes. A *slot* is one entry of
 that index. A *link* is a slot that holds a present edge between two different nodes, and a *loop*
-is the slot of the self loop that every node gets. `preparation.py` builds a `Graph`, and `Block`,
-`Parts` and `Partitioned` are its subclasses.
+is the slot of the self loop that every node gets. `preparation.py` builds a `Graph`. Its subclasses
+are `Block`, and those in `partitioning`, for graphs that are divided among devices.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import Features, are_exact_integers, dense, keep_rows, linear
 from jax_filler.graph.marks import LaterNodes, NodeMarks, late_rows
 from jax_filler.graph.pairs import are_among, checked_pairs
-from jax_filler.ops import SparseIndex, SparseMatrix, row_sum, spmm
+from jax_filler.ops import SparseIndex, SparseMatrix, describe_backend, row_sum, spmm
 from jax_filler.ops.host import array_module
 
 RowMap = Callable[[Features, jax.Array], jax.Array]
@@ -101,6 +101,9 @@ class Graph:
     # Whether the features were given as a SciPy matrix, and so may be too large to make dense.
     came_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
 
+    # How the features and edges were read from their files. Only `datasets` looks into it.
+    schema: str | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+
     # These relate a graph to a larger one. `Block` and `Parts` set them.
     receiver_rows = link_scale = sender_ids = slot_ids = None
 
@@ -108,6 +111,26 @@ class Graph:
     def num_nodes(self) -> int:
         """The number of receivers, padding included."""
         return self.index.shape[0]
+
+    @property
+    def num_features(self) -> int:
+        """The number of columns of `nodes`."""
+        return self.nodes.shape[1]
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the edges have weights."""
+        return self.weights is not None
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether a layer sees only some of the rows at once: a block's, or one device's."""
+        return False
+
+    @property
+    def fits_a_tuple(self) -> bool:
+        """Whether `to_graphs_tuple` is cheap, loses no weights, and gives dense features."""
+        return not (self.is_divided or self.is_weighted or self.came_sparse)
 
     @property
     def backend(self) -> str:
@@ -154,6 +177,38 @@ class Graph:
     def distribute(self, rows: jax.Array | np.ndarray) -> jax.Array:
         """Converts an array over this graph's nodes to one over the nodes of `parts`."""
         return rows  # type: ignore[return-value]
+
+    def describe_backend(self) -> str:
+        """Returns a short phrase for the back end that multiplies by the adjacency matrix."""
+        return describe_backend(self.index)
+
+    def has_features_of(self, other: "Graph") -> bool:
+        """Returns whether both graphs share one array of features, as after `drop_edges`."""
+        return self.nodes is other.nodes
+
+    def graph_mask(self) -> jax.Array:
+        """Returns the `[graphs]` mask of the graphs of a batch that have a node in `node_mask`."""
+        xp, n_node = array_module(self.node_mask), self.whole.n_node
+        ends, seen = xp.cumsum(n_node), xp.pad(xp.cumsum(self.node_mask), (1, 0))
+        return seen[ends] > seen[ends - n_node]
+
+    def later_nodes(self) -> np.ndarray | None:
+        """Returns the `[nodes]` mask of the test period, or None if the graph has none."""
+        period = self.origin and self.origin.globals
+        return period.mask(self.num_nodes) if isinstance(period, LaterNodes) else None
+
+    def spaced_rows(self, most: int) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+        """Picks at most `most` evenly spaced nodes, as a sample to measure on.
+
+        It returns a mask over the picked rows, which is false for padding and hidden nodes, and a
+        function that takes those rows from any `[nodes, ...]` array.
+        """
+        stride = -(-self.num_nodes // most)
+        return self.node_mask[::stride], lambda rows: rows[::stride]
+
+    def after_reading(self, values: jax.Array, samples: Sequence[jax.Array]) -> jax.Array:
+        """Returns `values`, and may make XLA take the `samples` from `spaced_rows` before them."""
+        return values
 
     def node_ids(self) -> jax.Array:
         """Returns the `[senders]` ids in the whole graph, on which all random draws are based."""
@@ -209,7 +264,7 @@ class Graph:
     ) -> jax.Array:
         """Returns `propagate(weights, values)`, for `values` that equal `mapping(h, kernel)`.
 
-        A partitioned graph uses this to send the narrower of `h` and `values` between devices.
+        A divided graph uses this to send the narrower of `h` and `values` between devices.
         """
         return self.propagate(weights, values)
 
@@ -260,6 +315,30 @@ class Graph:
         """Returns the graph in which no table of stored outputs knows the nodes of this mask."""
         return dataclasses.replace(self, numbers=array_module(nodes).where(nodes, -1, self.numbers))
 
+    def with_features(self, nodes: np.ndarray | scipy.sparse.sparray) -> "Graph":
+        """Returns the graph with its features replaced by `nodes`, a NumPy or a SciPy matrix."""
+        if not isinstance(nodes, np.ndarray):
+            nodes = SparseMatrix.from_dense(nodes, backend=self.backend)
+        return dataclasses.replace(self, nodes=jax.device_put(nodes))
+
+    def with_time_ranks(self, times: np.ndarray, link_times: np.ndarray | None) -> Self:
+        """Returns the graph with these `times` and `link_times`."""
+        ranks = jax.device_put({"times": times, "link_times": link_times})
+        return dataclasses.replace(self, **ranks)
+
+    def on_host(self) -> "Graph":
+        """Returns the graph with each array in one piece, which one process can read."""
+        return self
+
+    def rebuilt(
+        self, change: Callable[["Graph"], "Graph"], kept: np.ndarray | None = None
+    ) -> "Graph":
+        """Applies a `change` that builds a new index on the host, and keeps the graph's placement.
+
+        If the change removes nodes, `kept` is the mask of those that stay.
+        """
+        return change(self)
+
     def features_of(self, nodes: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
         """Returns these nodes' features on the host, in NumPy or, if stored sparse, in SciPy."""
         h: np.ndarray | SparseMatrix | scipy.sparse.csr_array = jax.device_get(self.nodes)
@@ -288,7 +367,7 @@ class Graph:
             nodes = nodes.astype(self.feature_type)
         late = late_rows(self.index.cols, self.index.rows, self.link_times)
         later = NodeMarks.among(origin.globals).later
-        marks = NodeMarks.of(self.numbers, self.is_item, self.times, late, later)
+        marks = NodeMarks.of(self.numbers, self.is_item, self.times, late, later, self.schema)
         return jraph.GraphsTuple(
             nodes=nodes,
             edges=jax.tree.map(lambda values: values[present], origin.edges),

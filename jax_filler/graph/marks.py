@@ -1,13 +1,18 @@
 """Facts about nodes for which a `GraphsTuple` has no field, and which it carries in `globals`.
 
 These *marks* are the nodes' times, which nodes are items, their rows in a table of stored outputs,
-and the test period. They are held as bytes in static pytree nodes, so a model that maps over the
-`globals` finds no arrays there. `prepare` moves all but the test period into fields of the `Graph`.
+and the test period. `prepare` moves all but the test period into fields of the `Graph`.
+
+They cannot be leaves of the pytree. jraph takes every leaf of `globals` to have a row for each
+graph: `pad_with_graphs` would append rows to it, and a `GraphNetwork` would feed it to the model.
+So the arrays are held in static nodes, as bytes because those can be hashed. No other file sees
+the bytes.
 """
 
 import dataclasses
 
 import jax
+import jraph
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -26,11 +31,10 @@ class LaterNodes:
     none.
 
     Attributes:
-        bits: a bit for each node, which is set for the nodes of the test period.
         directed: whether the edges have directions of their own, apart from that of time.
     """
 
-    bits: bytes = dataclasses.field(repr=False)
+    _bits: bytes = dataclasses.field(repr=False)
     directed: bool
 
     @classmethod
@@ -39,31 +43,29 @@ class LaterNodes:
 
     def mask(self, num_nodes: int) -> np.ndarray:
         """Returns the `[num_nodes]` mask of the test period."""
-        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=num_nodes).astype(bool)
+        return np.unpackbits(np.frombuffer(self._bits, np.uint8), count=num_nodes).astype(bool)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class NodeMarks:
-    """Those arrays of a `Graph` for which a `GraphsTuple` has no field, held as bytes.
+    """Those facts of a `Graph` for which a `GraphsTuple` has no field.
 
-    It has no leaves, so a model that reads globals finds none.
+    Make it with `of`, and read it with `arrays` and `link_times`.
 
     Attributes:
-        numbers: the bytes of `Graph.numbers`, in int32.
-        is_item: the bytes of `Graph.is_item`.
-        times: the bytes of `Graph.times`, in int32.
-        late_edges: an int32 sender, receiver and time for each edge that came later than both its
-            nodes. Edges are named by their ends, so the list stays true if the tuple's edges are
-            changed.
         later: the test period.
+        schema: as in `Graph`.
     """
 
-    numbers: bytes | None = dataclasses.field(default=None, repr=False)
-    is_item: bytes | None = dataclasses.field(default=None, repr=False)
-    times: bytes | None = dataclasses.field(default=None, repr=False)
-    late_edges: bytes | None = dataclasses.field(default=None, repr=False)
+    _numbers: bytes | None = dataclasses.field(default=None, repr=False)
+    _is_item: bytes | None = dataclasses.field(default=None, repr=False)
+    _times: bytes | None = dataclasses.field(default=None, repr=False)
+    # A sender, a receiver and a time for each edge that came later than both its nodes. Edges are
+    # named by their ends, so the list stays true if the tuple's edges are changed.
+    _late_edges: bytes | None = dataclasses.field(default=None, repr=False)
     later: LaterNodes | None = None
+    schema: str | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -73,6 +75,7 @@ class NodeMarks:
         times: ArrayLike | None = None,
         late_edges: np.ndarray | None = None,
         later: LaterNodes | None = None,
+        schema: str | None = None,
     ) -> "NodeMarks | None":
         """Packs these arrays, or returns None if they say nothing beyond the defaults."""
         if numbers is not None and np.array_equal(numbers, np.arange(len(numbers))):
@@ -83,6 +86,7 @@ class NodeMarks:
             _as_bytes(times, np.int32),
             _as_bytes(late_edges, np.int32) or None,
             later,
+            schema,
         )
         return None if marks == cls() else marks
 
@@ -93,15 +97,25 @@ class NodeMarks:
             return globals_
         return cls(later=globals_ if isinstance(globals_, LaterNodes) else None)
 
+    def with_times(self, times: ArrayLike, late_edges: np.ndarray | None) -> "NodeMarks":
+        """Returns the marks with these nodes' times, and these late edges from `late_rows`."""
+        late = _as_bytes(late_edges, np.int32) or None
+        return dataclasses.replace(self, _times=_as_bytes(times, np.int32), _late_edges=late)
+
+    @property
+    def has_late_edges(self) -> bool:
+        """Whether any edge came later than both its nodes."""
+        return self._late_edges is not None
+
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the per-node arrays that are present, by their names in a `Graph`."""
         types = {"numbers": np.int32, "is_item": np.bool_, "times": np.int32}
-        held = {name: getattr(self, name) for name in types}
+        held = {name: getattr(self, f"_{name}") for name in types}
         return {k: np.frombuffer(v, types[k]) for k, v in held.items() if v is not None}
 
     def link_times(self, senders: ArrayLike, receivers: ArrayLike) -> np.ndarray | None:
         """Returns the values of `Graph.link_times` for these edges, or None if no edge is late."""
-        if self.late_edges is None:
+        if not self.has_late_edges:
             return None
         *ends, times = self._late_rows().T
         return least_by_pair(ends, times, (np.asarray(senders), np.asarray(receivers)), ON_ARRIVAL)
@@ -112,10 +126,17 @@ class NodeMarks:
         late = self._late_rows()
         late = late[kept[late[:, :2]].all(axis=1)]
         late[:, :2] = (np.cumsum(kept) - 1)[late[:, :2]]
-        return self.of(**{name: values[kept] for name, values in arrays.items()}, late_edges=late)
+        arrays = {name: values[kept] for name, values in arrays.items()}
+        return self.of(**arrays, late_edges=late, later=None, schema=self.schema)
 
     def _late_rows(self) -> np.ndarray:
-        return np.frombuffer(self.late_edges or b"", np.int32).reshape(-1, 3)
+        return np.frombuffer(self._late_edges or b"", np.int32).reshape(-1, 3)
+
+
+def with_schema(graph: jraph.GraphsTuple, schema: str | None) -> jraph.GraphsTuple:
+    """Returns a tuple with this `schema` beside its other marks. It has no `globals` of its own."""
+    marks = dataclasses.replace(NodeMarks.among(graph.globals), schema=schema)
+    return graph._replace(globals=None if marks == NodeMarks() else marks)
 
 
 def late_rows(

@@ -16,9 +16,7 @@ import scipy.sparse
 
 from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
-from jax_filler.graph.marks import LaterNodes, NodeMarks
-from jax_filler.graph.partitioned import Partitioned
-from jax_filler.graph.partitioning import dealt_as, in_host_memory
+from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.split import Split
 
@@ -70,11 +68,7 @@ def _later_nodes(graph: object) -> np.ndarray | None:
     """Returns the mask of the test period, or None if there is none or all of it is hidden."""
     if isinstance(graph, jraph.GraphsTuple) and (period := NodeMarks.among(graph.globals).later):
         return period.mask(np.shape(graph.nodes)[0])
-    if isinstance(graph, Partitioned):
-        later = graph.later_nodes()
-        return later if later is not None and (later & graph.node_mask).any() else None
-    if isinstance(graph, Graph) and graph.origin and isinstance(graph.origin.globals, LaterNodes):
-        later = graph.origin.globals.mask(graph.num_nodes)
+    if isinstance(graph, Graph) and (later := graph.later_nodes()) is not None:
         return later if (later & np.asarray(graph.node_mask)).any() else None
     return None
 
@@ -83,9 +77,11 @@ def _cut(graph: GraphLike, kept: np.ndarray) -> GraphLike:
     """Returns the subgraph of the nodes in the mask `kept`, as the same type of graph."""
     if not isinstance(graph, Graph):
         return _subgraph(graph, kept)[0]
-    if isinstance(graph, Partitioned):
-        with in_host_memory():
-            return dealt_as(graph, prepare(_cut(graph.on_host(), kept)), kept)
+    return graph.rebuilt(functools.partial(_prepared_subgraph, kept=kept), kept)
+
+
+def _prepared_subgraph(graph: Graph, kept: np.ndarray) -> Graph:
+    """Returns the `kept` nodes of a prepared graph, with their weights and their dropped edges."""
     # Dropped edges keep their slots, so that graphs that had the same index still do.
     index, slots = jax.device_get(graph.index), np.asarray(graph.whole.slots)
     plain, inside = _subgraph(graph.with_links(index.rows != index.cols).to_graphs_tuple(), kept)

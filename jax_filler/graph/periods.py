@@ -6,7 +6,7 @@ nodes on the graph that existed when it arrived. `past.py` removes them before a
 """
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jraph
@@ -17,7 +17,6 @@ from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.marks import ON_ARRIVAL, LaterNodes, NodeMarks, late_rows
 from jax_filler.graph.pairs import least_by_pair
-from jax_filler.graph.partitioned import Partitioned
 
 __all__ = [
     "LaterNodes",
@@ -45,7 +44,7 @@ def with_times(
     """Returns the graph with a record of when its nodes arrived. No node or edge is removed.
 
     Args:
-        graph: a `GraphsTuple`, a prepared graph or a partitioned one.
+        graph: a `GraphsTuple` or a prepared graph.
         node_time: `[nodes]`, as numbers or as NumPy dates.
         edge_time: `[edges]` in the same unit, in the order in which the edges were given. Without
             it, each edge is as old as its later node. A repeated edge counts from its first time.
@@ -57,22 +56,14 @@ def with_times(
         ends = _given_ends(graph)
         came = _checked("edge_time", edge_time, len(ends[0]))
         late = late_rows(*ends, _link_times(distinct, times, ends, came))
-    timed = NodeMarks.among(NodeMarks.of(times=times, late_edges=late))
-    if not isinstance(graph, Graph):
-        if not isinstance(graph.globals, NodeMarks | LaterNodes | None):
-            raise InputError("This tuple has `globals` of its own. Call `prepare` on it first.")
-        marks = NodeMarks.among(graph.globals)
-        marks = dataclasses.replace(marks, times=timed.times, late_edges=timed.late_edges)
-        return graph._replace(globals=marks)
-    link_times: Any = None
-    if timed.late_edges is not None:
-        link_times = timed.link_times(graph.index.cols, graph.index.rows)
-    if isinstance(graph, Partitioned):
-        link_times = None if link_times is None else graph.distribute_slots(link_times)
-        dealt = graph.distribute(times)
-    else:
-        dealt, link_times = jax.device_put((times, link_times))
-    return graph.with_parts(dataclasses.replace(graph.parts, times=dealt, link_times=link_times))
+    if isinstance(graph, Graph):
+        timed = NodeMarks().with_times(times, late)
+        if not timed.has_late_edges:  # the index of a divided graph would have to be put together
+            return graph.with_time_ranks(times, None)
+        return graph.with_time_ranks(times, timed.link_times(graph.index.cols, graph.index.rows))
+    if not isinstance(graph.globals, NodeMarks | LaterNodes | None):
+        raise InputError("This tuple has `globals` of its own. Call `prepare` on it first.")
+    return graph._replace(globals=NodeMarks.among(graph.globals).with_times(times, late))
 
 
 def with_test_period(

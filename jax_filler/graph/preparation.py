@@ -92,6 +92,7 @@ def prepare(
     marks = NodeMarks.among(graph.globals)
     if isinstance(graph.globals, NodeMarks):
         facts, graph = facts | marks.arrays(), graph._replace(globals=marks.later)
+        facts["schema"] = marks.schema
     if padded and "times" in facts:
         spare = max(graph.nodes.shape[0] - len(facts["times"]), 0)
         facts["times"] = np.pad(facts["times"], (0, spare))

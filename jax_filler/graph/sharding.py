@@ -1,15 +1,13 @@
 """Placing arrays on several devices, which may belong to several hosts, and getting them back.
 
-Both ways of using several devices build on it: spreading seeds or batches over copies of a graph,
-and partitioning one graph.
+Every use of several devices builds on it, such as spreading seeds over copies of a graph.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
@@ -17,7 +15,7 @@ from jax.typing import ArrayLike
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.bits import is_key
-from jax_filler.ops.parts import BY_PART, PARTS, mesh_of_parts, over_mesh
+from jax_filler.ops.rows import mesh_of_rows
 
 # The one axis of our meshes, named so that it meets none of the caller's.
 AXIS = "jax_filler_devices"
@@ -74,7 +72,7 @@ def off_the_mesh(tree: Tree) -> Tree:
 
     A tree that is traced, or that is not on a partition's mesh, is returned as it is.
     """
-    if mesh_of_parts(tree) is None or any(map(unstable.is_traced, jax.tree.leaves(tree))):
+    if mesh_of_rows(tree) is None or any(map(unstable.is_traced, jax.tree.leaves(tree))):
         return tree
     return jax.device_put(to_host(tree))
 
@@ -131,34 +129,6 @@ def from_each_host(tree: object, mesh: Mesh | None) -> Any:
         return jax.make_array_from_callback((mesh.size, *rows.shape[1:]), sharding, lambda _: rows)
 
     return to_host(jax.tree.map(one_a_device, tree))
-
-
-def parts_on_host(array: jax.Array) -> Iterator[np.ndarray]:
-    """Yields each device's rows of a sharded array in turn. All hosts must call this.
-
-    Rows travel one part at a time, so no device ever has to hold the whole array.
-    """
-    mesh = array.sharding.mesh  # type: ignore[attr-defined]
-    array = _in_parts(array, mesh)
-    at_hand = {shard.device: shard.data for shard in array.addressable_shards}
-    for part, device in enumerate(mesh.devices):
-        yield np.asarray(_one_part(array, part, mesh) if mesh.is_multi_process else at_hand[device])
-
-
-def _in_parts(array: jax.Array, mesh: Mesh) -> jax.Array:
-    sharding = NamedSharding(mesh, BY_PART)
-    is_so = array.sharding.is_equivalent_to(sharding, array.ndim)
-    return array if is_so else jax.device_put(array, sharding)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _one_part(array: jax.Array, part: int, mesh: Mesh) -> jax.Array:
-    """Copies one part's rows to every device, as a sum in which all other parts give zeros."""
-
-    def sent(own: jax.Array, is_wanted: jax.Array) -> jax.Array:
-        return jax.lax.psum(jnp.where(is_wanted, own, 0), PARTS).astype(own.dtype)
-
-    return over_mesh(mesh, sent, result=WHOLE)(array, np.arange(mesh.size) == part)
 
 
 def sum_over_devices(value: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from jax_filler.errors import InputError, check_rate
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.preparation import prepare
-from jax_filler.graph.sample import Sample
+from jax_filler.graph.sampling import Sample
 from jax_filler.ops import bits
 from jax_filler.ops.host import array_module
 

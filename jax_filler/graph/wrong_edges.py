@@ -16,8 +16,6 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.pairs import codes
-from jax_filler.graph.partitioned import Partitioned
-from jax_filler.graph.partitioning import dealt_as, in_host_memory
 from jax_filler.graph.preparation import prepare
 from jax_filler.ops import bits
 
@@ -69,21 +67,41 @@ def with_room(
     `is_concerted`, the `touching` nodes get their edges in turn, and all that one of them gets come
     from a single other class, as in an attack that wants it taken for that class.
     """
-    if isinstance(graph, Partitioned):
-        return _with_room_in_parts(graph, room, key, touching, classes, is_concerted)
+    were_present = np.asarray(graph.links)[np.asarray(graph.whole.slots)]
+    real = np.count_nonzero(were_present) / 2
+    draw = round(room * real), key, touching, classes, is_concerted
+    grown = graph.rebuilt(lambda whole: _with_more_edges(whole, *draw))
+    slots = np.asarray(grown.whole.slots)
+    pairs = (len(slots) - len(were_present)) // 2
+
+    def at_share(share: float) -> Graph:
+        if (count := round(share * real)) > pairs:
+            raise InputError(f"Cannot add {count} edges: only {pairs} such pairs are unlinked.")
+        present, is_added = np.zeros(len(slots) + grown.num_nodes, bool), np.arange(pairs) < count
+        present[slots] = np.concatenate([were_present, is_added, is_added])
+        return grown.with_links(present)
+
+    return at_share
+
+
+def _with_more_edges(
+    graph: Graph,
+    count: int,
+    key: jax.Array,
+    touching: ArrayLike | None,
+    classes: ArrayLike | None,
+    is_concerted: bool,
+) -> Graph:
+    """Returns the graph with all its own edges, followed by `count` new pairs in each direction."""
     if len(graph.whole.n_node) != 1:
         raise InputError("add_edges takes a single graph, neither batched nor padded.")
-    links, slots, rows, cols = map(
-        np.asarray, (graph.links, graph.whole.slots, graph.index.rows, graph.index.cols)
-    )
+    slots, rows, cols = map(np.asarray, (graph.whole.slots, graph.index.rows, graph.index.cols))
     # Dropped edges keep their slots, so that none is drawn again as a wrong edge.
     no_features: Any = np.zeros((graph.num_nodes, 0))
     bare = dataclasses.replace(graph, nodes=no_features, is_item=None)
-    plain, real = bare.with_links(rows != cols).to_graphs_tuple(), np.count_nonzero(links) / 2
+    plain = bare.with_links(rows != cols).to_graphs_tuple()
     rng, pairs = np.random.default_rng(bits.key_words(key)), _Pairs.of(graph, touching, classes)
-    low, high = (pairs.draw_concerted if is_concerted else pairs.draw)(
-        rng, plain, round(room * real)
-    )
+    low, high = (pairs.draw_concerted if is_concerted else pairs.draw)(rng, plain, count)
     added, weights = 2 * len(low), None
     if graph.weights is not None:
         weights = np.asarray(graph.weights)[slots]
@@ -99,30 +117,8 @@ def with_room(
         backend=graph.index.backend,
         weights=weights,
     )
-    names = "nodes node_mask numbers is_item feature_type may_have_weights came_sparse"
-    grown = dataclasses.replace(grown, **{name: getattr(graph, name) for name in names.split()})
-
-    def at_share(share: float) -> Graph:
-        if (count := round(share * real)) > len(low):
-            raise InputError(f"Cannot add {count} edges: only {len(low)} such pairs are unlinked.")
-        present, is_added = np.zeros(grown.links.shape, bool), np.arange(len(low)) < count
-        present[np.asarray(grown.whole.slots)] = np.concatenate([links[slots], is_added, is_added])
-        return grown.with_links(present)
-
-    return at_share
-
-
-def _with_room_in_parts(graph: Partitioned, *draw: Any) -> Callable[[float], Graph]:
-    """Does `with_room` for a partitioned graph, by drawing on the host and partitioning again."""
-    with in_host_memory():
-        whole_at = with_room(graph.on_host(), *draw)
-        grown = dealt_as(graph, whole_at(0))
-
-    def at_share(share: float) -> Graph:
-        with in_host_memory():
-            return grown.with_links(np.asarray(whole_at(share).links))
-
-    return at_share
+    names = "nodes node_mask numbers is_item feature_type may_have_weights came_sparse schema"
+    return dataclasses.replace(grown, **{name: getattr(graph, name) for name in names.split()})
 
 
 @dataclasses.dataclass(frozen=True)

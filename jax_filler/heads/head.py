@@ -16,7 +16,7 @@ from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric, library_of
-from jax_filler.ops.parts import in_each_part
+from jax_filler.ops.rows import map_rows
 
 # The total probability that `positive_shares` gives to the classes if all estimates are zero.
 BEND = 0.02
@@ -144,11 +144,11 @@ class Head:
         """
         return outputs[rows], targets[rows], rows >= 0
 
-    def pick_in_parts(
+    def pick_traced(
         self, outputs: Array, targets: Array, rows: Array
     ) -> tuple[Array, Array, Array]:
-        """Does `pick` under a trace. On a partition, each part lists and picks its own rows."""
-        return in_each_part(self.pick, outputs, targets, rows)
+        """Does `pick` under a trace. If arrays are sharded, each device lists its own `rows`."""
+        return map_rows(self.pick, outputs, targets, rows)
 
     def loss(self, outputs: Array, targets: Array, mask: Array, statistics: Any) -> jax.Array:
         """Returns the mean loss over the rows in `mask`."""

@@ -14,12 +14,12 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
-from jax_filler.graph.parts import Parts
+from jax_filler.graph.partitioning.parts import Parts
 from jax_filler.heads.head import Head, TrainingRows, masked_mean
 from jax_filler.heads.metrics import HITS, RIVALS, Array
 from jax_filler.heads.multilabel import sigmoid, softplus
 from jax_filler.ops import bits, sddmm
-from jax_filler.ops.parts import mesh_of_parts, take_rows
+from jax_filler.ops.rows import mesh_of_rows, take_rows
 
 _REDRAWS = 50
 
@@ -112,11 +112,11 @@ class Link(Head):
         logits = [np.einsum("ij,ij->i", first, outputs[others]) for others in nodes[:, 1:].T]
         return np.stack(logits, axis=1), nodes, rows >= 0
 
-    def pick_in_parts(
+    def pick_traced(
         self, outputs: Array, targets: Array, rows: Array
     ) -> tuple[Array, Array, Array]:
         """Does `pick` under a trace. On a partition, `targets` holds only the `rows` already."""
-        if mesh_of_parts(outputs) is None:
+        if mesh_of_rows(outputs) is None:
             return self.pick(outputs, targets, rows)
         ends = take_rows(outputs, targets)
         return (ends[:, :1] * ends[:, 1:]).sum(axis=2), targets, rows >= 0

@@ -62,10 +62,10 @@ def has_probabilities(head: Head) -> bool:
 def are_probabilities(head: Head, outputs: np.ndarray) -> bool:
     """Returns whether outputs that should be logits look like probabilities instead.
 
-    They must lie in [0, 1]. Those of several classes must also sum to 1, allowing for rounding to
-    two digits.
+    They must lie in [0, 1], up to the rounding of float32. Those of several classes must also sum
+    to 1, allowing for rounding to two digits.
     """
-    if not (has_probabilities(head) and outputs.min() >= 0 and outputs.max() <= 1):
+    if not (has_probabilities(head) and outputs.min() >= -1e-6 and outputs.max() <= 1 + 1e-6):
         return False
     if isinstance(head, Multilabel) or outputs.shape[1] == 1:
         return True

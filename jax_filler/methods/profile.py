@@ -6,15 +6,13 @@ import numpy as np
 from jax_filler.core import Arrays, Params, corrections_of
 from jax_filler.core.contract import GRAPH
 from jax_filler.core.kinds.ranges import fit_range
-from jax_filler.graph import Graph
-from jax_filler.graph.sharding import to_host
+from jax_filler.graph import Graph, takes_graphs
 from jax_filler.methods.screen import Screen, suspect_edges
 from jax_filler.params import with_settings
 from jax_filler.params.layout import PROFILE
 from jax_filler.params.staleness import with_sketch
 
 DEGREE_STEPS = np.r_[0, 2 ** np.arange(16)]
-_range = jax.jit(fit_range)
 
 
 def with_profile(params: Params, graph: Graph) -> Params:
@@ -30,9 +28,15 @@ def graph_profile(params: Params, graph: Graph) -> dict[str, np.ndarray]:
         "mean_degree": degree.mean(dtype=float),
         "degree_shares": degree_shares(degree),
         "suspect_share": suspect_share(params, graph) or 0.0,
-        **to_host(_range(graph.parts.nodes, graph.parts.node_mask)),
+        **_feature_ranges(graph),
     }
     return {name: np.asarray(value, np.float32) for name, value in arrays.items()}
+
+
+@takes_graphs()
+@jax.jit
+def _feature_ranges(graph: Graph) -> Arrays:
+    return fit_range(graph.nodes, graph.node_mask)
 
 
 def degree_shares(degree: np.ndarray) -> np.ndarray:

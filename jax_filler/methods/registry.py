@@ -12,6 +12,7 @@ from jax_filler.methods.buffer import fit_buffer
 from jax_filler.methods.filler import factorise_features, fit_filler
 from jax_filler.methods.method import Fitted, Job, Method, same_names
 from jax_filler.methods.screen import fit_screen
+from jax_filler.training.seeds import of_one_seed
 
 METHODS: dict[str, Method] = {}
 
@@ -55,22 +56,23 @@ def _module_of(method: Method) -> str:
 def _filler(job: Job, *, local: bool, **options: Any) -> Fitted:
     expect = "new-nodes" if local and job.expect == "new-nodes" else "removal"
     options = {"local": local, "expect": expect, "key": job.key, "measure": False, **options}
-    params, report = fit_filler(job.model, job.params, job.graph, **options)
-    assert not isinstance(report, list)
+    params, report = of_one_seed(fit_filler(job.model, job.params, job.graph, **options))
     has_chosen = expect == "new-nodes" and options.get("ridge") is None
     choices = {"ridge": next(iter(report.layers.values())).ridge} if has_chosen else {}
     return Fitted(params, choices, report=report)
 
 
 def _backfill(job: Job, **options: Any) -> Fitted:
-    params, report = fit_backfill(job.model, job.params, job.graph, task=job.task, **options)
-    assert not isinstance(report, list)
+    params, report = of_one_seed(
+        fit_backfill(job.model, job.params, job.graph, task=job.task, **options)
+    )
     return Fitted(params, {"ridge": report.ridge}, report=report)
 
 
 def _screen(job: Job, **options: Any) -> Fitted:
-    params, report = fit_screen(job.model, job.params, job.graph, task=job.task, **options)
-    assert not isinstance(report, list)
+    params, report = of_one_seed(
+        fit_screen(job.model, job.params, job.graph, task=job.task, **options)
+    )
     return Fitted(params, report=report, doubt="" if report.is_active else str(report))
 
 

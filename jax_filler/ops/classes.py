@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_filler.ops.parts import in_each_part
+from jax_filler.ops.rows import map_rows
 
 _FEW_CLASSES = 16
 
@@ -37,7 +37,7 @@ def _total_and_label_logit(logits: jax.Array, labels: jax.Array) -> tuple[jax.Ar
     if logits.shape[1] > _FEW_CLASSES:
         return _reduced(logits, labels)
     by_platform = functools.partial(lax.platform_dependent, cpu=_spelled_out, default=_reduced)
-    return in_each_part(by_platform, logits, labels)
+    return map_rows(by_platform, logits, labels)
 
 
 def _reduced(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:

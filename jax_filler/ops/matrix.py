@@ -6,6 +6,7 @@ It pairs a `SparseIndex` with values, and multiplies through `spmm`.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -17,7 +18,6 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.ops.index import SparseIndex
 from jax_filler.ops.product import spmm
-from jax_filler.ops.split_index import SplitIndex
 
 
 @jax.tree_util.register_dataclass
@@ -78,12 +78,7 @@ class SparseMatrix:
         if isinstance(self.values, np.ndarray):
             entries = self.values, self.index.cols, self.index.indptr
             return scipy.sparse.csr_array(entries, self.shape).toarray()
-        if isinstance(self.index, SplitIndex):
-            return _written_out_in_parts(self)
-        zeros = jnp.zeros(self.shape, self.dtype)
-        if not self.index.nnz:
-            return zeros
-        return zeros.at[self.index.rows, self.index.cols].add(self.values, mode="drop")
+        return written_out(self.index, self.values)
 
     def with_values(self, values: ArrayLike) -> SparseMatrix:
         """Returns a matrix with the same pattern and other `values [nnz]`, as after dropout."""
@@ -98,7 +93,8 @@ class SparseMatrix:
         return spmm(self.index, self.values, dense, transpose=transpose)
 
 
-@jax.jit
-def _written_out_in_parts(matrix: Any) -> jax.Array:
-    """Makes a `SparseMatrix` with a `SplitIndex` dense, with each device writing its own rows."""
-    return matrix.index.map(lambda part, v: SparseMatrix(part.local, v).todense(), matrix.values)
+@functools.singledispatch
+def written_out(index: SparseIndex, values: jax.Array) -> jax.Array:
+    """Returns the dense matrix of these entries. Another class of index registers its own way."""
+    zeros = jnp.zeros(index.shape, values.dtype)
+    return zeros.at[index.rows, index.cols].add(values, mode="drop") if index.nnz else zeros

@@ -8,7 +8,7 @@ The primitives always have a head axis, which the public functions add where it 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,9 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.index import SparseIndex
-from jax_filler.ops.parts import BY_PART, SHARED, over_mesh
 from jax_filler.ops.primitive import SparsePrimitive, bilinear_jvp, fold_into_heads, unfold_heads
-from jax_filler.ops.split_index import SplitIndex
 from jax_filler.unstable import BatchAxes, BatchedResults, Cotangents, JvpResults, Tangent
 
 
@@ -51,12 +49,7 @@ def spmm(
             f"The product needs values [{index.nnz}] with x [{n_in}, F], or values "
             f"[{index.nnz}, H] with x [{n_in}, H, F], but got {values.shape} and {x.shape}."
         )
-    if isinstance(index, SplitIndex):
-        return (_split_transposed if transpose else _split_spmm)(index, values, x)
-    if x.ndim == 3:
-        return _spmm(index, values, x, transpose=transpose)[0]
-    out = _spmm(index, jnp.expand_dims(values, 1), jnp.expand_dims(x, 1), transpose=transpose)[0]
-    return out.squeeze(1)
+    return checked_spmm(index, values, x, transpose)
 
 
 def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
@@ -85,12 +78,7 @@ def sddmm(index: SparseIndex, a: ArrayLike, b: ArrayLike) -> jax.Array:
             f"[F] or [H, F], but got {a.shape} and {b.shape}."
         )
     dtype = jnp.promote_types(a.dtype, b.dtype)
-    a, b = a.astype(dtype), b.astype(dtype)
-    if isinstance(index, SplitIndex):
-        return _split_sddmm(index, a, b)
-    if a.ndim == 3:
-        return _sddmm(index, a, b)[0]
-    return _sddmm(index, jnp.expand_dims(a, 1), jnp.expand_dims(b, 1))[0].squeeze(1)
+    return checked_sddmm(index, a.astype(dtype), b.astype(dtype))
 
 
 def row_sum(index: SparseIndex, values: ArrayLike) -> jax.Array:
@@ -106,49 +94,21 @@ def row_sum(index: SparseIndex, values: ArrayLike) -> jax.Array:
     return spmm(index, values, ones).squeeze(-1)
 
 
-def spmm_of_mapped(
-    index: SplitIndex,
-    values: jax.Array,
-    x: jax.Array,
-    mapping: Callable[..., jax.Array],
-    kernel: object,
-) -> jax.Array:
-    """Computes `spmm(index, values, mapping(x, kernel))` on a partitioned graph.
-
-    The devices exchange rows of `x`, and each applies `mapping` to the rows that it then holds. So
-    `mapping` must treat each row by itself. Every device gets the whole `kernel`.
-    """
-
-    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array, kernel: object) -> jax.Array:
-        return part.without_hubs(spmm(part.local, values, mapping(part.with_halo(x), kernel)))
-
-    return over_mesh(index.mesh, in_part, (BY_PART,) * 3 + (SHARED,))(index, values, x, kernel)
+# These two take checked arguments. Another class of index, such as one that is sharded over
+# devices, registers its own way to compute them.
+@functools.singledispatch
+def checked_spmm(index: SparseIndex, values: jax.Array, x: jax.Array, transpose: bool) -> jax.Array:
+    if x.ndim == 3:
+        return _spmm(index, values, x, transpose=transpose)[0]
+    out = _spmm(index, jnp.expand_dims(values, 1), jnp.expand_dims(x, 1), transpose=transpose)[0]
+    return out.squeeze(1)
 
 
-# The next three are jitted, so that `hoist_invariants` can recognise two equal calls as equal.
-@jax.jit
-def _split_spmm(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
-    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
-        return part.without_hubs(spmm(part.local, values, part.with_halo(x)))
-
-    return index.map(in_part, values, by_column=x)
-
-
-@jax.jit
-def _split_transposed(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
-    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
-        sums = spmm(part.local, values, part.with_hubs(x), transpose=True)
-        return part.without_halo(sums, len(x))
-
-    return over_mesh(index.mesh, in_part, result=index.column_spec)(index, values, x)
-
-
-@jax.jit
-def _split_sddmm(index: SplitIndex, a: jax.Array, b: jax.Array) -> jax.Array:
-    def in_part(part: SplitIndex, a: jax.Array, b: jax.Array) -> jax.Array:
-        return sddmm(part.local, part.with_hubs(a), part.with_halo(b))
-
-    return index.map(in_part, a, by_column=b)
+@functools.singledispatch
+def checked_sddmm(index: SparseIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.ndim == 3:
+        return _sddmm(index, a, b)[0]
+    return _sddmm(index, jnp.expand_dims(a, 1), jnp.expand_dims(b, 1))[0].squeeze(1)
 
 
 def _floating(array: ArrayLike) -> jax.Array:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler import unstable
-from jax_filler.ops.parts import in_each_part, mesh_of_parts
 from jax_filler.ops.primitive import dense_primitive
+from jax_filler.ops.rows import map_rows, mesh_of_rows
 
 # With fewer entries, the extra pass over the array costs more than the memory is worth.
 _MIN_SIZE = 1 << 23
@@ -23,9 +23,9 @@ def relu(z: jax.Array) -> jax.Array:
     """Equals `jax.nn.relu` in values and derivatives, and saves memory on large arrays."""
     if jax.export.is_symbolic_dim(z.size) or z.size < _MIN_SIZE:
         return jax.nn.relu(z)
-    if (mesh := mesh_of_parts(z)) is not None and len(z) % mesh.size == 0:
-        return in_each_part(_large_relu, z)
-    # XLA cannot partition a custom call.
+    if (mesh := mesh_of_rows(z)) is not None and len(z) % mesh.size == 0:
+        return map_rows(_large_relu, z)
+    # XLA cannot shard a custom call.
     return _large_relu(z) if unstable.mesh_of(z).empty else jax.nn.relu(z)
 
 

@@ -15,11 +15,9 @@ from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
-from jax_filler.ops.backends.segment import Segment, leaky
+from jax_filler.ops.backends.segment import Segment
 from jax_filler.ops.index import SparseIndex
-from jax_filler.ops.parts import PARTS
 from jax_filler.ops.primitive import SparsePrimitive, fold_into_heads, unfold_heads
-from jax_filler.ops.split_index import SplitIndex
 from jax_filler.unstable import (
     ArrayType,
     BatchAxes,
@@ -70,46 +68,15 @@ def attention(
             f"but got {shapes[0]}, {shapes[1]} and {shapes[2]}."
         )
     weights = jnp.expand_dims(jax.lax.stop_gradient(weights), 1)
-    if isinstance(index, SplitIndex):
-        return _split_attention(index, weights, row_scores, col_scores, float(negative_slope))
-    return _attention(index, weights, row_scores, col_scores, slope=float(negative_slope))[0]
+    return checked_attention(index, weights, row_scores, col_scores, float(negative_slope))
 
 
-@jax.jit(static_argnums=4)
-def _split_attention(
-    index: SplitIndex, weights: jax.Array, by_row: jax.Array, by_col: jax.Array, slope: float
+@functools.singledispatch
+def checked_attention(
+    index: SparseIndex, weights: jax.Array, by_row: jax.Array, by_col: jax.Array, slope: float
 ) -> jax.Array:
-    """Computes the attention coefficients of a partitioned graph, each part on its own device."""
-
-    def in_part(part: SplitIndex, weights: jax.Array, *own: jax.Array) -> jax.Array:
-        scores = part.with_hubs(own[0]), part.with_halo(own[1])
-        (alpha,) = _attention(part.local, weights, *scores, slope=slope)
-        return alpha if part.hubs is None else _with_whole_hubs(part, alpha, weights, scores, slope)
-
-    return index.map(in_part, weights, by_row, by_column=by_col)
-
-
-def _with_whole_hubs(
-    part: SplitIndex,
-    alpha: jax.Array,
-    weights: jax.Array,
-    scores: tuple[jax.Array, jax.Array],
-    slope: float,
-) -> jax.Array:
-    """Returns one part's `alpha`, with the entries of hubs normalised over all devices.
-
-    A hub's row is spread over the devices, and the kernel has normalised each piece by itself.
-    """
-    local, count, size = part.local, len(part.hubs), part.hub_entries  # type: ignore[arg-type]
-    rows, weights = jnp.minimum(local.rows[:size], count - 1), weights[:size]
-    is_hub = (jnp.arange(size) < local.indptr[count])[:, None]
-    live = is_hub & (weights > 0)
-    logits = leaky(scores[0][rows] + scores[1][local.cols[:size]], slope)
-    peaks = jax.ops.segment_max(jnp.where(live, logits, -jnp.inf), rows, count)
-    peaks = jax.lax.pmax(jax.lax.stop_gradient(peaks), PARTS)
-    shares = weights * jnp.exp(jnp.where(live, logits - peaks[rows], -jnp.inf))
-    totals = jax.lax.psum(jax.ops.segment_sum(shares, rows, count), PARTS)[rows]
-    return alpha.at[:size].set(jnp.where(is_hub, shares / jnp.where(live, totals, 1), alpha[:size]))
+    """Computes `attention` on checked arguments. Another class of index registers its own way."""
+    return _attention(index, weights, by_row, by_col, slope=slope)[0]
 
 
 def _one_an_entry(

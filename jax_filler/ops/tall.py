@@ -14,8 +14,8 @@ import jax.numpy as jnp
 
 from jax_filler import unstable
 from jax_filler.ops.backends import Segment
-from jax_filler.ops.parts import in_each_part, mesh_of_parts, sum_over_parts
 from jax_filler.ops.primitive import bilinear_jvp, dense_primitive
+from jax_filler.ops.rows import map_rows, mesh_of_rows, sum_rows
 from jax_filler.unstable import (
     ArrayType,
     BatchAxes,
@@ -37,15 +37,15 @@ _by_xla = Segment().tall_product
 def matmul(x: jax.Array, y: jax.Array, *, transpose: bool = False) -> jax.Array:
     """Returns `x @ y` for `x [rows, depth]` and `y [depth, width]`.
 
-    With `transpose` it returns `x.T @ y`, for `y [rows, width]`. The rows may be partitioned.
+    With `transpose` it returns `x.T @ y`, for `y [rows, width]`. The rows may be sharded.
     """
-    return (_local if mesh_of_parts(x) is None else _in_parts)(x, y, transpose)
+    return (_local if mesh_of_rows(x) is None else _sharded)(x, y, transpose)
 
 
 @jax.jit(static_argnums=2)
-def _in_parts(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
+def _sharded(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
     local = functools.partial(_local, transpose=transpose)
-    return sum_over_parts(local, x, y) if transpose else in_each_part(local, x, shared=(y,))
+    return sum_rows(local, x, y) if transpose else map_rows(local, x, shared=(y,))
 
 
 def _local(x: jax.Array, y: jax.Array, transpose: bool) -> jax.Array:
@@ -86,7 +86,7 @@ def _is_tall(x: jax.Array, y: jax.Array, transpose: bool) -> bool:
         and len(x) >= _MIN_ROWS
         and x.shape[int(not transpose)] == len(y)
         and 0 < x.shape[1] * y.shape[1] <= _MAX_KERNEL_SIZE
-        # XLA cannot partition a custom call.
+        # XLA cannot shard a custom call.
         and not any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
     )
 

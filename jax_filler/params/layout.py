@@ -5,6 +5,7 @@
         "corrections": {site: {kind: arrays}}, the terms that repairs have added
         "task":        {name: {}}
         "weighted":    {}, if the model was trained with edge weights
+        "schema":      {text: {}}, how the training graph was read from its files
         "units":       an `offset` and a `scale`, which put a regression's outputs into its units
         "stored":      a `StoredTable`, in place of weights
         "profile":     what `harden` records of the training graph, by which drift is told
@@ -32,7 +33,7 @@ Params = Mapping[str, Any]
 Arrays = Mapping[str, jax.Array]
 
 CORRECTIONS, TASK, WEIGHTED, UNITS = "corrections", "task", "weighted", "units"
-STORED, PROFILE, SKETCH = "stored", "profile", "base_sketch"
+STORED, PROFILE, SKETCH, SCHEMA = "stored", "profile", "base_sketch", "schema"
 # Among a correction's arrays, this key names the kinds that its site had before it.
 _AFTER = "applies_after"
 
@@ -135,7 +136,24 @@ def recorded_task(params: object) -> str | None:
 
     A user's own weights under the key `"task"` are not taken for one.
     """
-    record = params.get(TASK) if isinstance(params, Mapping) else None
+    return _recorded(params, TASK)
+
+
+def schema_of(params: object) -> str | None:
+    """Returns the `Graph.schema` of the training graph, or None if the params have none."""
+    return _recorded(params, SCHEMA)
+
+
+def with_schema(params: Params, schema: str | None) -> Params:
+    """Returns `params` with this schema, or without any. A user's own weights keep their key."""
+    if jax.tree.leaves(params.get(SCHEMA)):
+        return params
+    return _without(params, SCHEMA) | ({} if schema is None else {SCHEMA: {schema: {}}})
+
+
+def _recorded(params: object, name: str) -> str | None:
+    """Returns the text that `params[name]` holds as its only key, if it holds no arrays."""
+    record = params.get(name) if isinstance(params, Mapping) else None
     is_record = isinstance(record, Mapping) and not jax.tree.leaves(record)
     return next(iter(record or ()), None) if is_record else None
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike
-from jax_filler.graph.layout import Description
-from jax_filler.graph.partitioning import CutOptions, assemble, cut
+from jax_filler.graph.partitioning import CutOptions, Description, Partitioned, cut
+from jax_filler.graph.partitioning.parts import assemble
 from jax_filler.graph.sharding import Devices, mesh_of
-from jax_filler.ops.parts import PARTS
+from jax_filler.ops.rows import PARTS
 from jax_filler.storage import container
 
 
@@ -91,7 +91,7 @@ def load_parts(folder: str | os.PathLike[str], devices: Devices, *, backend: str
             raise InputError(f"{path} is a part of another graph than the files before it.")
         return arrays
 
-    return assemble(description, arrays_of, mesh, backend)
+    return Partitioned(assemble(description, arrays_of, mesh, backend))
 
 
 def _path(folder: str | os.PathLike[str], part: int, count: int) -> Path:

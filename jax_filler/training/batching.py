@@ -22,9 +22,8 @@ from jax.sharding import Mesh
 
 from jax_filler.core.blocks import check_layered, in_blocks
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, Partitioned
-from jax_filler.graph.sample import Neighbours, Sample
-from jax_filler.graph.sampling import Sampler
+from jax_filler.graph import Graph
+from jax_filler.graph.sampling import Neighbours, Sample, Sampler
 from jax_filler.graph.sharding import SPLIT, WHOLE, sum_over_devices
 from jax_filler.ops.bits import named_key
 from jax_filler.params import base_weights
@@ -95,7 +94,7 @@ def with_neighbours(data: TrainingData, objective: Any, batching: object) -> Tra
     """Returns `data` with the neighbour lists to sample from, or raises if it cannot be sampled.
 
     Sampling needs a `ModelObjective` that sets `batches_over`, a task on nodes, a model that is a
-    stack of layers, and one unpartitioned graph for all seeds.
+    stack of layers, and one graph for all seeds.
     """
     if not isinstance(batching, NeighborSampling):
         raise InputError(f"batching must be a NeighborSampling or None, but is {batching!r}.")
@@ -103,11 +102,6 @@ def with_neighbours(data: TrainingData, objective: Any, batching: object) -> Tra
         raise InputError(
             f"This loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
             "cannot train on sampled batches. Train it without batching."
-        )
-    if isinstance(data.graph, Partitioned):
-        raise InputError(
-            "Sampling needs the whole graph on each device, but this one is partitioned. Train "
-            "on it without batching."
         )
     if data.variation is not None:
         raise InputError("Sampled batches need one graph for all seeds. Train them in turn.")

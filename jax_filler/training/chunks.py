@@ -42,7 +42,7 @@ def run_group(
     way.
     """
     state = seeds.start(objective, schedule, data, key, mesh=placement.seeds)
-    state = state if placement.parts is None else placement.put(state)
+    state = placement.put_state(state)
     state = resumption.restore(state) if resumption else state
     run, mesh = (objective, schedule, data, key), placement.seeds
     memory.check_program("Training", seeds.advance, *run, state, 1, mesh=mesh)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Params
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, Partitioned, Split, prepare
+from jax_filler.graph import Graph, GraphLike, Split, prepare
 from jax_filler.heads import DEFAULT_HEAD, Head
 from jax_filler.heads.masks import check_mask, check_varied
 
@@ -37,8 +37,8 @@ class TrainingData(NamedTuple):
         statistics: what the head's loss needs to know of the training rows as a whole.
         params: the weights that training starts from or builds on, if any.
         variation: set if each seed has a graph of its own. It maps a position among the graph's
-            leaves to that leaf's values for all seeds, for the leaves that differ. For partitioned
-            graphs it is a tuple of the graphs themselves.
+            leaves to that leaf's values for all seeds, for the leaves that differ. For graphs
+            that are divided among devices, it is a tuple of the graphs themselves.
         neighbours: the graph's `Neighbours`, if batches are sampled.
     """
 
@@ -112,7 +112,7 @@ def _variation(graphs: Sequence[Graph]) -> dict[int, np.ndarray] | tuple[Graph, 
     )
     if len({jax.tree.structure(graph) for graph in graphs}) > 1:
         raise refusal
-    if isinstance(graphs[0], Partitioned):  # their seeds run in turn
+    if graphs[0].is_divided:  # their seeds run in turn
         return tuple(graphs) if len(set(graphs)) > 1 else None
     differing = {}
     for position, (first, *others) in enumerate(zip(*map(jax.tree.leaves, graphs), strict=True)):

@@ -19,13 +19,11 @@ from jax_filler.training import memory, seeds
 from jax_filler.training.batching import Batched, NeighborSampling, with_neighbours
 from jax_filler.training.chunks import run_group
 from jax_filler.training.data import TrainingData
-from jax_filler.training.dealing import dealt
-from jax_filler.training.grouping import group_size
 from jax_filler.training.history import History, Progress
 from jax_filler.training.hosts import naming_lost_hosts
 from jax_filler.training.loop import LoopState, Objective, Schedule, adam
 from jax_filler.training.options import Resumable
-from jax_filler.training.placement import Placement
+from jax_filler.training.placement import Placement, group_size
 
 
 @naming_lost_hosts()
@@ -58,9 +56,7 @@ def optimise(
     key = as_key(key)
     placement = Placement.of(data.graph, devices, key.size, has_batches=batching is not None)
     data = data if batching is None else with_neighbours(data, objective, batching)
-    if placement.parts is None:
-        graph, neighbours = placement.put((data.graph, data.neighbours))
-        data = data._replace(graph=graph, neighbours=neighbours)
+    data = placement.put_graph(data)
 
     def planned(first: int, size: int) -> tuple[Objective, Schedule, TrainingData, jax.Array]:
         """Returns the objective, schedule, data and keys for `size` seeds from `first` on.
@@ -74,13 +70,11 @@ def optimise(
             if key.ndim
             else (data, key)
         )
-        if placement.parts is not None:
-            head = getattr(objective, "head", DEFAULT_HEAD)
-            return objective, schedule, dealt(run[0], head), placement.put(run[1])
         batched = (
             objective if batching is None else Batched.of(objective, batching, *run, placement)
         )
-        return batched, schedule, *placement.put(run)
+        head = getattr(objective, "head", DEFAULT_HEAD)
+        return batched, schedule, placement.put_group(run[0], head), placement.put(run[1])
 
     def share_of_memory(size: int) -> float:
         """Returns the share of free memory that `size` seeds need, or 0 if that is unknown.
@@ -94,7 +88,7 @@ def optimise(
         return float(from_first_host(np.float32(memory.share_of(lowered, free)), placement.hosts))
 
     size = 1
-    if key.size > 1 and placement.batches is None and placement.parts is None:
+    if key.size > 1 and not placement.runs_seeds_in_turn:
         size = group_size(key.size, placement.lanes, parallel_seeds, share_of_memory)
     adam_settings = None if optimizer else (learning_rate, weight_decay)
     identity = objective, schedule, adam_settings, batching, data, key, size

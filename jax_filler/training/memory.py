@@ -6,8 +6,9 @@ seeds train at once. Inside `guarded`, it also refuses a training run or a fit t
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 import jax
 import psutil
@@ -36,7 +37,9 @@ def guarded() -> Iterator[list[int]]:
         _peaks.reset(token)
 
 
-def check_program(what: str, jitted: jax.stages.Wrapped, *given: object, **named: object) -> None:
+def check_program(
+    what: str, jitted: Callable[..., object], *given: object, **named: object
+) -> None:
     """Raises `TooLargeError` if `jitted(*given, **named)` would not fit into memory.
 
     It does nothing outside `guarded`. It compiles the call, and the real call then reuses that
@@ -44,7 +47,8 @@ def check_program(what: str, jitted: jax.stages.Wrapped, *given: object, **named
     """
     if (peaks := _peaks.get()) is None:
         return
-    planned = compiled_bytes(jitted.lower(*given, **named).compile())
+    traced = cast(jax.stages.Wrapped, jitted).trace(*given, **named)
+    planned = compiled_bytes(traced.lower().compile())
     statistics = jax.local_devices()[0].memory_stats() or {}
     peaks.append(planned + statistics.get("bytes_in_use", psutil.Process().memory_info().rss))
     if peaks[-1] > (available := available_bytes()):

@@ -56,7 +56,7 @@ class LoopOptions(TaskOptions, total=False):
         batching: a `NeighborSampling`. By default each epoch is one step on the whole graph.
         devices: a list of devices, of this host or of several. A batch of keys is spread over them.
             With `batching` and fewer keys than devices, each batch of nodes is spread over them
-            instead. A partitioned graph brings its own devices, and its seeds run in turn.
+            instead. A graph that is divided among devices brings them, and its seeds run in turn.
         checkpoint: a `Checkpoints`, with which the same call resumes an interrupted run.
     """
 

@@ -127,5 +127,12 @@ def for_each_seed(
     return stack_seeds([fitted for fitted, _ in fits]), [report for _, report in fits]
 
 
+def of_one_seed(fitted: tuple[Params, Report | list[Report]]) -> tuple[Params, Report]:
+    """Returns the result of a fit that was given a single key, and so made a single report."""
+    params, report = fitted
+    assert not isinstance(report, list)
+    return params, report
+
+
 def keys_or_default(key: jax.Array | None) -> jax.Array:
     return as_key(jax.random.key(0) if key is None else key)

@@ -11,6 +11,7 @@ from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past, thin_edges
 from jax_filler.heads import DEFAULT_HEAD, Head, TaskOptions, choose_head, task_of, with_task
 from jax_filler.ops.bits import as_key
+from jax_filler.params import schema_of, with_schema
 from jax_filler.params.layout import SKETCH, WEIGHTED
 from jax_filler.params.staleness import check_not_stale
 from jax_filler.training.data import TrainingData, make_training_data
@@ -59,7 +60,7 @@ class ModelObjective(Objective):
     def validate(self, weights: Any, data: TrainingData) -> Metrics:
         head, params = self.head, self.merge(weights, data.params)
         outputs = self.model.apply(params, data.graph)
-        picked = head.pick_in_parts(outputs, data.labels, data.validation_rows)
+        picked = head.pick_traced(outputs, data.labels, data.validation_rows)
         metrics = {"validation_loss": head.loss(*picked, data.statistics)}
         metrics[head.metric.key] = head.score(*picked)
         if self.track_robustness is not None:
@@ -96,9 +97,7 @@ class ModelObjective(Objective):
         head, labels = choose_head(labels, first.num_nodes, width, split=split, **chosen)
         data = make_training_data(graph, labels, split, as_key(key).shape, params, head, width)
         if params is None:
-            params = head.units(data.statistics) | (
-                {} if first.parts.weights is None else {WEIGHTED: {}}
-            )
+            params = head.units(data.statistics) | ({WEIGHTED: {}} if first.is_weighted else {})
         params = with_task(params, head.name)
         data = data._replace(params=params)
         scoring: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
@@ -106,7 +105,7 @@ class ModelObjective(Objective):
             self, track_robustness=rest.pop("track_robustness", None), **scoring
         )
         weights, history = optimise(objective, data, key, **rest)
-        trained = self.merge(weights, data.params)
+        trained = with_schema(self.merge(weights, data.params), first.schema or schema_of(params))
         if trained.get("corrections"):
             trained, _ = for_each_seed(lambda one, *_: (one, None), trained, as_key(key))
         return trained, dataclasses.replace(history, task=head.name)

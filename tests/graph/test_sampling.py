@@ -10,8 +10,7 @@ import scipy.stats
 import jax_filler as jf
 from jax_filler.graph import thin_edges
 from jax_filler.graph.features import dense
-from jax_filler.graph.sample import Neighbours
-from jax_filler.graph.sampling import Sampler
+from jax_filler.graph.sampling import Neighbours, Sampler
 from tests import toy
 
 DRAWS = 4000

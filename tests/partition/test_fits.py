@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.graph.partitioning import with_features
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.models import GCN, SAGE
 from tests import toy
@@ -180,7 +179,7 @@ def test_a_checkpoint_resumes_on_other_numbers_of_devices(tmp_path):
     with pytest.raises(jf.InputError, match="list of edges"):
         train(jf.drop_edges(in_four, 0.01, key=KEY), checkpoint=checkpoint)
     with pytest.raises(jf.InputError, match="table of features"):
-        train(with_features(in_four, PLAIN.nodes[::-1]), checkpoint=checkpoint)
+        train(in_four.with_features(PLAIN.nodes[::-1]), checkpoint=checkpoint)
     resumed = train(jf.partition(whole, jax.devices()[:2]), checkpoint=checkpoint)
     toy.assert_close(resumed, train(whole))
 

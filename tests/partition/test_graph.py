@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.graph import cutting
-from jax_filler.graph.partitioning import cut
+from jax_filler.graph.partitioning import cut, cutting
 from jax_filler.models import GAT, GCN, SAGE
 from tests import dense_reference, toy
 from tests.partition.cases import KEY, NODES, PLAIN, graphs, on_both, plain

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_filler as jf
-from jax_filler.graph.sample import Neighbours
+from jax_filler.graph.sampling import Neighbours
 from jax_filler.methods.buffer.fit import _Buffer
 from jax_filler.models import GAT, GCN, MLP, SAGE, SGC
 from jax_filler.training import Supervised, make_training_data

@@ -9,7 +9,7 @@ import pytest
 import jax_filler as jf
 from jax_filler.ops.backends import PLATFORMS
 from jax_filler.training import driver, memory
-from jax_filler.training.grouping import group_size
+from jax_filler.training.placement import group_size
 from tests import toy
 
 MODEL, KEYS = toy.FIVE["gcn"], jax.random.split(jax.random.key(0), 4)

@@ -88,8 +88,10 @@ def fit_graphpatcher(
         ... )
     """
     graph, rates = prepare(graph), tuple(map(float, rates))
-    if graph.parts is not graph:
-        raise InputError("GraphPatcher needs the whole graph, but this one is partitioned.")
+    if graph.is_divided:
+        raise InputError(
+            "GraphPatcher needs the whole graph, but this one is divided among devices."
+        )
     _check_settings(rates, width=width, draws=draws, batch_size=batch_size, max_patches=max_patches)
     check_seed_axis(params, as_key(key).shape)
     _check_model(model, take_seeds(params, 0) if as_key(key).shape else params, graph)

@@ -61,14 +61,14 @@ class StackedRows(SparseMatrix):
     """
 
     def __init__(self, parts: Sequence[Rows]) -> None:
-        self.parts = parts
+        self._parts = parts
 
     @property
     def shape(self) -> tuple[int, int]:
-        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+        return sum(part.shape[0] for part in self._parts), self._parts[0].shape[1]
 
     def __matmul__(self, kernel: Any) -> jax.Array:
-        return jnp.concatenate([(part @ kernel).astype(kernel.dtype) for part in self.parts])
+        return jnp.concatenate([(part @ kernel).astype(kernel.dtype) for part in self._parts])
 
 
 def stack(parts: Sequence[Rows], *, features: bool) -> Features:

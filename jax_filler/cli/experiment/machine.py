@@ -23,7 +23,7 @@ from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.sharding import from_each_host, from_first_host, mesh_of
 from jax_filler.models import GNN
 from jax_filler.training import join_hosts, memory
-from jax_filler.training.grouping import group_size
+from jax_filler.training.placement import group_size
 
 _BLOCKS_WORTH_CUTTING = 8
 _VALUES_OF_A_SMALL_GRAPH = 10**7  # Below this, a seed takes little memory.

@@ -22,7 +22,6 @@ from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
 from jax_filler.evaluation.scenarios import as_arrived
 from jax_filler.graph import Graph, Split, partition, past_only, prepare
-from jax_filler.graph.partitioning import with_features
 from jax_filler.graph.sharding import Devices
 from jax_filler.heads import Multiclass, choose_head
 from jax_filler.heads.classes import for_classes
@@ -175,7 +174,7 @@ class Setup:
         if drawn.name == "new-nodes":  # Even the features' scales must not depend on the new nodes.
             transform = fit_preprocessing(self.dataset, self.settings.features, ~drawn.scored)
             if transform != self.transform:
-                graph = with_features(graph, transform(self.dataset.graph.nodes))
+                graph = graph.with_features(transform(self.dataset.graph.nodes))
                 drawn = stage(drawn.name, graph, test, key=key)
         return Trial(seed, split, drawn, transform, Seen(drawn.training_graph, self.labels, split))
 

@@ -21,7 +21,7 @@ from jax_filler.core.kinds.ranges import squared_excess
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense, linear
 from jax_filler.heads import HEADS, head_named
-from jax_filler.ops.parts import in_each_part
+from jax_filler.ops.rows import map_rows
 from jax_filler.params import Arrays
 
 
@@ -80,7 +80,7 @@ def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
     """Returns the student's predictions for the graph's receivers, `[receivers, outputs]`."""
     if "mean" in arrays:
         in_blocks = functools.partial(_by_blocks, functools.partial(_of_dense, arrays))
-        predictions = in_each_part(in_blocks, graph.own(dense(h)))
+        predictions = map_rows(in_blocks, graph.own(dense(h)))
     else:
         predictions = graph.receiver_linear(features.phi(arrays, h), arrays["kernel"])
     return predictions + _bias(arrays, graph, graph.own)
@@ -101,7 +101,7 @@ def for_senders(
         over_rows: Callable[..., jax.Array] = _by_blocks if is_needed is None else _where_needed
         rows = [dense(h)[:count], *([] if is_needed is None else [is_needed])]
         of_rows = functools.partial(over_rows, functools.partial(_of_dense, arrays))
-        predictions = in_each_part(of_rows, *rows)
+        predictions = map_rows(of_rows, *rows)
     return predictions + _bias(arrays, graph, lambda all: all)
 
 

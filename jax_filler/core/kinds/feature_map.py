@@ -22,7 +22,7 @@ from jax_filler.graph import Features
 from jax_filler.graph.features import keep_rows, linear, scale_rows, transposed_linear
 from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.ops import SparseMatrix
-from jax_filler.ops.parts import sum_over_parts
+from jax_filler.ops.rows import sum_rows
 from jax_filler.params import Arrays
 
 MOST_LANDMARKS = 2048
@@ -185,7 +185,7 @@ def sum_over_rows(function: Callable[..., Sums], *tables: Features) -> Sums:
     This bounds the memory, and also works on a partitioned graph. The blocks are padded, so a row
     that is zero or false in every table must add nothing to the sum.
     """
-    return sum_over_parts(functools.partial(_sum_by_blocks, function), *tables)
+    return sum_rows(functools.partial(_sum_by_blocks, function), *tables)
 
 
 def _sum_by_blocks(function: Callable[..., Sums], *tables: Features) -> Sums:

@@ -22,7 +22,7 @@ from jax_filler.graph.features import dense, keep_rows, transposed_linear
 from jax_filler.linalg import IterativeFactor
 from jax_filler.linalg.ridge import Spectrum, choose_ridge, is_held_out
 from jax_filler.ops import tall
-from jax_filler.ops.parts import take_rows
+from jax_filler.ops.rows import take_rows
 
 # With some thirty rows for each landmark, more would hardly change a student.
 MOST_ROWS = 65_536

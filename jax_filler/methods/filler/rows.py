@@ -1,14 +1,13 @@
 """Chooses the sample of nodes on which a FILLER fit is measured for its report."""
 
-import operator
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jax_filler.graph import Graph
-from jax_filler.graph.parts import Parts
-from jax_filler.ops.parts import in_each_part
+from jax_filler.graph.partitioning.parts import Parts
+from jax_filler.ops.rows import map_rows
 
 # The measures serve only the report. Over all rows of a large graph they cost as much as the fit.
 _MOST_ROWS = 1 << 14
@@ -29,8 +28,8 @@ def evenly_spaced(graph: Graph) -> tuple[jax.Array, Callable[[jax.Array], jax.Ar
         return jnp.flatnonzero(mask, size=min(len(mask), _MOST_ROWS), fill_value=-1)
 
     stride = -(-graph.whole_size[0] // _MOST_ROWS)
-    places = in_each_part(listed, graph.node_mask & (graph.sender_ids % stride == 0))
-    return places >= 0, lambda rows: in_each_part(operator.getitem, rows, places)
+    places = map_rows(listed, graph.node_mask & (graph.sender_ids % stride == 0))
+    return places >= 0, lambda rows: map_rows(lambda own, picked: own[picked], rows, places)
 
 
 def once_measured(z: jax.Array, graph: Graph, *measured: jax.Array) -> jax.Array:

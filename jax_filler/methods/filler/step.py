@@ -22,7 +22,7 @@ from jax_filler.core.kinds.filler import Filler, scale
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.features import keep_rows
-from jax_filler.graph.parts import Parts
+from jax_filler.graph.partitioning.parts import Parts
 from jax_filler.linalg import Factor
 from jax_filler.methods.filler.factors import FeaturesFactor, factorise
 from jax_filler.methods.filler.rows import once_measured

@@ -34,7 +34,7 @@ from jax_filler.methods.backfill import Backfill, factorise_backfill
 from jax_filler.methods.backfill.fit import fit_students, teaching_graph
 from jax_filler.methods.harden.problem import Predict, Problem, model_for, training_labels
 from jax_filler.methods.method import Fitted, Job
-from jax_filler.ops.parts import take_rows
+from jax_filler.ops.rows import take_rows
 from jax_filler.params import StoredTable
 from jax_filler.support import progress
 

@@ -26,15 +26,15 @@ _SLOTS_FOR_RIDGE_1, _LEAST_RIDGE = 2000, 0.1
 Rows: TypeAlias = np.ndarray | scipy.sparse.csr_array  # `[rows, features]`
 
 
-class Edges(NamedTuple):
+class EdgeSample(NamedTuple):
     """A sample of edges: the row numbers of their two ends, and a weight, each `[edges]`."""
 
     first: np.ndarray
     second: np.ndarray
     weights: np.ndarray
 
-    def where(self, mask: np.ndarray) -> "Edges":
-        return Edges(*(array[mask] for array in self))
+    def where(self, mask: np.ndarray) -> "EdgeSample":
+        return EdgeSample(*(array[mask] for array in self))
 
 
 def principal_components(x: Any, width: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -119,7 +119,9 @@ def _leading_directions(
     return basis
 
 
-def correlated_directions(z: np.ndarray, fitted: Edges, held: Edges) -> tuple[np.ndarray, ...]:
+def correlated_directions(
+    z: np.ndarray, fitted: EdgeSample, held: EdgeSample
+) -> tuple[np.ndarray, ...]:
     """Returns a square matrix that maps the rows `z` to weighted directions, and a sign for each.
 
     The sign says whether an edge's two ends are positively or negatively correlated along that
@@ -140,7 +142,7 @@ def correlated_directions(z: np.ndarray, fitted: Edges, held: Edges) -> tuple[np
     return directions * np.sqrt(sizes / (1 - sizes**2)), np.where(together < 0, -1, 1)
 
 
-def _covariances(z: np.ndarray, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
+def _covariances(z: np.ndarray, edges: EdgeSample) -> tuple[np.ndarray, np.ndarray]:
     """Returns the covariance of an edge's end with itself, and with the other end.
 
     Both are `[width, width]` and symmetric. The first and the second ends are centred separately,

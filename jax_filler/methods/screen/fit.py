@@ -20,7 +20,7 @@ from jax_filler.graph import Graph, GraphLike, prepare, sees_only_the_past
 from jax_filler.graph.sharding import to_host
 from jax_filler.methods.backfill import Backfill, fit_backfill
 from jax_filler.methods.screen.directions import (
-    Edges,
+    EdgeSample,
     Rows,
     correlated_directions,
     principal_components,
@@ -151,7 +151,9 @@ def _learn(graph: Graph) -> tuple[dict[str, Any], float]:
     return arrays, float((1 + held @ signs @ random / held.sum() / random.sum()) / 2)
 
 
-def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndarray, np.ndarray]:
+def _sample(
+    graph: Graph, rng: np.random.Generator
+) -> tuple[Any, EdgeSample, np.ndarray, np.ndarray]:
     """Samples the graph on the host.
 
     Returns:
@@ -182,7 +184,7 @@ def _sample(graph: Graph, rng: np.random.Generator) -> tuple[Any, Edges, np.ndar
     used = np.union1d(ends, others := np.concatenate(nodes))
     # A hub's edges count less, or the directions would be those of a few nodes.
     first, second = np.searchsorted(used, ends)
-    edges = Edges(first, second, np.float64(degree[ends]).prod(axis=0) ** -0.5)
+    edges = EdgeSample(first, second, np.float64(degree[ends]).prod(axis=0) ** -0.5)
     x = graph.features_of(used)
     return x, edges, np.searchsorted(used, randoms), np.searchsorted(used, others)
 

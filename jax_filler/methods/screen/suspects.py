@@ -13,7 +13,7 @@ from jax_filler.core import Arrays, Params, SiteShape
 from jax_filler.core.contract import GRAPH
 from jax_filler.core.kinds.screen import Screen, Verdict, judge
 from jax_filler.errors import InputError, check_not_traced, check_rate
-from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
+from jax_filler.graph import Graph, GraphLike, prepare, takes_graphs
 from jax_filler.graph.sharding import to_host
 
 
@@ -62,14 +62,13 @@ def suspect_edges(params: Params, graph: GraphLike, *, above: float = 0.5) -> Su
         raise InputError(
             "This model has no screen, so it cannot tell wrong edges. Add one with `fit_screen`."
         )
-    if not Screen().check(arrays, SiteShape(GRAPH, (graph.parts.nodes.shape[1],), 1)):
+    if not Screen().check(arrays, SiteShape(GRAPH, (graph.num_features,), 1)):
         raise InputError(
             f"The screen's kernel has the shape {list(np.shape(arrays.get('kernel', 0)))}, which "
-            f"is not one seed's for {graph.parts.nodes.shape[1]} features."
+            f"is not one seed's for {graph.num_features} features."
         )
     tables = graph.whole.slots, graph.links, graph.index.cols, graph.index.rows
-    graded, found = _judge(arrays, graph.parts)
-    graded = graph.collect_slots(graded) if isinstance(graph, Partitioned) else graded
+    graded, found = _judge(arrays, graph)
     graded, found, (slots, *by_slot) = to_host((graded, found, tables))
     graded, is_link, senders, receivers = (np.asarray(t)[slots] for t in (graded, *by_slot))
     positions = np.flatnonzero(is_link & (found.is_dropped | (found.probabilities > above))[graded])
@@ -85,6 +84,7 @@ def suspect_edges(params: Params, graph: GraphLike, *, above: float = 0.5) -> Su
     )
 
 
+@takes_graphs(returns=("slots", "summary"))
 @jax.jit
 def _judge(arrays: Arrays, graph: Graph) -> tuple[jax.Array, Verdict]:
     return judge(arrays, graph, graph.links)

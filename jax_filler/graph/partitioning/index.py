@@ -1,7 +1,8 @@
 """The pattern of a sparse matrix whose rows and entries are sharded over devices.
 
 A partitioned graph has a `SplitIndex` in place of a `SparseIndex`. Its methods are the exchanges
-between devices that `product.py` and `softmax.py` put around the ordinary kernels.
+between devices. The second half of the file puts those around the ordinary kernels, and registers
+the results as this index's sparse operations.
 """
 
 import dataclasses
@@ -12,8 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jax_filler.ops.backends.segment import leaky
 from jax_filler.ops.index import SparseIndex
-from jax_filler.ops.parts import BY_PART, PARTS, SHARED, over_mesh
+from jax_filler.ops.matrix import written_out
+from jax_filler.ops.product import checked_sddmm, checked_spmm, sddmm, spmm
+from jax_filler.ops.rows import BY_PART, PARTS, SHARED, over_mesh
+from jax_filler.ops.softmax import checked_attention
 
 
 @jax.tree_util.register_dataclass
@@ -141,3 +146,101 @@ def _at_rows(index: SplitIndex, values: jax.Array) -> jax.Array:
 @jax.jit
 def _at_cols(index: SplitIndex, values: jax.Array) -> jax.Array:
     return index.map(lambda part, own: part.local.at_cols(part.with_halo(own)), by_column=values)
+
+
+def spmm_of_mapped(
+    index: SplitIndex,
+    values: jax.Array,
+    x: jax.Array,
+    mapping: Callable[..., jax.Array],
+    kernel: object,
+) -> jax.Array:
+    """Computes `spmm(index, values, mapping(x, kernel))` on a partitioned graph.
+
+    The devices exchange rows of `x`, and each applies `mapping` to the rows that it then holds. So
+    `mapping` must treat each row by itself. Every device gets the whole `kernel`.
+    """
+
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array, kernel: object) -> jax.Array:
+        return part.without_hubs(spmm(part.local, values, mapping(part.with_halo(x), kernel)))
+
+    return over_mesh(index.mesh, in_part, (BY_PART,) * 3 + (SHARED,))(index, values, x, kernel)
+
+
+@checked_spmm.register(SplitIndex)
+def _spmm(  # type: ignore[misc]
+    index: SplitIndex, values: jax.Array, x: jax.Array, transpose: bool
+) -> jax.Array:
+    return (_split_transposed if transpose else _split_spmm)(index, values, x)
+
+
+# The kernels below are jitted, so that `hoist_invariants` recognises two equal calls.
+@jax.jit
+def _split_spmm(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+        return part.without_hubs(spmm(part.local, values, part.with_halo(x)))
+
+    return index.map(in_part, values, by_column=x)
+
+
+@jax.jit
+def _split_transposed(index: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+    def in_part(part: SplitIndex, values: jax.Array, x: jax.Array) -> jax.Array:
+        sums = spmm(part.local, values, part.with_hubs(x), transpose=True)
+        return part.without_halo(sums, len(x))
+
+    return over_mesh(index.mesh, in_part, result=index.column_spec)(index, values, x)
+
+
+@checked_sddmm.register(SplitIndex)
+@jax.jit
+def _split_sddmm(index: SplitIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+    def in_part(part: SplitIndex, a: jax.Array, b: jax.Array) -> jax.Array:
+        return sddmm(part.local, part.with_hubs(a), part.with_halo(b))
+
+    return index.map(in_part, a, by_column=b)
+
+
+@checked_attention.register(SplitIndex)
+@jax.jit(static_argnums=4)
+def _split_attention(
+    index: SplitIndex, weights: jax.Array, by_row: jax.Array, by_col: jax.Array, slope: float
+) -> jax.Array:
+    """Computes the attention coefficients of a partitioned graph, each part on its own device."""
+
+    def in_part(part: SplitIndex, weights: jax.Array, *own: jax.Array) -> jax.Array:
+        scores = part.with_hubs(own[0]), part.with_halo(own[1])
+        alpha = checked_attention(part.local, weights, *scores, slope)
+        return alpha if part.hubs is None else _with_whole_hubs(part, alpha, weights, scores, slope)
+
+    return index.map(in_part, weights, by_row, by_column=by_col)
+
+
+def _with_whole_hubs(
+    part: SplitIndex,
+    alpha: jax.Array,
+    weights: jax.Array,
+    scores: tuple[jax.Array, jax.Array],
+    slope: float,
+) -> jax.Array:
+    """Returns one part's `alpha`, with the entries of hubs normalised over all devices.
+
+    A hub's row is spread over the devices, and the kernel has normalised each piece by itself.
+    """
+    local, count, size = part.local, len(part.hubs), part.hub_entries  # type: ignore[arg-type]
+    rows, weights = jnp.minimum(local.rows[:size], count - 1), weights[:size]
+    is_hub = (jnp.arange(size) < local.indptr[count])[:, None]
+    live = is_hub & (weights > 0)
+    logits = leaky(scores[0][rows] + scores[1][local.cols[:size]], slope)
+    peaks = jax.ops.segment_max(jnp.where(live, logits, -jnp.inf), rows, count)
+    peaks = jax.lax.pmax(jax.lax.stop_gradient(peaks), PARTS)
+    shares = weights * jnp.exp(jnp.where(live, logits - peaks[rows], -jnp.inf))
+    totals = jax.lax.psum(jax.ops.segment_sum(shares, rows, count), PARTS)[rows]
+    return alpha.at[:size].set(jnp.where(is_hub, shares / jnp.where(live, totals, 1), alpha[:size]))
+
+
+@written_out.register(SplitIndex)
+@jax.jit
+def _split_written_out(index: SplitIndex, values: jax.Array) -> jax.Array:
+    """Makes a sparse matrix dense, with each device writing its own rows."""
+    return index.map(lambda part, own: written_out(part.local, own), values)

@@ -1,10 +1,12 @@
 """Builds the NumPy arrays of each part of a partitioned graph, following the plan of `cutting.py`.
 
-`partitioning.py` puts these arrays on devices, and `save_parts` writes them to one file a part.
+`parts.py` puts these arrays on devices, and `save_parts` writes them to one file a part.
 """
 
 import functools
+import warnings
 import zlib
+from contextlib import AbstractContextManager
 from typing import Any, TypedDict
 
 import jax
@@ -12,9 +14,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
-from jax_filler.graph import cutting
-from jax_filler.graph.graph import Graph
+from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.marks import LaterNodes
+from jax_filler.graph.partitioning import cutting
+from jax_filler.graph.preparation import prepare
 from jax_filler.ops import SparseMatrix
 from jax_filler.ops.index import sorted_index
 
@@ -30,6 +33,18 @@ NODE_ARRAYS = {
 }
 SLOT_ARRAYS = ("links", "loops", "weights", "link_times")
 _MOST_PARTS = 2**16
+# A smaller graph takes little memory, however it is cut.
+_LARGE_GRAPH = 100_000
+
+
+class CutOptions(TypedDict, total=False):
+    """The keywords of `partition`: `owners`, which it describes, and those of `prepare`."""
+
+    owners: np.ndarray | None
+    sparse_features: bool | None
+    backend: str
+    weights: ArrayLike | bool | None
+    is_item: ArrayLike | None
 
 
 class Description(TypedDict):
@@ -48,7 +63,7 @@ class Description(TypedDict):
     checksum: int
 
 
-class Layout:
+class PartsLayout:
     """A graph on the host that is cut into `count` parts, whose arrays it builds on request.
 
     `owners [nodes]` gives each node's part. By default `cutting.choose_owners` decides.
@@ -59,7 +74,8 @@ class Layout:
         route: how the halos' rows are exchanged.
         rows: the number of nodes that every part is padded to.
         slots: the number of slots that every part is padded to.
-        description: the facts that all parts share.
+        description: the facts that all parts share, and that their files hold.
+        schema: the graph's `schema`.
     """
 
     def __init__(self, graph: Graph, count: int, owners: np.ndarray | None = None) -> None:
@@ -83,6 +99,7 @@ class Layout:
         self._edge_ids[graph.whole.slots] = np.arange(len(graph.whole.slots), dtype=np.int32)
         period = graph.whole.globals
         self._later = period.mask(graph.num_nodes) if isinstance(period, LaterNodes) else None
+        self.schema = graph.schema
         self.description = Description(
             parts=count,
             nodes=graph.num_nodes,
@@ -194,3 +211,39 @@ def _index_arrays(
         "transposed.order": _padded(index.transposed.order, size, size - 1),
     }
     return {f"{name}.{field}": array for field, array in arrays.items()}, order
+
+
+def cut(
+    graph: GraphLike, count: int, owners: np.ndarray | None = None, **options: Any
+) -> PartsLayout:
+    """Prepares a graph in host memory and lays it out in `count` parts, without placing them."""
+    graph = graph.on_host() if isinstance(graph, Graph) else graph
+    with in_host_memory():
+        # Naming a back end keeps `prepare` from timing them all on the whole graph.
+        options = options if isinstance(graph, Graph) else {**options, "backend": "segment"}
+        whole = jax.device_get(prepare(graph, **options))
+    layout = PartsLayout(whole, count, None if owners is None else _checked(owners, whole, count))
+    halo = max(map(len, layout.halos)) / layout.rows
+    if owners is None and not cutting.has_metis() and whole.num_nodes > _LARGE_GRAPH and halo > 0.5:
+        warnings.warn(
+            f"Cut into ranges, a part reads {halo:.1f} times its own number of nodes from others. "
+            'METIS would save memory and time: pip install "jax-filler[metis]".',
+            stacklevel=3,
+        )
+    return layout
+
+
+def in_host_memory() -> AbstractContextManager[object]:
+    """Returns a context in which new JAX arrays are placed on the CPU."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def _checked(owners: ArrayLike, graph: Graph, count: int) -> np.ndarray:
+    owners = np.asarray(owners)
+    is_list = owners.shape == (graph.num_nodes,) and owners.dtype.kind in "iu"
+    if not (is_list and owners.min() >= 0 and owners.max() < count):
+        raise InputError(
+            f"owners must hold a whole number from 0 to {count - 1} for each of the "
+            f"{graph.num_nodes:,} nodes."
+        )
+    return owners

@@ -1,27 +1,33 @@
-"""Operations on the arrays of a partitioned graph, whose rows are sharded over devices.
+"""Maps, sums and gathers over the rows of arrays, written so that the rows may be sharded.
 
-Each device holds one *part* of the rows, and all parts have the same size. XLA partitions ordinary
-operations on such arrays by itself. It cannot partition a custom call, and it would collect all
-rows on each device for a loop over blocks or a gather, so those go through this module. Given
-arrays that are not partitioned, the functions that look for a mesh do the ordinary operation.
+XLA divides ordinary operations on sharded arrays among the devices by itself. It cannot divide a
+custom call, and it would collect all rows on each device for a loop over blocks or a gather. A
+caller therefore states here that its function works row by row, or is a sum over rows, and need not
+know where the rows lie. On ordinary arrays each function does the ordinary operation.
+
+The arrays of a partitioned graph are sharded in this way. Each device holds one *part* of the rows,
+and all parts have the same size.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_filler import unstable
+
+Result = TypeVar("Result")
 
 # The name of the only axis of a partitioned graph's mesh.
 PARTS = "jax_filler_parts"
 BY_PART, SHARED = PartitionSpec(PARTS), PartitionSpec()
 
 
-def mesh_of_parts(tree: object) -> AbstractMesh | None:
+def mesh_of_rows(tree: object) -> AbstractMesh | None:
     """Returns the mesh of a partitioned graph, if any array of the pytree lies on one.
 
     The result is None otherwise, and also inside a `shard_map`, where the code sees a single part.
@@ -30,37 +36,39 @@ def mesh_of_parts(tree: object) -> AbstractMesh | None:
     return next((mesh for mesh in map(unstable.mesh_of, arrays) if PARTS in mesh.auto_axes), None)
 
 
-def in_each_part(function: Callable[..., Any], *rows: Any, shared: tuple[object, ...] = ()) -> Any:
+def map_rows(
+    function: Callable[..., Result], *rows: jax.Array | np.ndarray, shared: tuple[object, ...] = ()
+) -> Result:
     """Computes `function(*rows, *shared)`, with each device working on its own rows.
 
     `function` must return one row for each row that it is given. The arrays in `rows` are sharded
     along their first axis, and every device gets the whole of those in `shared`.
     """
     # A small matrix may lie on the mesh too, with rows that do not divide.
-    if (mesh := mesh_of_parts(rows)) is None or len(rows[0]) % mesh.size:
+    if (mesh := mesh_of_rows(rows)) is None or len(rows[0]) % mesh.size:
         return function(*rows, *shared)
     given = (BY_PART,) * len(rows) + (SHARED,) * len(shared)
     return over_mesh(mesh, function, given)(*rows, *shared)
 
 
-def sum_over_parts(function: Callable[..., Any], *rows: Any) -> Any:
+def sum_rows(function: Callable[..., Result], *rows: Any) -> Result:
     """Computes `function(*rows)` on each device's own rows, and adds up the results.
 
     `function` must be a sum over the rows. Rows of zeros must add nothing to it, because the arrays
     are padded with them to a multiple of the number of devices.
     """
-    if (mesh := mesh_of_parts(rows)) is None:
+    if (mesh := mesh_of_rows(rows)) is None:
         return function(*rows)
     total = over_mesh(mesh, lambda *own: lax.psum(function(*own), PARTS), result=SHARED)
     return total(*(_divisible(array, mesh.size) for array in rows))
 
 
-def dealt_like(model: object, rows: jax.Array) -> jax.Array:
+def sharded_like(model: object, rows: jax.Array) -> jax.Array:
     """Returns `rows`, constrained to be sharded by row if `model` lies on a partition's mesh.
 
     Without the constraint, XLA may replicate a new array on every device.
     """
-    if (mesh := mesh_of_parts(model)) is None or not rows.ndim:
+    if (mesh := mesh_of_rows(model)) is None or not rows.ndim:
         return rows
     return lax.with_sharding_constraint(rows, NamedSharding(mesh, BY_PART))
 
@@ -72,7 +80,7 @@ def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
     each device picks out the rows that it needs. All of `values` travels, but no device holds it
     all.
     """
-    if (mesh := mesh_of_parts((values, places))) is None:
+    if (mesh := mesh_of_rows((values, places))) is None:
         return values[places]
     ring = [(part, (part + 1) % mesh.size) for part in range(mesh.size)]
 
@@ -99,10 +107,10 @@ def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
 
 def over_mesh(
     mesh: Mesh | AbstractMesh,
-    function: Callable[..., Any],
+    function: Callable[..., Result],
     given: PartitionSpec | tuple[PartitionSpec, ...] = BY_PART,
     result: PartitionSpec = BY_PART,
-) -> Callable[..., Any]:
+) -> Callable[..., Result]:
     """Wraps `function` in `shard_map`, with `given` as `in_specs` and `result` as `out_specs`.
 
     The check of varying axes is off, so `function` may be code that knows nothing of devices, such
