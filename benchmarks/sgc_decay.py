@@ -10,9 +10,8 @@ import numpy as np
 import jax_filler as jf
 from jax_filler.cli.console import run_command
 from jax_filler.cli.experiment.flags import build_parser, given_settings
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.presets import resolve
-from jax_filler.cli.experiment.setup import Setup
+from jax_filler.cli.experiment.setup import Setup, seed_key
 
 DECAYS = (0.0, 5e-5, 5e-4, 1e-3, 1e-2, 3e-2)
 

@@ -9,9 +9,8 @@ import jax
 import numpy as np
 
 import jax_filler as jf
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.presets import resolve
-from jax_filler.cli.experiment.setup import Setup
+from jax_filler.cli.experiment.setup import Setup, seed_key
 from jax_filler.core import Params, predict
 from jax_filler.datasets import Dataset
 

@@ -9,9 +9,8 @@ import scipy.sparse
 from scipy.special import softmax
 
 import jax_filler as jf
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.presets import resolve
-from jax_filler.cli.experiment.setup import Setup, Trial
+from jax_filler.cli.experiment.setup import Setup, Trial, seed_key
 from jax_filler.core import Params, predict
 from jax_filler.evaluation.scenarios import LEVELS, WRONG_EDGES
 

@@ -1,7 +1,15 @@
-"""Statistics of scores over seeds, for the tables that compare methods."""
+"""The statistics by which models are compared, and the rule by which one is chosen."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from jax_filler.heads import Metric
+
+Candidate = TypeVar("Candidate")
+JACKKNIFE_GROUPS = 20
 
 
 def paired_p_value(first: ArrayLike, second: ArrayLike) -> float:
@@ -17,3 +25,46 @@ def paired_p_value(first: ArrayLike, second: ArrayLike) -> float:
 def spread(values: ArrayLike) -> float:
     """Returns the sample standard deviation, or NaN for a single value."""
     return float(np.std(np.asarray(values), ddof=1)) if np.size(values) > 1 else float("nan")
+
+
+def jackknife_groups(rows: np.ndarray, count: int = JACKKNIFE_GROUPS) -> np.ndarray:
+    """Deals `rows` at random into `count` groups, and returns each one's group.
+
+    Equal rows stay together, as the scores of one node at several levels must. The deal is the same
+    in every call.
+    """
+    _, ranks = np.unique(rows, return_inverse=True)
+    return np.random.default_rng(0).permutation(ranks.max() + 1)[ranks] % count
+
+
+def jackknife_error(statistic: Callable[[np.ndarray], ArrayLike], groups: np.ndarray) -> np.ndarray:
+    """Returns the standard error of any statistic, from its values with each group left out.
+
+    `statistic` takes a mask of the entries of `groups` that are kept, and gives a number or an
+    array. For `g` groups, the error is `sqrt(g - 1)` times the standard deviation of its values.
+    """
+    values = np.array([statistic(groups != group) for group in np.unique(groups)])
+    return np.std(values, axis=0) * (len(values) - 1) ** 0.5
+
+
+def best_candidate(
+    scores: Mapping[Candidate, np.ndarray], metric: Metric, max_loss_points: float
+) -> Candidate:
+    """Returns the candidate that does best under a shift without costing much on the intact graph.
+
+    Args:
+        scores: each candidate's validation scores, `[levels]`, with the mildest level first. The
+            first candidate is the unrepaired model.
+        metric: the metric of the scores.
+        max_loss_points: how much a candidate may lose to the first one at the mildest level, as
+            `Metric.points_lost` counts it.
+
+    Returns:
+        Of the candidates within that bound, the one with the best mean over the other levels, or
+        with the best score if there is only one level. A tie goes to the earlier candidate.
+    """
+    first, *others = scores
+    lost = {name: metric.points_lost(scores[first][0], scores[name][0]) for name in others}
+    allowed = [first, *(name for name in others if lost[name] <= max_loss_points + 1e-7)]
+    shifted = slice(1 if len(scores[first]) > 1 else 0, None)
+    return max(allowed, key=lambda name: metric.sign * scores[name][shifted].mean())

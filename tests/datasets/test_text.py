@@ -170,5 +170,5 @@ def test_a_run_from_before_words_resumes_without_them(tmp_path):
         tmp_path / "n.csv", index=False
     )
     given = {"nodes": tmp_path / "n.csv", "edges": SAMPLES / "accounts" / "edges.csv"}
-    for flags, is_same in ((stored.completions(given)[0], True), (given, False)):
+    for flags, is_same in ((stored.defaults | given, True), (given, False)):
         assert (stored.data_difference(load_dataset(Settings(**flags), None)) is None) == is_same

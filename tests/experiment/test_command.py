@@ -11,9 +11,9 @@ import scipy.stats
 
 import jax_filler as jf
 from jax_filler.cli.experiment.folder import ResultFolder
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.rows import METHODS
 from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.setup import seed_key
 from jax_filler.cli.experiment.tables import format_results
 from jax_filler.cli.predict import main as predict_command
 from jax_filler.core import predict

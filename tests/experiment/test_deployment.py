@@ -9,9 +9,9 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.cli import predict
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.results import SeedResult
 from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.setup import seed_key
 from jax_filler.cli.experiment.verdict import row_to_deploy
 from jax_filler.core.kinds.blend import has_calibration
 from jax_filler.heads import metrics

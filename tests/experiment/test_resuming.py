@@ -49,19 +49,14 @@ def test_a_default_run_has_auto_and_its_last_line_predicts(command, tables, tmp_
 
 
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(command, tables, monkeypatch):
-    monkeypatch.chdir(tables.parent)
-    given = [*flags(tables)[:-2], "--methods", "backfill"]
+    given, folder = flags(tables, "--methods", "backfill"), tables.parent / "out"
     first = command(*given)
-    (folder,) = Path("runs").iterdir()
     (folder / "seeds" / "1.json").unlink()
     monkeypatch.setattr(presets, "_deploy", lambda *_: {"weight_decay": 0.5})
     status, out, error = command(*given)
     assert (status, out, "Resuming: 1 of 2" in error) == (0, first[1], True)
-    assert (
-        "--weight-decay 0.0001, not 0.5"
-        in command(*given, "--weight-decay", 0.5, "--out", folder)[2]
-    )
-    assert "--hidden 4, not 64" in command(*given[:4], *given[6:], "--out", folder)[2]
+    assert "--weight-decay 0.0001, not 0.5" in command(*given, "--weight-decay", 0.5)[2]
+    assert "--hidden 4, not 64" in command(*given[:4], *given[6:])[2]
 
 
 @pytest.mark.slow

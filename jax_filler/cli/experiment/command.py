@@ -1,6 +1,6 @@
 """Runs one experiment from start to end, from the parsed flags to the printed tables and files.
 
-It finds or creates the result folder, runs the seeds that the folder lacks, prints and plots the
+It finds or creates the result folder, runs the rows that the folder lacks, prints and plots the
 results, and saves the model to deploy.
 """
 
@@ -17,24 +17,35 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_filler import ops
+from jax_filler.cli.experiment.backlog import take_stock
+from jax_filler.cli.experiment.comparison import compare_folders
 from jax_filler.cli.experiment.deployment import deploy
 from jax_filler.cli.experiment.fitting import Fitter
 from jax_filler.cli.experiment.flags import given_settings
-from jax_filler.cli.experiment.folder import ResultFolder, default_path, unfinished_runs
+from jax_filler.cli.experiment.folder import ResultFolder, default_path
 from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.manifest import Manifest, checksums
 from jax_filler.cli.experiment.reading import load_dataset
-from jax_filler.cli.experiment.results import SeedResult
+from jax_filler.cli.experiment.results import SeedResult, finished_rows
 from jax_filler.cli.experiment.runner import run_seeds
 from jax_filler.cli.experiment.settings import Settings
 from jax_filler.cli.experiment.setup import Setup, set_up
 from jax_filler.cli.experiment.tables import format_results
 from jax_filler.cli.experiment.verdict import closing_lines, predict_line, row_to_deploy
-from jax_filler.errors import InputError, check_choice
+from jax_filler.errors import InputError
 from jax_filler.support.progress import Line, working
 from jax_filler.training import memory
 from jax_filler.version import __version__
+
+
+def carry_out(arguments: argparse.Namespace) -> None:
+    """Does what the parsed flags ask for: it compares folders, or else runs an experiment."""
+    if not arguments.compare:
+        run_experiment(arguments)
+    elif given_settings(arguments) or arguments.rerun or arguments.out:
+        raise InputError("--compare only prints what its folders hold. Leave out the other flags.")
+    else:
+        print(compare_folders(arguments.compare))
 
 
 def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedResult]]:
@@ -44,21 +55,21 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
     """
     given = given_settings(arguments)
     Settings(**given)  # checks the flags before anything is loaded
-    check_choice("back end", arguments.backend, ops.BACKENDS)
     machine = Machine.from_flags(arguments)
     setup, manifest, folder = _open(given, arguments, machine)
     settings, metric = setup.settings, setup.head.metric
     line = Line(quiet=arguments.quiet or not folder.writes, logs=True)
     guard = contextlib.nullcontext() if arguments.no_memory_check else memory.guarded()
-    with folder.claimed(manifest, settings, setup.loaded), guard:
-        folder.check_names(setup.dataset)
-        by_seed = _resumable(folder, settings, arguments.quiet)
+    with folder.claimed(manifest), guard:
+        backlog = take_stock(folder, setup, machine, arguments.rerun)
+        if backlog.notes and not arguments.quiet:
+            print(_wrap(" ".join(backlog.notes)), file=sys.stderr, flush=True)
         if folder.writes:
             print(_header(setup, manifest.environment), end="\n\n", flush=True)
         fitter = Fitter(setup, machine)
         with working(line=line):
-            first_models = run_seeds(fitter, folder, by_seed, meanwhile=_plots)
-        results = [by_seed[seed] for seed in sorted(by_seed)]
+            first_models = run_seeds(fitter, folder, backlog, meanwhile=_plots)
+        results = finished_rows(backlog.results)
         row = row_to_deploy(settings, results, metric) if folder.writes else None
         if folder.writes:
             print(format_results(settings, results, metric), end="\n\n", flush=True)
@@ -74,73 +85,30 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
 
 
 def _open(
-    given: Mapping[str, Any], arguments: argparse.Namespace, machine: Machine
+    given: Mapping[str, object], arguments: argparse.Namespace, machine: Machine
 ) -> tuple[Setup, Manifest, ResultFolder]:
-    """Sets up the experiment that these flags began earlier, or else a new one."""
-    out, writes = arguments.out, jax.process_index() == 0
-    for folder in [ResultFolder(out, writes)] if out else unfinished_runs(given):
-        if folder.has_work:
-            setup, difference = _resumed(folder.manifest(), given, arguments)
-            if setup is not None:
-                return setup, _manifest(setup, given, machine), ResultFolder(folder.path, writes)
-            folder.refuse_if(difference if out else None)
-    setup = set_up(given, load_dataset(Settings(**given), arguments.data_dir), arguments.backend)
-    manifest = _manifest(setup, given, machine)
-    return setup, manifest, ResultFolder(out or default_path(manifest), writes)
+    """Sets up the experiment, and returns it with its manifest and its folder.
 
-
-def _resumed(
-    stored: Manifest, given: Mapping[str, object], arguments: argparse.Namespace
-) -> tuple[Setup | None, str | None]:
-    """Tries to set up a stored experiment again with the `given` flags.
-
-    Returns the setup and None, or else None and a phrase that says how the flags or their data
-    differ from the stored ones.
+    If `--out` names a folder with earlier work, the flags that are not given keep the values that
+    they had there, whatever this release's defaults are.
     """
-    difference = None
-    for flags in stored.completions(given):
-        try:
-            dataset = load_dataset(Settings(**flags), arguments.data_dir)
-        except InputError:
-            if difference is None:
-                raise
-            continue  # These flags cannot read the data, so the stored run did not use them.
-        if not (difference := stored.data_difference(dataset)):
-            setup = set_up(flags, dataset, arguments.backend)
-            difference = stored.settings_difference(setup.settings)
-            return None if difference else setup, difference
-    return None, difference
-
-
-def _manifest(setup: Setup, given: Mapping[str, object], machine: Machine) -> Manifest:
-    """Returns the experiment's manifest, after deciding whether to partition the graph.
-
-    The decision is stored in `setup.parts`. It is made here because the manifest records it.
-    """
-    setup.parts = machine.parts_for(setup.settings, setup.dataset.graph)
-    index: Any = setup.graph.parts.index
+    out, flags = arguments.out, dict[str, Any](given)
+    if out and ResultFolder(out).has_work:
+        if arguments.rerun:  # A rerun adds no rows, unless --methods asks for them.
+            flags.setdefault("methods", ())
+        flags = ResultFolder(out).manifest().defaults | flags
+    setup = set_up(flags, load_dataset(Settings(**flags), arguments.data_dir))
+    setup.prepare = machine.preparation(setup.settings, setup.dataset.graph)
     environment = {
-        "device": str(machine) + ", each with a part of the graph" * bool(setup.parts),
-        "sparse_product": ops.describe_backend(index.local if setup.parts else index),
+        **machine.describe(setup.graph),
         "jax_filler": __version__,
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")},
     }
     settings = dict(vars(setup.settings))
     defaulted = [name for name in settings if name not in given]
-    return Manifest(setup.name, settings, defaulted, checksums(setup.loaded), environment)
-
-
-def _resumable(folder: ResultFolder, settings: Settings, quiet: bool) -> dict[int, SeedResult]:
-    """Returns the results of the finished seeds whose models are all still in the folder."""
-    finished = folder.finished()
-    kept = {seed: result for seed, result in finished.items() if not folder.lacks_a_model(result)}
-    if finished and not quiet:
-        text = f"Resuming: {len(kept)} of {settings.seeds} seeds are finished."
-        if lost := sorted(finished.keys() - kept.keys()):
-            text += f" Running the seeds {lost} again, since models of theirs are missing."
-        print(_wrap(text), file=sys.stderr, flush=True)
-    return kept
+    manifest = Manifest(setup.name, settings, defaulted, checksums(setup.loaded), environment)
+    return setup, manifest, ResultFolder(out or default_path(manifest), jax.process_index() == 0)
 
 
 def _header(setup: Setup, environment: Mapping[str, str]) -> str:

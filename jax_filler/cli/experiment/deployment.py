@@ -1,20 +1,24 @@
-"""Fits the model to deploy again, on all labelled nodes, as validation chose for seed 0."""
+"""Makes the model to deploy.
+
+An experiment holds labels back for validation and testing, which a deployed model should not do
+without. So the chosen row is fitted again on all labelled nodes. No labels are then left to decide
+anything, so the fit repeats what validation chose for seed 0: the number of epochs, the options and
+the repair.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jax_filler.cli.experiment.fitting import Fitter
 from jax_filler.cli.experiment.folder import ResultFolder
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.reading import load_dataset
-from jax_filler.cli.experiment.rows import method_named
+from jax_filler.cli.experiment.rows import known_rows, method_named
 from jax_filler.cli.experiment.runner import profiled, save_model
 from jax_filler.cli.experiment.settings import Settings
-from jax_filler.cli.experiment.setup import Seen, Setup, Trial
+from jax_filler.cli.experiment.setup import Seen, Setup, Trial, seed_key
 from jax_filler.core.corrections import at_strength
 from jax_filler.datasets import Dataset
 from jax_filler.evaluation import stage
@@ -30,17 +34,28 @@ def deploy(
     first_models: Mapping[str, Fitted],
     data_dir: Path | None,
 ) -> Path:
-    """The file of the `row`'s model. Under a paper's protocol it is seed 0's, as it was scored."""
+    """Saves the model to deploy, unless the folder has it already, and returns its path.
+
+    Under a paper's protocol nothing is fitted, and the path is that of seed 0's model as it was
+    scored. All hosts must call this function, and they follow the first one's `row`.
+
+    Args:
+        fitter: the experiment's fitter.
+        folder: the result folder.
+        row: the row that was chosen, or None if no model is worth deploying.
+        first_models: seed 0's models by row, as far as this process has fitted them.
+        data_dir: the folder that is searched for a benchmark, should the data be read again.
+    """
     setup = fitter.setup
     if setup.settings.protocol != "deploy":
         return folder.model_path(0, row or "base")
-    rows = ("base", *setup.settings.methods)
+    rows = known_rows()
     wanted = -1 if row is None or folder.deployed_path.exists() else rows.index(row)
     if (wanted := int(fitter.machine.as_first_host(np.array(wanted, np.int32)))) < 0:
         return folder.deployed_path
     row, trial, checkpoints = rows[wanted], setup.trial(0), folder.checkpoint_path([0])
     with working("the model to deploy"):
-        if not first_models:  # an earlier process ran seed 0, and its choices are made again
+        if row not in first_models:  # An earlier process fitted it, so its choices are made again.
             fitted = fitter.fit_rows([row], [trial], checkpoints)
             first_models = {name: fits[0] for name, fits in fitted.items()}
         whole, everything = _with_all_labels(setup, trial, data_dir)
@@ -56,7 +71,7 @@ def deploy(
 
 
 def _with_all_labels(setup: Setup, first: Trial, data_dir: Path | None) -> tuple[Setup, Trial]:
-    """The whole graph as `predict` will read it, with every labelled row in training."""
+    """Returns the whole graph as `predict` will read it, and a trial that trains on all labels."""
     settings = dataclasses.replace(setup.settings, tune=False, metric=setup.head.metric.name)
     dataset = setup.loaded
     if settings.time_column is not None:
@@ -66,8 +81,8 @@ def _with_all_labels(setup: Setup, first: Trial, data_dir: Path | None) -> tuple
             settings = dataclasses.replace(
                 settings, class_weights=f"{settings.class_weights}{more}"
             )
-    whole = Setup(settings, dataset, setup.backend)
-    whole.parts = setup.parts
+    whole = Setup(settings, dataset)
+    whole.prepare = setup.prepare
     split = first.split._replace(train=whole.head.known(whole.labels))
     nobody = np.zeros(whole.graph.num_nodes, bool)
     unshifted = stage("removal", whole.graph, nobody, key=seed_key(0, "shift"))
@@ -77,10 +92,14 @@ def _with_all_labels(setup: Setup, first: Trial, data_dir: Path | None) -> tuple
 
 
 def _all_periods(settings: Settings, timed: Dataset, data_dir: Path | None) -> Dataset:
-    """With the edges, scales and classes of all periods. The earlier classes keep their numbers."""
-    untimed: dict[str, Any] = {"time_column": None, "edge_time_column": None, "time_cuts": ()}
+    """Reads a dataset with a split by time again, with all periods' edges, scales and classes.
+
+    The classes of `timed` keep their numbers, and those that only appear later follow them.
+    """
     ignored = (*settings.ignore_columns, str(settings.time_column))
-    settings = dataclasses.replace(settings, **untimed, ignore_columns=ignored)
+    settings = dataclasses.replace(
+        settings, time_column=None, edge_time_column=None, time_cuts=(), ignore_columns=ignored
+    )
     read = load_dataset(settings, data_dir)
     kept = {name: getattr(timed, name) for name in ("labels", "task", "split", "own_splits")}
     names, count = timed.class_names, timed.num_classes
@@ -94,7 +113,10 @@ def _all_periods(settings: Settings, timed: Dataset, data_dir: Path | None) -> D
 def _fit_again(
     fitter: Fitter, trial: Trial, row: str, earlier: Mapping[str, Fitted], checkpoints: Path
 ) -> Fitted:
-    """For the epochs and with the options of the `earlier` fits. `auto` gives its base model."""
+    """Fits a row for as many epochs, and with the same options, as its `earlier` fit settled on.
+
+    For `auto` it returns only the base model, to which the caller adds the repair.
+    """
     row = "base" if row == "auto" else row
     method, history = method_named(row), earlier[row].history
     bases = [] if method.from_scratch else [_fit_again(fitter, trial, "base", earlier, checkpoints)]
@@ -109,7 +131,11 @@ def _fit_again(
 
 
 def _report_on(fitter: Fitter, trial: Trial, fitted: Fitted) -> HardeningReport | None:
-    """What `auto` chose. Any other row is only calibrated, if there are the nodes for that."""
+    """Returns the report that says how to harden the model to deploy.
+
+    For `auto` that is its own report. Any other row is only calibrated, and with too few validation
+    nodes even for that, the result is None.
+    """
     if isinstance(fitted.report, HardeningReport):
         return fitted.report
     if fitter.setup.too_few_for_auto:

@@ -8,19 +8,17 @@ import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
 
 from jax_filler.checkpoints import Checkpoints, OtherRunError
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.rows import method_named
-from jax_filler.cli.experiment.setup import Seen, Setup, Trial
+from jax_filler.cli.experiment.setup import Seen, Setup, Trial, seed_key
 from jax_filler.core import Model, Params
 from jax_filler.graph import Graph
-from jax_filler.graph.features import Features
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.support.progress import working
 from jax_filler.training import NeighborSampling
@@ -38,14 +36,21 @@ class Fitter:
 
     def __init__(self, setup: Setup, machine: Machine) -> None:
         self.setup, self.machine = setup, machine
-        self._factors: dict[Callable[..., object], tuple[Features, object]] = {}
+        self._factors: dict[Callable[..., object], tuple[Graph, object]] = {}
         self._lock = threading.Lock()
 
     def fit_rows(
-        self, names: Sequence[str], trials: Sequence[Trial], checkpoints: Path
+        self,
+        names: Sequence[str],
+        trials: Sequence[Trial],
+        checkpoints: Path,
+        bases: Sequence[Fitted] = (),
     ) -> dict[str, list[Fitted]]:
-        """Trains each trial's base model and fits the named methods. Returns the fits by name."""
-        fitted = {"base": self.fit("base", trials, (), checkpoints)}
+        """Fits the named methods for each trial, and returns the fits by name, `base` among them.
+
+        The base models are trained first, unless they are given.
+        """
+        fitted = {"base": list(bases) or self.fit("base", trials, (), checkpoints)}
         for name in (name for name in names if name != "base"):
             fitted[name] = self.fit(name, trials, fitted["base"], checkpoints)
         return fitted
@@ -64,7 +69,7 @@ class Fitter:
         from. The `settled` options override those from the flags. A method that takes a drop rate
         is trained at each of `baseline_rates`, unless its `rate` is settled.
         """
-        settings = self.setup.settings
+        settings, code = self.setup.settings, self.setup.code
         method = method_named(name, tune=settings.tune)
         options = {option: getattr(settings, flag) for option, flag in method.flags.items()}
         options |= settled
@@ -79,7 +84,9 @@ class Fitter:
                 }
                 fits = [self._best_rate(runs, position) for position in range(len(trials))]
             else:
-                run = f"{name}-{settled['rate']:g}" if "rate" in settled else name
+                # With the fingerprints in its folder's name, edited code finds no old checkpoint.
+                suffix = f"{settled['rate']:g}" if "rate" in settled else ""
+                run = "-".join(filter(None, (name, suffix, code["base"], code[name])))
                 fits = self._train(method, trials, bases, checkpoints / run, options)
         return [fit._replace(model=fit.model or self.setup.model) for fit in fits]
 
@@ -112,19 +119,21 @@ class Fitter:
     ) -> list[Fitted]:
         """Fits a method that trains, for all the trials in one call with their seeds batched."""
         settings, is_batch = self.setup.settings, len(trials) > 1
-        listed: Any = list if is_batch else lambda items: items[0]
-        stacked: Any = stack_seeds if is_batch else listed
-        job = self._job(
-            self.setup.model,
-            {} if method.from_scratch else stacked([base.params for base in bases]),
-            seed_key(
-                listed([t.seed for t in trials]), "train" if method.from_scratch else "method"
-            ),
-            trials[0].seen._replace(
-                graph=listed([trial.seen.graph for trial in trials]),
-                split=stacked([trial.seen.split for trial in trials]),
-            ),
-        )
+        use, first = "train" if method.from_scratch else "method", trials[0]
+        starts = [] if method.from_scratch else [base.params for base in bases]
+        if is_batch:
+            job = self._job(
+                self.setup.model,
+                stack_seeds(starts) if starts else {},
+                seed_key([trial.seed for trial in trials], use),
+                first.seen._replace(
+                    graph=cast(Graph, [trial.seen.graph for trial in trials]),
+                    split=stack_seeds([trial.seen.split for trial in trials]),
+                ),
+            )
+        else:
+            params = starts[0] if starts else {}
+            job = self._job(self.setup.model, params, seed_key(first.seed, use), first.seen)
         if method.kind is not None:  # A correction stops on its loss unless a metric was named.
             job = job._replace(metric=settings.metric)
         if method.name in _COMPARED and _COMPARED.issubset(settings.methods):
@@ -139,7 +148,7 @@ class Fitter:
         }
         try:
             fitted = method.fit(job, **options)
-        except OtherRunError:  # This experiment wrote the checkpoints on another machine.
+        except OtherRunError:  # They are from another machine, or a method's earlier settings.
             shutil.rmtree(checkpoints, ignore_errors=True)
             fitted = method.fit(job, **options)
         if not is_batch:
@@ -173,7 +182,9 @@ class Fitter:
     ) -> object:
         """Returns `factorise(graph, **options)`, cached while the features stay the same."""
         with self._lock:
-            if self._factors.get(factorise, (None,))[0] is not graph.parts.nodes:
-                self._factors.pop(factorise, None)  # frees the last one first
-                self._factors[factorise] = graph.parts.nodes, factorise(graph, **options)
-            return self._factors[factorise][1]
+            kept = self._factors.pop(factorise, None)
+            if kept is None or not graph.has_features_of(kept[0]):
+                del kept  # This frees the last factor before the next one is made.
+                kept = graph, factorise(graph, **options)
+            self._factors[factorise] = kept
+            return kept[1]

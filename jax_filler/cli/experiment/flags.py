@@ -1,7 +1,7 @@
 """Builds the argument parser of `python -m jax_filler.run`.
 
 Each field of `Settings` becomes a flag, with the field's type and help text. The flags for files
-and machines, which change no result beyond rounding, are declared here.
+are declared here, and those for devices in `machine`.
 """
 
 import argparse
@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.settings import FILE_FIELDS, Settings, flag
 from jax_filler.datasets import NAMES
 from jax_filler.errors import InputError
-from jax_filler.ops import BACKENDS
 from jax_filler.version import __version__
 
 _DESCRIPTION = f"""Trains a graph neural network, repairs it, prints its score before and after as
@@ -54,9 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
             **_reader(field.type) | ({"metavar": "FILE"} if field.name in FILE_FIELDS else {}),
         )
 
-    add = parser.add_argument_group(
-        "files and machines (these change no result beyond rounding)"
-    ).add_argument
+    add = parser.add_argument_group("files").add_argument
     add(
         "--data-dir",
         type=Path,
@@ -67,44 +65,25 @@ def build_parser() -> argparse.ArgumentParser:
         "--out",
         type=Path,
         metavar="DIR",
-        help="the folder for the results; the same command resumes there",
+        help="the folder for the results; the same command resumes there, and other --methods "
+        "are added to those that it has",
+    )
+    add(
+        "--rerun",
+        type=_list_of(str),
+        default=(),
+        metavar="NAME,...",
+        help="rows of the folder to run again; base stands for all of them",
+    )
+    add(
+        "--compare",
+        type=Path,
+        nargs="+",
+        metavar="DIR",
+        help="run nothing, and print one table of the results in these folders",
     )
     add("--quiet", action="store_true", help="show no progress")
-    add(
-        "--backend",
-        default="auto",
-        metavar="NAME",
-        help=f"the code that sums over neighbours: {', '.join(BACKENDS)}",
-    )
-    add(
-        "--parallel-seeds",
-        type=int,
-        metavar="N",
-        help="how many seeds to train at once",
-    )
-    add("--devices", type=int, metavar="N", help="how many devices to use; by default all")
-    add(
-        "--partition",
-        action=argparse.BooleanOptionalAction,
-        help="give each device a part of the graph; by default if it may not fit one",
-    )
-    add(
-        "--checkpoint-seconds",
-        type=float,
-        default=60.0,
-        metavar="S",
-        help="the seconds between checkpoints of a long training",
-    )
-    add("--no-memory-check", action="store_true", help="start even if the job seems too large")
-    add("--distributed", action="store_true", help="run as one of several hosts")
-    add("--coordinator", metavar="HOST:PORT", help="the address of host 0, if JAX cannot detect it")
-    add(
-        "--num-processes",
-        type=int,
-        metavar="N",
-        help="the number of hosts, if JAX cannot detect it",
-    )
-    add("--process-id", type=int, metavar="I", help="this host's number, if JAX cannot detect it")
+    Machine.add_flags(parser)
     return parser
 
 

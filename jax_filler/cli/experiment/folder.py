@@ -1,6 +1,6 @@
 """Reads and writes the folder that holds an experiment's results, and lets a run resume there.
 
-Every file is written atomically, and a finished seed is written only once. The folder holds:
+Every file is written atomically, and a seed's scores come after its models. The folder holds:
 
     settings.json      the `Manifest`
     seeds/3.json       the `SeedResult` of a finished seed
@@ -16,7 +16,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,8 @@ from jax_filler.support.files import exclusive, reading, replacing
 
 RUNS = Path("runs")
 COLUMNS = ("dataset", "protocol", "model", "method", "scenario", "level", "group", "seed")
-_OURS = ("seeds", "models", "checkpoints", "results.csv", "accuracy.png", "terms.png")
+_SUMMARIES = ("results.csv", "accuracy.png", "terms.png")
+_OURS = ("seeds", "models", "checkpoints", *_SUMMARIES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +71,10 @@ class ResultFolder:
         return Manifest.read(self.path / "settings.json")
 
     @contextlib.contextmanager
-    def claimed(self, manifest: Manifest, settings: Settings, dataset: Dataset) -> Iterator[None]:
-        """Locks the folder for this experiment during the block, and records the manifest there.
+    def claimed(self, manifest: Manifest) -> Iterator[None]:
+        """Locks the folder during the block, and records the manifest if it has no work yet.
 
-        It raises if the folder holds the work of an experiment with other data or settings. A run
-        that fails before it has written any work leaves nothing behind.
+        A run that fails before it has written any work leaves nothing behind.
         """
         if not self.writes:
             yield
@@ -82,11 +82,9 @@ class ResultFolder:
         path, is_new = self.path / "settings.json", not self.path.exists()
         try:
             with exclusive(self.path, "Wait for it to end, or use another --out."):
-                stored = self.manifest() if path.exists() or self.has_work else None
-                if stored and self.has_work:
-                    self.refuse_if(stored.data_difference(dataset))
-                    self.refuse_if(stored.settings_difference(settings))
-                else:
+                if path.exists() or self.has_work:
+                    self.manifest()  # It raises if the files are another program's.
+                if not self.has_work:
                     self._write_json(path, manifest.as_json(), indent=2)
                 try:
                     yield
@@ -100,8 +98,14 @@ class ResultFolder:
             if is_new:
                 _remove_if_empty(self.path)
 
-    def refuse_if(self, difference: str | None) -> None:
-        """Raises if there is a `difference` between this run and the one stored in the folder."""
+    def check_same_experiment(
+        self, dataset: Dataset, settings: Settings, free: Collection[str]
+    ) -> None:
+        """Raises if the folder's work is for other data, or other settings than the `free` ones."""
+        stored = self.manifest()
+        difference = stored.data_difference(dataset) or stored.settings_difference(
+            vars(settings), free=("methods", *free)
+        )
         if difference:
             raise InputError(
                 f"{self.path} holds results for other settings: {difference}. "
@@ -117,8 +121,18 @@ class ResultFolder:
             results[result.seed] = result
         return dict(sorted(results.items()))
 
-    def lacks_a_model(self, result: SeedResult) -> bool:
-        return not all(self.model_path(result.seed, method).exists() for method in result.test)
+    def metric_name(self) -> str:
+        """Returns the name of the metric, which heads the last column of `results.csv`."""
+        with reading(path := self.path / "results.csv"), path.open(encoding="utf-8") as file:
+            return file.readline().strip().rpartition(",")[2]
+
+    def record_settings(self, values: Mapping[str, object]) -> None:
+        """Updates these settings in `settings.json`, if any of them has changed."""
+        stored = self.manifest()
+        if self.writes and stored.settings_difference(values, free=()):
+            self.deployed_path.unlink(missing_ok=True)
+            revised = dataclasses.replace(stored, settings=stored.settings | dict(values))
+            self._write_json(self.path / "settings.json", revised.as_json(), indent=2)
 
     def check_names(self, dataset: Dataset) -> None:
         """Raises if the saved models know the classes or features by other names."""
@@ -135,9 +149,29 @@ class ResultFolder:
                     )
 
     def add(self, result: SeedResult) -> None:
-        """Stores a seed's result, which marks the seed as finished."""
+        """Stores a seed's result. The model to deploy goes, since it was chosen without that."""
         if self.writes:
-            self._write_json(self.path / "seeds" / f"{result.seed}.json", vars(result))
+            self.deployed_path.unlink(missing_ok=True)
+            self._write_json(self._result_path(result.seed), vars(result))
+
+    def keep_only(self, results: Mapping[int, SeedResult], restart: bool) -> None:
+        """Deletes the scores and models of every seed and row that `results` lacks.
+
+        With `restart`, it also deletes the checkpoints of unfinished training.
+        """
+        for seed, stored in self.finished().items():
+            kept = results[seed].test if seed in results else {}
+            if not kept:
+                self.deployed_path.unlink(missing_ok=True)
+                self._result_path(seed).unlink()
+            elif len(kept) < len(stored.test):
+                self.add(results[seed])
+            for row in stored.test.keys() - kept.keys():
+                self.model_path(seed, row).unlink(missing_ok=True)
+                for name in _SUMMARIES:
+                    (self.path / name).unlink(missing_ok=True)
+        if self.writes and restart:
+            shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
 
     def clear_checkpoints(self, seeds: Sequence[int]) -> None:
         if self.writes:
@@ -159,6 +193,9 @@ class ResultFolder:
         if self.writes and rows:
             columns = dict(zip((*COLUMNS, metric), zip(*rows, strict=True), strict=True))
             write_text_csv(self.path / "results.csv", columns)
+
+    def _result_path(self, seed: int) -> Path:
+        return self.path / "seeds" / f"{seed}.json"
 
     def _clear_scratch(self) -> None:
         """Removes checkpoints, and what a killed run left half-written."""
@@ -190,22 +227,6 @@ def default_path(manifest: Manifest) -> Path:
     code = hashlib.sha256(json.dumps([settings, manifest.data], sort_keys=True).encode())
     shown = (settings[name] for name in ("protocol", "model", "scenario"))
     return RUNS / "-".join((re.sub(r"[^\w.-]+", "_", manifest.name), *shown, code.hexdigest()[:6]))
-
-
-def unfinished_runs(given: Mapping[str, object]) -> Iterator[ResultFolder]:
-    """Yields the unfinished folders under `runs/` whose settings agree with the `given` flags.
-
-    `default_path` would miss such a folder if a default has changed since the run began.
-    """
-    for path in sorted(RUNS.glob("*-" + "[0-9a-f]" * 6 + "/settings.json")):
-        with contextlib.suppress(InputError):  # A damaged folder must not stop other runs.
-            folder = ResultFolder(path.parent)
-            stored = folder.manifest().settings
-            wanted = {"dataset": given.get("nodes", given.get("edges", Settings.dataset)), **given}
-            wanted.pop("methods", None)  # A protocol may have added to the given methods.
-            agrees = all(stored.get(name, value) == value for name, value in wanted.items())
-            if agrees and folder.has_work and len(folder.finished()) < stored["seeds"]:
-                yield folder
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -7,15 +7,16 @@ only plain values, and this is the only module that knows its present and earlie
 import dataclasses
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from jax_filler import storage
 from jax_filler.checkpoints.record import checksum
 from jax_filler.cli.experiment.settings import SOURCE_FIELDS, Settings, flag
-from jax_filler.datasets import Dataset
+from jax_filler.datasets import NAMES, Dataset
 from jax_filler.datasets.matrices import arrays_of
 from jax_filler.datasets.periods import NODE_TIME
 from jax_filler.errors import InputError
@@ -23,6 +24,8 @@ from jax_filler.support.files import reading
 
 FORMAT_VERSION = 4
 _ALL_DATA = "data"  # Formats 1 and 2 had one checksum for all the data, under this name.
+
+Json = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Manifest:
     """
 
     name: str
-    settings: dict[str, Any]
+    settings: Json
     defaulted: list[str]
     data: dict[str, str]
     environment: dict[str, str]
@@ -57,10 +60,8 @@ class Manifest:
                 raise InputError(
                     f"{path.parent} was written by a newer jax_filler. Upgrade to read it."
                 )
-            for version in range(content["format_version"], FORMAT_VERSION):
-                content = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}[version](
-                    content
-                )
+            for upgrade in _UPGRADES[content["format_version"] - 1 :]:
+                content = upgrade(content, path.parent)
             settings = {
                 k: tuple(v) if isinstance(v, list) else v for k, v in content["settings"].items()
             }
@@ -75,24 +76,11 @@ class Manifest:
     def as_json(self) -> dict[str, object]:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
-    def completions(self, given: Mapping[str, object]) -> list[dict[str, Any]]:
-        """Returns the `given` flags, completed with the defaults from when the experiment began.
-
-        There is one candidate, or three for formats 1 and 2, which did not record how missing
-        labels were read.
-        """
+    @property
+    def defaults(self) -> Json:
+        """The values that the flags which were not given had when the experiment began."""
         known = {field.name for field in dataclasses.fields(Settings)} - set(SOURCE_FIELDS)
-        kept = {name: self.settings[name] for name in self.defaulted if name in known}
-        # Formats 1 and 2 read -1 as no label and NA as a class. The checksum shows if it mattered.
-        readings: list[dict[str, tuple[str, ...]]] = [
-            {},
-            {"unlabelled": ("-1",)},
-            {"unlabelled": ()},
-        ]
-        return [
-            kept | reading | dict(given)
-            for reading in readings[: 3 if _ALL_DATA in self.data else 1]
-        ]
+        return {name: self.settings[name] for name in self.defaulted if name in known}
 
     def data_difference(self, dataset: Dataset) -> str | None:
         """Returns a phrase that says which parts of `dataset` differ from the record, or None."""
@@ -105,20 +93,24 @@ class Manifest:
         source = self.settings["dataset"]
         return f"the {' and '.join(changed)} of {source} as it was then, which differs from this"
 
-    def settings_difference(self, settings: Settings) -> str | None:
+    def settings_difference(
+        self, settings: Mapping[str, object], free: Collection[str]
+    ) -> str | None:
         """Returns a phrase that lists the settings that differ from the record, or None.
 
-        The data's paths are not compared, since the checksums identify the data wherever it lies.
+        The `free` settings are not compared. Nor are the data's paths, since the checksums identify
+        the data wherever it lies.
         """
         differences = [
             f"{flag(name)} {_shown(self.settings[name])}, not {_shown(value)}"
-            for name, value in vars(settings).items()
-            if name not in SOURCE_FIELDS and self.settings.get(name, value) != value
+            for name, value in settings.items()
+            if name not in (*SOURCE_FIELDS, *free) and self.settings.get(name, value) != value
         ]
         return "; ".join(differences) or None
 
 
 def checksums(dataset: Dataset) -> dict[str, str]:
+    """Returns a checksum for each part of the data, by the word that a message uses for it."""
     graph = dataset.graph
     parts = {
         "features": arrays_of(graph.nodes),
@@ -133,13 +125,13 @@ def _shown(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(content: Json, folder: Path) -> Json:
     """Upgrades format 1 to 2. Format 1 knew only classification on plain undirected graphs."""
     unset = dict.fromkeys(("task", "metric", "weight_column", "class_weights", "buffer_recipe"))
     return content | {"settings": content["settings"] | unset | {"directed": False}}
 
 
-def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+def _from_format_2(content: Json, folder: Path) -> Json:
     """Upgrades format 2 to 3. Format 2 did not record which flags were given.
 
     The flags whose defaults have changed since are marked as defaulted if they have the old value.
@@ -151,18 +143,36 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     if not settings.get("nodes"):  # the features in a folder of tables stayed as they were
         settings, defaulted = settings | {"scale": False}, [*defaulted, "scale"]
     unknown_then = {"text_columns": [], "two_kinds": False}
+    if settings.get("nodes") or settings["dataset"].lower() not in NAMES:
+        unknown_then["unlabelled"] = ["-1"] * _read_minus_one_as_no_label(folder, settings["task"])
     settings, defaulted = settings | unknown_then, [*defaulted, *unknown_then]
     # A split by time had other edges, so its checksum says nothing any more.
     data = {} if settings.get("time_column") else {_ALL_DATA: content["data_digest"]}
     return content | {"settings": settings, "defaulted": defaulted, "data": data}
 
 
-def _from_format_3(content: dict[str, Any]) -> dict[str, Any]:
+def _read_minus_one_as_no_label(folder: Path, task: str | None) -> bool:
+    """Tells how a run of format 1 or 2 read the label -1, which its settings do not record.
+
+    It meant no label, unless it was a value to regress or one class among named ones. The first
+    saved model shows whether it was. No other word meant that a label is missing.
+    """
+    classes: Collection[str] = ()
+    if (path := folder / "models" / "0-base.safetensors").exists():
+        saved = storage.load(path)
+        task, classes = saved.task, saved.class_names or ()
+    return task != "regression" and "-1" not in classes
+
+
+def _from_format_3(content: Json, folder: Path) -> Json:
     """Upgrades format 3 to 4. Format 3 ignored an `.npz` file's times, so a resumed run does."""
     if not content["settings"]["dataset"].lower().endswith(".npz"):
         return content
     settings = content["settings"] | {"ignore_columns": [NODE_TIME]}
     return content | {"settings": settings, "defaulted": [*content["defaulted"], "ignore_columns"]}
+
+
+_UPGRADES = (_from_format_1, _from_format_2, _from_format_3)
 
 
 def _single_checksum(dataset: Dataset) -> str:

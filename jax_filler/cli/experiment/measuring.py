@@ -5,20 +5,19 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from jax_filler.cli.experiment.keys import seed_key
 from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.results import SeedResult
-from jax_filler.cli.experiment.setup import Setup, Trial
+from jax_filler.cli.experiment.setup import Setup, Trial, seed_key
 from jax_filler.core import predict
 from jax_filler.evaluation import stage as draw_stage
 from jax_filler.evaluation.scoring import Scorer, score_under_shift
+from jax_filler.evaluation.statistics import jackknife_error, jackknife_groups
 from jax_filler.graph import Graph, drop_edges
 from jax_filler.heads.masks import nodes_owning, present_rows
 from jax_filler.methods.harden import HardeningReport
 from jax_filler.methods.method import Fitted
 
 _TERMS = {"bias": "validation_loss", "robustness": "validation_robustness"}
-_JACKKNIFE_GROUPS = 20
 
 
 def measure(
@@ -99,22 +98,24 @@ def measure(
             for name, row in tests.items()
         },
         margins={name: row[0] for name, row in margins.items()},
+        code={name: setup.code[name] for name in models if setup.code[name]},
     )
 
 
 def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: np.ndarray) -> float:
     """Returns two standard errors of the test score's gain over the `constant` prediction.
 
-    The error is estimated by a grouped jackknife, which works for any metric. It is NaN with fewer
-    than two test rows.
+    It is NaN with fewer than two test rows.
     """
     head, targets, rows = scorer.head, scorer.targets, scorer.groups["all"]
-    if (count := min(_JACKKNIFE_GROUPS, len(rows))) < 2:
+    if len(rows) < 2:
         return float("nan")
-    group = np.random.default_rng(0).permutation(len(rows)) % count
-    rests = (rows[group != left_out] for left_out in range(count))
-    gains = [head.measure(outputs, targets, r) - head.measure(constant, targets, r) for r in rests]
-    return float(2 * np.std(gains) * (count - 1) ** 0.5)
+
+    def gain(kept: np.ndarray) -> float:
+        score, least = (head.measure(each, targets, rows[kept]) for each in (outputs, constant))
+        return score - least
+
+    return float(2 * jackknife_error(gain, jackknife_groups(rows)))
 
 
 def _terms(fitted: Fitted) -> dict[str, list[float]]:

@@ -3,20 +3,28 @@
 The figures are built without pyplot, so they touch no global state and need no display.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from jax_filler.cli.experiment.results import SeedResult, accuracies, constants
-from jax_filler.cli.experiment.rows import METHODS, title_of
+from jax_filler.cli.experiment.rows import BUILT_IN, title_of
 from jax_filler.cli.experiment.settings import Settings
 from jax_filler.cli.experiment.tables import shown_score
 from jax_filler.heads import Metric
 from jax_filler.support.files import replacing
 
+# Twenty colours. Each further ten methods also get another kind of line.
+_COLOURS = [
+    *colormaps["tab10"](range(10)),
+    *colormaps["tab20b"]([0, 12, 4, 16, 8, 2, 14, 6, 18, 10]),
+]
+_LINES = ("solid", "dashed", "dotted", "dashdot")
 _MARKERS = "osD^vP<>Xph"
 # For each scenario, the end of the title and the label of the horizontal axis.
 _WORDS = {
@@ -42,11 +50,11 @@ def accuracy_figure(
     axes = figure.add_axes((0.12, below / height, 0.85, 3.25 / height))
     order = np.argsort(settings.levels)
     shares = 100 * np.asarray(settings.levels)[order]
-    for method in methods:
-        table, (colour, marker) = accuracies(results, method, scale=scale)[:, order], _style(method)
+    for method, (colour, line, marker) in _styles(methods).items():
+        table = accuracies(results, method, scale=scale)[:, order]
         mean, label = table.mean(axis=0), ": ".join(filter(None, (method, title_of(method))))
         label, width = (f"{label} (deploy this)", 2.8) if method == chosen else (label, 1.3)
-        axes.plot(shares, mean, color=colour, marker=marker, markersize=4, lw=width, label=label)
+        axes.plot(shares, mean, color=colour, ls=line, lw=width, marker=marker, ms=4, label=label)
         if len(table) > 1:
             band = table.std(axis=0, ddof=1)
             axes.fill_between(shares, mean - band, mean + band, color=colour, alpha=0.1, lw=0)
@@ -72,9 +80,9 @@ def terms_figure(result: SeedResult) -> Figure:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     titles = {"bias": "Bias: KL(labels ‖ intact)", "robustness": "Robustness: KL(intact ‖ dropped)"}
     for axes, (term, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-        for method, terms in result.terms.items():
-            epochs = np.arange(1, len(terms[term]) + 1)
-            axes.plot(epochs, terms[term], color=_style(method)[0], label=method)
+        for method, (colour, line, _) in _styles(result.terms).items():
+            values = result.terms[method][term]
+            axes.plot(np.arange(1, len(values) + 1), values, color=colour, ls=line, label=method)
         axes.set(title=title, xlabel="Epoch", ylabel=f"On validation nodes, seed {result.seed}")
         tidy(axes)
     figure.axes[0].legend(frameon=False)
@@ -91,9 +99,17 @@ def tidy(axes: Axes) -> None:
     axes.grid(alpha=0.25)
 
 
-def _style(method: str) -> tuple[str, str]:
-    """Returns a method's colour and marker, which are the same in every plot."""
-    if method not in METHODS:
-        return "black", "o"
-    position = list(METHODS).index(method)
-    return f"C{position}", _MARKERS[position % len(_MARKERS)]
+def _styles(methods: Collection[str]) -> dict[str, tuple[str, str, str]]:
+    """Returns a colour, a kind of line and a marker for each method. No two methods look alike.
+
+    A built-in method looks the same in every plot.
+    """
+    styles = {"base": ("black", "solid", "o")}
+    everyone = [*BUILT_IN, *(name for name in methods if name not in ("base", *BUILT_IN))]
+    for position, name in enumerate(everyone):
+        styles[name] = (
+            to_hex(_COLOURS[position % len(_COLOURS)]),
+            _LINES[position // 10 % len(_LINES)],
+            _MARKERS[position % len(_MARKERS)],
+        )
+    return {name: styles[name] for name in methods}

@@ -28,6 +28,7 @@ class SeedResult:
         reliability: by method, the log loss and the calibration error at each level.
         margins: by method, how much of its gain over the constant at the mildest level may be due
             to chance. Only seed 0 has them.
+        code: by method, the fingerprint of the user's code that it ran, if it ran any.
     """
 
     seed: int
@@ -40,12 +41,43 @@ class SeedResult:
     estimates: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
     reliability: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
     margins: dict[str, float] = dataclasses.field(default_factory=dict)
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Rebuilds a stored result. The fields that an earlier format lacks stay empty."""
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: stored[name] for name in names if name in stored})
+
+    def edited_rows(self, code: Mapping[str, str]) -> list[str]:
+        """Returns the rows that were scored with other code than these fingerprints describe."""
+        return [row for row in self.test if row in code and code[row] != self.code.get(row, "")]
+
+    def only(self, rows: Sequence[str]) -> Self:
+        """Returns the measurements of these rows, in their order, as far as there are any."""
+        fields = {name: getattr(self, name) for name in _BY_ROW}
+        kept = {
+            name: {r: by_row[r] for r in rows if r in by_row} for name, by_row in fields.items()
+        }
+        return self.from_json(vars(self) | kept)
+
+    def joined(self, newer: Self) -> Self:
+        """Returns these measurements with the rows of `newer` added, or put in their place."""
+        older = self.only([row for row in self.test if row not in newer.test])
+        both = {name: getattr(older, name) | getattr(newer, name) for name in _BY_ROW}
+        return self.from_json(vars(newer) | both)
+
+
+_BY_ROW = [f.name for f in dataclasses.fields(SeedResult) if f.name not in ("seed", "constant")]
+
+
+def finished_rows(by_seed: Mapping[int, SeedResult]) -> list[SeedResult]:
+    """Returns the results in the order of their seeds, with only the rows that all of them have."""
+    results = [by_seed[seed] for seed in sorted(by_seed)]
+    return [
+        result.only([row for row in result.test if all(row in other.test for other in results)])
+        for result in results
+    ]
 
 
 def accuracies(

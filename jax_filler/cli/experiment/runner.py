@@ -1,51 +1,58 @@
 """The experiment's main loop, which fits, scores and saves one group of seeds after another.
 
-It skips the groups that are finished, so a run that was cut off resumes where it stopped.
+It runs only the rows that the backlog lists. A row that is added later builds on the base model in
+the folder, so that its scores pair up with those of the other rows.
 """
 
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from jax_filler import storage
+from jax_filler.cli.experiment.backlog import Backlog
 from jax_filler.cli.experiment.fitting import Fitter
 from jax_filler.cli.experiment.folder import ResultFolder
 from jax_filler.cli.experiment.measuring import measure
 from jax_filler.cli.experiment.results import SeedResult
+from jax_filler.cli.experiment.rows import known_rows
 from jax_filler.cli.experiment.setup import Setup, Trial
 from jax_filler.methods.method import Fitted
 from jax_filler.methods.profile import with_profile
 from jax_filler.models import GNN
-from jax_filler.params import profile_of
+from jax_filler.params import profile_of, without_profile
 from jax_filler.support.progress import in_steps, mapped, working
 
 
 def run_seeds(
-    fitter: Fitter,
-    folder: ResultFolder,
-    results: dict[int, SeedResult],
-    meanwhile: Callable[[], object],
+    fitter: Fitter, folder: ResultFolder, backlog: Backlog, meanwhile: Callable[[], object]
 ) -> dict[str, Fitted]:
-    """Runs the seeds that `results` lacks, and adds them to `results` and to the folder.
+    """Runs the backlog's missing rows, and adds their scores to its results and to the folder.
 
     If other threads run the seeds, this thread first calls `meanwhile`, to make use of the wait.
 
     Returns:
-        The models of seed 0 by method, or an empty dict if that seed did not run.
+        The models of seed 0 that were fitted here, by method, if its base model is among them.
     """
-    setup, machine = fitter.setup, fitter.machine
+    setup, machine, results, missing = (
+        fitter.setup,
+        fitter.machine,
+        backlog.results,
+        backlog.missing,
+    )
     first: dict[str, Fitted] = {}
     settings, metric = setup.settings, setup.head.metric.name
-    finished = machine.as_first_host(np.isin(np.arange(settings.seeds), list(results)))
     # The groups do not depend on what is finished, so a resumed run computes just the same.
-    groups = [
-        seeds for seeds in machine.seed_groups(settings, setup.graph) if not finished[seeds].all()
-    ]
+    groups = machine.seed_groups(settings, setup.graph)
+    groups = [seeds for seeds in groups if any(missing[seed] for seed in seeds)]
+
+    def stored_base(seed: int) -> Fitted:
+        params = storage.load(folder.model_path(seed, "base")).params
+        return Fitted(without_profile(params), model=setup.model)
 
     def run(seeds: range) -> list[tuple[Trial, dict[str, Fitted], SeedResult]]:
         trials = [setup.trial(seed) for seed in seeds]
-        fitted = fitter.fit_rows(settings.methods, trials, folder.checkpoint_path(seeds))
+        rows = [row for row in known_rows() if any(row in missing[seed] for seed in seeds)]
+        bases = [] if "base" in rows else [stored_base(seed) for seed in seeds]
+        fitted = fitter.fit_rows(rows, trials, folder.checkpoint_path(seeds), bases)
         each = (
             {name: profiled(fits[i], trial) for name, fits in fitted.items()}
             for i, trial in enumerate(trials)
@@ -60,16 +67,17 @@ def run_seeds(
             meanwhile()
         for seeds in steps:
             for trial, models, result in next(outcomes):
-                first = first if trial.seed else models
-                if folder.writes and not finished[trial.seed]:
-                    for name, model in models.items():
-                        save_model(folder.model_path(trial.seed, name), setup, trial, model)
-                    folder.add(result)
-                results.setdefault(trial.seed, result)
+                seed, rows = trial.seed, missing[trial.seed]
+                if seed == 0 and "base" in rows:
+                    first = models
+                if rows:
+                    for row in rows if folder.writes else ():
+                        save_model(folder.model_path(seed, row), setup, trial, models[row])
+                    new = result.only(rows)
+                    results[seed] = results.get(seed, new).joined(new).only(backlog.rows)
+                    folder.add(results[seed])
             folder.write_table(setup.name, settings, results, metric)
             folder.clear_checkpoints(seeds)
-    if not groups:  # the last run may have been cut off just before this
-        folder.write_table(setup.name, settings, results, metric)
     return first
 
 
@@ -88,7 +96,7 @@ def save_model(path: Path, setup: Setup, trial: Trial, fitted: Fitted) -> None:
     storage.save(
         path,
         fitted.params,
-        model=fitted.model if isinstance(fitted.model, GNN) else None,
+        model=fitted.model if isinstance(fitted.model, GNN) and not setup.code["base"] else None,
         preprocessing=trial.transform,
         class_names=setup.dataset.class_names,
         task=setup.head.name,

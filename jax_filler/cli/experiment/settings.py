@@ -15,7 +15,7 @@ from jax_filler.evaluation import LEVELS
 from jax_filler.evaluation.scenarios import WRONG_EDGES
 from jax_filler.heads import HEADS, metrics
 from jax_filler.methods.filler.factors import SOLVERS
-from jax_filler.models.architectures import NORMALISATIONS
+from jax_filler.models.architectures import ARCHITECTURES, NORMALISATIONS
 from jax_filler.models.base import ACTIVATIONS, DTYPES
 
 PROTOCOLS = ("deploy", "filler", "buffer")
@@ -38,6 +38,11 @@ def _dropout_rate(name: str, value: float) -> None:
 def _positive_rate(name: str, value: float) -> None:
     check_rate(name, value)
     check_positive(name, value)
+
+
+def _architecture(name: str, value: str) -> None:
+    """Checks the name against the table as it is now, which a user's script may have added to."""
+    check_choice(f"value for {name}:", value, [kind for kind in ARCHITECTURES if kind != "mlp"])
 
 
 def _setting(
@@ -77,7 +82,12 @@ class Settings:
         PROTOCOLS,
         "filler",
     )
-    model: str = _setting(_WHAT, "the kind of network to train", MODELS, "gcn")
+    model: str = _setting(
+        _WHAT,
+        f"the kind of network to train: {', '.join(MODELS)}, or one that you registered",
+        _architecture,
+        "gcn",
+    )
     methods: tuple[str, ...] = _setting(
         _WHAT,
         "what to compare with the plain model; by default the protocol's methods and auto",
@@ -317,6 +327,14 @@ class Settings:
         for name in ("levels", "baseline_rates"):
             if not getattr(self, name):
                 raise InputError(f"{flag(name)} needs at least one value.")
+
+
+# The settings that only some methods read, and on which the base model does not depend.
+METHOD_FIELDS = frozenset(
+    field.name
+    for field in dataclasses.fields(Settings)
+    if field.metadata["section"] in (_FILLER, _PAPER, _BUFFER)
+)
 
 
 def flag(name: str) -> str:

@@ -5,15 +5,16 @@ A `Setup` holds what all seeds share. A `Trial` holds one seed's split and its d
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jax_filler import datasets, models
-from jax_filler.cli.experiment.keys import seed_key
+from jax_filler.cli.experiment.fingerprints import fingerprint
 from jax_filler.cli.experiment.presets import resolve
-from jax_filler.cli.experiment.rows import method_named
+from jax_filler.cli.experiment.rows import code_of_methods, method_named
 from jax_filler.cli.experiment.settings import Settings
 from jax_filler.datasets import Dataset, FeatureTransform
 from jax_filler.datasets.protocol import fit_preprocessing
@@ -21,20 +22,20 @@ from jax_filler.errors import InputError
 from jax_filler.evaluation import Stage, stage
 from jax_filler.evaluation.groups import NodeTraits
 from jax_filler.evaluation.scenarios import as_arrived
-from jax_filler.graph import Graph, Split, partition, past_only, prepare
-from jax_filler.graph.sharding import Devices
+from jax_filler.graph import Graph, Split, past_only, prepare
 from jax_filler.heads import Multiclass, choose_head
 from jax_filler.heads.classes import for_classes
 from jax_filler.heads.masks import nodes_owning
 from jax_filler.methods.harden.reference import FEWEST_ROWS
 
 # The buffer's authors define these backbones differently from the FILLER paper.
-_BUFFER_FORMS: dict[str, dict[str, Any]] = {
+_BUFFER_FORMS: dict[str, dict[str, bool | float]] = {
     "sage": {"include_self": True},
     "gin": {"mlp_depth": 1, "epsilon": 1.0, "train_epsilon": False},
     "sgc": {"separate_linear": True},
 }
 _EMBEDDING_WIDTH = 64  # for links, where no hidden layer gives one
+_KEY_USES = ("shift", "train", "method")
 
 
 class Seen(NamedTuple):
@@ -66,13 +67,28 @@ class Trial(NamedTuple):
     seen: Seen
 
 
+def seed_key(seeds: int | Sequence[int], use: str) -> jax.Array:
+    """Returns the key of a seed, or a batch of keys for several seeds.
+
+    `use` is `"shift"`, `"train"` or `"method"`. A key depends only on its seed and its use, so a
+    result does not depend on which other seeds or methods run.
+    """
+    words = [
+        np.random.SeedSequence([seed, _KEY_USES.index(use)]).generate_state(2)
+        for seed in np.ravel(seeds)
+    ]
+    data = jax.device_put(np.reshape(words, (*np.shape(seeds), 2)))
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
 def build_model(settings: Settings, num_classes: int, architecture: str) -> models.GNN:
     """Builds the named architecture, and sets each of its fields that is also a setting."""
     kind = models.ARCHITECTURES[architecture]
     names = {field.name for field in dataclasses.fields(kind)}
     fields = {name: value for name, value in vars(settings).items() if name in names}
-    form = _BUFFER_FORMS.get(architecture, {}) if settings.protocol == "buffer" else {}
-    return kind(num_classes=num_classes, **fields, **form)
+    if settings.protocol == "buffer":
+        fields |= _BUFFER_FORMS.get(architecture, {})
+    return kind(num_classes=num_classes, **fields)
 
 
 def _class_weights(text: str | None) -> str | list[float] | None:
@@ -94,18 +110,18 @@ class Setup:
         settings: the experiment's settings.
         loaded: the dataset as it was read, whose checksums the manifest records.
         dataset: the dataset to run on, cut to its largest component if the settings say so.
-        backend: the implementation of the sparse product.
         notes: sentences to print before the run starts.
-        parts: the devices over which `graph` is partitioned, or none.
+        prepare: the function that puts the graph on the devices, with the arguments of `prepare`.
+            To replace it, do so before `graph` is first read.
         head: the task's head, with its loss and metric.
         labels: the labels, in the form that the head takes.
         model: the base model's architecture.
     """
 
-    def __init__(self, settings: Settings, dataset: Dataset, backend: str = "auto") -> None:
-        self.settings, self.loaded, self.backend = settings, dataset, backend
+    def __init__(self, settings: Settings, dataset: Dataset) -> None:
+        self.settings, self.loaded = settings, dataset
         self.notes: list[str] = []
-        self.parts: Devices = ()  # Set this before `graph` is first read, since that is cached.
+        self.prepare: Callable[..., Graph] = prepare
         self.dataset = (
             datasets.largest_component(dataset) if settings.largest_component else dataset
         )
@@ -151,11 +167,17 @@ class Setup:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        """The whole graph with preprocessed features, prepared, and partitioned over `parts`."""
+        """The whole graph with preprocessed features, prepared for the devices."""
         graph = self.dataset.graph
         graph = graph._replace(nodes=self.transform(graph.nodes))
-        options: dict[str, Any] = {"backend": self.backend, "weights": graph.edges is not None}
-        return partition(graph, self.parts, **options) if self.parts else prepare(graph, **options)
+        return self.prepare(graph, weights=graph.edges is not None)
+
+    @functools.cached_property
+    def code(self) -> dict[str, str]:
+        """The fingerprint of the user's code behind each row; for `base`, of the architecture."""
+        kind = models.ARCHITECTURES[self.settings.model]
+        is_built_in = kind is getattr(models, self.settings.model.upper(), None)
+        return {"base": "" if is_built_in else fingerprint(kind), **code_of_methods()}
 
     @functools.cached_property
     def traits(self) -> NodeTraits:
@@ -200,12 +222,12 @@ class Setup:
         return datasets.stratified_split(labels, seed)
 
 
-def set_up(given: Mapping[str, object], dataset: Dataset, backend: str = "auto") -> Setup:
+def set_up(given: Mapping[str, object], dataset: Dataset) -> Setup:
     """Sets up the dataset under the `given` flags, with the protocol's settings for the rest.
 
     With too few validation nodes, the method `auto` is left out, or refused if it was asked for.
     """
-    setup = Setup(resolve(given, dataset), dataset, backend)
+    setup = Setup(resolve(given, dataset), dataset)
     if "auto" in setup.settings.methods and (too_few := setup.too_few_for_auto):
         if "methods" in given:
             raise InputError(too_few)

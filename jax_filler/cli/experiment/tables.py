@@ -1,6 +1,5 @@
 """Formats an experiment's results as plain-text tables that fit in 80 columns."""
 
-import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -52,6 +51,12 @@ def shown_score(scores: np.ndarray, metric: Metric) -> str:
     return f"{(100 * scores).mean():z.1f}%" if metric.is_share else f"{scores.mean():z.4g}"
 
 
+def mean_and_spread(scores: np.ndarray, metric: Metric) -> str:
+    """Formats the mean of the seeds' `scores`, and for several their standard deviation."""
+    digits = ".1f" if metric.is_share else ".4g"
+    return f"{scores.mean():z{digits}}" + f" ± {spread(scores):3{digits}}" * (len(scores) > 1)
+
+
 def _compare(
     subject: str,
     columns: Sequence[str],
@@ -67,47 +72,43 @@ def _compare(
     base, (digits, unit) = values["base"], (".1f", " in %") if metric.is_share else (".4g", "")
     several = len(base) > 1
 
-    def mean(column: np.ndarray) -> str:
-        return f"{column.mean():z{digits}}" + (
-            f" ± {spread(column):3{digits}}" if column[1:].size else ""
-        )
-
     def gain(column: np.ndarray, reference: np.ndarray) -> str:
         p_value = paired_p_value(column, reference)
         test = " (<.001)" if p_value < 0.001 else f" ({p_value:.3f})"
         return f"{metric.sign * (column - reference).mean():+z{digits}}" + (test if several else "")
 
     rows = {**values, "constant": constant}.items()
-    means = {method: list(map(mean, table.T)) for method, table in rows if table.size}
+    means = {
+        method: [mean_and_spread(scores, metric) for scores in table.T]
+        for method, table in rows
+        if table.size
+    }
     gains = {m: list(map(gain, table.T, base.T)) for m, table in values.items() if m != "base"}
     seeds = f"mean ± sd, {len(base)} seeds" if several else "1 seed"
-    blocks = [_table(f"Test {metric.title}{unit} {subject} ({seeds})", columns, means)]
+    blocks = [lay_out(f"Test {metric.title}{unit} {subject} ({seeds})", columns, means)]
     if gains:
         title = "Gain over the base" + (
             " in points" if metric.is_share else f", as less {metric.title}"
         )
-        blocks.append(_table(title + " (p of a paired t-test)" * several, columns, gains))
+        blocks.append(lay_out(title + " (p of a paired t-test)" * several, columns, gains))
     return blocks
 
 
-def _table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> str:
+def lay_out(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> str:
     """Lays out a table. If it is too wide, its columns are split into parts, one below another."""
     widths = [
         max(_CELL_WIDTH, *(len(cell) + 1 for cell in cells))
         for cells in zip(columns, *rows.values(), strict=True)
     ]
-    divisions = (np.array_split(range(len(columns)), parts) for parts in itertools.count(1))
-    shown = next(
-        parts
-        for parts in divisions
-        if all(_LABEL_WIDTH + sum(widths[i] for i in part) <= _LINE_WIDTH for part in parts)
-    )
+    margin = max(_LABEL_WIDTH, *map(len, rows))
+    for count in range(1, len(columns) + 1):
+        shown = np.array_split(range(len(columns)), count)
+        if all(margin + sum(widths[i] for i in part) <= _LINE_WIDTH for part in shown):
+            break
     lines = textwrap.wrap(title, _LINE_WIDTH)
     for part in shown:
         for label, cells in {"": columns, **rows}.items():
-            lines.append(
-                label.ljust(_LABEL_WIDTH) + "".join(cells[i].rjust(widths[i]) for i in part)
-            )
+            lines.append(label.ljust(margin) + "".join(cells[i].rjust(widths[i]) for i in part))
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Which row to deploy, and the closing lines that say so."""
+"""Chooses the row to deploy, and writes the command's closing lines, which explain that choice."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.cli.experiment.results import SeedResult, accuracies, constants
-from jax_filler.cli.experiment.rows import FEATURES_ALONE, title_of
+from jax_filler.cli.experiment.rows import FEATURES_ALONE, known_rows, title_of
 from jax_filler.cli.experiment.settings import FILE_FIELDS, Settings
 from jax_filler.cli.experiment.tables import shown_score
+from jax_filler.evaluation.statistics import best_candidate
 from jax_filler.heads import Metric
 
-# What the model was trained on, and how the graph then changed.
+# For each scenario, what the model was trained on and how the graph then changed.
 _TESTED = {
     "removal": ("the whole graph", "edges were removed at random"),
     "restoration": ("60% of the edges", "the others were put back"),
@@ -33,31 +34,26 @@ _AT_LEVEL = {
 
 
 def row_to_deploy(settings: Settings, results: Sequence[SeedResult], metric: Metric) -> str | None:
-    """Validation nodes choose. Test nodes can only veto a row that is no better than a constant.
+    """Returns the name of the row to deploy, or None if no row is worth it.
 
-    The graph's row is `auto`, or else the best over all levels of those that keep the base's score
-    at the mildest. Features alone replace it if they do as well both there and over all levels.
+    Validation nodes choose. Among the rows that use the graph, that is `auto`, which has made its
+    own choice already, or else the `best_candidate`. The model of the features alone replaces it if
+    it does as well both at the mildest level and on average. Test nodes can only veto a row that is
+    not clearly better than a constant prediction.
     """
-    mildest = int(np.argmin(settings.levels))
+    mildest, order = int(np.argmin(settings.levels)), np.argsort(settings.levels)
     means = {
-        method: np.mean([result.validation[method] for result in results], axis=0)
+        method: np.mean([result.validation[method] for result in results], axis=0)[order]
         for method in results[0].validation
-        if method != "graphpatcher"  # its file has no architecture, so `predict` cannot run it
+        # GraphPatcher's file has no architecture, so `predict` cannot run it.
+        if method in known_rows() and method != "graphpatcher"
     }
-
-    def merits(method: str) -> np.ndarray:
-        return metric.sign * np.array([means[method].mean(), means[method][mildest]])
-
-    safe = [
-        method
-        for method, mean in means.items()
-        if method != FEATURES_ALONE
-        and not metric.points_lost(means["base"][mildest], mean[mildest]) > settings.max_loss_points
-    ]
-    rows = ["auto" if "auto" in means else max(safe, key=lambda method: merits(method)[0])]
-    if FEATURES_ALONE in means:
-        is_enough = (merits(FEATURES_ALONE) >= merits(rows[0])).all()
-        rows.insert(0 if is_enough else 1, FEATURES_ALONE)
+    edgeless = means.pop(FEATURES_ALONE, None)
+    best = "auto" if "auto" in means else best_candidate(means, metric, settings.max_loss_points)
+    rows = [best]
+    if edgeless is not None:
+        lead = metric.sign * (edgeless - means[best])
+        rows.insert(0 if lead[0] >= 0 and lead.mean() >= 0 else 1, FEATURES_ALONE)
     constant = constants(results, ["all"], 1)
 
     def beats_constant(method: str) -> bool:
@@ -70,7 +66,10 @@ def row_to_deploy(settings: Settings, results: Sequence[SeedResult], metric: Met
 def closing_lines(
     settings: Settings, results: Sequence[SeedResult], metric: Metric, row: str | None, path: Path
 ) -> Iterator[str]:
-    """Paragraphs for someone who knows neither paper. `path` is that of the `row`'s model."""
+    """Yields three paragraphs: what was tested, what the shift costs, and what to deploy.
+
+    They are written for someone who knows neither paper. `path` is the file of the `row`'s model.
+    """
     what, runs = "links" if settings.task == "link" else "nodes", len(results)
     seen, shift = _TESTED[settings.scenario]
     shift += _WRONG_EDGES[settings.wrong_edges] * (settings.scenario == "noise")
@@ -99,7 +98,10 @@ def closing_lines(
 
 
 def predict_line(settings: Settings, path: Path, data_dir: Path | None) -> str:
-    """The command that reads the same graph. The model knows the columns' names."""
+    """Returns the shell command that predicts on the same graph with the model at `path`.
+
+    It needs no flags for the columns, since the saved model knows their names.
+    """
     words = ["--model", path, *(["--data-dir", data_dir] * bool(data_dir))]
     for name in [name for name in FILE_FIELDS if getattr(settings, name)] or ["dataset"]:
         words += [f"--{name}", getattr(settings, name)]
@@ -110,6 +112,7 @@ def predict_line(settings: Settings, path: Path, data_dir: Path | None) -> str:
 def _costs(
     settings: Settings, results: Sequence[SeedResult], metric: Metric, row: str | None
 ) -> Iterator[str]:
+    """Yields sentences that give the scores at the mildest and at the strongest level."""
     ends = sorted({min(settings.levels), max(settings.levels)})
 
     def scores(method: str) -> list[str]:
