@@ -17,7 +17,7 @@ from .core import (
 from .errors import FitError, InputError
 from .evaluation import Stage, evaluate, stage
 from .evaluation.ranking import evaluate_ranking
-from .graph import Graph, Split, add_edges, drop_edges, partition, prepare, replicate
+from .graph import Graph, Split, add_edges, drop_edges, partition, prepare, replicate, thin_edges
 from .heads import TaskOptions
 from .heads.ranking import recommend
 from .methods.backfill import BackfillReport, factorise_backfill, fit_backfill
@@ -35,6 +35,7 @@ from .methods.method import Fitted, Job, Method
 from .methods.registry import register_method
 from .methods.screen import ScreenReport, SuspectEdges, fit_screen, suspect_edges
 from .methods.tuning import TuningReport, tune_filler
+from .models import register_model
 from .serving import Drift, Predictor, drift
 from .storage import Saved, load, load_parts, save, save_parts
 from .training import History, LoopOptions, NeighborSampling, join_hosts, train
@@ -99,11 +100,13 @@ __all__ = [
     "recommend",
     "register_kind",
     "register_method",
+    "register_model",
     "replicate",
     "save",
     "save_parts",
     "stage",
     "suspect_edges",
+    "thin_edges",
     "train",
     "train_with_buffer",
     "training",

@@ -19,14 +19,18 @@ from jax_filler import unstable
 from jax_filler.adapters.marks import node_array
 from jax_filler.adapters.padding import PaddedFeatures, padded_tuple, with_spare_row
 from jax_filler.adapters.program import Value, Values, Variable
-from jax_filler.adapters.tracing import Run, Trace, TracedSite, trace_model
+from jax_filler.adapters.tracing import Keys, Trace, TracedSite, trace_model
 from jax_filler.core import Hook, Params, Site, SiteShape, corrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import are_exact_integers, dense
+from jax_filler.models.base import Rngs
+from jax_filler.ops.bits import named_key
 from jax_filler.params.staleness import check_not_stale
 
 WeightsAndState = tuple[chex.ArrayTree, chex.ArrayTree | None]
+# Calls the user's model on its weights, in their original form, and on a graph.
+Run = Callable[[Any, jraph.GraphsTuple, Keys], object]
 
 
 def nest(weights: chex.ArrayTree, state: chex.ArrayTree | None = None) -> Params:
@@ -52,31 +56,56 @@ class AttachedModel:
     Attributes:
         sites: each site's name and widths, in the order in which the sites run. It may be empty.
         num_classes: the width of the logits.
+        predicts_graphs: whether the logits have a row for each graph of a batch, and not for each
+            node. FILLER and the buffer repair such a model, and all that reads nodes refuses it.
     """
 
     _run: Run
     # Puts the weights and the state back into the form that the user's code takes.
-    _restore: Callable[[Any, Any], Any]
+    _restore: Callable[..., Any]
+    _keys: Keys
     sites: tuple[SiteShape, ...] = ()
     num_classes: int = 0
+    predicts_graphs: bool = False
     _feature_type: str | None = None  # the features' integer type, if the model looks them up
     _rounding: float = 0.0  # the machine epsilon of the least precise type that it computes in
 
-    def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
-        """Returns the logits `[nodes, classes]`, with the corrections in `params` applied."""
+    def apply(
+        self,
+        params: Params,
+        graph: GraphLike,
+        /,
+        *,
+        key: jax.Array | None = None,
+        rngs: Rngs | None = None,
+    ) -> jax.Array:
+        """Returns the logits `[nodes or graphs, classes]`, with the corrections in `params`.
+
+        Args:
+            params: the params that the adapter or a fit returned.
+            graph: the graph or the batch to run on.
+            key: a key that makes this a training pass, as in `forward`.
+            rngs: keys for the model, in place of those that the adapter was given. As in a
+                built-in model, `{"dropout": key}` also makes this a training pass.
+        """
         _weights_and_state(params)  # Refuses the wrong params before `jit` fails less clearly.
         check_not_stale(params)
-        return _apply(self, params, prepare(graph))
+        keys = self._keys_for(key)
+        if rngs is not None:
+            is_named = key is None and isinstance(rngs, Mapping)
+            keys = Keys(rngs.get("dropout") if is_named else key, rngs)  # type: ignore[union-attr]
+        return _apply(self, params, prepare(graph), keys)
 
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
     ) -> jax.Array:
         """Returns the logits with `hook(site)` in place of each site's output.
 
-        A `key` turns dropout on, if the adapter was given a `train_apply`. If the model looks up
-        integer features and the graph's are not exact integers, all logits are NaN.
+        With a `key`, the model runs its `train_apply` if it has one. Otherwise it runs with new
+        `rngs` that are derived from the key, if it takes any. If the model looks up integer
+        features and the graph's are not exact integers, all logits are NaN.
         """
-        logits = _Pass(self, params, graph, key).run(hook)
+        logits = _Pass(self, params, graph, self._keys_for(key)).run(hook)
         if self._feature_type is None:
             return logits
         return jnp.where(are_exact_integers(dense(graph.nodes)), logits, jnp.nan)
@@ -84,6 +113,15 @@ class AttachedModel:
     def original(self, params: Params) -> chex.ArrayTree:
         """Returns the base weights, without corrections, in the form that the adapter was given."""
         return self._restore(*_weights_and_state(params))
+
+    def _keys_for(self, key: jax.Array | None) -> Keys:
+        """Returns the keys of a pass: those that the adapter was given, or new ones from `key`."""
+        if key is None:
+            return self._keys
+        rngs = jax.tree.map_with_path(
+            lambda path, _: named_key(key, jax.tree_util.keystr(path)), self._keys.rngs
+        )
+        return Keys(key, rngs)
 
     def _user_code(self, params: Params, graph: Graph) -> tuple[Callable[..., jax.Array], object]:
         """Returns the user's training pass as a function, and an argument to trace it with.
@@ -99,32 +137,40 @@ class AttachedModel:
         )
 
         def run(given: tuple[WeightsAndState, jraph.GraphsTuple]) -> jax.Array:
-            return node_array(self._run(self._restore(*given[0]), given[1], jax.random.key(0)), "")
+            keys = self._keys_for(jax.random.key(0))
+            return node_array(self._run(self._restore(*given[0]), given[1], keys), "The model")
 
         return run, given
 
-    def _trace(self, params: Params, graph: Graph, key: jax.Array | None = None) -> Trace:
+    def _trace(self, params: Params, graph: Graph, keys: Keys) -> Trace:
         """Traces the user's model for graphs with the shapes of `graph`."""
 
-        def run(
-            arrays: WeightsAndState, padded: jraph.GraphsTuple, key: jax.Array | None
-        ) -> object:
+        def run(arrays: WeightsAndState, padded: jraph.GraphsTuple, keys: Keys) -> object:
             if self._feature_type is not None:
                 padded = padded._replace(nodes=padded.nodes.astype(self._feature_type))
-            return self._run(self._restore(*arrays), padded, key)
+            return self._run(self._restore(*arrays), padded, keys)
 
-        axes = unstable.varying_axes((params, graph, key))
-        return trace_model(run, _weights_and_state(params), graph, key, axes)
+        axes = unstable.varying_axes((params, graph, keys))
+        trace = trace_model(run, _weights_and_state(params), graph, keys, axes)
+        unit = "graphs" if self.predicts_graphs else "nodes"
+        rows = 1 + (len(graph.whole.n_node) if self.predicts_graphs else graph.num_nodes)
+        if len(shape := trace.logits.shape) != 2 or shape[0] != rows:
+            raise InputError(
+                f"The model must give logits [{unit}, classes], but gives {list(shape)} for {rows} "
+                f"{unit}, of which one is padding. A model for whole graphs must pool by `n_node`."
+            )
+        return trace
 
     def __repr__(self) -> str:
         sites = (f"\n  {s.name}: {s.input_widths[-1]} -> {s.width}" for s in self.sites)
-        return f"AttachedModel with {self.num_classes} classes and the sites{''.join(sites)}"
+        classes = f"{self.num_classes} classes{' for each graph' * self.predicts_graphs}"
+        return f"AttachedModel with {classes} and the sites{''.join(sites)}"
 
 
 # Inlined, so that a training loop can lift a frozen model's products out of its body.
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _apply(model: AttachedModel, params: Params, graph: Graph) -> jax.Array:
-    return corrected(model, params, graph)
+def _apply(model: AttachedModel, params: Params, graph: Graph, keys: Keys) -> jax.Array:
+    return corrected(dataclasses.replace(model, _keys=keys), params, graph)
 
 
 def _weights_and_state(params: Params) -> WeightsAndState:
@@ -138,12 +184,10 @@ def _weights_and_state(params: Params) -> WeightsAndState:
 class _Pass:
     """One forward pass, which runs the traced program up to each site and then calls the hook."""
 
-    def __init__(
-        self, model: AttachedModel, params: Params, graph: Graph, key: jax.Array | None
-    ) -> None:
-        self._model, self._params, self._graph, self._key = model, params, graph, key
-        self._trace = model._trace(params, graph, key)
-        self._values = self._trace.inputs(_weights_and_state(params), graph, key)
+    def __init__(self, model: AttachedModel, params: Params, graph: Graph, keys: Keys) -> None:
+        self._model, self._params, self._graph, self._keys = model, params, graph, keys
+        self._trace = model._trace(params, graph, keys)
+        self._values = self._trace.inputs(_weights_and_state(params), graph, keys)
 
     def run(self, hook: Hook) -> jax.Array:
         """Returns the logits. What `hook` returns for a site is what the later layers receive."""
@@ -170,8 +214,8 @@ class _Pass:
         trace, values = self._trace, self._values
         if graph is not self._graph:
             if not trace.fits(graph):
-                trace = self._model._trace(self._params, graph, self._key)
-            values = trace.inputs(_weights_and_state(self._params), graph, self._key)
+                trace = self._model._trace(self._params, graph, self._keys)
+            values = trace.inputs(_weights_and_state(self._params), graph, self._keys)
             for earlier, here in zip(self._trace.sites[:position], trace.sites, strict=False):
                 values[here.output] = self._values[earlier.output]
         site = trace.sites[position]
@@ -183,7 +227,7 @@ class _Pass:
 
 
 def _real_rows(trace: Trace, variable: Variable, values: Values) -> jax.Array:
-    """Evaluates `variable`, and returns it as `[nodes, width]` without the padding node's row.
+    """Evaluates `variable`, and returns it as `[rows, width]` without the spare node or graph.
 
     Further axes, such as attention heads, are laid side by side. The type is float32 or wider.
     """

@@ -3,6 +3,9 @@
 Each fault that they find, such as dropout left on or a cached adjacency, would otherwise give wrong
 logits without any error. The last check compares the attached model with the user's own call, on
 the given graph and again with half of its edges.
+
+If the weights are traced, the checks of values become part of the caller's program, and raise
+their error when it runs.
 """
 
 import contextlib
@@ -10,7 +13,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +20,25 @@ import jraph
 import numpy as np
 
 from jax_filler import unstable
-from jax_filler.adapters.attached import AttachedModel
+from jax_filler.adapters.attached import AttachedModel, Run
 from jax_filler.adapters.marks import Result, culprit, marks_inside, node_array
 from jax_filler.adapters.program import Variable
-from jax_filler.adapters.tracing import Trace
+from jax_filler.adapters.selection import Selection
+from jax_filler.adapters.tracing import Keys, Trace
 from jax_filler.core import Params, Site, list_sites, uncorrected
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare, thin_edges
 from jax_filler.graph.features import EXACT_INTEGERS, are_exact_integers, dense
+from jax_filler.graph.padding import Array
+from jax_filler.ops.host import array_module
 
-# The user's own call. It takes the weights in their original form, and a graph without padding.
-Reference = Callable[[Any, jraph.GraphsTuple], object]
+# Computes the logits of the user's own call, from the params and the graph as the user has it.
+OwnCall = Callable[[Params, jraph.GraphsTuple, Keys], jax.Array]
 
 _TURN_DROPOUT_OFF = (
     "Turn dropout off in what you attach (deterministic=True, model.eval() in NNX, "
-    "eqx.nn.inference_mode in Equinox); `train_apply` is the place for it."
+    "eqx.nn.inference_mode in Equinox); `train_apply` is the place for it. If the model is "
+    "meant to draw random numbers, pass its `rngs`."
 )
 _FIXED_SIZE = (
     "fails when the number of nodes or edges changes. It must take both from the graph that it is "
@@ -40,111 +46,208 @@ _FIXED_SIZE = (
 )
 # Linen, Haiku and Equinox share no exception for dropout without a key, so this matches the text.
 _LACKS_KEY = re.compile("needs PRNG|non-None PRNGKey|requires a key")
+# Errors that do not come from the weights' shapes.
+_IS_PAST_THE_SHAPES = re.compile(f"{_LACKS_KEY.pattern}|stacked models differ")
 
 
 def checked(
-    model: AttachedModel,
-    params: Params,
-    graph: GraphLike,
-    reference: Reference,
-    check_fired: Callable[[list[str]], None] = lambda names: None,
+    model: AttachedModel, params: Params, graph: GraphLike, reference: Run, selection: Selection
 ) -> tuple[AttachedModel, Params]:
     """Checks an attached model, and returns it with its sites and width filled in, and its params.
 
     Args:
         model: the model as the adapter built it.
-        params: its params, from `nest`.
+        params: its params, from `nest`. If they are a stack of seeds, the first one is checked.
         graph: the graph to run the checks on.
         reference: the user's own call, whose logits the attached model must reproduce.
-        check_fired: gets the names of the sites that ran, and raises if one that the user asked for
-            is missing.
+        selection: the sites that the user asked for, all of which must run.
     """
-    graph = prepare(graph)
-    if graph.feature_type is None:
-        return _checked(model, params, graph, reference, check_fired)
+    marked = model._run
+
+    def observed(weights: object, graph: jraph.GraphsTuple, keys: Keys) -> object:
+        with selection.observing_functions():
+            return marked(weights, graph, keys)
+
+    model, prepared = dataclasses.replace(model, _run=observed), prepare(graph)
+    is_traced = _is_traced(prepared)
+    if is_traced and isinstance(graph, Graph):
+        raise InputError(
+            "A traced `Graph` cannot be given to your own model for comparison. Attach on the "
+            "GraphsTuple, or on any graph with the same features that is not traced."
+        )
+    plain = graph if is_traced else prepared.to_graphs_tuple()
+    own_call = jax.jit(functools.partial(_own_logits, model, reference))
+
+    def check(model: AttachedModel) -> tuple[AttachedModel, Params]:
+        first = _one_seed(
+            own_call,
+            jax.lax.stop_gradient(params) if _is_traced(params) else params,
+            plain,
+            model._keys,
+        )
+        return _checked(model, first, prepared, plain, own_call, selection), params
+
+    if prepared.feature_type is None:
+        return check(model)
     # Integer features are tried as floats first, which stay sparse and can be a site's input.
     # That fails for a model that looks them up in a table, which then gets them as integers.
     with contextlib.suppress(Exception):  # an unrelated error comes again in the second try
-        return _checked(model, params, graph, reference, check_fired)
-    if not are_exact_integers(dense(jax.device_get(graph.nodes))):
+        return check(model)
+    if not is_traced and not are_exact_integers(dense(jax.device_get(prepared.nodes))):
         raise InputError(
             f"Integer features that a model looks up must be below {EXACT_INTEGERS:,}, since they "
             "are kept as float32. Number them from 0."
         )
-    model = dataclasses.replace(model, _feature_type=graph.feature_type)
-    return _checked(model, params, graph, reference, check_fired)
+    return check(dataclasses.replace(model, _feature_type=prepared.feature_type))
+
+
+def _is_traced(tree: object) -> bool:
+    return any(map(unstable.is_traced, jax.tree.leaves(tree)))
+
+
+def _one_seed(own_call: OwnCall, params: Params, plain: jraph.GraphsTuple, keys: Keys) -> Params:
+    """Returns `params`, or the first entry of each array if they are a stack of several models.
+
+    They are a stack if all arrays share a leading axis, and the model runs only without it.
+    """
+
+    def runs_on(params: Params) -> bool:
+        try:
+            jax.eval_shape(own_call, params, plain, keys)
+        except Exception as error:  # The frameworks share no class of error for a wrong shape.
+            return bool(_IS_PAST_THE_SHAPES.search(str(error)))
+        return True
+
+    leading = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+    if len(leading) != 1 or leading & {(), (0,)} or runs_on(params):
+        return params
+    first = jax.tree.map(lambda leaf: leaf[0], params)
+    return first if runs_on(first) else params
 
 
 def _checked(
     model: AttachedModel,
     params: Params,
     graph: Graph,
-    reference: Reference,
-    check_fired: Callable[[list[str]], None],
-) -> tuple[AttachedModel, Params]:
-    """Runs all checks, with the features in the type that `model` asks for."""
-    original = jax.jit(functools.partial(_original_logits, model, reference))
+    plain: jraph.GraphsTuple,
+    own_call: OwnCall,
+    selection: Selection,
+) -> AttachedModel:
+    """Runs all checks, with the features in the type that `model` asks for.
+
+    `plain` is `graph` in the form that the user's own code takes.
+    """
+    keys = model._keys
     # The user's own call runs first, so that an error in it reaches them unchanged.
     try:
-        expected = np.asarray(original(params, graph.to_graphs_tuple()))
+        expected = _known(own_call(params, plain, keys))
     except Exception as error:
         if _LACKS_KEY.search(str(error)):
-            _explained(model._trace, params, graph)  # This fails too, but can name the site.
+            _explained(model._trace, params, graph, keys)  # This fails too, but can name the site.
         raise
-    _check_outputs(expected[np.asarray(graph.node_mask)[: len(expected)]])
+    predicts_graphs = len(expected) != graph.num_nodes
+    model = dataclasses.replace(
+        model, num_classes=expected.shape[1], predicts_graphs=predicts_graphs
+    )
+    real = _real_graphs(graph) if predicts_graphs else _known(graph.node_mask)
+    _check_outputs(expected, real)
 
     # Under this default, only products that ask for a lower precision show one in the trace.
     with jax.default_matmul_precision("highest"):
-        trace = _explained(model._trace, params, graph)
+        trace = _explained(model._trace, params, graph, keys)
     for step in trace.program.steps:
         for name in marks_inside(step.equation):
             raise InputError(
                 f"Site {name!r} never fires, because it lies inside JAX's "
                 f"`{step.equation.primitive.name}`. Move it out of that branch, loop or rule."
             )
-    check_fired([site.name for site in trace.sites])
-    _check_program(trace, model._trace(params, graph))
+    if trace.computes_globals:
+        raise InputError(
+            "The model returns a GraphsTuple whose `globals` it has computed, so it is unclear "
+            "which are its logits. Attach a function that returns the `.globals` of a model for "
+            "whole graphs, or the `.nodes` of a model for nodes."
+        )
+    selection.check_fired([site.name for site in trace.sites])
+    _check_program(trace, model._trace(params, graph, keys))
     sites = list_sites(model, params, graph) if trace.sites else ()
-    found: dict[str, Any] = {"sites": sites, "num_classes": expected.shape[1]}
-    model = dataclasses.replace(model, **found, _rounding=_rounding(trace))
+    model = dataclasses.replace(model, sites=sites, _rounding=_rounding(trace))
 
     tolerance = max(1e-4, 8 * model._rounding)  # relative to the largest logit
-    logits, findings = jax.device_get(_probe(model, params, graph))
-    has_links = bool(np.asarray(graph.links).any())
+    logits, findings = _known(_probe(model, params, graph))
+    has_links = _known(graph.links).any()
     for site in sites:
-        _check_site(site.name, has_links, *findings[site.name])
-    _compare(logits, expected, graph, tolerance, "this graph")
+        _raise_when_known(
+            functools.partial(_check_site, site.name), has_links, *findings[site.name]
+        )
+    _compare(logits, expected, real, tolerance, "this graph")
 
-    thinned = thin_edges(graph, 0.5, jax.random.key(0))
-    expected = np.asarray(_explained(original, params, thinned.to_graphs_tuple()))
-    logits = np.asarray(_probe(model, params, thinned)[0])
-    _compare(logits, expected, graph, tolerance, "this graph with half of its edges")
-    return model, params
+    if not _is_traced(graph):  # The user's own call needs to know how many edges are left.
+        with jax.ensure_compile_time_eval():
+            thinned = thin_edges(graph, 0.5, jax.random.key(0))
+        expected = _known(_explained(own_call, params, thinned.to_graphs_tuple(), keys))
+        logits = _known(_probe(model, params, thinned)[0])
+        _compare(logits, expected, real, tolerance, "this graph with half of its edges")
+    return model
 
 
-def _original_logits(
-    model: AttachedModel, reference: Reference, params: Params, graph: jraph.GraphsTuple
+def _known(tree: Result) -> Result:
+    """Returns the arrays in NumPy, where checking them compiles nothing, unless they are traced."""
+    return tree if _is_traced(tree) else jax.device_get(tree)
+
+
+def _raise_when_known(check: Callable[..., None], *scalars: object) -> None:
+    """Calls `check(*scalars)` now or, if they are traced, when the caller's program has them."""
+    if _is_traced(scalars):
+        jax.debug.callback(check, *scalars)
+    else:
+        check(*scalars)
+
+
+def _real_graphs(graph: Graph) -> Array:
+    """Returns the mask `[graphs]` of those graphs of the batch that are not padding."""
+    n_node, node_mask = _known((graph.whole.n_node, graph.node_mask))
+    xp = array_module(n_node, node_mask)
+    return (n_node > 0) & xp.asarray(node_mask)[xp.cumsum(n_node) - 1]
+
+
+def _own_logits(
+    model: AttachedModel, reference: Run, params: Params, graph: jraph.GraphsTuple, keys: Keys
 ) -> jax.Array:
     """Returns the logits of the user's own call, computed at the highest matmul precision."""
     with jax.default_matmul_precision("highest"):
-        logits = node_array(reference(model.original(params), graph), "The model")
-    if logits.ndim != 2 or len(logits) != np.shape(graph.nodes)[0]:
+        logits = node_array(reference(model.original(params), graph, keys), "The model")
+    nodes, graphs = np.shape(graph.nodes)[0], len(graph.n_node)
+    if logits.ndim != 2 or len(logits) not in (nodes, graphs):
         raise InputError(
-            f"The model must give logits [nodes, classes], but gives {list(logits.shape)} for "
-            f"{np.shape(graph.nodes)[0]} nodes."
+            "The model must give logits [nodes, classes] or [graphs, classes], but gives "
+            f"{list(logits.shape)} for {nodes} nodes in {graphs} graphs."
+        )
+    if nodes == graphs:
+        raise InputError(
+            "This batch has as many graphs as nodes, so it does not show which of them the model "
+            "predicts for. Attach on another one."
         )
     return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 
 
-def _check_outputs(outputs: np.ndarray) -> None:
-    """Refuses outputs that are not finite, or that are probabilities instead of logits."""
-    if not np.isfinite(outputs).all():
-        raise InputError("The model's own logits on this graph are not finite. Check its weights.")
-    if outputs.shape[1] > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1, 0, 0.01):
-        raise InputError(
-            "The model gives probabilities: each node's outputs add up to 1. Attach it without its "
-            "final softmax, and apply that to the repaired model's logits."
-        )
+def _check_outputs(outputs: Array, real: Array) -> None:
+    """Refuses outputs that are not finite, or are probabilities, in the rows that are `real`."""
+
+    def check(are_finite: bool, are_probabilities: bool) -> None:
+        if not are_finite:
+            raise InputError(
+                "The model's own logits on this graph are not finite. Check its weights."
+            )
+        if are_probabilities and outputs.shape[1] > 1:
+            raise InputError(
+                "The model gives probabilities: each row of its outputs adds up to 1. Attach it "
+                "without its final softmax, and apply that to the repaired model's logits."
+            )
+
+    xp = array_module(outputs, real)
+    rows = xp.where(real[:, None], outputs, 1 / outputs.shape[1])
+    is_distribution = (rows.min(axis=1) >= 0) & (abs(rows.sum(axis=1) - 1) <= 0.01)
+    _raise_when_known(check, xp.isfinite(rows).all(), is_distribution.all())
 
 
 def _explained(function: Callable[..., Result], *arguments: object) -> Result:
@@ -167,17 +270,18 @@ def _explained(function: Callable[..., Result], *arguments: object) -> Result:
 def _check_program(trace: Trace, again: Trace) -> None:
     """Refuses a random model, a site that reads no edges, and a site that the logits do not use.
 
-    `again` is a second trace of the same model, which reveals random draws made outside JAX.
+    Draws from the `rngs` that the adapter was given are allowed. `again` is a second trace of the
+    same model, which reveals random draws made outside JAX.
     """
     program, ends = trace.program, (trace.graph.senders, trace.graph.receivers)
-    differing = _differing_constants(trace, again)
+    differing, given = _differing_constants(trace, again), program.reached_from(trace.keys)
 
     def reads(target: Variable, known: Iterable[Variable] = ()) -> set[Variable]:
         steps = program.steps_for(target, known)
         return {target, *(variable for step in steps for variable in step.inputs)}
 
     def check_fixed(what: str, variables: set[Variable]) -> None:
-        has_key = any(jnp.issubdtype(v.dtype, jax.dtypes.prng_key) for v in variables)
+        has_key = any(jnp.issubdtype(v.dtype, jax.dtypes.prng_key) for v in variables - given)
         if has_key or variables & differing:
             raise InputError(f"{what} is still random. {_TURN_DROPOUT_OFF}")
 
@@ -261,16 +365,19 @@ def _rounding(trace: Trace) -> float:
     return max(float(jnp.finfo(t).eps) for t in dtypes if jnp.issubdtype(t, jnp.floating))
 
 
-def _compare(
-    logits: np.ndarray, expected: np.ndarray, graph: Graph, tolerance: float, where: str
-) -> None:
-    """Raises if a real node's logit is off by more than `tolerance` times the largest logit."""
-    real = np.asarray(graph.node_mask)
-    difference = np.abs(logits[real] - expected[real]).max()
-    if not difference <= tolerance * np.abs(expected[real]).max():
-        raise InputError(
-            f"With a zero correction, the logits on {where} differ from the model's own by up to "
-            f"{difference:.3g}. Dropped edges point at one padding node, which a statistic over "
-            "all nodes or edges takes in. Let batch normalisation use its running statistics, "
-            "pool by `n_node` and `n_edge`, or do this in an `update` of `from_layers`."
-        )
+def _compare(logits: Array, expected: Array, real: Array, tolerance: float, where: str) -> None:
+    """Raises if a logit in a `real` row is off by more than `tolerance` times the largest one."""
+
+    def check(difference: float, largest: float) -> None:
+        if not float(difference) <= tolerance * float(largest):
+            raise InputError(
+                f"With a zero correction, the logits on {where} differ from the model's own by up "
+                f"to {float(difference):.3g}. Dropped edges point at one padding node, which a "
+                "statistic over all nodes or edges takes in. Let batch normalisation use its "
+                "running statistics, pool by `n_node` and `n_edge`, or do this in an `update` of "
+                "`from_layers`."
+            )
+
+    xp = array_module(logits, expected, real)
+    logits, expected = (xp.where(real[:, None], each, 0) for each in (logits, expected))
+    _raise_when_known(check, abs(logits - expected).max(), abs(expected).max())

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jraph
 
-from jax_filler.adapters.arrays import FloatArrays, split_floats
+from jax_filler.adapters.arrays import FloatArrays, FloatSplit
 from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
-from jax_filler.adapters.functions import Function, call_model, call_with
+from jax_filler.adapters.functions import Function, call_with
 from jax_filler.adapters.marks import call_marked
 from jax_filler.adapters.selection import Selection, Sites
+from jax_filler.adapters.tracing import Keys
 from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
+from jax_filler.models.base import Rngs
 
 if TYPE_CHECKING:
     import equinox
@@ -31,22 +33,26 @@ def from_equinox(
     sites: Sites = (),
     state: "equinox.nn.State | None" = None,
     apply: Function | None = None,
+    rngs: Rngs | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to a trained Equinox model. Pass it through `eqx.nn.inference_mode` first.
 
-    It returns `(model, params)`, and raises the same errors as `from_apply`.
+    It returns `(model, params)`, as `from_apply` does. That function also says which outputs and
+    weights are accepted, and which errors are raised.
 
     Args:
         model: the trained module. Its float arrays are the weights.
         graph: a graph on which the attached model is checked against the original.
         sites: the submodules that aggregate over neighbours, by path (`"convs/0"`) or by class.
-            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
-            `harden` and `fit_backfill` need none.
+            Functions and jraph's layers can be named too, as in `from_apply`. Only FILLER and the
+            Aggregation Buffer need sites.
         state: the module's `eqx.nn.State`, if it has one.
         apply: a function `(model, graph) -> logits`, or with a state
             `(model, state, graph) -> logits`. It may be jitted. By default the call is
             `model(graph)` or `model(graph, state)`.
+        rngs: a key, for a model that draws random numbers even when it predicts. By default the
+            model gets it as `key=`, and an `apply` as its last argument. Training derives new keys.
         train_apply: a version of `apply` with dropout, which takes a key as its last argument.
             `train` uses it.
 
@@ -67,29 +73,29 @@ def from_equinox(
     if not isinstance(model, eqx.Module):
         raise InputError(f"Expected an eqx.Module, but got {type(model).__name__}.")
     selection, has_state = Selection(sites), state is not None
-    (weights, with_weights), (statistics, with_state) = split_floats(model), split_floats(state)
-    plain_apply = apply or (_call_with_state if has_state else call_model)
+    trained, statistics = FloatSplit(model), FloatSplit(state)
 
-    def restore(weights: FloatArrays, statistics: FloatArrays | None) -> object:
-        module = with_weights(weights)
-        return (module, with_state(statistics)) if has_state else module
+    def restore(weights: FloatArrays, kept: FloatArrays | None) -> object:
+        is_one = trained.is_one_seed(weights)
+        module = trained.rebuild(weights, is_one)
+        return (module, statistics.rebuild(kept, is_one)) if has_state else module
 
-    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> object:
-        return call_with(plain_apply, train_apply, weights if has_state else (weights,), graph, key)
+    def call_model(module: Function, *arguments: object) -> object:
+        """Calls the module on `(graph, state)`, given `(state, graph, key)` or a part of those."""
+        given, keys = arguments[: 1 + has_state], arguments[1 + has_state :]
+        return module(*given[::-1], key=keys[0]) if keys else module(*given[::-1])
 
-    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
+    def call(weights: Any, graph: jraph.GraphsTuple, keys: Keys) -> object:
+        given = weights if has_state else (weights,)
+        return call_with(apply or call_model, train_apply, given, graph, keys)
+
+    def run(weights: Any, graph: jraph.GraphsTuple, keys: Keys) -> object:
         if has_state:
-            return call((_mark_sites(weights[0], selection), weights[1]), graph, key)
-        return call(_mark_sites(weights, selection), graph, key)
+            return call((_mark_sites(weights[0], selection), weights[1]), graph, keys)
+        return call(_mark_sites(weights, selection), graph, keys)
 
-    attached = AttachedModel(run, restore)
-    return checked(attached, nest(weights, statistics), graph, call, selection.check_fired)
-
-
-def _call_with_state(
-    model: Function, state: "equinox.nn.State", graph: jraph.GraphsTuple
-) -> object:
-    return model(graph, state)
+    attached = AttachedModel(run, restore, Keys(rngs=rngs))
+    return checked(attached, nest(trained.floats, statistics.floats), graph, call, selection)
 
 
 @jax.tree_util.register_dataclass
@@ -100,7 +106,7 @@ class _Marked:
     Other attributes are looked up on the submodule, so the parent module can still read them.
     """
 
-    marked_layer: Any
+    marked_layer: Function
     site_name: str = dataclasses.field(metadata={"static": True})
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
@@ -119,4 +125,4 @@ def _mark_sites(node: object, selection: Selection, *path: str) -> object:
         marked = [_mark_sites(child, selection, *path, part) for part, child in named]
         copy = jax.tree.unflatten(structure, marked)
     name = "/".join(path)
-    return _Marked(copy, name) if callable(node) and selection.includes(name, node) else copy
+    return _Marked(copy, name) if callable(copy) and selection.includes(name, node) else copy

@@ -7,7 +7,7 @@ helpers that call a user's function also serve the adapters of the frameworks.
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import chex
 import jax
@@ -17,13 +17,15 @@ from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
 from jax_filler.adapters.marks import call_marked, node_array
 from jax_filler.adapters.padding import with_spare_row
-from jax_filler.adapters.selection import Selection
+from jax_filler.adapters.selection import Selection, Sites
+from jax_filler.adapters.tracing import Keys
 from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
+from jax_filler.models.base import Rngs
 
 # A user's function. Each adapter's docstring says which arguments it gets.
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
 def from_apply(
@@ -31,22 +33,27 @@ def from_apply(
     params: chex.ArrayTree,
     graph: GraphLike,
     *,
+    sites: Sites = (),
     state: chex.ArrayTree | None = None,
+    rngs: Rngs | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to a trained model that is any JAX function of its weights and a graph.
 
-    For FILLER and the Aggregation Buffer, wrap each aggregation over neighbours in `site`. Only
-    those two need it: a model without any site also attaches, and `harden` and `fit_backfill` need
-    none.
-
     Args:
         apply: a function `(params, graph) -> logits`, without dropout. It may be jitted. The logits
-            may also be the nodes of a `GraphsTuple`, or come first in a tuple.
-        params: its trained weights, a pytree of float arrays.
+            are `[nodes, classes]`, or `[graphs, classes]` for a model of whole graphs. They may
+            also be the nodes of a `GraphsTuple`, or come first in a tuple.
+        params: its trained weights, a pytree of float arrays. They may be traced, or be a stack of
+            several seeds' weights, whose leading axis the returned params then have too.
         graph: a graph on which the attached model is checked against the original.
+        sites: the functions that aggregate over neighbours: your own, or jraph's layers such as
+            `jraph.GraphConvolution`. Each call of one is a site, as is a layer wrapped in `site`.
+            Only FILLER and the Aggregation Buffer need sites.
         state: arrays that are not trained, such as running statistics. If it is given, `apply`
             takes `(params, state, graph)`.
+        rngs: a key or a dict of keys, for a model that draws random numbers even when it predicts.
+            If it is given, `apply` takes it as its last argument. Training derives new keys.
         train_apply: a version of `apply` with dropout, which takes a key as its last argument.
             `train` uses it.
 
@@ -62,13 +69,15 @@ def from_apply(
         >>> def mean(graph, h):
         ...     return h + jraph.segment_mean(h[graph.senders], graph.receivers, len(h))
         >>> def apply(kernel, graph):
-        ...     return jf.adapters.site("conv", mean)(graph, graph.nodes @ kernel)
-        >>> model, params = jf.adapters.from_apply(apply, np.eye(300, 6, dtype="float32"), graph)
+        ...     return mean(graph, graph.nodes @ kernel)
+        >>> kernel = np.eye(300, 6, dtype="float32")
+        >>> model, params = jf.adapters.from_apply(apply, kernel, graph, sites=mean)
         >>> model
         AttachedModel with 6 classes and the sites
-          conv: 6 -> 6
+          mean: 6 -> 6
     """
-    return attach_function(apply, params, graph, state, train_apply, Selection(()), nullcontext)
+    selection = Selection(sites)
+    return attach_function(apply, params, graph, state, rngs, train_apply, selection, nullcontext)
 
 
 def attach_function(
@@ -76,6 +85,7 @@ def attach_function(
     params: chex.ArrayTree,
     graph: GraphLike,
     state: chex.ArrayTree | None,
+    rngs: Rngs | None,
     train_apply: Function | None,
     selection: Selection,
     marking: Callable[[], AbstractContextManager[object]],
@@ -87,23 +97,18 @@ def attach_function(
     """
     has_state = state is not None
 
-    def restore(weights: chex.ArrayTree, kept: chex.ArrayTree | None) -> object:
+    def restore(weights: chex.ArrayTree, kept: chex.ArrayTree | None) -> chex.ArrayTree:
         return (weights, state if kept is None else kept) if has_state else weights
 
-    def call(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None = None) -> object:
-        return call_with(apply, train_apply, weights if has_state else (weights,), graph, key)
+    def call(weights: Any, graph: jraph.GraphsTuple, keys: Keys) -> object:
+        return call_with(apply, train_apply, weights if has_state else (weights,), graph, keys)
 
-    def run(weights: Any, graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
+    def run(weights: object, graph: jraph.GraphsTuple, keys: Keys) -> object:
         with marking():
-            return call(weights, graph, key)
+            return call(weights, graph, keys)
 
-    model = AttachedModel(run, restore)
-    return checked(model, nest(params, state), graph, call, selection.check_fired)
-
-
-def call_model(model: Function, graph: jraph.GraphsTuple) -> object:
-    """Calls the model on the graph alone, which is the default `apply` for NNX and Equinox."""
-    return model(graph)
+    model = AttachedModel(run, restore, Keys(rngs=rngs))
+    return checked(model, nest(params, state), graph, call, selection)
 
 
 def call_with(
@@ -111,15 +116,15 @@ def call_with(
     train_apply: Function | None,
     weights: tuple[object, ...],
     graph: jraph.GraphsTuple,
-    key: jax.Array | None,
+    keys: Keys,
 ) -> object:
-    """Calls `train_apply` if there is one and a `key` is given, and otherwise calls `apply`.
+    """Calls `train_apply` if there is one and a key for it, and otherwise calls `apply`.
 
-    A model without a `train_apply` therefore trains without dropout.
+    A model with neither a `train_apply` nor `rngs` therefore trains without dropout.
     """
-    if key is None or train_apply is None:
-        return apply(*weights, graph)
-    return train_apply(*weights, graph, key)
+    if keys.dropout is not None and train_apply is not None:
+        return train_apply(*weights, graph, keys.dropout)
+    return apply(*weights, graph) if keys.rngs is None else apply(*weights, graph, keys.rngs)
 
 
 def from_layers(
@@ -158,24 +163,21 @@ def from_layers(
     stack = {name: _aggregate_and_update(name, layer) for name, layer in layers.items()}
 
     def run(
-        params: chex.ArrayTree,
-        graph: jraph.GraphsTuple,
-        key: jax.Array | None = None,
-        padded: bool = True,
+        params: chex.ArrayTree, graph: jraph.GraphsTuple, keys: Keys, padded: bool = True
     ) -> object:
         for name, (aggregate, update) in stack.items():
-            h: Any = graph.nodes
+            h = graph.nodes
             result = call_marked(name, functools.partial(aggregate, params), graph, h)
             z = node_array(result, f"Site {name!r}")
             if update is not None and padded:
-                z = with_spare_row(update(params, z[:-1], h[:-1]))
+                z = with_spare_row(cast(jax.Array, update(params, z[:-1], h[:-1])))
             elif update is not None:
-                z = update(params, z, h)
+                z = cast(jax.Array, update(params, z, h))
             graph = (result if isinstance(result, jraph.GraphsTuple) else graph)._replace(nodes=z)
         return graph.nodes
 
-    model = AttachedModel(run, lambda weights, state: weights)
-    return checked(model, nest(params), graph, functools.partial(run, padded=False))
+    model = AttachedModel(run, lambda weights, state: weights, Keys())
+    return checked(model, nest(params), graph, functools.partial(run, padded=False), Selection(()))
 
 
 def _aggregate_and_update(name: object, layer: object) -> tuple[Function, Function | None]:

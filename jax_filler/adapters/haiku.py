@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import chex
 
@@ -11,6 +11,7 @@ from jax_filler.adapters.functions import Function, attach_function
 from jax_filler.adapters.selection import Selection, Sites
 from jax_filler.core import Params
 from jax_filler.graph import GraphLike
+from jax_filler.models.base import Rngs
 
 if TYPE_CHECKING:
     import haiku
@@ -23,11 +24,13 @@ def from_haiku(
     *,
     sites: Sites = (),
     state: chex.ArrayTree | None = None,
+    rngs: Rngs | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to a trained Haiku model, without any change to its code.
 
-    It returns `(model, params)`, and raises the same errors as `from_apply`.
+    It returns `(model, params)`, as `from_apply` does. That function also says which outputs and
+    weights are accepted, and which errors are raised.
 
     Args:
         model: `hk.without_apply_rng(hk.transform(f))`, where `f` takes a `GraphsTuple`, or any
@@ -35,10 +38,12 @@ def from_haiku(
         params: its trained weights.
         graph: a graph on which the attached model is checked against the original.
         sites: the modules that aggregate over neighbours, by their name in `params` or by class.
-            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
-            `harden` and `fit_backfill` need none.
+            Functions and jraph's layers can be named too, as in `from_apply`. Only FILLER and the
+            Aggregation Buffer need sites.
         state: the state of a model from `hk.transform_with_state`. If it is given, the function
             takes `(params, state, graph)`.
+        rngs: the key of a model that is not wrapped in `hk.without_apply_rng`. A function takes it
+            as its last argument. Training derives new keys.
         train_apply: a version of the function with dropout, which takes a key as its last argument.
             `train` uses it.
 
@@ -69,5 +74,12 @@ def from_haiku(
     def marking() -> AbstractContextManager[object]:
         return hk.intercept_methods(mark)
 
-    apply: Any = getattr(model, "apply", model)
-    return attach_function(apply, params, graph, state, train_apply, selection, marking)
+    def apply(*arguments: object) -> object:
+        if not isinstance(model, hk.Transformed | hk.TransformedWithState):
+            return model(*arguments)
+        if rngs is None:
+            return model.apply(*arguments)
+        *weights, graph, key = arguments
+        return model.apply(*weights, key, graph)
+
+    return attach_function(apply, params, graph, state, rngs, train_apply, selection, marking)

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import jax
 import jraph
 
 from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
 from jax_filler.adapters.functions import Function, call_with
 from jax_filler.adapters.selection import Selection, Sites
+from jax_filler.adapters.tracing import Keys
 from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
+from jax_filler.models.base import Rngs
 
 if TYPE_CHECKING:
     from flax.linen import Module
@@ -25,11 +26,13 @@ def from_linen(
     graph: GraphLike,
     *,
     sites: Sites = (),
+    rngs: Rngs | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to a trained Flax Linen model, without any change to its code.
 
-    It returns `(model, params)`, and raises the same errors as `from_apply`.
+    It returns `(model, params)`, as `from_apply` does. That function also says which outputs and
+    weights are accepted, and which errors are raised.
 
     Args:
         model: a module that is called on a `GraphsTuple`, or any function
@@ -37,8 +40,10 @@ def from_linen(
         variables: all of the model's collections. Those besides `params` are never trained.
         graph: a graph on which the attached model is checked against the original.
         sites: the submodules that aggregate over neighbours, by path (`"block/conv"`) or by class.
-            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
-            `harden` and `fit_backfill` need none.
+            Functions and jraph's layers can be named too, as in `from_apply`. Only FILLER and the
+            Aggregation Buffer need sites.
+        rngs: the `rngs` of a module that draws random numbers even when it predicts. A function
+            takes them as its last argument. Training derives new keys.
         train_apply: a function `(variables, graph, key) -> logits` with dropout. `train` uses it.
 
     Example:
@@ -59,8 +64,12 @@ def from_linen(
 
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise InputError('variables must hold all collections, as in {"params": ...}.')
-    apply = model.apply if isinstance(model, nn.Module) else model
     selection = Selection(sites)
+
+    def apply(variables: Params, graph: jraph.GraphsTuple, *rngs: Rngs) -> object:
+        if isinstance(model, nn.Module):
+            return model.apply(variables, graph, rngs=rngs[0] if rngs else None)  # type: ignore[arg-type]
+        return model(variables, graph, *rngs)
 
     def mark(
         method: Function,
@@ -73,11 +82,16 @@ def from_linen(
             return method(*args, **kwargs)
         return selection.call("/".join(module.path), module, method, args, kwargs)
 
-    def run(variables: Params, graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
+    def call(variables: Params, graph: jraph.GraphsTuple, keys: Keys) -> object:
+        return call_with(apply, train_apply, (variables,), graph, keys)
+
+    def run(variables: Params, graph: jraph.GraphsTuple, keys: Keys) -> object:
         with nn.intercept_methods(mark):
-            return call_with(apply, train_apply, (variables,), graph, key)
+            return call(variables, graph, keys)
+
+    def restore(weights: Params, state: Params | None) -> Params:
+        return {"params": weights, **(state or {})}
 
     others = unfreeze(dict(variables))
     params = nest(others.pop("params"), others)
-    attached = AttachedModel(run, lambda weights, state: {"params": weights, **(state or {})})
-    return checked(attached, params, graph, apply, selection.check_fired)
+    return checked(AttachedModel(run, restore, Keys(rngs=rngs)), params, graph, call, selection)

@@ -7,7 +7,7 @@ stays behind in one of the user's caches therefore changes no result.
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +27,8 @@ _NOTE = "Raised in site "
 def site(name: str, layer: Callable[..., Result]) -> Callable[..., Result]:
     """Returns `layer`, marked as an aggregation that can be corrected. Its results do not change.
 
-    Use it where there is no module to name in `sites`, as for the closure that
-    `jraph.GraphConvolution` returns. Every adapter of a JAX model finds these marks. Only FILLER
-    and the Aggregation Buffer need them: a model without any site also attaches, and `harden` and
-    `fit_backfill` need none.
+    Use it to give a site a name of your choice, or to mark only some calls of a layer. Every
+    adapter of a JAX model finds these marks, beside those that its `sites` argument asks for.
 
     Args:
         name: the site's key in `params["corrections"]`.
@@ -56,13 +54,18 @@ def call_marked(
     Which of the marked arguments really holds the node states is decided later, from the trace. An
     exception from the layer gets a note with the site's name, which `culprit` reads.
     """
-    args, kwargs = _mark_inputs((args, kwargs), f"{INPUT} {name}")
+    args, kwargs = mark_inputs((args, kwargs), name)
     try:
         result = layer(*args, **kwargs)
     except Exception as error:
-        error.add_note(f"{_NOTE}{name!r}")
+        blame(error, name)
         raise
-    return _mark_output(result, name)
+    return mark_output(result, name)
+
+
+def blame(error: BaseException, name: str) -> None:
+    """Adds a note to `error` which says that it was raised inside the site `name`."""
+    error.add_note(f"{_NOTE}{name!r}")
 
 
 def culprit(error: Exception) -> str:
@@ -89,7 +92,7 @@ def marks_inside(equation: unstable.Equation) -> Iterator[str]:
                 yield from marks_inside(inner)
 
 
-def node_array(result: Any, source: str) -> jax.Array:
+def node_array(result: object, source: str) -> jax.Array:
     """Extracts the node states from what a layer or a model returned.
 
     They may be the result itself, the nodes of a `GraphsTuple`, or first in a tuple or list.
@@ -97,18 +100,24 @@ def node_array(result: Any, source: str) -> jax.Array:
     """
     if isinstance(result, jraph.GraphsTuple):
         result = result.nodes
-    elif type(result) in (tuple, list) and result:
+    elif _is_sequence(result) and result:
         return node_array(result[0], source)
     if not _is_table(result):
-        shape = f" {result.dtype}{list(result.shape)}" if hasattr(result, "dtype") else ""
+        is_array = isinstance(result, jax.Array | np.ndarray)
+        found = jax.typeof(result).str_short() if is_array else type(result).__name__
         raise InputError(
             f"{source} must return floats [nodes, width], alone, as the nodes of a GraphsTuple or "
-            f"first in a tuple. It returned {type(result).__name__}{shape}."
+            f"first in a tuple. It returned {found}."
         )
     return jnp.asarray(result)
 
 
-def _is_table(value: object) -> bool:
+def _is_sequence(value: object) -> TypeGuard[tuple[object, ...] | list[object]]:
+    """Whether the value is a plain tuple or list. A named tuple is neither."""
+    return type(value) in (tuple, list)
+
+
+def _is_table(value: object) -> TypeGuard[jax.Array | np.ndarray]:
     """Whether the value is a float array with at least two axes, as node states are."""
     return (
         isinstance(value, jax.Array | np.ndarray)
@@ -117,22 +126,24 @@ def _is_table(value: object) -> bool:
     )
 
 
-def _mark_inputs(value: Any, label: str) -> Any:
+def mark_inputs(value: Result, name: str) -> Result:
     """Marks every traced float table in nested tuples, lists and dicts, and in a graph's nodes."""
     # `jax.tree.map` is no use here: it would copy arguments that have state, such as `nnx.Rngs`.
+    marked: object = value
     if isinstance(value, jraph.GraphsTuple):
-        return value._replace(nodes=_mark_inputs(value.nodes, label))
-    if type(value) in (tuple, list):
-        return type(value)(_mark_inputs(item, label) for item in value)
-    if type(value) is dict:
-        return {key: _mark_inputs(item, label) for key, item in value.items()}
-    is_traced = unstable.is_traced(value)
-    return checkpoint_name(value, label) if is_traced and _is_table(value) else value
+        marked = value._replace(nodes=mark_inputs(value.nodes, name))
+    elif _is_sequence(value):
+        marked = type(value)(mark_inputs(item, name) for item in value)
+    elif type(value) is dict:
+        marked = {key: mark_inputs(item, name) for key, item in value.items()}
+    elif unstable.is_traced(value) and _is_table(value):
+        marked = checkpoint_name(value, f"{INPUT} {name}")
+    return cast(Result, marked)
 
 
-def _mark_output(result: Any, name: str) -> Any:
+def mark_output(result: Result, name: str) -> Result:
     """Marks the node states in a layer's result, and leaves the rest of the result as it is."""
-    if type(result) in (tuple, list) and result:
-        return type(result)([_mark_output(result[0], name), *result[1:]])
+    if _is_sequence(result) and result:
+        return cast(Result, type(result)([mark_output(result[0], name), *result[1:]]))
     z = checkpoint_name(node_array(result, f"Site {name!r}"), f"{OUTPUT} {name}")
-    return result._replace(nodes=z) if isinstance(result, jraph.GraphsTuple) else z
+    return cast(Result, result._replace(nodes=z) if isinstance(result, jraph.GraphsTuple) else z)

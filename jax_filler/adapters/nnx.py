@@ -6,17 +6,18 @@ In that copy each chosen submodule gets a subclass that marks its calls as a sit
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jraph
 
-from jax_filler.adapters.arrays import FloatArrays, split_floats
+from jax_filler.adapters.arrays import FloatArrays, FloatSplit
 from jax_filler.adapters.attached import AttachedModel, nest
 from jax_filler.adapters.check import checked
-from jax_filler.adapters.functions import Function, call_model, call_with
+from jax_filler.adapters.functions import Function, call_with
 from jax_filler.adapters.selection import Selection, Sites
+from jax_filler.adapters.tracing import Keys
 from jax_filler.core import Params
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike
+from jax_filler.models.base import Rngs
 from jax_filler.startup import check_version
 
 if TYPE_CHECKING:
@@ -28,21 +29,26 @@ def from_nnx(
     graph: GraphLike,
     *,
     sites: Sites = (),
-    apply: Function = call_model,
+    apply: Function | None = None,
+    rngs: Rngs | None = None,
     train_apply: Function | None = None,
 ) -> tuple[AttachedModel, Params]:
     """Attaches to a copy of a trained Flax NNX model. Call the model's `eval()` first.
 
-    It returns `(model, params)`, and raises the same errors as `from_apply`.
+    It returns `(model, params)`, as `from_apply` does. That function also says which outputs and
+    weights are accepted, and which errors are raised.
 
     Args:
         model: the trained module. Only its `nnx.Param`s are ever trained.
         graph: a graph on which the attached model is checked against the original.
         sites: the submodules that aggregate over neighbours, by path (`"convs/0"`) or by class.
-            Only FILLER and the Aggregation Buffer need them. A model without any also attaches, and
-            `harden` and `fit_backfill` need none.
+            Functions and jraph's layers can be named too, as in `from_apply`. Only FILLER and the
+            Aggregation Buffer need sites.
         apply: a function `(model, graph) -> logits`, which may be jitted. By default the call is
             `model(graph)`.
+        rngs: a key or a dict of keys, for a model that draws random numbers even when it predicts.
+            By default the call is then `model(graph, rngs=nnx.Rngs(rngs))`, and an `apply` takes
+            them as its last argument. Training derives new keys.
         train_apply: a function `(model, graph, key) -> logits` with dropout. `train` uses it.
 
     Example:
@@ -63,9 +69,7 @@ def from_nnx(
         raise InputError(f"Expected an nnx.Module, but got {type(model).__name__}.")
     selection = Selection(sites)
     definition, *parts = nnx.split(model, nnx.Param, ...)
-    (weights, with_weights), (state, with_state) = (
-        split_floats(nnx.to_pure_dict(part)) for part in parts
-    )
+    trained, others = (FloatSplit(nnx.to_pure_dict(part)) for part in parts)
     marked_classes = {
         path: _marked_class(name, module, selection)
         for path, module in nnx.iter_modules(model)
@@ -73,17 +77,26 @@ def from_nnx(
     }
 
     def restore(weights: FloatArrays, state: FloatArrays | None) -> "Module":
-        return nnx.merge(definition, with_weights(weights), with_state(state))
+        is_one = trained.is_one_seed(weights)
+        return nnx.merge(
+            definition, trained.rebuild(weights, is_one), others.rebuild(state, is_one)
+        )
 
-    def run(copy: "Module", graph: jraph.GraphsTuple, key: jax.Array | None) -> object:
+    def call_model(copy: Function, graph: jraph.GraphsTuple, rngs: Rngs | None = None) -> object:
+        return copy(graph) if rngs is None else copy(graph, rngs=nnx.Rngs(rngs))
+
+    def call(copy: "Module", graph: jraph.GraphsTuple, keys: Keys) -> object:
+        return call_with(apply or call_model, train_apply, (copy,), graph, keys)
+
+    def run(copy: "Module", graph: jraph.GraphsTuple, keys: Keys) -> object:
         for path, module in list(nnx.iter_modules(copy)):
             if path in marked_classes:
                 # A wrapper would hide the module's attributes, and move its variables.
                 object.__setattr__(module, "__class__", marked_classes[path])
-        return call_with(apply, train_apply, (copy,), graph, key)
+        return call(copy, graph, keys)
 
-    attached = AttachedModel(run, restore)
-    return checked(attached, nest(weights, state), graph, apply, selection.check_fired)
+    attached = AttachedModel(run, restore, Keys(rngs=rngs))
+    return checked(attached, nest(trained.floats, others.floats), graph, call, selection)
 
 
 def _marked_class(path: str, module: "Module", selection: Selection) -> type:

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense
+from jax_filler.graph.padding import last_graph, last_graphs_nodes, with_edges_in_padding
 from jax_filler.ops import SparseMatrix
 
 
@@ -55,29 +56,26 @@ def padded_tuple(graph: Graph) -> jraph.GraphsTuple:
     The edges that are present come first, in their original order. Self loops that the user's graph
     had always count as present. The dropped edges and one more follow, as loops of the spare node.
     """
-    origin, spare_node = graph.whole, graph.num_nodes
+    origin = graph.whole
     senders, receivers = graph.index.cols[origin.slots], graph.index.rows[origin.slots]
     present = jnp.append(graph.links[origin.slots] | (senders == receivers), False)
-
-    # Counting moves the present edges to the front in order. XLA's sort takes many times longer.
-    before = jnp.cumsum(present, dtype=jnp.int32) - present
-    given, count = jnp.arange(present.size, dtype=jnp.int32), before[-1]
-    positions = jnp.where(present, before, count + given - before)
-    order = jnp.zeros_like(given).at[positions].set(given, unique_indices=True)
-
-    def ends(ids: jax.Array) -> jax.Array:
-        return jnp.where(given < count, with_spare_row(ids)[order], spare_node)
-
-    totals = jnp.append(before[jnp.cumsum(origin.n_edge)], present.size)
-    return jraph.GraphsTuple(
+    n_node = jnp.append(origin.n_node, 1)
+    if len(origin.n_node) > 1:
+        # If the batch has a padding graph already, the spare node joins it and the new graph stays
+        # empty. A model that calls `jraph.get_node_padding_mask` then finds all of the padding.
+        is_last = last_graphs_nodes(origin.n_node, graph.num_nodes)
+        joins = (~(graph.node_mask & is_last).any()).astype(n_node.dtype)
+        n_node = n_node.at[last_graph(origin.n_node)].add(joins).at[-1].add(-joins)
+    extended = jraph.GraphsTuple(
         nodes=None,
-        edges=jax.tree.map(lambda values: with_spare_row(values)[order], origin.edges),
-        senders=ends(senders),
-        receivers=ends(receivers),
+        edges=jax.tree.map(with_spare_row, origin.edges),
+        senders=with_spare_row(senders),
+        receivers=with_spare_row(receivers),
         globals=jax.tree.map(lambda values: _pad_globals(values, origin.n_node), origin.globals),
-        n_node=jnp.append(origin.n_node, 1),
-        n_edge=jnp.diff(totals, prepend=0),
+        n_node=n_node,
+        n_edge=jnp.append(origin.n_edge, 1),
     )
+    return with_edges_in_padding(extended, present, graph.num_nodes)
 
 
 def _pad_globals(values: jax.Array, n_node: jax.Array) -> jax.Array:

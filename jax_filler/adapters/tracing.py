@@ -6,8 +6,8 @@ the model reads. `AttachedModel` fills that gap with the result of its hook.
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jraph
@@ -20,9 +20,21 @@ from jax_filler.adapters.padding import PaddedFeatures, padded_tuple
 from jax_filler.adapters.program import Program, Step, Values, Variable
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
+from jax_filler.models.base import Rngs
 
-# Calls the user's model with its sites marked, on its weights, a graph and a dropout key or None.
-Run = Callable[[Any, jraph.GraphsTuple, jax.Array | None], object]
+
+class Keys(NamedTuple):
+    """The random keys of one pass. Either may be None.
+
+    Attributes:
+        dropout: the key for the user's `train_apply`.
+        rngs: what the user's `apply` takes as its last argument.
+    """
+
+    dropout: jax.Array | None = None
+    rngs: Rngs | None = None
+
+
 # A graph's pytree structure, and the shape and type of each of its leaves.
 GraphShapes = tuple[jax.tree_util.PyTreeDef, list[tuple[tuple[int, ...], np.dtype]]]
 
@@ -53,7 +65,8 @@ class Trace:
         program: the steps, cut at each site.
         sites: the sites, in the order in which they run.
         graph: the padded `GraphsTuple`, with the program's input variables in place of its arrays.
-        others: the remaining input variables, for the leaves of the weights and then the key.
+        others: the remaining input variables, for the leaves of the weights and then the keys.
+        keys: those of them that hold random keys.
         shapes: the structure, shapes and types of the graph that was traced.
         axes: the axes of an enclosing `shard_map`. Every input counts as varying over all of them.
     """
@@ -62,6 +75,7 @@ class Trace:
     sites: list[TracedSite]
     graph: jraph.GraphsTuple
     others: list[Variable]
+    keys: list[Variable]
     shapes: GraphShapes
     axes: frozenset[Hashable]
 
@@ -73,6 +87,12 @@ class Trace:
     def logits(self) -> Variable:
         return self.program.outputs[0]
 
+    @property
+    def computes_globals(self) -> bool:
+        """Whether the model returns a `GraphsTuple` with `globals` that depend on the nodes."""
+        states = [self.features, *(site.output for site in self.sites)]
+        return not self.program.reached_from(states).isdisjoint(self.program.outputs[1:])
+
     def fits(self, graph: Graph) -> bool:
         """Whether this trace is valid for `graph`, which it is if the shapes and types agree."""
         return _shapes(graph) == self.shapes
@@ -81,53 +101,54 @@ class Trace:
         """Returns the same arrays, marked as varying over the `shard_map` axes of this trace."""
         return unstable.varying_over(self.axes, tree)
 
-    def inputs(self, weights: object, graph: Graph, key: jax.Array | None) -> Values:
+    def inputs(self, weights: object, graph: Graph, keys: Keys) -> Values:
         """Returns the values that an evaluation starts from: the program's inputs and constants."""
-        weights, graph, key = self.varying((weights, graph, key))
+        weights, graph, keys = self.varying((weights, graph, keys))
         padded = padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes))
         variables = [*jax.tree.leaves(self.graph), *self.others]
-        given = zip(variables, jax.tree.leaves((padded, weights, key)), strict=True)
+        given = zip(variables, jax.tree.leaves((padded, weights, keys)), strict=True)
         return self.program.constants | dict(given)
 
 
 def trace_model(
-    run: Run, weights: object, graph: Graph, key: jax.Array | None, axes: frozenset[Hashable]
+    run: Callable[[Tree, jraph.GraphsTuple, Keys], object],
+    weights: Tree,
+    graph: Graph,
+    keys: Keys,
+    axes: frozenset[Hashable],
 ) -> Trace:
     """Traces `run` on the padded form of `graph`, and finds its sites.
 
-    Only the shapes and types of `weights`, `graph` and `key` matter. `axes` are those of an
+    Only the shapes and types of `weights`, `graph` and `keys` matter. `axes` are those of an
     enclosing `shard_map` over which any of them varies.
     """
 
-    def inputs(
-        weights: object, graph: Graph, key: jax.Array | None
-    ) -> tuple[jraph.GraphsTuple, object, jax.Array | None]:
-        weights, graph, key = unstable.varying_over(axes, (weights, graph, key))
-        return (
-            padded_tuple(graph)._replace(nodes=PaddedFeatures(graph.nodes).todense()),
-            weights,
-            key,
-        )
+    def inputs(weights: Tree, graph: Graph, keys: Keys) -> tuple[jraph.GraphsTuple, Tree, Keys]:
+        weights, graph, keys = unstable.varying_over(axes, (weights, graph, keys))
+        nodes = PaddedFeatures(graph.nodes).todense()
+        return padded_tuple(graph)._replace(nodes=nodes), weights, keys
 
-    rows = graph.num_nodes + 1
-    padded, weights, key = jax.eval_shape(inputs, weights, graph, key)
-
-    def logits(padded: jraph.GraphsTuple, weights: object, key: jax.Array | None) -> jax.Array:
+    def outputs(padded: jraph.GraphsTuple, weights: Tree, keys: Keys) -> tuple[jax.Array, object]:
         # A jitted function would answer from its cache, without marks. This also unrolls scans.
         with jax.disable_jit():
-            return node_array(run(weights, padded, key), "The model")
+            result = run(weights, padded, keys)
+        return node_array(result, "The model"), _globals_in(result)
 
-    program = Program(jax.make_jaxpr(logits)(padded, weights, key))
-    shape = program.outputs[0].shape
-    if len(shape) != 2 or shape[0] != rows:
-        raise InputError(
-            f"The model must give logits [nodes, classes], but gives {list(shape)} for {rows} "
-            "nodes, of which one is padding."
-        )
+    padded, weights, keys = jax.eval_shape(inputs, weights, graph, keys)
+    program = Program(jax.make_jaxpr(outputs)(padded, weights, keys))
     leaves, structure = jax.tree.flatten(padded)
     variables = jax.tree.unflatten(structure, program.inputs[: len(leaves)])
+    others = program.inputs[len(leaves) :]
+    key_variables = others[len(jax.tree.leaves(weights)) :]
     sites = _cut_at_sites(program, variables.nodes)
-    return Trace(program, sites, variables, program.inputs[len(leaves) :], _shapes(graph), axes)
+    return Trace(program, sites, variables, others, key_variables, _shapes(graph), axes)
+
+
+def _globals_in(result: object) -> object:
+    """Returns the `globals` of the `GraphsTuple` that a model returned, or None without one."""
+    if isinstance(result, jraph.GraphsTuple):
+        return result.globals
+    return _globals_in(result[0]) if isinstance(result, tuple | list) else None
 
 
 def _shapes(graph: Graph) -> GraphShapes:
@@ -137,6 +158,7 @@ def _shapes(graph: Graph) -> GraphShapes:
 
 def _cut_at_sites(program: Program, features: Variable) -> list[TracedSite]:
     """Returns the program's sites, and removes from it the step from each result to its output."""
+    _connect_observed_marks(program)
     marks = [(step, mark) for step in program.steps if (mark := read_mark(step.equation))]
     ends = {id(step) for step, (kind, _) in marks if kind != INPUT}
     program.steps = [step for step in program.steps if id(step) not in ends]
@@ -166,6 +188,36 @@ def _cut_at_sites(program: Program, features: Variable) -> list[TracedSite]:
         sites.append(TracedSite(name, source, entries, result, output))
         current, arguments = None, []
     return sites
+
+
+def _connect_observed_marks(program: Program) -> None:
+    """Makes the program read the marks of calls that were only observed, as it reads other marks.
+
+    Inside such a call, each step then reads the marked arguments. Every reader of the call's result
+    reads its marked output, even inside the call, where a `GraphNetwork` pools it into the globals.
+    """
+    read = {variable for step in program.steps for variable in step.inputs} | {*program.outputs}
+    arguments: dict[Variable, Variable] = {}
+    start = 0
+    for position, step in enumerate(program.steps):
+        if not (mark := read_mark(step.equation)):
+            continue
+        (given,), (marked,) = step.inputs, step.outputs
+        if mark[0] == INPUT:
+            arguments.setdefault(given, marked)
+            start = position + 1
+            continue
+        if marked not in read:
+            _replace_inputs(program.steps[start : position + 1], arguments)
+            output = {step.inputs[0]: marked}
+            _replace_inputs((other for other in program.steps if other is not step), output)
+            program.outputs = [output.get(variable, variable) for variable in program.outputs]
+        arguments = {}
+
+
+def _replace_inputs(steps: Iterable[Step], replacements: Mapping[Variable, Variable]) -> None:
+    for step in steps:
+        step.inputs[:] = [replacements.get(variable, variable) for variable in step.inputs]
 
 
 def _node_states(

@@ -106,10 +106,13 @@ def checked_kinds(
     return {"is_item": is_item}
 
 
-def looks_like_weights(edges: Any) -> bool:
-    """Returns whether concrete edge features are one number for each edge, and not all 1."""
+def looks_like_weights(edges: Any, is_padded: bool) -> bool:
+    """Returns whether concrete edge features are one number for each edge, and not all 1.
+
+    In a padded batch the shape alone decides, so that all batches of a stream get the same answer.
+    """
     is_column = getattr(edges, "ndim", 0) > 0 and edges.shape[1:] in ((), (1,))
-    return is_column and bool((np.asarray(edges) != 1).any())
+    return is_column and (is_padded or bool((np.asarray(edges) != 1).any()))
 
 
 def checked_weights(graph: jraph.GraphsTuple, weights: Any) -> jax.Array | np.ndarray | None:

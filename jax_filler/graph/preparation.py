@@ -27,16 +27,21 @@ from jax_filler.graph.checks import (
 )
 from jax_filler.graph.graph import Graph, GraphLike, Origin, mean_degree, row_totals
 from jax_filler.graph.marks import NodeMarks
+from jax_filler.graph.padding import Array, last_graphs_nodes, padding_nodes
 from jax_filler.ops import SparseIndex, SparseMatrix
+
+HostFeatures = np.ndarray | scipy.sparse.csr_array
 
 # Near this share of non-zeros, a CPU's sparse and dense products take equally long.
 SPARSE_BELOW = 0.2
+# Up to this many entries, a padded batch's features stay dense: their shape then never varies.
+_MOST_DENSE_IN_A_BATCH = 1 << 20
 
 
 def prepare(
     graph: GraphLike,
     *,
-    padded: bool = False,
+    padded: bool | None = None,
     sparse_features: bool | None = None,
     backend: str = "auto",
     weights: ArrayLike | bool | None = None,
@@ -52,9 +57,12 @@ def prepare(
     Args:
         graph: a `GraphsTuple` with `[nodes, features]` in `nodes`, dense or as a SciPy sparse
             matrix. A `Graph` is returned as it is.
-        padded: whether `jraph.pad_with_graphs` added padding. It is never guessed.
+        padded: whether `jraph.pad_with_graphs` added padding, which no fit or score then counts.
+            By default it is recognised, also under a trace: the batch's last graph has no edge but
+            self loops, and has zero features, a repeated loop or an empty graph after it.
         sparse_features: whether to store the features sparse. By default they are if under a fifth
-            of them are non-zero.
+            of them are non-zero, except in a small padded batch. In a padded batch the number of
+            stored entries is rounded up, so that similar batches share a compiled program.
         backend: the sparse product's back end, one of `jax_filler.ops.BACKENDS`. It is chosen here,
             once, and `graph.index.backend` names it.
         weights: `[edges]`, each 0 or more, or True to use those in `graph.edges`. They multiply the
@@ -93,7 +101,8 @@ def prepare(
     if isinstance(graph.globals, NodeMarks):
         facts, graph = facts | marks.arrays(), graph._replace(globals=marks.later)
         facts["schema"] = marks.schema
-    if padded and "times" in facts:
+    if padded is not False and len(graph.n_node) > 1 and "times" in facts:
+        # `jraph.pad_with_graphs` does not know of the times, and so has not padded them.
         spare = max(graph.nodes.shape[0] - len(facts["times"]), 0)
         facts["times"] = np.pad(facts["times"], (0, spare))
     facts |= {} if is_item is None else {"is_item": is_item}
@@ -108,27 +117,70 @@ def prepare(
         convert = partial(scipy.sparse.csr_array, copy=True) if came_sparse else np.asarray
         features: Any = convert(graph.nodes, dtype=np.float32)
     check_values(graph, features, facts.get("is_item"))
+    node_mask = _real_nodes(graph._replace(nodes=features), padded, np)
+    is_padded = not node_mask.all()
     if sparse_features is None:
-        entries = features.count_nonzero() if came_sparse else np.count_nonzero(features)
-        sparse_features = int(entries) < SPARSE_BELOW * np.prod(features.shape)
+        sparse_features = _is_better_sparse(features, int(node_mask.sum()))
     if came_sparse and not sparse_features:
         features = features.toarray()
     # A tuple that a jitted function closes over is concrete, and must stay so here.
     with jax.ensure_compile_time_eval():
-        built = _assemble(graph._replace(nodes=features), values, padded, backend, np)
+        built = _assemble(graph._replace(nodes=features), values, node_mask, backend, np)
+        if is_padded and backend == "auto" and built.index.buckets is not None:
+            # The buckets' shapes follow the degrees, so each batch would compile anew.
+            built = dataclasses.replace(built, index=built.index.with_backend("segment"))
         if sparse_features:
-            nodes = SparseMatrix.from_dense(features, backend=built.index.backend)
+            nodes = _sparse(features, int(node_mask.sum()), built.index.backend)
             built = dataclasses.replace(built, nodes=nodes)
         facts["link_times"] = marks.link_times(built.index.cols, built.index.rows)
-        is_open = weights is None and looks_like_weights(graph.edges)
+        is_open = weights is None and looks_like_weights(graph.edges, is_padded)
         built = dataclasses.replace(
             built, may_have_weights=is_open, came_sparse=came_sparse, **facts
         )
         return jax.device_put(built)
 
 
+def _real_nodes(graph: jraph.GraphsTuple, padded: bool | None, xp: ModuleType) -> Array:
+    """Returns the mask `[nodes]` that is false for jraph's padding."""
+    num_nodes = graph.nodes.shape[0]
+    if padded is False or len(graph.n_node) < 2:
+        return xp.ones(num_nodes, bool)
+    structure = ("n_node", "senders", "receivers")
+    graph = graph._replace(**{name: xp.asarray(getattr(graph, name)) for name in structure})
+    if padded:
+        return ~last_graphs_nodes(graph.n_node, num_nodes)
+    return ~padding_nodes(graph, (graph.nodes != 0).sum(axis=1) == 0)
+
+
+def _is_better_sparse(features: HostFeatures, real: int) -> bool:
+    """Decides the default storage of the features, of which the first `real` rows are no padding."""
+    rows, width = features.shape
+    if real < rows and rows * width <= _MOST_DENSE_IN_A_BATCH:
+        return False
+    is_dense = isinstance(features, np.ndarray)
+    entries = np.count_nonzero(features) if is_dense else features.count_nonzero()
+    return int(entries) < SPARSE_BELOW * real * width
+
+
+def _sparse(features: HostFeatures, real: int, backend: str) -> SparseMatrix:
+    """Stores the features sparse. If rows after the first `real` are padding, so are some entries.
+
+    There is room for a batch as dense as this one with no padding node, rounded up to a power of
+    two. Batches from one dataset therefore get one size, or two if they straddle a power.
+    """
+    count, width = features.shape
+    if real == count:
+        return SparseMatrix.from_dense(features, backend=backend)
+    rows, cols, values = scipy.sparse.find(scipy.sparse.csr_array(features))
+    room = 1 << (len(values) * count // max(real, 1)).bit_length()
+    spare = np.arange(room - len(values))
+    rows, cols = np.r_[rows, real + spare % (count - real)], np.r_[cols, spare % width]
+    index, order = SparseIndex.from_coordinates(rows, cols, (count, width), backend=backend)
+    return SparseMatrix(index, jax.device_put(np.pad(values, (0, len(spare)))[np.asarray(order)]))
+
+
 def _traced(
-    graph: jraph.GraphsTuple, weights: ArrayLike | None, padded: bool, backend: str
+    graph: jraph.GraphsTuple, weights: ArrayLike | None, padded: bool | None, backend: str
 ) -> Graph:
     """Prepares a graph under a trace, where a bad id or a negative weight can only give NaN."""
     ids = jnp.concatenate([jnp.asarray(graph.senders), jnp.asarray(graph.receivers)])
@@ -136,12 +188,12 @@ def _traced(
     if weights is not None:
         weights = jnp.where(jnp.asarray(weights) >= 0, weights, jnp.nan)
     graph = graph._replace(nodes=poison * jnp.asarray(graph.nodes, jnp.float32))
-    built = _assemble(graph, weights, padded, backend, jnp)
+    built = _assemble(graph, weights, _real_nodes(graph, padded, jnp), backend, jnp)
     return dataclasses.replace(built, degree=poison * built.degree)
 
 
 def _assemble(
-    graph: jraph.GraphsTuple, weights: Any, padded: bool, backend: str, xp: ModuleType
+    graph: jraph.GraphsTuple, weights: Any, node_mask: Any, backend: str, xp: ModuleType
 ) -> Graph:
     """Builds the `Graph`, with a self loop for each node and all slots sorted by receiver.
 
@@ -157,10 +209,7 @@ def _assemble(
     )
     order = xp.asarray(order)
     links = receivers != senders
-    node_mask = xp.ones(num_nodes, bool)
-    if padded:
-        # jraph pads with one graph that holds all spare nodes, then with empty ones.
-        node_mask = every_node < xp.max(xp.where(n_node > 0, xp.cumsum(n_node) - n_node, 0))
+    if len(n_node) > 1:
         links = links & node_mask[receivers] & node_mask[senders]
     links = links[order]
     loop_weights = None

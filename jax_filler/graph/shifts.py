@@ -4,20 +4,24 @@ Each edge's random number is a hash of the key and the ids of its two ends. So b
 edge always go together, and a partition loses the same edges as the whole graph.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import jraph
 import numpy as np
 
 from jax_filler import unstable
 from jax_filler.errors import InputError, check_rate
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.graph import Graph, GraphLike
+from jax_filler.graph.padding import could_be_padded, with_edges_in_padding
 from jax_filler.graph.preparation import prepare
 from jax_filler.graph.sampling import Sample
 from jax_filler.ops import bits
 from jax_filler.ops.host import array_module
+
+AnyGraph = TypeVar("AnyGraph", Graph, jraph.GraphsTuple)
 
 
 def drop_edges(
@@ -34,7 +38,8 @@ def drop_edges(
     Args:
         graph: a directed or an undirected graph.
         rate: a share between 0 and 1. It may be traced.
-        key: the random key that decides which edges go.
+        key: the random key that decides which edges go. With a batch of keys, every array of the
+            result has that batch's axes in front, for `jax.vmap`.
         touching: a mask `[nodes]`. If it is given, only edges with an end at such a node can go,
             and `rate` is a share of those.
 
@@ -47,14 +52,82 @@ def drop_edges(
     graph = prepare(graph)
     if touching is not None and (touching.shape != (graph.num_nodes,) or touching.dtype != bool):
         raise InputError(f"`touching` must be a boolean mask over the {graph.num_nodes} nodes.")
+    if bits.as_key(key).ndim:
+        return jax.vmap(lambda one: drop_edges(graph, rate, key=one, touching=touching))(key)
     touching = None if touching is None else graph.distribute(touching)
     share: Any = rate if unstable.is_traced(rate) else np.asarray(rate)
     return _drop_share(graph, share.astype(np.float32), bits.as_key(key), touching)
 
 
+def thin_edges(graph: AnyGraph, rate: float | jax.Array, key: jax.Array) -> AnyGraph:
+    """Applies DropEdge (Rong et al., 2020): each edge goes with probability `rate`.
+
+    It is pure, and returns a graph of the type and the shapes that it was given. Both directions of
+    an edge go together, and self loops stay.
+
+    Args:
+        graph: a prepared `Graph`, or a `GraphsTuple` from `jraph.pad_with_graphs`. In the tuple,
+            dropped edges become edges of the padding graph, so any jraph model can run on the
+            result without being attached.
+        rate: a probability between 0 and 1. It may be traced.
+        key: the random key that decides which edges go. With a batch of keys, every array of the
+            result has that batch's axes in front, for `jax.vmap`.
+
+    Raises:
+        InputError: for a tuple without padding. Under a trace, where only a batch of one graph can
+            be refused, its float features become NaN.
+
+    Example:
+        >>> import jraph
+        >>> batch = jraph.pad_with_graphs(data.graph, n_node=2048, n_edge=32768)
+        >>> thinned = jax.jit(jf.thin_edges)(batch, 1.0, key)
+        >>> thinned.n_edge.tolist()
+        [0, 32768]
+    """
+    check_rate("The share of edges to drop", rate)
+    if bits.as_key(key).ndim:
+        return jax.vmap(lambda one: thin_edges(graph, rate, one))(key)
+    if isinstance(graph, Graph):
+        return _thin_links(graph, rate, key)
+    if not isinstance(graph, jraph.GraphsTuple) or not jax.tree.leaves(graph.nodes):
+        raise InputError("Expected a prepared Graph, or a jraph.GraphsTuple with node features.")
+    num_nodes = len(jax.tree.leaves(graph.nodes)[0])
+    edges = graph._replace(nodes=None, globals=None)
+    with jax.ensure_compile_time_eval():
+        is_padded = len(graph.n_node) > 1 and could_be_padded(edges, num_nodes)
+    if not unstable.is_traced(is_padded) and not is_padded:
+        raise InputError(
+            "This GraphsTuple has no padding graph to take the dropped edges. Pad it with "
+            "`jraph.pad_with_graphs`, or pass `prepare(graph)` and get a `Graph` back."
+        )
+    # Without padding, the dropped edges get an id out of range, which JAX's segment sums ignore.
+    thinned = _thin_tuple(edges, rate, key, num_nodes - jnp.asarray(is_padded, jnp.int32))
+    nodes = (
+        graph.nodes if not unstable.is_traced(is_padded) else _nan_unless(is_padded, graph.nodes)
+    )
+    return thinned._replace(nodes=nodes, globals=graph.globals)
+
+
+@jax.jit(inline=True)
+def _thin_tuple(
+    graph: jraph.GraphsTuple, rate: float | jax.Array, key: jax.Array, spare_node: jax.Array
+) -> jraph.GraphsTuple:
+    survives = bits.survives(bits.pair_bits(key, graph.senders, graph.receivers), rate)
+    return with_edges_in_padding(graph, survives | (graph.senders == graph.receivers), spare_node)
+
+
+def _nan_unless(is_valid: bool | jax.Array | np.ndarray, tree: object) -> object:
+    """Returns the pytree, with NaN in all of its float arrays unless `is_valid`."""
+
+    def spoil(leaf: jax.Array) -> jax.Array:
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.where(is_valid, leaf, jnp.nan) if is_float else leaf
+
+    return jax.tree.map(spoil, tree)
+
+
 @graph_change
-def thin_edges(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
-    """Applies DropEdge in training: each edge goes independently, with probability `rate`."""
+def _thin_links(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
     if isinstance(graph, Sample):
         return graph.thinned(rate, key)
     draws = bits.pair_bits(key, *graph.ends())

@@ -5,7 +5,7 @@ those of the FILLER paper. In the equations, `h` is a layer's input and `z` its 
 activation. `A` is the adjacency matrix, `I` the identity, and `W` and `b` are trained.
 """
 
-from typing import Any
+from typing import TypeVar, Unpack
 
 import flax.linen as nn
 
@@ -17,6 +17,7 @@ from jax_filler.models.layers import (
     GINLayer,
     GraphLayer,
     HopLayer,
+    LayerOptions,
     LinearLayer,
     SAGELayer,
 )
@@ -42,7 +43,7 @@ class GCN(GNN):
         super().__post_init__()
 
     @nn.nowrap
-    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+    def make_layer(self, is_last: bool, **common: Unpack[LayerOptions]) -> GraphLayer:
         return GCNLayer(normalisation=self.normalisation, counts_loops=self.counts_loops, **common)
 
 
@@ -62,10 +63,11 @@ class SGC(GCN):
 
     @nn.nowrap
     def make_layers(self) -> list[GraphLayer]:
-        common: dict[str, Any] = {"features": self.num_classes, "dtype": self.compute_dtype}
-        hop = {n: getattr(self, n) for n in ("normalisation", "counts_loops", "skip")} | common
-        first = LinearLayer(**common) if self.separate_linear else GCNLayer(**hop)
-        return [first, *(HopLayer(**hop) for _ in range(len(self.hidden) + self.separate_linear))]
+        common = LayerOptions(features=self.num_classes, dtype=self.compute_dtype)
+        hop = {name: getattr(self, name) for name in ("normalisation", "counts_loops", "skip")}
+        first = LinearLayer(**common) if self.separate_linear else GCNLayer(**hop, **common)
+        hops = len(self.hidden) + self.separate_linear
+        return [first, *(HopLayer(**hop, **common) for _ in range(hops))]
 
 
 class SAGE(GNN):
@@ -82,7 +84,7 @@ class SAGE(GNN):
     counts_loops: bool = False
 
     @nn.nowrap
-    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+    def make_layer(self, is_last: bool, **common: Unpack[LayerOptions]) -> GraphLayer:
         return SAGELayer(include_self=self.include_self, counts_loops=self.counts_loops, **common)
 
 
@@ -118,7 +120,7 @@ class GAT(GNN):
             )
 
     @nn.nowrap
-    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+    def make_layer(self, is_last: bool, **common: Unpack[LayerOptions]) -> GraphLayer:
         return GATLayer(
             heads=self.output_heads if is_last else self.heads,
             average_heads=is_last,
@@ -155,7 +157,7 @@ class GIN(GNN):
         super().__post_init__()
 
     @nn.nowrap
-    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+    def make_layer(self, is_last: bool, **common: Unpack[LayerOptions]) -> GraphLayer:
         width = self.mlp_width or self.mlp_ratio * common["features"]
         return GINLayer(
             mlp_hidden=(width,) * (self.mlp_depth - 1),
@@ -172,7 +174,7 @@ class MLP(GNN):
     uses_weights = None
 
     @nn.nowrap
-    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+    def make_layer(self, is_last: bool, **common: Unpack[LayerOptions]) -> GraphLayer:
         return LinearLayer(**common)
 
 
@@ -184,3 +186,36 @@ ARCHITECTURES: dict[str, type[GNN]] = {
     "gin": GIN,
     "mlp": MLP,
 }
+
+Architecture = TypeVar("Architecture", bound=type[GNN])
+
+
+def register_model(name: str, architecture: Architecture) -> Architecture:
+    """Makes your own `GNN` known by a name, to the command's `--model` and to `save` and `load`.
+
+    Its dataclass fields are its settings. Defining the class again, as a notebook does, replaces
+    it. A name that belongs to another class is refused.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> class SumLayer(jf.models.GraphLayer):
+        ...     def combine(self, graph, h, key):
+        ...         return graph.propagate(graph.link_weights(loop=1.0), nn.Dense(self.features)(h))
+        >>> class SumNet(jf.models.GNN):
+        ...     def make_layer(self, is_last, **common):
+        ...         return SumLayer(**common)
+        >>> mine = jf.register_model("sum", SumNet)(hidden=(16,), num_classes=6)
+        >>> mine.apply(mine.init(key, graph), graph).shape
+        (2000, 6)
+    """
+    is_model = isinstance(architecture, type) and issubclass(architecture, GNN)
+    if not (isinstance(name, str) and name and is_model):
+        raise InputError(
+            "Pass a name and a subclass of `jax_filler.models.GNN`, as in register_model('mine', "
+            "Mine). Any other module is attached with `jax_filler.adapters.from_linen`."
+        )
+    known = ARCHITECTURES.get(name, architecture)
+    if (known.__module__, known.__name__) != (architecture.__module__, architecture.__name__):
+        raise InputError(f"The name {name!r} belongs to {known.__module__}.{known.__name__}.")
+    ARCHITECTURES[name] = architecture
+    return architecture

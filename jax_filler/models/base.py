@@ -1,18 +1,23 @@
-"""What the built-in models share: a stack of layers, dropout, and the corrections."""
+"""`GNN`, the base class of the built-in models and of those that users write with `GraphLayer`.
+
+An architecture only says which layer to stack. This class runs the stack, with dropout on each
+layer's input, and applies the corrections that repairs have added to the params.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self, Unpack, cast
 
 import flax.linen as nn
 import jax
 
-from jax_filler.core import Corrector, Hook, Layer, Params, run_layers
+from jax_filler.core import Corrector, Hook, Layer, Params, run_layers, uncorrected
 from jax_filler.errors import InputError, check_choice, check_rate
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dropout
 from jax_filler.graph.sharding import off_the_mesh
-from jax_filler.models.layers import GraphLayer
+from jax_filler.models.layers import GraphLayer, LayerOptions
 from jax_filler.ops.bits import named_key
 from jax_filler.ops.relu import relu
 from jax_filler.params import check_only_weights
@@ -29,17 +34,27 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": nn.tanh,
 }
 DTYPES = ("float32", "bfloat16")
+# One key, or a key for each of Flax's named random streams.
+Rngs = jax.Array | Mapping[str, jax.Array]
 
 
 class GNN(nn.Module):
-    """`model.apply(params, graph)` gives `[nodes, num_classes]`: logits, values or embeddings.
+    """A stack of message-passing layers, as a Flax Linen module.
+
+    `model.apply(params, graph)` returns `[nodes, num_classes]`: logits, values or embeddings. With
+    `h` the features at first, each layer computes
+
+        z = aggregate(graph, dropout(h)) + corrections
+        h = activation(layer_norm(z))
+
+    and the last layer returns its `z`. A subclass defines `make_layer`.
 
     Attributes:
         hidden: the widths of the hidden layers. The model has one layer more.
         num_classes: the width of the last layer.
-        activation: after each hidden layer; a function, or a name, which can also be saved.
-        dropout: the rate on the input of each layer but the first.
-        input_dropout: the rate on the features.
+        activation: the function after each hidden layer, or its name. Only a name can be saved.
+        dropout: the dropout rate on the input of each layer but the first.
+        input_dropout: the dropout rate on the features.
         skip: whether each layer adds a bias-free linear map of its input.
         layer_norm: whether LayerNorm comes before each activation.
         dtype: `"bfloat16"` rounds the factors of products. Sums and weights stay float32.
@@ -50,7 +65,8 @@ class GNN(nn.Module):
         (2000, 6)
     """
 
-    uses_weights: ClassVar[bool | None] = True  # of edges. None for a model that reads no edges
+    # Whether the layers can use edge weights. It is None for a model that reads no edges at all.
+    uses_weights: ClassVar[bool | None] = True
 
     hidden: Sequence[int]
     num_classes: int
@@ -80,22 +96,30 @@ class GNN(nn.Module):
         super().__post_init__()
 
     @nn.nowrap
-    def make_layer(self, is_last: bool, **common: Any) -> GraphLayer:
+    def make_layer(self, is_last: bool, **common: Unpack[LayerOptions]) -> GraphLayer:
+        """Returns one layer. `common` holds the attributes of `GraphLayer`, to be passed on."""
         raise NotImplementedError
 
     @nn.nowrap
     def make_layers(self) -> list[GraphLayer]:
+        """Returns all layers in order: one for each hidden width, and the output layer."""
         activation = self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
-        common = {"skip": self.skip, "dtype": self.compute_dtype}
-        hidden = {"activation": activation, "layer_norm": self.layer_norm, **common}
-        return [
-            *(self.make_layer(False, features=width, **hidden) for width in self.hidden),
-            self.make_layer(True, features=self.num_classes, **common),
+        make = functools.partial(self.make_layer, skip=self.skip, dtype=self.compute_dtype)
+        hidden = [
+            make(False, features=width, activation=activation, layer_norm=self.layer_norm)
+            for width in self.hidden
         ]
+        return [*hidden, make(True, features=self.num_classes)]
 
     @property
     def compute_dtype(self) -> str | None:
+        """The type to which the layers round the factors of products, or None for no rounding."""
         return None if self.dtype == "float32" else self.dtype
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the architecture is one of this package's, and not a user's subclass."""
+        return type(self).__module__.startswith(f"{__package__}.")
 
     def setup(self) -> None:
         self.layer = self.make_layers()
@@ -103,9 +127,10 @@ class GNN(nn.Module):
     def __call__(
         self, graph: GraphLike, *, key: jax.Array | None = None, hook: Hook | None = None
     ) -> jax.Array:
-        """A `key`, or Flax's `rngs={"dropout": key}`, turns dropout on.
+        """Returns the outputs `[nodes, num_classes]`, with the corrections in the variables.
 
-        A `hook` takes over each aggregation, and all corrections.
+        A `key`, or Flax's `rngs={"dropout": key}`, turns dropout on. If a `hook` is given, it is
+        called in place of each aggregation, and applying any correction is left to it.
         """
         graph = prepare(graph)
         if graph.parts is not graph:
@@ -121,14 +146,22 @@ class GNN(nn.Module):
         return corrector.finish(graph, run_layers(self._bound_layers(key), graph, corrector))
 
     @nn.nowrap
-    def init(self, rngs: Any, graph: GraphLike, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        # Flax would run each operation as a program. So would its `apply`.
+    def init(self, rngs: Rngs, graph: GraphLike, *args: object, **kwargs: Any) -> Params:  # type: ignore[override]
+        """Returns random params, as Flax's `init` does, but from one compiled program.
+
+        Outside `jit`, Flax's own would compile a program for each operation.
+        """
         if args or kwargs or self.scope is not None:
-            return super().init(rngs, graph, *args, **kwargs)
+            return super().init(rngs, graph, *args, **kwargs)  # type: ignore[arg-type]
         return off_the_mesh(_init(self, rngs, prepare(graph).parts))
 
     @nn.nowrap
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model as Flax's `apply` does. A plain `apply(params, graph)` is compiled.
+
+        Raises:
+            InputError: if the corrections in `variables` were fitted for other base weights.
+        """
         check_not_stale(variables)
         if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
             return super().apply(variables, *args, **kwargs)
@@ -138,12 +171,13 @@ class GNN(nn.Module):
     @nn.nowrap
     def forward(
         self, params: Params, graph: Graph, hook: Hook, key: jax.Array | None = None
-    ) -> Any:
+    ) -> jax.Array:
+        """Returns the outputs with `hook(site)` in place of each aggregation, for the repairs."""
         return self.apply(params, graph, key=key, hook=hook)
 
     @nn.nowrap
     def layers(self, params: Params, key: jax.Array | None = None) -> list[Layer]:
-        """The layers as pure `aggregate` and `update` functions, with these weights.
+        """Returns the layers as pure `aggregate` and `update` functions, with these weights.
 
         Raises:
             InputError: if the params have corrections or units, which the layers alone would leave
@@ -154,23 +188,41 @@ class GNN(nn.Module):
 
     @nn.nowrap
     def full_precision(self) -> Self:
+        """Returns the same architecture, computing in float32. It takes the same params."""
         return dataclasses.replace(self, dtype="float32")
 
     @nn.nowrap
     def _bound_layers(self, key: jax.Array | None) -> list[Layer]:
+        """Returns this bound module's layers as functions, with dropout if there is a `key`."""
         rates = [self.input_dropout] + [self.dropout] * (len(self.layer) - 1)
         return [_as_layer(layer, rate, key) for layer, rate in zip(self.layer, rates, strict=True)]
 
     @nn.nowrap
-    def _user_code(self, params: Params, graph: Graph) -> tuple[Callable[..., Any], Any] | None:
-        """The user's code in a pass, and its argument. It tells two models apart."""
+    def _user_code(
+        self, params: Params, graph: Graph
+    ) -> tuple[Callable[..., jax.Array], object] | None:
+        """Returns the part of a training pass that the user wrote, and an argument to trace it with.
+
+        A checkpoint compares that trace, to notice that the code has changed. The result is None
+        for a built-in model whose activation is given by name, since its settings say it all.
+        """
+        if not self.is_built_in:
+
+            def run(given: tuple[Params, Graph]) -> jax.Array:
+                return self.forward(*given, uncorrected, jax.random.key(0))
+
+            return run, (params, graph)
         if not callable(self.activation):
             return None
         return self.activation, jax.ShapeDtypeStruct((2, 2), "float32")
 
     @nn.nowrap
     def _check_edge_weights(self, graph: Graph) -> None:
-        """Whether they count is settled when a model is made, and must not change by oversight."""
+        """Raises where edge weights would be ignored or missed without the user's knowledge.
+
+        At `init`, the user must have said whether numbers on the edges are weights. Later, a model
+        that was trained with weights needs a graph that has them.
+        """
         if not self.is_initializing():
             if self.uses_weights and WEIGHTED in self.variables and graph.weights is None:
                 raise InputError(
@@ -190,8 +242,9 @@ class GNN(nn.Module):
 
     @nn.nowrap
     def _check_width(self, graph: Graph) -> None:
+        """Raises if the graph has another number of features than the first layer's kernel."""
         first = self.variables.get("params", {}).get("layer_0", {})
-        kernel = first.get("kernel", first.get("kernel_0"))
+        kernel = first.get(self.layer[0].input_kernel or "")
         if kernel is not None and kernel.ndim == 2 and len(kernel) != graph.nodes.shape[1]:
             raise InputError(
                 f"The model was trained on {len(kernel)} features per node, but this graph has "
@@ -202,16 +255,17 @@ class GNN(nn.Module):
 # Inlined, so that a training loop can lift a frozen model's products out of its body. Programs
 # that apply one model to the same shapes also share its trace.
 @jax.jit(static_argnums=0, inline=True)
-def _apply(model: GNN, params: Params, graph: Graph) -> Any:
-    return nn.Module.apply(model, params, graph)
+def _apply(model: GNN, params: Params, graph: Graph) -> jax.Array:
+    return cast(jax.Array, nn.Module.apply(model, params, graph))
 
 
 @jax.jit(static_argnums=0, inline=True)
-def _init(model: GNN, rngs: Any, graph: Graph) -> Params:
-    return nn.Module.init(model, rngs, graph)
+def _init(model: GNN, rngs: Rngs, graph: Graph) -> Params:
+    return nn.Module.init(model, rngs, graph)  # type: ignore[arg-type]
 
 
 def _as_layer(layer: GraphLayer, rate: float, key: jax.Array | None) -> Layer:
+    """Returns a bound layer's functions. With a `key`, its input gets dropout at this `rate`."""
     name = str(layer.name)
     if key is None:
         merged = layer.aggregate if layer.has_skip else None

@@ -8,7 +8,7 @@ index: an edge, or the self loop that each node gets.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, Required, TypedDict
 
 import flax.linen as nn
 import jax
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_filler.graph import Features, Graph, GraphLike, prepare
-from jax_filler.graph.features import dropout, linear
+from jax_filler.graph.features import dense, dropout, linear
 from jax_filler.ops import SparseMatrix, attention, row_sum
 from jax_filler.ops.relu import relu
 
@@ -34,10 +34,22 @@ def _torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
     return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -bound, bound)
 
 
+class LayerOptions(TypedDict, total=False):
+    """The attributes of `GraphLayer`, which a model passes to each layer that it makes."""
+
+    features: Required[int]
+    activation: Callable[[jax.Array], jax.Array] | None
+    skip: bool
+    layer_norm: bool
+    dtype: DTypeLike | None
+
+
 class GraphLayer(nn.Module):
     """The base class of the layers, which compute `h = update(aggregate(graph, h), h)`.
 
-    A subclass defines `combine`. This class adds the skip, the normalisation and the activation.
+    A subclass defines `combine`, in which it may create Flax layers and parameters as in a compact
+    method. This class adds the skip, the normalisation and the activation. `register_model` has an
+    example.
 
     Attributes:
         features: the width of the output.
@@ -55,6 +67,10 @@ class GraphLayer(nn.Module):
 
     reads_graph: ClassVar[bool] = True
     always_skips: ClassVar[bool] = False
+    # Whether `combine` can take the features as a `SparseMatrix`. Flax's own layers cannot.
+    takes_sparse: ClassVar[bool] = False
+    # The name of a parameter that has a row for each input feature, for a clear error.
+    input_kernel: ClassVar[str | None] = None
 
     @property
     def has_skip(self) -> bool:
@@ -63,7 +79,8 @@ class GraphLayer(nn.Module):
     def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
         """Maps `h [senders, width]` to `[receivers, features]`, without the skip.
 
-        A `key` turns on the layer's own dropout, which only attention has.
+        It sums over neighbours with `graph.propagate`, and selects the receivers' own rows with
+        `graph.own`. A `key` is given in training, for any dropout inside the layer.
         """
         raise NotImplementedError
 
@@ -82,7 +99,7 @@ class GraphLayer(nn.Module):
         `h @ merge` needs no product of its own.
         """
         graph = prepare(graph)
-        z = self.combine(graph, h, key)
+        z = self.combine(graph, h if self.takes_sparse else dense(h), key)
         if self.has_skip:
             shape = h.shape[1], self.features
             kernel = self.param("self_kernel", _torch_uniform(shape[0]), shape)
@@ -100,6 +117,13 @@ class GraphLayer(nn.Module):
 
     def __call__(self, graph: GraphLike, h: Features) -> jax.Array:
         return self.update(self.aggregate(graph, h), h)
+
+
+class _KernelLayer(GraphLayer):
+    """A built-in layer, which multiplies its input by a kernel and so keeps it sparse."""
+
+    takes_sparse: ClassVar[bool] = True
+    input_kernel: ClassVar[str | None] = "kernel"
 
 
 def normalised_adjacency(graph: Graph, normalisation: str, counts_loops: bool) -> jax.Array:
@@ -146,7 +170,7 @@ def convolve(
     return linear(graph.propagate(weights, h if dtype is None else h.astype(dtype)), kernel, dtype)
 
 
-class GCNLayer(GraphLayer):
+class GCNLayer(_KernelLayer):
     """PyG's `GCNConv`: `Â h W + b`, where `Â` is the normalised `A + I`."""
 
     normalisation: str = "symmetric"
@@ -165,13 +189,12 @@ class HopLayer(GraphLayer):
     normalisation: str = "symmetric"
     counts_loops: bool = False
 
-    def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
-        return graph.propagate(
-            normalised_adjacency(graph, self.normalisation, self.counts_loops), h
-        )
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
+        weights = normalised_adjacency(graph, self.normalisation, self.counts_loops)
+        return graph.propagate(weights, dense(h))
 
 
-class SAGELayer(GraphLayer):
+class SAGELayer(_KernelLayer):
     """PyG's `SAGEConv`: `mean(neighbours) W + h B + b`. The mean of no neighbours is zero.
 
     With edge weights it takes the mean as `GraphConv` does: the weighted sum, divided by the number
@@ -197,7 +220,7 @@ class SAGELayer(GraphLayer):
         return z + self.param("bias", initialiser, (self.features,))
 
 
-class GATLayer(GraphLayer):
+class GATLayer(_KernelLayer):
     """PyG's `GATConv`: attention over a node's neighbours and the node itself.
 
     Each head has `features // heads` columns, and the heads are concatenated. With `average_heads`,
@@ -237,7 +260,7 @@ class GATLayer(GraphLayer):
         return z + self.param("bias", _zeros, (self.features,))
 
 
-class GINLayer(GraphLayer):
+class GINLayer(_KernelLayer):
     """PyG's `GINConv`: `MLP(A h + (1 + epsilon) h)`.
 
     `mlp_hidden` lists the MLP's inner widths, each of which is followed by a ReLU.
@@ -248,7 +271,9 @@ class GINLayer(GraphLayer):
     train_epsilon: bool = True
     counts_loops: bool = False
 
-    def combine(self, graph: Graph, h: Any, key: jax.Array | None) -> jax.Array:
+    input_kernel: ClassVar[str | None] = "kernel_0"
+
+    def combine(self, graph: Graph, h: Features, key: jax.Array | None) -> jax.Array:
         epsilon: float | jax.Array = self.epsilon
         if self.train_epsilon:
             epsilon = self.param("epsilon", nn.initializers.constant(self.epsilon), ())
@@ -263,12 +288,12 @@ class GINLayer(GraphLayer):
                 sums = graph.propagate_mapped(weights, mapped, h, mapping, kernel)
                 h = sums + (1 + epsilon) * graph.own(mapped)
             else:
-                h = linear(relu(h), kernel, self.dtype)
+                h = linear(relu(dense(h)), kernel, self.dtype)
             h = h + self.param(f"bias_{position}", initialiser, (features,))
-        return h
+        return dense(h)
 
 
-class LinearLayer(GraphLayer):
+class LinearLayer(_KernelLayer):
     """A linear map of each node's own state, `h W + b`, which reads no edges."""
 
     reads_graph: ClassVar[bool] = False

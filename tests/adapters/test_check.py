@@ -56,7 +56,8 @@ conv = site("conv", total)
 FAULTY_MODELS = {
     "'conv' lies inside site 'outer'": site("outer", conv),
     "do not depend on site 'conv'": lambda graph, h: (h, conv(graph, h)),
-    r"gives \[1, 3\] for 16 nodes": lambda graph, h: conv(graph, h).sum(axis=0, keepdims=True),
+    r"gives \[1, 3\] for 2 graphs": lambda graph, h: conv(graph, h).sum(axis=0, keepdims=True),
+    r"gives \[5, 3\] for 16 nodes": lambda graph, h: conv(graph, h)[:5],
     "The model must return floats": lambda graph, h: conv(graph, h).argmax(axis=1),
     "own logits on this graph are not finite": lambda graph, h: conv(graph, h) / degree(graph),
     "gives probabilities": lambda graph, h: jax.nn.softmax(conv(graph, h)),

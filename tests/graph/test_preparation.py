@@ -63,15 +63,40 @@ def test_self_loops_are_ignored_and_repeated_edges_count():
     assert matrix.tolist() == [[1, 1, 0, 0], [2, 1, 1, 0], [0, 1, 1, 0], [0, 0, 0, 1]]
 
 
-def test_padding_is_declared_and_never_guessed():
-    padded = jraph.pad_with_graphs(PATH, 8, 64, 3)
-    graph = jf.prepare(padded, padded=True)
+@pytest.mark.parametrize(
+    ("sizes", "shift"), [((8, 64, 3), 0), ((8, 4, 2), 0), ((8, 4, 3), 1), ((8, 64, 2), 1)]
+)
+def test_jraphs_padding_is_recognised_even_if_the_features_were_shifted(sizes, shift):
+    padded = jraph.pad_with_graphs(PATH, *sizes)
+    graph = jf.prepare(padded._replace(nodes=padded.nodes + shift))
     assert graph.node_mask.tolist() == [True] * 4 + [False] * 4
     assert graph.degree.tolist() == [1, 2, 1, 0, 0, 0, 0, 0]
     assert np.asarray(graph.mean_degree)[:4].tolist() == [1] * 4
-    assert np.all(jf.prepare(padded).node_mask)
+    assert np.all(jf.prepare(padded, padded=False).node_mask)
+
+
+def test_a_real_graph_is_padding_only_if_it_is_declared_so():
+    blank, alone = PATH._replace(nodes=0 * PATH.nodes), toy.graph_of([0], [0], np.ones((1, 6)))
+    for last in (blank, alone):
+        batch = jraph.batch_np([PATH, last])
+        assert np.all(jf.prepare(batch).node_mask)
+        assert np.sum(jf.prepare(batch, padded=True).node_mask) == 4
     with pytest.raises(jf.InputError, match="no padding graph"):
         jf.prepare(PATH, padded=True)
+
+
+@pytest.mark.parametrize("width", [24, 20_000])
+def test_padded_batches_of_one_shape_are_prepared_to_one_shape(width):
+    shapes, rng = set(), np.random.default_rng(0)
+    for size in (10, 33, 60):
+        nodes = np.float32(rng.random((size, width)) < 3 / width)
+        ring = toy.ring(size)._replace(nodes=nodes, edges=np.ones(2 * size))
+        batch = jraph.pad_with_graphs(ring, 64, 120)
+        graph = jf.prepare(batch)
+        assert isinstance(graph.nodes, SparseMatrix) == (width > 24)
+        np.testing.assert_array_equal(graph.to_graphs_tuple().nodes, batch.nodes)
+        shapes.add((jax.tree.structure(graph), *map(np.shape, jax.tree.leaves(graph))))
+    assert len(shapes) == 1
 
 
 def test_each_graph_of_a_batch_has_its_own_mean_degree():
@@ -81,7 +106,7 @@ def test_each_graph_of_a_batch_has_its_own_mean_degree():
 
 def test_a_traced_tuple_is_prepared_like_a_concrete_one():
     padded = jraph.pad_with_graphs(toy.random_graph(directed=True), 24, 64)
-    traced = jax.jit(lambda graph: jf.prepare(graph, padded=True))(padded)
+    traced = jax.jit(jf.prepare)(padded)
     concrete = jf.prepare(padded, padded=True, sparse_features=False)
     toy.assert_same(traced, concrete)
 

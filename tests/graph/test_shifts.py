@@ -72,6 +72,33 @@ def test_thinning_drops_each_pair_on_its_own():
     np.testing.assert_allclose(kept[:, :50].sum(axis=1).var(), 50 * 0.3 * 0.7, rtol=0.15)
 
 
+def test_a_padded_tuple_loses_the_same_edges_to_its_padding_under_jit():
+    parts = [g._replace(edges=10.0 * g.senders + g.receivers) for g in (toy.path(), toy.ring(6))]
+    batch, keys = jraph.pad_with_graphs(jraph.batch_np(parts), 12, 20, 4), jax.random.split(KEY, 3)
+    thinned = jax.device_get(jax.jit(jf.thin_edges)(batch, 0.5, keys))
+    assert jax.tree.map(np.shape, toy.seed_of(thinned, 0)) == jax.tree.map(np.shape, batch)
+    for seed, key in enumerate(keys):
+        expected = jf.thin_edges(jf.prepare(batch), 0.5, key).to_graphs_tuple()
+        found = toy.seed_of(thinned, seed)
+        toy.assert_same(jraph.unpad_with_graphs(found), jraph.unpad_with_graphs(expected))
+        assert (found.senders[found.n_edge[:2].sum() :] >= 10).all()
+        assert found.n_edge.sum() == 20
+
+
+def test_a_tuple_without_padding_is_refused_or_spoilt():
+    batch = jraph.batch_np([toy.path(), toy.ring(6)])
+    for graph in (RING, batch):
+        with pytest.raises(jf.InputError, match="no padding graph"):
+            jf.thin_edges(graph, 0.5, KEY)
+    assert np.isnan(jax.jit(jf.thin_edges)(batch, 0.5, KEY).nodes).all()
+
+
+def test_a_batch_of_keys_gives_a_graph_for_each():
+    keys = jax.random.split(KEY, 2)
+    both = jax.jit(lambda graph: jf.drop_edges(graph, 0.5, key=keys))(jf.prepare(RING))
+    toy.assert_same(toy.seed_of(both, 1), jf.drop_edges(RING, 0.5, key=keys[1]))
+
+
 def test_added_edges_are_new_undirected_and_last():
     ring = RING._replace(edges=np.ones((100, 2)))
     graph = jf.add_edges(ring, 0.5, key=KEY)

@@ -1,5 +1,7 @@
 import dataclasses
+from unittest import mock
 
+import flax.linen as nn
 import jax
 import jraph
 import numpy as np
@@ -172,3 +174,35 @@ def test_a_bad_setting_is_named(settings, message):
 def test_another_number_of_features_is_named(model):
     with pytest.raises(jf.InputError, match="trained on 6 features per node, but this graph has 9"):
         logits(model, toy.path()._replace(nodes=toy.features(4, width=9)))
+
+
+class ConcatLayer(jf.models.GraphLayer):
+    def combine(self, graph, h, key):
+        both = jax.numpy.hstack([graph.own(h), graph.propagate(graph.link_weights(), h)])
+        return nn.Dense(self.features)(both)
+
+
+class Concat(jf.models.GNN):
+    def make_layer(self, is_last, **common):
+        return ConcatLayer(**common)
+
+
+def test_an_architecture_of_plain_flax_layers_runs_on_sparse_features_and_is_repaired():
+    model, plain = Concat((), 3), toy.random_graph()
+    graph, params = jf.prepare(plain, sparse_features=True), toy.random_params(model)
+    weights = params["params"]["layer_0"]["Dense_0"]
+    both = np.hstack([plain.nodes, toy.adjacency(plain) @ plain.nodes])
+    toy.assert_close(model.apply(params, graph), both @ weights["kernel"] + weights["bias"])
+
+    repaired, _ = jf.fit_filler(model, params, graph, iterations=1, step_size=1.0, measure=False)
+    expected = np.linalg.lstsq(plain.nodes, both[:, 6:] @ weights["kernel"][6:], rcond=None)[0]
+    toy.assert_close(jf.corrections_of(repaired, "filler")["layer_0"]["kernel"], expected, 1e-3)
+
+
+def test_registering_refuses_a_taken_name_and_another_kind_of_module():
+    with mock.patch.dict(jf.models.ARCHITECTURES):
+        assert jf.register_model("concat", Concat) is jf.models.ARCHITECTURES["concat"]
+        with pytest.raises(jf.InputError, match="'gcn' belongs to"):
+            jf.register_model("gcn", Concat)
+        with pytest.raises(jf.InputError, match="from_linen"):
+            jf.register_model("dense", nn.Dense)
