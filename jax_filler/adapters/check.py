@@ -149,7 +149,7 @@ def _checked(
     model = dataclasses.replace(
         model, num_classes=expected.shape[1], predicts_graphs=predicts_graphs
     )
-    real = _real_graphs(graph) if predicts_graphs else _known(graph.node_mask)
+    real = _known(graph).graph_mask() if predicts_graphs else _known(graph.node_mask)
     _check_outputs(expected, real)
 
     # Under this default, only products that ask for a lower precision show one in the trace.
@@ -201,13 +201,6 @@ def _raise_when_known(check: Callable[..., None], *scalars: object) -> None:
         jax.debug.callback(check, *scalars)
     else:
         check(*scalars)
-
-
-def _real_graphs(graph: Graph) -> Array:
-    """Returns the mask `[graphs]` of those graphs of the batch that are not padding."""
-    n_node, node_mask = _known((graph.whole.n_node, graph.node_mask))
-    xp = array_module(n_node, node_mask)
-    return (n_node > 0) & xp.asarray(node_mask)[xp.cumsum(n_node) - 1]
 
 
 def _own_logits(

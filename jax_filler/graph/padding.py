@@ -29,7 +29,7 @@ def last_graphs_nodes(n_node: Array, num_nodes: int) -> Array:
 
 
 def could_be_padded(graph: jraph.GraphsTuple, num_nodes: int) -> Array:
-    """Whether the last graph follows a real one, and has no edge but self loops, as padding does."""
+    """Whether the last graph follows another and has no edge but self loops, as padding does."""
     xp = array_module(graph.n_node, graph.senders, graph.receivers)
     senders, receivers = xp.asarray(graph.senders, np.int32), xp.asarray(graph.receivers, np.int32)
     is_last = xp.asarray(last_graphs_nodes(graph.n_node, num_nodes))

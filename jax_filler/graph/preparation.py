@@ -153,7 +153,7 @@ def _real_nodes(graph: jraph.GraphsTuple, padded: bool | None, xp: ModuleType) -
 
 
 def _is_better_sparse(features: HostFeatures, real: int) -> bool:
-    """Decides the default storage of the features, of which the first `real` rows are no padding."""
+    """Decides the features' default storage. Any rows after the first `real` are padding."""
     rows, width = features.shape
     if real < rows and rows * width <= _MOST_DENSE_IN_A_BATCH:
         return False

@@ -54,7 +54,6 @@ def drop_edges(
         raise InputError(f"`touching` must be a boolean mask over the {graph.num_nodes} nodes.")
     if bits.as_key(key).ndim:
         return jax.vmap(lambda one: drop_edges(graph, rate, key=one, touching=touching))(key)
-    touching = None if touching is None else graph.distribute(touching)
     share: Any = rate if unstable.is_traced(rate) else np.asarray(rate)
     return _drop_share(graph, share.astype(np.float32), bits.as_key(key), touching)
 
@@ -134,6 +133,7 @@ def _thin_links(graph: Graph, rate: float | jax.Array, key: jax.Array) -> Graph:
     return graph.with_links(graph.links & bits.survives(draws, rate))
 
 
+@takes_graphs(by_node=("touching",), returns="graph")
 @graph_change
 def _drop_share(
     graph: Graph, rate: jax.Array, key: jax.Array, touching: jax.Array | np.ndarray | None

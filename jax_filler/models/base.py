@@ -14,9 +14,8 @@ import jax
 
 from jax_filler.core import Corrector, Hook, Layer, Params, run_layers, uncorrected
 from jax_filler.errors import InputError, check_choice, check_rate
-from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph import Features, Graph, GraphLike, prepare, takes_graphs
 from jax_filler.graph.features import dropout
-from jax_filler.graph.sharding import off_the_mesh
 from jax_filler.models.layers import GraphLayer, LayerOptions
 from jax_filler.ops.bits import named_key
 from jax_filler.ops.relu import relu
@@ -132,9 +131,10 @@ class GNN(nn.Module):
         A `key`, or Flax's `rngs={"dropout": key}`, turns dropout on. If a `hook` is given, it is
         called in place of each aggregation, and applying any correction is left to it.
         """
-        graph = prepare(graph)
-        if graph.parts is not graph:
-            return graph.collect(self(graph.parts, key=key, hook=hook))
+        return takes_graphs(returns="nodes")(self._run)(prepare(graph), key, hook)
+
+    @nn.nowrap
+    def _run(self, graph: Graph, key: jax.Array | None, hook: Hook | None) -> jax.Array:
         self._check_width(graph)
         self._check_edge_weights(graph)
         if key is None and self.has_rng("dropout") and not self.is_initializing():
@@ -153,7 +153,7 @@ class GNN(nn.Module):
         """
         if args or kwargs or self.scope is not None:
             return super().init(rngs, graph, *args, **kwargs)  # type: ignore[arg-type]
-        return off_the_mesh(_init(self, rngs, prepare(graph).parts))
+        return _init(self, rngs, prepare(graph))
 
     @nn.nowrap
     def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
@@ -165,8 +165,7 @@ class GNN(nn.Module):
         check_not_stale(variables)
         if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
             return super().apply(variables, *args, **kwargs)
-        graph = prepare(args[0])
-        return graph.collect(_apply(self, variables, graph.parts))
+        return _apply(self, variables, prepare(args[0]))
 
     @nn.nowrap
     def forward(
@@ -201,7 +200,7 @@ class GNN(nn.Module):
     def _user_code(
         self, params: Params, graph: Graph
     ) -> tuple[Callable[..., jax.Array], object] | None:
-        """Returns the part of a training pass that the user wrote, and an argument to trace it with.
+        """Returns the part of a training pass that the user wrote, and its argument.
 
         A checkpoint compares that trace, to notice that the code has changed. The result is None
         for a built-in model whose activation is given by name, since its settings say it all.
@@ -254,11 +253,13 @@ class GNN(nn.Module):
 
 # Inlined, so that a training loop can lift a frozen model's products out of its body. Programs
 # that apply one model to the same shapes also share its trace.
+@takes_graphs(returns="nodes")
 @jax.jit(static_argnums=0, inline=True)
 def _apply(model: GNN, params: Params, graph: Graph) -> jax.Array:
     return cast(jax.Array, nn.Module.apply(model, params, graph))
 
 
+@takes_graphs()
 @jax.jit(static_argnums=0, inline=True)
 def _init(model: GNN, rngs: Rngs, graph: Graph) -> Params:
     return nn.Module.init(model, rngs, graph)  # type: ignore[arg-type]
