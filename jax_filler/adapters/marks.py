@@ -134,7 +134,7 @@ def mark_inputs(value: Result, name: str) -> Result:
         marked = value._replace(nodes=mark_inputs(value.nodes, name))
     elif _is_sequence(value):
         marked = type(value)(mark_inputs(item, name) for item in value)
-    elif type(value) is dict:
+    elif isinstance(value, dict) and type(value) is dict:
         marked = {key: mark_inputs(item, name) for key, item in value.items()}
     elif unstable.is_traced(value) and _is_table(value):
         marked = checkpoint_name(value, f"{INPUT} {name}")

@@ -7,7 +7,7 @@ that no layer has to do so.
 import dataclasses
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.padding import Array, last_graphs_nodes, padding_nodes
 from jax_filler.ops import SparseIndex, SparseMatrix
 
-HostFeatures = np.ndarray | scipy.sparse.csr_array
+HostFeatures: TypeAlias = np.ndarray | scipy.sparse.csr_array
 
 # Near this share of non-zeros, a CPU's sparse and dense products take equally long.
 SPARSE_BELOW = 0.2
@@ -157,8 +157,7 @@ def _is_better_sparse(features: HostFeatures, real: int) -> bool:
     rows, width = features.shape
     if real < rows and rows * width <= _MOST_DENSE_IN_A_BATCH:
         return False
-    is_dense = isinstance(features, np.ndarray)
-    entries = np.count_nonzero(features) if is_dense else features.count_nonzero()
+    entries = np.count_nonzero(features if isinstance(features, np.ndarray) else features.data)
     return int(entries) < SPARSE_BELOW * real * width
 
 

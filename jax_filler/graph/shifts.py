@@ -17,6 +17,7 @@ from jax_filler.graph.changes import graph_change
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.padding import could_be_padded, with_edges_in_padding
 from jax_filler.graph.preparation import prepare
+from jax_filler.graph.programs import takes_graphs
 from jax_filler.graph.sampling import Sample
 from jax_filler.ops import bits
 from jax_filler.ops.host import array_module

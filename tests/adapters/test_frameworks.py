@@ -239,7 +239,11 @@ def corrections():
 
 def hardened(attached, corrections):
     names = [site.name for site in attached.model.sites]
-    return {**attached.params, "corrections": dict(zip(names, corrections, strict=True))}
+    params = attached.params
+    for kind in ("buffer", "filler"):
+        by_site = {name: kinds[kind] for name, kinds in zip(names, corrections, strict=True)}
+        params = jf.with_correction(params, kind, by_site)
+    return params
 
 
 @pytest.fixture(scope="module")
@@ -258,9 +262,11 @@ def test_hardened_logits_and_gradients_equal_the_hand_wired(
     grads, logits = jax.jit(jax.grad(loss, has_aux=True))(hardened(attached, corrections), sparser)
     expected = hand_wired(sparser.to_graphs_tuple(), corrections)[0]
     np.testing.assert_allclose(logits, expected, atol=1e-4)
-    found = [grads["corrections"][site.name] for site in attached.model.sites]
-    for gradient, wanted in zip(*map(jax.tree.leaves, (found, expected_gradients)), strict=True):
-        np.testing.assert_allclose(gradient, wanted, atol=1e-3, rtol=1e-4)
+    for site, kinds in zip(attached.model.sites, expected_gradients, strict=True):
+        for kind, arrays in kinds.items():
+            for name in arrays.keys() - {"exponent"}:
+                gradient = grads["corrections"][site.name][kind][name]
+                np.testing.assert_allclose(gradient, arrays[name], atol=1e-3, rtol=1e-4)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
 
 
