@@ -17,9 +17,8 @@ from jax_filler.graph import Graph
 from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.heads.metrics import Array, Metric, library_of
 from jax_filler.ops.rows import map_rows
+from jax_filler.support.constants import BEND
 
-# The total probability that `positive_shares` gives to the classes if all estimates are zero.
-BEND = 0.02
 _SMALLEST_PROBABILITY = 1e-12
 ClassWeights = str | tuple[float, ...] | None
 

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of graphs or of JAX: safe writes, progress, and PyG's modules."""
+"""What needs neither graphs nor JAX: safe writes, progress, constants, and PyG's modules."""

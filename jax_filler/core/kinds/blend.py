@@ -31,9 +31,8 @@ from jax_filler.heads import HEADS, Head, Multiclass, Multilabel, head_named
 from jax_filler.heads.head import positive_shares
 from jax_filler.heads.metrics import Array, library_of
 from jax_filler.params import Arrays, Params, corrections_of
+from jax_filler.support.constants import HALF_DEGREE, LOGIT_SCALE
 
-# A node with this many edges gets the weights for few edges and for many in equal parts.
-HALF_DEGREE = 3.0
 GATES = FEW_EDGES, MANY_EDGES, NO_EDGES, CONTRADICTED = range(4)
 MOST_HOPS = 2
 TAUGHT = "taught student"
@@ -184,7 +183,7 @@ def gather_evidence(
             contradiction = (estimates[0] * (estimates[0] - graph.own(means[0]))).sum(axis=1)
     if isinstance(head, Multiclass):
         # Probabilities differ by 1 at most, so the logits are brought to about that size.
-        sources = [(z - z.max(axis=1, keepdims=True)) / 4 for z in in_units] + estimates
+        sources = [(z - z.max(axis=1, keepdims=True)) / LOGIT_SCALE for z in in_units] + estimates
     else:
         others = *in_units[1:], *(_unlinked(head, rows) for rows in estimates)
         sources = [outputs - arrays["centre"], *(rows - outputs for rows in others)]

@@ -24,11 +24,10 @@ from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.ops import SparseMatrix
 from jax_filler.ops.rows import sum_rows
 from jax_filler.params import Arrays
+from jax_filler.support.constants import FARTHEST
 
 MOST_LANDMARKS = 2048
 BLOCK_ROWS = 4096
-# An outlier in a new node's column counts as this many standard deviations at most.
-FARTHEST = 30.0
 # The sharpness is `_SHARPNESS` over the landmarks' mean cosine distance from each other. That
 # distance counts as at least `_CLOSEST`, to limit rounding errors.
 _SHARPNESS, _CLOSEST = 2.5, 0.25

@@ -13,9 +13,7 @@ from jax import lax
 from jax_filler.graph import Features
 from jax_filler.ops import SparseMatrix
 from jax_filler.params import Arrays
-
-# A feature that leaves its range by this share of the range's width halves the student's weight.
-HALVING_EXCESS = 1 / 4
+from jax_filler.support.constants import HALVING_EXCESS
 
 
 def fit_range(h: Features, mask: jax.Array) -> dict[str, jax.Array]:

@@ -27,13 +27,7 @@ from jax_filler.graph.sharding import sum_over_devices
 from jax_filler.ops import SparseIndex, SparseMatrix, sddmm
 from jax_filler.ops.host import array_module
 from jax_filler.params import Arrays
-
-GRADES = 64
-# The shares of wrong edges that are tried are the multiples of `_STEP` below 0.95.
-_STEP, _STEPS = 1 / 400, 380
-# The likelihood's slope must exceed this many standard errors. Those are computed from counts of
-# slots, in which each undirected edge appears twice.
-_STANDARD_ERRORS = 2
+from jax_filler.support.constants import GRADES, SHARE_STEP, SHARE_STEPS, STANDARD_ERRORS
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -172,11 +166,14 @@ def verdict(arrays: Arrays, counts: jax.Array | np.ndarray) -> Verdict:
     """
     xp = array_module(counts)
     ratios, strength, seen = (xp.asarray(arrays[n]) for n in ("ratios", "strength", "edges_seen"))
-    counts, shares = counts.astype(np.float32), _STEP * np.arange(_STEPS, dtype=np.float32)
+    counts, shares = (
+        counts.astype(np.float32),
+        SHARE_STEP * np.arange(SHARE_STEPS, dtype=np.float32),
+    )
     slopes = (ratios - 1) / (1 + shares[:, None] * (ratios - 1))
     variances = (counts * slopes**2).sum(axis=1) * (1 + counts.sum() / seen)
-    rises = (counts * slopes).sum(axis=1) > _STANDARD_ERRORS * xp.sqrt(variances)
-    share = np.float32(_STEP) * rises.sum(dtype=np.float32)
+    rises = (counts * slopes).sum(axis=1) > STANDARD_ERRORS * xp.sqrt(variances)
+    share = np.float32(SHARE_STEP) * rises.sum(dtype=np.float32)
     odds = ratios * share / (1 - share)
     if "is_judged" in arrays:  # screens in files up to version 3 judge every grade
         odds = xp.where(xp.asarray(arrays["is_judged"]) > 0, odds, 0)
