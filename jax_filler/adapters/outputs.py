@@ -4,7 +4,8 @@ They serve systems that cannot be run from JAX, and models that have only a lear
 node. Both return a `StoredOutputs`, with the table in its params.
 """
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import TYPE_CHECKING, cast
 
 import jax
 import numpy as np
@@ -21,6 +22,7 @@ from jax_filler.params import StoredTable
 
 if TYPE_CHECKING:
     import torch
+    from torch_geometric.nn import LightGCN
 
 
 def from_outputs(
@@ -30,14 +32,18 @@ def from_outputs(
 
     A node that the table knows keeps its row. A new node gets the mean of its known neighbours'
     rows. `harden` and `fit_backfill` mix that with a student, which is a regression from the node's
-    own features. `harden` fits the weights of the mix. With `fit_backfill` the student counts as
-    `k` neighbours:
+    own features. `harden` fits the weights of the mix, and for embeddings it fits a fold-in. With
+    `fit_backfill` the student counts as `k` neighbours:
 
         (k student(features) + the sum of its neighbours' rows) / (k + degree)
 
+    In a regression, a column without negative values never falls below its least one. If it has
+    none above 1 either, it never rises above 1.
+
     Args:
         outputs: `[nodes, width]`, or `[nodes]` for one column, in the order of the graph's nodes. A
-            node is new if its row is all NaN, or if it lies past the table's end.
+            node is new if its row is all NaN, or if it lies past the table's end. An embedding
+            that is all zeros is new too, since that is what a factorisation leaves for a cold node.
         task: what the outputs are for, as in `TaskOptions`. For embeddings it is `"link"`.
         probabilities: whether the outputs are probabilities instead of logits. By default they
             count as such if all lie between 0 and 1 and, for several classes, each row adds up to
@@ -50,7 +56,7 @@ def from_outputs(
         >>> table.apply(rows, graph).shape
         (2000, 6)
     """
-    table, is_known = _checked_table(outputs)
+    table, is_known = _checked_table(outputs, task)
     width, known = table.shape[1], table[is_known]
     head = head_of_model({}, width, task)
     if probabilities and not has_probabilities(head):
@@ -64,6 +70,8 @@ def from_outputs(
     if probabilities is None and not could_be and has_probabilities(head):
         _check_could_be_logits(known, task)
     probabilities = could_be if probabilities is None else probabilities
+    if probabilities:  # which rounding may have left just outside their range
+        table, known = table.clip(0, 1), known.clip(0, 1)
     predictions = head.as_predictions(known) if probabilities else head.link(known)
     arrays = {
         "outputs": np.where(is_known[:, None], table, 0),
@@ -71,6 +79,8 @@ def from_outputs(
         "mean": predictions.mean(axis=0, dtype=np.float64).astype(np.float32),
     }
     model = StoredOutputs(head.name, width, probabilities, probabilities)
+    if head.name == "regression":
+        model = _within_range(model, known)
     return model, with_task(StoredTable(**jax.device_put(arrays)).as_params(), head.name)
 
 
@@ -95,7 +105,7 @@ def from_lightgcn(module: "torch.nn.Module", graph: GraphLike) -> tuple[StoredOu
 
     if not hasattr(module, "get_embedding") or not hasattr(module, "num_nodes"):
         raise InputError(f"Expected PyG's LightGCN, but got {type(module).__name__}.")
-    lightgcn: Any = module
+    lightgcn = cast("LightGCN", module)
     graph, weight = prepare(graph), next(module.parameters())
     if graph.num_nodes < lightgcn.num_nodes:
         raise InputError(
@@ -111,8 +121,31 @@ def from_lightgcn(module: "torch.nn.Module", graph: GraphLike) -> tuple[StoredOu
     return from_outputs(embeddings, task="link")
 
 
-def _checked_table(outputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def are_known(outputs: np.ndarray, task: str) -> np.ndarray:
+    """Returns the mask of the rows that are neither all NaN nor, for embeddings, all zeros."""
+    is_known = ~np.isnan(outputs).all(axis=1)
+    return is_known & outputs.any(axis=1) if task == "link" else is_known
+
+
+def _within_range(model: StoredOutputs, known: np.ndarray) -> StoredOutputs:
+    """Returns the model with the bounds of the columns that look like amounts or shares."""
+    ranges = list(zip(known.min(axis=0).tolist(), known.max(axis=0).tolist(), strict=True))
+    if all(low < 0 for low, _ in ranges):
+        return model
+    floors = tuple(low if low >= 0 else None for low, _ in ranges)
+    ceilings = tuple(1.0 if low >= 0 and high <= 1 else None for low, high in ranges)
+    return dataclasses.replace(model, floors=floors, ceilings=ceilings)
+
+
+def _checked_table(outputs: ArrayLike, task: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the outputs as float32 `[nodes, width]`, and a mask `[nodes]` of the known rows."""
+    index = getattr(outputs, "index", None)
+    if hasattr(index, "equals") and not np.array_equal(index, np.arange(np.size(index))):
+        raise InputError(
+            "The rows of outputs are taken in the order of the graph's nodes, but this table has "
+            "an index of its own, and a graph has no ids to match it with. Pass "
+            "`outputs.set_axis(outputs.index.astype(str)).reindex(data.node_ids).to_numpy()`."
+        )
     table = to_numpy(outputs)
     if table.ndim not in (1, 2) or table.dtype.kind not in "biufV" or not table.size:
         raise InputError(
@@ -120,14 +153,14 @@ def _checked_table(outputs: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         )
     with np.errstate(over="ignore"):
         table = table.reshape(len(table), -1).astype(np.float32, copy=False)
-    is_known = ~np.isnan(table).all(axis=1)
+    is_known = are_known(table, task)
     if (wrong := is_known & ~np.isfinite(table).all(axis=1)).any():
         raise InputError(
             f"Row {wrong.argmax()} of outputs has a gap, or a number that is not finite in "
             "float32. A known node needs all its outputs, and a new one's are all NaN."
         )
     if not is_known.any():
-        raise InputError("Every row of outputs is NaN, so no node is known.")
+        raise InputError("Every row of outputs is NaN or an empty embedding, so no node is known.")
     return table, is_known
 
 

@@ -31,6 +31,7 @@ class Site(NamedTuple):
         merged: `(graph, h, kernel) -> aggregate(graph, h) + h @ kernel`, if the layer has a
             product of its own that takes `kernel` in for free.
         is_stored: `[senders]`, at the output of a table of stored outputs: the nodes that it knows.
+        stored_rows: `[senders, width]`, the rows of that table. Those of other nodes mean nothing.
     """
 
     name: str
@@ -40,11 +41,28 @@ class Site(NamedTuple):
     reads_graph: bool = True
     merged: MergedAggregate | None = None
     is_stored: jax.Array | None = None
+    stored_rows: jax.Array | None = None
 
     @property
     def h(self) -> Features:
         """The layer's input, `[senders, width]`."""
         return self.inputs[-1]
+
+    @property
+    def unread(self) -> jax.Array | None:
+        """The mask `[senders]` of the nodes that the model cannot read, or None if it reads all.
+
+        A table cannot read the nodes that it lacks. Only their outputs can be corrected, and only a
+        correction can let them inform their neighbours.
+        """
+        return None if self.is_stored is None else ~self.is_stored
+
+    def neighbours_read(self) -> jax.Array:
+        """Counts the neighbours that the model's output for each receiver rests on."""
+        if self.is_stored is None:
+            return self.graph.own(self.graph.degree)
+        links = self.graph.link_weights(weighted=False)
+        return self.graph.propagate(links, self.is_stored[:, None].astype(links.dtype))[:, 0]
 
 
 class SiteShape(NamedTuple):

@@ -87,7 +87,7 @@ class Corrector:
             (site, kind_named(name), arrays) for site, name, arrays in corrections_in(params)
         ]
         self._units = jax.lax.stop_gradient(units_of(params))
-        self._table = StoredTable.of(params)
+        self._params = params
         self._met: dict[str, None] = {}
 
     def begin(self, graph: Graph) -> Graph:
@@ -125,9 +125,8 @@ class Corrector:
                 )
         if self._units is not None:
             outputs = outputs * self._units["scale"] + self._units["offset"]
-        known = None if self._table is None else self._table.knows(graph)
-        site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
-        changed = _applied(self._at(OUTPUT, OUTPUT), site, outputs)
+        site = output_site(self._params, graph, outputs)
+        changed, known = _applied(self._at(OUTPUT, OUTPUT), site, outputs), site.is_stored
         return changed if known is None else jnp.where(graph.own(known)[:, None], outputs, changed)
 
     def _at(self, name: str, place: str) -> list[tuple[Kind, Arrays]]:
@@ -136,6 +135,14 @@ class Corrector:
             for site, kind, arrays in self._corrections
             if site == name and kind.place == place
         ]
+
+
+def output_site(params: Params, graph: Graph, outputs: jax.Array) -> Site:
+    """Returns the site at which corrections see the `outputs` of a model with these params."""
+    site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,))
+    if (table := StoredTable.of(params)) is None:
+        return site
+    return site._replace(is_stored=table.knows(graph), stored_rows=table.rows(graph))
 
 
 def _applied(corrections: list[tuple[Kind, Arrays]], site: Site, value: jax.Array) -> jax.Array:

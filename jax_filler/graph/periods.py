@@ -39,22 +39,27 @@ def times_of(graph: GraphLike) -> np.ndarray | None:
 
 
 def with_times(
-    graph: SomeGraph, node_time: ArrayLike, edge_time: ArrayLike | None = None
+    graph: SomeGraph, node_time: ArrayLike | None, edge_time: ArrayLike | None = None
 ) -> SomeGraph:
     """Returns the graph with a record of when its nodes arrived. No node or edge is removed.
 
     Args:
         graph: a `GraphsTuple` or a prepared graph.
-        node_time: `[nodes]`, as numbers or as NumPy dates.
+        node_time: `[nodes]`, as numbers or as NumPy dates. If it is None, a node arrives with its
+            first edge, and the ranks are those among the edges' times, so they order all edges.
         edge_time: `[edges]` in the same unit, in the order in which the edges were given. Without
             it, each edge is as old as its later node. A repeated edge counts from its first time.
     """
     count = graph.num_nodes if isinstance(graph, Graph) else np.shape(graph.nodes)[0]
-    distinct, ranks = np.unique(_checked("node_time", node_time, count), return_inverse=True)
-    times, late = ranks.astype(np.int32), None
+    late = None
+    if node_time is not None or edge_time is None:
+        distinct, ranks = np.unique(_checked("node_time", node_time, count), return_inverse=True)
+        times = ranks.astype(np.int32)
     if edge_time is not None:
         ends = _given_ends(graph)
         came = _checked("edge_time", edge_time, len(ends[0]))
+        if node_time is None:
+            distinct, times = _first_edge_ranks(count, ends, came)
         late = late_rows(*ends, _link_times(distinct, times, ends, came))
     if isinstance(graph, Graph):
         timed = NodeMarks().with_times(times, late)
@@ -129,6 +134,20 @@ def _given_ends(graph: GraphLike) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(graph.index.cols)[slots], np.asarray(graph.index.rows)[slots]
 
 
+def _first_edge_ranks(
+    count: int, ends: tuple[np.ndarray, np.ndarray], came: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the edges' distinct times, and for each node the rank of its first edge's time.
+
+    A node without edges comes after all others.
+    """
+    distinct, ranks = np.unique(came, return_inverse=True)
+    times = np.full(count, len(distinct), np.int32)
+    for nodes in ends:
+        np.minimum.at(times, nodes, ranks.astype(np.int32))
+    return distinct, times
+
+
 def _link_times(
     distinct: np.ndarray, times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], came: np.ndarray
 ) -> np.ndarray | None:
@@ -145,7 +164,7 @@ def _link_times(
     return least_by_pair(ends, ranks, ends, ON_ARRIVAL)
 
 
-def _checked(name: str, given: ArrayLike, count: int) -> np.ndarray:
+def _checked(name: str, given: ArrayLike | None, count: int) -> np.ndarray:
     values = np.asarray(given)
     if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "iufM":
         raise InputError(

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, Partitioned
+from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
 from jax_filler.graph.partitioning.parts import Parts
 from jax_filler.heads.head import Head, TrainingRows, masked_mean
@@ -162,6 +162,29 @@ def links_of(graph: Graph) -> np.ndarray:
     return np.c_[np.asarray(graph.index.rows), np.asarray(graph.index.cols)][
         np.asarray(graph.links)
     ]
+
+
+def with_ratings(graph: GraphLike) -> Graph:
+    """Prepares a graph. If it is a tuple with a number for each edge, those become its weights."""
+    has_ratings = not isinstance(graph, Graph) and np.ndim(getattr(graph, "edges", None)) == 1
+    return prepare(graph, weights=True if has_ratings else None)
+
+
+def is_recommender(task: str, graph: Graph) -> bool:
+    """Returns whether embeddings rank items for users, so that their products are no logits."""
+    return task == Link.name and graph.is_item is not None
+
+
+def either_kind_first(pairs: np.ndarray, graph: Graph) -> np.ndarray:
+    """Puts the user first in every other pair, and the item in the rest.
+
+    A pair is rehearsed with its first node new, and both kinds of node can be. In a graph of one
+    kind the pairs stay as they are.
+    """
+    if graph.is_item is None:
+        return pairs
+    stays = ends_in_item(pairs, graph) == (np.arange(len(pairs)) % 2 == 1)
+    return np.where(stays[:, None], pairs, pairs[:, ::-1])
 
 
 def ends_in_item(pairs: np.ndarray, graph: Graph) -> np.ndarray:

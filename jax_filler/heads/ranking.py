@@ -42,7 +42,8 @@ def recommend(
     Args:
         embeddings: `[nodes, width]`, a link model's outputs.
         graph: the graph that the embeddings were computed on.
-        nodes: the ids of the nodes to propose for. By default they are all nodes.
+        nodes: the nodes to propose for, by default all: a boolean mask `[nodes]`, or their numbers
+            in the graph. A table's own ids are refused, since user "1" need not be node 1.
         k: how many nodes to propose for each.
 
     Example:
@@ -52,11 +53,31 @@ def recommend(
     """
     check_not_traced("recommend", "`jax.lax.top_k`", embeddings, graph, nodes)
     graph = prepare(graph)
-    rows = np.arange(graph.num_nodes) if nodes is None else np.asarray(nodes)
-    if rows.ndim != 1 or not np.isin(rows, np.arange(graph.num_nodes)).all():
-        raise InputError(f"nodes must list numbers of nodes, from 0 to {graph.num_nodes - 1}.")
+    rows = np.arange(graph.num_nodes) if nodes is None else _numbers_of(nodes, graph.num_nodes)
     check_count(k)
-    return best_links(checked_embeddings(embeddings, graph), graph, rows.astype(int), k)
+    return best_links(checked_embeddings(embeddings, graph), graph, rows, k)
+
+
+def _numbers_of(nodes: ArrayLike, count: int) -> np.ndarray:
+    """Returns the numbers of the nodes that a mask marks or a list names, after checking them."""
+    given = np.asarray(nodes)
+    if given.dtype == object:  # as a column of pandas may be, whatever it holds
+        given = np.array(given.tolist())
+    if given.dtype == bool:
+        if given.shape != (count,):
+            raise InputError(
+                f"A mask must have an entry for each of the {count:,} nodes, but has the shape "
+                f"{given.shape}."
+            )
+        return np.flatnonzero(given)
+    if given.dtype.kind not in "iuf":
+        raise InputError(
+            f"nodes must list numbers of nodes, but has ids such as {given.ravel()[:1].tolist()}. "
+            "A node's number is its place in `data.node_ids`. `Predictor.propose` takes ids."
+        )
+    if given.ndim != 1 or not np.isin(given, np.arange(count)).all():
+        raise InputError(f"nodes must list numbers of nodes, from 0 to {count - 1}.")
+    return given.astype(int)
 
 
 def check_count(k: int) -> None:

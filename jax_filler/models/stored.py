@@ -10,14 +10,18 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_filler import core
 from jax_filler.core import Hook, Layer, Params
 from jax_filler.errors import InputError
-from jax_filler.graph import Features, Graph, GraphLike, prepare
+from jax_filler.graph import Features, Graph, GraphLike, prepare, takes_graphs
 from jax_filler.heads import head_named
+from jax_filler.heads.links import with_ratings
 from jax_filler.params import StoredTable, check_only_weights
 from jax_filler.params.staleness import check_not_stale
+
+Bounds = tuple[float | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +37,21 @@ class StoredOutputs:
         has_probabilities: whether the table holds probabilities instead of logits.
         gives_probabilities: whether `apply` returns probabilities, as the table has them, instead
             of logits.
+        floors: for each column of a regression, the least value that a new node may get, or None.
+        ceilings: likewise the greatest.
     """
 
     task: str
     num_classes: int
     has_probabilities: bool = False
     gives_probabilities: bool = False
-    uses_weights = False
+    floors: Bounds | None = None
+    ceilings: Bounds | None = None
+
+    @property
+    def uses_weights(self) -> bool:
+        """Whether the edges' weights count, which they do for embeddings, as ratings."""
+        return self.task == "link"
 
     def in_logits(self) -> Self:
         """Returns a version of this model whose `apply` gives logits, as fitting needs."""
@@ -51,7 +63,7 @@ class StoredOutputs:
         head, table = head_named(self.task), self.table_in(params)
 
         def aggregate(graph: Graph, h: Features) -> jax.Array:
-            is_known, outputs = table.knows(graph), _rows(table, graph)
+            is_known, outputs = table.knows(graph), table.rows(graph)
             if self.has_probabilities:
                 outputs = head.unlink(head.as_predictions(outputs), self.num_classes)
             predictions = jnp.where(is_known[:, None], head.link(outputs), 0)
@@ -76,8 +88,7 @@ class StoredOutputs:
         Nodes past the table's end count as new.
         """
         check_not_stale(params)
-        graph = prepare(graph)
-        return graph.collect(_apply(self, params, graph.parts))
+        return _apply(self, params, with_ratings(graph) if self.uses_weights else prepare(graph))
 
     def table_in(self, params: Params) -> StoredTable:
         """Returns the table in `params`, after checking that it belongs to this model."""
@@ -87,17 +98,33 @@ class StoredOutputs:
         return table
 
 
-def _rows(table: StoredTable, graph: Graph) -> jax.Array:
-    """Returns the table's row for each sender of `graph`. That of a new node means nothing."""
-    return jnp.take(table.outputs, graph.numbers, axis=0, mode="clip")
+def has_fixed_outputs(params: Params) -> bool:
+    """Returns whether the params are a table, whose outputs only change for nodes that it lacks."""
+    return StoredTable.of(params) is not None
 
 
+def without_unknown(params: Params, graph: Graph) -> Graph:
+    """Hides the nodes that the model has no output of its own for, which only a table can have."""
+    if (table := StoredTable.of(params)) is None:
+        return graph
+    return graph.without_nodes(~table.knows_on_host(graph))
+
+
+@takes_graphs(returns="nodes")
 @jax.jit(static_argnums=0, inline=True)
 def _apply(model: StoredOutputs, params: Params, graph: Graph) -> jax.Array:
     outputs = core.corrected(model, params, graph)
+    if model.floors is not None:
+        outputs = jnp.maximum(outputs, _bounds(model.floors, -np.inf))
+    if model.ceilings is not None:
+        outputs = jnp.minimum(outputs, _bounds(model.ceilings, np.inf))
     if not model.gives_probabilities:
         return outputs
     table = model.table_in(params)
     probabilities = head_named(model.task).link(outputs)[:, -model.num_classes :]
-    is_known, rows = graph.own(table.knows(graph)), graph.own(_rows(table, graph))
+    is_known, rows = graph.own(table.knows(graph)), graph.own(table.rows(graph))
     return jnp.where(is_known[:, None], rows, probabilities)
+
+
+def _bounds(by_column: Bounds, unbounded: float) -> np.ndarray:
+    return np.array([unbounded if bound is None else bound for bound in by_column], np.float32)

@@ -231,6 +231,10 @@ class StoredTable(NamedTuple):
         known = jnp.take(self.known, graph.numbers, mode="fill", fill_value=0)
         return (known > 0) & (graph.numbers >= 0)
 
+    def rows(self, graph: Graph) -> jax.Array:
+        """Returns the table's row for each sender of `graph`. That of a new node means nothing."""
+        return jnp.take(self.outputs, graph.numbers, axis=0, mode="clip")
+
     def knows_on_host(self, graph: Graph) -> np.ndarray:
         """Computes `knows` in NumPy. With a seed axis, a node must be known to every seed."""
         known = np.atleast_2d(np.asarray(self.known)).min(axis=0) > 0
