@@ -21,10 +21,20 @@ from .graph import Graph, Split, add_edges, drop_edges, partition, prepare, repl
 from .heads import TaskOptions
 from .heads.ranking import recommend
 from .methods.backfill import BackfillReport, factorise_backfill, fit_backfill
-from .methods.buffer import buffer_loss, fit_buffer, train_with_buffer, with_zero_buffer
+from .methods.buffer import (
+    BufferTransform,
+    buffer,
+    buffer_loss,
+    fit_buffer,
+    train_with_buffer,
+    with_zero_buffer,
+)
 from .methods.filler import (
     FillerReport,
+    FillerState,
+    FillerTransform,
     factorise_features,
+    filler,
     filler_step,
     fit_filler,
     pin_mean_degree,
@@ -43,9 +53,12 @@ from .version import __version__
 
 __all__ = [
     "BackfillReport",
+    "BufferTransform",
     "Checkpoints",
     "Drift",
     "FillerReport",
+    "FillerState",
+    "FillerTransform",
     "FitError",
     "Fitted",
     "Graph",
@@ -71,6 +84,7 @@ __all__ = [
     "adapters",
     "add_edges",
     "baselines",
+    "buffer",
     "buffer_loss",
     "corrections_of",
     "datasets",
@@ -81,6 +95,7 @@ __all__ = [
     "evaluate_ranking",
     "factorise_backfill",
     "factorise_features",
+    "filler",
     "filler_step",
     "fit_backfill",
     "fit_buffer",

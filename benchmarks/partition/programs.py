@@ -15,7 +15,7 @@ from jax_filler.training.memory import compiled_bytes
 
 _GUARDS = (
     "jax_filler.training.memory.check_program",
-    "jax_filler.methods.filler.fit.check_program",
+    "jax_filler.methods.filler.on_graph.check_program",
     "jax_filler.methods.backfill.fit.check_program",
 )
 

@@ -19,6 +19,7 @@ import optax
 
 from jax_filler.graph import Graph, features, takes_graphs
 from jax_filler.graph.sharding import is_key
+from jax_filler.graph.stream import Stream
 from jax_filler.heads import Head
 from jax_filler.heads.metrics import UsersScore
 from jax_filler.ops.bits import mix
@@ -42,7 +43,7 @@ class Run:
         objective: what is minimised.
         schedule: the optimizer and the stopping rule.
         adam: Adam's learning rate and weight decay, or None if the user gave an optimizer.
-        batching: the settings of neighbour sampling, if it is used.
+        batching: the settings of neighbour sampling, or the stream whose sample `task` is, if any.
         task: the graph, labels, split and starting params.
         key: one key, or one for each seed.
         seeds_at_once: the size of a group of seeds, on which the saved arrays' shapes depend.
@@ -51,7 +52,7 @@ class Run:
     objective: Objective
     schedule: Schedule
     adam: tuple[float, float] | None
-    batching: NeighborSampling | None
+    batching: NeighborSampling | Stream | None
     task: TrainingData
     key: jax.Array
     seeds_at_once: int
@@ -63,7 +64,8 @@ class Run:
         It is computed only when needed, since it reads the whole graph. If the graph spans several
         hosts, all of them must ask for the record together.
         """
-        task, head, sampling = self.task, self._head, self.batching
+        task, head = self.task, self._head
+        sampling = self.batching if isinstance(self.batching, NeighborSampling) else None
         graphs = (self._task_of(i).graph for i in range(self.key.size if task.variation else 1))
         edges, nodes = np.array([_graph_checksums(graph) for graph in graphs]).T
         return {
@@ -74,7 +76,7 @@ class Run:
             "weight_decay": float(self.adam[1]) if self.adam else None,
             "max_epochs": int(self.schedule.max_epochs),
             "patience": _plain(self.schedule.patience),
-            "batching": "neighbor" if sampling else "full",
+            "batching": "neighbor" if sampling else "stream" if self.batching else "full",
             "fanout": _plain(sampling and sampling.fanout),
             "batch_size": _plain(sampling and sampling.batch_size),
             "key": checksum(jax.tree.leaves(self.key)),

@@ -35,6 +35,7 @@ from jax_filler.core.corrections import (
 from jax_filler.core.sites import (
     check_node_outputs,
     list_sites,
+    output_count,
     output_mask,
     output_width,
     predicts_graphs,
@@ -66,6 +67,7 @@ __all__ = [
     "in_logits",
     "is_stale",
     "list_sites",
+    "output_count",
     "output_mask",
     "output_width",
     "predict",

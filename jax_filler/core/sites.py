@@ -77,6 +77,11 @@ def predicts_graphs(model: Model) -> bool:
     return getattr(model, "predicts_graphs", False)
 
 
+def output_count(model: Model, graph: Graph) -> int:
+    """Returns the number of rows of the model's outputs, padding included."""
+    return len(graph.whole.n_node) if predicts_graphs(model) else graph.num_nodes
+
+
 def output_mask(model: Model, graph: Graph) -> jax.Array:
     """Returns the mask of those rows of the model's outputs that are neither padding nor hidden."""
     return graph.graph_mask() if predicts_graphs(model) else graph.node_mask

@@ -16,6 +16,7 @@ from jax_filler.graph.programs import takes_graphs
 from jax_filler.graph.sharding import replicate
 from jax_filler.graph.shifts import drop_edges, thin_edges
 from jax_filler.graph.split import Split
+from jax_filler.graph.stream import StreamLike, samples_streams
 from jax_filler.graph.wrong_edges import add_edges
 
 __all__ = [
@@ -25,12 +26,14 @@ __all__ = [
     "GraphLike",
     "Partitioned",
     "Split",
+    "StreamLike",
     "add_edges",
     "drop_edges",
     "partition",
     "past_only",
     "prepare",
     "replicate",
+    "samples_streams",
     "sees_only_the_past",
     "takes_graphs",
     "thin_edges",

@@ -83,7 +83,9 @@ def scale_rows(h: Features, scales: jax.Array) -> Features:
     return h * scales[:, None]
 
 
-def dropout(key: jax.Array, h: Features, rate: float, ids: jax.Array | None = None) -> Any:
+def dropout(
+    key: jax.Array, h: Features, rate: float | jax.Array, ids: jax.Array | None = None
+) -> Any:
     """Applies dropout, with the same result for the sparse and the dense form of `h`.
 
     With `ids`, row `i` loses the entries that row `ids[i]` of a larger matrix would.

@@ -31,6 +31,8 @@ def sees_only_the_past(fit: Callable[Arguments, Result]) -> Callable[Arguments, 
     @functools.wraps(fit)
     def on_the_past(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call, names = signature.bind(*args, **kwargs), ("graph", "labels", "split")
+        if isinstance(call.arguments["graph"], list) and call.arguments.get("labels") is None:
+            return fit(*args, **kwargs)  # a stream, whose batches are cut as they are read
         past = past_only(*(call.arguments.get(name) for name in names))
         call.arguments.update({n: v for n, v in zip(names, past, strict=True) if v is not None})
         return fit(*call.args, **call.kwargs)

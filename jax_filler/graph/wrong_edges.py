@@ -49,6 +49,8 @@ def add_edges(
         1.5
     """
     check_positive("The share of edges to add", share, or_zero=True)
+    if bits.as_key(key).ndim:
+        raise InputError("add_edges takes one key, since each draws other edges. Call it for each.")
     check_positive("room", room, or_zero=True)
     return with_room(prepare(graph), max(share, room), key, touching, classes)(share)
 

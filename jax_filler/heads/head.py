@@ -52,6 +52,8 @@ class Head:
         takes_class_weights: whether the loss can weight classes.
         metric: the metric that `score` computes.
         class_weights: `"balanced"`, a weight for each class, or None for equal weights.
+        is_by_graph: whether the model predicts for whole graphs. Each graph of a batch then takes
+            the place of a node in all that is said here.
     """
 
     name: ClassVar[str]
@@ -62,6 +64,7 @@ class Head:
 
     metric: Metric
     class_weights: ClassWeights = None
+    is_by_graph: bool = dataclasses.field(default=False, repr=False)
 
     # Labels, on the host
 

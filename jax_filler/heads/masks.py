@@ -3,6 +3,7 @@
 A row is one example of a `Head`: a node, or for link prediction a pair of nodes.
 """
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -42,7 +43,8 @@ def check_mask(
 
 def present_rows(head: Head, labels: np.ndarray, graph: Graph) -> np.ndarray:
     """Returns the mask of the rows whose nodes are all present, neither hidden nor padding."""
-    return np.asarray(np.asarray(graph.node_mask)[head.nodes_of(labels)].all(axis=1))
+    is_real = jax.device_get(graph).graph_mask() if head.is_by_graph else graph.node_mask
+    return np.asarray(np.asarray(is_real)[head.nodes_of(labels)].all(axis=1))
 
 
 def nodes_owning(head: Head, labels: np.ndarray, rows: ArrayLike, num_nodes: int) -> np.ndarray:

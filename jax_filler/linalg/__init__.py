@@ -6,7 +6,7 @@ The methods use this package to regress on node features `H [rows, width]`, dens
 
 from jax_filler.linalg.factor import CUTOFF, Factor, Solution
 from jax_filler.linalg.iterative import IterativeFactor
-from jax_filler.linalg.normal import Gram, NormalEquations
+from jax_filler.linalg.normal import Gram, NormalEquations, NormalSums
 from jax_filler.linalg.solvers import SOLVERS, SVD_MAX_WIDTH, choose_solver, factorise
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Gram",
     "IterativeFactor",
     "NormalEquations",
+    "NormalSums",
     "Solution",
     "choose_solver",
     "factorise",

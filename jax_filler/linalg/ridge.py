@@ -101,19 +101,24 @@ class Spectrum(NamedTuple):
         return Choice(ridges[best], weights, (targets**2).sum() - errors[best])
 
 
-def is_held_out(graph: Graph) -> jax.Array:
-    """Returns a mask of the nodes that judge a ridge: those whose id is a multiple of ten."""
-    return graph.node_mask & (graph.node_ids() % _STRIDE == 0)
+def is_held_out(graph: Graph, first_id: int | jax.Array = 0) -> jax.Array:
+    """Returns a mask of the nodes that judge a ridge: those whose id is a multiple of ten.
+
+    In a stream, the ids go on from batch to batch, and `first_id` is that of this batch's first.
+    """
+    return graph.node_mask & ((first_id + graph.node_ids()) % _STRIDE == 0)
 
 
-def _held_out_rows(h: Features, graph: Graph, targets: jax.Array) -> tuple[Any, ...]:
+def _held_out_rows(
+    h: Features, graph: Graph, targets: jax.Array
+) -> tuple[Features, jax.Array, jax.Array]:
     """Returns features, a mask and targets, in which the mask marks the held-out rows.
 
     Every tenth row is sliced out where that is possible. Otherwise all rows are returned.
     """
     if isinstance(h, SparseMatrix) or graph.sender_ids is not None:
         return h, is_held_out(graph), targets
-    return tuple(array[::_STRIDE] for array in (h, graph.node_mask, targets))
+    return h[::_STRIDE], graph.node_mask[::_STRIDE], targets[::_STRIDE]
 
 
 def choose_ridge(

@@ -16,16 +16,20 @@ _ORDINARY = 32.0
 
 
 def column_scales(h: Features) -> jax.Array:
-    """Returns a factor for each column of `h`, `[width]`, which is 1 for an ordinary column.
+    """Returns a factor for each column of `h`, `[width]`, which is 1 for an ordinary column."""
+    return scales_for(column_sizes(h))
 
-    A column's size is its largest absolute entry. If that is far from the median size of the
-    nonzero columns, the factor brings it to the median.
-    """
+
+def column_sizes(h: Features) -> jax.Array:
+    """Returns the largest absolute entry of each column of `h`, `[width]`."""
     h = lax.stop_gradient(h)
     if isinstance(h, SparseMatrix):
-        largest = jnp.zeros(h.shape[1], h.dtype).at[h.index.cols].max(jnp.abs(h.values))
-    else:
-        largest = jnp.abs(h).max(axis=0, initial=0)
+        return jnp.zeros(h.shape[1], h.dtype).at[h.index.cols].max(jnp.abs(h.values))
+    return jnp.abs(h).max(axis=0, initial=0)
+
+
+def scales_for(largest: jax.Array) -> jax.Array:
+    """Returns the factors that bring columns whose size is far from the median to the median."""
     # The median is an actual column's size, so that of two columns far apart, one stays as it is.
     typical = jnp.nanquantile(jnp.where(largest > 0, largest, jnp.nan), 0.5, method="lower")
     is_odd = (largest > _ORDINARY * typical) | ((largest > 0) & (_ORDINARY * largest < typical))

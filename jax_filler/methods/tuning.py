@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params
+from jax_filler.core import Model, Params, check_node_outputs
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import Metric
@@ -68,7 +68,7 @@ def tune_filler(
     metric: MetricOption = None,
     **fit_options: object,
 ) -> tuple[Params, TuningReport | list[TuningReport]]:
-    """`fit_filler`, scaled to the strength that does best on validation nodes, which may be 0.
+    """Fits FILLER, and scales it to the strength that does best on validation nodes, even 0.
 
     The expected shift is rehearsed on the validation nodes. Of the strengths that keep enough
     of the score on the intact graph, the one with the best mean over the shifted graphs wins; in a
@@ -99,6 +99,7 @@ def tune_filler(
         [0.0, 0.25, 0.5, 0.75, 1.0]
     """
     check_not_traced("tune_filler", "`filler_step`", params, graph, labels, split, key)
+    check_node_outputs(model, "tune_filler")
     check_positive("max_loss_points", max_loss_points, or_zero=True)
     check_choice("expectation", expect, EXPECTATIONS)
     for strength in strengths:

@@ -88,13 +88,20 @@ def survives(bits: jax.Array, rate: float | jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.int32) >= lowest
 
 
-def dropout(key: jax.Array, values: jax.Array, rate: float, *positions: jax.Array) -> jax.Array:
+def is_zero(rate: float | jax.Array) -> bool:
+    """Returns whether a rate is known to be 0, so that its draws can be left out of a program."""
+    return not unstable.is_traced(rate) and bool(rate == 0)
+
+
+def dropout(
+    key: jax.Array, values: jax.Array, rate: float | jax.Array, *positions: jax.Array
+) -> jax.Array:
     """Zeroes each entry of `values` with probability `rate`, and divides the rest by `1 - rate`.
 
     `positions` are integer arrays that broadcast to `values`. Entries for which they have the same
     sum are dropped together. By default all entries are independent.
     """
-    if rate == 0:
+    if is_zero(rate):
         return values
     terms = positions or _offsets(values.shape)
     return jnp.where(survives(position_bits(key, *terms), rate), values * (1 / (1 - rate)), 0)

@@ -5,6 +5,7 @@ divergence, reports progress and saves checkpoints. The length of the chunks fol
 speed, and changes no result.
 """
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from jax_filler.errors import FitError
 from jax_filler.graph.sharding import from_first_host, to_host
+from jax_filler.graph.stream import Stream
 from jax_filler.support.progress import working
-from jax_filler.training import memory, seeds
+from jax_filler.training import memory, seeds, streams
 from jax_filler.training.data import TrainingData
 from jax_filler.training.history import Progress
 from jax_filler.training.loop import LoopState, Objective, Schedule, is_running
@@ -32,6 +34,7 @@ def run_group(
     data: TrainingData,
     key: jax.Array,
     placement: Placement,
+    stream: Stream | None,
     resumption: Resuming | None,
     progress: Callable[[Progress], None] | None,
 ) -> LoopState:
@@ -39,18 +42,22 @@ def run_group(
 
     The result has the best weights, but neither the latest weights nor the optimizer's state. With
     a `resumption`, the group starts from its checkpoint if it has one, and saves new ones on the
-    way.
+    way. With a `stream`, the group is one seed, and takes its steps on the stream's batches.
     """
     state = seeds.start(objective, schedule, data, key, mesh=placement.seeds)
     state = placement.put_state(state)
     state = resumption.restore(state) if resumption else state
     run, mesh = (objective, schedule, data, key), placement.seeds
-    memory.check_program("Training", seeds.advance, *run, state, 1, mesh=mesh)
+    if stream is None:
+        memory.check_program("Training", seeds.advance, *run, state, 1, mesh=mesh)
+        advance = functools.partial(seeds.advance, *run, mesh=mesh)
+    else:
+        advance = functools.partial(streams.advance, stream, *run)
     status, chunk, is_compiled = _status(state), schedule.stride, False
     with working() as work:
         while (running := is_running(schedule, status)).any():
             until, began = max(int(status.epoch[running].max()) + chunk, 1), time.perf_counter()
-            state = seeds.advance(*run, state, until, mesh=mesh)
+            state = advance(state, until)
             status = _status(state)
             _check_finite(status)
             epoch_seconds = (time.perf_counter() - began) / chunk

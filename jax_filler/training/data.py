@@ -81,7 +81,8 @@ def make_training_data(
         raise InputError(f"A list of {len(graph)} graphs needs a batch of as many keys.")
     count = seeds[0] if seeds else 1
     graphs = list(map(prepare, graph)) if isinstance(graph, list) else [prepare(graph)] * count
-    labels, rows = head.checked(labels, graphs[0].num_nodes), []
+    count = len(graphs[0].whole.n_node) if head.is_by_graph else graphs[0].num_nodes
+    labels, rows = head.checked(labels, count), []
     for seed, seen in enumerate(graphs):
         train, validation = (
             check_mask(f"split.{name}", getattr(split, name), head, labels, seen, seeds, seed)

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from jax_filler.graph.sharding import Devices, from_first_host
+from jax_filler.graph.stream import Stream
 from jax_filler.heads import DEFAULT_HEAD
 from jax_filler.ops import backends
 from jax_filler.ops.bits import as_key, take_keys
@@ -39,14 +40,15 @@ def optimise(
     patience: int | None = 100,
     parallel_seeds: int | None = None,
     progress: Callable[[Progress], None] | None = None,
-    batching: NeighborSampling | None = None,
+    batching: NeighborSampling | Stream | None = None,
     devices: Devices | None = None,
     checkpoint: Resumable | None = None,
 ) -> tuple[optax.Params, History]:
     """Minimises `objective`, and returns the weights that validated best, with the history.
 
     `key` is one key or a batch of them. With a batch, `data` and both results have a leading seed
-    axis. `LoopOptions` describes the other arguments.
+    axis. `LoopOptions` describes the other arguments. If `batching` is a `Stream`, the steps are
+    taken on its batches, and `data` serves for validation.
     """
     # An epoch of batches takes so long that checking for a stop after each one costs nothing.
     stride = backends.this_platform().loop_stride if batching is None else 1
@@ -55,7 +57,8 @@ def optimise(
     )
     key = as_key(key)
     placement = Placement.of(data.graph, devices, key.size, has_batches=batching is not None)
-    data = data if batching is None else with_neighbours(data, objective, batching)
+    stream, sampling = (batching, None) if isinstance(batching, Stream) else (None, batching)
+    data = data if sampling is None else with_neighbours(data, objective, sampling)
     data = placement.put_graph(data)
 
     def planned(first: int, size: int) -> tuple[Objective, Schedule, TrainingData, jax.Array]:
@@ -71,7 +74,7 @@ def optimise(
             else (data, key)
         )
         batched = (
-            objective if batching is None else Batched.of(objective, batching, *run, placement)
+            objective if sampling is None else Batched.of(objective, sampling, *run, placement)
         )
         head = getattr(objective, "head", DEFAULT_HEAD)
         return batched, schedule, placement.put_group(run[0], head), placement.put(run[1])
@@ -88,7 +91,7 @@ def optimise(
         return float(from_first_host(np.float32(memory.share_of(lowered, free)), placement.hosts))
 
     size = 1
-    if key.size > 1 and not placement.runs_seeds_in_turn:
+    if key.size > 1 and stream is None and not placement.runs_seeds_in_turn:
         size = group_size(key.size, placement.lanes, parallel_seeds, share_of_memory)
     adam_settings = None if optimizer else (learning_rate, weight_decay)
     identity = objective, schedule, adam_settings, batching, data, key, size
@@ -97,7 +100,7 @@ def optimise(
     with store as resumption:
         for first in range(0, key.size, size):
             run: tuple[Objective, Schedule, TrainingData, jax.Array] = planned(first, size)
-            end = run_group(*run, placement, resumption, progress)
+            end = run_group(*run, placement, stream, resumption, progress)
             ends += [end] if size == 1 else [seeds.take_seeds(end, seed) for seed in range(size)]
     end = seeds.stack_seeds(ends[: key.size]) if key.ndim else ends[0]
     return jax.device_put(end.best_weights), History.of(end)

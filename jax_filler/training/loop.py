@@ -20,7 +20,9 @@ from jax_filler.ops.ordering import after
 Metrics = dict[str, jax.Array]
 # This is `((loss, metrics), gradient)`, as `value_and_grad` returns it with `has_aux`.
 Gradient = tuple[tuple[jax.Array, Metrics], optax.Updates]
-_Carry = tuple[optax.Params, optax.OptState]
+Carry = tuple[optax.Params, optax.OptState]
+# What an epoch gives: a `Carry`'s two entries, the training metrics and the validation metrics.
+Epoch = tuple[optax.Params, optax.OptState, Metrics, Metrics]
 
 
 class Objective:
@@ -174,30 +176,9 @@ def advance(
     )
 
     def body(state: LoopState) -> LoopState:
-        epoch = state.epoch + 1
-        weights, optimizer_state, trained, validated = run_epoch(
-            state.weights, state.optimizer_state, jax.random.fold_in(key, epoch + lead)
-        )
-        history = dict(state.history)
-        for position, metrics in ((epoch + lead, trained), (epoch, validated)):
-            for name, value in metrics.items():
-                history[name] = history[name].at[position].set(value.astype(jnp.float32))
-        score = history[objective.stop_on][epoch] * (1 if objective.higher_is_better else -1)
-        finite = jnp.isfinite(jnp.stack([trained["loss"], *validated.values()])).all()
-        improved = ((score > state.best_score) | (schedule.patience is None)) & (epoch > 0) & finite
-        scored = state.weights if lead else weights
-        return LoopState(
-            epoch=epoch,
-            weights=weights,
-            optimizer_state=optimizer_state,
-            best_weights=jax.tree.map(
-                functools.partial(jnp.where, improved), scored, state.best_weights
-            ),
-            best_score=jnp.where(improved, score, state.best_score),
-            best_epoch=jnp.where(improved, epoch, state.best_epoch),
-            diverged=~finite,
-            history=history,
-        )
+        epoch_key = jax.random.fold_in(key, state.epoch + 1 + lead)
+        ran = run_epoch(state.weights, state.optimizer_state, epoch_key)
+        return after_epoch(objective, schedule, state, ran, lead)
 
     def goes_on(state: LoopState) -> jax.Array:
         return is_running(schedule, state) & (state.epoch < until)
@@ -208,6 +189,44 @@ def advance(
     # The host need not wait for the device inside a loop whose number of iterations is known.
     stride = functools.partial(lax.fori_loop, 0, schedule.stride, unless_stopped)
     return lax.while_loop(goes_on, body if schedule.stride == 1 else stride, state)
+
+
+def after_epoch(
+    objective: Objective, schedule: Schedule, state: LoopState, ran: Epoch, lead: int = 0
+) -> LoopState:
+    """Returns the state with one more epoch in its history, and with its weights if they are best.
+
+    `lead` is 1 if the epoch validated the weights from before its step.
+    """
+    epoch, (weights, optimizer_state, trained, validated) = state.epoch + 1, ran
+    history = dict(state.history)
+    for position, metrics in ((epoch + lead, trained), (epoch, validated)):
+        for name, value in metrics.items():
+            history[name] = history[name].at[position].set(value.astype(jnp.float32))
+    score = history[objective.stop_on][epoch] * (1 if objective.higher_is_better else -1)
+    finite = jnp.isfinite(jnp.stack([trained["loss"], *validated.values()])).all()
+    improved = ((score > state.best_score) | (schedule.patience is None)) & (epoch > 0) & finite
+    scored = state.weights if lead else weights
+    return LoopState(
+        epoch=epoch,
+        weights=weights,
+        optimizer_state=optimizer_state,
+        best_weights=jax.tree.map(
+            functools.partial(jnp.where, improved), scored, state.best_weights
+        ),
+        best_score=jnp.where(improved, score, state.best_score),
+        best_epoch=jnp.where(improved, epoch, state.best_epoch),
+        diverged=~finite,
+        history=history,
+    )
+
+
+def take_step(schedule: Schedule, carry: Carry, derived: Gradient) -> tuple[Carry, Metrics]:
+    """Applies one gradient to the weights and the optimizer's state, and names the metrics."""
+    weights, optimizer_state = carry
+    (value, metrics), gradient = derived
+    updates, optimizer_state = schedule.optimizer.update(gradient, optimizer_state, weights)
+    return (optax.apply_updates(weights, updates), optimizer_state), {"loss": value, **metrics}
 
 
 def _lead(objective: Objective, data: object, key: jax.Array) -> int:
@@ -228,19 +247,12 @@ def _run_epoch(
     weights: optax.Params,
     optimizer_state: optax.OptState,
     key: jax.Array,
-) -> tuple[optax.Params, optax.OptState, Metrics, Metrics]:
+) -> Epoch:
     """Runs one epoch's steps and its validation.
 
     It returns the new weights, the optimizer's state, the training metrics and the validation
     metrics. With batches, the training metrics are means over the steps.
     """
-
-    def step(carry: _Carry, derived: Gradient) -> tuple[_Carry, Metrics]:
-        weights, optimizer_state = carry
-        (value, metrics), gradient = derived
-        updates, optimizer_state = schedule.optimizer.update(gradient, optimizer_state, weights)
-        return (optax.apply_updates(weights, updates), optimizer_state), {"loss": value, **metrics}
-
     carry, batches = (weights, optimizer_state), objective.batches(data, named_key(key, "batches"))
     if batches is None:
         # Validating the weights from before the step lets XLA share all that precedes the
@@ -248,11 +260,11 @@ def _run_epoch(
         validated = objective.validate(weights, data)
         key = after(validated, key, data)
         derived = jax.value_and_grad(objective.loss, has_aux=True)(weights, data, key)
-        carry, trained = step(carry, derived)
+        carry, trained = take_step(schedule, carry, derived)
         return *carry, trained, validated
 
-    def batch_step(carry: _Carry, drawn: tuple[object, jax.Array]) -> tuple[_Carry, Metrics]:
-        return step(carry, objective.batch_gradient(carry[0], data, *drawn))
+    def batch_step(carry: Carry, drawn: tuple[object, jax.Array]) -> tuple[Carry, Metrics]:
+        return take_step(schedule, carry, objective.batch_gradient(carry[0], data, *drawn))
 
     keys = jax.random.split(key, len(jax.tree.leaves(batches)[0]))
     carry, trained = lax.scan(batch_step, carry, (batches, keys))

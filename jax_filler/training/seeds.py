@@ -1,4 +1,9 @@
-"""Running several seeds as one program."""
+"""The seed axis: the one place where code for a single seed is run for a batch of keys.
+
+With a batch of keys, params and results have a leading axis with an entry for each seed. `start`
+and `advance` map the training loop over that axis, as one program. `for_each_seed` calls a fit that
+needs the host once for each seed. All other code handles one seed.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +15,7 @@ from jax.sharding import Mesh
 
 from jax_filler import unstable
 from jax_filler.core import Params
-from jax_filler.graph.sharding import SPLIT, WHOLE
+from jax_filler.graph.sharding import SPLIT, WHOLE, Tree
 from jax_filler.ops.bits import as_key, is_key, take_keys
 from jax_filler.params.staleness import as_fitted, check_not_stale
 from jax_filler.training import loop
@@ -30,7 +35,7 @@ def start(
     key: jax.Array,
     mesh: Mesh | None = None,
 ) -> LoopState:
-    """`loop.start` for one key or a batch of them, which a `mesh` spreads over its devices."""
+    """Runs `loop.start` for one key or a batch of them, which a `mesh` spreads over its devices."""
 
     def run(data: TrainingData, key: jax.Array) -> LoopState:
         return loop.start(objective, schedule, data.of_one_seed(), key)
@@ -48,7 +53,7 @@ def advance(
     until: int,
     mesh: Mesh | None = None,
 ) -> LoopState:
-    """`loop.advance`, likewise. A seed that has stopped stays as it is."""
+    """Runs `loop.advance` for the seeds of `start`. A seed that has stopped stays as it is."""
 
     def run(data: TrainingData, *rest: Any) -> LoopState:
         return loop.advance(objective, schedule, data.of_one_seed(), *rest)
@@ -57,20 +62,23 @@ def advance(
 
 
 def _over_seeds(
-    run: Callable[..., LoopState], axes: Any, key: jax.Array, mesh: Mesh | None
+    run: Callable[..., LoopState], axes: tuple[object, ...], key: jax.Array, mesh: Mesh | None
 ) -> Callable[..., LoopState]:
+    """Maps `run` over the seeds. `axes` gives the seed axis of its arguments, as for `vmap`."""
     if key.ndim == 0:
         return run
     if mesh is None:
         return jax.vmap(run, axes)
 
-    def by_axis(shared: Any, per_seed: Any, *trees: Any) -> Any:
-        def apply(axis: int | None, *parts: Any) -> Any:
+    def by_axis(
+        shared: Callable[..., object], per_seed: Callable[..., object], *trees: object
+    ) -> Any:
+        def apply(axis: int | None, *parts: object) -> object:
             return (shared if axis is None else per_seed)(*parts)
 
         return jax.tree.map(apply, axes, *trees, is_leaf=lambda axis: axis is None)
 
-    def only_seed(*arguments: Any) -> LoopState:
+    def only_seed(*arguments: object) -> LoopState:
         first = functools.partial(jax.tree.map, lambda leaf: leaf[0])
         state = run(*by_axis(lambda tree: tree, first, arguments))
         return jax.tree.map(lambda leaf: leaf[None], state)
@@ -85,10 +93,10 @@ def _over_seeds(
     )
 
 
-def take_seeds(tree: Any, seeds: int | np.ndarray) -> Any:
-    """One seed, or several, of a pytree with a leading seed axis."""
+def take_seeds(tree: Tree, seeds: int | np.ndarray) -> Tree:
+    """Returns the entries of one seed, or of several, from a pytree with a leading seed axis."""
 
-    def take(leaf: Any) -> Any:
+    def take(leaf: jax.Array) -> jax.Array | np.ndarray:
         # On the host, since indexing a device array compiles a program for each shape.
         return take_keys(leaf, seeds) if is_key(leaf) else np.asarray(np.asarray(leaf)[seeds])
 
@@ -96,13 +104,14 @@ def take_seeds(tree: Any, seeds: int | np.ndarray) -> Any:
 
 
 def take_training_data(data: TrainingData, seeds: int | np.ndarray) -> TrainingData:
+    """Does `take_seeds` for a run's data, whose graph all seeds share."""
     if isinstance(data.variation, tuple):
         data = data._replace(graph=data.variation[seeds], variation=None)
     rest = take_seeds(data._replace(graph=None, neighbours=None), seeds)  # type: ignore[arg-type]
     return rest._replace(graph=data.graph, neighbours=data.neighbours)
 
 
-def stack_seeds(trees: Sequence[Any]) -> Any:
+def stack_seeds(trees: Sequence[Tree]) -> Tree:
     """Stacks pytrees of one structure along a new leading seed axis."""
     return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *trees))
 
@@ -135,4 +144,5 @@ def of_one_seed(fitted: tuple[Params, Report | list[Report]]) -> tuple[Params, R
 
 
 def keys_or_default(key: jax.Array | None) -> jax.Array:
+    """Returns the caller's key or keys, or a fixed single key if there is none."""
     return as_key(jax.random.key(0) if key is None else key)

@@ -6,20 +6,24 @@ Each variant is an objective for the loop in `jax_filler.training`, built on `lo
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import optax
 from jax.typing import ArrayLike
 
-from jax_filler.core import Model, Params, before_fit, corrections_of, with_correction
+from jax_filler.core import Model, Params, before_fit, with_correction
+from jax_filler.core.kinds.buffer import Buffer
 from jax_filler.errors import InputError, check_choice
-from jax_filler.graph import GraphLike, Split, sees_only_the_past
+from jax_filler.graph import GraphLike, Split, StreamLike, sees_only_the_past
 from jax_filler.methods.buffer import authors
-from jax_filler.methods.buffer.loss import Buffer, check_settings, controlled_loss, with_zero_buffer
+from jax_filler.methods.buffer.loss import Passes, controlled_loss
+from jax_filler.methods.buffer.transform import BufferTransform, buffer, with_zero_buffer
 from jax_filler.models import GAT, GNN
 from jax_filler.training import History, LoopOptions, Metrics, TrainingData
 from jax_filler.training.supervised import BASE_OPTIONS, ModelObjective
+
+_Bias = Callable[[jax.Array], jax.Array]
 
 BUFFER_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=0.0, max_epochs=10_000, patience=100)
 
@@ -28,9 +32,9 @@ BUFFER_OPTIONS = LoopOptions(learning_rate=0.01, weight_decay=0.0, max_epochs=10
 def fit_buffer(
     model: Model,
     params: Params,
-    graph: GraphLike | list[GraphLike],
-    labels: ArrayLike,
-    split: Split,
+    graph: GraphLike | StreamLike,
+    labels: ArrayLike | None = None,
+    split: Split | None = None,
     *,
     key: jax.Array,
     edge_rate: float = 0.5,
@@ -44,14 +48,14 @@ def fit_buffer(
         z_l = AGG(H_l, A) + (D + I)^-1 ([H_0, ..., H_l] W_l + b_l)
 
     `H_l` is the input of layer `l`, and `D` holds the degrees. `W` and `b` start at zero and
-    minimise `buffer_loss`. The labels serve only for early stopping, which watches the validation
-    loss unless a `metric` is named. An earlier buffer is replaced; other corrections count as part
-    of the model.
+    minimise the loss of `buffer`. The labels serve only for early stopping, which watches the
+    validation loss unless a `metric` is named. An earlier buffer is replaced; other corrections
+    count as part of the model.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
         params: its trained weights. They come back unchanged, with the buffer beside them.
-        graph: the training graph, as for `train`.
+        graph: the training graph or a stream, as for `train`.
         labels: the labels, in any form that `train` takes.
         split: the masks of the training and validation rows, as for `train`.
         key: one key, or a batch of them for `params` with a leading seed axis.
@@ -83,9 +87,9 @@ def fit_buffer(
 @sees_only_the_past
 def train_with_buffer(
     model: Model,
-    graph: GraphLike | list[GraphLike],
-    labels: ArrayLike,
-    split: Split,
+    graph: GraphLike | StreamLike,
+    labels: ArrayLike | None = None,
+    split: Split | None = None,
     *,
     key: jax.Array,
     edge_rate: float = 0.5,
@@ -114,36 +118,51 @@ class _Buffer(ModelObjective):
     name = "buffer"
     batches_over = "all"
     prefers_loss = True
-    pure_function = "`buffer_loss`"
+    pure_function = "`buffer_loss` or `buffer`"
 
     edge_rate: float
     dropout: float
     balance: float
 
     def __post_init__(self) -> None:
-        check_settings(self.edge_rate, self.dropout, self.balance)
+        _ = self.transform  # which checks the rates
+
+    @property
+    def transform(self) -> BufferTransform:
+        return buffer(
+            self.model, edge_rate=self.edge_rate, dropout=self.dropout, balance=self.balance
+        )
 
     def init(self, data: TrainingData, key: jax.Array) -> optax.Params:
-        return corrections_of(with_zero_buffer(self.model, data.params, data.graph), Buffer.name)
+        return self.transform.init(data.params, data.graph)
 
-    def merge(self, weights: optax.Params, params: Any) -> Params:
+    def merge(self, weights: optax.Params, params: Params) -> Params:
         return with_correction(params, Buffer.name, weights)
 
     def loss(
-        self,
-        weights: optax.Params,
-        data: TrainingData,
-        key: jax.Array,
-        bias_of: Callable[[jax.Array], jax.Array] | None = None,
-        **passes: Any,
+        self, weights: optax.Params, data: TrainingData, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        params, graph = self.merge(weights, data.params), data.graph
-        train = data.train if self.head.is_by_node else graph.node_mask
-        divergence = functools.partial(self.head.divergence, statistics=data.statistics)
-        settings = self.edge_rate, self.dropout, self.balance
+        params, rates = self.merge(weights, data.params), self.transform.rates
+        train, divergence = self.training_rows(data), self.divergence(data)
+        variant = self.bias_of(data, key), self.passes()
         return controlled_loss(
-            self.model, params, graph, train, key, divergence, *settings, bias_of, **passes
+            self.model, params, data.graph, train, key, divergence, rates, *variant
         )
+
+    def training_rows(self, data: TrainingData) -> jax.Array:
+        """Returns the mask of the outputs that the bias term covers. For links, that is all."""
+        return data.train if self.head.is_by_node else data.graph.node_mask
+
+    def divergence(self, data: TrainingData) -> Callable[..., jax.Array]:
+        """Returns the task's divergence, in the units of the training labels."""
+        return functools.partial(self.head.divergence, statistics=data.statistics)
+
+    def bias_of(self, data: TrainingData, key: jax.Array) -> _Bias | None:
+        """Returns the function of the outputs that replaces the bias term, if a variant has one."""
+        return None
+
+    def passes(self) -> Passes:
+        return Passes()
 
 
 class _AuthorsBuffer(_Buffer):
@@ -154,19 +173,15 @@ class _AuthorsBuffer(_Buffer):
     def init(self, data: TrainingData, key: jax.Array) -> optax.Params:
         return {"buffer": super().init(data, key), "norms": authors.layer_norms(data.params)}
 
-    def merge(self, weights: optax.Params, params: Any) -> Params:
+    def merge(self, weights: optax.Params, params: Params) -> Params:
         return super().merge(weights["buffer"], authors.with_layer_norms(params, weights["norms"]))
 
-    def loss(
-        self, weights: optax.Params, data: TrainingData, key: jax.Array, *_: object, **__: object
-    ) -> tuple[jax.Array, Metrics]:
-        train = data.train if self.head.is_by_node else data.graph.node_mask
+    def bias_of(self, data: TrainingData, key: jax.Array) -> _Bias:
         frozen = self.model.apply(data.params, data.graph)  # with LayerNorm as it was
-        bias_of = functools.partial(
-            self.head.divergence, frozen, mask=train, statistics=data.statistics
-        )
-        passes = {"thin": authors.thin_each_slot, "has_model_dropout": isinstance(self.model, GAT)}
-        return super().loss(weights, data, key, bias_of, **passes)
+        return functools.partial(self.divergence(data), frozen, mask=self.training_rows(data))
+
+    def passes(self) -> Passes:
+        return Passes(authors.thin_each_slot, has_model_dropout=isinstance(self.model, GAT))
 
 
 class _JointBuffer(_Buffer):
@@ -181,7 +196,5 @@ class _JointBuffer(_Buffer):
     def merge(self, weights: Params, params: Params | None) -> Params:
         return {**(params or {}), **weights}
 
-    def loss(
-        self, weights: optax.Params, data: TrainingData, key: jax.Array, *_: object, **__: object
-    ) -> tuple[jax.Array, Metrics]:
-        return super().loss(weights, data, key, lambda z: self.head.training_loss(z, data, key))
+    def bias_of(self, data: TrainingData, key: jax.Array) -> _Bias:
+        return lambda outputs: self.head.training_loss(outputs, data, key)

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_filler import linalg
-from jax_filler.errors import check_choice
+from jax_filler.core import Site
+from jax_filler.errors import InputError, check_choice
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import column_squares, identity, keep_rows
 from jax_filler.linalg import Factor, Solution
@@ -21,6 +22,7 @@ from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.training import Metrics, Objective, Schedule, loop
 
 SOLVERS = (*linalg.SOLVERS, "gradient")
+OTHER_FEATURES = "`factor` must come from `factorise_features`, for these very nodes and features."
 # The learning rate and the patience are the paper's. Early stopping watches the training loss.
 _RATE, _PATIENCE, _MAX_EPOCHS = 0.01, 10, 1000
 
@@ -63,6 +65,10 @@ class FeaturesFactor(Factor):
             h.shape,
         )
 
+    def is_for(self, graph: Graph) -> jax.Array:
+        """Returns whether the factor was made from this graph's nodes and features."""
+        return (self.identity == identity(graph.nodes, graph.node_mask)).all()
+
     @property
     def solver(self) -> str:  # type: ignore[override]
         return self.inner.solver
@@ -75,6 +81,32 @@ class FeaturesFactor(Factor):
         scales = self.scales[:, None]
         found = self.inner.attempt(targets, ridge, None if guess is None else guess / scales)
         return found._replace(weights=scales * found.weights)
+
+
+def checked_factor(factor: Factor | None, graph: Graph) -> FeaturesFactor | None:
+    """Returns `factor`, or raises if it is not a `FeaturesFactor` of the features' shape."""
+    if factor is None or (isinstance(factor, FeaturesFactor) and factor.shape == graph.nodes.shape):
+        return factor
+    raise InputError(OTHER_FEATURES)
+
+
+def for_solver(site: Site) -> Site:
+    """Returns the site as the fit runs it, and as `factorise_input` takes it.
+
+    A divided graph always has padding. Zeroing those rows of a hidden input before the layer runs
+    lets the layer and the solver share one array.
+    """
+    if not site.graph.is_divided or site.h is site.graph.nodes:
+        return site
+    return site._replace(inputs=(*site.inputs[:-1], keep_rows(site.h, site.graph.node_mask)))
+
+
+def factorise_input(site: Site, solver: str, features: FeaturesFactor | None) -> Factor:
+    """Factorises the rows of a layer's input that belong to nodes, or reuses `features`."""
+    graph, h = site.graph, site.h
+    if h is graph.nodes:
+        return features or FeaturesFactor.of(graph, solver)
+    return factorise(h if graph.is_divided else keep_rows(h, graph.node_mask), solver)
 
 
 @jax.tree_util.register_dataclass

@@ -5,14 +5,19 @@
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_filler.methods.filler.rows import evenly_spaced
+from jax_filler.core import SiteShape
+from jax_filler.errors import FitError, InputError
 from jax_filler.methods.filler.step import Gap
+
+# The measures serve only the report. Over all rows of a large graph they cost as much as the fit.
+_MOST_ROWS = 1 << 14
 
 
 class Measures(NamedTuple):
@@ -29,7 +34,7 @@ class Measures(NamedTuple):
 
     @classmethod
     def of(cls, gap: Gap) -> Self:
-        mask, some = evenly_spaced(gap.site.graph)
+        mask, some = gap.site.graph.spaced_rows(_MOST_ROWS)
         original, intact, goal, shifted = map(
             some, (gap.original, gap.intact, gap.goal, gap.shifted)
         )
@@ -47,15 +52,44 @@ class Measures(NamedTuple):
         )
 
 
+def once_measured(gap: Gap) -> jax.Array:
+    """Returns `gap.intact` for the next layer, once the rows for its `Measures` have been taken."""
+    graph = gap.site.graph
+    some = graph.spaced_rows(_MOST_ROWS)[1]
+    return graph.after_reading(
+        gap.intact, [some(z) for z in (gap.original, gap.intact, gap.shifted)]
+    )
+
+
+class Course(NamedTuple):
+    """How one layer's fit went, on the host.
+
+    Attributes:
+        measures: its `Measures` before each iteration.
+        last: those after the last iteration, or None if the report is to have no curves.
+        solver: as in `LayerReport`.
+        rank: likewise.
+        converged: likewise.
+        is_finite: whether the fitted kernel is finite.
+    """
+
+    measures: Sequence[Measures]
+    last: Measures | None
+    solver: str
+    rank: int | None
+    converged: bool
+    is_finite: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
     """What a FILLER fit achieved at one layer.
 
     `gap`, `stability` and `robustness` are curves, with one entry before the first iteration and
-    one after each. They are measured on at most 16,384 evenly spaced nodes.
+    one after each. They are measured on at most 16,384 evenly spaced nodes of each batch.
 
     Attributes:
-        solver: the solver that was used.
+        solver: the solver that was used. On a stream, `"cholesky"` takes the iterative one's place.
         width: the number of columns of the layer's input `H`.
         rank: the rank of `H` in the last iteration. It is None unless the solver is the SVD.
         ridge: the ridge penalty, as a multiple of the mean eigenvalue of `HᵀH`.
@@ -97,3 +131,34 @@ class FillerReport:
                 f" {layer.remaining_gap:>9.1%}{'' if layer.converged else '  not converged'}"
             )
         return "\n".join(lines)
+
+
+def report_of(courses: dict[SiteShape, Course], ridge: float, has_edges: bool) -> FillerReport:
+    """Builds the report from each layer's course, in the layers' order. `ridge` is the first's.
+
+    It raises if a layer's output is not finite, or if a layer ignores the graph that it is given.
+    """
+    layers: dict[str, LayerReport] = {}
+    for site, course in courses.items():
+        table = np.array([*course.measures, *([] if course.last is None else [course.last])])
+        gap, stability, robustness, output = table.T
+        if not ((finite := np.isfinite(gap + output)).all() and course.is_finite):
+            cause = "Lower the step size" if finite[0] else "Check its weights and its input"
+            raise FitError(f"The output of layer {site.name!r} is not finite. {cause}.")
+        if gap[0] == 0 and output[0] > 0 and has_edges:
+            raise InputError(
+                f"Layer {site.name!r} gives the same output on the perturbed graph, so it does "
+                "not read the edges that it is given. Does it keep a cached adjacency?"
+            )
+        shown = slice(0 if course.last is None else None)
+        layers[site.name] = LayerReport(
+            solver=course.solver,
+            width=site.input_widths[-1],
+            rank=course.rank,
+            ridge=0.0 if layers else float(str(np.float32(ridge))),  # 0.3, not 0.30000001
+            gap=(gap / (gap[0] or 1))[shown],
+            stability=stability[shown],
+            robustness=robustness[shown],
+            converged=course.converged,
+        )
+    return FillerReport(layers)

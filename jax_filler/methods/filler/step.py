@@ -11,67 +11,18 @@ in the GAP: Achieving Robust and Adaptive GNNs through Post-Processing".
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jax_filler import core, unstable
-from jax_filler.core import Hook, Model, Params, Site
+from jax_filler import core
+from jax_filler.core import Arrays, Hook, Model, Params, Site
 from jax_filler.core.kinds.filler import Filler, scale
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
+from jax_filler.graph import Graph
 from jax_filler.graph.features import keep_rows
-from jax_filler.graph.partitioning.parts import Parts
 from jax_filler.linalg import Factor
-from jax_filler.methods.filler.factors import FeaturesFactor, factorise
-from jax_filler.methods.filler.rows import once_measured
-from jax_filler.params.staleness import with_blank_sketch
-
-# On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
-# falls as the graph thins, since then even a node with edges has lost most of its own.
-_INTACT_DEGREE_WEIGHT = 2.0
-
-
-def with_zero_filler(
-    model: Model, params: Params, graph: GraphLike, *, local: bool = False, exponent: float = 1.0
-) -> Params:
-    """Returns `params` with a FILLER correction of zero, for `filler_step` to start from.
-
-    Example:
-        >>> start = jf.with_zero_filler(model, params, graph)
-        >>> step = lambda _, params: jf.filler_step(model, params, graph)
-        >>> repaired = jax.lax.fori_loop(0, 5, step, start)
-    """
-    graph, settings = prepare(graph), {"exponent": exponent * np.float32(1)}
-    if local:
-        mean = links_per_node(graph)
-        settings["degree_weight"] = _INTACT_DEGREE_WEIGHT / (mean + (mean == 0))
-    zeros: Any = {
-        site.name: {"kernel": np.zeros((site.input_widths[-1], site.width), "float32"), **settings}
-        for site in core.list_sites(model, params, graph)
-    }
-    return with_blank_sketch(core.with_correction(core.before_fit(params), Filler.name, zeros))
-
-
-def links_per_node(graph: Graph) -> Any:
-    """Returns the mean degree of the nodes that are present, over all graphs of a batch.
-
-    For an unpartitioned graph outside a trace it is computed in NumPy, and so compiles nothing.
-    """
-    if isinstance(graph, Partitioned):
-        mean = _mean_of_parts(graph.parts)
-        return mean if unstable.is_traced(mean) else np.float32(mean)
-    degree, mask = (
-        x if unstable.is_traced(x) else np.asarray(x) for x in (graph.degree, graph.node_mask)
-    )
-    count = mask.sum(dtype=np.float32)
-    return degree.sum() / (count + (count == 0))
-
-
-@jax.jit
-def _mean_of_parts(parts: Graph) -> jax.Array:
-    return links_per_node(parts)
+from jax_filler.methods.filler.factors import FeaturesFactor, factorise_input, for_solver
 
 
 class Gap(NamedTuple):
@@ -110,6 +61,7 @@ def visit_gaps(
     graph: Graph,
     perturbed: Sequence[Graph] | None,
     visit: Callable[[Gap], jax.Array | None],
+    passed_on: Callable[[Gap], jax.Array] = lambda gap: gap.intact,
 ) -> None:
     """Runs the model and calls `visit` with each corrected layer's `Gap`, as in Algorithm 1.
 
@@ -117,9 +69,11 @@ def visit_gaps(
     its goals in that pass, and reads the gaps from a second pass without edges. There `visit` may
     return a change to the layer's `W`, which applies at once. Each layer thus gets the input that a
     node without edges has after the layers before it were corrected.
+
+    `passed_on(gap)` must equal `gap.intact`. A caller may tie other work to it.
     """
     fillers, intact = core.corrections_of(params, Filler.name), {}
-    is_local = any("degree_weight" in arrays for arrays in fillers.values())
+    is_local = has_local_filler(params)
     if is_local and perturbed is not None:
         raise InputError("filler-local always fits on the graph without edges: perturb nothing.")
     graphs = perturbed or [graph.without_edges()]
@@ -134,7 +88,7 @@ def visit_gaps(
         shrunk = _mean([scale(arrays, other) for other in graphs])
         expected = _mean([others(site._replace(graph=other)) for other in graphs])  # Eq. 3
         visit(gap := Gap(site, original, z, z, expected + shrunk * term, shrunk))
-        return once_measured(z, graph, original, z, gap.shifted)
+        return passed_on(gap)
 
     def without_edges(others: Hook, site: Site) -> jax.Array:
         original, z = intact[site.name]
@@ -144,12 +98,7 @@ def visit_gaps(
 
     def run(on: Graph, hook: Callable[[Hook, Site], jax.Array]) -> None:
         def around(others: Hook, site: Site) -> jax.Array:
-            if site.name not in fillers:
-                return others(site)
-            if isinstance(graph, Parts) and site.h is not graph.nodes:
-                # Parts always have padding. Masking it here saves the solver a copy of the input.
-                site = site._replace(inputs=(*site.inputs[:-1], keep_rows(site.h, graph.node_mask)))
-            return hook(others, site)
+            return hook(others, for_solver(site)) if site.name in fillers else others(site)
 
         rest = core.without_correction(params, Filler.name)
         core.corrected(core.at_full_precision(model), rest, on, around=around)
@@ -161,6 +110,20 @@ def visit_gaps(
             run(graphs[0], without_edges)
 
 
+def gaps_of(
+    model: Model, params: Params, graph: Graph, perturbed: Sequence[Graph] | None = None
+) -> dict[str, Gap]:
+    """Returns each corrected layer's `Gap` by the layer's name, without changing any weights."""
+    gaps: dict[str, Gap] = {}
+    visit_gaps(model, params, graph, perturbed, lambda gap: gaps.update({gap.site.name: gap}))
+    return gaps
+
+
+def with_change(arrays: Arrays, change: jax.Array) -> Arrays:
+    """Adds a `change` to a layer's `W`. The terms of all iterations are linear, so they add up."""
+    return {**arrays, "kernel": arrays["kernel"] + change}
+
+
 def iterate(
     model: Model,
     params: Params,
@@ -170,6 +133,7 @@ def iterate(
     ridge: float | jax.Array,
     solver: str,
     features: FeaturesFactor | None,
+    passed_on: Callable[[Gap], jax.Array] = lambda gap: gap.intact,
 ) -> tuple[Params, dict[str, tuple[Gap, Factor, jax.Array | bool]]]:
     """Runs one iteration of the fit, which is Algorithm 2, and returns the updated params.
 
@@ -181,21 +145,21 @@ def iterate(
     solved: dict[str, tuple[Gap, Factor, jax.Array | bool]] = {}
 
     def close(gap: Gap) -> jax.Array:
-        name, h = gap.site.name, gap.site.h
-        if h is graph.nodes:
-            factor: Factor = features or FeaturesFactor.of(graph, solver)
-        else:
-            is_masked = isinstance(graph, Parts)
-            factor = factorise(h if is_masked else keep_rows(h, graph.node_mask), solver)
-        kernel = fillers[name]["kernel"]
-        step, converged = factor.solution(gap.target, 0.0 if solved else ridge, kernel)  # Eq. 5
+        name, factor = gap.site.name, factorise_input(gap.site, solver, features)
+        guess = fillers[name]["kernel"]
+        step, converged = factor.solution(gap.target, 0.0 if solved else ridge, guess)  # Eq. 5
         solved[name] = gap, factor, converged
-        # The terms of all iterations are linear, so they add up in one matrix.
-        fillers[name] = {**fillers[name], "kernel": kernel + step_size * step}
-        return step_size * step
+        fillers[name] = with_change(fillers[name], change := step_size * step)
+        return change
 
-    visit_gaps(model, params, graph, perturbed, close)
+    visit_gaps(model, params, graph, perturbed, close, passed_on)
     return core.with_correction(params, Filler.name, fillers), solved
+
+
+def has_local_filler(params: Params) -> bool:
+    """Returns whether the FILLER correction in `params` has a scale for each node."""
+    fillers = core.corrections_of(params, Filler.name)
+    return any("degree_weight" in arrays for arrays in fillers.values())
 
 
 def _mean(arrays: Sequence[jax.Array]) -> jax.Array:

@@ -16,7 +16,14 @@ from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.contract import GRAPH
 from jax_filler.core.kinds.screen import GRADES, Screen, distance, grade_of, likeness, profiles
 from jax_filler.errors import InputError, check_not_traced, check_positive
-from jax_filler.graph import Graph, GraphLike, prepare, sees_only_the_past
+from jax_filler.graph import (
+    Graph,
+    GraphLike,
+    StreamLike,
+    prepare,
+    samples_streams,
+    sees_only_the_past,
+)
 from jax_filler.graph.sharding import to_host
 from jax_filler.methods.backfill import Backfill, fit_backfill
 from jax_filler.methods.screen.directions import (
@@ -58,11 +65,12 @@ class ScreenReport:
         )
 
 
+@samples_streams
 @sees_only_the_past
 def fit_screen(
     model: Model,
     params: Params,
-    graph: GraphLike,
+    graph: GraphLike | StreamLike,
     *,
     strength: float = 1.0,
     backfill: float = 1.0,
@@ -79,7 +87,7 @@ def fit_screen(
         model: a built-in model, or one from `jax_filler.adapters`.
         params: its trained weights. They come back unchanged, with the corrections beside them. An
             earlier screen is replaced.
-        graph: the training graph, whose edges count as real.
+        graph: the training graph, whose edges count as real. Of a stream, a bounded sample is used.
         strength: an edge is dropped if this number times the odds that it is wrong exceeds 1.
         backfill: the strength of `fit_backfill`, for the nodes that are left with few edges. With
             0, or if the params have a backfill already, none is fitted.
