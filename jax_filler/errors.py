@@ -5,7 +5,7 @@ module imports this file without having JAX or NumPy, so those are imported insi
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
@@ -60,7 +60,10 @@ def check_not_traced(function: str, instead: str, *arguments: object) -> None:
 
     from jax_filler.unstable import is_traced
 
-    if any(map(is_traced, jax.tree.leaves((jax.device_put(0), arguments)))):
+    def is_stream(node: object) -> bool:
+        return isinstance(node, Iterable) and not isinstance(node, Mapping | list | tuple)
+
+    if any(map(is_traced, jax.tree.leaves((jax.device_put(0), arguments), is_leaf=is_stream))):
         raise InputError(
             f"{function} reads values on the host, so it cannot run under jit, vmap or grad. It "
             f"compiles its own work, so call it outside; inside, use the pure {instead}."

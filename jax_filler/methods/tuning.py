@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_filler.core import Model, Params, check_node_outputs
 from jax_filler.errors import InputError, check_choice, check_not_traced, check_positive
+from jax_filler.evaluation.statistics import best_candidate
 from jax_filler.graph import GraphLike, Split, prepare, sees_only_the_past
 from jax_filler.heads import Metric
 from jax_filler.heads.choice import MetricOption
@@ -126,9 +127,7 @@ def tune_filler(
             trials = run_trials(rehearsal, {filler.name: strength} if strength else {})
             table[strength] = scores_by_level(reference, rehearsal.entries, trials.outputs())
         rule, levels = reference.head.metric, tuple(rehearsal.entries.by_shift()[expect])
-        lost = {k: rule.points_lost(table[0.0][0], row[0]) for k, row in table.items()}
-        allowed = [k for k in table if not k or lost[k] <= max_loss_points + 1e-7]
-        best = max(allowed, key=lambda strength: rule.sign * table[strength][1:].mean())
+        best = best_candidate(table, rule, max_loss_points)
         fits = final_fits(rehearsal, [filler.name] if best else [])
         # Seeds are stacked, so each needs the correction, if only at strength 0.
         applied = {filler.name: best} if best or problem.is_stacked else {}

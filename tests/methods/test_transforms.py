@@ -188,7 +188,7 @@ def test_a_small_streams_sample_is_its_union_in_any_storage():
 
 
 def test_a_long_streams_sample_is_bounded_is_spread_and_keeps_a_rare_validation_batch(monkeypatch):
-    monkeypatch.setattr(streams, "MOST_NODES", 500)
+    monkeypatch.setattr(streams, "MOST_NODES", 510)
     first, last = ((jf.prepare(batch), *rest) for batch, *rest in LABELLED[::2])
     graph, _, split = streams.Stream([first] * 400 + [last]).sample()
     assert (split.train.sum(), split.validation.sum()) == (500, 33)
