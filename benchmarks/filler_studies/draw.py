@@ -1,6 +1,7 @@
 """The figures and tables, from `[seeds, points]` arrays by curve."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 
 import matplotlib as mpl
 import numpy as np
@@ -11,23 +12,42 @@ from benchmarks.filler_studies.measure import (
     ARCHITECTURES,
     ITERATIONS,
     PERTURBATIONS,
+    SCHEDULES,
     SOLVERS,
+    STEP_SIZES,
     VERSIONS,
 )
-from benchmarks.reproduce.report import markdown
+from benchmarks.pages import markdown
+from benchmarks.reproduce.published import Cell
+from benchmarks.reproduce.report import beside_published
 from jax_filler.cli.experiment.plots import tidy
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS, LEVELS
-from jax_filler.evaluation.statistics import spread
 
 Runs = Mapping[str, np.ndarray]
 
+# The paper's Table 6: the seconds of one iteration by the pseudoinverse, and by gradient descent.
+_PAPERS_SECONDS = {
+    "cora": (0.176, 0.074),
+    "citeseer": (0.477, 0.079),
+    "pubmed": (0.039, 0.038),
+    "computers": (0.072, 0.085),
+    "photo": (0.059, 0.083),
+    "cs": (14.992, 0.253),
+    "physics": (55.382, 0.471),
+    "flickr": (0.051, 0.135),
+    "arxiv": (0.041, 0.175),
+    "reddit": (0.086, 0.269),
+}
+DATASETS = tuple(_PAPERS_SECONDS)
+
 
 def iteration_figures(runs: Runs) -> dict[str, Figure]:
-    first, fourth, third = _panels(2), _panels(2, sharey=True), _panels(2)
+    first, fourth, third = _panels(2), _panels(2, len(STEP_SIZES), sharey=True), _panels(2)
+    step = STEP_SIZES[0]
     for axes, scenario in zip(first.axes, ("removal", "restoration"), strict=True):
-        _by_iteration(axes, runs, scenario, "ER-Advanced", scenario.capitalize())
-    for axes, version in zip(fourth.axes, VERSIONS, strict=True):
-        _by_iteration(axes, runs, "removal", version, version)
+        _by_iteration(axes, runs, scenario, f"ER-Advanced {step}", scenario.capitalize())
+    for axes, (size, version) in zip(fourth.axes, product(STEP_SIZES, VERSIONS), strict=True):
+        _by_iteration(axes, runs, "removal", f"{version} {size}", f"{version}, step size {size:g}")
     titles = {
         "stability": "Intact graph: with against without ER",
         "robustness": "With ER: intact against no edges",
@@ -35,7 +55,10 @@ def iteration_figures(runs: Runs) -> dict[str, Figure]:
     for axes, (measure, title) in zip(third.axes, titles.items(), strict=True):
         for version, colour in zip(VERSIONS, ("grey", "navy"), strict=True):
             axes.plot(
-                runs[f"removal {version} {measure}"].mean(axis=0), "o-", c=colour, label=version
+                runs[f"removal {version} {step} {measure}"].mean(axis=0),
+                "o-",
+                c=colour,
+                label=version,
             )
         axes.set(title=title, xlabel="Iterations", ylabel=f"Mean cosine ({measure})")
     for figure in (first, third, fourth):
@@ -54,30 +77,60 @@ def architecture_figures(runs: Runs) -> dict[str, Figure]:
     return {"filler-figure-5": figure}
 
 
-def ablation_tables(runs: Runs) -> dict[str, str]:
-    def table(first: str, rows: Mapping[str, str]) -> str:
-        cells = (
-            [label, *(f"{column.mean():.1f} ± {spread(column):.1f}" for column in runs[name].T[2:])]
-            for label, name in rows.items()
-        )
-        return markdown([first, *(f"{level:.0%}" for level in LEVELS["removal"][2:])], cells)
+def version_tables(dataset: str, runs: Runs) -> dict[str, str]:
+    """Each cell has ER-Basic's and ER-Advanced's gain over the base model, in that order."""
 
-    perturbations = {str(p): f"perturbation {p}" for p in PERTURBATIONS}
-    solvers = {"svd": "default"} | {solver: solver for solver in SOLVERS[1:]}
+    def cells(step: float, count: int) -> list[str]:
+        gains = [(runs[f"{name} {step} {count}"] - runs["base"]).mean(axis=0) for name in VERSIONS]
+        return [f"{basic:+z.1f} / {advanced:+z.1f}" for basic, advanced in zip(*gains, strict=True)]
+
+    header = ["Step size, iterations", *(f"{level:.0%}" for level in LEVELS["removal"])]
+    rows = [[f"{step:g}, {count}", *cells(step, count)] for step, count in SCHEDULES]
+    return {"filler-versions": _table(dataset, runs, header, rows)}
+
+
+def ablation_tables(dataset: str, runs: Runs) -> dict[str, str]:
+    levels = LEVELS["removal"][2:]
+
+    def row(label: str, curve: str, published: str) -> list[str]:
+        cells = (Cell("filler", "removal", "sage", dataset, published, "all", x) for x in levels)
+        return [label, *map(beside_published, cells, runs[curve].mean(axis=0)[2:])]
+
+    columns = [f"{level:.0%}" for level in levels]
+    by_share = [row(str(p), f"perturbation {p}", f"filler-{p}") for p in PERTURBATIONS]
+    by_share = [row("base", "base", "base"), *by_share, row("1", "perturbation 1.0", "filler")]
+    in_paper = {"svd": "filler", "gradient": "filler-gradient"}
+    by_solver = [row(solver, solver, in_paper.get(solver, "")) for solver in SOLVERS]
     return {
-        "filler-table-4": table("Perturbation", {"base": "base", **perturbations, "1": "default"}),
-        "filler-table-5": table("Solver", solvers),
+        "filler-table-4": _table(dataset, runs, ["Perturbation", *columns], by_share),
+        "filler-table-5": _table(dataset, runs, ["Solver", *columns], by_solver),
     }
 
 
-def timing_tables(runs: Runs) -> dict[str, str]:
-    rows = ([s, *(f"{seconds:.2f} s" for seconds in np.median(runs[s], axis=0))] for s in SOLVERS)
-    return {"filler-table-6": markdown(["Solver", "One iteration", "Five"], rows)}
+def timing_tables(dataset: str, runs: Runs) -> dict[str, str]:
+    in_paper = dict(zip(("svd", "gradient"), _PAPERS_SECONDS[dataset], strict=True))
+    rows = [
+        [
+            solver,
+            *(f"{seconds:.2f} s" for seconds in np.median(runs[solver], axis=0)),
+            f"{in_paper[solver]:.2f} s" if solver in in_paper else "-",
+        ]
+        for solver in SOLVERS
+    ]
+    header = ["Solver", "One iteration", "Five", "One, in the paper"]
+    return {"filler-table-6": _table(dataset, runs, header, rows)}
 
 
-def _panels(count: int, sharey: bool = False) -> Figure:
-    figure = Figure(figsize=(2 + 3 * count, 3.2), layout="constrained")
-    for axes in figure.subplots(1, count, sharey=sharey):
+def _table(dataset: str, runs: Runs, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Lays out one dataset's rows, of which the first names the dataset and counts the seeds."""
+    labels = [[dataset, str(len(next(iter(runs.values()))))]] + [["", ""]] * (len(rows) - 1)
+    lines = ([*label, *row] for label, row in zip(labels, rows, strict=True))
+    return markdown(["Dataset", "Seeds", *header], lines)
+
+
+def _panels(columns: int, rows: int = 1, sharey: bool = False) -> Figure:
+    figure = Figure(figsize=(2 + 3 * columns, 3.2 * rows), layout="constrained")
+    for axes in np.ravel(figure.subplots(rows, columns, sharey=sharey)):
         tidy(axes)
     return figure
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.pages import markdown, merged
 from benchmarks.reproduce.plan import HETEROPHILOUS, HOMOPHILOUS, SGC_DECAYS
-from benchmarks.reproduce.published import Cell, Published, published_runs, read_published
+from benchmarks.reproduce.published import Cell, published_runs, read_published
 from jax_filler.cli.experiment.folder import ResultFolder
-from jax_filler.cli.experiment.results import accuracies
+from jax_filler.cli.experiment.results import accuracies, finished_rows
 from jax_filler.cli.experiment.rows import METHODS
 from jax_filler.datasets import NAMES
 from jax_filler.evaluation import GROUPS, LEVELS
@@ -19,6 +20,13 @@ from jax_filler.evaluation.statistics import paired_p_value, spread
 MODELS = ("sage", "gcn", "sgc", "gat", "gin")
 PUBLISHED = read_published()
 _VARIANTS = ("authors", "decay")  # which change what a published cell means
+_SUMMARIES = {
+    "filler-summary": ["filler-removal"],
+    "low-cells": [
+        *("filler-removal", "filler-restoration"),
+        *("buffer", "buffer-backbones", "buffer-baselines"),
+    ],
+}
 
 
 class Measured(NamedTuple):
@@ -38,7 +46,7 @@ def collect(root: Path, variant: str | None = None) -> Results:
         if variant != next((name for name in _VARIANTS if f"-{name}" in path.parent.name), None):
             continue
         folder = ResultFolder(path.parent)
-        manifest, seeds = folder.manifest(), list(folder.finished().values())
+        manifest, seeds = folder.manifest(), finished_rows(folder.finished())
         settings = manifest.settings
         what = settings["protocol"], settings["scenario"], settings["model"], manifest.name
         for method, group in itertools.product(seeds[0].test if seeds else (), GROUPS):
@@ -68,7 +76,7 @@ def tables(results: Results) -> dict[str, str]:
             results, [(d, m, "buffer") for m in MODELS if m != "gcn" for d in NAMES]
         ),
         "buffer-baselines": _buffer(
-            results, [("cora", "gcn", m) for m in METHODS if m != "buffer"]
+            results, [(d, "gcn", m) for d in NAMES for m in METHODS if m != "buffer"]
         ),
         "low-cells": _low_cells(results),
         "local-removal": _by_level(results, "removal", pairs, rows, (0, 0.5, 0.75, 1)),
@@ -94,19 +102,16 @@ def variant_tables(results: Results, settled: Results, authors: Results) -> dict
     }
 
 
-def complete(made: Mapping[str, str], shown: Mapping[str, str]) -> dict[str, str]:
-    """The tables that may replace those `shown` in the manual, since they would lose no row."""
+def for_the_manual(made: Mapping[str, str], shown: Mapping[str, str]) -> dict[str, str]:
+    """Returns the tables that are `shown` in the manual, with the results that were `made` put in.
 
-    def has_rows(name: str) -> bool:
-        count = len(made[name].splitlines())
-        return count > 2 and count >= len(shown.get(name, "").splitlines())
-
-    # These sum up other tables, and their own rows say nothing of what is missing.
-    sources = {
-        "filler-summary": ["filler-removal"],
-        "low-cells": ["filler-removal", "filler-restoration", "buffer", "buffer-backbones"],
-    }
-    return {name: made[name] for name in made if all(map(has_rows, sources.get(name, [name])))}
+    A table that sums up others is left out, unless all experiments of those were made again.
+    """
+    tables = {name: merged(shown[name], made[name]) for name in made if name not in _SUMMARIES}
+    for name, sources in _SUMMARIES.items():
+        if all(set(tables[each].splitlines()) == set(made[each].splitlines()) for each in sources):
+            tables[name] = made[name]
+    return tables
 
 
 def standard_errors(cell: Cell, measured: Measured) -> float:
@@ -117,18 +122,15 @@ def standard_errors(cell: Cell, measured: Measured) -> float:
     return float((measured.values.mean() - published.mean) / max(error, 0.05))
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
 def _beside(results: Results, cell: Cell, values: np.ndarray | None = None) -> str:
-    """Ours, and in brackets the published figure and the difference."""
-    mean = (results[cell].values if values is None else values).mean()
-    published: Published | None = PUBLISHED.get(cell)
-    if published is None:
+    return beside_published(cell, (results[cell].values if values is None else values).mean())
+
+
+def beside_published(cell: Cell, mean: float) -> str:
+    """Formats our mean, and in brackets the published figure and the difference if there is one."""
+    if cell not in PUBLISHED:
         return f"{mean:.1f}"
-    return f"{mean:.1f} ({published.mean:.1f}, {_signed(mean - published.mean)})"
+    return f"{mean:.1f} ({PUBLISHED[cell].mean:.1f}, {_signed(mean - PUBLISHED[cell].mean)})"
 
 
 def _signed(difference: float) -> str:
@@ -211,10 +213,10 @@ def _buffer_groups(results: Results) -> str:
                 bases = [
                     _beside(results, c._replace(method="base"), results[c].base) for c in cells
                 ]
-                yield [dataset, "base", *bases]
-                yield ["", "buffer", *(_beside(results, c) + _stars(results[c]) for c in cells)]
+                yield [dataset, len(results[cells[0]].values), "base", *bases]
+                yield ["", "", "buffer", *(_beside(results, c) + _stars(results[c]) for c in cells)]
 
-    return markdown(["Dataset", "", *map(str.capitalize, GROUPS[1:])], rows())
+    return markdown(["Dataset", "Seeds", "", *map(str.capitalize, GROUPS[1:])], rows())
 
 
 def _low_cells(results: Results) -> str:
