@@ -70,10 +70,10 @@ def graph_from_pyg(data: "Data", *, time: str | None = "time") -> jraph.GraphsTu
         for name in ("edge_attr", "edge_weight")
         if (values := given[name]) is not None
     }
-    for name, values in edges.items():
-        if values.shape[:1] != ends.shape[1:]:
+    for name, array in edges.items():
+        if array.shape[:1] != ends.shape[1:]:
             raise InputError(
-                f"There are {ends.shape[1]} edges, but {name} is {list(values.shape)}."
+                f"There are {ends.shape[1]} edges, but {name} is {list(array.shape)}."
             )
     graph = _checked_graph(
         data.x, ends, edges if len(edges) > 1 else next(iter(edges.values()), None)

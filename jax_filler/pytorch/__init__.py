@@ -1,6 +1,7 @@
-"""PyTorch in, PyTorch out: hardening any PyG model as it is. See docs/pytorch.md.
+"""Hardens a PyTorch Geometric model as it is, and returns a torch module. See docs/pytorch.md.
 
-Loading and serving need torch alone. JAX and PyG are imported when a fit is first asked for.
+The package `repaired` has all that loading and serving need, and imports only torch. The package
+`fit` also needs JAX and PyG, so it is imported when a fit is first asked for.
 """
 
 from importlib import import_module
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING
 if not find_spec("torch"):
     raise ImportError("jax_filler.pytorch needs PyTorch: pip install 'jax-filler[torch]'")
 
-from jax_filler.pytorch.hardened import restore
+from jax_filler.pytorch.repaired.assembly import restore
 
 if TYPE_CHECKING:
-    from jax_filler.pytorch.fits import fit_backfill, fit_filler, fit_screen, harden
+    from jax_filler.pytorch.fit.calls import fit_backfill, fit_filler, fit_screen, harden
 
 __all__ = ["fit_backfill", "fit_filler", "fit_screen", "harden", "restore"]
 
@@ -23,7 +24,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not (find_spec("jax") and find_spec("torch_geometric")):
         raise ImportError(f"{name} needs JAX and PyG as well: pip install 'jax-filler[torch]'")
-    return getattr(import_module("jax_filler.pytorch.fits"), name)
+    return getattr(import_module("jax_filler.pytorch.fit.calls"), name)
 
 
 def __dir__() -> list[str]:

@@ -92,7 +92,7 @@ def drift(
         (False, True)
     """
     if is_from_torch(params):
-        from jax_filler.pytorch.profiles import as_params_and_graph
+        from jax_filler.pytorch.fit.profiles import as_params_and_graph
 
         params, graph = as_params_and_graph(params, graph, node_type)
     elif node_type is not None:

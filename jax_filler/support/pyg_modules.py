@@ -9,7 +9,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from jax_filler.errors import InputError
 
@@ -20,6 +20,18 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 EDGE_DATA = ("edge_weight", "edge_attr", "edge_type")
+
+
+class SparseAdjacency(Protocol):
+    """The part of torch_sparse's `SparseTensor` that is read here. That library is optional."""
+
+    def coo(self) -> "tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]": ...
+
+    def sparse_sizes(self) -> tuple[int, int]: ...
+
+
+# An `edge_index [2, edges]`, or a sparse transposed adjacency, which PyG calls `adj_t`.
+EdgeInput: TypeAlias = "torch.Tensor | SparseAdjacency"
 
 
 def is_from_torch(value: object) -> bool:
@@ -34,7 +46,7 @@ def is_from_torch(value: object) -> bool:
     return isinstance(value, torch.nn.Module)
 
 
-def private_copy(module: Any) -> Any:
+def private_copy(module: "torch.nn.Module") -> "torch.nn.Module":
     """Returns a deep copy of the module in eval mode, with its layers' caches turned off.
 
     A layer with `cached=True` would otherwise go on using the adjacency that it first saw, whatever
@@ -51,18 +63,20 @@ def private_copy(module: Any) -> Any:
     module = copy.deepcopy(module, leftovers)
     for layer in module.modules():
         if getattr(layer, "cached", None) is True:
-            layer.cached = False
+            vars(layer)["cached"] = False
     return module.eval()
 
 
-def shallow_copy(module: "torch.nn.Module", cls: type, attributes: Mapping[str, object]) -> Any:
+def shallow_copy(
+    module: "torch.nn.Module", cls: type, attributes: Mapping[str, object]
+) -> "torch.nn.Module":
     """Returns an instance of `cls` that shares the module's weights and submodules.
 
     It also gets the given `attributes`. Methods among those, and methods that were bound to the
     module, are bound to the copy. The copy has its own dicts of submodules and of buffers, so
     entries can be added or removed without changing the module.
     """
-    clone: Any = object.__new__(cls)
+    clone: torch.nn.Module = object.__new__(cls)
     for name, value in {**vars(module), **attributes}.items():
         if name in ("_modules", "_buffers"):
             value = copy.copy(value)
@@ -74,7 +88,7 @@ def shallow_copy(module: "torch.nn.Module", cls: type, attributes: Mapping[str, 
     return clone
 
 
-def graph_layers(module: "torch.nn.Module") -> dict[str, Any]:
+def graph_layers(module: "torch.nn.Module") -> "dict[str, torch.nn.Module]":
     """Returns the module's outermost `MessagePassing` layers, by name."""
     layers = {name: part for name, part in module.named_modules() if hasattr(part, "propagate")}
     inner = {id(part) for layer in layers.values() for part in list(layer.modules())[1:]}
@@ -87,7 +101,7 @@ def parameters_of(method: Callable[..., object]) -> list[inspect.Parameter]:
     return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def call_by_signature(module: Any, data: "Data | HeteroData") -> Any:
+def call_by_signature(module: Any, data: "Data | HeteroData") -> object:
     """Calls a PyG module on `data`, with the arguments that the signature of its `forward` names.
 
     The call is `module(data)`, or `module(x, edges, ...)` with the edge attributes that `forward`
@@ -142,7 +156,7 @@ def _call(
     return function(field("x"), field("adj_t") if edges is None else edges, **given)
 
 
-def ends_of(edges: Any) -> tuple[Any, Any, Any]:
+def ends_of(edges: Any) -> "tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]":
     """Returns the senders, receivers and values of an `edge_index` or of a sparse `adj_t`.
 
     `adj_t` is the transposed adjacency, so its rows are the receivers. The values are None if the

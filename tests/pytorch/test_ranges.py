@@ -4,7 +4,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE
 
 from jax_filler import pytorch
-from jax_filler.pytorch import terms
+from jax_filler.pytorch.repaired import equations
 from tests.pytorch.made import data
 
 
@@ -47,5 +47,5 @@ def test_probabilities_stay_probabilities(width, is_softmax, task):
 def test_outputs_that_no_repair_changes_come_back(squash):
     given = torch.tensor([[0.9, 0.8, 0.1], [0.0, 0.2, 0.1]])
     given = 3 * given - 1 if squash == "fractions" else given  # which only looked bounded
-    found = terms.as_given(terms.as_outputs(given, squash), given, squash)
+    found = equations.as_given(equations.as_outputs(given, squash), given, squash)
     torch.testing.assert_close(found, given)

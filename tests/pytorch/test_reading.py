@@ -12,7 +12,7 @@ from torch_geometric.utils import degree
 import jax_filler as jf
 from benchmarks import pyg_zoo as zoo
 from jax_filler import pytorch
-from jax_filler.pytorch.data import Source
+from jax_filler.pytorch.fit.data import GivenData
 from jax_filler.support.pyg_modules import call_by_signature as call
 from tests.pytorch.made import COUNT, data, hardened, thinned, trained
 
@@ -94,7 +94,7 @@ def test_weights_that_were_normalised_beforehand_are_normalised_anew(normalise, 
     raw = Data(data().x, data().edge_index)
     if is_weighted:
         raw.edge_weight = data().edge_attr[:, 0] + 0.1
-    source, layer = Source(normalise(raw), None, None, False), gnn.GCNConv(6, 3, normalize=False)
+    source, layer = GivenData(normalise(raw), None, None, False), gnn.GCNConv(6, 3, normalize=False)
 
     def kept(edges):
         senders, receivers, _ = jf.support.pyg_modules.ends_of(edges)

@@ -6,7 +6,7 @@ import torch
 
 import jax_filler as jf
 from jax_filler import pytorch
-from jax_filler.pytorch import layout
+from jax_filler.pytorch.repaired import record
 from tests.samples import make_state_dicts as samples
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -41,11 +41,11 @@ def test_an_old_repair_of_one_type_is_replaced_by_a_new_one_of_that_type():
 def test_refusals_name_the_cause():
     (state, _, _), module = read("both"), samples.MODULES["both"]()
     today = pytorch.restore(module, state).state_dict()
-    newer = bytes(today[layout.BUFFER].tolist()).replace(b'"version": 3', b'"version": 4')
+    newer = bytes(today[record.BUFFER].tolist()).replace(b'"version": 3', b'"version": 4')
     for message, given, weights in [
         ("another architecture", samples.MODULES["filler"](), state),
         ("not the state dict of a hardened", module, module.state_dict()),
-        ("Upgrade", module, today | {layout.BUFFER: torch.tensor(list(newer))}),
+        ("Upgrade", module, today | {record.BUFFER: torch.tensor(list(newer))}),
         ("lacks the repair's", module, {k: v for k, v in today.items() if k != "backfill_bias"}),
         ("before TorchScript", torch.jit.script(torch.nn.Linear(1, 1)), state),
         ("A part of this module", torch.nn.Sequential(pytorch.restore(module, state)), state),

@@ -1,37 +1,43 @@
-"""Running the user's module up to the point where a repair applies, and on from there."""
+"""Runs the user's module up to the method that is repaired, or on from there.
+
+For a node model that method's result is the output. For a link model it is the embeddings, and the
+rest of the call, the decoder, can be run on other embeddings to score them.
+"""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pytorch import reading
-from jax_filler.pytorch.argument_paths import Path, argument, fetch, leaves, replaced
-from jax_filler.pytorch.call_trace import Call, intercepted, trace
-from jax_filler.pytorch.data import NodeType, PygData, Source, node_stores, with_pairs
-from jax_filler.pytorch.layout import Entry
+from jax_filler.pytorch.fit import reading
+from jax_filler.pytorch.fit.data import GivenData, NodeType, PygData, node_stores, with_pairs
+from jax_filler.pytorch.fit.tracing import Call, intercepted, trace
+from jax_filler.pytorch.repaired.arguments import Path, argument, fetch, leaves, replaced
+from jax_filler.pytorch.repaired.record import Entry
 
+# A result with this many rows, after as many pairs were passed in, is taken to score those pairs.
 _PROBE_PAIRS = 3
 
 
 class ReachedError(Exception):
-    """Ends a pass as soon as it has computed what was asked for."""
+    """Raised inside a forward pass to end it, as soon as it has computed what was asked for."""
 
 
 class Runner:
-    """A private module, and how it is called.
+    """A private copy of the module, with the user's way to call it and what one call has shown.
 
     Attributes:
-        decodes: whether the call scores pairs, so that the repair belongs to an encoder inside.
-        step: the method whose result is repaired.
-        relations: those that it is given.
+        sample: the data or its first batch, on which the call was traced.
+        trace: the record of that call.
+        decodes: whether the call scores pairs, so that the repair belongs to an encoder inside it.
+        step: the call of the method whose result is repaired.
+        relations: the relations that this method is given.
         receivers: the rows of `edge_index` at which its messages arrive.
     """
 
-    def __init__(self, module: nn.Module, source: Source, call: Call) -> None:
+    def __init__(self, module: nn.Module, source: GivenData, call: Call) -> None:
         self.module, self.source, self.call = module, source, call
         self.device = next(itertools.chain(module.parameters(), [torch.zeros(())])).device
         self.sample = self._with_probe(next(source.parts(source.shifted({}), self.device)))
@@ -53,15 +59,17 @@ class Runner:
 
     @property
     def is_link_model(self) -> bool:
+        """Whether the module scores pairs, or gives embeddings for the data's pairs."""
         has_labels = any("y" in store for store in node_stores(self.source.data).values())
         has_pairs = self.source.paired is not None
         return self.decodes or (has_pairs and (self.source.is_link or not has_labels))
 
     def entry(self, node_type: NodeType) -> Entry:
+        """Describes the repaired method as an entry for this type of nodes."""
         return reading.entry_of(self.trace, self.step, node_type, self.receivers, self.decodes)
 
     def paired_outputs(self) -> dict[NodeType, Path]:
-        """Where a link model's embeddings of both ends are."""
+        """Returns where a link model's embeddings are in the encoder's result, for each end."""
         ends = self.source.paired[::2] if self.source.paired and self.is_link_model else ()
         paths = {end: reading.output_path(self.trace, self.step, end, self.decodes) for end in ends}
         return {end: path for end, path in paths.items() if path is not None}
@@ -74,7 +82,17 @@ class Runner:
         entry: Entry | None,
         module: nn.Module | None = None,
     ) -> tuple[Tensor, dict[NodeType, Tensor]]:
-        """On the host: the first type's features if an entry is given, and each type's outputs."""
+        """Runs the module on all of `data`, in one pass or batch by batch, and gathers on the CPU.
+
+        Args:
+            data: the data to run on.
+            paths: where each wanted type's outputs are in the repaired method's result.
+            entry: where the first of those types' features are, if they are wanted too.
+            module: a repaired copy to run in place of the runner's own.
+
+        Returns:
+            The features, which are empty without an `entry`, and each type's outputs, in float32.
+        """
         module, first = self.module if module is None else module, next(iter(paths))
         stores, wholes = node_stores(data), {}
         seen = {name: torch.zeros(stores[name].num_nodes, dtype=torch.bool) for name in paths}
@@ -95,35 +113,39 @@ class Runner:
                 "from the data that it is given: without a subset as input_nodes, and for links "
                 "with that data's edge_label_index."
             )
-        return wholes.get(("features", first), torch.zeros(0)), {
-            n: wholes["outputs", n] for n in paths
-        }
+        outputs = {name: wholes["outputs", name] for name in paths}
+        return wholes.get(("features", first), torch.zeros(0)), outputs
 
-    def reach(self, module: nn.Module, data: PygData, entry: Entry | None) -> tuple[Any, Any]:
-        """The entry's features, if one is given, and what the repaired method returns."""
-        reached: list[Any] = []
+    def reach(
+        self, module: nn.Module, data: PygData, entry: Entry | None
+    ) -> tuple[Tensor | None, object]:
+        """Runs the call until the repaired method returns, and gives its features and result."""
+        reached: list[tuple[Tensor | None, object]] = []
 
-        def stop(original: Any, /, *args: Any, **kwargs: Any) -> None:
-            x = entry and argument(entry.features, args, kwargs).to_dense().clone()
-            reached.extend([x, original(*args, **kwargs)])
+        def stop(original: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+            x = argument(entry.features, args, kwargs).to_dense().clone() if entry else None
+            reached.append((x, original(*args, **kwargs)))
             raise ReachedError
 
         with intercepted(module.get_submodule(self.step.name), self.step.method, stop):
             try:
                 self.call(module, data)
             except ReachedError:
-                if not reached:  # it is meant for the caller
+                if not reached:  # A layer raised it, for `TorchModel` to catch.
                     raise
-        return reached[0], reached[1]
+        return reached[0]
 
     @torch.no_grad()
     def decode(self, embeddings: Mapping[NodeType, Tensor], pairs: Tensor) -> Tensor:
-        """The model's scores for `pairs [2, count]`, if its encoder had given these embeddings."""
+        """Returns the model's scores for `pairs [2, count]`, had its encoder given `embeddings`.
+
+        A model without a decoder scores a pair by the dot product.
+        """
         assert self.source.paired is not None
         ends, data = self.source.paired[::2], self.source.shifted({})
         if not self.decodes:
             return (embeddings[ends[0]][pairs[0]] * embeddings[ends[1]][pairs[1]]).sum(dim=1)
-        if self.source.loader is not None:  # the whole graph may not fit on the device
+        if self.source.loader is not None:  # The whole graph may not fit on the device.
             ids = {end: pairs[[e == end for e in ends]].unique() for end in ends}
             none = dict.fromkeys(node_stores(data), torch.zeros(0, dtype=torch.long))
             data = data.subgraph(ids[None] if None in ids else none | ids)
@@ -144,7 +166,7 @@ class Runner:
             return next(is_scores).float().cpu()
 
     def _with_probe(self, data: PygData) -> PygData:
-        """With a number of pairs that shows whether a result has a row for each."""
+        """Gives a link model's data a few pairs, whose number shows which result scores them."""
         if self.source.paired is None:
             return data
         pairs = torch.zeros(2, _PROBE_PAIRS, dtype=torch.long, device=self.device)
@@ -152,4 +174,5 @@ class Runner:
 
 
 def _ids(batch: PygData, seeds: Mapping[NodeType, Tensor]) -> dict[NodeType, Tensor]:
+    """Returns the ids in the whole graph of these rows of a batch."""
     return {name: node_stores(batch)[name].n_id.cpu()[rows] for name, rows in seeds.items()}

@@ -1,5 +1,6 @@
-"""Putting repairs into a module, and taking them out again. Nothing here needs JAX or PyG."""
+"""Puts repairs into a whole model, takes them out again, and restores them from a state dict."""
 
+import collections
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,44 +8,48 @@ import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pytorch.fingerprint import check_weights
-from jax_filler.pytorch.layout import (
+from jax_filler.pytorch.repaired.module import Repaired, repaired, unrepaired
+from jax_filler.pytorch.repaired.record import (
     BUFFER,
     FINGERPRINT,
     PROFILES,
-    Layout,
+    RepairPlan,
     as_bytes,
     as_text,
+    check_weights,
     from_json,
     from_state_dict,
+    state_key,
     to_json,
 )
-from jax_filler.pytorch.repaired import Repaired, repaired, unrepaired
 from jax_filler.support.pyg_modules import private_copy
 
 
 class Repairs(NamedTuple):
-    """All that hardening adds to a module.
+    """All that hardening adds to a model.
 
     Attributes:
-        buffers: at least those of the layout, by their submodule and name.
-        profiles: what `harden` recorded of the training graph, as JSON, or else nothing.
+        plan: where the repairs apply.
+        buffers: the fitted arrays, by their submodule's name and their own. Any that the plan does
+            not list are ignored.
+        profiles: what `harden` recorded of the training graph, as JSON, or an empty string.
     """
 
-    layout: Layout
+    plan: RepairPlan
     buffers: Mapping[tuple[str, str], Tensor]
     profiles: str = ""
 
 
 def restore(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
-    """The hardened module whose `state_dict()` this is. It needs neither data nor JAX.
+    """Rebuilds a hardened module from its `state_dict()`. It needs neither data nor JAX.
 
     Args:
-        module: one of the original's architecture, with any weights. It is left as it is.
-        state_dict: of the hardened module.
+        module: a module of the original architecture, with any weights. It is not changed.
+        state_dict: the state dict of the hardened module.
 
     Raises:
-        InputError: if it is of another architecture, or its base weights have been exchanged.
+        InputError: if the state dict is of another architecture, or its base weights were
+            exchanged.
 
     Example:
         >>> import torch
@@ -58,16 +63,16 @@ def restore(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
         True
     """
     plain, _ = taken_apart(module)
-    layout, weights = from_state_dict(state_dict, plain), dict(state_dict)
+    plan, weights = from_state_dict(state_dict, plain), dict(state_dict)
     del weights[BUFFER]
     profiles = as_text(weights.pop(PROFILES, as_bytes("")))
     fingerprint = weights.pop(FINGERPRINT, None)
     try:
-        buffers = {key: weights.pop(".".join(key).lstrip(".")) for key in layout.buffers()}
+        buffers = {key: weights.pop(state_key(*key)) for key in plan.buffers()}
         plain.load_state_dict(weights)
         if buffers and fingerprint is not None:
             check_weights(dict(plain.named_parameters()), fingerprint)
-        return with_repairs(plain, Repairs(layout, buffers, profiles))
+        return with_repairs(plain, Repairs(plan, buffers, profiles))
     except KeyError as error:
         raise InputError(f"The state dict lacks the repair's buffer {error}.") from error
     except (AttributeError, RuntimeError) as error:
@@ -75,13 +80,13 @@ def restore(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
 
 
 def with_repairs(plain: nn.Module, repairs: Repairs) -> nn.Module:
-    """A copy of a module that has none."""
-    module, layout, text = private_copy(plain), repairs.layout, to_json(repairs.layout)
+    """Returns a copy of the unrepaired model `plain` that has these repairs."""
+    module, plan, text = private_copy(plain), repairs.plan, to_json(repairs.plan)
     like = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
     dtype = torch.promote_types(like.dtype, torch.float32)
-    buffers: dict[str, dict[str, Tensor]] = {name: {} for name in layout.changed_modules()}
+    buffers: dict[str, dict[str, Tensor]] = {name: {} for name in plan.changed_modules()}
     buffers[""][BUFFER] = as_bytes(text).to(like.device)
-    for owner, name in layout.buffers():
+    for owner, name in plan.buffers():
         buffers[owner][name] = repairs.buffers[owner, name].to(like.device, dtype, copy=True)
     for name in buffers:
         repaired(
@@ -90,20 +95,31 @@ def with_repairs(plain: nn.Module, repairs: Repairs) -> nn.Module:
     return module
 
 
+def corrections_around(module: object) -> dict[str, set[str]]:
+    """Returns the names of the arrays of each kind of correction at a model's edges or outputs."""
+    module = getattr(module, "_orig_mod", module)
+    found: dict[str, set[str]] = collections.defaultdict(set)
+    if isinstance(module, Repaired):
+        for output in from_json(module._plan_json).outputs:
+            for kind, buffers in output.buffers.items():
+                found[kind] |= set(buffers)
+    return dict(found)
+
+
 def taken_apart(module: nn.Module) -> tuple[nn.Module, Repairs]:
-    """A private copy without repairs, and those that it had."""
+    """Returns a private copy of the model without repairs, and the repairs that it had."""
     if not isinstance(module, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, but got {type(module).__name__}.")
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("Pass the module as it was before TorchScript, and script the result.")
-    module = private_copy(getattr(module, "_orig_mod", module))  # as `torch.compile` names it
+    module = private_copy(getattr(module, "_orig_mod", module))  # `torch.compile` wraps it.
     if not isinstance(module, Repaired) or module._name_in_model:
         if any(isinstance(part, Repaired) for part in module.modules()):
             raise InputError("A part of this module is hardened. Pass that part, or its original.")
-        return module, Repairs(Layout({}, ()), {})
-    layout = from_json(module._layout_json)
-    buffers = {(o, name): getattr(module.get_submodule(o), name) for o, name in layout.buffers()}
+        return module, Repairs(RepairPlan({}, ()), {})
+    plan = from_json(module._plan_json)
+    buffers = {(o, name): getattr(module.get_submodule(o), name) for o, name in plan.buffers()}
     plain = {id(part): unrepaired(part) for part in module.modules()}
     for part in plain.values():
         part._modules.update({key: plain.get(id(child)) for key, child in part._modules.items()})
-    return plain[id(module)], Repairs(layout, buffers, module._profiles_json)
+    return plain[id(module)], Repairs(plan, buffers, module._profiles_json)

@@ -1,7 +1,6 @@
-"""The JAX fits, from a torch module to a torch module."""
+"""The public fits, each of which takes a torch module and returns a repaired copy of it."""
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +8,7 @@ from jax.typing import ArrayLike
 from torch import Tensor, nn
 
 from jax_filler.core import Params
+from jax_filler.core.contract import AGGREGATION
 from jax_filler.errors import InputError
 from jax_filler.graph import Split
 from jax_filler.heads import Head
@@ -20,13 +20,22 @@ from jax_filler.methods.filler import FillerReport
 from jax_filler.methods.harden import HardeningReport
 from jax_filler.methods.registry import default_repairs, repairs
 from jax_filler.methods.screen import ScreenReport
-from jax_filler.pytorch.call_trace import Call
-from jax_filler.pytorch.data import Loader, PygData, Source, Transform
-from jax_filler.pytorch.fitting import fit_module
-from jax_filler.pytorch.links import pair_labels
-from jax_filler.pytorch.model import TorchModel
-from jax_filler.pytorch.supervision import graph_in_time, node_labels, squash_of, task_of
+from jax_filler.pytorch.fit.data import GivenData, Loader, PygData, Transform
+from jax_filler.pytorch.fit.fitting import fit_module
+from jax_filler.pytorch.fit.links import pair_labels
+from jax_filler.pytorch.fit.model import TorchModel
+from jax_filler.pytorch.fit.supervision import (
+    Labels,
+    graph_in_time,
+    node_labels,
+    squash_of,
+    task_of,
+)
+from jax_filler.pytorch.fit.tracing import Call
+from jax_filler.pytorch.repaired.assembly import corrections_around
+from jax_filler.pytorch.repaired.record import KINDS
 
+# A task's name, or one for each type of nodes.
 Task = str | Mapping[str, str] | None
 
 
@@ -46,37 +55,41 @@ def harden(
     metric: MetricOption = None,
     **options: object,
 ) -> tuple[nn.Module, HardeningReport | dict[str, HardeningReport]]:
-    """`jax_filler.harden` for any PyG model that gives a row for each node, or scores pairs.
+    """Runs `jax_filler.harden` on any PyG model that gives a row for each node, or scores pairs.
 
     Args:
-        module: the trained model. It is left as it is, and so is `data`. Earlier corrections stay,
+        module: the trained model. Neither it nor `data` is changed. Earlier corrections stay,
             unless they are of one of the `methods` and for the same type of nodes.
-        data: the training graph, a `Data` or `HeteroData` on the module's device. For a link
-            model, the validation data that `RandomLinkSplit` gives.
-        labels: by default `data.y`, if there is a `val_mask`. Without labels, the choice goes by
-            agreement with the module's own predictions.
-        split: by default from `data.val_mask` and `data.train_mask`. A student learns the labels of
-            the training nodes, if there is such a mask.
-        call: `(module, data) -> predictions`. By default `module(data)`, or
-            `module(data.x, edges)` with the edge attributes that its `forward` names; for a link
-            model, with `edge_label_index` or through `encode` and `decode`. In a list, further
-            calls name further methods that give the same predictions, and are repaired too.
-        node_type: of a `HeteroData`, one or several; by default those with a `y`, or for a link
-            model both ends.
-        loader: for a graph too large for one pass, `data -> batches`, such as
+        data: the training graph, as a `Data` or `HeteroData` on the module's device. For a link
+            model, pass the validation data that `RandomLinkSplit` gives.
+        labels: the nodes' labels. By default they are `data.y`, if there is a `val_mask`. Without
+            labels, the repair is fitted to agree with the module's own predictions.
+        split: the training and validation nodes, by default `data.train_mask` and `data.val_mask`.
+            If there are training nodes, a regression on the features learns their labels.
+        call: a function `(module, data) -> predictions`. By default the call is `module(data)`, or
+            `module(data.x, edges)` with the edge attributes that its `forward` names. A link model
+            is called with `edge_label_index`, or through `encode` and `decode`. In a list, the
+            further calls name further methods that give the same predictions, which are repaired
+            too.
+        node_type: the type or types of nodes to repair in a `HeteroData`. By default they are those
+            with a `y`, or for a link model both ends.
+        loader: a function `data -> batches` for a graph that is too large for one pass, such as
             `lambda data: NeighborLoader(data, [-1, -1], batch_size=1024)`.
-        transform: `data -> data`, which makes the edge weights from the raw `data`. It is applied
-            anew after each shift.
-        expect: one or several of `"new-nodes"`, `"removal"` and `"noise"`.
-        methods: the sources of the blend; by default `"backfill"`, and `"screen"` for wrong edges.
-            You may add `"filler-local"`. With none, it only calibrates.
-        task: see `TaskOptions`, or one for each type of nodes. By default `y` tells it.
-        metric: see `TaskOptions`.
-        **options: see `jax_filler.harden`: `max_loss_points` and `key`.
+        transform: a function `data -> data` that makes the edge weights from the raw `data`. It is
+            applied again after each change of the edges.
+        expect: the shifts to prepare for: one or several of `"new-nodes"`, `"removal"` and
+            `"noise"`.
+        methods: the repairs to blend with the model. The default is `"backfill"`, and also
+            `"screen"` for wrong edges. You may add `"filler-local"`. With none, the model is only
+            calibrated.
+        task: the task as in `TaskOptions`, or one for each type of nodes. By default `y` shows it.
+        metric: the metric, as in `TaskOptions`.
+        **options: `max_loss_points` and `key`, as in `jax_filler.harden`.
 
     Returns:
         A copy of the module in eval mode, whose corrections are buffers, and the report. For
-        several types of nodes, and for links in a `HeteroData`, a dict with a report for each.
+            several types of nodes, and for links in a `HeteroData`, the report is a dict with one
+            for each type.
 
     Example:
         >>> import torch
@@ -91,14 +104,14 @@ def harden(
     known = {
         name: method
         for name, method in repairs().items()
-        if method.correction.name in ("filler", "backfill", "screen") and not method.trains
+        if method.correction.name in KINDS and not method.trains
     }
     shifts = choosing.checked_shifts(expect)
     names = [n for n in known if n in default_repairs(shifts)] if methods is None else methods
     if isinstance(names, str) or not set(names) <= known.keys():
         raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
-    if any(re.search(r"(^|\.)blend\w*_kernel$", key) for key in _buffer_names(module)):
-        names = [*names, "backfill"]  # an earlier blend is replaced, and must keep its students
+    if "kernel" in corrections_around(module).get("blend", ()):
+        names = [*names, "backfill"]  # The blend that replaces this one must have students too.
     if not (labels is split is None or node_type is None or isinstance(node_type, str)):
         raise InputError("For several types of nodes, put the labels into `y` and `val_mask`.")
 
@@ -113,7 +126,7 @@ def harden(
             raise InputError("Put a link model's pairs into the data's `edge_label_index`.")
         else:
             supervision = (None, None) if labels is None else node_labels(model, labels, split)
-        fillers = [method for method in names if known[method].correction.name == "filler"]
+        fillers = [method for method in names if known[method].correction.place == AGGREGATION]
         tried = [method for method in names if model.sites or method not in fillers]
         settings: dict = {"methods": tried, "task": head, "metric": metric, "expect": expect}
         settings |= options
@@ -122,7 +135,7 @@ def harden(
         notes = (*report.notes, *(model.notes if fillers else ()))
         return params, name, dataclasses.replace(report, notes=notes)
 
-    source = Source(data, transform, loader, task == "link" and labels is None)
+    source = GivenData(data, transform, loader, task == "link" and labels is None)
     kinds = {known[name].correction.name for name in names}
     if "noise" in shifts or "screen" in kinds:
         source.check_screenable()
@@ -137,7 +150,10 @@ def fit_filler(
     transform: Transform | None = None,
     **options: object,
 ) -> tuple[nn.Module, FillerReport]:
-    """`jax_filler.fit_filler`, with its options. The other arguments are `harden`'s.
+    """Adds FILLER's correction to each message-passing layer of a PyG model.
+
+    It returns a repaired copy of the module and the report. `options` are those of
+    `jax_filler.fit_filler`, and the other arguments are those of `harden`.
 
     Example:
         >>> import torch
@@ -160,7 +176,7 @@ def fit_filler(
         assert isinstance(report, FillerReport)
         return params, earlier or "", report
 
-    source = Source(data, transform, None, False)
+    source = GivenData(data, transform, None, False)
     if hasattr(data, "node_types"):
         raise InputError("FILLER needs one type of nodes. Use fit_backfill or harden.")
     hardened, report = fit_module(module, source, call, None, {"filler"}, fit)
@@ -179,7 +195,10 @@ def fit_backfill(
     task: Task = None,
     **options: object,
 ) -> tuple[nn.Module, BackfillReport | dict[str, BackfillReport]]:
-    """`jax_filler.fit_backfill`, with its options. The other arguments are `harden`'s.
+    """Mixes a regression on the features into a PyG model's outputs, more so at low degrees.
+
+    It returns a repaired copy of the module and the report. `options` are those of
+    `jax_filler.fit_backfill`, and the other arguments are those of `harden`.
 
     Example:
         >>> import torch
@@ -199,7 +218,7 @@ def fit_backfill(
         assert isinstance(report, BackfillReport)
         return params, name, report
 
-    source = Source(data, transform, loader, task == "link")
+    source = GivenData(data, transform, loader, task == "link")
     return fit_module(module, source, call, node_type, {"backfill"}, fit)
 
 
@@ -212,7 +231,10 @@ def fit_screen(
     task: str | None = None,
     **options: object,
 ) -> tuple[nn.Module, ScreenReport]:
-    """`jax_filler.fit_screen`, with its options. The other arguments are `harden`'s.
+    """Makes a PyG model drop the edges that look wrong, each time that it is called.
+
+    It returns a repaired copy of the module and the report. `options` are those of
+    `jax_filler.fit_screen`, and the other arguments are those of `harden`.
 
     Example:
         >>> import torch
@@ -228,29 +250,26 @@ def fit_screen(
     def fit(model: TorchModel, earlier: str | None) -> tuple[Params, str, ScreenReport]:
         name = _settle_task(model, None, task, earlier)
         settings: dict = {"task": name, **options}
-        if any(key.endswith("backfill_strength") for key in model.runner.module.state_dict()):
-            settings["backfill"] = 0
+        if "backfill" in corrections_around(model.runner.module):
+            settings["backfill"] = 0  # The module's own student stays, so the screen adds none.
         params, report = screen.fit_screen(model, {}, model.graph, **settings)
         assert isinstance(report, ScreenReport)
         return params, name, report
 
-    source = Source(data, None, loader, task == "link")
+    source = GivenData(data, None, loader, task == "link")
     source.check_screenable()
     hardened, report = fit_module(module, source, call, None, {"screen"}, fit)
     assert isinstance(report, ScreenReport)
     return hardened, report
 
 
-def _buffer_names(module: object) -> list[str]:
-    return [name for name, _ in module.named_buffers()] if isinstance(module, nn.Module) else []
-
-
 def _given(task: Task, model: TorchModel) -> str | None:
+    """Returns the task that the user has named for the model's type of nodes, if any."""
     return task.get(str(model.node_type)) if isinstance(task, Mapping) else task
 
 
-def _settle_task(model: TorchModel, labels: object, task: Task, earlier: str | None) -> str:
-    """From here on, the model gives logits where its module gives probabilities."""
+def _settle_task(model: TorchModel, labels: Labels, task: Task, earlier: str | None) -> str:
+    """Returns the task, and makes the model give logits where its module gives probabilities."""
     name = task_of(model, labels, _given(task, model), earlier)
     model.entry = model.entry._replace(squash=squash_of(model.intact, name))
     return name

@@ -1,30 +1,49 @@
-"""What a trace says of a model: where a repair applies, what it reads, and its FILLER sites."""
+"""Decides from a `CallTrace` where a repair goes, and what it reads there.
+
+The corrections at the output wrap one method, which must be given the data's edges and return the
+outputs. FILLER's corrections wrap the message-passing layers inside that method.
+"""
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from jax_filler.errors import InputError
-from jax_filler.pytorch.argument_paths import Path, Place, fetch, leaves
-from jax_filler.pytorch.call_trace import Step, Trace
-from jax_filler.pytorch.data import NodeType, Relation, count_links, edges_by_relation, node_stores
-from jax_filler.pytorch.edge_changes import names_by_edge
-from jax_filler.pytorch.layout import Edges, Entry, LayerRepair
-from jax_filler.support.pyg_modules import EDGE_DATA, ends_of, parameters_of
+from jax_filler.pytorch.fit.data import (
+    NodeType,
+    Relation,
+    count_links,
+    edges_by_relation,
+    node_stores,
+)
+from jax_filler.pytorch.fit.tracing import CallTrace, ModuleStep
+from jax_filler.pytorch.repaired.arguments import Path, Place, fetch, leaves
+from jax_filler.pytorch.repaired.edges import edge_list, names_by_edge
+from jax_filler.pytorch.repaired.record import EdgeArgument, Entry, LayerRepair
+from jax_filler.support.pyg_modules import EDGE_DATA, EdgeInput, ends_of, parameters_of
 
 
 class TorchSite(NamedTuple):
+    """A message-passing layer that can take FILLER's correction.
+
+    Attributes:
+        name: the layer's name in the model.
+        repair: where it gets its node states and its edges.
+        widths: the widths of its input and of its output.
+        reads_features: whether its input is the nodes' features themselves.
+    """
+
     name: str
     repair: LayerRepair
     widths: tuple[int, int]
     reads_features: bool
 
 
-def predicting_step(trace: Trace) -> Step:
-    """The outermost one that is given the edges and returns the call's result."""
+def predicting_step(trace: CallTrace) -> ModuleStep:
+    """Returns the outermost call that is given the edges and returns the model's result."""
     results = {id(leaf) for _, leaf in leaves(trace.result) if isinstance(leaf, Tensor)}
     for step in _given_edges(trace):
         if results and results <= {id(leaf) for _, leaf in leaves(step.returned)}:
@@ -32,8 +51,8 @@ def predicting_step(trace: Trace) -> Step:
     raise InputError("`call` must return one of the module's outputs unchanged.")
 
 
-def encoding_step(trace: Trace) -> Step:
-    """Of a link model, the innermost one that is given the edges and runs each graph layer."""
+def encoding_step(trace: CallTrace) -> ModuleStep:
+    """Returns a link model's encoder: the innermost call with edges that runs all graph layers."""
     steps = _given_edges(trace)
     layers = {id(step) for step in trace.steps if step.is_layer}
     counts = {store.num_nodes for store in node_stores(trace.data).values()}
@@ -47,7 +66,8 @@ def encoding_step(trace: Trace) -> Step:
     )
 
 
-def _given_edges(trace: Trace) -> list[Step]:
+def _given_edges(trace: CallTrace) -> list[ModuleStep]:
+    """Returns the calls that are given the data's own edges, and raises if there is none."""
     if not (steps := [step for step in trace.steps if step.has_edges]):
         raise InputError(
             "The module must be given the data's edges unchanged, since the repair reads them from "
@@ -56,43 +76,54 @@ def _given_edges(trace: Trace) -> list[Step]:
     return steps
 
 
-def receiving_rows(module: nn.Module, trace: Trace, step: Step) -> tuple[int, ...]:
-    """Those of `edge_index` at which the model's layers aggregate, by their `flow` or a flip."""
+def receiving_rows(module: nn.Module, trace: CallTrace, step: ModuleStep) -> tuple[int, ...]:
+    """Returns the rows of the data's `edge_index` at which the layers inside `step` aggregate.
+
+    That is row 1 by default. It is row 0 for a layer with `flow="target_to_source"`, or one that is
+    given the edges flipped. A model may have layers of both kinds.
+    """
     rows, (edges, *others) = set(), edges_by_relation(trace.data).values()
     for layer in (inner for inner in (step, *step.inside) if inner.is_layer):
         row = int(getattr(module.get_submodule(layer.name), "flow", "") != "target_to_source")
         if not others and (found := layer.find(_is_edges)) and found[1] is not edges:
-            given, counts = torch.stack(ends_of(found[1])[:2]), count_links(found[1], [row])
-            is_flip = given.flip(0).equal(torch.stack(ends_of(edges)[:2]))
+            given, counts = edge_list(found[1]), count_links(found[1], [row])
+            is_flip = given.flip(0).equal(edge_list(edges))
             matches = [counts.equal(count_links(edges, [r])) for r in (row, 1 - row)]
             row = 1 - row if is_flip or matches == [False, True] else row
         rows.add(row)
     return tuple(sorted(rows)) or (1,)
 
 
-def relations_read(trace: Trace, step: Step) -> dict[Relation, Place]:
+def relations_read(trace: CallTrace, step: ModuleStep) -> dict[Relation, Place]:
+    """Returns where each relation's edges are among the arguments of `step`, if they are there."""
     places = {id(leaf): place for place, leaf in reversed(step.arguments)}
     return {
         key: places[id(e)] for key, e in edges_by_relation(trace.data).items() if id(e) in places
     }
 
 
-def features_place(trace: Trace, step: Step, node_type: NodeType) -> Place | None:
-    """Of the data's `x`, or else of what the step is given in its stead, such as a projection."""
+def features_place(trace: CallTrace, step: ModuleStep, node_type: NodeType) -> Place | None:
+    """Returns where `step` gets the features of this type of nodes, or None if it gets none.
+
+    They are the data's `x`, or else a table that it is given instead, such as a projection of `x`.
+    """
     store = node_stores(trace.data)[node_type]
-    if (x := store.get("x")) is not None and x.ndim == 2 and (found := step.find(lambda v: v is x)):
-        return found[0]
+    x = store.get("x")
+    if x is not None and x.ndim == 2 and (places := [p for p, leaf in step.arguments if leaf is x]):
+        return places[0]
     for place, leaf in step.arguments:
         if _is_table(leaf, store.num_nodes) and (node_type is None or node_type in place.path):
             return None if _is_edges(leaf) else place
     return None
 
 
-def output_path(trace: Trace, step: Step, node_type: NodeType, is_encoder: bool) -> Path | None:
-    """In what the step returns. None if that has no rows for the type."""
+def output_path(
+    trace: CallTrace, step: ModuleStep, node_type: NodeType, is_encoder: bool
+) -> Path | None:
+    """Returns where this type's outputs are in the result of `step`, or None if it has none."""
     count = node_stores(trace.data)[node_type].num_nodes
     returned = [(path, leaf) for path, leaf in leaves(step.returned) if isinstance(leaf, Tensor)]
-    if is_encoder:  # a variational one gives its means first
+    if is_encoder:  # A variational encoder gives its means first.
         tables = [path for path, leaf in returned if _is_table(leaf, count)]
         return next(iter([path for path in tables if node_type in path] or tables), None)
     results = [(path, leaf) for path, leaf in leaves(trace.result) if isinstance(leaf, Tensor)]
@@ -107,8 +138,12 @@ def output_path(trace: Trace, step: Step, node_type: NodeType, is_encoder: bool)
 
 
 def entry_of(
-    trace: Trace, step: Step, node_type: NodeType, rows: Sequence[int], is_encoder: bool
+    trace: CallTrace, step: ModuleStep, node_type: NodeType, rows: Sequence[int], is_encoder: bool
 ) -> Entry:
+    """Describes `step` as an entry of the repair for this type of nodes, or raises if it is none.
+
+    `rows` are those of the `edge_index` at which messages arrive.
+    """
     nodes = "node" if node_type is None else f"{node_type!r} node"
     if (features := features_place(trace, step, node_type)) is None:
         raise InputError(f"The repair needs features: give the module an `x` for each {nodes}.")
@@ -124,7 +159,7 @@ def entry_of(
             f"{list(shape)}."
         )
     edges = tuple(
-        Edges(place, receivers, relation[0] == relation[2])
+        EdgeArgument(place, receivers, relation[0] == relation[2])
         for relation, place in relations_read(trace, step).items()
         if (receivers := tuple(row for row in rows if relation[::2][row] == node_type))
     )
@@ -132,8 +167,14 @@ def entry_of(
     return Entry(step.method, features, edges, output, "", by_edge)
 
 
-def _by_edge(trace: Trace, step: Step, edges: Place, features: Place) -> tuple[Place, ...]:
-    """By their length in the trace. One that the call left out is known by its name."""
+def _by_edge(
+    trace: CallTrace, step: ModuleStep, edges: Place, features: Place
+) -> tuple[Place, ...]:
+    """Returns the places of the other arguments that have a row for each edge.
+
+    They are known by their length. An optional one that the traced call left out, such as
+    `edge_weight`, is known by its name.
+    """
     (store,), (given,) = trace.data.edge_stores, edges_by_relation(trace.data).values()
     count = len(ends_of(given)[0])
     others = {id(store[name]) for name in set(store) - set(names_by_edge(store, count))}
@@ -149,14 +190,14 @@ def _by_edge(trace: Trace, step: Step, edges: Place, features: Place) -> tuple[P
     return (*found, *(Place(step.names.index(name), name, ()) for name in left_out))
 
 
-def layers_within(step: Step) -> tuple[str, ...]:
-    """What runs the model: its graph layers, or in one written without PyG, all its submodules."""
+def layers_within(step: ModuleStep) -> tuple[str, ...]:
+    """Returns the graph layers that `step` runs or, in a model without PyG's, its submodules."""
     inside = [inner for inner in step.inside if inner.name != step.name]
     return tuple(dict.fromkeys(s.name for s in [s for s in inside if s.is_layer] or inside))
 
 
-def expects_normalised_weights(module: nn.Module, step: Step) -> bool:
-    """Whether a layer that could normalise the weights that it is given was told not to."""
+def expects_normalised_weights(module: nn.Module, step: ModuleStep) -> bool:
+    """Whether a layer is given edge weights, and was made with `normalize=False`."""
     for inner in (inner for inner in (step, *step.inside) if inner.is_layer):
         layer = module.get_submodule(inner.name)
         takes_weights = any(p.name == "edge_weight" for p in parameters_of(layer.forward))
@@ -172,9 +213,13 @@ def expects_normalised_weights(module: nn.Module, step: Step) -> bool:
 
 
 def filler_sites(
-    trace: Trace, step: Step, rows: Sequence[int], features: Tensor
+    trace: CallTrace, step: ModuleStep, rows: Sequence[int], features: Tensor
 ) -> tuple[list[TorchSite], list[str]]:
-    """Of a graph with one type of nodes; and for each other layer, why it is none."""
+    """Returns the layers that can take FILLER, and a note on each one that cannot.
+
+    The graph must have one type of nodes. `rows` are those of the `edge_index` at which messages
+    arrive.
+    """
     (edges,) = edges_by_relation(trace.data).values()
     runs = collections.Counter(inner.name for inner in trace.steps if inner.is_layer)
     layers = {inner.name: inner for inner in (step, *step.inside) if inner.is_layer}
@@ -188,29 +233,36 @@ def filler_sites(
     return sites, notes
 
 
-def _site(layer: Step, x: Tensor, degree: Tensor, rows: Sequence[int]) -> TorchSite | str:
-    """The site, or why the layer is none. Whatever loops it gets, its links must be the graph's."""
+def _site(layer: ModuleStep, x: Tensor, degree: Tensor, rows: Sequence[int]) -> TorchSite | str:
+    """Returns the layer as a site, or the reason why it cannot be one.
 
-    def is_states(value: Any) -> bool:
+    Its edges must give each node the `degree` that it has in the data, though it may get added
+    loops.
+    """
+
+    def is_states(value: object) -> TypeGuard[Tensor]:
         return _is_table(value, len(x)) and value.layout == torch.strided
 
     if not (states := layer.find(is_states)) or not is_states(layer.returned):
         return "it does not take and give a dense row for each node"
     (place, h), edges = states, layer.find(_is_edges)
-    for receivers in (tuple(rows), tuple(1 - row for row in rows)) if edges else ():
+    for receivers in (tuple(rows), tuple(1 - row for row in rows)):
         if edges and count_links(edges[1], receivers).equal(degree):
-            repair = LayerRepair(place, Edges(edges[0], receivers, True))
+            repair = LayerRepair(place, EdgeArgument(edges[0], receivers, True))
             is_x = h.shape == x.shape and h.to(x).equal(x)
             return TorchSite(layer.name, repair, (h.shape[1], layer.returned.shape[1]), is_x)
     return "it is not given the graph's edges"
 
 
-def _is_table(value: Any, *counts: int) -> bool:
-    is_matrix = isinstance(value, Tensor) and value.ndim == 2
-    return is_matrix and value.is_floating_point() and len(value) in counts
+def _is_table(value: object, *counts: int) -> TypeGuard[Tensor]:
+    """Whether the value is a float matrix whose number of rows is among the `counts`."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.ndim == 2 and value.is_floating_point() and len(value) in counts
 
 
-def _is_edges(value: Any) -> bool:
+def _is_edges(value: object) -> TypeGuard[EdgeInput]:
+    """Whether the value looks like an `edge_index` or a sparse adjacency."""
     if not isinstance(value, Tensor):
         return hasattr(value, "coo")
     if value.layout != torch.strided:

@@ -1,10 +1,14 @@
-"""Scoring a link model's embeddings on the data's labelled pairs, through the model's decoder."""
+"""Scores a link model's embeddings on the data's labelled pairs, through the model's decoder.
+
+The repair changes the embeddings, but the user cares for the decoder's scores. `DecodedPairs` is
+the `Head` through which `harden` judges the one by the other.
+"""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
+from torch_geometric.data.storage import EdgeStorage
 
 from jax_filler.adapters.tensors import to_numpy
 from jax_filler.errors import InputError
@@ -13,23 +17,27 @@ from jax_filler.graph.pairs import are_among
 from jax_filler.heads import Head, choose_head
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.metrics import RIVALS, Array
-from jax_filler.pytorch.data import edge_stores
-from jax_filler.pytorch.model import TorchModel
-from jax_filler.pytorch.supervision import squash_of
-from jax_filler.pytorch.terms import as_outputs
+from jax_filler.pytorch.fit.data import edge_stores
+from jax_filler.pytorch.fit.model import TorchModel
+from jax_filler.pytorch.fit.supervision import squash_of
+from jax_filler.pytorch.repaired.equations import as_outputs
 from jax_filler.support.pyg_modules import ends_of
 
+# How often a drawn pair that turns out to be a link is drawn again.
 _REDRAWS = 50
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodedPairs(Head):
-    """Labels are pairs of the graph's nodes, each with the end that is being repaired first.
+    """The task of scoring fixed pairs of nodes with a torch decoder.
 
     Attributes:
-        scorer: the head that scores the decoder's outputs against `values`.
-        squash: how the decoder ends, as in `Entry`.
-        rivals: `[pairs, count]`, nodes that each first end is scored with besides its second.
+        scorer: the head that compares the decoder's outputs with `values`.
+        model: the model whose decoder is run.
+        squash: the form of the decoder's outputs, as `Entry` names it.
+        pairs: `[pairs, 2]`, ids in the graph, with the end that is being repaired first.
+        rivals: `[pairs, count]`, further nodes that each first end is scored with, for ranking.
+        values: the pairs' labels, as `scorer` takes them.
     """
 
     name = "link"
@@ -46,11 +54,11 @@ class DecodedPairs(Head):
     def judged_as(self) -> Head:
         return self.scorer
 
-    def checked(self, labels: Any, num_nodes: int) -> np.ndarray:
+    def checked(self, labels: object, num_nodes: int) -> np.ndarray:
         return self.pairs
 
     def check_width(self, labels: np.ndarray, width: int) -> None:
-        """Embeddings may have any."""
+        """Accepts embeddings of any width."""
 
     def known(self, labels: np.ndarray) -> np.ndarray:
         return self.scorer.known(self.values)
@@ -64,13 +72,14 @@ class DecodedPairs(Head):
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         return self.values
 
-    def messages(self, graph: Graph, labels: np.ndarray, held_out: Any) -> Graph:
+    def messages(self, graph: Graph, labels: np.ndarray, held_out: object) -> Graph:
         return graph.without_links(labels)
 
     def sameness(self, targets: np.ndarray) -> str | None:
         return self.scorer.sameness(targets)
 
     def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """Decodes the pairs in `rows` from the embeddings `outputs`, for `score`."""
         others = np.c_[self.pairs[rows, 1], self.rivals[rows]]
         pairs = np.stack([self.pairs[rows, 0].repeat(others.shape[1]), others.ravel()])
         scores = _decoded(self.model, np.asarray(outputs), pairs)
@@ -84,7 +93,7 @@ class DecodedPairs(Head):
 def pair_labels(
     model: TorchModel, task: str | None, metric: MetricOption
 ) -> tuple[DecodedPairs, np.ndarray, Split] | None:
-    """From `edge_label_index` and `edge_label`, or their `pos_` and `neg_` forms, if it has any."""
+    """Returns the head, the labels and the split for the data's pairs, or None if it has none."""
     source = model.runner.source
     if (
         source.paired is None
@@ -105,7 +114,7 @@ def pair_labels(
     intact = _decoded(
         model, model.outputs(model.runner.module, source.shifted({})).numpy(), pairs.T
     )
-    if len(np.unique(values)) == 1:  # true links alone, which are ranked among others
+    if len(np.unique(values)) == 1:  # True links alone are ranked among drawn pairs.
         scorer, _ = choose_head(np.array([[0, 1]]), 2, None, "link", metric)
         count = RIVALS if scorer.metric.name.startswith(("hits", "mrr")) else 1
         rivals = _non_links(pairs[:, 0], model.numbering.rows[ends[1]], np.r_[pairs, edges], count)
@@ -117,13 +126,21 @@ def pair_labels(
             task = None if width > 1 else "binary" if is_flags else "regression"
         scorer, values = choose_head(values, len(values), width, task, metric)
     squash = squash_of(intact, "binary" if scorer.name == "link" else scorer.name)
-    arrays: dict[str, Any] = {"pairs": pairs, "rivals": rivals, "values": values}
-    head = DecodedPairs(scorer.metric, scorer=scorer, model=model, squash=squash, **arrays)
+    head = DecodedPairs(
+        scorer.metric,
+        scorer=scorer,
+        model=model,
+        squash=squash,
+        pairs=pairs,
+        rivals=rivals,
+        values=values,
+    )
     nothing = np.zeros(len(pairs), bool)
     return head, pairs, Split(nothing, ~nothing, nothing)
 
 
-def _labelled(store: Any) -> tuple[np.ndarray, np.ndarray] | None:
+def _labelled(store: EdgeStorage) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns pairs and labels from `edge_label_index` or its `pos_` and `neg_` forms, or None."""
     if "edge_label_index" in store:
         pairs = to_numpy(store.edge_label_index)
         return pairs, to_numpy(store.get("edge_label", np.ones(pairs.shape[1])))
@@ -135,7 +152,10 @@ def _labelled(store: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _non_links(nodes: np.ndarray, among: slice, links: np.ndarray, count: int) -> np.ndarray:
-    """A node that is linked to nearly all keeps what it drew last."""
+    """Draws `[nodes, count]` nodes from the range `among` that each node has no link with.
+
+    A node that is linked to nearly all of them keeps its last draw.
+    """
     rng, firsts = np.random.default_rng(0), nodes.repeat(count)
     drawn, open_rows = np.zeros_like(firsts), np.arange(len(firsts))
     for _ in range(_REDRAWS):
@@ -147,12 +167,13 @@ def _non_links(nodes: np.ndarray, among: slice, links: np.ndarray, count: int) -
 
 
 def _is_first(model: TorchModel) -> bool:
+    """Whether the repaired type of nodes is the first end of the scored relation."""
     paired = model.runner.source.paired
     return paired is not None and paired[0] == model.node_type
 
 
 def _decoded(model: TorchModel, outputs: np.ndarray, pairs: np.ndarray) -> torch.Tensor:
-    """For `pairs [2, count]` of the graph's nodes, with the end that is being repaired first."""
+    """Returns the decoder's scores for `pairs [2, count]`, whose first row is the repaired end."""
     rows, paired = model.numbering.rows, model.runner.source.paired
     assert paired is not None
     embeddings = {
