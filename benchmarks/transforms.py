@@ -1,0 +1,207 @@
+"""The tables of docs/transforms.md.
+
+    python -m benchmarks.transforms {streams,memory,scan} [--docs]
+
+`streams` and `memory` read `citation/` in the folder that `JAX_FILLER_DATA` names: `acmv9.npz`,
+`citationv1.npz` and `dblpv7.npz`. `scan` takes Cora and Photo.
+"""
+
+import argparse
+import functools
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import jraph
+import numpy as np
+import optax
+import scipy.sparse
+
+import jax_filler as jf
+from benchmarks.pages import update_docs
+from jax_filler.graph.partitioning.cutting import choose_owners
+
+KEY, MODEL = jax.random.key(0), jf.models.SAGE((64,), 5)
+SOURCES, TARGET, CLUSTERS = ("acmv9", "citationv1"), "dblpv7", 8
+LEVELS, STEPS, ROUNDS = (0, 0.5, 1), 100, 5
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def citation(name: str) -> tuple[jraph.GraphsTuple, np.ndarray, jf.Split]:
+    """One graph, with SciPy features and both directions of each edge."""
+    file = np.load(Path(os.environ["JAX_FILLER_DATA"], "citation", f"{name}.npz"))
+    features, (one, other) = scipy.sparse.csr_array(file["x"], dtype="f"), file["edge_index"]
+    sizes = np.array([features.shape[0]]), np.array([2 * len(one)])
+    graph = jraph.GraphsTuple(features, None, np.r_[one, other], np.r_[other, one], None, *sizes)
+    return graph, file["y"], jf.Split(*(file[f"{n}_mask"] for n in ("train", "val", "test")))
+
+
+def clusters() -> list[tuple[jraph.GraphsTuple, np.ndarray, jf.Split]]:
+    """The source graphs, each cut by METIS. The edges between two clusters are left out."""
+    found = []
+    for graph, labels, split in map(citation, SOURCES):
+        owners = choose_owners(jax.device_get(jf.prepare(graph).index), CLUSTERS)
+        for kept in owners == np.arange(CLUSTERS)[:, None]:
+            inside, places = kept[graph.senders] & kept[graph.receivers], kept.cumsum() - 1
+            ends = places[graph.receivers[inside]], places[graph.senders[inside]]
+            sizes = np.array([kept.sum()]), np.array([inside.sum()])
+            cluster = jraph.GraphsTuple(graph.nodes[kept], None, *ends, None, *sizes)
+            found.append((cluster, labels[kept], jf.Split(*(mask[kept] for mask in split))))
+    return found
+
+
+def padded(parts: list[tuple], repeats: int = 1) -> Iterator[tuple]:
+    """Makes each batch afresh, dense and padded to one shape, as a jraph data loader does."""
+    nodes, edges = (max(int(getattr(p[0], n)[0]) for p in parts) + 1 for n in ("n_node", "n_edge"))
+    for graph, labels, split in parts * repeats:
+        batch = jraph.pad_with_graphs(graph._replace(nodes=graph.nodes.toarray()), nodes, edges)
+        labels, *masks = (np.pad(rows, (0, nodes - len(rows))) for rows in (labels, *split))
+        yield batch, labels, jf.Split(*masks)
+
+
+def streams() -> dict[str, str]:
+    parts = clusters()
+    stream = [(jf.prepare(batch), *rest) for batch, *rest in padded(parts)]
+    union = jraph.batch_np([graph._replace(nodes=None) for graph, *_ in parts])
+    union = jf.prepare(union._replace(nodes=scipy.sparse.vstack([p[0].nodes for p in parts])))
+    base, _ = jf.train(MODEL, stream, key=KEY, max_epochs=50, patience=5)
+    step, in_turn = jax.jit(functools.partial(jf.filler_step, MODEL)), base
+    for graph, *_ in stream:
+        in_turn = step(in_turn, graph)
+    fit = functools.partial(jf.fit_filler, MODEL, base, measure=False)
+    local = {"local": True, "expect": "new-nodes"}
+    fits = {
+        "The model, trained on the stream": base,
+        "`filler_step` on each batch in turn": in_turn,
+        "`fit_filler` on the stream": fit(stream)[0],
+        "`fit_filler` on the union": fit(union)[0],
+        "`filler-local` for new nodes, on the stream": fit(stream, **local)[0],
+        "The same on the union": fit(union, **local)[0],
+        "`fit_buffer` on the stream": jf.fit_buffer(
+            MODEL, base, stream, key=KEY, max_epochs=50, patience=5
+        )[0],
+        "`harden` on the stream": jf.harden(MODEL, base, stream)[0],
+    }
+    target, labels, _ = citation(TARGET)
+    served = [jf.drop_edges(target, level, key=KEY) for level in LEVELS]
+    rows = [
+        [name, *(f"{100 * np.mean(MODEL.apply(p, g).argmax(1) == labels):.1f}" for g in served)]
+        for name, p in fits.items()
+    ]
+
+    def distances(ours: dict, theirs: dict) -> list[str]:
+        """The relative distances of all kernels, and of the edgeless target's logits."""
+        kernels = [
+            np.concatenate([a["kernel"].ravel() for a in jf.corrections_of(p, "filler").values()])
+            for p in (ours, theirs)
+        ]
+        pairs = kernels, [MODEL.apply(p, served[-1]) for p in (ours, theirs)]
+        return [f"{np.linalg.norm(a - b) / np.linalg.norm(b):.0e}" for a, b in pairs]
+
+    streamed = fits["`fit_filler` on the stream"]
+    differences = [
+        ["The union as a stream of one batch", *distances(streamed, fit([union])[0])],
+        ["The union, solved by iteration", *distances(streamed, fits["`fit_filler` on the union"])],
+    ]
+    return {
+        "streams": markdown(["Accuracy (%)", "All edges", "Half", "None"], rows),
+        "streams-union": markdown(["Relative distance from", "Kernels", "Logits"], differences),
+    }
+
+
+def peak(call: str, repeats: int) -> None:
+    """Prints the peak memory of one call, in a process of its own."""
+    stream = functools.partial(padded, clusters(), repeats)
+    params = MODEL.init(KEY, next(stream())[0])
+    if call == "fit_filler":
+        jf.fit_filler(MODEL, params, stream, iterations=1, measure=False)
+    elif call == "train":
+        jf.train(MODEL, stream, key=KEY, max_epochs=1)
+    else:
+        jf.harden(MODEL, params, stream)
+    unit = 1 if sys.platform == "darwin" else 1024
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9)
+
+
+def memory() -> dict[str, str]:
+    rows = []
+    for call in ("fit_filler", "train", "harden"):
+        programs = (f"from benchmarks.transforms import peak; peak({call!r}, {n})" for n in (1, 10))
+        short, long = (float(subprocess.check_output([sys.executable, "-c", p])) for p in programs)
+        rows.append([f"`{call}`", f"{short:.2f}", f"{long:.2f}", f"{long / short:.2f}"])
+    header = ["Peak of the process", "16 batches: GB", "160 batches: GB", "Ratio (target 1.2)"]
+    return {"streams-memory": markdown(header, rows)}
+
+
+def users_scan(model: jf.models.GCN) -> Callable[..., object]:
+    """The buffer's training as a user writes it, with nothing hoisted by hand."""
+    buffer, optimizer = jf.buffer(model), optax.adam(0.01)
+
+    @jax.jit
+    def run(params: dict, graph: jf.Graph, mask: jax.Array, keys: jax.Array) -> object:
+        def step(carry: tuple, key: jax.Array) -> tuple:
+            weights, state = carry
+            gradient = jax.grad(buffer.loss)(weights, params, graph, mask, key=key)
+            updates, state = optimizer.update(gradient, state)
+            return (optax.apply_updates(weights, updates), state), None
+
+        weights = buffer.init(params, graph)
+        return jax.lax.scan(step, (weights, optimizer.init(weights)), keys)[0][0]
+
+    return run
+
+
+def scan() -> dict[str, str]:
+    """Times a step as the difference of a long and a short run, in interleaved rounds."""
+    rows = []
+    for name, width in (("cora", 512), ("photo", 64)):
+        data = jf.datasets.load(name)
+        graph, model = jf.prepare(data.graph), jf.models.GCN((width,), data.num_classes)
+        problem = graph, data.labels, jf.datasets.stratified_split(data.labels, 0)
+        params, _ = jf.train(model, *problem, key=KEY, max_epochs=10)
+        fit = functools.partial(jf.fit_buffer, model, params, *problem, key=KEY, patience=None)
+        own = functools.partial(users_scan(model), params, graph, problem[2].train)
+        runs = [
+            run
+            for n in (10, 10 + STEPS)
+            for run in (
+                functools.partial(fit, max_epochs=n),
+                functools.partial(own, jax.random.split(KEY, n)),
+            )
+        ]
+        seconds = np.zeros((1 + ROUNDS, len(runs)))
+        for round_, place in np.ndindex(seconds.shape):  # the first round compiles
+            began = time.process_time()
+            jax.block_until_ready(runs[place]())
+            seconds[round_, place] = time.process_time() - began
+        short, long = np.median(seconds[1:], axis=0).reshape(2, 2)
+        ours, theirs = 1000 * (long - short) / STEPS
+        title = f"{name.title()}, GCN of width {width}"
+        rows.append([title, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}"])
+    header = ["Processor time of a step", "`fit_buffer`: ms", "Your scan: ms", "Ratio (target 1.2)"]
+    return {"buffer-scan": markdown(header, rows)}
+
+
+def main() -> None:
+    measures = {"streams": streams, "memory": memory, "scan": scan}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=measures)
+    parser.add_argument("--docs", action="store_true", help="write the result into the manual")
+    options = parser.parse_args()
+    tables = measures[options.table]()
+    print(*tables.values(), sep="\n\n")
+    if options.docs:
+        update_docs(tables)
+
+
+if __name__ == "__main__":
+    main()
