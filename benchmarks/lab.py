@@ -14,8 +14,7 @@ from jax_filler.cli.experiment.fitting import Fitter
 from jax_filler.cli.experiment.flags import build_parser, given_settings
 from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.presets import resolve
-from jax_filler.cli.experiment.reading import load_dataset
-from jax_filler.cli.experiment.settings import METHOD_FIELDS, Settings
+from jax_filler.cli.experiment.settings import METHOD_FIELDS, Settings, load_dataset
 from jax_filler.cli.experiment.setup import Setup, seed_key
 from jax_filler.core import Params, predict
 from jax_filler.methods.method import Fitted

@@ -15,7 +15,7 @@ from benchmarks import repairs
 from benchmarks.pages import update_docs
 from jax_filler.cli.console import run_command
 from jax_filler.cli.experiment.folder import ResultFolder
-from jax_filler.cli.experiment.reading import load_dataset
+from jax_filler.cli.experiment.settings import load_dataset
 from jax_filler.cli.experiment.setup import Setup
 from jax_filler.core import Params, predict
 

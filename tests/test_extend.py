@@ -9,7 +9,7 @@ import scipy.special
 
 import jax_filler as jf
 from jax_filler.cli import console, extend
-from jax_filler.datasets.tables.outputs import OutputTable
+from jax_filler.datasets.tables.outputs import OutputOptions, OutputTable
 
 pytestmark = pytest.mark.plumbing
 
@@ -91,7 +91,7 @@ def layouts():
 def test_a_csv_file_is_written_again_as_it_was_read(text):
     Path("stored.csv").write_text(text)
     data = jf.datasets.from_tables(NODES, EDGES, require_labels=False)
-    table = OutputTable(Path("stored.csv"), data, None, (), [])
+    table = OutputTable(Path("stored.csv"), data, None, OutputOptions(), [])
     np.testing.assert_array_equal(table.nodes, STORED.id)
     np.testing.assert_array_equal(table.values, STORED[NAMES])
     table.write(Path("again.csv"), ".csv", table.nodes, np.ascontiguousarray(table.values))
@@ -126,7 +126,7 @@ def test_outputs_in_the_node_table_are_no_features_and_ids_stay_text(unhardened,
     EDGES.map(ids.get).to_csv("edges.csv", index=False)
     assert run("--outputs nodes.csv --output-columns cat,dog,eel") == 0
     assert unhardened[0].nodes.shape == (200, 3)
-    assert "empty for every new node: 'cat', 'dog', 'eel'" in capsys.readouterr().err
+    assert "for the new nodes: 'cat', 'dog', 'eel'" in capsys.readouterr().err
     assert list(pd.read_csv("new.csv").node_id) == [f"'={node}" for node in IDS[IS_NEW]]
 
 
@@ -208,13 +208,13 @@ def test_cold_users_and_cold_items_in_one_call(shop):
 def test_neither_file_is_replaced_if_the_second_fails(
     shop, folder, unhardened, monkeypatch, capsys
 ):
-    def to_csv(frame, path, **options):
+    def write_rows(path, rows, delimiter):
         Path(path).write_text("half")
         if next(calls):
             raise OSError(28, "No space left on device")
 
     calls = iter(range(2))
-    monkeypatch.setattr(pd.DataFrame, "to_csv", to_csv)
+    monkeypatch.setattr("jax_filler.datasets.tables.outputs.write_rows", write_rows)
     Path("new-u.csv").write_text("earlier")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert run(BOTH, TWO_KINDS) == 2

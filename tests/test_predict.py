@@ -13,7 +13,7 @@ import pytest
 
 import jax_filler as jf
 from jax_filler.cli import console, predict
-from jax_filler.datasets import FeatureTransform
+from jax_filler.datasets import FeatureTransform, Schema
 from jax_filler.params.layout import WEIGHTED
 from tests import toy
 
@@ -28,7 +28,7 @@ SAVED = {
     "preprocessing": FeatureTransform("standardise", np.float32([1, 2]), np.float32([2, 4])),
     "task": "binary",
     "class_names": ["=cat", "dog"],
-    "feature_names": ["height", "Body Weight"],
+    "columns": Schema.of_numbers(["height", "Body Weight"]),
 }
 ARGUMENTS = ["--model", "model.safetensors", "--dataset", "graph", "--out", "out.csv"]
 
@@ -88,8 +88,8 @@ def test_without_names_nodes_and_classes_are_numbers(folder):
 @pytest.mark.parametrize(
     ("params", "saved", "arguments", "message"),
     [
-        (PARAMS, {"feature_names": ["height", "width"]}, [], "lacks 1 feature column"),
-        (PARAMS, {"feature_names": None, "preprocessing": None}, [], "on 2 features, not 3"),
+        (PARAMS, {"columns": Schema.of_numbers(["height", "width"])}, [], "lacks 1 feature column"),
+        (PARAMS, {"columns": None, "preprocessing": None}, ["--no-scale"], "on 2 features, not 3"),
         (PARAMS, {"task": None}, [], "Pass --task"),
         (PARAMS, {"model": None}, [], "no architecture"),
         (PARAMS, {"correction_only": True}, [], "a correction alone"),
@@ -124,7 +124,8 @@ def test_stored_models_predict_what_their_release_did(model):
     form = {"p": "probabilities", "v": "values", "e": "embeddings"}[expected.columns[0][0]]
     nodes = model.with_name("plain.csv" if "nameless" in model.stem else "nodes.csv")
     files = {"model": model, "nodes": nodes, "edges": model.with_name("edges.csv")}
-    assert run([f"--write={form}", *(f"--{flag}={file}" for flag, file in files.items())]) == 0
+    flags = [f"--write={form}", *["--no-scale"] * ("nameless" in model.stem)]
+    assert run([*flags, *(f"--{flag}={file}" for flag, file in files.items())]) == 0
     found = pd.read_csv("predictions.csv", index_col="id")
     pd.testing.assert_frame_equal(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -142,7 +143,7 @@ def test_files_of_version_2_give_their_outputs(name):
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [({}, "no value to fill it with"), ({"feature_names": None}, "does not say how to read them")],
+    [({}, "no value to fill it with"), ({"columns": None}, "does not say how to read them")],
 )
 def test_a_model_without_a_column_transform_gets_no_new_one(folder, capsys, saved, message):
     jf.save("model.safetensors", PARAMS, **SAVED | saved)
@@ -170,19 +171,13 @@ def test_each_label_has_the_probability_of_its_answer(capsys):
     assert "without a calibration" in capsys.readouterr().err
 
 
-def test_a_model_saved_with_a_datasets_names_keeps_its_scales(folder):
-    (folder / "graph/nodes.csv").write_text("id,height,mass\n007,2,9000\nNA,1,1000\n")
-    data = jf.datasets.load("graph", require_labels=False)
-    plain = {"model": SAVED["model"], "task": "binary"}
-    shares = []
-    for described in ({"columns": data.columns}, {"feature_names": data.feature_names}):
-        jf.save("model.safetensors", PARAMS, **plain, **described)
-        assert run() == 0
-        shares.append(pd.read_csv("out.csv"))
-    pd.testing.assert_frame_equal(*shares)
-    jf.save("model.safetensors", PARAMS, **plain)
-    assert (run(), run([*ARGUMENTS, "--unscaled"])) == (2, 0)
-    assert not pd.read_csv("out.csv").equals(shares[0])
+@pytest.mark.parametrize("names", [None, ["height", "mass"]])
+def test_a_model_that_does_not_say_how_to_read_tables_is_not_served_unscaled(folder, capsys, names):
+    (folder / "graph/nodes.csv").write_text("id,height,mass\n007,2,9\nNA,1,1\n")
+    jf.save("model.safetensors", PARAMS, model=SAVED["model"], task="binary", feature_names=names)
+    assert run() == 2
+    assert "--no-scale" in capsys.readouterr().err
+    assert run([*ARGUMENTS, "--no-scale"]) == 0
 
 
 def test_a_datasets_columns_tell_how_its_edges_were_read(folder):

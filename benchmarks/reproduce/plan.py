@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.reproduce.published import read_published
-from jax_filler.datasets.catalogue import SOURCES
-from jax_filler.datasets.search import find_files
+from jax_filler.datasets.benchmarks.catalogue import SOURCES
+from jax_filler.datasets.benchmarks.search import find_files
 
 HOMOPHILOUS = ("cora", "citeseer", "pubmed", "photo", "cs")
 HETEROPHILOUS = ("actor", "chameleon", "squirrel")

@@ -10,8 +10,8 @@ import numpy as np
 import jax_filler as jf
 from jax_filler.datasets import Dataset
 from jax_filler.datasets.assembly import RawGraph, assemble
-from jax_filler.datasets.catalogue import SOURCES
-from jax_filler.datasets.search import find_files
+from jax_filler.datasets.benchmarks.catalogue import SOURCES
+from jax_filler.datasets.benchmarks.search import find_files
 
 
 class Size(NamedTuple):

@@ -72,9 +72,7 @@ def graph_from_pyg(data: "Data", *, time: str | None = "time") -> jraph.GraphsTu
     }
     for name, array in edges.items():
         if array.shape[:1] != ends.shape[1:]:
-            raise InputError(
-                f"There are {ends.shape[1]} edges, but {name} is {list(array.shape)}."
-            )
+            raise InputError(f"There are {ends.shape[1]} edges, but {name} is {list(array.shape)}.")
     graph = _checked_graph(
         data.x, ends, edges if len(edges) > 1 else next(iter(edges.values()), None)
     )

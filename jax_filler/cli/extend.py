@@ -11,14 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_filler.adapters.outputs import from_outputs
-from jax_filler.cli.graph_flags import add_graph_flags, check_out, names, read_graph
+from jax_filler.cli.graph_flags import add_graph_flags, check_out, parsing_of, read_graph
 from jax_filler.core import Params
-from jax_filler.datasets import Dataset
-from jax_filler.datasets.matrices import Matrix, as_matrix
+from jax_filler.datasets.schema import KINDS
 from jax_filler.datasets.tables.ids import UNKNOWN
-from jax_filler.datasets.tables.opening import PARQUET
-from jax_filler.datasets.tables.outputs import OutputTable, nodes_of_kind
-from jax_filler.datasets.transform import KINDS
+from jax_filler.datasets.tables.leaks import features_for_new_nodes
+from jax_filler.datasets.tables.outputs import WRITTEN_SUFFIXES, OutputOptions, OutputTable
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import FitError, InputError
 from jax_filler.graph import Graph, prepare
@@ -29,47 +27,47 @@ from jax_filler.models.stored import StoredOutputs
 from jax_filler.support.files import writing
 from jax_filler.support.progress import Line, working
 
-_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET)
-
 
 class _Files(NamedTuple):
-    """Those of one `kind` of node, or of all."""
+    """The files for one `kind` of node, or for all. `ids` names the rows of an `.npy` file."""
 
     kind: str | None
     stored: Path
     out: Path
+    ids: Path | None
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     files = _checked_files(options)
-    data = read_graph(
-        options,
-        finds_kinds=options.task == "link",
-        categories=options.category_columns,
-        text=options.text_columns,
-        directed=options.directed,
-    )
+    # For links within one table, the edges show whether they join users with items.
+    two_kinds = None if options.task == "link" else False
+    data = read_graph(options, two_kinds=True if files[0].kind and not options.nodes else two_kinds)
     _say(*data.notes)
     if files[0].kind and data.is_item is None:
         raise InputError("The graph has one kind of node. Give --outputs and --out.")
     notes: list[str] = []
-    tables = [OutputTable(f.stored, data, f.kind, options.output_columns, notes) for f in files]
+    are_scores = options.task not in ("link", "regression")
+    asked = OutputOptions(options.output_columns, options.output_id_column, are_scores=are_scores)
+    tables = [OutputTable(f.stored, data, f.kind, asked._replace(ids=f.ids), notes) for f in files]
     _say(*notes, *(table.description for table in tables))
     outputs = _by_node(tables, len(data.labels))
     if (is_new := np.isnan(outputs[:, 0])).any():
         model, params = _as_model(outputs, options)
-        graph = prepare(data.graph._replace(nodes=_features_of_new_nodes(data, is_new)))
+        features, left_out = features_for_new_nodes(data, is_new)
+        if left_out:
+            _say(f"Left out what is empty or a placeholder for the new nodes: {listed(left_out)}.")
+        graph = prepare(data.graph._replace(nodes=features), weights=data.graph.edges is not None)
         # The fit needs the memory of all that `params` and `graph` have copied.
         data = replace(data, graph=data.graph._replace(nodes=None, senders=None, receivers=None))
-        del outputs
+        del outputs, features
         outputs = _extended(model, params, graph, is_new)
 
     # No file takes its place until all are written.
     written = []
     with contextlib.ExitStack() as stack:
-        for (kind, _, out), table in zip(files, tables, strict=True):
-            nodes = np.intersect1d(nodes_of_kind(data, kind), np.flatnonzero(is_new))
+        for (kind, _, out, _), table in zip(files, tables, strict=True):
+            nodes = np.intersect1d(data.nodes_of_kind(kind), np.flatnonzero(is_new))
             table.write(
                 stack.enter_context(writing(out)), out.suffix.lower(), nodes, outputs[nodes]
             )
@@ -90,18 +88,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--task", required=True, choices=HEADS, help="what the outputs are for; embeddings: link")
     for prefix, whose in (("", "nodes"), *((f"{kind}-", f"{kind}s alone") for kind in KINDS)):
         add(f"--{prefix}outputs", type=Path, metavar="FILE", help=f"stored outputs of the {whose}")
-        add(f"--{prefix}out", type=Path, metavar="FILE", help="CSV or Parquet, for the new ones")
-    lists: dict = {"metavar": "NAME,...", "type": names}
+        add(
+            f"--{prefix}out",
+            type=Path,
+            metavar="FILE",
+            help="CSV, Parquet or .emb, for the new ones",
+        )
+        add(
+            f"--{prefix}output-ids",
+            type=Path,
+            metavar="FILE",
+            help="the ids of an .npy file's rows",
+        )
+    add("--output-id-column", metavar="NAME", help="the outputs' ids, if their column is in doubt")
+    lists = parsing_of(tuple[str, ...])
     add("--output-columns", **lists, default=(), help="the outputs, where a table has more")
     add(
         "--probabilities",
         action=argparse.BooleanOptionalAction,
         help="whether the outputs are those, and not logits; by default as they look",
     )
-    add = add_graph_flags(parser).add_argument
-    add("--category-columns", **lists, default=(), help="categories, even if they hold numbers")
-    add("--text-columns", **lists, help="words, in place of the columns that look like prose")
-    add("--directed", action="store_true", help="a node's neighbours are the sources of its edges")
+    add_graph_flags(parser, without=("unlabelled", "time", "time_cuts"))
     return parser
 
 
@@ -119,12 +126,24 @@ def _checked_files(options: argparse.Namespace) -> list[_Files]:
         )
     if options.task != "link" and (options.users or options.items or options.two_kinds):
         raise InputError("The outputs of users and items are embeddings. Pass --task link.")
-    files = [_Files(kind, *(path.expanduser() for path in given[kind])) for kind in given]
-    for kind, _, out in files:
+    files = [
+        _Files(
+            kind,
+            stored.expanduser(),
+            out.expanduser(),
+            getattr(options, f"{prefixes[kind]}output_ids"),
+        )
+        for kind, (stored, out) in given.items()
+    ]
+    for kind, _, out, _ in files:
         flag = f"--{kind}-out" if kind else "--out"
-        check_out(flag, out, options, [file.stored for file in files])
-        if out.suffix and out.suffix.lower() not in _SUFFIXES:
-            raise InputError(f"{flag} must end in one of {', '.join(_SUFFIXES)}, but is {out}.")
+        check_out(
+            flag, out, options, [path for file in files for path in (file.stored, file.ids) if path]
+        )
+        if out.suffix and out.suffix.lower() not in WRITTEN_SUFFIXES:
+            raise InputError(
+                f"{flag} must end in one of {', '.join(WRITTEN_SUFFIXES)}, but is {out}."
+            )
     if len({file.out.resolve() for file in files}) < len(files):
         raise InputError("--user-out and --item-out must be different files.")
     return files
@@ -169,32 +188,6 @@ def _extended(model: StoredOutputs, params: Params, graph: Graph, is_new: np.nda
     if not np.isfinite(outputs[is_new]).all():
         raise FitError("Some new outputs are not finite. Check the sizes of outputs and features.")
     return outputs
-
-
-def _features_of_new_nodes(data: Dataset, is_new: np.ndarray) -> Matrix:
-    """Without the columns that no new node has, such as a label. They would flatter the report."""
-    features = as_matrix(data.graph.nodes)
-    if data.columns is None:
-        return features
-    columns, filled = data.columns.columns, np.asarray((features[is_new] != 0).sum(axis=0))
-    new = {kind: is_new[nodes_of_kind(data, kind)].sum() for kind in {c.table for c in columns}}
-    ends = np.cumsum([column.width for column in columns])
-    is_lacking = [
-        new[column.table] > 0
-        and (
-            filled[end - 1] == new[column.table]
-            if column.flags_gaps
-            else column.kind == "text" and not filled[end - column.width : end].any()
-        )
-        for column, end in zip(columns, ends, strict=True)
-    ]
-    if not any(is_lacking):
-        return features
-    lacking = listed(c.name for c, lacks in zip(columns, is_lacking, strict=True) if lacks)
-    _say(f"Left out the columns that are empty for every new node: {lacking}.")
-    if all(is_lacking):
-        return np.ones((len(is_new), 1), np.float32)
-    return features[:, ~data.columns.for_features(is_lacking)]
 
 
 def _say(*lines: str) -> None:

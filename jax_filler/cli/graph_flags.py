@@ -1,69 +1,80 @@
-"""The command-line flags that name a graph, which the `predict` and `extend` commands share.
+"""The command-line flags that name a graph and say how to read it.
 
-This module declares the flags, reads the graph that they name, and keeps a command from overwriting
-its own input files.
+The flags for reading are the options of `Schema`, which all three commands take from there. This
+module also keeps a command from overwriting its own input files.
 """
 
 import argparse
-from collections.abc import Iterable
+import types
+import typing
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from jax_filler import datasets
 from jax_filler.datasets.loading import TABLE_NAMES, TABLES
+from jax_filler.datasets.schema import OPTIONS
 from jax_filler.errors import InputError
 
 
-def add_graph_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """Adds the flags to `parser`, and returns their group so that a command can add its own."""
-    group = parser.add_argument_group("the graph")
-    add = group.add_argument
+def add_graph_flags(parser: argparse.ArgumentParser, without: Collection[str]) -> None:
+    """Adds the flags for the graph's files, and for the options of `Schema` except `without`."""
+    add = parser.add_argument_group("the graph").add_argument
     add("--nodes", metavar="FILE", help="a CSV, TSV, Parquet or .xlsx table of the nodes")
     for kind in ("users", "items"):
         add(f"--{kind}", metavar="FILE", help=f"in place of --nodes: a table of the {kind}")
     add("--edges", metavar="FILE", help="such a table of the edges")
     add("--dataset", metavar="NAME|PATH", help="a folder of tables, an .npz file or a benchmark")
     add("--data-dir", metavar="DIR", help="a folder to search for a benchmark before downloading")
-    for role in ("id", "user", "item", "source", "target"):
-        add(f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name is in doubt")
-    for name in ("--label-column", "--ignore-columns"):
-        add(name, metavar="NAME,...", type=names, default=(), help="columns that are no features")
-    add("--two-kinds", action=argparse.BooleanOptionalAction, help="edges join users with items")
-    add("--drop-unknown-edges", action="store_true", help="drop edges to ids that no node has")
-    return group
+    for option in OPTIONS:
+        if option.name not in without:
+            flag, text = option.metadata["flag"], option.metadata["help"]
+            add(flag, dest=option.name, help=text, **parsing_of(option.type))
 
 
-def names(text: str) -> tuple[str, ...]:
-    """Splits a flag's comma-separated value into names."""
-    return tuple(name.strip() for name in text.split(",") if name.strip())
+def parsing_of(annotation: Any) -> dict[str, Any]:
+    """Returns the options of `add_argument` that parse a field with this type annotation."""
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    shown = {int: "N", float: "X", str: "NAME"}
+    if typing.get_origin(annotation) is tuple:
+        element = typing.get_args(annotation)[0]
+        return {"type": _list_of(element), "metavar": f"{shown[element]},..."}
+    return {"type": annotation, "metavar": shown[annotation]}
 
 
-def read_graph(options: argparse.Namespace, finds_kinds: bool, **more: Any) -> datasets.Dataset:
-    """Reads the graph that the flags name, without its labels.
+def _list_of(element: type) -> Callable[[str], tuple[object, ...]]:
+    """Returns a function that parses a comma-separated list into a tuple of this element type."""
 
-    Unless `finds_kinds` is true or `--two-kinds` is given, the nodes of a single table are all of
-    one kind, even if the edges suggest users and items. `more` holds further options for
-    `datasets.load` or `datasets.from_tables`.
+    def read(text: str) -> tuple[object, ...]:
+        return tuple(element(part.strip()) for part in text.split(",") if part.strip())
+
+    read.__name__ = f"list of {element.__name__}"  # argparse names it in its message
+    return read
+
+
+def given_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Returns the options that the flags give, for `load` if there is a `--dataset`.
+
+    Otherwise they are for `from_tables`, and include the tables.
     """
-    tables = {name: getattr(options, name) for name in TABLES}
-    if bool(options.dataset) == any(tables.values()):
+    if bool(flags.dataset) == any(getattr(flags, name) for name in TABLES):
         raise InputError("Give the graph: either --dataset, or --nodes and --edges.")
-    more |= {
-        "task": "link",  # This task reads no labels.
-        "require_labels": False,
-        "id": options.id_column,
-        "user_column": options.user_column,
-        "item_column": options.item_column,
-        "source": options.source_column,
-        "target": options.target_column,
-        "label": options.label_column,
-        "ignore": options.ignore_columns,
-        "two_kinds": options.two_kinds if finds_kinds else bool(options.two_kinds),
-        "drop_unknown_edges": options.drop_unknown_edges,
-    }
-    if options.dataset:
-        return datasets.load(options.dataset, data_dir=options.data_dir, **more)
-    return datasets.from_tables(**tables, **more)
+    names = [*(["data_dir"] if flags.dataset else TABLES), *(option.name for option in OPTIONS)]
+    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
+
+
+def read_graph(flags: argparse.Namespace, **defaults: object) -> datasets.Dataset:
+    """Reads the graph that the flags name, without its labels. The flags override `defaults`."""
+    unlabelled = {"task": "link", "require_labels": False}  # That task reads no labels.
+    options: dict[str, Any] = unlabelled | defaults | given_options(flags)
+    return (
+        datasets.load(flags.dataset, **options)
+        if flags.dataset
+        else datasets.from_tables(**options)
+    )
 
 
 def check_out(flag: str, out: Path, options: argparse.Namespace, others: Iterable[Path]) -> None:
@@ -78,5 +89,8 @@ def check_out(flag: str, out: Path, options: argparse.Namespace, others: Iterabl
     if options.dataset:
         folder = inputs[0] if inputs[0].is_dir() else inputs[0].parent
         inputs += [path for path in folder.glob("*") if path.name.lower() in TABLE_NAMES]
+    parts = [path for path in inputs[bool(options.dataset) :] if path.is_dir()]
+    if any(out.resolve().is_relative_to(folder.resolve()) for folder in parts):
+        raise InputError(f"{flag} would add {out} to a folder that is an input. Put it elsewhere.")
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise InputError(f"{flag} would overwrite {out}, which is an input. Choose another name.")

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jax_filler import core, datasets, storage
-from jax_filler.cli.graph_flags import add_graph_flags, check_out, read_graph
+from jax_filler.cli.graph_flags import add_graph_flags, check_out, given_options
 from jax_filler.cli.predictions import FORMS, Predicted, edge_columns
 from jax_filler.core.kinds.blend import has_calibration
-from jax_filler.datasets.transform import KINDS
+from jax_filler.datasets.schema import KINDS
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph
@@ -23,8 +23,12 @@ from jax_filler.params import profile_of
 from jax_filler.params.paths import named_leaves
 from jax_filler.params.staleness import check_not_stale
 from jax_filler.serving import drift
-from jax_filler.serving.reading import check_columns, graph_for, reading_options
+from jax_filler.serving.reading import graph_for, read_dataset
 
+_SETTLED_IN_TRAINING = (
+    *("directed", "categories", "tags", "text", "unlabelled"),
+    *("time", "time_cuts", "edge_time"),
+)
 _NOT_CALIBRATED = (
     "This model was saved without a calibration, so its probabilities only rank its answers. "
     "`harden` with labels adds one, and the model that a run names to deploy has it."
@@ -32,6 +36,7 @@ _NOT_CALIBRATED = (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command with these arguments, or with those of the process."""
     options = _parser().parse_args(arguments)
     out = options.out.expanduser()
     check_out("--out", out, options, [options.model])
@@ -102,7 +107,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", required=True, type=Path, metavar="FILE", help="a saved model (.safetensors)")
-    add("--unscaled", action="store_true", help="for a model saved without columns: scale none")
     add("--task", choices=HEADS, help="what the model predicts, if its file does not say")
     add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
     add("--ids", nargs="+", metavar="ID", help="write only these, such as 5 or item:5")
@@ -112,15 +116,18 @@ def _parser() -> argparse.ArgumentParser:
         help="by default labels, values or links, as the task has it. edges are the suspect ones",
     )
     add("--top-k", type=int, default=10, metavar="K", help="links for each node (default: 10)")
-    add("--weight-column", metavar="NAME", help="the weights' column, if its name has changed")
-    add_graph_flags(parser)
+    add_graph_flags(parser, without=_SETTLED_IN_TRAINING)
     return parser
 
 
 def _rows_of(
     wanted: Sequence[str], ids: Sequence[object], kinds: Sequence[str] | None
 ) -> np.ndarray:
-    """`a,b` stands for two ids, unless it is one. `user:5` is told from `item:5`."""
+    """Returns the nodes that `--ids` names.
+
+    An argument `a,b` stands for two ids, unless it is an id itself. Where a user and an item have
+    the same id, `user:5` and `item:5` tell them apart.
+    """
     rows = {str(name): row for row, name in enumerate(ids)}
     if kinds is not None:
         shared = {str(name) for row, name in enumerate(ids) if rows[str(name)] != row}
@@ -140,14 +147,11 @@ def _rows_of(
 def _load_as_in_training(options: argparse.Namespace, saved: storage.Saved) -> datasets.Dataset:
     if options.weight_column and not saved.weight_column:
         raise InputError(f"{options.model} was trained without weights. Leave out --weight-column.")
-    asked = {"scale": not options.unscaled}
-    asked |= {"weight_column": options.weight_column} if options.weight_column else {}
-    data = read_graph(options, saved.columns is not None, **reading_options(saved) | asked)
-    check_columns(options.model, saved, data, "--unscaled")
-    return data
+    return read_dataset(saved, options.dataset, given_options(options))
 
 
 def _feature_notes(data: datasets.Dataset, names: Sequence[str] | None) -> list[str]:
+    """Returns notes on the features that the model leaves out, or matches by position."""
     if unused := datasets.unused_features(data, names):
         return [f"Ignored the columns that the model was not trained on: {listed(unused)}."]
     if (data.feature_names is None) != (names is None):
@@ -157,7 +161,7 @@ def _feature_notes(data: datasets.Dataset, names: Sequence[str] | None) -> list[
 
 
 def _check_weights(path: Path, model: GNN, params: core.Params, graph: Graph) -> None:
-    """`save` takes any params with any model, for example those of several seeds."""
+    """Raises if the params do not fit the model. `save` takes any, even several seeds'."""
     expected = named_leaves(jax.eval_shape(lambda g: model.init(jax.random.key(0), g), graph))
     found = named_leaves(params)
     for name, wanted in expected.items():

@@ -1,4 +1,4 @@
-"""From what a reader found to a checked `Dataset`."""
+"""Turns what a reader found into a checked `Dataset`. All formats end here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,16 +9,15 @@ import jraph
 import numpy as np
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.dataset import UNLABELLED, Dataset, single_graph
 from jax_filler.datasets.edges import simplify
-from jax_filler.datasets.matrices import Matrix
+from jax_filler.datasets.matrices import Matrix, row_blocks
 from jax_filler.datasets.periods import Periods, Times
-from jax_filler.datasets.request import Request
+from jax_filler.datasets.schema import Schema, as_token
 from jax_filler.datasets.splits import usable_splits
-from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
+from jax_filler.graph import with_schema
 from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.pairs import least_by_pair
 from jax_filler.graph.periods import with_test_period, with_times
@@ -27,14 +26,34 @@ from jax_filler.heads import Multiclass, head_named, infer_task
 
 
 def has_classes(task: str | None) -> bool:
+    """Returns whether a task gives each node one class. An undecided task counts as such."""
     return task is None or isinstance(head_named(task), Multiclass)
+
+
+def task_for(numbers: np.ndarray, where: object, is_required: bool) -> str:
+    """Returns the task that labels imply, given as numbers with NaN for missing ones.
+
+    Doubt is an error that names `where`, but only if the labels are required.
+    """
+    if numbers.ndim == 1:  # Whether a file has 3 or 3.0 tells nothing.
+        numbers = numbers[numbers == numbers]
+        if (numbers == np.rint(numbers)).all():
+            numbers = np.clip(numbers.astype(float), -(2**62), 2**62).astype(np.int64)
+    try:
+        return infer_task(numbers)
+    except InputError as error:
+        if is_required:
+            raise InputError(f"{where}: {error}") from None
+        return "regression"
 
 
 @dataclass
 class RawGraph:
-    """A graph as its files have it. Edges and classes are integers of any width.
+    """A graph as its files have it, before any check.
 
-    Classes need no `task`: their number decides it.
+    The fields are those of `Dataset`, but the edges are still as listed, and edges and classes may
+    be integers of any width. Classes need no `task`, since their number decides it. `schema` says
+    whether the edges are directed.
     """
 
     features: Matrix
@@ -48,12 +67,15 @@ class RawGraph:
     notes: list[str] = field(default_factory=list)
     weights: np.ndarray | None = None
     task: str | None = None
-    columns: FeatureTransform | None = None
+    schema: Schema = field(default_factory=Schema)
     periods: Periods | None = None
     edge_times: Times | None = None
     is_item: np.ndarray | None = None
+    unfit: dict[str, np.ndarray] = field(default_factory=dict)
+    has_own_scales: bool = False
 
     def with_edges(self, kept: np.ndarray | slice) -> "RawGraph":
+        """Returns the graph with only the `kept` edges."""
         times = self.edge_times
         return replace(
             self,
@@ -64,15 +86,15 @@ class RawGraph:
         )
 
 
-def assemble(name: str, raw: RawGraph, where: object, request: Request | None = None) -> Dataset:
-    """Checks and tidies `raw`. Errors name `where` as the culprit."""
+def assemble(name: str, raw: RawGraph, where: object, require_labels: bool = True) -> Dataset:
+    """Checks `raw`, simplifies its edges and completes its split. Errors name `where`."""
     try:
-        return _assemble(name, raw, request or Request())
+        return _assemble(name, raw, require_labels)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
 
 
-def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
+def _assemble(name: str, raw: RawGraph, require_labels: bool) -> Dataset:
     features, task = _checked_features(raw.features), raw.task
     num_nodes = features.shape[0]
     _check_edges(raw, num_nodes)
@@ -91,16 +113,25 @@ def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
         earliest = raw.periods.earliest(raw.sources, raw.targets)
         raw = raw.with_edges(~raw.periods.late_edges(raw.edge_times, earliest, raw.notes))
     senders, receivers, weights, edge_notes = simplify(
-        raw.sources, raw.targets, _checked_weights(raw), request.directed
+        raw.sources,
+        raw.targets,
+        _checked_weights(raw),
+        raw.schema.directed,
+        raw.is_item is not None,
     )
     graph = single_graph(features, senders, receivers, weights, NodeMarks.of(is_item=raw.is_item))
     if raw.periods is not None:
-        graph = _split_by_time(graph, raw, raw.periods, request.directed)
+        graph = with_times(graph, raw.periods.times.values, _edge_times(graph, raw))
+        graph = with_test_period(graph, raw.periods.arrival > 0, raw.schema.directed)
+    elif raw.edge_times is not None:
+        graph = with_times(graph, None, _edge_times(graph, raw))
+    if schema := None if raw.schema == Schema() else raw.schema:
+        graph = with_schema(graph, as_token(schema))
     notes = [*raw.notes, *edge_notes]
     if not graph.n_edge[0]:
         notes.append("The graph has no edges.")
 
-    needs_split = request.require_labels and task != "link"
+    needs_split = require_labels and task != "link"
     try:
         if labels.ndim == 1:
             _check_enough_classes(labels)
@@ -122,26 +153,26 @@ def _assemble(name: str, raw: RawGraph, request: Request) -> Dataset:
         feature_names=raw.feature_names,
         notes=tuple(notes),
         task=task,
-        columns=raw.columns,
+        columns=schema,
         arrival=raw.periods.arrival if raw.periods else None,
+        unfit=raw.unfit,
+        has_own_scales=raw.has_own_scales,
     )
 
 
-def _split_by_time(
-    graph: jraph.GraphsTuple, raw: RawGraph, periods: Periods, directed: bool
-) -> jraph.GraphsTuple:
-    came = None
-    if raw.edge_times is not None:  # each edge of the simple graph counts from its first listing
-        ends, came = np.stack([raw.sources, raw.targets]).astype(np.int64), raw.edge_times.values
-        if not directed:
-            ends, came = np.c_[ends, ends[::-1]], np.r_[came, came]
-        wanted = np.asarray(graph.senders), np.asarray(graph.receivers)
-        came = least_by_pair(tuple(ends), came, wanted, np.nan)
-    timed = with_times(graph, periods.times.values, came)
-    return with_test_period(timed, periods.arrival > 0, directed)
+def _edge_times(graph: jraph.GraphsTuple, raw: RawGraph) -> np.ndarray | None:
+    """Returns the time of each edge of the simple graph, which is that of its earliest listing."""
+    if raw.edge_times is None:
+        return None
+    ends, came = np.stack([raw.sources, raw.targets]).astype(np.int64), raw.edge_times.values
+    if not raw.schema.directed:
+        ends, came = np.c_[ends, ends[::-1]], np.r_[came, came]
+    wanted = np.asarray(graph.senders), np.asarray(graph.receivers)
+    return least_by_pair(tuple(ends), came, wanted, np.nan)
 
 
 def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
+    """Marks the dataset as a stand-in if its folder has a file `STAND_IN.txt`."""
     marker = folder / "STAND_IN.txt"
     if not marker.is_file():
         return dataset
@@ -150,7 +181,7 @@ def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
 
 
 def _checked_features(features: Matrix) -> Matrix:
-    if not isinstance(features, np.ndarray):  # Only tables give one, and they check each cell.
+    if not isinstance(features, np.ndarray):  # Only tables give sparse ones, and check each cell.
         return features
     if features.ndim != 2 or features.dtype.kind not in "biuf" or features.size == 0:
         raise InputError(

@@ -1,13 +1,13 @@
-"""A graph with its labels and splits."""
+"""`Dataset`, which is what loading returns: a graph with its labels, its splits and its names."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import jraph
 import numpy as np
 
 from jax_filler.datasets.matrices import Matrix, as_matrix
-from jax_filler.datasets.transform import KINDS, FeatureTransform
+from jax_filler.datasets.schema import KINDS, Schema
 from jax_filler.datasets.wording import counted
 from jax_filler.graph.marks import NodeMarks
 from jax_filler.graph.split import Split
@@ -25,8 +25,9 @@ class Dataset:
             loops, sorted by receiver and then by sender. If weights were asked for they are its
             `edges`, and if directions were, no reverse is added. In a split by time, no edge leads
             from the test period back in time, and `globals` has that period and the times; with
-            two kinds of node, it marks the items. The `nodes` are a SciPy `csr_array` only if they
-            have a table's words, over 2^24 values, and under a fifth of those non-zero.
+            two kinds of node, it marks the items; and it has the schema. The `nodes` are a SciPy
+            `csr_array` only if they have a table's words or tags, over 2^24 values, and under a
+            fifth of those non-zero.
         labels: `[nodes]` int32, with -1 for an unlabelled node. For a multilabel task or a
             regression, `[nodes, columns]` float32 with NaN for gaps.
         split: The first of `own_splits`, or else a stratified 10/10/80% split with seed 0.
@@ -41,9 +42,13 @@ class Dataset:
             beside them. Accuracy on them is then not the benchmark's either.
         notes: What loading changed or ignored, a sentence each.
         task: What is to be predicted: the task that was asked for, or that the labels show.
-        columns: For a graph from tables, the transform that made `graph.nodes` of their columns.
+        columns: The `Schema` by which the data was read, which `graph` carries too. A benchmark or
+            an `.npz` file has one only if its edges are directed or weighted.
         arrival: For a split by time, `[nodes]` int32: 0 for a node from before the test period,
             and from 1 up for the later ones, in the order of their times.
+        unfit: For each column with cells that have no feature of their own, such as a category
+            that training never met, the mask of those nodes.
+        has_own_scales: Whether the features' scales were inferred from these very tables.
     """
 
     name: str
@@ -58,12 +63,14 @@ class Dataset:
     stand_in: bool = False
     notes: tuple[str, ...] = ()
     task: str | None = None
-    columns: FeatureTransform | None = None
+    columns: Schema | None = None
     arrival: np.ndarray | None = None
+    unfit: Mapping[str, np.ndarray] = field(default_factory=dict)
+    has_own_scales: bool = False
 
     @property
     def is_item(self) -> np.ndarray | None:
-        """`[nodes]` bool, for a graph of users and items. From two tables, the users come first."""
+        """The mask of the items, in a graph of users and items. Of two tables, users are first."""
         marks = self.graph.globals
         return marks.arrays().get("is_item") if isinstance(marks, NodeMarks) else None
 
@@ -74,8 +81,14 @@ class Dataset:
             return None
         return [KINDS[is_item] for is_item in self.is_item.tolist()]
 
+    def nodes_of_kind(self, kind: str | None) -> np.ndarray:
+        """Returns the numbers of the nodes of the kind `"user"` or `"item"`, or for None of all."""
+        every = np.arange(len(self.labels))
+        return every if kind is None else every[self.is_item == (kind == "item")]
+
     @property
     def outputs_phrase(self) -> str:
+        """The end of a description of the dataset, such as `, 7 classes`."""
         what = {"multilabel": "label", "regression": "target"}.get(str(self.task), "class")
         return "" if self.task == "link" else f", {counted(self.num_classes, what)}"
 
@@ -94,7 +107,7 @@ def single_graph(
     weights: np.ndarray | None = None,
     marks: NodeMarks | None = None,
 ) -> jraph.GraphsTuple:
-    """One unpadded graph with no other edge features than `weights`."""
+    """Returns one unpadded graph, with no other edge features than `weights`."""
     return jraph.GraphsTuple(
         nodes=features,
         edges=weights,
@@ -107,5 +120,5 @@ def single_graph(
 
 
 def graph_arrays(graph: jraph.GraphsTuple) -> tuple[Matrix, np.ndarray, np.ndarray]:
-    """Features, senders and receivers."""
+    """Returns a graph's features, senders and receivers as host arrays."""
     return as_matrix(graph.nodes), np.asarray(graph.senders), np.asarray(graph.receivers)

@@ -1,8 +1,8 @@
-"""From edges as a file lists them to a simple graph."""
+"""Turns edges as a file lists them into a simple graph, without self loops or repeats."""
 
 import numpy as np
 
-from jax_filler.datasets.blocks import row_blocks
+from jax_filler.datasets.matrices import row_blocks
 from jax_filler.datasets.wording import counted
 
 _LOW_HALF = (1 << 32) - 1
@@ -11,7 +11,7 @@ _LOW_HALF = (1 << 32) - 1
 def symmetrise(
     sources: np.ndarray, targets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Senders and receivers as `Dataset.graph` holds them, and notes on what changed.
+    """Returns senders and receivers as `Dataset.graph` holds them, and notes on what changed.
 
     Both ends of an edge are packed into one int64 and sorted in place. That needs no index array,
     and so at most 8 bytes of scratch for each edge read or returned. Ends must lie in 0..2^31 - 1.
@@ -38,7 +38,7 @@ def symmetrise(
 
 
 def _pack_without_loops(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The lower end, the higher end, and a last bit for the direction."""
+    """Packs each edge as its lower end, its higher end, and a last bit for its direction."""
     keys, filled = np.empty(len(sources), np.int64), 0
     for block in row_blocks(sources):
         source, target = sources[block].astype(np.int64), targets[block].astype(np.int64)
@@ -62,14 +62,25 @@ def _drop_repeats(sorted_keys: np.ndarray) -> np.ndarray:
 
 
 def simplify(
-    sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, directed: bool
+    sources: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray | None,
+    directed: bool,
+    keeps_zeros: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, list[str]]:
-    """Like `symmetrise`, but with `weights`, or keeping directions. That takes more memory."""
+    """Does what `symmetrise` does, but can keep weights or directions, which takes more memory.
+
+    A repeated edge keeps its largest weight. An edge of weight 0 is dropped, unless `keeps_zeros`
+    is true: between a user and an item it is a rating, and shows that the item has been seen.
+    """
     if weights is None and not directed:
         senders, receivers, notes = symmetrise(sources, targets)
         return senders, receivers, None, notes
     values = np.ones(len(sources), np.float32) if weights is None else weights
-    kept, loops = (sources != targets) & (values > 0), int(np.sum(sources == targets))
+    kept, loops = (
+        (sources != targets) & ((values > 0) | keeps_zeros),
+        int(np.sum(sources == targets)),
+    )
     sources, targets = sources[kept].astype(np.int64), targets[kept].astype(np.int64)
     values = values[kept]
     keys = targets << 32 | sources

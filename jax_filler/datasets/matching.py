@@ -1,4 +1,4 @@
-"""Finding the features that a model was trained on among those of another dataset."""
+"""Finds the features that a model was trained on among those of another dataset, by name."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,35 +8,56 @@ import numpy as np
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.matrices import Matrix, as_matrix, dense_if_small
 from jax_filler.datasets.names import loose
-from jax_filler.datasets.transform import FeatureTransform
+from jax_filler.datasets.schema import Schema
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 
 
-def match_features(dataset: Dataset, feature_names: Sequence[str] | None) -> Matrix:
-    """The dataset's features, `[nodes, len(feature_names)]`, in the order that a model expects.
+def match_features(dataset: Dataset, feature_names: Schema | Sequence[str] | None) -> Matrix:
+    """Returns the dataset's features, `[nodes, features]`, in the order that a model expects.
 
     A name that is not there as written may differ in case, spaces, `_` and `-`. Where either side
     has no names, columns are taken by position. `unused_features` names those that are left out.
+
+    Args:
+        dataset: the data to predict on.
+        feature_names: the model's schema, `saved.columns`, or only the names of its features. Names
+            do not say how the features were scaled, so they are refused for tables that took their
+            scales from their own rows.
 
     Example:
         >>> jf.datasets.match_features(data, [f"word {k}" for k in range(300)]).shape
         (2000, 300)
     """
-    features = as_matrix(dataset.graph.nodes)
-    columns = _matching_columns(dataset, feature_names)
-    trained, read = getattr(feature_names, "transform", None), dataset.columns
-    if trained and read and not _is_read_alike(read, trained, columns):
-        raise InputError(
-            f"The features of {dataset.name} are not scaled as the model's were. Read its tables "
-            "with `columns=saved.columns`."
-        )
+    if isinstance(feature_names, Schema):
+        check_read_alike(dataset, feature_names)
+        feature_names = feature_names.feature_names or None
+    elif dataset.has_own_scales and feature_names is not None:
+        raise _scaled_anew(dataset)
+    return select_features(dataset, feature_names)
+
+
+def select_features(dataset: Dataset, names: Sequence[str] | None) -> Matrix:
+    """Does what `match_features` does, for a dataset that is known to be scaled as the model's."""
+    features, columns = as_matrix(dataset.graph.nodes), _matching_columns(dataset, names)
     is_whole = columns == list(range(features.shape[1]))
     return features if is_whole else dense_if_small(features[:, columns])
 
 
+def check_read_alike(dataset: Dataset, trained: Schema) -> None:
+    """Raises if one of the model's columns has other scales or words in the dataset."""
+
+    def scales(schema: Schema | None) -> dict[str, tuple[object, ...]]:
+        columns = (schema and schema.features) or ()
+        return {loose(c.full_name): (c.mean, c.std, c.words, c.idf) for c in columns}
+
+    read, as_given = scales(dataset.columns), (0, 1, (), ())
+    if any(read.get(name, as_given) != own for name, own in scales(trained).items()):
+        raise _scaled_anew(dataset)
+
+
 def unused_features(dataset: Dataset, feature_names: Sequence[str] | None) -> tuple[str, ...]:
-    """The dataset's columns that `match_features` leaves out.
+    """Returns the names of the dataset's features that `match_features` leaves out.
 
     Example:
         >>> from dataclasses import replace
@@ -49,17 +70,11 @@ def unused_features(dataset: Dataset, feature_names: Sequence[str] | None) -> tu
     return tuple(name for column, name in enumerate(names) if column not in used)
 
 
-def _is_read_alike(read: FeatureTransform, trained: FeatureTransform, features: list[int]) -> bool:
-    texts = {column for column in trained.columns if column.kind == "text"}
-    return _scales(read, features) <= _scales(trained) and texts <= set(read.columns)
-
-
-def _scales(transform: FeatureTransform, features: list[int] | None = None) -> set[tuple]:
-    """The mean and the deviation of these features, or of all."""
-    if transform.mean is None or transform.std is None:
-        return {(0, 1)}
-    chosen = slice(None) if features is None else features
-    return set(zip(transform.mean[chosen], transform.std[chosen], strict=True))
+def _scaled_anew(dataset: Dataset) -> InputError:
+    return InputError(
+        f"The features of {dataset.name} may not be scaled as the model's were. Read its tables "
+        "with `columns=saved.columns`."
+    )
 
 
 def _matching_columns(dataset: Dataset, wanted: Sequence[str] | None) -> list[int]:
@@ -75,7 +90,7 @@ def _matching_columns(dataset: Dataset, wanted: Sequence[str] | None) -> list[in
 
 
 def matching_columns(where: str, present: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    """The place among the `present` names of each of those that a model was trained on."""
+    """Returns the index among `present` of each of the `wanted` names. Errors name `where`."""
     columns = {name: column for column, name in enumerate(present)}
     spare = defaultdict(list)
     for name in sorted(columns.keys() - set(wanted)):

@@ -1,6 +1,8 @@
-"""A dataset's features: NumPy's array, or SciPy's where words would make that large."""
+"""Helpers for a matrix of features, which is a NumPy array or, with many words, a sparse one."""
 
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from math import prod
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -8,12 +10,14 @@ import scipy.sparse
 Matrix: TypeAlias = "np.ndarray | scipy.sparse.csr_array"
 ALWAYS_DENSE = 2**24  # values, which take 64 MiB
 SPARSE_BELOW = 0.2
+BLOCK_VALUES = 1 << 18  # Temporary arrays of this size stay in the CPU's cache.
 
 
-def as_matrix(features: Any) -> Matrix:
-    """In float32, and sparse if it was."""
-    convert: Any = scipy.sparse.csr_array if scipy.sparse.issparse(features) else np.asarray
-    return convert(features, dtype=np.float32)
+def as_matrix(features: object) -> Matrix:
+    """Converts features to float32. They stay sparse if they were."""
+    if scipy.sparse.issparse(features):
+        return scipy.sparse.csr_array(features, dtype=np.float32)
+    return np.asarray(features, np.float32)
 
 
 def as_dense(features: Matrix) -> np.ndarray:
@@ -21,6 +25,7 @@ def as_dense(features: Matrix) -> np.ndarray:
 
 
 def dense_if_small(features: Matrix) -> Matrix:
+    """Returns sparse features as a NumPy array, unless they are both large and mostly zero."""
     if isinstance(features, np.ndarray):
         return features
     values = features.shape[0] * features.shape[1]
@@ -30,7 +35,14 @@ def dense_if_small(features: Matrix) -> Matrix:
     return features
 
 
-def arrays_of(features: Any) -> list[np.ndarray]:
-    """Those that hold its values."""
-    is_sparse = scipy.sparse.issparse(features)
-    return [features.indptr, features.indices, features.data] if is_sparse else [features]
+def arrays_of(features: Matrix) -> list[np.ndarray]:
+    """Returns the arrays that hold a matrix's values."""
+    if isinstance(features, np.ndarray):
+        return [features]
+    return [features.indptr, features.indices, features.data]
+
+
+def row_blocks(array: np.ndarray, at_least: int = 1) -> Iterator[slice]:
+    """Yields slices that cover the first axis, each of about `BLOCK_VALUES` or `at_least` rows."""
+    rows = max(at_least, BLOCK_VALUES // max(1, prod(array.shape[1:])))
+    return (slice(start, start + rows) for start in range(0, len(array), rows))

@@ -1,7 +1,7 @@
 """A split by time: the earliest nodes train, the next validate, and the latest test."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
 from jax_filler.graph.periods import are_too_late
 from jax_filler.graph.split import Split
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The arrays of an `.npz` that are taken for times without being named.
 NODE_TIME, EDGE_TIME = "node_time", "edge_time"
@@ -72,6 +75,16 @@ class Periods(NamedTuple):
         return late
 
 
+def days(texts: "pd.Series[str]", form: str = "ISO8601") -> np.ndarray:
+    """Parses texts of one `strptime` format as days since 1970, with NaN where that fails."""
+    import pandas as pd  # slow to import
+
+    dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True).dt.as_unit("us")
+    return np.asarray(
+        (dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1), np.float64
+    )
+
+
 def cut_periods(
     times: Times, cuts: Sequence[object], labelled: np.ndarray, notes: list[str]
 ) -> Periods:
@@ -122,9 +135,7 @@ def periods_of_masks(times: Times, masks: Split, notes: list[str]) -> Periods | 
 
 
 def _given_starts(times: Times, cuts: Sequence[object]) -> np.ndarray:
-    import pandas as pd  # which is slow to import
-
-    from jax_filler.datasets.tables.dates import days
+    import pandas as pd  # slow to import
 
     given = pd.Series([str(cut) for cut in cuts])
     starts = days(given) if times.are_dates else np.asarray(pd.to_numeric(given, errors="coerce"))

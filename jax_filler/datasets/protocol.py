@@ -1,4 +1,4 @@
-"""The steps that a protocol applies to a loaded dataset."""
+"""The steps that an experiment's protocol applies to a loaded dataset before training."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
 from jax_filler.datasets.matrices import as_dense, as_matrix
+from jax_filler.datasets.schema import NODE
 from jax_filler.datasets.splits import usable_splits
 from jax_filler.datasets.transform import FeatureTransform, are_far_apart
 from jax_filler.datasets.wording import counted
@@ -41,7 +42,8 @@ def largest_component(dataset: Dataset) -> Dataset:
     inside, rows = kept[receivers], np.flatnonzero(kept).tolist()
     labels, ids = dataset.labels[kept], dataset.node_ids
     weights = None if dataset.graph.edges is None else np.asarray(dataset.graph.edges)[inside]
-    marks = None if dataset.is_item is None else NodeMarks.of(is_item=dataset.is_item[kept])
+    is_item = None if dataset.is_item is None else dataset.is_item[kept]
+    marks = NodeMarks.of(is_item=is_item, schema=NodeMarks.among(dataset.graph.globals).schema)
     split, *given = (
         Split(*(mask[kept] for mask in masks)) for masks in (dataset.split, *dataset.own_splits)
     )
@@ -57,14 +59,15 @@ def largest_component(dataset: Dataset) -> Dataset:
         labels=labels,
         split=split,
         own_splits=own_splits,
+        unfit={name: mask[kept] for name, mask in dataset.unfit.items()},
         node_ids=tuple(str(row) if ids is None else ids[row] for row in rows),
         notes=tuple(dict.fromkeys([*dataset.notes, note, *split_notes])),
     )
 
 
 def needs_scaling(dataset: Dataset) -> bool:
-    """Whether its features came as arrays, with sizes far enough apart to scale a table's."""
-    if dataset.columns is not None:
+    """Returns whether the features came as arrays, in sizes at which a table's are scaled."""
+    if dataset.columns is not None and dataset.columns.features is not None:
         return False
     features = np.asarray(dataset.graph.nodes)
     if dataset.arrival is not None:
@@ -75,23 +78,25 @@ def needs_scaling(dataset: Dataset) -> bool:
 def fit_preprocessing(
     dataset: Dataset, kind: str, seen: np.ndarray | None = None
 ) -> FeatureTransform:
-    """The transform of this `kind` for `dataset.graph.nodes`.
+    """Fits the transform of this `kind` to `dataset.graph.nodes`.
 
-    Only the nodes in the mask `seen` set its scales, and it redoes those that reading a table took
-    from other nodes too. In a split by time, the training period alone sets both.
+    Only the nodes in the mask `seen` set its scales. If reading a table took scales from other
+    nodes too, the transform replaces those. In a split by time, the training period alone sets
+    both.
     """
     features = as_matrix(dataset.graph.nodes)
     if dataset.arrival is not None:
         return FeatureTransform.fit(kind, features, dataset.split.train)
     read = dataset.columns
-    if kind != "none" or seen is None or read is None or read.kind == "none":
+    scaled = [column for column in (read and read.features) or () if column.is_scaled]
+    if kind != "none" or seen is None or read is None or not scaled:
         return FeatureTransform.fit(kind, features, seen)
-    is_scaled = (read.mean != 0) | (read.std != 1)
-    tables = read.for_features([column.table for column in read.columns])
-    mean, std = np.zeros(len(tables), np.float32), np.ones(len(tables), np.float32)
-    for table in set(tables[is_scaled]):
-        own = is_scaled & (tables == table)
-        rows = seen if table is None else seen & (dataset.is_item == (table == "item"))
-        refitted = FeatureTransform.fit("standardise", as_dense(features[:, own]), rows)
-        mean[own], std[own] = refitted.scales
+    names = read.feature_names
+    mean, std = np.zeros(len(names), np.float32), np.ones(len(names), np.float32)
+    for space in read.spaces:
+        own = np.isin(names, [column.full_name for column in scaled if column.space == space])
+        rows = seen if space == NODE else seen & (dataset.is_item == (space == "item"))
+        if own.any():
+            refitted = FeatureTransform.fit("standardise", as_dense(features[:, own]), rows)
+            mean[own], std[own] = refitted.scales
     return FeatureTransform("standardise", mean, std)

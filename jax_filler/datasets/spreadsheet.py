@@ -1,9 +1,9 @@
-"""Text that stays text in a spreadsheet, and how to read it back."""
+"""Writes text so that it stays text in a spreadsheet, and reads such text back."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,11 @@ _NEEDS_APOSTROPHE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# These begin with a digit, but have too many letters for any number, date or time. A UUID is one.
+_STAYS_TEXT = re.compile(
+    r"(?=\d[0-9a-z_-]*\Z) ( ([^a-z]+[a-z]+){3} | (?=.{20}) (.*[a-df-z] | (.*-){4}) )",
+    re.VERBOSE | re.IGNORECASE,
+)
 _NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 _INVISIBLE = "\ufeff\u200b"
 
@@ -50,18 +55,29 @@ def write_text_csv(
     if len(set(lengths.values())) > 1:
         raise InputError(f"The columns for {path} differ in length: {lengths}.")
     cells = [[_cell(name), *map(_cell, values)] for name, values in columns.items()]
-    text = "".join(",".join(row) + "\n" for row in zip(*cells, strict=True))
     with writing(Path(path)) as scratch:
-        scratch.write_text(text, "utf-8" if text.isascii() else "utf-8-sig", newline="")
+        write_rows(scratch, zip(*cells, strict=True), ",")
+
+
+def write_rows(path: Path, rows: Iterable[Iterable[str]], delimiter: str) -> None:
+    """Writes cells that `csv_cell` has prepared, in UTF-8 with a BOM unless all are ASCII."""
+    text = "".join(delimiter.join(row) + "\n" for row in rows)
+    path.write_text(text, "utf-8" if text.isascii() else "utf-8-sig", newline="")
+
+
+def csv_cell(text: str, delimiter: str) -> str:
+    """Quotes a cell if it has the delimiter, or any mark at which a spreadsheet may split it."""
+    needs_quotes = delimiter in text or _NEEDS_QUOTES.search(text)
+    return '"' + text.replace('"', '""') + '"' if needs_quotes else text
 
 
 def as_spreadsheet_text(text: str) -> str:
-    """With an apostrophe, if a spreadsheet would run or rewrite it."""
-    return "'" + text if _NEEDS_APOSTROPHE.match(text) else text
+    """Returns the text with an apostrophe before it, if a spreadsheet would run or rewrite it."""
+    return "'" + text if _NEEDS_APOSTROPHE.match(text) and not _STAYS_TEXT.match(text) else text
 
 
 def plain_text(cell: str) -> str:
-    """A cell without surrounding space, and without the marks that kept it text."""
+    """Returns a cell without surrounding space, and without the marks that kept it text."""
     text = cell.rstrip("\0").strip()  # Fixed-width exports pad with NULs.
     if not text.isascii():
         text = unicodedata.normalize("NFC", text.strip(_INVISIBLE).strip())
@@ -75,5 +91,4 @@ def plain_text(cell: str) -> str:
 def _cell(value: object) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
-    text = as_spreadsheet_text(value)
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+    return csv_cell(as_spreadsheet_text(value), ",")

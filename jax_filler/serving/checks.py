@@ -14,16 +14,22 @@ from numpy.typing import DTypeLike
 from jax_filler.errors import InputError
 from jax_filler.serving.features import Rows
 
+# The square of a larger feature overflows float32, which would spoil its neighbours' outputs too.
+_LARGEST = 1e19
+
 
 def rows(nodes: object, width: int) -> Rows:
     """Returns `nodes` as finite float32 features `[count, width]`, sparse if they were sparse."""
     found = numbers("nodes", nodes, np.float32)
     if found.ndim != 2 or found.shape[1] != width:
         raise InputError(f"nodes must have the shape [count, {width}], but has {found.shape}.")
-    if not np.isfinite(found.data if scipy.sparse.issparse(found) else found).all():
+    if not (abs(found if isinstance(found, np.ndarray) else found.data) <= _LARGEST).all():
         row, column, value = scipy.sparse.find(scipy.sparse.csr_array(found))
-        at = np.isfinite(value).argmin()
-        raise InputError(f"Feature {column[at]} of new node {row[at]} is {value[at]} in float32.")
+        at = (abs(value) <= _LARGEST).argmin()
+        raise InputError(
+            f"Feature {column[at]} of new node {row[at]} is {value[at]:g} in float32. Features "
+            f"must lie within ±{_LARGEST:g}."
+        )
     return found
 
 

@@ -8,13 +8,13 @@ statistics for another graph and reports those that differ. It needs no labels.
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import scipy.sparse
 
 from jax_filler.core import Params
-from jax_filler.datasets.blocks import row_blocks
+from jax_filler.datasets.matrices import row_blocks
+from jax_filler.datasets.schema import NODE, Schema
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, prepare
@@ -36,6 +36,7 @@ _SHARE_STEP, _DISTRIBUTION_STEP, _MEAN_FACTOR = 0.05, 0.1, 1.25
 # A bound on the chance that nodes from the training distribution are reported as out of range.
 _FALSE_ALARMS = 0.01
 _ROUNDING = 1e-5
+_UNKNOWN_SHARE = 0.5  # of unfit cells in training, for a model that has no record of it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Drift:
             screen, which is the correction that detects such edges.
         outside: for each feature that has left its training range, the number of nodes in which it
             has. The keys are the features' names, or else their column numbers.
+        unfit: for a `Predictor`, the number of nodes whose cell in a column had no feature of its
+            own: a category, a tag or a text that training never met, or an unexpected gap.
     """
 
     notes: tuple[str, ...]
@@ -59,6 +62,7 @@ class Drift:
     edgeless: tuple[float, float]
     suspect: tuple[float, float] | None
     outside: Mapping[str | int, int]
+    unfit: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.notes)
@@ -164,7 +168,30 @@ def compare(
     return Drift(tuple(notes), means, (float(then[0]), float(now[0])), shares, outside)
 
 
-def _outside(profile: Mapping[str, np.ndarray], rows: Any) -> dict[int, int]:
+def with_unfit(
+    found: Drift, schema: Schema | None, bits: np.ndarray, is_item: np.ndarray | None
+) -> Drift:
+    """Adds the counts of unfit cells, and a note for each column that has more than training had.
+
+    `bits` is `NodeColumns.unfit`. The allowance is three standard deviations of a Poisson count, so
+    in a column where every training cell fitted, a single one is reported.
+    """
+    counts, notes = {}, list(found.notes)
+    for place, column in enumerate((schema and schema.features) or ()):
+        if not (count := int(np.count_nonzero(bits[:, place // 8] & 128 >> place % 8))):
+            continue
+        counts[column.full_name] = count
+        nodes = len(bits) if column.space == NODE else np.sum(is_item == (column.space == "item"))
+        expected = (_UNKNOWN_SHARE if column.unfit_share is None else column.unfit_share) * nodes
+        if count > expected + 3 * math.sqrt(expected):
+            notes.append(
+                f"In {counted(count, 'node')}, {column.full_name!r} is missing or has a value that "
+                "the model has no feature for."
+            )
+    return dataclasses.replace(found, notes=tuple(notes), unfit=counts)
+
+
+def _outside(profile: Mapping[str, np.ndarray], rows: Rows) -> dict[int, int]:
     """Finds the columns in which more nodes lie outside the training range than chance explains.
 
     Returns the number of such nodes by column, the worst column first. If `m` new nodes and `n`
@@ -176,7 +203,7 @@ def _outside(profile: Mapping[str, np.ndarray], rows: Any) -> dict[int, int]:
         for end, sign in (("low", -1), ("high", 1))
     )
     count, width = rows.shape
-    if scipy.sparse.issparse(rows):
+    if not isinstance(rows, np.ndarray):
         columns, zeros = rows.indices, count - np.bincount(rows.indices, minlength=width)
         below, above = (
             np.bincount(columns[is_past], minlength=width) + zeros * is_zero_past

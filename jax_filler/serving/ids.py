@@ -7,7 +7,7 @@ count on from there.
 """
 
 import re
-from typing import Any, NamedTuple, Self, SupportsInt, TypeGuard
+from typing import NamedTuple, Self, SupportsInt, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -78,12 +78,18 @@ class Ids:
         rows = [self._rows[kind].get(one, ABSENT) for one, kind in pairs]
         return np.array(rows, np.int64).reshape(ids.shape)
 
-    def check_known(self, name: str, ids: np.ndarray, rows: np.ndarray, is_item: Any) -> None:
+    def check_known(
+        self, name: str, ids: np.ndarray, rows: np.ndarray, is_item: ArrayLike | None
+    ) -> None:
         """Raises for the first id that is absent from `rows`, which is the result of `find`."""
         if (is_absent := rows == ABSENT).any():
             noun = "node"
             if self.naming.are_apart:
-                noun = "item" if np.broadcast_to(is_item, ids.shape)[is_absent][0] else "user"
+                noun = (
+                    "item"
+                    if np.broadcast_to(np.asarray(is_item), ids.shape)[is_absent][0]
+                    else "user"
+                )
             raise InputError(
                 f"{name} has the unknown {noun} {ids[is_absent][0]!r:.60}. It was never added, is "
                 "hidden, or was removed."
@@ -125,14 +131,15 @@ class Ids:
         raise InputError(f"{name} must hold {wanted}, but holds {one!r:.60}.")
 
     def _tidied(self, text: str) -> str:
-        """Returns the first spelling of `text` that is a known id, or else its normalised form.
+        """Returns the first spelling of `text` that is a known id, or else the last one tried.
 
         The text as it stands is tried first, then its normalised form, and then that without a
         final `.0`, because pandas writes 7 as 7.0 in a column that has missing values.
         """
         plain = plain_text(text)
         spellings = text, plain, re.sub(r"^(-?\d+)\.0$", r"\1", plain)
-        return next((one for one in spellings if any(one in rows for rows in self._rows)), plain)
+        known = (one for one in spellings if any(one in rows for rows in self._rows))
+        return next(known, spellings[-1])
 
 
 def first_ids(

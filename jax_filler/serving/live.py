@@ -20,7 +20,7 @@ from jax_filler.serving.arrays import Journal
 from jax_filler.serving.features import Rows
 from jax_filler.serving.ids import ABSENT, Ids, Naming, as_objects, check_distinct, first_ids
 from jax_filler.serving.screening import Screening
-from jax_filler.serving.store import Contents, Edges, Store, codes
+from jax_filler.serving.store import Contents, EdgeColumns, Store, codes
 
 # The relative tolerance for equal features: a row may round differently alone than in a table.
 _ROUNDING = 2.0**-22
@@ -31,7 +31,8 @@ class Change(NamedTuple):
     """The arguments of one call to `Predictor.add`, `update` or `remove`.
 
     It first holds them as the caller gave them. `reading.read_change` then replaces `nodes` with
-    checked features, as `LiveGraph.apply` needs. `may_overwrite` is true for `update`.
+    checked features, as `LiveGraph.apply` needs, and sets `unfit` as in `NodeColumns`.
+    `may_overwrite` is true for `update`.
     """
 
     nodes: Any = None
@@ -43,6 +44,7 @@ class Change(NamedTuple):
     remove_nodes: object = None
     remove_edges: object = None
     may_overwrite: bool = False
+    unfit: np.ndarray | None = None
 
 
 class Rules(NamedTuple):
@@ -51,8 +53,7 @@ class Rules(NamedTuple):
     Attributes:
         directed: whether edges are taken as given. Otherwise each one also gets its reverse.
         has_repeats: whether several edges may join the same two nodes.
-        simplifies: whether edges are cleaned as those from a table are: self loops and edges of
-            weight zero are dropped, and a repeated edge keeps its largest weight.
+        simplifies: whether edges are cleaned as those from a table are, by `edges.simplify`.
     """
 
     directed: bool
@@ -74,6 +75,11 @@ class Snapshot(NamedTuple):
     ids: np.ndarray
     naming: Naming
     rules: Rules
+
+    def with_unfit(self, unfit: np.ndarray) -> "Snapshot":
+        """Returns the snapshot with these bits as `NodeColumns.unfit`."""
+        nodes = self.contents.nodes._replace(unfit=unfit)
+        return self._replace(contents=self.contents._replace(nodes=nodes))
 
     @classmethod
     def of(cls, graph: Graph, given_ids: object, directed: bool | None) -> "Snapshot":
@@ -168,7 +174,7 @@ class LiveGraph:
         """Adds the change's new nodes, checks or overwrites the others, and returns all the ids."""
         store, first = self.store, self.ids.naming.next_number
         features = store.features.like(change.nodes)
-        count = features.shape[0]
+        count, unfit = features.shape[0], np.asarray(change.unfit)
         if change.ids is not None:
             ids = as_objects(change.ids).reshape(-1)
         elif first is None or change.may_overwrite:
@@ -183,11 +189,13 @@ class LiveGraph:
         old, new = np.flatnonzero(rows != ABSENT), np.flatnonzero(rows == ABSENT)
         if len(old):
             self._overwrite(rows[old], features[old], change.may_overwrite)
+            if change.may_overwrite and (store.nodes.unfit.values[rows[old]] != unfit[old]).any():
+                store.nodes.unfit.write(rows[old], unfit[old])
         if len(new):
             if store.is_item is not None and kinds is None:
                 raise InputError("The graph has users and items. Pass is_item= for new nodes.")
             kinds = None if kinds is None else kinds[new]
-            store.add_nodes(features[new], kinds)
+            store.add_nodes(features[new], kinds, unfit[new])
             self.ids.add(ids[new], kinds)
         return ids
 
@@ -230,7 +238,7 @@ class LiveGraph:
         if kinds is not None and (alike := kinds[senders] == kinds[receivers]).any():
             raise InputError(f"The edge {given[alike][0].tolist()} must join a user and an item.")
         wanted = self._completed(
-            Edges(
+            EdgeColumns(
                 senders,
                 receivers,
                 checks.weights(change.weights, len(given), store.weights is not None),
@@ -251,11 +259,12 @@ class LiveGraph:
                 )
         return store.change_edges(present[:0], wanted.take(is_new))
 
-    def _completed(self, edges: Edges) -> Edges:
+    def _completed(self, edges: EdgeColumns) -> EdgeColumns:
         """Returns the edges to store: with reverses added and repeats dropped, as the rules say."""
         if self.rules.simplifies:
-            senders, receivers, weights, _ = simplify(*edges[:3], self.rules.directed)
-            return Edges(senders, receivers, weights)
+            are_ratings = self.store.is_item is not None
+            senders, receivers, weights, _ = simplify(*edges[:3], self.rules.directed, are_ratings)
+            return EdgeColumns(senders, receivers, weights)
         if not self.rules.directed:
             count, back = len(edges.senders), np.flatnonzero(_lacks_reverse(*edges[:2]))
             both = edges.take(np.r_[np.arange(count), back])
@@ -289,7 +298,7 @@ def _lacks_reverse(senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
     return ~np.isin(codes(receivers, senders), codes(senders, receivers))
 
 
-def _identities(edges: Edges) -> np.ndarray:
+def _identities(edges: EdgeColumns) -> np.ndarray:
     """Returns a sortable key for each edge: the bytes of its ends, its weight and its data."""
     columns = [codes(*edges[:2]), *jax.tree.leaves((edges.weights, edges.data))]
     flat = (column.reshape(len(column), np.prod(column.shape[1:], dtype=int)) for column in columns)
@@ -297,7 +306,7 @@ def _identities(edges: Edges) -> np.ndarray:
     return table.view(f"V{table.shape[1]}").ravel()
 
 
-def _unmatched(present: Edges, wanted: Edges) -> tuple[np.ndarray, np.ndarray]:
+def _unmatched(present: EdgeColumns, wanted: EdgeColumns) -> tuple[np.ndarray, np.ndarray]:
     """Pairs off identical edges one to one, and returns a mask of the leftovers on each side."""
     count = len(present.senders)
     _, kinds = np.unique(np.r_[_identities(present), _identities(wanted)], return_inverse=True)

@@ -7,6 +7,7 @@ runs the model.
 import dataclasses
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -18,18 +19,19 @@ import scipy.sparse
 from jax.typing import ArrayLike
 
 from jax_filler import storage
-from jax_filler.core import Model, Params, output_width
+from jax_filler.core import Model, Params, check_node_outputs, output_width
 from jax_filler.core.blocks import InBlocks
-from jax_filler.datasets import Dataset
+from jax_filler.datasets import Dataset, Schema
+from jax_filler.datasets.schema import from_token
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
+from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.graph.periods import LaterNodes
 from jax_filler.heads import recorded_task
 from jax_filler.heads.ranking import Proposals, check_count
-from jax_filler.params import StoredTable
+from jax_filler.params import StoredTable, schema_of
 from jax_filler.params.staleness import check_not_stale
 from jax_filler.serving import reading, saving
-from jax_filler.serving.drifting import Drift, checked_profile, compare
+from jax_filler.serving.drifting import Drift, checked_profile, compare, with_unfit
 from jax_filler.serving.live import Change, LiveGraph, Snapshot
 from jax_filler.serving.scoring import Scorer, screen_of
 from jax_filler.storage import Saved
@@ -78,8 +80,15 @@ class Predictor:
         ids: Ids | None = None,
     ) -> None:
         _refuse_torch(model, params)
+        _check_not_forked()
+        graph = prepare(graph)
+        schema = _fitting_schema(params, graph)
+        if directed is None and schema is not None and schema.directed:
+            directed = True
         graph, first = _first_graph(graph, ids, directed)
-        saved = Saved(None, params, None, None, None, directed=first.rules.directed)
+        if first.rules.directed:
+            schema = (schema or Schema()).changed(directed=True)
+        saved = Saved(None, params, None, None, None, recorded_task(params), schema)
         self._start(_with_model(saved, model), graph, first)
 
     @classmethod
@@ -106,6 +115,7 @@ class Predictor:
             **options: options of `datasets.load`. Without a `dataset`, they are options of
                 `from_tables`, such as `nodes` and `edges`.
         """
+        _check_not_forked()
         saved = _with_model(saved if isinstance(saved, Saved) else storage.load(saved), model)
         data = reading.read_dataset(saved, dataset, options)
         graph = reading.graph_for(saved, data)
@@ -113,9 +123,13 @@ class Predictor:
             graph = reading.with_stored_rows(graph, data, outputs_for)
         graph, first = _first_graph(graph, data.node_ids, saved.directed or None)
         are_apart = first.naming.are_apart and bool(data.columns and data.columns.has_two_tables)
-        naming = first.naming._replace(are_apart=are_apart, is_tidied=data.columns is not None)
+        naming = first.naming._replace(
+            are_apart=are_apart, is_tidied=bool(data.columns and data.columns.features)
+        )
         reads_data = first.contents.edges.data is not None and not hasattr(saved.model, "layers")
         rules = first.rules._replace(simplifies=not reads_data)
+        saved = reading.with_schema_of(saved, data)
+        first = first.with_unfit(reading.packed_unfit(saved.columns, data.unfit, len(first.ids)))
         return cls._started(saved, graph, first._replace(naming=naming, rules=rules))
 
     @classmethod
@@ -129,6 +143,7 @@ class Predictor:
             model: your own model, attached again with the same sites.
             like: params of the same structure, if `jax_filler.load` would need them as a template.
         """
+        _check_not_forked()
         saved, first = saving.read(Path(path).expanduser(), like)
         return cls._started(_with_model(saved, model), first.contents.as_graph(), first)
 
@@ -161,19 +176,24 @@ class Predictor:
     def __bool__(self) -> bool:
         return True
 
-    def has(self, ids: Ids, *, is_item: ArrayLike | None = None) -> np.ndarray:
+    def has(self, ids: "Rows", *, is_item: ArrayLike | None = None) -> np.ndarray:
         """Returns, for each id, whether the graph has that node."""
+        asked = reading.read_ids(self._saved.columns, ids, is_item)
         with self._lock:
-            return self._present().find("ids", ids, is_item)[1] >= 0
+            return self._present().find("ids", asked, is_item)[1] >= 0
 
     def graph(self) -> tuple[Graph, np.ndarray]:
         """Returns a copy of the present graph, and the id of each of its nodes.
 
         Use it to harden the model again, or to list suspect edges.
         """
+        _check_not_forked()
         with self._lock:
             snapshot = self._present().snapshot()
-        return snapshot.contents.as_graph(), snapshot.naming.typed(snapshot.ids)
+        graph = dataclasses.replace(
+            snapshot.contents.as_graph(), schema=schema_of(self._saved.params)
+        )
+        return graph, snapshot.naming.typed(snapshot.ids)
 
     def add(
         self,
@@ -191,11 +211,11 @@ class Predictor:
         weight or other data. Use `update` to change those.
 
         Args:
-            nodes: `[count, features]`, dense or sparse. For a predictor from `from_saved` they are
-                raw rows, and may be a DataFrame or a dict for each row, with the training table's
-                columns.
+            nodes: `[count, features]`, dense or sparse. If the model was trained on tables, they
+                may be raw rows: a DataFrame or a dict for each row, with the training table's
+                columns. After `from_saved` they must be, unless the features are plain numbers.
             edges: `[count, 2]`, the ids of each edge's sender and receiver, which may be old or new
-                nodes. A predictor from `from_saved` also takes rows like the training table's.
+                nodes. They may also be rows like those of the training graph's table of edges.
             ids: the ids of `nodes`, unless one of their columns has them. Numbered nodes get the
                 next numbers by default, so passing the same rows again then adds new nodes again.
             is_item: in a graph of users and items, whether `nodes` are items. Give one value for
@@ -226,23 +246,26 @@ class Predictor:
 
     def remove(
         self,
-        nodes: Ids | None = None,
+        nodes: "Rows | None" = None,
         edges: "Rows | None" = None,
         *,
         is_item: ArrayLike | None = None,
     ) -> None:
-        """Removes these `edges`, and the nodes with the ids `nodes` together with all their edges.
+        """Removes these `edges`, and these `nodes` together with all their edges.
 
-        Nodes and edges that are not in the graph are ignored.
+        The nodes are given by their ids, or as rows with a column of ids, as in `predict` and
+        `has`. Nodes and edges that are not in the graph are ignored.
         """
         self._apply(Change(is_item=is_item, remove_nodes=nodes, remove_edges=edges))
 
-    def predict(self, ids: Ids, *, is_item: ArrayLike | None = None) -> np.ndarray:
+    def predict(self, ids: "Rows", *, is_item: ArrayLike | None = None) -> np.ndarray:
         """Returns the model's outputs for these nodes, `[*ids.shape, width]`."""
+        _check_not_forked()
+        asked = reading.read_ids(self._saved.columns, ids, is_item)
         with self._lock:
-            return self._scorer.outputs(self._present().rows_of(ids, is_item))
+            return self._scorer.outputs(self._present().rows_of(asked, is_item))
 
-    def propose(self, ids: Ids, k: int = 10, *, is_item: ArrayLike | None = None) -> Proposals:
+    def propose(self, ids: "Rows", k: int = 10, *, is_item: ArrayLike | None = None) -> Proposals:
         """Returns the `k` likeliest new links of each node, for a link prediction model.
 
         The result is what `recommend` gives on the whole graph, but with ids as the `targets`.
@@ -250,11 +273,13 @@ class Predictor:
         call after a change computes the embeddings of all candidates.
         """
         check_count(k)
+        _check_not_forked()
+        asked = reading.read_ids(self._saved.columns, ids, is_item)
         if (task := recorded_task(self._saved.params)) not in (None, "link"):
             raise InputError(f"Only a link model proposes links, but this one is for {task!r}.")
         with self._lock:
             live = self._present()
-            rows = live.rows_of(ids, is_item)
+            rows = live.rows_of(asked, is_item)
             targets, scores = self._scorer.proposals(rows.ravel(), k)
             named = live.ids.of_rows.values[targets]
             named[targets < 0] = None if live.ids.naming.next_number is None else -1
@@ -262,14 +287,18 @@ class Predictor:
             return Proposals(live.ids.naming.typed(named).reshape(shape), scores.reshape(shape))
 
     def drift(self) -> Drift:
-        """Returns what `jax_filler.drift` reports for the present graph, reading all of it."""
+        """Returns what `jax_filler.drift` reports for the present graph, and its unfit cells."""
         profile = checked_profile(self._saved.params)
         with self._lock:
             store = self._present().store
-            rows = store.features.take(np.flatnonzero(store.is_node.values))
+            present = np.flatnonzero(store.is_node.values)
+            rows, unfit = store.features.take(present), store.nodes.unfit.values[present]
+            is_item = None if store.is_item is None else store.is_item[present]
             degree = store.unscreened_degree()
             share = None if store.screening is None else store.screening.share
-        return compare(profile, degree, rows, share, self._saved.feature_names)
+        names = self._saved.feature_names or (self._saved.columns or Schema()).feature_names
+        found = compare(profile, degree, rows, share, names)
+        return with_unfit(found, self._saved.columns, unfit, is_item)
 
     @classmethod
     def _started(cls, saved: Saved, graph: Graph, first: Snapshot) -> Self:
@@ -282,15 +311,24 @@ class Predictor:
         """Checks that the model, the params and the graph fit together, and sets up the state."""
         check_not_stale(saved.params)
         model: Any = saved.model.model if isinstance(saved.model, InBlocks) else saved.model
+        check_node_outputs(model, "A Predictor")
         width = output_width(model, saved.params, graph)
         jax.eval_shape(model.apply, saved.params, graph)  # This raises if they do not fit.
         if hasattr(model, "layers"):  # A stack of layers reads neither edge data nor globals.
             edges = first.contents.edges._replace(data=None)
             first = first._replace(contents=first.contents._replace(edges=edges, globals=None))
+        if first.contents.nodes.unfit is None:
+            first = first.with_unfit(reading.packed_unfit(saved.columns, {}, len(first.ids)))
         self._saved = dataclasses.replace(saved, model=model)
         self._live = LiveGraph(first, screen_of(saved.params))
         self._scorer = Scorer(model, saved.params, self._live, width)
         self._num_features = graph.nodes.shape[1]
+        self._takes_only_rows = first.naming.is_tidied
+        self._make_locks()
+        _PREDICTORS.add(self)
+        _STARTED.set()
+
+    def _make_locks(self) -> None:
         self._lock, self._saving = threading.Lock(), threading.Lock()
 
     def _present(self) -> LiveGraph:
@@ -299,20 +337,55 @@ class Predictor:
         return self._live
 
     def _apply(self, change: Change) -> np.ndarray:
-        change = reading.read_change(self._saved, change, self._num_features)
+        change = reading.read_change(self._saved, change, self._num_features, self._takes_only_rows)
         with self._lock:
             ids = self._present().apply(change)
             self._scorer.forget()
             return ids
 
 
+_PREDICTORS: "weakref.WeakSet[Predictor]" = weakref.WeakSet()
+_STARTED, _FORKED = threading.Event(), threading.Event()
+
+
+def _after_fork() -> None:
+    """Runs in a forked child, which has none of the parent's threads, and so none of JAX's.
+
+    Another thread may have held a predictor's lock. The journal undoes whatever it left unfinished.
+    """
+    for predictor in _PREDICTORS:
+        predictor._make_locks()
+    if _STARTED.is_set():
+        _FORKED.set()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _check_not_forked() -> None:
+    if _FORKED.is_set():
+        raise InputError(
+            "This process was forked after a Predictor had started JAX, which would hang here. "
+            "Load the Predictor after the fork, as gunicorn does without --preload, or start "
+            "workers with multiprocessing's 'spawn'."
+        )
+
+
+def _fitting_schema(params: Params, graph: Graph) -> Schema | None:
+    """Returns the schema of the params or else of the graph, if it has the graph's width."""
+    schema = from_token(schema_of(params) or graph.schema)
+    if schema is None or schema.width not in (0, graph.nodes.shape[1]):
+        return None
+    has_weights = graph.weights is not None or graph.whole.edges is not None
+    return schema if has_weights else dataclasses.replace(schema, weight_column=None)
+
+
 def _first_graph(
     graph: GraphLike, ids: Ids | None, directed: bool | None
 ) -> tuple[Graph, Snapshot]:
-    """Returns the graph that a predictor starts from, prepared and unpartitioned, and its copy."""
-    graph = prepare(graph)
-    if isinstance(graph, Partitioned):
-        graph = graph.on_host()
+    """Returns the graph that a predictor starts from, prepared and in one piece, and its copy."""
+    graph = prepare(graph).on_host()
     if len(graph.whole.n_node) != 1:
         raise InputError("A Predictor takes a single graph, neither batched nor padded.")
     if isinstance(period := graph.whole.globals, LaterNodes):  # New nodes come after this period.

@@ -15,7 +15,7 @@ import scipy.sparse
 from jax_filler.errors import InputError
 from jax_filler.serving.ids import Naming
 from jax_filler.serving.live import Rules, Snapshot
-from jax_filler.serving.store import Contents, Edges, Nodes
+from jax_filler.serving.store import Contents, EdgeColumns, NodeColumns
 from jax_filler.storage import Saved, container, trees
 from jax_filler.storage.saved import can_be_saved, packed, unpacked
 from jax_filler.support.files import reading
@@ -33,6 +33,7 @@ def write(path: Path, saved: Saved, snapshot: Snapshot) -> None:
         "features": {p: getattr(features, p) for p in _SPARSE_PARTS} if is_sparse else features,
         "numbers": nodes.numbers,
         "is_item": nodes.is_item,
+        "unfit": nodes.unfit,
         "senders": edges.senders,
         "receivers": edges.receivers,
         "weights": edges.weights,
@@ -43,7 +44,7 @@ def write(path: Path, saved: Saved, snapshot: Snapshot) -> None:
     if stored.structure is None:
         raise InputError("To be saved, a graph's edges and globals need dicts, lists or tuples.")
     model = saved.model if can_be_saved(saved.model) else None
-    contents, arrays = packed(**vars(dataclasses.replace(saved, model=model)))
+    contents, arrays = packed(dataclasses.replace(saved, model=model))
     contents[_GRAPH] = {
         "tree": stored._asdict(),
         "width": features.shape[1],
@@ -67,8 +68,8 @@ def read(path: Path, like: object) -> tuple[Saved, Snapshot]:
         if isinstance(features, dict):
             parts = tuple(features[part] for part in _SPARSE_PARTS)
             features = scipy.sparse.csr_array(parts, (len(ids), described["width"]))
-        nodes = Nodes(tree["numbers"], tree["is_item"])
-        edges = Edges(tree["senders"], tree["receivers"], tree["weights"], tree["edge_data"])
+        nodes = NodeColumns(tree["numbers"], tree["is_item"], tree.get("unfit"))
+        edges = EdgeColumns(tree["senders"], tree["receivers"], tree["weights"], tree["edge_data"])
         graph = Contents(features, nodes, edges, tree["globals"])
         return saved, Snapshot(
             graph, ids, Naming(**described["naming"]), Rules(**described["rules"])

@@ -63,18 +63,23 @@ class Scorer:
     def outputs(self, rows: np.ndarray) -> np.ndarray:
         """Returns these rows' outputs, `[*rows.shape, width]`. Raises if one is not finite."""
         distinct, places = np.unique(rows, return_inverse=True)
-        outputs = np.zeros((len(distinct), self._width), np.float32)
-        step = max(_AT_ONCE, -(-len(distinct) // _MOST_PARTS))
-        for start in range(0, len(distinct), step):
-            part = distinct[start : start + step]
-            found = core.predict(self._model, self._params, self._around(self._live.store, part))
-            outputs[start : start + step] = np.asarray(found)[: len(part)]
+        outputs = self._computed(distinct)
         if not (finite := np.isfinite(outputs).all(axis=1)).all():
             raise InputError(
                 f"The outputs of node {self._live.named(distinct[finite.argmin()])} are not "
                 "finite. Check the size of its and its neighbours' features."
             )
         return outputs[places.reshape(rows.shape)]
+
+    def _computed(self, distinct: np.ndarray) -> np.ndarray:
+        """Runs the model for these rows, none of which may be repeated."""
+        outputs = np.zeros((len(distinct), self._width), np.float32)
+        step = max(_AT_ONCE, -(-len(distinct) // _MOST_PARTS))
+        for start in range(0, len(distinct), step):
+            part = distinct[start : start + step]
+            found = core.predict(self._model, self._params, self._around(self._live.store, part))
+            outputs[start : start + step] = np.asarray(found)[: len(part)]
+        return outputs
 
     def proposals(self, rows: np.ndarray, k: int) -> Proposals:
         """Returns each row's `k` best new links as `recommend` does, with rows as the targets."""
@@ -87,6 +92,8 @@ class Scorer:
                 store.is_node.values & (store.is_item is None or kinds != kind)
             )
             queries, candidates = self.outputs(rows[asks]), self._kept_outputs(offered)
+            is_sound = np.isfinite(candidates).all(axis=1)  # One node must not fail all requests.
+            offered, candidates = offered[is_sound], candidates[is_sound]
             best = top_k(queries, candidates, k, self._linked(rows[asks])[:, offered])
             found.targets[asks] = np.append(offered, -1)[best.targets]
             found.scores[asks] = best.scores
@@ -106,7 +113,7 @@ class Scorer:
             self._kept = self._live.revision, *empty
         _, outputs, is_known = self._kept
         lacking = rows[~is_known[rows]]
-        outputs[lacking] = self.outputs(lacking)
+        outputs[lacking] = self._computed(lacking)
         is_known[lacking] = True
         return outputs[rows]
 

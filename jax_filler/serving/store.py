@@ -25,21 +25,23 @@ from jax_filler.serving.screening import Screening
 _NODE_SIZE, _EDGE_SIZE = 40, 6
 
 
-class Nodes(NamedTuple):
+class NodeColumns(NamedTuple):
     """The columns that have a row for each node: `Growing` arrays in a `Store`, else plain arrays.
 
     Attributes:
         numbers: each node's entry of `Graph.numbers`, or -1 for a node that was added later.
         is_item: whether each node is an item, or None if the graph has one kind of node.
+        unfit: a bit for each column of the schema, set where the node's cell did not fit it.
         profiles: the screen's profile of each node, or None without a screen.
     """
 
     numbers: Any
     is_item: Any
+    unfit: Any = None
     profiles: Any = None
 
 
-class Edges(NamedTuple):
+class EdgeColumns(NamedTuple):
     """The columns that have a row for each edge: `Growing` arrays in a `Store`, else plain arrays.
 
     Attributes:
@@ -56,7 +58,7 @@ class Edges(NamedTuple):
     data: chex.ArrayTree | None = None
     grades: Any = None
 
-    def take(self, chosen: np.ndarray) -> "Edges":
+    def take(self, chosen: np.ndarray) -> "EdgeColumns":
         """Returns the edges that an index array or a mask selects, in plain arrays."""
         return _taken(self, chosen)
 
@@ -65,8 +67,8 @@ class Contents(NamedTuple):
     """A whole graph in plain host arrays of its own, without removed nodes or edges."""
 
     features: Rows
-    nodes: Nodes
-    edges: Edges
+    nodes: NodeColumns
+    edges: EdgeColumns
     globals: chex.ArrayTree | None
 
     @classmethod
@@ -76,8 +78,8 @@ class Contents(NamedTuple):
         index, origin = graph.index, graph.whole
         slots = np.asarray(origin.slots)[present]
         senders, receivers, weights = _taken((index.cols, index.rows, graph.weights), slots)
-        edges = Edges(senders, receivers, weights, _taken(origin.edges, present))
-        nodes = _taken(Nodes(graph.numbers, graph.is_item), mask)
+        edges = EdgeColumns(senders, receivers, weights, _taken(origin.edges, present))
+        nodes = _taken(NodeColumns(graph.numbers, graph.is_item), mask)
         features, globals_ = graph.features_of(np.flatnonzero(mask)), jax.device_get(origin.globals)
         return cls(features, nodes, _among(edges, mask), globals_)
 
@@ -200,11 +202,15 @@ class Store:
         is_link = self._is_edge.values & (self.senders != self.receivers)
         return np.bincount(self.receivers[is_link], minlength=self.num_rows)[self.is_node.values]
 
-    def add_nodes(self, features: Rows, is_item: np.ndarray | None) -> None:
+    def add_nodes(
+        self, features: Rows, is_item: np.ndarray | None, unfit: np.ndarray | None
+    ) -> None:
         """Appends nodes without edges, which get the next rows."""
         count = features.shape[0]
         profiles = self.screening and self.screening.profiles(features)
-        jax.tree.map(Growing.append, self.nodes, Nodes(np.full(count, -1), is_item, profiles))
+        jax.tree.map(
+            Growing.append, self.nodes, NodeColumns(np.full(count, -1), is_item, unfit, profiles)
+        )
         self.features.append(features)
         for column in (self._degree, self._weight_sum, self.scratch):
             column.append(np.zeros(count, int))
@@ -232,7 +238,7 @@ class Store:
         self.is_node.write(nodes, False)
         self._journal.assign(self, num_nodes=self.num_nodes - len(nodes))
 
-    def change_edges(self, gone: np.ndarray, new: Edges) -> None:
+    def change_edges(self, gone: np.ndarray, new: EdgeColumns) -> None:
         """Removes the edges numbered `gone`, which must be distinct and present, and adds `new`."""
         if not len(gone) + len(new.senders):
             return
@@ -265,7 +271,7 @@ class Store:
         """Returns a new store with only the present nodes and edges, in the same order."""
         return type(self)(self._journal, self.contents(), self.screening)
 
-    def _graded(self, edges: Edges) -> Edges:
+    def _graded(self, edges: EdgeColumns) -> EdgeColumns:
         if self.screening is None:
             return edges
         return edges._replace(grades=self.screening.grades(self.nodes.profiles.values, *edges[:2]))
@@ -336,7 +342,7 @@ def _taken(columns: object, chosen: np.ndarray) -> Any:
     return jax.tree.map(take, columns)
 
 
-def _among(edges: Edges, is_node: np.ndarray) -> Edges:
+def _among(edges: EdgeColumns, is_node: np.ndarray) -> EdgeColumns:
     """Returns the edges between the nodes of the mask, with those nodes renumbered from 0."""
     edges = edges.take(is_node[edges.senders] & is_node[edges.receivers])
     rows = np.cumsum(is_node, dtype=np.int32) - 1

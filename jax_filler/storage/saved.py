@@ -1,4 +1,8 @@
-"""What a file holds: weights, corrections, and all it takes to run a built-in model again."""
+"""`save` and `load`, which keep a model in one file.
+
+The file holds the params, and all that is needed to predict with them: a built-in model's
+architecture, the schema of its data, its preprocessing, and the names of its classes.
+"""
 
 import dataclasses
 import os
@@ -9,27 +13,28 @@ from typing import Any
 import numpy as np
 
 from jax_filler.core import Model, Params, as_arrays, as_settings, without_correction
-from jax_filler.datasets.transform import Column, FeatureNames, FeatureTransform, Kinds
+from jax_filler.datasets.schema import Schema, as_token, from_token
+from jax_filler.datasets.transform import FeatureTransform
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
 from jax_filler.heads import task_of
 from jax_filler.models import ARCHITECTURES, GNN
 from jax_filler.models.base import ACTIVATIONS
 from jax_filler.models.stored import StoredOutputs
-from jax_filler.params import profile_of, recorded_task
+from jax_filler.params import profile_of, recorded_task, schema_of, with_schema
 from jax_filler.params.layout import PROFILE, SKETCH, TASK, WEIGHTED
 from jax_filler.params.staleness import check_not_stale
 from jax_filler.storage import container, trees
+from jax_filler.storage.versions import Arrays, Contents
 from jax_filler.support.files import reading
 from jax_filler.version import __version__
 
 _BASE, _CORRECTIONS = "base", "corrections"
-_MODELS: dict[str, type] = {**ARCHITECTURES, "stored-outputs": StoredOutputs}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Saved:
-    """What `load` returns. Whatever `save` was not given is None.
+    """A model as `load` returns it. What `save` did not know is None.
 
     Attributes:
         model: the built-in model, or that of `adapters.from_outputs`.
@@ -38,10 +43,8 @@ class Saved:
         class_names: a name for each column of the logits.
         feature_names: a name for each column of the features.
         task: what the model predicts.
-        weight_column: in which the training graph had its edges' weights.
-        directed: whether the training graph kept its edges' directions.
-        columns: how a node table becomes features, before `preprocessing`. Where `save` had
-            only their names, it takes the columns of those names as they are.
+        columns: the schema by which the training data was read. It makes features of tables, before
+            `preprocessing`.
     """
 
     model: GNN | StoredOutputs | None
@@ -50,9 +53,17 @@ class Saved:
     class_names: tuple[str, ...] | None
     feature_names: tuple[str, ...] | None = dataclasses.field(repr=False)
     task: str | None = None
-    weight_column: str | None = None
-    directed: bool = False
-    columns: FeatureTransform | None = None
+    columns: Schema | None = None
+
+    @property
+    def weight_column(self) -> str | None:
+        """The column in which the training graph had its edges' weights."""
+        return None if self.columns is None else self.columns.weight_column
+
+    @property
+    def directed(self) -> bool:
+        """Whether the training graph kept its edges' directions."""
+        return self.columns is not None and self.columns.directed
 
 
 def save(
@@ -67,7 +78,7 @@ def save(
     task: str | None = None,
     weight_column: str | None = None,
     directed: bool = False,
-    columns: FeatureTransform | None = None,
+    columns: Schema | None = None,
 ) -> None:
     """Writes one safetensors file, atomically.
 
@@ -76,68 +87,80 @@ def save(
         params: any pytree of arrays, with or without corrections.
         model: a built-in model or that of `adapters.from_outputs`, which is then saved too.
         preprocessing: what was applied to the features before training.
-        class_names: a name for each class, label or target.
+        class_names: a name for each class, label or target. By default they are the schema's.
         feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
-            A dataset's `feature_names` bring its `columns` along.
+            By default they are the schema's.
         correction_only: whether to save, in place of the base weights, only their fingerprint.
         task: what the model predicts, if the params have no record of it from `train`.
-        weight_column: if the model was trained with edge weights, where `predict` finds them.
-        directed: whether it was trained on a directed graph, which `predict` then keeps so.
-        columns: `dataset.columns`, with which `predict` reads a new table as the first was read.
-            It also tells `weight_column` and `directed`.
+        weight_column: where the edges' weights are, if no schema says so.
+        directed: whether the model was trained on a directed graph, if no schema says so.
+        columns: `dataset.columns`, the schema by which new tables are to be read. Params from
+            `train` and `harden` bring it along, so only those from a loop of your own need it.
 
     Raises:
         InputError: if something cannot be saved, the corrections were fitted for other base
             weights, or the file cannot be written.
 
     Example:
-        >>> jf.save("model.safetensors", params, model=model, columns=data.columns)
+        >>> jf.save("model.safetensors", params, model=model)
     """
-    described = {name: value for name, value in locals().items() if name != "path"}
-    container.write(Path(path).expanduser(), *packed(**described))
-
-
-def packed(
-    params: object,
-    *,
-    model: Model | None = None,
-    preprocessing: FeatureTransform | None = None,
-    class_names: Sequence[str] | None = None,
-    feature_names: Sequence[str] | None = None,
-    correction_only: bool = False,
-    task: str | None = None,
-    weight_column: str | None = None,
-    directed: bool = False,
-    columns: FeatureTransform | None = None,
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The contents and the arrays that `save` writes."""
-    check_not_stale(params)
-    base, added = _split(as_arrays(params))
-    if correction_only and not added.get(_CORRECTIONS):
-        raise InputError("These params have no correction to save. Fit one first.")
-    task = task_of(params, task)
-    classes, features = _names("class_names", class_names), _names("feature_names", feature_names)
-    if isinstance(model, GNN | StoredOutputs) and classes is not None:
+    task, classes = task_of(params, task), _names("class_names", class_names)
+    schema = _schema_to_save(params, model, columns, weight_column, directed)
+    if isinstance(model, GNN | StoredOutputs):
         outputs = 2 if task == "binary" else model.num_classes
-        if len(classes) != outputs:
+        if classes is not None and len(classes) != outputs:
             raise InputError(
                 f"The model has {outputs} classes, but class_names has {len(classes)}."
             )
-    columns = columns or getattr(feature_names, "transform", None)
-    if columns is None and features:
-        columns = FeatureTransform.of_numbers(features)
-    if columns is not None:
-        directed = directed or columns.directed
-        if isinstance(params, Mapping) and WEIGHTED in params:
-            weight_column = weight_column or columns.headers.get("weight")
-    contents: dict[str, Any] = {
+        if (
+            classes is None
+            and schema
+            and (schema.task, len(schema.classes or ())) == (task, outputs)
+        ):
+            classes = schema.classes
+    features = _names("feature_names", feature_names)
+    saved = Saved(model, params, preprocessing, classes, features, task, schema)  # type: ignore[arg-type]
+    container.write(Path(path).expanduser(), *packed(saved, correction_only))
+
+
+def _schema_to_save(
+    params: object, model: object, given: Schema | None, weight_column: str | None, directed: bool
+) -> Schema | None:
+    """Returns the schema that was given, or else the params' own, with the other arguments in it.
+
+    It names weights only if the model was trained with them.
+    """
+    if not isinstance(given, Schema | None):
+        raise InputError("columns must be a Schema, such as `dataset.columns`.")
+    schema = given or from_token(schema_of(params)) or Schema()
+    is_weighted = isinstance(params, Mapping) and WEIGHTED in params
+    if is_weighted or (isinstance(model, StoredOutputs) and model.uses_weights):
+        weight_column = weight_column or schema.weight_column
+    schema = dataclasses.replace(
+        schema, weight_column=weight_column, directed=bool(directed or schema.directed)
+    )
+    return None if schema == Schema() else schema
+
+
+def packed(saved: Saved, correction_only: bool = False) -> tuple[Contents, Arrays]:
+    """Returns the description and the arrays of a model's file."""
+    params, schema, features = saved.params, saved.columns, saved.feature_names
+    check_not_stale(params)
+    has_schema = schema_of(params) is not None  # The file holds it once, as readable JSON.
+    base, added = _split(as_arrays(with_schema(params, None) if has_schema else params))
+    if correction_only and not added.get(_CORRECTIONS):
+        raise InputError("These params have no correction to save. Fit one first.")
+    contents: Contents = {
         "written_by": __version__,
-        "model": None if model is None else _describe_model(model),
-        "task": task,
-        "class_names": classes,
-        "feature_names": None if columns and features == list(columns.feature_names) else features,
-        "weight_column": weight_column,
-        "directed": bool(directed),
+        "model": None if saved.model is None else _describe_model(saved.model),
+        "task": saved.task,
+        "class_names": saved.class_names,
+        "feature_names": None if schema and features == schema.feature_names else features,
+        "schema": None if schema is None else schema.as_dict(),
+        "params_have_schema": has_schema,
+        "preprocessing": None
+        if saved.preprocessing is None
+        else {"kind": saved.preprocessing.kind},
     }
     stored, arrays = trees.flatten(base, _BASE)
     if not arrays:
@@ -150,11 +173,11 @@ def packed(
         stored, added_arrays = trees.flatten(_plain(tree), root)
         contents[root] = stored._asdict()
         arrays |= added_arrays
-    for role, transform in (("columns", columns), ("preprocessing", preprocessing)):
-        contents[role] = transform and _describe_transform(transform)
-        if transform and transform.mean is not None:
-            arrays[f"{role}/mean"] = np.ascontiguousarray(transform.mean)
-            arrays[f"{role}/std"] = np.ascontiguousarray(transform.std)
+    if saved.preprocessing is not None and saved.preprocessing.mean is not None:
+        for name in ("mean", "std"):
+            arrays[f"preprocessing/{name}"] = np.ascontiguousarray(
+                getattr(saved.preprocessing, name)
+            )
     return contents, arrays
 
 
@@ -183,13 +206,13 @@ def load(path: str | os.PathLike[str], *, base: object = None, like: object = No
 
 def unpacked(
     path: Path,
-    contents: Mapping[str, Any],
-    arrays: Mapping[str, np.ndarray],
+    contents: Contents,
+    arrays: Arrays,
     *,
     base: object = None,
     like: object = None,
 ) -> Saved:
-    """The inverse of `packed`. Errors name the `path`."""
+    """Rebuilds what `packed` described. `base` and `like` are as in `load`. Errors name `path`."""
     if "part" in contents:
         raise InputError(f"{path} is a part of a graph, not a model. `load_parts` reads those.")
     with reading(path):
@@ -208,24 +231,25 @@ def unpacked(
             if task and "params" in params:  # A tree of another shape is the user's, and stays.
                 params = {**params, TASK: {task: {}}}
             params = as_settings(params)
-        columns = _build_transform(contents, arrays, "columns")
-        classes, features = contents["class_names"], contents["feature_names"]
-        names = FeatureNames(features or columns.feature_names, columns) if columns else None
+        schema = contents["schema"] and Schema.from_dict(contents["schema"])
+        if schema and contents["params_have_schema"]:
+            params = with_schema(params, as_token(schema))
+        scales = arrays.get("preprocessing/mean"), arrays.get("preprocessing/std")
+        preprocessing, classes = contents["preprocessing"], contents["class_names"]
+        features = contents["feature_names"] or (schema and schema.feature_names)
         return Saved(
             model=contents["model"] and _build_model(path, **contents["model"]),
             params=params,
-            preprocessing=_build_transform(contents, arrays, "preprocessing"),
+            preprocessing=preprocessing and FeatureTransform(preprocessing["kind"], *scales),
             class_names=None if classes is None else tuple(classes),
-            feature_names=names,
+            feature_names=tuple(features) if features else None,
             task=task or recorded_task(params),
-            weight_column=contents["weight_column"],
-            directed=contents["directed"],
-            columns=columns,
+            columns=schema,
         )
 
 
-def _split(params: Any) -> tuple[Any, dict[str, Any]]:
-    """The base weights, and what hardening has put beside them, by its key."""
+def _split(params: Any) -> tuple[Params, dict[str, object]]:
+    """Separates the base weights from what hardening has put beside them, which is given by key."""
     if not isinstance(params, Mapping) or not (_CORRECTIONS in params or profile_of(params)):
         return params, {}
     added = {
@@ -236,72 +260,60 @@ def _split(params: Any) -> tuple[Any, dict[str, Any]]:
     return without_correction(params), {root: tree for root, tree in added.items() if tree}
 
 
-def _describe_transform(transform: FeatureTransform) -> dict[str, Any]:
-    """Without its arrays, and without the fields of a column that have their defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(Column)}
-    columns = [
-        {name: value for name, value in vars(column).items() if value != defaults[name]}
-        for column in transform.columns
-    ]
-    described = {"kind": transform.kind, "columns": columns, "headers": dict(transform.headers)}
-    return described | ({"kinds": vars(transform.kinds)} if transform.kinds else {})
-
-
-def _build_transform(
-    contents: Mapping[str, Any], arrays: Mapping[str, np.ndarray], role: str
-) -> FeatureTransform | None:
-    if (stored := contents[role]) is None:
-        return None
-    mean, std = arrays.get(f"{role}/mean"), arrays.get(f"{role}/std")
-    columns = tuple(Column(**fields) for fields in stored.get("columns", ()))
-    headers, directed = stored.get("headers", {}), bool(columns) and contents["directed"]
-    kinds = Kinds(**stored["kinds"]) if "kinds" in stored else None
-    return FeatureTransform(stored["kind"], mean, std, columns, headers, directed, kinds)
-
-
-def _plain(tree: Any) -> Any:
+def _plain(tree: object) -> object:
+    """Returns the tree with plain dicts in place of other mappings, such as Flax's."""
     return {key: _plain(node) for key, node in tree.items()} if isinstance(tree, Mapping) else tree
 
 
-def _checked_base(base: Any, fingerprint: str, path: Path) -> Any:
+def _checked_base(base: object, fingerprint: str, path: Path) -> Params:
+    """Returns the base weights of `base`, if they are those that a lone correction belongs to."""
     if base is None:
         raise InputError(
             f"{path} holds a correction alone. Load it with `jax_filler.load(path, base=params)`, "
             "where `params` are the weights that it was fitted on."
         )
-    base = _split(as_arrays(base))[0]
-    if container.digest(trees.flatten(base, _BASE)[1]) != fingerprint:
+    weights = _split(as_arrays(base))[0]
+    if container.digest(trees.flatten(weights, _BASE)[1]) != fingerprint:
         raise InputError(
             f"The correction in {path} was fitted on other base weights than these. Pass those "
             "weights, or fit a correction for these."
         )
-    return base
+    return weights
 
 
-def _names(what: str, names: Sequence[str] | None) -> list[str] | None:
+def _names(what: str, names: Sequence[str] | None) -> tuple[str, ...] | None:
     if isinstance(names, str):
         raise InputError(f"{what} must be a list of names, but is one string.")
-    return None if names is None else [str(name) for name in names]
+    return None if names is None else tuple(map(str, names))
+
+
+def _models() -> dict[str, type]:
+    """Returns the architectures that a file can name, with any that the user has registered."""
+    return {**ARCHITECTURES, "stored-outputs": StoredOutputs}
 
 
 def _settings_of(architecture: type) -> list[str]:
+    """Returns the names of an architecture's arguments, without those that Flax adds."""
     fields = dataclasses.fields(architecture)
     return [field.name for field in fields if field.name not in ("parent", "name")]
 
 
-def can_be_saved(model: Any) -> bool:
+def can_be_saved(model: object) -> bool:
+    """Returns whether a file can describe this model's architecture."""
     try:
         return bool(_describe_model(model))
     except InputError:
         return False
 
 
-def _describe_model(model: Model) -> dict[str, Any]:
-    names = {architecture: name for name, architecture in _MODELS.items()}
+def _describe_model(model: object) -> Contents:
+    """Returns the name and the arguments of a model's class, as values that JSON can hold."""
+    names = {architecture: name for name, architecture in _models().items()}
     if type(model) not in names:
         raise InputError(
-            f"Only a built-in model's architecture can be saved, not a {type(model).__name__}. "
-            "Leave out `model`, and use your own code with the loaded params."
+            f"Only a built-in model's architecture can be saved, not a {type(model).__name__}, "
+            "unless `register_model` has named it. Otherwise leave out `model`, and use your own "
+            "code with the loaded params."
         )
     settings = {name: getattr(model, name) for name in _settings_of(type(model))}
     if isinstance(model, GNN) and callable(model.activation):
@@ -317,12 +329,13 @@ def _describe_model(model: Model) -> dict[str, Any]:
     return {"architecture": names[type(model)], "settings": settings}
 
 
-def _build_model(path: Path, architecture: str, settings: dict[str, Any]) -> Any:
-    known = _MODELS.get(architecture)
+def _build_model(path: Path, architecture: str, settings: Contents) -> GNN | StoredOutputs:
+    """Builds the model that `_describe_model` described."""
+    known = _models().get(architecture)
     unknown = [architecture] if known is None else sorted(settings.keys() - _settings_of(known))
     if known is None or unknown:
         raise InputError(
             f"The model in {path} uses {listed(unknown)}, which this jax_filler does not know. "
-            "Upgrade jax_filler."
+            "Upgrade jax_filler or, if the model is your own, call `register_model` before loading."
         )
     return known(**settings)

@@ -4,13 +4,13 @@ A write is atomic, so that a failure leaves no partial file behind. A failed rea
 `InputError` that names the file and, where its first bytes show it, says what the file really is.
 """
 
+import hashlib
 import os
 import re
-import shutil
+import stat
 import textwrap
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from jax_filler.errors import InputError
@@ -47,23 +47,35 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A symbolic link is followed, and an existing file keeps its permissions. A pipe or a device is
     written to directly.
+
+    Only its owner can read the temporary file. Its name follows from that of `path`, so if a killed
+    process leaves one behind, the next write removes it. Writers of one path take turns.
     """
     if path.parent in _STREAMS or (path.exists() and not path.is_file()):
         yield path
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        yield scratch
-        with scratch.open("r+b") as file:  # Otherwise a power cut could leave an empty file.
-            os.fsync(file.fileno())
-        if path.exists():
-            with suppress(PermissionError):  # a mounted drive may have no modes
-                shutil.copymode(path, scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    stem = f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]}"
+    scratch = path.with_name(f"{stem}.part")
+    with _locked(path.with_name(f"{stem}.lock"), waits=True):
+        try:
+            scratch.unlink(missing_ok=True)
+            scratch.touch()
+            mode = stat.S_IMODE((path if path.exists() else scratch).stat().st_mode)
+            _set_mode(scratch, 0o600)
+            yield scratch
+            with scratch.open("r+b") as file:  # Otherwise a power cut could leave an empty file.
+                os.fsync(file.fileno())
+            _set_mode(scratch, mode)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(PermissionError):  # A mounted drive may have no modes.
+        path.chmod(mode)
 
 
 @contextmanager
@@ -88,14 +100,27 @@ def exclusive(folder: Path, advice: str) -> Iterator[None]:
 
     If another process holds the lock, it raises an `InputError` whose message ends with `advice`.
     """
+    from filelock import Timeout
+
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_locked(folder / ".lock", waits=False))
+        except Timeout:
+            raise InputError(f"Another run is using {folder}. {advice}") from None
+        yield
+
+
+@contextmanager
+def _locked(path: Path, waits: bool) -> Iterator[None]:
+    """Holds the lock file `path` for the block, and removes it afterwards."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(path, blocking=waits)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(f"Another run is using {folder}. {advice}") from None
+        raise
     except OSError:
         pass  # The folder is not writable, which the first write will report more clearly.
     try:
@@ -103,7 +128,7 @@ def exclusive(folder: Path, advice: str) -> Iterator[None]:
     finally:
         with suppress(OSError):
             if lock.is_locked:
-                Path(lock.lock_file).unlink()
+                path.unlink()
         lock.release()
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jax_filler.datasets import download
-from jax_filler.datasets.catalogue import SOURCES
+from jax_filler.datasets.benchmarks import download
+from jax_filler.datasets.benchmarks.catalogue import SOURCES
 
 REAL_DATA = os.environ.get("JAX_FILLER_DATA")
 

@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse
 
 from jax_filler.datasets import NAMES, largest_component, load
-from jax_filler.datasets.catalogue import SOURCES
+from jax_filler.datasets.benchmarks.catalogue import SOURCES
 from jax_filler.errors import InputError
 
 PART = np.arange(12) // 4

@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 
-from jax_filler.datasets import cache as cache_module
 from jax_filler.datasets import load, loading
+from jax_filler.datasets.benchmarks import cache as cache_module
 
 
 @pytest.fixture

@@ -133,7 +133,6 @@ def test_a_drawn_split_does_not_depend_on_the_order_of_rows(load_text, contents)
         (["1,234", "5", "6", "0.5"], ",", [1234, 5, 6, 0.5]),
         (["1,234", "5", "6", "1,234,567"], "\t", [1234, 5, 6, 1234567]),
         (["0,5", "5", "1.234", "1\u00a0234,5"], ";", [0.5, 5, 1234, 1234.5]),
-        (["1,234", "5"], ";", [1.234, 5]),
         (["1.234", "5"], ",", [1.234, 5]),
         (["\u0661", "\uff12"], ",", [1, 2]),
         (["TRUE", "false", "\u22122", "1,5E+2"], ";", [1, 0, -2, 150]),
@@ -161,7 +160,6 @@ def test_numbers(load_text, cells, delimiter, values):
         ({"nodes": NODES.replace("n11,", "n11,NA")}, "Took 'NA' in 'label' to mean unlabelled"),
         ({"nodes": NODES.replace("n11,", "n11,Tea")}, "or a full stop: 'tea', 'Tea'"),
         ({"nodes": NODES.replace("n11,", "n11,tae")}, "may be typos: 'tae'"),
-        (one_column(["1.234", "5"]), "Took the point of '1.234' in row 2"),
         (one_column(["1.234", "0,5"]), "'1.234' in row 2 is 1234"),
     ],
 )
@@ -200,8 +198,9 @@ def test_nothing_is_changed_in_silence(load_text, files, note):
         ({"nodes": '{"0": [1, 2], "1": [3, 4]}'}, "nodes.csv is a JSON file"),
         ({"edges": '[\n {"source": 7, "target": "NA"}]'}, "edges.csv is a JSON file"),
         (one_column(["950", "1.234"], ";"), "row 3, column 'f': '1.234' may be 1.234 or 1234"),
+        (one_column(["5", "1,234"], ";"), "row 3, column 'f': .* --decimal-mark"),
         (one_column(["5", "1,234"], ","), "row 3, column 'f': '1,234' may be 1.234 or 1234"),
-        (one_column(["1.234", "1,234"], ";"), "row 3, column 'f': '1,234' may be"),
+        (one_column(["1.234", "1,234"], ";"), "row 2, column 'f': '1.234' may be"),
     ],
 )
 def test_errors_give_file_row_and_column(load_text, files, message):

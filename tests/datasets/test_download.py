@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from jax_filler.datasets import download, load
-from jax_filler.datasets.catalogue import SOURCES
-from jax_filler.datasets.checksums import SHA256
+from jax_filler.datasets import load
+from jax_filler.datasets.benchmarks import download
+from jax_filler.datasets.benchmarks.catalogue import SOURCES
+from jax_filler.datasets.benchmarks.checksums import SHA256
 from jax_filler.errors import InputError
 from jax_filler.support.files import exclusive
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from jax_filler.datasets import blocks
+from jax_filler.datasets import matrices
 from jax_filler.datasets.edges import simplify, symmetrise
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_equals_a_dense_adjacency(seed, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_VALUES", 7)
+    monkeypatch.setattr(matrices, "BLOCK_VALUES", 7)
     rng = np.random.default_rng(seed)
     num_nodes = rng.integers(1, 15)
     sources, targets = rng.integers(num_nodes, size=(2, seed * 5))

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 from numpy.lib import format as npy
 
-from jax_filler.datasets import FeatureTransform, limits, load
+from jax_filler.datasets import Schema, limits, load
 from jax_filler.datasets.wording import unused_weights
 from jax_filler.errors import InputError
 
@@ -181,5 +181,5 @@ def test_other_words_for_unlabelled(tmp_path, arrays, labels, unlabelled):
 
 def test_a_models_columns_keep_an_archives_directions(tmp_path, arrays):
     np.savez(tmp_path / "g.npz", **arrays | {"edge_index": [[0, 1], [1, 2]]})
-    columns = replace(FeatureTransform.of_numbers(["a"]), directed=True)
+    columns = replace(Schema.of_numbers(["a"]), directed=True)
     assert load(tmp_path / "g.npz", columns=columns).graph.senders.tolist() == [0, 1]

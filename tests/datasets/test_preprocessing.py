@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from jax_filler.datasets import FeatureTransform, blocks, largest_component, load
+from jax_filler.datasets import FeatureTransform, largest_component, load, matrices
 from jax_filler.datasets.protocol import needs_scaling
 from jax_filler.errors import InputError
 
 
 @pytest.fixture
 def features(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_VALUES", 40)
+    monkeypatch.setattr(matrices, "BLOCK_VALUES", 40)
     features = np.random.default_rng(0).poisson(1, size=(50, 6)).astype(np.float32)
     features[7] = 0
     return features

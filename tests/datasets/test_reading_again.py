@@ -59,9 +59,20 @@ def test_the_decimal_mark_of_one_column_serves_the_others(read):
     assert read(columns, f=["1.500"], g=[1]).graph.nodes.tolist() == [[1500, 1]]
 
 
-def test_a_table_that_shows_another_decimal_mark_is_believed(read):
+def test_a_table_that_shows_another_decimal_mark_needs_it_named_only_where_it_matters(read):
     columns = read(f=["0,5", "1,5"], g=["0,5", "1,5"]).columns
-    assert read(columns, f=["1.500"], g=["0.5"]).graph.nodes.tolist() == [[1.5, 0.5]]
+    assert read(columns, f=["1.25"], g=["0.5"]).graph.nodes.tolist() == [[1.25, 0.5]]
+    later = {"f": ["1.500"], "g": ["0.5"]}
+    with pytest.raises(InputError, match=r"row 2, column 'f': .* --decimal-mark"):
+        read(columns, **later)
+    assert read(columns.changed(decimal_mark="."), **later).graph.nodes.tolist() == [[1.5, 0.5]]
+
+
+def test_so_does_one_that_shows_another_order_of_day_and_month(read):
+    columns, later = read(f=["01/02/2024", "25/03/2024"]).columns, ["02/01/2024", "03/25/2024"]
+    with pytest.raises(InputError, match=r"row 2, column 'f': .* --day-first"):
+        read(columns, f=later)
+    assert read(columns.changed(day_first=False), f=later).graph.nodes.tolist() == [[-1], [1]]
 
 
 @pytest.mark.parametrize(
@@ -70,8 +81,8 @@ def test_a_table_that_shows_another_decimal_mark_is_believed(read):
         (["12%", "70%"], "0.12", "had the sign %"),
         (["0.12", "0.7"], "12%", "had no percent sign"),
         (["$12", "$70"], "€12", r"had the sign \$"),
-        (["[1, 2]", "[3, 4]"], "[1, 2, 3]", "longer lists"),
-        (["[1, 2]", "[3, 4]"], "[1]", r"lacks 1 feature column .* 'f\[1\]'"),
+        (["[1, 2]", "[3, 4]"], "[1, 2, 3]", "length is 3, but should be 2"),
+        (["[1, 2]", "[3, 4]"], "[1]", "length is 1, but should be 2"),
     ],
 )
 def test_a_cell_that_may_mean_something_else_is_refused(read, trained, later, message):
@@ -89,9 +100,10 @@ def test_gaps_and_unseen_categories(read):
 
 def test_features_that_were_scaled_anew_are_not_matched(read, saved_and_loaded):
     first = read(f=[1, 2], g=[1e4, 3e4])
-    saved = saved_and_loaded(feature_names=first.feature_names)
+    saved = saved_and_loaded(columns=first.columns)
     later = {"g": [1e4, 9e4], "f": [1, 2]}
-    with pytest.raises(InputError, match=r"columns=saved\.columns"):
-        match_features(read(**later), saved.feature_names)
+    for described in (saved.columns, saved.feature_names, list(saved.feature_names)):
+        with pytest.raises(InputError, match=r"columns=saved\.columns"):
+            match_features(read(**later), described)
     found = match_features(read(saved.columns, **later), saved.feature_names)
     assert found.tolist() == [[-1, -1], [1, 7]]

@@ -27,7 +27,7 @@ def mixed_tables(seed, count=60):
             "amount": gappy(rng.lognormal(8, 2, count)),
             "visits": gappy(rng.integers(-5, 50, count)),
             "flag": rng.random(count) < 0.5,
-            "colour": gappy(rng.choice(["red", "NA", 'a "b", c', "grün"], count)),
+            "colour": gappy(rng.choice(["red", "None", 'a "b", c', "grün"], count)),
             "city": pd.Categorical(rng.choice(["x", "y"], count)),
             "joined": gappy(pd.to_datetime(rng.integers(1.5e9, 1.7e9, count), unit="s")),
             "remark": [f"line\n{row}" for row in range(count)],
@@ -52,7 +52,7 @@ def from_files(tmp_path):
 def test_a_frame_its_csv_and_its_parquet_give_the_same_dataset(tmp_path, contents, seed):
     tables = mixed_tables(seed)
     expected = from_tables(*tables)
-    assert len(expected.columns.columns) == 6
+    assert len(expected.columns.features) == 6
     text = ["csv", "tsv", "csv.gz", "tsv.bz2", "csv.xz", "csv.zip"][seed % 6]
     for name, table in zip("ne", tables, strict=True):
         shuffled = table.sample(frac=1, random_state=seed)
@@ -107,7 +107,7 @@ def test_categories_past_the_limit_are_pooled(monkeypatch):
         ("personId:ID(Person),:LABEL", ":START_ID(Person),:END_ID(Person)"),
         ("node_id,label", "src_id,dst_id"),
         ("id,label", "from,to"),
-        ("id,label", "payer,payee"),
+        ("id,label", "paying_account,paid_account"),
     ],
 )
 def test_usual_headers_need_no_flag(from_files, contents, node_header, edge_header):
@@ -223,7 +223,7 @@ def test_a_workbook_equals_its_csv_files(tmp_path, contents, names):
     expected = from_tables(nodes.assign(share=nodes.share.map("{:.0%}".format)), edges)
     found = from_tables(path, path)
     assert contents(found) == contents(expected)
-    assert found.columns.columns[-1].unit == "%"
+    assert found.columns.features[-1].unit == "%"
 
 
 @pytest.mark.parametrize("first_label", [1, 7])
@@ -279,7 +279,7 @@ def test_edges_to_unknown_nodes_are_counted_or_dropped():
     [
         (None, EDGES, {}, "Without a node table there are no features"),
         (NODES.rename(columns={"id": "key"}), EDGES, {}, "only 'key', .* --id-column"),
-        (NODES, EDGES, {"ignore": "sise"}, "one column 'sise' for --ignore-columns"),
+        (NODES, EDGES, {"ignore": "sise"}, "the column 'sise' for --ignore-columns"),
         (NODES, EDGES.set_axis(["a", "b"], axis=1).assign(c=1), {}, "--source-column NAME --tar"),
         (NODES, EDGES.rename(columns={"source": "src"}).assign(From=1), {}, "'src', 'From'"),
         (NODES.assign(label=[f"Ann {r}" for r in ROWS]), EDGES, {}, "like a name.*--label-column"),

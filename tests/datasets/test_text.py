@@ -8,8 +8,7 @@ import scipy.sparse
 
 import jax_filler as jf
 from jax_filler.cli.experiment.manifest import Manifest
-from jax_filler.cli.experiment.reading import load_dataset
-from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.settings import Settings, load_dataset
 from jax_filler.datasets import FeatureTransform, from_tables, limits, match_features, matrices
 from jax_filler.errors import InputError
 
@@ -76,7 +75,7 @@ def test_a_saved_model_reads_new_text_as_in_training(tmp_path):
 def test_a_model_from_before_words_gets_none(large):
     before = from_tables(NODES, EDGES, text=())
     assert from_tables(NODES, EDGES, columns=before.columns).feature_names == ("size",)
-    matched = match_features(from_tables(NODES, EDGES), before.feature_names)
+    matched = match_features(from_tables(NODES, EDGES), before.columns)
     np.testing.assert_array_equal(matched, before.graph.nodes)
 
 
@@ -103,7 +102,7 @@ def test_preprocessing_keeps_sparse_features_sparse(large, kind):
 
 def test_the_commonest_words_are_kept(monkeypatch):
     monkeypatch.setattr(limits, "MAX_WORDS", 3)
-    assert from_tables(NODES, EDGES).columns.columns[-1].words == tuple(WORDS[:3])
+    assert from_tables(NODES, EDGES).columns.features[-1].words == tuple(WORDS[:3])
 
 
 PAIRS = [text.title() for text in sentences(2, length=2)]
@@ -141,14 +140,14 @@ def test_only_prose_is_read_unless_asked(name, cells, is_prose):
     assert (len(data.feature_names) > 1) == is_prose
     (note,) = (note for note in data.notes if repr(name) in note)
     assert note.startswith("Read") if is_prose else "--text-columns" in note
-    assert from_tables(nodes, EDGES, text=name).columns.columns[-1].kind == "text"
+    assert from_tables(nodes, EDGES, text=name).columns.features[-1].kind == "text"
 
 
 def test_words_with_vowel_signs_stay_whole():
     data = from_tables(
         NODES.assign(title=["किताब पानी", "किताब हवा", "पानी"] * 40), EDGES, text="title"
     )
-    assert data.columns.columns[-1].words == ("किताब", "पानी", "हवा")
+    assert data.columns.features[-1].words == ("किताब", "पानी", "हवा")
 
 
 def test_a_stored_vocabulary_finds_the_words_that_it_did():

@@ -71,9 +71,9 @@ def test_a_class_of_the_test_period_alone_gets_no_output(known, last_label, test
     assert (data.labels[-1], data.split.test.sum()) == (last_label, tested)
 
 
-@pytest.mark.parametrize(("past", "last"), [(["yes", "no", "no"], "maybe"), (["$1", "$5"], "7")])
+@pytest.mark.parametrize(("past", "last"), [(["yes", "no", "no"], "maybe"), (["1%", "5%"], "7")])
 def test_a_late_cell_does_not_change_what_a_column_is(past, last):
-    with pytest.raises(InputError, match=r"row 30, column 'f'.* of the training period"):
+    with pytest.raises(InputError, match=r"row 30, column 'f'"):
         from_tables(NODES.assign(f=[*(past * 15)[:29], last]), EDGES, time="day")
 
 

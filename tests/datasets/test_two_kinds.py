@@ -7,7 +7,6 @@ from sklearn.preprocessing import StandardScaler
 import jax_filler as jf
 from jax_filler.datasets import from_tables, largest_component, load
 from jax_filler.datasets.protocol import fit_preprocessing
-from jax_filler.datasets.tables.features import read_rows
 from jax_filler.errors import InputError
 
 RNG = np.random.default_rng(0)
@@ -88,14 +87,11 @@ def test_edges_without_a_header_have_the_user_first(tmp_path):
     assert pairs_of(from_tables(items=ITEMS, edges=tmp_path / "u.data")) == PAIRS
 
 
-def test_later_tables_and_raw_rows_are_read_as_in_training(tmp_path):
+def test_later_tables_are_read_as_in_training(tmp_path):
     data = from_tables(**TABLES)
     columns = saved_and_loaded(data.columns, tmp_path)
     later = from_tables(users=USERS[:3], items=ITEMS[5:9], edges=SEEN[:0], columns=columns)
     np.testing.assert_array_equal(later.graph.nodes, data.graph.nodes[[0, 1, 2, 35, 36, 37, 38]])
-    ids, features = read_rows(ITEMS.iloc[[11, 2, 7]], columns, is_item=True)
-    assert ids == ["11", "2", "7"]
-    np.testing.assert_array_equal(features, data.graph.nodes[[41, 32, 37]])
     with pytest.raises(InputError, match=r"columns of the users. Give their table: --users"):
         from_tables(items=ITEMS, edges=SEEN, columns=columns)
     with pytest.raises(InputError, match="--users or --items, not --nodes"):
@@ -134,10 +130,10 @@ def test_doubts_name_the_table_and_the_flag(changes, message):
 def test_numbers_of_other_things_are_not_taken_for_the_nodes(own, other):
     nodes = USERS.rename(columns={"userId": own})
     edges = pd.DataFrame({"userId": SEEN.userId, other: SEEN.movieId % 30})
-    with pytest.raises(InputError, match=f"'{other}' seem to number different things.*--items"):
+    with pytest.raises(InputError, match=f"'{other}' may number different things.*--items"):
         from_tables(nodes, edges, id=own, task="link")
     asked = from_tables(nodes, edges, id=own, task="link", source="userId", target=other)
-    friends = from_tables(nodes, edges.rename(columns={other: "friendId"}), id=own, task="link")
+    friends = from_tables(nodes, edges.rename(columns={other: "otherUserId"}), id=own, task="link")
     np.testing.assert_array_equal(friends.graph.senders, asked.graph.senders)
 
 

@@ -80,8 +80,7 @@ def test_a_predictor_says_what_the_whole_graph_does():
     assert "of the edges look wrong; 0% did." in str(found)
 
 
-def test_the_profile_is_no_leaf_and_compiles_nothing(tmp_path):
-    assert len(jax.tree.leaves(PARAMS)) == len(jax.tree.leaves(BASE))
+def test_the_profile_survives_decay_and_compiles_nothing(tmp_path):
     decayed = optax.apply_updates(PARAMS, jax.tree.map(lambda leaf: -leaf / 2, PARAMS))
     assert not jf.drift(decayed, drawn(0))
     graph = jf.prepare(toy.path())
@@ -120,7 +119,7 @@ def test_the_command_prints_the_same_lines(tmp_path, capsys):
         (BASE, drawn(1, degree=2)),
         (PARAMS, drawn(1, degree=2)),
     ):
-        jf.save(model, params, model=MODEL, feature_names=names)
+        jf.save(model, params, model=MODEL, columns=jf.datasets.Schema.of_numbers(names))
         pd.DataFrame(graph.nodes, columns=names).to_csv(tmp_path / "nodes.csv", index_label="id")
         edges = pd.DataFrame({"source": graph.senders, "target": graph.receivers})
         edges.to_csv(tmp_path / "edges.csv", index=False)

@@ -109,12 +109,16 @@ def test_a_hardened_model_is_exported_for_any_number_of_nodes_and_edges(name):
         toy.assert_close(exported.call(*arrays), predict(model, params, as_tuple(*arrays)))
 
 
-@pytest.mark.parametrize("name", ["sage", "gat"])
-def test_a_node_that_overflows_harms_no_other_and_can_be_removed(name):
-    model, params = toy.FIVE[name], jax.tree.map(abs, toy.random_params(toy.FIVE[name]))
+def test_a_node_that_overflows_harms_no_other_and_can_be_removed():
+    model = toy.FIVE["sage"]
+    params = jax.tree.map(abs, toy.random_params(model))
+    params["params"]["layer_0"] = jax.tree.map(lambda w: 1e21 * w, params["params"]["layer_0"])
     predictor = jf.Predictor(model, params, toy.ring(20))
     before = predictor.predict([10])
-    predictor.add(np.full((1, 6), 3e38), [(20, 0)])
+    with pytest.raises(jf.InputError, match="must lie within"):
+        predictor.add(np.full((1, 6), np.finfo(np.float32).max))
+    predictor.add(np.full((1, 6), 9e18), [(20, 0)])
+    assert 20 not in predictor.propose([10], 25).targets
     with pytest.raises(jf.InputError, match="node 0 are not finite"):
         predictor.predict([0])
     toy.assert_same(predictor.predict([10]), before)

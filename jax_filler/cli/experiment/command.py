@@ -25,10 +25,9 @@ from jax_filler.cli.experiment.flags import given_settings
 from jax_filler.cli.experiment.folder import ResultFolder, default_path
 from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.manifest import Manifest, checksums
-from jax_filler.cli.experiment.reading import load_dataset
 from jax_filler.cli.experiment.results import SeedResult, finished_rows
 from jax_filler.cli.experiment.runner import run_seeds
-from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.settings import Settings, load_dataset
 from jax_filler.cli.experiment.setup import Setup, set_up
 from jax_filler.cli.experiment.tables import format_results
 from jax_filler.cli.experiment.verdict import closing_lines, predict_line, row_to_deploy

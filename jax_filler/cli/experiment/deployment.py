@@ -9,15 +9,15 @@ the repair.
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jax_filler.cli.experiment.fitting import Fitter
 from jax_filler.cli.experiment.folder import ResultFolder
-from jax_filler.cli.experiment.reading import load_dataset
 from jax_filler.cli.experiment.rows import known_rows, method_named
 from jax_filler.cli.experiment.runner import profiled, save_model
-from jax_filler.cli.experiment.settings import Settings
+from jax_filler.cli.experiment.settings import Settings, load_dataset
 from jax_filler.cli.experiment.setup import Seen, Setup, Trial, seed_key
 from jax_filler.core.corrections import at_strength
 from jax_filler.datasets import Dataset
@@ -97,9 +97,8 @@ def _all_periods(settings: Settings, timed: Dataset, data_dir: Path | None) -> D
     The classes of `timed` keep their numbers, and those that only appear later follow them.
     """
     ignored = (*settings.ignore_columns, str(settings.time_column))
-    settings = dataclasses.replace(
-        settings, time_column=None, edge_time_column=None, time_cuts=(), ignore_columns=ignored
-    )
+    untimed: dict[str, Any] = {"time_column": None, "edge_time_column": None, "time_cuts": ()}
+    settings = dataclasses.replace(settings, **untimed | {"ignore_columns": ignored})
     read = load_dataset(settings, data_dir)
     kept = {name: getattr(timed, name) for name in ("labels", "task", "split", "own_splits")}
     names, count = timed.class_names, timed.num_classes

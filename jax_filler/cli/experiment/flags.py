@@ -6,14 +6,13 @@ are declared here, and those for devices in `machine`.
 
 import argparse
 import dataclasses
-import types
-import typing
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from jax_filler.cli.experiment.machine import Machine
 from jax_filler.cli.experiment.settings import FILE_FIELDS, Settings, flag
+from jax_filler.cli.graph_flags import parsing_of
 from jax_filler.datasets import NAMES
 from jax_filler.errors import InputError
 from jax_filler.version import __version__
@@ -41,7 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"jax_filler {__version__}")
     sections: dict[str, Any] = {}
-    for field in dataclasses.fields(Settings):
+    own = Settings.__annotations__  # These come before the inherited flags for reading tables.
+    for field in sorted(dataclasses.fields(Settings), key=lambda field: field.name not in own):
         section, text, check = (field.metadata[key] for key in ("section", "help", "check"))
         if section not in sections:
             sections[section] = parser.add_argument_group(section)
@@ -51,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
             flag(field.name),
             default=argparse.SUPPRESS,
             help=text.replace("%", "%%"),
-            **_reader(field.type) | ({"metavar": "FILE"} if field.name in FILE_FIELDS else {}),
+            **parsing_of(field.type) | ({"metavar": "FILE"} if field.name in FILE_FIELDS else {}),
         )
 
     add = parser.add_argument_group("files").add_argument
@@ -70,9 +70,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add(
         "--rerun",
-        type=_list_of(str),
+        **parsing_of(tuple[str, ...]),
         default=(),
-        metavar="NAME,...",
         help="rows of the folder to run again; base stands for all of them",
     )
     add(
@@ -96,26 +95,3 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
             method for method in dict.fromkeys(given["methods"]) if method != "base"
         )
     return given
-
-
-def _reader(annotation: Any) -> dict[str, object]:
-    """Returns the options of `add_argument` that parse a field with this type annotation."""
-    if isinstance(annotation, types.UnionType):
-        annotation = typing.get_args(annotation)[0]
-    if annotation is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    names = {int: "N", float: "X", str: "NAME"}
-    if typing.get_origin(annotation) is tuple:
-        element = typing.get_args(annotation)[0]
-        return {"type": _list_of(element), "metavar": f"{names[element]},..."}
-    return {"type": annotation, "metavar": names[annotation]}
-
-
-def _list_of(element: type) -> Callable[[str], tuple[object, ...]]:
-    """Returns a function that parses a comma-separated list into a tuple of this element type."""
-
-    def read(text: str) -> tuple[object, ...]:
-        return tuple(element(part.strip()) for part in text.split(",") if part.strip())
-
-    read.__name__ = f"list of {element.__name__}"  # argparse names it in its message
-    return read

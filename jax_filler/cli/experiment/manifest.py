@@ -165,11 +165,15 @@ def _read_minus_one_as_no_label(folder: Path, task: str | None) -> bool:
 
 
 def _from_format_3(content: Json, folder: Path) -> Json:
-    """Upgrades format 3 to 4. Format 3 ignored an `.npz` file's times, so a resumed run does."""
-    if not content["settings"]["dataset"].lower().endswith(".npz"):
-        return content
-    settings = content["settings"] | {"ignore_columns": [NODE_TIME]}
-    return content | {"settings": settings, "defaulted": [*content["defaulted"], "ignore_columns"]}
+    """Upgrades format 3 to 4.
+
+    Format 3 knew no tags, and ignored an `.npz` file's times. So a resumed run does the same.
+    """
+    unknown_then: Json = {"tag_columns": []}
+    if content["settings"]["dataset"].lower().endswith(".npz"):
+        unknown_then["ignore_columns"] = [NODE_TIME]
+    defaulted = [*content["defaulted"], *unknown_then]
+    return content | {"settings": content["settings"] | unknown_then, "defaulted": defaulted}
 
 
 _UPGRADES = (_from_format_1, _from_format_2, _from_format_3)

@@ -101,7 +101,6 @@ def save_model(path: Path, setup: Setup, trial: Trial, fitted: Fitted) -> None:
         class_names=setup.dataset.class_names,
         task=setup.head.name,
         weight_column=setup.settings.weight_column,
-        directed=setup.settings.directed,
         feature_names=setup.dataset.feature_names,
         columns=setup.dataset.columns,
     )

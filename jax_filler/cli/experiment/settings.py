@@ -6,9 +6,12 @@ and check. `flags` builds the parser from the fields, and the manifest records t
 
 import dataclasses
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
+from jax_filler import datasets
 from jax_filler.cli.experiment.rows import METHODS
+from jax_filler.datasets.schema import OPTIONS
 from jax_filler.datasets.transform import FEATURE_TRANSFORMS
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.evaluation import LEVELS
@@ -63,8 +66,20 @@ _FILLER, _PAPER = "filler and filler-local", "filler, the paper's version"
 _BUFFER, _TABLES = "buffer and baselines", "your own tables"
 
 
+# The schema's options are settings too, under the names of their flags.
+_READING = {option.metadata["flag"][2:].replace("-", "_"): option for option in OPTIONS}
+_ReadingFlags: Any = dataclasses.make_dataclass(
+    "_ReadingFlags",
+    [
+        (name, option.type, _setting(_TABLES, option.metadata["help"], None, option.default))
+        for name, option in _READING.items()
+    ],
+    frozen=True,
+)
+
+
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(_ReadingFlags):
     """The settings of one experiment, which are checked when it is constructed.
 
     The defaults are the FILLER paper's for small graphs. `presets.resolve` replaces them with those
@@ -128,57 +143,7 @@ class Settings:
     items: str | None = _setting(
         _TABLES, "one for the items; of the two, one may be left out", None, None
     )
-    user_column: str | None = _setting(_TABLES, "the column of the users' ids", None, None)
-    item_column: str | None = _setting(_TABLES, "the column of the items' ids", None, None)
-    two_kinds: bool | None = _setting(
-        _TABLES, "links only join users with items; by default as the edges show", None, None
-    )
-    id_column: str | None = _setting(_TABLES, "the column of the nodes' ids", None, None)
-    label_column: tuple[str, ...] = _setting(_TABLES, "the column to predict, or several", None, ())
-    unlabelled: tuple[str, ...] | None = _setting(
-        _TABLES, "the labels that mean none, in place of NA, NULL, unknown and the like", None, None
-    )
-    source_column: str | None = _setting(
-        _TABLES, "the column of the node at which an edge starts", None, None
-    )
-    target_column: str | None = _setting(
-        _TABLES, "the column of the node at which an edge ends", None, None
-    )
-    ignore_columns: tuple[str, ...] = _setting(
-        _TABLES, "columns of the node table to leave out", None, ()
-    )
-    category_columns: tuple[str, ...] = _setting(
-        _TABLES, "columns to read as categories, even if they hold numbers", None, ()
-    )
-    text_columns: tuple[str, ...] | None = _setting(
-        _TABLES, "the columns to read as words, in place of those that look like prose", None, None
-    )
-    time_column: str | None = _setting(
-        _TABLES,
-        "the column or array of times by which to train on old nodes and test on new",
-        None,
-        None,
-    )
-    time_cuts: tuple[str, ...] = _setting(
-        _TABLES, "the two times at which validation and testing begin", None, ()
-    )
-    edge_time_column: str | None = _setting(
-        _TABLES,
-        "the column or array that tells when each edge came, if that is in doubt",
-        None,
-        None,
-    )
-    scale: bool = _setting(
-        _TABLES, "scale columns of numbers whose sizes are far apart", None, True
-    )
-    drop_unknown_edges: bool = _setting(
-        _TABLES, "drop edges to ids that the node table lacks", None, False
-    )
 
-    weight_column: str | None = _setting(
-        _DATA, "use this column or array as the edges' weights", None, None
-    )
-    directed: bool = _setting(_DATA, "keep the edges' directions", None, False)
     features: str = _setting(_DATA, "how to rescale the features", FEATURE_TRANSFORMS, "none")
     largest_component: bool = _setting(
         _DATA, "keep only the largest connected part of the graph", None, False
@@ -340,3 +305,18 @@ METHOD_FIELDS = frozenset(
 def flag(name: str) -> str:
     """Returns the command-line flag of a setting, such as `--max-epochs` for `max_epochs`."""
     return "--" + name.replace("_", "-")
+
+
+def load_dataset(settings: Settings, data_dir: Path | None) -> datasets.Dataset:
+    """Reads the tables if any are named, and otherwise `settings.dataset`.
+
+    `data_dir` is searched for a benchmark before it is downloaded.
+    """
+    options = {option.name: getattr(settings, name) for name, option in _READING.items()}
+    options["task"] = settings.task
+    tables = {name: getattr(settings, name) for name in FILE_FIELDS}
+    if not any(tables.values()):
+        return datasets.load(settings.dataset, data_dir=data_dir, **options)
+    if settings.dataset not in (Settings.dataset, settings.nodes or settings.edges):
+        raise InputError("Give either --dataset, or --nodes and --edges.")
+    return datasets.from_tables(**tables, **options)

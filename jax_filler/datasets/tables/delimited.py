@@ -1,4 +1,4 @@
-"""A CSV file as people and spreadsheets save it. Every cell stays text."""
+"""Reads a CSV or TSV file as people and spreadsheets save it. Every cell stays text."""
 
 import csv
 import io
@@ -26,29 +26,36 @@ from jax_filler.support.files import foreign_format, reading
 RowTest = Callable[[list[str]], bool]
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
-_COMMENTS = ("#", "%")
+# A mark that runs into a word, as in the id `#topic`, begins no comment.
+_COMMENT = re.compile(r"[#%]([#%\s]|$)")
 # Ctrl-Z ends a DOS file, and ``` a pasted one.
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\x1a`"
-# A Latin letter or a dash in UTF-8, or two letters of another script.
+# This matches a Latin letter or a dash in UTF-8, or two letters of another script.
 _UTF8_LETTER = re.compile(
     rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80|([\xce-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}){2}"
 )
+_BYTES_AT_ONCE = 2**26
 _ROWS_AT_ONCE = 256  # More would keep the garbage collector busy.
 
 
 def read_utf8(path: Path, notes: list[str]) -> bytes:
-    """The file's text, unpacked."""
+    """Returns the file's text in UTF-8, unpacked if it was compressed."""
     with reading(path):
         limits.check_limit(path, "bytes", path.stat().st_size, limits.MAX_CSV_BYTES)
         with get_handle(path, "rb", compression="infer", is_text=False) as opened:
-            data = opened.handle.read()
+            blocks = []  # A compressed file shows its size only as it is unpacked.
+            while block := opened.handle.read(_BYTES_AT_ONCE):
+                blocks.append(block)
+                limits.check_limit(path, "bytes", sum(map(len, blocks)), limits.MAX_CSV_BYTES)
+            data = b"".join(blocks)
+            del blocks
             kind = None if opened.compression["method"] else foreign_format(path)
         if kind:
             raise InputError(
                 f"{path} is {kind}. A table with a header and rows is needed: CSV, TSV, Parquet or "
                 ".xlsx."
             )
-        # It takes the first that fits. Libraries that guess do so for prose, and garble tables.
+        # It takes the first encoding that fits. Detectors are made for prose, and garble tables.
         found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"])
     encoding = str(found.original_encoding)
     if encoding == "cp1252" and not _UTF8_LETTER.search(data):
@@ -62,9 +69,13 @@ def read_utf8(path: Path, notes: list[str]) -> bytes:
 
 
 def from_text(
-    path: Path, data: bytes, is_header: RowTest, is_data: RowTest, notes: list[str]
+    path: Path, data: bytes, is_header: RowTest, is_data: RowTest, most_rows: int, notes: list[str]
 ) -> Table:
-    """If no row `is_header`, the first full one is taken for it, unless that `is_data`."""
+    """Parses the text of the file `path`, which may have at most `most_rows` rows.
+
+    The table starts at the first row that `is_header`. If there is none, the first full row is
+    taken for the header, unless that row `is_data`.
+    """
     with reading(path):
         file = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
         lines = list(islice(file, HEADER_WITHIN_LINES))
@@ -74,7 +85,7 @@ def from_text(
         if any(line.strip(f" \r\n{_DELIMITERS}") for line in lines[:start]):
             below = "header" if has_header else "data"
             notes.append(f"Skipped {counted(start, 'row')} above the {below} of {path.name}.")
-        columns, widths = _parse(path, chain(lines[start:], file), delimiter, start)
+        columns, widths = _parse(path, chain(lines[start:], file), delimiter, start, most_rows)
 
     kept = ~_blank_rows(columns)
     if has_header:
@@ -82,7 +93,10 @@ def from_text(
     else:
         notes.append(f"{path.name} has no header: took its row {start + 1} for data.")
         first = [str(column + 1) for column in range(len(first))]
-        kept &= ~to_numpy(pc.starts_with(columns[0], "#"))
+        is_comment = to_numpy(pc.match_substring_regex(columns[0], f"^{_COMMENT.pattern}"))
+        if (is_comment := is_comment & (widths != len(first))).any():
+            notes.append(f"Skipped {counted(is_comment.sum(), 'comment')} in {path.name}.")
+        kept &= ~is_comment
     width = max(column for column, name in enumerate(first) if name) + 1
     header = first + [""] * (len(columns) - len(first))
     columns = [cells.filter(kept) for cells in columns]
@@ -109,10 +123,10 @@ def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iter
 
 
 def _first_row(path: Path, lines: list[str], is_header: RowTest) -> tuple[int, str]:
-    """The number of lines above the table, and its delimiter."""
+    """Returns the number of lines above the table, and its delimiter."""
     if max(map(len, lines), default=0) > limits.MAX_LINE:
         raise InputError(f"{path} has a line of over {limits.MAX_LINE:,} characters.")
-    body = [n for n, line in enumerate(lines) if line.strip() and not line.startswith(_COMMENTS)]
+    body = [n for n, line in enumerate(lines) if line.strip() and not _COMMENT.match(line)]
     for start, line in enumerate(lines):
         for delimiter in sorted(filter(line.count, _DELIMITERS), key=line.count, reverse=True):
             cells = next(_records(lines[start:], delimiter))
@@ -123,7 +137,8 @@ def _first_row(path: Path, lines: list[str], is_header: RowTest) -> tuple[int, s
                 return start, delimiter
     if not body:
         raise InputError(f"{path} needs a header and rows, but has none.")
-    delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in lines[n] for n in body))
+    # A tab wins a tie, because the other marks also occur within cells.
+    delimiter = max(_DELIMITERS, key=lambda m: (sum(m in lines[n] for n in body), m == "\t"))
     delimiter = delimiter if any(delimiter in lines[n] for n in body) else " "
     widths = {n: len(next(_records([lines[n]], delimiter))) for n in body}
     body = [n for n in body if lines[n].strip(f" \r\n{delimiter}")] or body
@@ -132,9 +147,9 @@ def _first_row(path: Path, lines: list[str], is_header: RowTest) -> tuple[int, s
 
 
 def _parse(
-    path: Path, lines: Iterable[str], delimiter: str, above: int
+    path: Path, lines: Iterable[str], delimiter: str, above: int, most_rows: int
 ) -> tuple[list[pa.Array], np.ndarray]:
-    """The columns, and each row's number of cells.
+    """Returns the columns, and each row's number of cells. `above` lines precede the first.
 
     `pyarrow.csv` takes neither rows of unequal length nor a space before a quote, and it lets an
     unclosed quote swallow the rows after it.
@@ -154,6 +169,7 @@ def _parse(
             break
         widths.extend(map(len, rows))
         widest = max(widest, *widths[-len(rows) :])
+        limits.check_limit(path, "rows", len(widths) - 1, most_rows)
         limits.check_limit(path, "cells", len(widths) * widest, limits.MAX_FEATURE_VALUES)
         columns = [pa.array(cells, pa.large_string()) for cells in zip_longest(*rows, fillvalue="")]
         batches.append((columns, empty[: len(rows)]))

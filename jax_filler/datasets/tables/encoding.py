@@ -1,158 +1,207 @@
-"""From the cells of fitted columns to the matrix of features."""
+"""Applies a schema's columns to a table, which gives the matrix of features.
 
+The training table, a later table and the rows of a request all take this one path. A row's features
+depend on that row and the schema alone. A cell that cannot be read is refused. One that can be read
+but is of a kind that training never met, such as a new category, is *unfit*, and is counted.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import scipy.sparse
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.blocks import row_blocks
 from jax_filler.datasets.matching import matching_columns
-from jax_filler.datasets.matrices import Matrix
+from jax_filler.datasets.matrices import Matrix, dense_if_small, row_blocks
 from jax_filler.datasets.names import loose
-from jax_filler.datasets.tables.categories import category_codes, folded
-from jax_filler.datasets.tables.dates import read_dates
-from jax_filler.datasets.tables.numbers import is_empty, read_numbers
-from jax_filler.datasets.tables.table import Table, to_numpy
+from jax_filler.datasets.schema import Column, Schema
+from jax_filler.datasets.tables.categories import category_codes, category_slots, read_tags
+from jax_filler.datasets.tables.dates import dates_in
+from jax_filler.datasets.tables.numbers import Notation, check_marks_agree, numbers_in
+from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.tables.text import read_words
-from jax_filler.datasets.tables.vectors import with_vectors_spread
-from jax_filler.datasets.transform import Column, FeatureTransform
+from jax_filler.datasets.tables.vectors import spread
 from jax_filler.datasets.wording import counted, listed, quoted
-from jax_filler.errors import InputError
 
-# Numbers with NaN for gaps; distinct texts, and the place of each row's among them; or words.
-Values: TypeAlias = "np.ndarray | tuple[pa.Array, np.ndarray] | scipy.sparse.csr_array"
+_ADVICE = "This column holds numbers. If the cell means that one is missing, name it in --missing."
+_PLACE_IN_LIST = re.compile(r"(.*)\[\d+\]")
 
 
-def read_as_in_training(
-    table: Table, free: list[int], features: list[int], trained: FeatureTransform
-) -> list[Values]:
-    """Any `free` column may be one of the model's, but only `features` are expected to be."""
-    wanted = [column for column in trained.columns if column.kind != "constant"]
-    names, taken = [column.name for column in wanted], set(free) - set(features)
-    lists = {loose(name.removesuffix("[0]")) for name in names if name.endswith("[0]")}
-    are_lists = {column: loose(table.header[column]) in lists for column in free}
-    table, free = with_vectors_spread(table, free, np.arange(len(table.rows)), are_lists)
-    chosen = [free[c] for c in matching_columns(table.name, [table.header[c] for c in free], names)]
-    if unused := [table.header[column] for column in sorted(set(free) - taken - set(chosen))]:
-        if longer := [name for name in unused if loose(name.rpartition("[")[0]) in lists]:
-            raise InputError(f"{table.where} has longer lists than training had: {listed(longer)}.")
+class Encoded(NamedTuple):
+    """The features of some nodes, and for each column that has unfit cells, the mask of those."""
+
+    features: Matrix
+    unfit: dict[str, np.ndarray]
+
+
+class Cells(NamedTuple):
+    """One column after reading.
+
+    Attributes:
+        values: `[rows]` numbers with NaN for missing ones; `[rows]` integers that say which feature
+            a category sets, or -1; or a sparse `[rows, features]` for tags and words.
+        is_unfit: the mask of the unfit rows.
+    """
+
+    values: Matrix
+    is_unfit: np.ndarray
+
+
+def encode(table: Table, free: list[int], schema: Schema, space: str, order: np.ndarray) -> Encoded:
+    """Returns the features of one space's nodes, where node `i` is the row `order[i]`.
+
+    The schema's columns are found by name among the `free` ones. Tags and words make the result
+    sparse.
+    """
+    columns = schema.columns_of(space)
+    marks = {column.decimal_mark for column in columns} - {None}
+    usual_mark = marks.pop() if len(marks) == 1 else None  # for a column that showed none
+    places, cells, of_numbers = _located(table, free, columns, schema), [], []
+    for fitted, (part, column) in zip(columns, places, strict=True):
+        mark = fitted.decimal_mark or usual_mark
+        cells.append(read_cells(part, column, fitted, mark))
+        if fitted.kind in ("number", "flag"):
+            of_numbers.append((part, column, mark))
+        if cells[-1].is_unfit.mean() > (fitted.unfit_share or 0):
+            table.notes.append(_note_on_unfit(part, column, fitted, cells[-1].is_unfit))
+    check_marks_agree(of_numbers)
+    table.parsed.clear()
+    unfit = {
+        fitted.full_name: is_unfit[order]
+        for fitted, (_, is_unfit) in zip(columns, cells, strict=True)
+        if is_unfit.any()
+    }
+    return Encoded(_matrix(table, columns, [found.values for found in cells], order), unfit)
+
+
+def read_cells(table: Table, column: int, fitted: Column, mark: str | None) -> Cells:
+    """Reads one column as `fitted` says, with `mark` as the decimal mark of its numbers."""
+    none = np.broadcast_to(False, len(table.rows))
+    match fitted.kind:
+        case "constant":
+            return Cells(np.ones(len(table.rows)), none)
+        case "category":
+            return Cells(*category_slots(table, column, fitted))
+        case "tags":
+            return Cells(*read_tags(table, column, fitted))
+        case "text":
+            words = read_words(table, column, fitted)
+            return Cells(words, np.diff(words.indptr) == 0)
+        case "date":
+            values = dates_in(table, column, fitted.day_first)
+        case _:
+            notation = Notation(mark, fitted.unit, has_flags=fitted.kind == "flag")
+            values = numbers_in(table, column, notation, _ADVICE)
+    if fitted.flags_gaps or not (gaps := np.isnan(values)).any():
+        return Cells(values, none)
+    if fitted.fill is None:
+        table.refuse(gaps, column, "the cell is empty, and the model has no value to fill it with.")
+    return Cells(values, gaps)
+
+
+def side_by_side(blocks: Sequence[Encoded]) -> Encoded:
+    """Stacks the nodes of several spaces. Each has zeros under the features of the others."""
+    matrices = [block.features for block in blocks]
+    if len(blocks) == 1:
+        return Encoded(dense_if_small(matrices[0]), blocks[0].unfit)
+    ends = np.cumsum([(0, 0), *(matrix.shape for matrix in matrices)], axis=0)
+    unfit = {
+        name: np.pad(mask, (start, ends[-1, 0] - start - len(mask)))
+        for block, start in zip(blocks, ends[:, 0], strict=False)
+        for name, mask in block.unfit.items()
+    }
+    if any(map(scipy.sparse.issparse, matrices)):
+        sparse = list(map(scipy.sparse.csr_array, matrices))
+        return Encoded(dense_if_small(scipy.sparse.block_diag(sparse, "csr", np.float32)), unfit)
+    features = np.zeros(ends[-1], np.float32)
+    for matrix, (top, left), (bottom, right) in zip(matrices, ends, ends[1:], strict=False):
+        features[top:bottom, left:right] = matrix
+    return Encoded(features, unfit)
+
+
+def _located(
+    table: Table, free: list[int], columns: Sequence[Column], schema: Schema
+) -> list[tuple[Table, int]]:
+    """Finds each of the schema's columns in the table, or within a column of lists."""
+    names = [column.name for column in columns if column.kind != "constant"]
+    whole = set(map(loose, names))
+    widths = Counter(loose(found[1]) for found in map(_PLACE_IN_LIST.fullmatch, names) if found)
+    present: list[tuple[Table, int]] = []
+    for column in free:
+        key = loose(table.header[column])
+        if key in widths and key not in whole:
+            places = spread(table, column, widths[key])
+            present += [(places, place) for place in range(widths[key])]
+        else:
+            present.append((table, column))
+    titles = [part.header[column] for part, column in present]
+    chosen = matching_columns(table.name, titles, names)
+    known = {*(titles[place] for place in chosen), *(name for name, _ in schema.left_out)}
+    if unused := [t for t in titles if t not in known and f"{t}[0]" not in known]:
         table.notes.append(
             f"Ignored the columns that the model was not trained on: {listed(unused)}."
         )
-    marks = {column.decimal_mark for column in trained.columns} - {None}
-    mark = marks.pop() if len(marks) == 1 else None
-    constants = [np.ones(len(table.rows))] * (len(trained.columns) - len(wanted))
-    cells = [_read_as_fitted(table, *pair, mark) for pair in zip(chosen, wanted, strict=True)]
-    return [*constants, *cells]
+    found = (present[place] for place in chosen)
+    return [(table, 0) if column.kind == "constant" else next(found) for column in columns]
 
 
-def _read_as_fitted(table: Table, column: int, fitted: Column, usual_mark: str | None) -> Values:
-    """Notes the cells of a kind that training never met.
-
-    `usual_mark` is the decimal mark of the training table, for a column that showed none.
-    """
-    name = quoted(table.header[column])
-    if fitted.kind == "text":
-        words = read_words(table, column, fitted)
-        if count := np.count_nonzero(np.diff(words.indptr) == 0):
-            table.notes.append(f"{name} has no word from training in {counted(count, 'row')}.")
-        return words
+def _note_on_unfit(table: Table, column: int, fitted: Column, is_unfit: np.ndarray) -> str:
+    name, rows = quoted(table.header[column]), counted(is_unfit.sum(), "row")
     if fitted.kind == "category":
         texts, codes = category_codes(table, column)
-        is_other = (_places(fitted, texts) < 0) & to_numpy(pc.not_equal(texts, ""))
-        if others := texts.filter(is_other).to_pylist():
-            how = "Pooled" if fitted.pools else "Set no feature for"
-            table.notes.append(f"{how} the rare or unseen categories of {name}: {listed(others)}.")
-        return texts, codes
-    if is_empty(table, column):
-        values = np.full(len(table.rows), np.nan)
-    elif fitted.kind == "number":
-        values = _numbers_as_fitted(table, column, fitted.decimal_mark or usual_mark, fitted.unit)
-    elif dates := read_dates(table, column, trained_order=fitted.day_first):
-        values = dates.values
-    else:
-        raise table.error(0, column, "the model was trained on dates in this column.")
-    if (gaps := np.isnan(values)).any():
-        if fitted.fill is None:
-            problem = "the cell is empty, and the model has no value to fill it with."
-            table.refuse(gaps, column, problem)
-        table.notes.append(f"Filled {counted(gaps.sum(), 'gap')} in {name} with the training mean.")
-    return values
+        others = listed(texts.take(np.unique(codes[is_unfit])).to_pylist())
+        how = "Pooled" if fitted.pools else "Set no feature for"
+        return f"{how} the rare or unseen categories of {name}: {others}."
+    if fitted.kind == "tags":
+        return f"{name} has a tag that has no feature in {rows}."
+    if fitted.kind == "text":
+        return f"{name} has no word from training in {rows}."
+    return f"Filled {counted(is_unfit.sum(), 'gap')} in {name} with the training mean."
 
 
-def _numbers_as_fitted(table: Table, column: int, mark: str | None, unit: str | None) -> np.ndarray:
-    advice = "The model was trained on numbers in this column."
-    found = read_numbers(table, column, advice, mark)
-    # A currency sign may come and go, but 12% may stand for 12 or for 0.12.
-    units = {unit, found.unit}
-    if unit is not None and len(units) == 2 and ("%" in units or "" not in units):
-        sign = f"the sign {unit}" if unit else "no percent sign"
-        problem = f"the cell has {{cell}}, but in training this column had {sign}."
-        table.refuse(~np.isnan(found.values), column, f"{problem} Write it as it was then.")
-    return found.values
-
-
-def encode(
-    where: object, transform: FeatureTransform, cells: Sequence[Values], order: np.ndarray
+def _matrix(
+    table: Table, columns: Sequence[Column], cells: Sequence[Matrix], order: np.ndarray
 ) -> Matrix:
-    """`[nodes, features]` float32, where node `i` is the row `order[i]`. Words make it sparse."""
-    words = [values[order] for values in cells if isinstance(values, scipy.sparse.csr_array)]
-    if not words:
-        return _dense(where, transform, cells, order)
-    limits.check_limit(where, "features", transform.width, limits.MAX_FEATURES)
-    others = transform.columns[: -len(words)]  # Texts come last, and are never scaled.
-    mean, std = transform.scales[:, : sum(column.width for column in others)]
-    dense = _dense(where, FeatureTransform("standardise", mean, std, others), cells, order)
-    return scipy.sparse.hstack([scipy.sparse.csr_array(dense), *words], "csr", np.float32)
+    """Puts the columns together in float32, with the sparse ones in their places."""
+    pairs = list(zip(columns, cells, strict=True))
+    dense_pairs = [pair for pair in pairs if not scipy.sparse.issparse(pair[1])]
+    dense = _dense(table, dense_pairs, order)
+    if len(dense_pairs) == len(pairs):
+        return dense
+    width = sum(column.width for column in columns)
+    limits.check_limit(table.where, "features", width, limits.MAX_FEATURES)
+    blocks, start = [], 0
+    for column, values in pairs:
+        if scipy.sparse.issparse(values):
+            blocks.append(values[order])
+        else:
+            blocks.append(scipy.sparse.csr_array(dense[:, start : start + column.width]))
+            start += column.width
+    return scipy.sparse.hstack(blocks, "csr", np.float32)
 
 
-def _dense(
-    where: object, transform: FeatureTransform, cells: Sequence[Values], order: np.ndarray
-) -> np.ndarray:
-    columns = transform.columns
-    starts = np.cumsum([0, *(column.width for column in columns)])
-    limits.check_feature_shape(where, len(order), int(starts[-1]))
-    slots = [
-        _slots(column, values[0]) if isinstance(values, tuple) else None
-        for column, values in zip(columns, cells, strict=False)
-    ]
+def _dense(table: Table, pairs: list[tuple[Column, np.ndarray]], order: np.ndarray) -> np.ndarray:
+    starts = np.cumsum([0, *(column.width for column, _ in pairs)])
+    limits.check_feature_shape(table.where, len(order), int(starts[-1]))
     features = np.empty((len(order), starts[-1]), np.float32)
     nodes = np.empty_like(order)
     nodes[order] = np.arange(len(order))
-    # A block at a time and transposed, since writing a whole column would miss the cache.
+    # Each block of rows is built transposed, since writing a whole column would miss the cache.
     for block in row_blocks(features, at_least=2048):
         rows = np.arange(len(nodes[block]))
-        part = np.zeros((starts[-1] + 1, len(rows)))  # The last row is for no feature.
-        for column, values, slot, start in zip(columns, cells, slots, starts, strict=False):
-            if slot is not None:
-                places = slot[values[1][block]]
-                part[np.where(places < 0, -1, start + places), rows] = 1
+        part = np.zeros((starts[-1] + 1, len(rows)))  # The last row takes what sets no feature.
+        for (column, values), start in zip(pairs, starts, strict=False):
+            cells = values[block]
+            if column.kind == "category":
+                part[np.where(cells < 0, -1, start + cells), rows] = 1
                 continue
-            part[start] = values[block]
-            gaps = np.isnan(part[start])
-            part[start, gaps] = column.fill or 0.0
+            gaps = np.isnan(cells)
+            part[start] = (np.where(gaps, column.fill or 0.0, cells) - column.mean) / column.std
             if column.flags_gaps:
                 part[start + 1] = gaps
-        features[nodes[block]] = transform.of_rows(part[:-1].T).astype(np.float32)
+        with np.errstate(over="ignore"):
+            features[nodes[block]] = part[:-1].T.astype(np.float32)
     return features
-
-
-def _places(column: Column, texts: pa.Array) -> np.ndarray:
-    """The place of each text among the categories, as it is written or else `folded`; or -1."""
-    categories = pa.array(column.categories, texts.type)
-    exact, near = pc.index_in(texts, categories), pc.index_in(folded(texts), folded(categories))
-    return np.array(pc.coalesce(exact, near).fill_null(-1))
-
-
-def _slots(column: Column, texts: pa.Array) -> np.ndarray:
-    """Which of the column's features each text sets, or -1."""
-    count, slots = len(column.categories), _places(column, texts)
-    if column.pools:
-        slots[slots < 0] = count
-    if column.flags_gaps:
-        slots[to_numpy(pc.equal(texts, ""))] = count + column.pools
-    return slots

@@ -1,4 +1,7 @@
-"""The nodes' ids, and the edges that refer to them."""
+"""Reads the nodes' ids, and looks up the ids that edges and other tables refer to.
+
+Ids are text, so `007` and `7` are different nodes.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -8,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jax_filler.datasets import limits
 from jax_filler.datasets.names import loose, natural_order
 from jax_filler.datasets.tables.table import Table, as_text, to_numpy, without_point_zero
 from jax_filler.datasets.wording import counted, listed, quoted
@@ -19,17 +21,22 @@ _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 
 class NodeIds:
-    """The ids in natural order, so that the order of rows changes nothing, not even a seeded split.
+    """The ids in one column of a table, which must be distinct.
+
+    Nodes are numbered in the natural order of their ids, so the order of the rows changes nothing,
+    not even a seeded split. `flag` is the option that names the column, for messages.
 
     Attributes:
-        texts: The id of each node.
-        order: The row of each node.
+        texts: the id of each node.
+        order: the table's row of each node.
+        table: the table.
+        column: its column of ids.
+        header: that column's name.
     """
 
     def __init__(self, table: Table, column: int, flag: str = "--id-column") -> None:
         if not len(table.rows):
             raise InputError(f"{table.where} has a header but no nodes.")
-        limits.check_limit(table.where, "nodes", len(table.rows), limits.MAX_NODES)
         self.header, self._flag = table.header[column], flag
         cells = _whole_if_possible(table.cells(column))
         texts = as_text(cells)
@@ -49,7 +56,7 @@ class NodeIds:
         self._integers = cells.take(self.order) if pa.types.is_integer(cells.type) else None
 
     def nodes_of(self, cells: pa.Array) -> np.ndarray:
-        """The node that each cell names, or `UNKNOWN`."""
+        """Returns the node that each cell names, or `UNKNOWN`."""
         cells = _whole_if_possible(cells)
         if self._integers is not None and cells.type == self._integers.type:
             return _positions(cells, self._integers)
@@ -63,7 +70,7 @@ class NodeIds:
         return nodes
 
     def refuse_unknown(self, edges: Table, ends: dict[int, np.ndarray]) -> Exception:
-        """`ends` has the result of `nodes_of` for one or two columns."""
+        """Returns the error for edges to unknown ids. `ends` has `nodes_of` for each column."""
         lost = {column: np.flatnonzero(nodes == UNKNOWN) for column, nodes in ends.items()}
         index, column = min((rows[0], column) for column, rows in lost.items() if len(rows))
         texts = {end: as_text(edges.cells(end).take(rows[:1000])) for end, rows in lost.items()}
@@ -88,7 +95,7 @@ class NodeIds:
         )
 
     def check_last_row(self, ends: Sequence[np.ndarray]) -> None:
-        """`ends` are the nodes that edges name."""
+        """Refuses a last row that looks like a row of totals. `ends` are the edges' nodes."""
         node = int(self.order.argmax())
         name = self.texts[node].as_py()
         if loose(name).rstrip(":") in _TOTALS and not any(node in nodes for nodes in ends):
@@ -99,7 +106,7 @@ class NodeIds:
             raise self.table.error(len(self.order) - 1, self.column, problem)
 
     def _column_with(self, names: list[str]) -> str | None:
-        """Another column of the node table that could be the ids, and has most of these."""
+        """Returns another column of the table that could be the ids, and has most of `names`."""
         for column, title in enumerate(self.table.header):
             cells = self.table.cells(column)
             if column == self.column or pa.types.is_nested(cells.type):
@@ -111,6 +118,8 @@ class NodeIds:
         return None
 
     def _similar(self, text: str) -> str | None:
+        """Returns an id that differs from `text` only in letter case or leading zeros, if any."""
+
         def essence(texts: pa.Array) -> pa.Array:
             return pc.utf8_ltrim(pc.utf8_lower(without_point_zero(texts)), "0")
 
@@ -119,12 +128,19 @@ class NodeIds:
         return self.texts[node].as_py() if node >= 0 else None
 
 
-def distinct_ids(edges: Table, column: int) -> NodeIds:
-    """Those that a column of the edges names, as a table of their own."""
-    texts = without_point_zero(as_text(_whole_if_possible(edges.cells(column).unique()))).unique()
+def ids_in_edges(edges: Table, columns: list[int]) -> NodeIds:
+    """Returns the ids that these columns of the edges name, for nodes that have no table."""
+    named = [as_text(_whole_if_possible(edges.cells(column).unique())) for column in columns]
+    texts = without_point_zero(pa.concat_arrays(named)).unique()
     texts = texts.filter(pc.not_equal(texts, ""))
-    header, rows = [edges.header[column]], range(len(texts))
+    header, rows = [edges.header[columns[0]]], range(len(texts))
     return NodeIds(replace(edges, header=header, fetch=lambda _: texts, rows=rows, numeric=()), 0)
+
+
+def listed_ids(names: Sequence[str], where: str) -> NodeIds:
+    """Returns the ids of a list, which messages call `where`."""
+    texts = pa.array(names, pa.large_string())
+    return NodeIds(Table(where, ["id"], lambda _: texts, range(1, len(texts) + 1), []), 0)
 
 
 def _positions(cells: pa.Array, ids: pa.Array) -> np.ndarray:
@@ -132,7 +148,7 @@ def _positions(cells: pa.Array, ids: pa.Array) -> np.ndarray:
 
 
 def _whole_if_possible(cells: pa.Array) -> pa.Array:
-    """A column of integers turns into floats in pandas as soon as it has a gap."""
+    """Turns whole floats into integers, since pandas makes floats of any that have a gap."""
     if pa.types.is_floating(cells.type):
         values = to_numpy(cells.drop_null())
         if np.all((values == np.rint(values)) & (np.abs(values) < 2**53)):
@@ -141,7 +157,7 @@ def _whole_if_possible(cells: pa.Array) -> pa.Array:
 
 
 def _natural_argsort(texts: pa.Array) -> np.ndarray:
-    """Stable. Ids that differ only in a final number need no key made in Python."""
+    """Sorts stably in natural order. Ids that differ only in a final number take a quick way."""
     stems = pc.ascii_rtrim(texts, "0123456789")
     if len(stems.unique()) == 1:
         digits = pc.utf8_slice_codeunits(texts, len(stems[0].as_py()))

@@ -1,4 +1,8 @@
-"""Users and items that share one table, and are known by the edges joining only the two."""
+"""Tells users from items when they share one table.
+
+They are recognised by the edges, all of which join the two kinds. A column that agrees with the
+edges then gives edgeless nodes their kind too.
+"""
 
 from collections.abc import Iterator
 
@@ -6,14 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jax_filler.datasets.request import Request
+from jax_filler.datasets.schema import Kinds, Schema
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.categories import category_codes, folded
-from jax_filler.datasets.tables.edges import Edges
+from jax_filler.datasets.tables.edges import EdgeRows
 from jax_filler.datasets.tables.ids import NodeIds
-from jax_filler.datasets.tables.numbers import is_gap
-from jax_filler.datasets.tables.table import is_text, to_numpy
-from jax_filler.datasets.transform import Kinds
+from jax_filler.datasets.tables.table import Table, is_text, to_numpy
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 from jax_filler.graph.pairs import codes
@@ -25,24 +27,25 @@ _MOST_VALUES = 20
 _SAMPLE = 1000
 
 
-def read_kinds(
-    ids: NodeIds, free: list[int], edges: Edges, request: Request
-) -> tuple[Kinds | None, np.ndarray | None]:
-    """What tells the kinds apart, and which nodes are items. Twice None for one kind."""
-    kinds = request.columns and request.columns.kinds
-    may_find = request.task == "link" and request.columns is None
-    if request.two_kinds is False or not (kinds or may_find or request.two_kinds):
-        return None, None
-    ends = np.stack([edges.sources, edges.targets])[:, edges.sources != edges.targets]
-    kinds = kinds or _find(ids, free, ends)
-    if kinds is None and request.two_kinds:
+def infer_kinds(ids: NodeIds, free: list[int], edges: EdgeRows, schema: Schema) -> Kinds | None:
+    """Returns what tells users from items in one table, or None if its nodes are of one kind."""
+    if schema.two_kinds is False:
+        return None
+    may_find = schema.task == "link" and schema.features is None
+    if schema.kinds is not None or not (may_find or schema.two_kinds):
+        return schema.kinds
+    kinds = _find(ids, free, ends := _ends(edges))
+    if kinds is None and schema.two_kinds:
         raise InputError(
             f"Nothing in {ids.table.name} tells users from items such that each edge joins the "
             "two. Add a column for the kind, or give the tables as --users and --items."
         )
-    if kinds is None or (may_find and not request.two_kinds and not _is_beyond_chance(ends)):
-        return None, None
-    is_item = _sides(ids, kinds, ends) == _ITEM
+    return kinds if kinds and (schema.two_kinds or _is_beyond_chance(ends)) else None
+
+
+def read_kinds(ids: NodeIds, edges: EdgeRows, kinds: Kinds) -> np.ndarray:
+    """Returns the mask of the nodes that are items."""
+    is_item = _sides(ids, kinds, _ends(edges)) == _ITEM
     if is_item.all() or not is_item.any():
         raise InputError(
             f"All nodes of {ids.table.name} are of one kind, but the model links users with items. "
@@ -53,11 +56,16 @@ def read_kinds(
         f"{counted(is_item.sum(), 'item')}{_told(kinds)}, so only such links are scored and "
         "proposed. If they are of one kind: --no-two-kinds."
     )
-    return kinds, is_item
+    return is_item
+
+
+def _ends(edges: EdgeRows) -> np.ndarray:
+    """Returns `[2, edges]`, the sources and the targets without self loops."""
+    return np.stack([edges.sources, edges.targets])[:, edges.sources != edges.targets]
 
 
 def _find(ids: NodeIds, free: list[int], ends: np.ndarray) -> Kinds | None:
-    """Of the columns that agree with the edges, the one that knows most nodes."""
+    """Returns, of the columns that agree with the edges, the one that tells most nodes' kinds."""
     if not ends.size:
         return None
     found = []
@@ -80,23 +88,27 @@ def _find(ids: NodeIds, free: list[int], ends: np.ndarray) -> Kinds | None:
 
 
 def _candidates(ids: NodeIds, free: list[int]) -> Iterator[tuple[str, int]]:
+    """Yields each way in which a column might tell the kinds apart, with that column."""
     for column in free:
         cells = ids.table.cells(column)
         if not pa.types.is_nested(cells.type) and len(cells[:_SAMPLE].unique()) <= _MOST_VALUES:
             yield "values", column
-        if _gaps(cells).any():
+        if _gaps(ids.table, column).any():
             yield "gaps", column
     yield "prefixes", ids.column
 
 
-def _gaps(cells: pa.Array) -> np.ndarray:
-    return is_gap(cells) if is_text(cells) else to_numpy(cells.is_null(nan_is_null=True))
+def _gaps(table: Table, column: int) -> np.ndarray:
+    cells = table.cells(column)
+    return (
+        table.has_no_value(cells) if is_text(cells) else to_numpy(cells.is_null(nan_is_null=True))
+    )
 
 
 def _values(ids: NodeIds, told_by: str, column: int) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values that could tell the kinds apart, and the place of each node's."""
+    """Returns the distinct values that might tell the kinds apart, and each node's index."""
     if told_by == "gaps":
-        return np.array(["filled", "empty"], object), _gaps(ids.table.cells(column))[ids.order] * 1
+        return np.array(["filled", "empty"], object), _gaps(ids.table, column)[ids.order] * 1
     if told_by == "prefixes":
         texts, places = pc.replace_substring_regex(ids.texts, r"(?s)\PL.*", ""), slice(None)
     else:
@@ -107,11 +119,12 @@ def _values(ids: NodeIds, told_by: str, column: int) -> tuple[np.ndarray, np.nda
 
 
 def _is_beyond_chance(ends: np.ndarray) -> bool:
+    """Returns whether the graph has too many cycles to have two sides by chance."""
     return len(np.unique(codes(*ends))) >= len(np.unique(ends)) + _FEWEST_CYCLES
 
 
 def _sides(ids: NodeIds, kinds: Kinds, ends: np.ndarray) -> np.ndarray:
-    """By the column; or else by a neighbour; or else by the end of its edges that a node is at."""
+    """Returns each node's kind, by the column, by a neighbour, or else by its edges' direction."""
     sides = np.full(len(ids.texts), _UNKNOWN)
     columns = roles.called(ids.table.header, kinds.column) if kinds.column else []
     for column in [ids.column] if kinds.told_by == "prefixes" else columns[:1]:
@@ -138,6 +151,7 @@ def _sides(ids: NodeIds, kinds: Kinds, ends: np.ndarray) -> np.ndarray:
 
 
 def _told(kinds: Kinds) -> str:
+    """Returns the words in a message that say how the kinds are told apart."""
     if kinds.column is None:
         return " (the users are the edges' sources)"
     where = "ids begin with" if kinds.told_by == "prefixes" else f"{quoted(kinds.column)} is"

@@ -1,4 +1,4 @@
-"""The split that a node table gives, in one column of words or in a mask for each part."""
+"""Reads the split that a node table gives, in a column of words or in a mask for each part."""
 
 from collections.abc import Collection
 
@@ -19,7 +19,7 @@ _EVERYDAY = (["is", "valid"], ["is", "dev"], ["in", "training"])
 
 
 def read_split(table: Table, free: Collection[int]) -> tuple[Split | None, list[int]]:
-    """The split row by row, and which of the `free` columns hold one, used or not."""
+    """Returns the split row by row, and those of the `free` columns that hold one, used or not."""
     named = roles.find(table, "split")
     texts = (c for c in free if c != named and c not in table.numeric)
     worded = [column for column in texts if _names_parts(table.cells(column))]
@@ -43,6 +43,8 @@ def read_split(table: Table, free: Collection[int]) -> tuple[Split | None, list[
 
 
 def _names_parts(cells: pa.Array) -> bool:
+    """Returns whether all cells are words such as `train` and `test`, with some for training."""
+
     def words(part: pa.Array) -> set[str]:
         return {loose(text) for text in as_text(part.unique()).to_pylist()}.difference(_NO_PART)
 
@@ -61,11 +63,15 @@ def _from_words(table: Table, column: int) -> Split:
 
 
 def _mask_columns(table: Table, free: Collection[int]) -> dict[int, np.ndarray]:
-    """A bare `train` or `test` may be a feature, so those must also divide most rows."""
+    """Returns the masks by column.
+
+    A column that is only called `train` or `test` may be a feature, so such columns count only if
+    they divide most rows among them.
+    """
     masks, bare = {}, {}
     for column in (c for c in free if part_named(table.header[c]) is not None):
         found = maybe_numbers(table, column)
-        flags = np.nan_to_num(found.values) if found else np.array(np.nan)
+        flags = np.array(np.nan) if found is None else np.nan_to_num(found)
         are_flags = np.isin(flags, (0, 1)).all()
         if are_flags and loose(table.header[column]) in PARTS:
             bare[column] = flags == 1

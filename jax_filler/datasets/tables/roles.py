@@ -1,17 +1,20 @@
-"""Which column holds the ids, the labels, or the ends of the edges."""
+"""Finds the columns that hold the ids, the labels or the ends of the edges, by their headers."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from jax_filler.datasets.names import ITEM_WORDS, USER_WORDS, loose
+from jax_filler.datasets.schema import NODE, Schema
 from jax_filler.datasets.tables.numbers import is_empty
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.wording import listed, quoted
 from jax_filler.errors import InputError
 
-Finder = Callable[[list[str]], list[int]]  # the columns of a header that could have some role
+# A finder takes a header, and returns the columns that could have some role.
+Finder = Callable[[list[str]], list[int]]
 
-# In order of rank: beside a name of an earlier group, one of a later group is an ordinary column.
+# Each role's usual names, in groups. Beside a name of an earlier group, a later one has no role.
 _USUAL = {
     "id": ("id", "nodeid", ":id", "node vertex vertexid ~id"),
     "label": ("label", ":label"),
@@ -34,18 +37,11 @@ _USUAL = {
 _NEO4J_ROLE = re.compile(r":(ID|START_ID|END_ID|LABEL)(\(.*\))?(\{.*\})?$")
 
 
-def candidates(
-    header: Sequence[str], role: str, given: str | None = None, former: str | None = None
-) -> list[int]:
-    """The best columns for `role`: that named `given`, or else `former`, or else a usual name."""
+def candidates(header: Sequence[str], role: str, given: str | None = None) -> list[int]:
+    """Returns the columns called `given`, or without that name, the best usual ones for `role`."""
     if given is not None:
         return called(header, given)
-    if former is not None and (found := called(header, former)):
-        return found
-    keys = [
-        loose(f":{match[1]}" if (match := _NEO4J_ROLE.search(name)) else name.lstrip("#"))
-        for name in header
-    ]
+    keys = list(map(_usual_spelling, header))
     for group in _USUAL[role]:
         if found := [column for column, key in enumerate(keys) if key in group.split()]:
             return found
@@ -53,7 +49,7 @@ def candidates(
 
 
 def finder(role: str, *names: str | None) -> Finder:
-    """Looks for these names in turn, and then for the role's usual ones."""
+    """Returns a finder that looks for these names in turn, and then for the role's usual ones."""
 
     def find(header: list[str]) -> list[int]:
         found = (called(header, name) for name in names if name is not None)
@@ -62,15 +58,24 @@ def finder(role: str, *names: str | None) -> Finder:
     return find
 
 
-def find(
-    table: Table, role: str, given: str | None = None, former: str | None = None
-) -> int | None:
-    if given is not None:
-        return named(table, given, f"--{role}-column")
-    return only(table, role, candidates(table.header, role, None, former))
+def id_finder(schema: Schema, space: str) -> Finder:
+    """Returns the finder of the ids in one space's table.
+
+    A name for the users' or the items' ids may mean the edges' column, so their table need not
+    have it.
+    """
+    if space == NODE:
+        return lambda header: candidates(header, "id", schema.id)
+    return finder(space, schema.id_column(space), schema.id)
+
+
+def find(table: Table, role: str) -> int | None:
+    """Returns the column that has a usual name for `role`, if one has."""
+    return only(table, role, candidates(table.header, role))
 
 
 def only(table: Table, role: str, found: list[int]) -> int | None:
+    """Returns the one column that was found, or None. Raises if there are several."""
     if len(found) > 1:
         advice = "Rename one." if role == "split" else f"Say which: --{role}-column NAME."
         raise InputError(
@@ -80,6 +85,7 @@ def only(table: Table, role: str, found: list[int]) -> int | None:
 
 
 def named(table: Table, name: str, flag: str) -> int:
+    """Returns the one column called `name`, or raises an error that mentions the option `flag`."""
     found = called(table.header, name)
     if len(found) != 1:
         raise InputError(
@@ -90,7 +96,7 @@ def named(table: Table, name: str, flag: str) -> int:
 
 
 def named_columns(table: Table, taken: set[int]) -> list[int]:
-    """Those not `taken`. Notes the ones that have cells but no name."""
+    """Returns the columns that have a name and are not `taken`. It notes those without a name."""
     columns = [column for column in range(len(table.header)) if column not in taken]
     table.notes += [
         f"Ignored column {column + 1} of {table.name}: it has no name."
@@ -100,7 +106,21 @@ def named_columns(table: Table, taken: set[int]) -> list[int]:
     return [column for column in columns if table.header[column]]
 
 
+def distinct_columns(table: Table, taken: set[int]) -> list[int]:
+    """Returns `named_columns`, and raises if two of them have the same name."""
+    columns = named_columns(table, taken)
+    for name, times in Counter(table.header[column] for column in columns).most_common(1):
+        if times > 1:
+            first, second = [column + 1 for column in columns if table.header[column] == name][:2]
+            raise InputError(
+                f"{table.where}: columns {first} and {second} have the same name, {quoted(name)}. "
+                "Rename one."
+            )
+    return columns
+
+
 def missing(table: Table, *roles: str, advice: str = "") -> InputError:
+    """Returns the error for a table in which no column was found for these roles."""
     return InputError(
         f"{table.where}: there is no column {' and '.join(map(repr, roles))}, only "
         f"{_shown_header(table)}. Say which it is: "
@@ -109,13 +129,24 @@ def missing(table: Table, *roles: str, advice: str = "") -> InputError:
 
 
 def called(header: Sequence[str], name: str) -> list[int]:
-    """As written; or else in any case and spacing, or before a type as in Neo4j's `age:int`."""
+    """Returns the columns called `name`.
+
+    If none is spelled exactly so, letter case, spaces, `_` and `-` are disregarded, and so is a
+    type after a colon, as in Neo4j's `age:int`.
+    """
     exact = [column for column, title in enumerate(header) if title == name]
     return exact or [
         column
         for column, title in enumerate(header)
         if loose(name) in (loose(title), loose(title.partition(":")[0]) or None)
     ]
+
+
+def _usual_spelling(name: str) -> str:
+    """Returns a header as `_USUAL` has it, without the marks that Neo4j, RecBole and SNAP add."""
+    if role := _NEO4J_ROLE.search(name):
+        return loose(f":{role[1]}")
+    return loose(name.lstrip("#").removesuffix(":token"))
 
 
 def _shown_header(table: Table) -> str:

@@ -1,36 +1,41 @@
-"""A table of any origin, as Arrow columns that know where their cells came from."""
+"""`Table`, in which every file format arrives: Arrow columns that know where their cells were."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from jax_filler.datasets import limits
+from jax_filler.datasets.schema import MISSING_WORDS, Schema
 from jax_filler.datasets.spreadsheet import plain_text
 from jax_filler.datasets.wording import listed, quoted
 from jax_filler.errors import InputError
-from jax_filler.support.files import reading
+
+Parsed = TypeVar("Parsed")
+# These can be a category or a class, but never a number, a date, a list or a sentence.
+_NO_VALUE = (*MISSING_WORDS, "none", "-")
 
 
 @dataclass
 class Table:
-    """Columns go by position, since names may repeat or be empty.
+    """An opened table. Columns are addressed by position, since names may repeat or be empty.
 
     Attributes:
-        where: The file, or a phrase for a DataFrame.
-        header: The name of each column.
-        fetch: Gives a column. That of a Parquet file is read only then.
-        rows: The number of each row: a text file's as a spreadsheet shows it, and others from 1.
-        notes: Shared by the two tables of a graph.
-        delimiter: Of a text file.
-        has_header: If not, its columns are named 1, 2, ...
-        numeric: The columns that are known to hold numbers without being read.
-        decimal_marks: Those that its numbers show, once that was asked.
+        where: the file, or a phrase that stands for a DataFrame in messages.
+        header: the name of each column.
+        fetch: returns the cells of a column. A Parquet file is read only then.
+        rows: the number of each row in messages: for a text file as a spreadsheet shows it, and
+            otherwise from 1.
+        notes: the sentences that tell the user what reading did. A graph's tables share one list.
+        delimiter: the delimiter, for a text file.
+        has_header: whether the file has a header. If not, the columns are named 1, 2, ...
+        numeric: the columns that are known to hold numbers without being read.
+        schema: the caller's options, which say what is missing and how numbers are written.
+        parsed: the results of the `parsed_once` functions, by function and column.
     """
 
     where: Path | str
@@ -41,14 +46,15 @@ class Table:
     delimiter: str | None = None
     has_header: bool = True
     numeric: Collection[int] = ()
-    decimal_marks: set[str] | None = field(default=None, init=False)
+    schema: Schema = field(default_factory=Schema)
+    parsed: dict[tuple[Hashable, int], Any] = field(default_factory=dict, init=False)
 
     @property
     def name(self) -> str:
         return self.where.name if isinstance(self.where, Path) else self.where
 
     def cells(self, column: int) -> pa.Array:
-        """Text comes with "" for a null."""
+        """Returns a column as one array. In a column of text, a null becomes `""`."""
         cells = self.fetch(column)
         if isinstance(cells, pa.ChunkedArray):
             cells = cells.combine_chunks()
@@ -60,64 +66,63 @@ class Table:
         return cells
 
     def distinct(self, column: int) -> tuple[pa.Array, np.ndarray]:
-        """Its cells as tidy text, each spelling once, and the place of each row's among them."""
-        coded = self.cells(column).dictionary_encode(null_encoding="encode")
+        """Returns a column's distinct cells as tidy text, and each row's index among them."""
+        if pa.types.is_nested((cells := self.cells(column)).type):
+            raise self.error(0, column, "the cell holds a list, where one value is expected.")
+        coded = cells.dictionary_encode(null_encoding="encode")
         return as_text(coded.dictionary), coded.indices.to_numpy()
 
+    def is_missing(self, texts: pa.Array) -> np.ndarray:
+        """Returns the mask of the texts that are empty, or one of the schema's missing words."""
+        return _is_among(texts, self.schema.missing_words)
+
+    def has_no_value(self, texts: pa.Array) -> np.ndarray:
+        """Returns `is_missing` for a column in which a word such as `none` cannot be a value."""
+        return _is_among(texts, (*self.schema.missing_words, *_NO_VALUE))
+
+    def forget(self, column: int) -> None:
+        """Frees what was parsed of a column that will not be read again."""
+        self.parsed = {key: found for key, found in self.parsed.items() if key[1] != column}
+
     def names(self, columns: Iterable[int]) -> str:
+        """Lists the headers of these columns for a message."""
         return listed(self.header[column] for column in columns)
 
     def refuse(self, is_wrong: np.ndarray, column: int, problem: str) -> None:
-        """Raises for the first row in the mask, if any. `{cell}` stands for what that holds."""
+        """Raises for the first row in the mask, if any. In `problem`, `{cell}` is what it holds."""
         if is_wrong.any():
             index = int(is_wrong.argmax())
             cell = quoted(str(self.cells(column)[index]))
             raise self.error(index, column, problem.replace("{cell}", cell))
 
     def error(self, index: int, column: int, problem: str) -> InputError:
+        """Returns an error that names the file, the row and the column of one cell."""
         name = quoted(self.header[column]) if self.header[column] else column + 1
         return InputError(f"{self.where}, row {self.rows[index]}, column {name}: {problem}")
 
 
-def from_parquet(path: Path, notes: list[str]) -> Table:
-    with reading(path):
-        file = pq.ParquetFile(path)
-    names = file.schema_arrow.names
+def parsed_once(parse: Callable[[Table, int], Parsed]) -> Callable[[Table, int], Parsed]:
+    """Keeps `parse(table, column)` in the table, so that inferring and applying share the work."""
 
-    def fetch(column: int) -> pa.ChunkedArray:
-        with reading(path):
-            return file.read([names[column]], use_threads=False).column(names[column])
+    @functools.wraps(parse)
+    def remembered(table: Table, column: int) -> Parsed:
+        if (parse, column) not in table.parsed:
+            table.parsed[parse, column] = parse(table, column)
+        return table.parsed[parse, column]
 
-    rows = range(1, file.metadata.num_rows + 1)
-    numeric = {c for c, kind in enumerate(file.schema_arrow.types) if pa.types.is_primitive(kind)}
-    return Table(path, list(map(plain_text, names)), fetch, rows, notes, numeric=numeric)
-
-
-def from_frame(frame: pd.DataFrame, where: str, notes: list[str]) -> Table:
-    """An index counts as a column if it has a name that no column has."""
-    if levels := [name for name in frame.index.names if name is not None and name not in frame]:
-        frame = frame.reset_index(levels)
-
-    def fetch(column: int) -> pa.Array:
-        series = frame.iloc[:, column]
-        if "mixed" in pd.api.types.infer_dtype(series) and not series.map(np.ndim).any():
-            series = series.astype("string")
-        try:
-            return pa.array(series, from_pandas=True)
-        except pa.ArrowException as error:
-            raise InputError(f"{where}, column {series.name!r}: {error}") from None
-
-    limits.check_limit(where, "columns", frame.shape[1], limits.MAX_FEATURES)
-    header = [plain_text(str(name)) for name in frame.columns]
-    return Table(where, header, fetch, range(1, len(frame) + 1), notes)
+    return remembered
 
 
 def is_text(cells: pa.Array) -> bool:
     return cells.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def is_list(cells: pa.Array) -> bool:
+    return hasattr(cells.type, "value_type")
+
+
 def as_text(cells: pa.Array) -> pa.Array:
-    """As a CSV file would have them, after `plain_text`, and "" for a gap."""
+    """Returns cells of any type as a CSV file would have them, tidied, with `""` for a null."""
     if pa.types.is_integer(cells.type):
         return cells.cast(pa.large_string()).fill_null("")
     if not is_text(cells):
@@ -131,9 +136,14 @@ def as_text(cells: pa.Array) -> pa.Array:
 
 
 def without_point_zero(texts: pa.Array) -> pa.Array:
-    """pandas writes 7 as 7.0 in a column that has gaps."""
+    """Turns `7.0` into `7`, because pandas writes integers so in a column that has gaps."""
     return pc.replace_substring_regex(texts, r"^(-?\d+)\.0$", r"\1")
 
 
 def to_numpy(cells: pa.Array) -> np.ndarray:
     return cells.to_numpy(zero_copy_only=False)
+
+
+def _is_among(texts: pa.Array, words: Iterable[str]) -> np.ndarray:
+    lowered = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
+    return to_numpy(pc.is_in(lowered, pa.array(["", *words], lowered.type)))

@@ -1,6 +1,5 @@
-"""A column with a list of numbers in each cell, such as an embedding, stands for several."""
+"""Reads a column with a list of numbers in each cell, such as an embedding, as several columns."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.tables.numbers import is_gap, is_number
-from jax_filler.datasets.tables.table import Table, is_text, to_numpy
+from jax_filler.datasets.tables.numbers import is_number
+from jax_filler.datasets.tables.table import Table, as_text, is_list, is_text, parsed_once, to_numpy
 
 _NUMBER = r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|null|none|na|inf)"
 BETWEEN = r"\s*[,;|]\s*|\s+"
@@ -19,66 +18,73 @@ _TYPES = r"np\.[a-z]+\d*\(([^)]*)\)|,\s*(dtype|device)=[^,)]+"
 _SAMPLE = 64
 
 
-def with_vectors_spread(
-    table: Table, columns: list[int], rows: np.ndarray, are_lists: Mapping[int, bool]
-) -> tuple[Table, list[int]]:
-    """The table with `x[0]`, `x[1]`, ... added for a column `x`, and them in its place.
-
-    The `rows` decide whether a column holds lists, unless `are_lists` says.
-    """
-    header, spread, places = list(table.header), [], {}
-    for column in columns:
-        name = table.header[column]
-        is_known = are_lists.get(column)
-        is_other = column in table.numeric or is_known is False
-        if is_other or (lists := _lists(table, column, rows, bool(is_known))) is None:
-            spread.append(column)
-            continue
-        width = pc.max(pc.list_value_length(lists)).as_py()
-        limits.check_feature_shape(table.where, len(lists), width)
-        for place in range(width):
-            places[len(header)] = lists, place
-            spread.append(len(header))
-            header.append(f"{name}[{place}]")
-
-    def fetch(column: int) -> pa.Array:
-        return pc.list_element(*places[column]) if column in places else table.fetch(column)
-
-    return replace(table, header=header, fetch=fetch), spread
-
-
-def _lists(table: Table, column: int, rows: np.ndarray, is_known: bool) -> pa.Array | None:
-    """Lists of one length, with null for a gap. None if the column holds something else."""
+def infer_width(table: Table, column: int, rows: np.ndarray) -> int | None:
+    """Returns the length of the lists of numbers in these rows, or None if they have none."""
+    if column in table.numeric:
+        return None
     cells = table.cells(column)
     if is_text(cells):
         sample = cells.take(rows[:_SAMPLE])
-        if is_gap(sample).all():
-            sample = cells.take(rows[~is_gap(cells)[rows]][:_SAMPLE])
-        if not (is_known or _look_like_lists(sample.filter(~is_gap(sample)))):
+        if table.has_no_value(sample).all():
+            sample = cells.take(rows[~table.has_no_value(cells)[rows]][:_SAMPLE])
+        if not _look_like_lists(sample.filter(~table.has_no_value(sample))):
             return None
-        problem = "the list was printed with '...' in place of numbers. Save all of them."
-        table.refuse(to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}")), column, problem)
-        bare = pc.if_else(is_gap(cells), None, _without_brackets(cells))
-        cells = pc.split_pattern_regex(bare, BETWEEN)
-    elif not hasattr(cells.type, "value_type"):
+    elif not is_list(cells) or _are_words(cells.take(rows[:_SAMPLE]).flatten()):
         return None
-    lengths = to_numpy(pc.list_value_length(cells).fill_null(0))
-    sizes = np.bincount(lengths[rows], minlength=2)
-    width = 1 + sizes[1:].argmax()
-    if not sizes[width] or (sizes[width] < 0.9 * sizes[1:].sum() and not is_known):
-        return None
-    if (odd := (lengths != width) & (lengths > 0)).any():
-        raise table.error(
-            int(odd.argmax()),
-            column,
-            f"the list's length is {lengths[odd.argmax()]}, but that of the others is {width}. "
-            "Mend it, or name the column in --ignore-columns.",
-        )
-    return cells if lengths.all() else pc.if_else(lengths > 0, cells, None)
+    sizes = np.bincount(_lengths(_lists(table, column))[rows], minlength=2)
+    width = 1 + int(sizes[1:].argmax())
+    return width if sizes[width] and sizes[width] >= 0.9 * sizes[1:].sum() else None
+
+
+def spread(table: Table, column: int, width: int) -> Table:
+    """Returns a table with the columns `x[0]`, `x[1]`, ... for the column `x` of lists.
+
+    A list of another length than `width` is refused. An empty one counts as missing.
+    """
+    if (spread, column) in table.parsed:
+        return table.parsed[spread, column]
+    limits.check_feature_shape(table.where, len(table.rows), width)
+    lengths = _lengths(lists := _lists(table, column))
+    if (is_odd := (lengths != width) & (lengths > 0)).any():
+        problem = f"the list's length is {lengths[is_odd.argmax()]}, but should be {width}."
+        table.refuse(is_odd, column, f"{problem} Mend it, or name the column in --ignore-columns.")
+    lists = lists if lengths.all() else pc.if_else(lengths > 0, lists, None)
+
+    def fetch(place: int) -> pa.Array:
+        return pc.list_element(lists, place) if lengths.any() else pa.nulls(len(lengths))
+
+    header = [f"{table.header[column]}[{place}]" for place in range(width)]
+    table.parsed[spread, column] = replace(table, header=header, fetch=fetch, numeric=())
+    return table.parsed[spread, column]
+
+
+@parsed_once
+def _lists(table: Table, column: int) -> pa.Array:
+    """Returns the column as Arrow lists, with null for a missing one."""
+    cells = table.cells(column)
+    if is_list(cells):
+        return cells
+    cells = as_text(cells) if not is_text(cells) else cells
+    problem = "the list was printed with '...' in place of numbers. Save all of them."
+    table.refuse(to_numpy(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}")), column, problem)
+    bare = _without_brackets(cells)
+    is_missing = table.has_no_value(cells) | to_numpy(pc.equal(bare, ""))
+    return pc.split_pattern_regex(pc.if_else(is_missing, None, bare), BETWEEN)
+
+
+def _are_words(items: pa.Array) -> bool:
+    return is_text(items) and not is_number(items).any()
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return to_numpy(pc.list_value_length(lists).fill_null(0))
 
 
 def _look_like_lists(sample: pa.Array) -> bool:
-    """Without brackets a list has two numbers or more, and `1,5` or `1 234` is one number."""
+    """Returns whether most cells are printed lists of numbers.
+
+    Without brackets a list needs two numbers or more, and `1,5` or `1 234` is a single number.
+    """
     has_brackets = to_numpy(pc.match_substring_regex(sample, _OPENING)).all()
     count = "*" if has_brackets else "+"
     pattern = rf"^{_NUMBER}(({BETWEEN})({_NUMBER}|\.\.\.)){count}$"

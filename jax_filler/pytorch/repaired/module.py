@@ -299,9 +299,7 @@ def _with_output_repair(inner: Function, key: str, repair: OutputRepair, entry: 
             if "backfill" in arrays:
                 predictions, share = equations.student(arrays["backfill"], x, degree)
             if "blend" in arrays:
-                opinions = equations.estimates(
-                    arrays["blend"], x, _links(x, entry.edges, *call)
-                )
+                opinions = equations.estimates(arrays["blend"], x, _links(x, entry.edges, *call))
                 in_range = equations.within_range(arrays["blend"], x)
         _running.repairs = (*outer, key)
         try:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jax_filler.datasets.archives import open_archive
 from jax_filler.datasets.dataset import Dataset, graph_arrays, single_graph
-from jax_filler.datasets.readers.arrays import open_archive
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
 from jax_filler.support.files import cache_folder, replacing

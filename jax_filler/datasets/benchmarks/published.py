@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from jax_filler.datasets import limits
+from jax_filler.datasets.archives import Archive, mask_of, open_archive, sparse_matrix
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.readers.arrays import Archive, mask_of, open_archive, sparse_matrix
 from jax_filler.datasets.splits import split_of
 from jax_filler.graph.split import Split
 from jax_filler.support.files import reading

@@ -7,15 +7,15 @@ from contextlib import suppress
 from os.path import isfile
 from pathlib import Path
 
-from jax_filler.datasets.catalogue import Source
-from jax_filler.datasets.checksums import SHA256
+from jax_filler.datasets.benchmarks.catalogue import Benchmark
+from jax_filler.datasets.benchmarks.checksums import SHA256
 from jax_filler.errors import InputError
 from jax_filler.support.files import exclusive, impostor, reading, replacing
 
 TIMEOUT_SECONDS, RETRIES = 30.0, 3
 
 
-def download(source: Source, folder: Path) -> None:
+def download(source: Benchmark, folder: Path) -> None:
     """Puts the published files that `folder` lacks into it."""
     files = source.layouts[0].files
     with exclusive(folder, "It is downloading this dataset. Try again when it has."):

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from jax_filler.datasets import npz
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.readers import npz, planetoid, published
+from jax_filler.datasets.benchmarks import planetoid, published
 
 _PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data/"
 _GNN_BENCHMARK = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz/"
@@ -15,7 +16,7 @@ _OGB = "https://snap.stanford.edu/ogb/data/nodeproppred/"
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileSet:
     """Paths within one folder, and the reader that takes them in this order."""
 
     files: tuple[str, ...]
@@ -23,7 +24,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Source:
+class Benchmark:
     """One benchmark.
 
     Attributes:
@@ -36,39 +37,39 @@ class Source:
 
     num_nodes: int
     base_url: str
-    layouts: tuple[Layout, ...]
+    layouts: tuple[FileSet, ...]
     archive: str | None = None
     folder_names: tuple[str, ...] = ()
 
 
-def _planetoid(num_nodes: int, *stems: str) -> Source:
+def _planetoid(num_nodes: int, *stems: str) -> Benchmark:
     layouts = tuple(
-        Layout(tuple(f"ind.{stem}.{part}" for part in planetoid.PARTS), planetoid.read)
+        FileSet(tuple(f"ind.{stem}.{part}" for part in planetoid.PARTS), planetoid.read)
         for stem in stems
     )
-    return Source(num_nodes, _PLANETOID, layouts, folder_names=stems)
+    return Benchmark(num_nodes, _PLANETOID, layouts, folder_names=stems)
 
 
-def _gnn_benchmark(num_nodes: int, file_stem: str, in_dgl: str) -> Source:
-    layouts = tuple(Layout((f"{stem}.npz",), npz.read) for stem in (file_stem, in_dgl))
-    return Source(num_nodes, _GNN_BENCHMARK, layouts, folder_names=(in_dgl,))
+def _gnn_benchmark(num_nodes: int, file_stem: str, in_dgl: str) -> Benchmark:
+    layouts = tuple(FileSet((f"{stem}.npz",), npz.read) for stem in (file_stem, in_dgl))
+    return Benchmark(num_nodes, _GNN_BENCHMARK, layouts, folder_names=(in_dgl,))
 
 
-def _yandex(num_nodes: int, stem: str, *others: Layout) -> Source:
-    layouts = (Layout((f"{stem}.npz",), npz.read), *others)
-    return Source(num_nodes, _YANDEX, layouts, folder_names=(stem,))
+def _yandex(num_nodes: int, stem: str, *others: FileSet) -> Benchmark:
+    layouts = (FileSet((f"{stem}.npz",), npz.read), *others)
+    return Benchmark(num_nodes, _YANDEX, layouts, folder_names=(stem,))
 
 
-def _geom_gcn(stem: str) -> Layout:
+def _geom_gcn(stem: str) -> FileSet:
     splits = (f"{stem}_split_0.6_0.2_{index}.npz" for index in range(10))
     files = ("out1_node_feature_label.txt", "out1_graph_edges.txt", *splits)
-    return Layout(files, published.read_actor)
+    return FileSet(files, published.read_actor)
 
 
 _FLICKR_FILES = ("adj_full.npz", "feats.npy", "class_map.json", "role.json")
-_FLICKR = Layout(_FLICKR_FILES, published.read_flickr)
-_ARXIV = Layout(published.OGB_FILES, published.read_arxiv)
-_REDDIT = Layout(("reddit_data.npz", "reddit_graph.npz"), published.read_reddit)
+_FLICKR = FileSet(_FLICKR_FILES, published.read_flickr)
+_ARXIV = FileSet(published.OGB_FILES, published.read_arxiv)
+_REDDIT = FileSet(("reddit_data.npz", "reddit_graph.npz"), published.read_reddit)
 
 SOURCES = {
     "cora": _planetoid(2_708, "cora", "cora_v2"),
@@ -78,13 +79,13 @@ SOURCES = {
     "computers": _gnn_benchmark(13_752, "amazon_electronics_computers", "amazon_co_buy_computer"),
     "cs": _gnn_benchmark(18_333, "ms_academic_cs", "coauthor_cs"),
     "physics": _gnn_benchmark(34_493, "ms_academic_phy", "coauthor_physics"),
-    "wikics": Source(11_701, _WIKICS, (Layout(("data.json",), published.read_wikics),)),
+    "wikics": Benchmark(11_701, _WIKICS, (FileSet(("data.json",), published.read_wikics),)),
     "actor": _yandex(7_600, "actor", _geom_gcn("film"), _geom_gcn("actor")),
     "chameleon": _yandex(890, "chameleon_filtered"),
     "squirrel": _yandex(2_223, "squirrel_filtered"),
-    "flickr": Source(89_250, _DGL, (_FLICKR,), "flickr.zip"),
-    "arxiv": Source(169_343, _OGB, (_ARXIV,), "arxiv.zip", ("ogbn_arxiv",)),
-    "reddit": Source(232_965, _DGL, (_REDDIT,), "reddit.zip"),
+    "flickr": Benchmark(89_250, _DGL, (_FLICKR,), "flickr.zip"),
+    "arxiv": Benchmark(169_343, _OGB, (_ARXIV,), "arxiv.zip", ("ogbn_arxiv",)),
+    "reddit": Benchmark(232_965, _DGL, (_REDDIT,), "reddit.zip"),
 }
 
 NAMES = ("demo", *SOURCES)

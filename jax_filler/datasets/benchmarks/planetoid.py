@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jax_filler.datasets import limits
+from jax_filler.datasets.archives import mask_of
 from jax_filler.datasets.assembly import RawGraph
-from jax_filler.datasets.readers.arrays import mask_of
 from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError
 from jax_filler.graph.split import Split

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from os.path import isdir, isfile  # Unlike Path's, they pass over what may not be read.
 from pathlib import Path
 
-from jax_filler.datasets.catalogue import SOURCES, Layout, Source
-from jax_filler.datasets.download import download, unpack
+from jax_filler.datasets.benchmarks.catalogue import SOURCES, Benchmark, FileSet
+from jax_filler.datasets.benchmarks.download import download, unpack
 from jax_filler.errors import InputError
 from jax_filler.support.files import cache_folder
 
@@ -15,7 +15,7 @@ _SHARED_FOLDERS = {"raw", "data", "dataset", "datasets", "dgl", "planetoid", "am
 _MAX_DEPTH = 4
 
 
-def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, Layout]:
+def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, FileSet]:
     """The folder with the benchmark's files: the user's, or else that of the downloads."""
     source, downloads = SOURCES[name], cache_folder() / "downloads" / name
     root, published = _data_folder(data_dir), source.layouts[0]
@@ -37,7 +37,7 @@ def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, La
     return downloads, published
 
 
-def find_files(root: Path, name: str, source: Source) -> tuple[Path, Layout] | None:
+def find_files(root: Path, name: str, source: Benchmark) -> tuple[Path, FileSet] | None:
     """The first folder under `root` that has all the files of one layout."""
     for folder in _folders(root, name, source):
         for layout in source.layouts:
@@ -57,7 +57,7 @@ def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:
     return folder
 
 
-def _describe_missing(root: Path, name: str, source: Source) -> str:
+def _describe_missing(root: Path, name: str, source: Benchmark) -> str:
     """What the most nearly complete folder lacks."""
     files = source.layouts[0].files
     lacking = {
@@ -68,7 +68,7 @@ def _describe_missing(root: Path, name: str, source: Source) -> str:
     return f"{folder} lacks {', '.join(lacking[folder])}."
 
 
-def _folders(root: Path, name: str, source: Source) -> Iterator[Path]:
+def _folders(root: Path, name: str, source: Benchmark) -> Iterator[Path]:
     """Folders named after the dataset come first, as file names alone can be another dataset's."""
     dataset_names = {_plain(folder_name) for folder_name in (name, *source.folder_names)}
 
