@@ -20,6 +20,7 @@ from benchmarks.like_device import rounded
 from jax_filler import pytorch
 from jax_filler.core import predict
 from jax_filler.support.pyg_modules import call_by_signature as call
+from jax_filler.support.pyg_modules import private_copy
 from tests import toy
 from tests.pytorch.made import COUNT, data, for_task, hardened, thinned, trained
 
@@ -63,7 +64,7 @@ def test_each_model_hardens_and_is_left_as_it_was(name):
     assert ("more than once" in "".join(report.notes)) == (name == "shared layer")
     # Without edges, the report's scores are those that the two modules really get.
     alone, row = given.edge_subgraph(torch.arange(0)), report.by_level[1.0]
-    plain = pytorch.harden(module, Data(given.x, given.edge_index, given.edge_attr), methods=[])[0]
+    plain = private_copy(module)  # which has no cached adjacency
     # The blend's own score is from weights that were fitted without each node.
     for model, told, slack in ((plain, row.before, 1e-6), (result, row.after, 0.08)):
         right = (call(model, alone).argmax(1) == given.y)[given.val_mask].float().mean()
@@ -100,6 +101,16 @@ def test_each_tasks_blend_equals_that_in_jax(task, width):
     assert "backfill" in report.chosen
     given.x[:20] *= 1.2  # some leave the range that the students have seen
     assert_equals_jax(result, model, params, thinned(given), 5e-3)
+
+
+def test_another_module_of_the_same_widths_gets_its_own_fit_and_compiles_nothing(caplog):
+    first, _ = pytorch.fit_filler(trained("SAGEConv"), data(), iterations=1, step_size=1.0)
+    other = copy.deepcopy(trained("SAGEConv"))
+    other.conv1.lin_l.weight.data *= -2  # what the edges contribute, and so FILLER's kernel
+    with jax.log_compiles():
+        second, _ = pytorch.fit_filler(other, data(), iterations=1, step_size=1.0)
+    assert "Compiling" not in caplog.text
+    torch.testing.assert_close(second.conv1.filler_kernel, -2 * first.conv1.filler_kernel)
 
 
 def test_only_a_train_mask_teaches_and_a_later_period_reaches_no_fit():

@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import pytest
@@ -18,17 +19,26 @@ def read(name, version=1):
     return state, samples.as_data(name, x, edges), outputs
 
 
-@pytest.mark.parametrize("version", [1, 2, "2-released"])
-@pytest.mark.parametrize("name", samples.MODULES)
+OLDER = [(name, v) for name in samples.MODULES if name != "blend" for v in (1, 2, "2-released")]
+
+
+@pytest.mark.parametrize(("name", "version"), [*OLDER, ("blend", "2-released"), ("blend", 3)])
 def test_each_releases_state_dict_gives_what_it_gave(name, version):
     state, data, expected = read(name, version)
     first = pytorch.restore(samples.MODULES[name](), state)
     second = pytorch.restore(samples.MODULES[name](), first.state_dict())
-    first.load_state_dict(state)  # which has no fingerprint
+    first.load_state_dict(state)  # Before version 3, it has no fingerprint.
     for module in (first, second):
         torch.testing.assert_close(
             samples.outputs(name, module, data), expected, atol=2e-5, rtol=1e-4
         )
+
+
+def test_a_released_pickle_opens_and_new_ones_call_the_same_function():
+    _, data, expected = read("blend", "2-released")
+    module = torch.load(SAMPLES / "pickle-2-released.pt", weights_only=False)
+    torch.testing.assert_close(module(data.x, data.edge_index), expected, atol=2e-5, rtol=1e-4)
+    assert b"jax_filler.pytorch.repaired\nrepaired\n" in pickle.dumps(module, protocol=2)
 
 
 def test_an_old_repair_of_one_type_is_replaced_by_a_new_one_of_that_type():

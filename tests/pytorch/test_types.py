@@ -19,7 +19,10 @@ REFITTED = {"atol": 3e-4, "rtol": 0}
 
 @pytest.mark.parametrize("name", MODELS)
 def test_one_call_hardens_each_labelled_type_and_reports_what_it_then_gets(name):
-    given, module = typed().clone(), trained(name)
+    given, module = typed().clone(), copy.deepcopy(trained(name))
+    for key, weight in module.named_parameters():
+        if ".lin_r." in key:  # A SAGE layer's own state would leave a repair little to gain.
+            weight.data.zero_()
     options = {"expect": "removal", "methods": ["backfill", "filler-local"], "max_loss_points": 10}
     result, reports = pytorch.harden(module, given, **options)
     torch.testing.assert_close(given.to_dict(), typed().to_dict(), rtol=0, atol=0)
@@ -32,8 +35,7 @@ def test_one_call_hardens_each_labelled_type_and_reports_what_it_then_gets(name)
         for model, told, slack in ((module, row.before, 1e-6), (result, row.after, 0.1)):
             right = (call(model, alone)[node_type].argmax(1) == nodes.y)[nodes.val_mask]
             assert float(right.float().mean()) == pytest.approx(told, abs=slack)
-        # Without edges a HAN gives every node the same output.
-        assert row.after > row.before + 0.2 or name != "HAN"
+        assert row.after > row.before + 0.2
         before, after = report.reliability[1.0]
         assert after.log_loss < before.log_loss
 

@@ -95,7 +95,7 @@ def fit_module(
             earlier, repairs = repairs.plan, _without(repairs, kinds, name)
             if reports or any(repairs.plan):  # The repairs that stay are part of the model.
                 runner = Runner(with_repairs(plain, repairs), source, first)
-            with contextlib.closing(TorchModel(runner, name)) as model:
+            with TorchModel(runner, name).answering() as model:
                 model.deployed = deployed if earlier != repairs.plan else None
                 params, task, reports[name] = fit(model, task)
                 entries = [

@@ -49,6 +49,8 @@ class DecodedPairs(Head):
     pairs: np.ndarray = dataclasses.field(compare=False)
     rivals: np.ndarray = dataclasses.field(compare=False)
     values: np.ndarray = dataclasses.field(compare=False)
+    # Arrays cannot be compared, and equal models may hold other modules, so no two heads are equal.
+    _identity: object = dataclasses.field(default_factory=object)
 
     @property
     def judged_as(self) -> Head:

@@ -9,8 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,10 @@ from jax_filler.support.pyg_modules import ends_of
 
 # What a compiled fit asks of the module: the next site's input, that site's result, or the outputs.
 Question = Literal["input", "result", "outputs"]
+
+# The model that answers the callbacks of compiled programs. So fits run one at a time.
+_answering: list["TorchModel"] = []
+_ONE_FIT_AT_A_TIME = threading.Lock()
 
 
 class Numbering:
@@ -104,7 +108,11 @@ class Numbering:
 class TorchModel:
     """A `Model` that gives a torch module's outputs for one type of nodes.
 
-    Its params hold only corrections, since the weights stay in the module.
+    Its params hold only corrections, since the weights stay in the module. It runs only inside its
+    context `answering()`.
+
+    A compiled program holds nothing of the module but its widths. Two models with the same widths
+    are therefore equal, so that hardening a retrained module compiles nothing anew.
 
     Attributes:
         entry: the method that gives these outputs.
@@ -132,6 +140,8 @@ class TorchModel:
         layers = [step for step in (runner.step, *runner.step.inside) if step.is_layer]
         self.num_graph_layers = len(layers) or MOST_HOPS
         self.deployed: nn.Module | None = None
+        sites = tuple((site.name, site.widths, site.reads_features) for site in self.sites)
+        self._shapes = sites, self.num_classes, len(self.graph.whole.slots)
         if runner.source.loader is None:  # An error is clearer here than from a compiled program.
             edgeless = self.numbering.kept(
                 torch.zeros(len(self.graph.whole.slots), dtype=torch.bool)
@@ -151,9 +161,25 @@ class TorchModel:
         runner = self.runner
         return reading.filler_sites(runner.trace, runner.step, runner.receivers, features)
 
-    def close(self) -> None:
-        """Releases the module and the data, since JAX's caches keep this object alive."""
-        vars(self).clear()
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TorchModel) and self._shapes == other._shapes
+
+    def __hash__(self) -> int:
+        return hash(self._shapes)
+
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[Self]:
+        """Makes compiled programs call back into this model's module, inside the context.
+
+        Afterwards it releases the module and the data, since JAX's caches keep this object alive.
+        """
+        with _ONE_FIT_AT_A_TIME:
+            _answering.append(self)
+            try:
+                yield self
+            finally:
+                _answering.pop()
+                self.__dict__ = {"_shapes": self._shapes}
 
     def apply(self, params: Params, graph: GraphLike, /) -> jax.Array:
         """Returns the outputs `[nodes, width]`, with the corrections in `params`."""
@@ -192,7 +218,7 @@ class TorchModel:
         """Calls `_answer` from a compiled program, for a result of shape `[nodes, width]`."""
         shape = jax.ShapeDtypeStruct((graph.num_nodes, width), jnp.float32)
         edges = self.edges(graph)
-        return unstable.call_host(functools.partial(self._answer, what), shape, edges, done, h)
+        return unstable.call_host(functools.partial(_answer, what), shape, edges, done, h)
 
     def edges(self, graph: Graph) -> tuple[jax.Array, jax.Array]:
         """Returns the mask of a shifted graph's present edges, and the ends of those it gained."""
@@ -259,3 +285,8 @@ class TorchModel:
                 rows, self.entry.squash
             )
         return whole
+
+
+def _answer(what: Question, *arrays: object) -> np.ndarray:
+    """The callback of every compiled program. It asks the model that is being fitted."""
+    return _answering[-1]._answer(what, *arrays)
