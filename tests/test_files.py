@@ -1,5 +1,7 @@
 import os
 import stat
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -35,3 +37,21 @@ def test_a_second_run_on_a_checkpoint_folder_stops(tmp_path):
     options = {"key": jax.random.key(0), "checkpoint": jf.Checkpoints(tmp_path)}
     with exclusive(tmp_path, ""), pytest.raises(jf.InputError, match="Another run is using"):
         jf.train(toy.FIVE["gcn"], *toy.problem(), **options)
+
+
+def test_a_killed_write_leaves_a_private_copy_that_the_next_one_removes(tmp_path):
+    script = (
+        "import os, pathlib, sys\n"
+        "from jax_filler.support.files import writing\n"
+        "with writing(pathlib.Path(sys.argv[1])) as scratch:\n"
+        "    scratch.write_text('secret')\n"
+        "    os._exit(1)"
+    )
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script, tmp_path / "file"], check=False)
+    (left,) = (path for path in tmp_path.iterdir() if path.read_text() == "secret")
+    assert stat.S_IMODE(left.stat().st_mode) == 0o600
+    WRITERS["table"](tmp_path / "file")
+    (tmp_path / "usual").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+    assert sorted(os.listdir(tmp_path)) == ["file", "usual"]

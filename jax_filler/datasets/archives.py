@@ -1,4 +1,4 @@
-"""NumPy's files, read without pickle."""
+"""Opens NumPy's `.npz` archives, without ever loading a pickled array."""
 
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from jax_filler.support.files import reading
 
 
 class Archive:
-    """An open `.npz`. It remembers which keys were not read."""
+    """An open `.npz` file. `unread` lists the arrays that nobody has asked for yet."""
 
     def __init__(self, path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         self.path, self._arrays, self.unread = path, arrays, list(arrays)
@@ -33,6 +33,7 @@ class Archive:
         return values
 
     def unless_pickled(self, key: str) -> np.ndarray | None:
+        """Returns an array, or None if it holds pickled Python objects."""
         try:
             values = self._arrays[key]
         except ValueError as error:
@@ -46,13 +47,15 @@ class Archive:
         self.unread = [key for key in self.unread if key not in keys]
 
     def first_of(self, *keys: str) -> str | None:
+        """Returns the first of these names that the file has, or None."""
         return next((key for key in keys if key in self), None)
 
     def where(self, key: str) -> str:
+        """Returns the words that name an array in a message."""
         return f"{self.path}, array {key!r}"
 
     def integers(self, key: str) -> np.ndarray:
-        """An array of whole numbers, even if it was saved as floats."""
+        """Returns an array of whole numbers as integers, even if it was saved as floats."""
         values = self[key]
         if values.dtype.kind in "iu":
             return values
@@ -63,6 +66,7 @@ class Archive:
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
+    """Opens an `.npz` file, after checking that none of its arrays is past the size limit."""
     with reading(path):
         with zipfile.ZipFile(path) as members:
             largest = max((member.file_size for member in members.infolist()), default=0)
@@ -72,7 +76,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
 
 
 def sparse_matrix(archive: Archive, prefix: str) -> csr_array:
-    """A CSR matrix that is saved as separate arrays."""
+    """Reads a CSR matrix from the arrays `data`, `indices`, `indptr` and `shape` under `prefix`."""
     shape = tuple(archive.integers(f"{prefix}shape").ravel().tolist())
     indices, starts = (archive.integers(f"{prefix}{part}") for part in ("indices", "indptr"))
     with np.errstate(over="ignore"):
@@ -89,6 +93,7 @@ def sparse_matrix(archive: Archive, prefix: str) -> csr_array:
 
 
 def mask_of(nodes: Sequence[int] | np.ndarray, num_nodes: int) -> np.ndarray:
+    """Turns a list of nodes into a mask over all nodes."""
     nodes = np.asarray(nodes, np.int64)
     if np.any((nodes < 0) | (nodes >= num_nodes)):
         raise ValueError(f"the split names a node outside 0 to {num_nodes - 1}")

@@ -1,4 +1,4 @@
-"""Comparing and ordering the names of nodes, classes and columns."""
+"""Compares and orders the names of nodes, classes and columns."""
 
 import re
 
@@ -13,21 +13,21 @@ ITEM_WORDS = (
 
 
 def loose(name: str) -> str:
-    """A header without what varies between exports: letter case, spaces, `_` and `-`."""
+    """Returns a header without what varies between exports: letter case, spaces, `_` and `-`."""
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def words_of(name: str) -> list[str]:
-    """`train_mask0` and `trainMask 0` are both train, mask, 0."""
+    """Splits a header into words. `train_mask0` and `trainMask 0` both give train, mask and 0."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.partition(":")[0] or name)
     return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
 def natural_order(name: str) -> str:
-    """A sort key that puts `n2` before `n10`, and differs for different names."""
+    """Returns a sort key that puts `n2` before `n10`, and differs for different names."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name) + "\0" + name
 
 
 def as_names(given: object) -> tuple[str, ...]:
-    """An option that is one name, several, or none."""
+    """Returns an option that is one name, several names or None as a tuple of strings."""
     return () if given is None else tuple(map(str, np.atleast_1d(np.asarray(given, object))))

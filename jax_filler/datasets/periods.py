@@ -1,4 +1,4 @@
-"""A split by time: the earliest nodes train, the next validate, and the latest test."""
+"""Splits nodes by time: the earliest train, the next validate, and the latest test."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,9 +20,10 @@ _SHARES_BEFORE = (0.6, 0.8)
 
 
 class Times(NamedTuple):
-    """When some nodes or edges came, in float64. Dates are days since 1970.
+    """The times at which some nodes or edges came.
 
-    For messages, `where` names the file, and `name` the column or the array in quotes.
+    `values` are float64, and count days since 1970 if `are_dates` is true. For messages, `where`
+    names the file, and `name` is the column or the array in quotes.
     """
 
     values: np.ndarray
@@ -31,6 +32,7 @@ class Times(NamedTuple):
     name: str
 
     def shown(self, time: float) -> str:
+        """Formats one time for a message."""
         if not self.are_dates:
             return f"{time:.15g}"
         date = str(np.datetime64(round(time * 86_400), "s"))
@@ -38,7 +40,7 @@ class Times(NamedTuple):
 
 
 class Periods(NamedTuple):
-    """The nodes' times, the time at which the test period begins, and the split."""
+    """A split by time: the nodes' times, the time at which the test period begins, and the masks."""
 
     times: Times
     test_from: float
@@ -46,21 +48,22 @@ class Periods(NamedTuple):
 
     @property
     def arrival(self) -> np.ndarray:
-        """As `Dataset.arrival`."""
+        """Each node's rank of arrival in the test period, from 1, or 0 for an earlier node."""
         values = self.times.values
         later = np.unique(values[values >= self.test_from])
         return np.searchsorted(later, values, "right").astype(np.int32)
 
     def in_order(self, rows: np.ndarray) -> "Periods":
+        """Returns the periods with their nodes in the order of `rows`."""
         times = self.times._replace(values=self.times.values[rows])
         return Periods(times, self.test_from, Split(*(mask[rows] for mask in self.split)))
 
     def earliest(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """When each of these edges could have come."""
+        """Returns the earliest time at which each edge can have come, that of its later node."""
         return np.maximum(self.times.values[sources], self.times.values[targets])
 
     def late_edges(self, came: Times, earliest: np.ndarray, notes: list[str]) -> np.ndarray:
-        """The mask of those that are dated in the test period and after both their nodes."""
+        """Returns the mask of the edges dated in the test period and after both their nodes."""
         late = are_too_late(came.values, earliest, self.test_from)
         if came.are_dates != self.times.are_dates or (len(late) and late.all()):
             raise InputError(
@@ -88,7 +91,7 @@ def days(texts: "pd.Series[str]", form: str = "ISO8601") -> np.ndarray:
 def cut_periods(
     times: Times, cuts: Sequence[object], labelled: np.ndarray, notes: list[str]
 ) -> Periods:
-    """Validation and testing begin at the `cuts`, or else get a fifth of the labels each."""
+    """Begins validation and testing at the `cuts`, or else gives each a fifth of the labels."""
     starts = _given_starts(times, cuts) if len(cuts) else _default_starts(times, labelled)
     periods = Periods(times, float(starts[1]), split_of(np.digitize(times.values, starts)))
     train, validation, test = (int(np.sum(mask & labelled)) for mask in periods.split)
@@ -103,7 +106,7 @@ def cut_periods(
 
 
 def periods_of_masks(times: Times, masks: Split, notes: list[str]) -> Periods | None:
-    """The periods that these masks show, or None unless the test nodes are the latest.
+    """Returns the periods that these masks show, or None unless the test nodes are the latest.
 
     Masks that were cut in the midst of one time lose the training and validation nodes of that
     time, which belongs to the test period.
@@ -135,6 +138,7 @@ def periods_of_masks(times: Times, masks: Split, notes: list[str]) -> Periods | 
 
 
 def _given_starts(times: Times, cuts: Sequence[object]) -> np.ndarray:
+    """Parses the two cuts as dates or as numbers, whichever the times are."""
     import pandas as pd  # slow to import
 
     given = pd.Series([str(cut) for cut in cuts])
@@ -149,7 +153,7 @@ def _given_starts(times: Times, cuts: Sequence[object]) -> np.ndarray:
 
 
 def _default_starts(times: Times, labelled: np.ndarray) -> np.ndarray:
-    """Nodes of one time stay together."""
+    """Returns the cuts nearest to 60% and 80% of the labelled nodes. One time is never divided."""
     distinct, counts = np.unique(times.values[labelled], return_counts=True)
     if len(distinct) < 3:
         raise InputError(

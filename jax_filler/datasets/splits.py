@@ -1,4 +1,7 @@
-"""Seeded splits. An unlabelled node is in no mask."""
+"""Draws seeded splits of nodes and links, and completes the splits that users give.
+
+An unlabelled node is in no mask.
+"""
 
 import re
 from collections.abc import Sequence
@@ -25,13 +28,13 @@ _PART_NAME = re.compile(f"(?:{_AFFIX}|is|in)?({'|'.join(PARTS)}){_AFFIX}?")
 
 
 def part_named(name: str) -> int | None:
-    """The place in a `Split` of what a name such as `val_mask` or `idx_train` holds."""
+    """Returns the index in a `Split` of the part that a name such as `val_mask` stands for."""
     match = _PART_NAME.fullmatch(loose(name.partition(":")[0]))
     return PARTS[match[1]] if match else None
 
 
 def split_of(parts: np.ndarray) -> Split:
-    """From each node's place in a `Split`. Any other number puts it in no mask."""
+    """Makes a `Split` from each node's index of a part. Any other number puts it in no mask."""
     return Split(parts == _TRAIN, parts == _VALIDATION, parts == _TEST)
 
 
@@ -44,7 +47,7 @@ def per_class_split(
     validation: int | None = None,
     test: int | None = None,
 ) -> Split:
-    """A fixed number of training nodes from each class, as in the FILLER paper.
+    """Draws a fixed number of training nodes from each class, as the FILLER paper does.
 
     The paper takes `validation=500, test=1000` on citation graphs, and the defaults on the others.
 
@@ -99,7 +102,7 @@ def per_class_split(
 def stratified_split(
     labels: ArrayLike, seed: int, *, train: float = 0.1, validation: float = 0.1
 ) -> Split:
-    """The same shares of each class for training and validation, and the rest for testing.
+    """Draws the same shares of each class for training and validation, and tests on the rest.
 
     Every class has a training node, and one of three nodes or more is in all three parts.
 
@@ -119,7 +122,7 @@ def stratified_split(
 def link_split(
     graph: GraphLike, seed: int, *, validation: float = 0.05, test: float = 0.1
 ) -> tuple[np.ndarray, Split]:
-    """The `labels` and the `split` for `task="link"`: each linked pair once, and masks over them.
+    """Returns the `labels` and the `split` for `task="link"`: each linked pair once, and masks.
 
     The pairs are the same for every seed. Which node of a pair comes first is as good as random.
     `graph.without_links(pairs[~split.train])` is what a fit or a prediction may see.
@@ -145,14 +148,14 @@ def link_split(
 
 
 def strata(labels: np.ndarray) -> np.ndarray:
-    """The classes to split by. Rows of values or flags count as one, or as unlabelled."""
+    """Returns the classes to split by. Rows of values or flags are all one class, or unlabelled."""
     return np.where(np.isnan(labels).all(axis=1), -1, 0) if labels.ndim == 2 else labels
 
 
 def usable_splits(
     given: Sequence[Split], labels: np.ndarray
 ) -> tuple[Split, tuple[Split, ...], list[str]]:
-    """`Dataset.split`, `Dataset.own_splits`, and notes."""
+    """Returns `Dataset.split`, `Dataset.own_splits`, and notes on how the given ones were changed."""
     labels, notes = strata(labels), []
     if unlabelled := int(np.sum(labels < 0)):
         notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")
@@ -199,7 +202,7 @@ def complete_split(split: Split, labels: np.ndarray) -> tuple[Split, list[str]]:
 def _divide(
     labels: np.ndarray, weights: Sequence[float], rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """A mask for each weight, which has that share of every class."""
+    """Returns a mask for each weight, which has that share of every class."""
     shares = np.asarray(weights) / np.sum(weights)
     part, totals = np.full(len(labels), -1), np.zeros(len(shares), int)
     for members in _shuffled_classes(labels, rng):
@@ -218,7 +221,7 @@ def _divide(
 
 
 def _shuffled_classes(labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """The nodes of each class that has any."""
+    """Returns the nodes of each class that has any, in random order."""
     nodes = rng.permutation(np.flatnonzero(labels >= 0))
     nodes = nodes[np.argsort(labels[nodes], kind="stable")]
     return np.split(nodes, np.flatnonzero(np.diff(labels[nodes])) + 1) if len(nodes) else []

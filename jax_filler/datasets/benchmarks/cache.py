@@ -1,4 +1,4 @@
-"""Parsed benchmarks, kept for the next run. Any fault here only costs parsing them again."""
+"""Keeps parsed benchmarks for the next run. Any fault here only costs parsing them again."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _SPARSE_BELOW = 0.1
 
 
 class CacheEntry:
-    """The cached form of a dataset, for its source files as they are now."""
+    """The cached form of one dataset, which is valid while its source files stay as they are."""
 
     def __init__(self, name: str, sources: Sequence[Path], directed: bool = False) -> None:
         self._name = name
@@ -32,7 +32,7 @@ class CacheEntry:
         self._stamp = repr((FORMAT_VERSION, __version__, states))
 
     def read(self) -> Dataset | None:
-        """None if the entry is absent, stale or damaged. The zip's CRCs reveal damage."""
+        """Returns the dataset, or None if the entry is absent, stale, or fails the zip's CRCs."""
         with suppress(InputError), open_archive(self._path) as archive:
             header = json.loads(archive["header"].tobytes())
             if header["stamp"] != self._stamp:
@@ -62,6 +62,7 @@ class CacheEntry:
         return None
 
     def write(self, dataset: Dataset) -> None:
+        """Stores the dataset, unless the cache cannot be written."""
         features, senders, receivers = graph_arrays(dataset.graph)
         header = {
             field: getattr(dataset, field) for field in (*_TEXT_FIELDS, "num_classes", "task")

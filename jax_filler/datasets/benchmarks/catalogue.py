@@ -1,4 +1,4 @@
-"""The benchmark datasets: their files, where those are published, and who reads them."""
+"""Lists the benchmark datasets: their files, where those are published, and what reads them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _OGB = "https://snap.stanford.edu/ogb/data/nodeproppred/"
 
 @dataclass(frozen=True)
 class FileSet:
-    """Paths within one folder, and the reader that takes them in this order."""
+    """The paths of a benchmark's files within one folder, and the reader that takes them in order."""
 
     files: tuple[str, ...]
     read: Callable[..., RawGraph]
@@ -25,11 +25,11 @@ class FileSet:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """One benchmark.
+    """Where one benchmark comes from, and how it may lie on disk.
 
     Attributes:
-        num_nodes: As published. Several benchmarks share file names, and this tells them apart.
-        base_url: The published files lie directly under it.
+        num_nodes: The published count. Several benchmarks share file names, and this tells them apart.
+        base_url: The address under which the published files lie.
         layouts: The published layout, then those that other libraries leave behind.
         archive: The zip file that holds the published files, if they come as one.
         folder_names: What libraries call its folder, other than the dataset's own name.

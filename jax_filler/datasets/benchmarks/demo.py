@@ -1,4 +1,4 @@
-"""A generated citation graph, for trying the package without a download."""
+"""Generates a small citation graph, with which the package can be tried without a download."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _SHARE_WITHIN_FIELD = 0.65
 
 
 def generate() -> RawGraph:
-    """Papers that cite earlier ones, mostly in their field, and use some of its words."""
+    """Returns papers that cite earlier ones, mostly in their field, and use some of its words."""
     rng = np.random.RandomState(0)  # Unlike a Generator's, its stream is the same in every NumPy.
     fields = rng.choice(len(_FIELD_SHARES), _PAPERS, p=_FIELD_SHARES)
     citing, cited = _citations(fields, rng)
@@ -29,7 +29,7 @@ def generate() -> RawGraph:
 
 
 def _citations(fields: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    """`[2, citations]`. Every paper but the first cites one, so the graph is connected."""
+    """Draws `[2, citations]`. Every paper but the first cites one, so the graph is connected."""
     fame = 1 + rng.pareto(2.5, _PAPERS)
     citing = np.repeat(np.arange(1, _PAPERS), 1 + rng.poisson(_MEAN_CITATIONS - 1, _PAPERS - 1))
     draws = rng.random_sample(len(citing))

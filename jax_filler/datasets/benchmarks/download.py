@@ -1,4 +1,4 @@
-"""Fetching published files. A file gets its name only once it is whole and checked."""
+"""Fetches a benchmark's published files. A file gets its name only once it is whole and checked."""
 
 import shutil
 import sys
@@ -56,6 +56,7 @@ def unpack(archive: Path, files: tuple[str, ...], folder: Path) -> None:
 
 
 def _fetch(base_url: str, path: Path) -> None:
+    """Downloads the file that has the name of `path`, with retries, and verifies its checksum."""
     import pooch  # slow to import
 
     transfer = pooch.HTTPDownloader(sys.stderr.isatty(), 1 << 16, timeout=TIMEOUT_SECONDS)
@@ -77,7 +78,7 @@ def _fetch(base_url: str, path: Path) -> None:
 
 
 def _check_whole(scratch: Path, suffix: str) -> None:
-    """Two of the published files have no known checksum: a zip file, and a JSON object."""
+    """Refuses a cut or wrong reply. Two published files, a zip and a JSON file, have no checksum."""
     if found := impostor(scratch):
         raise ValueError(f"the reply is {found}")
     if (suffix == ".zip" and not zipfile.is_zipfile(scratch)) or (
@@ -87,6 +88,7 @@ def _check_whole(scratch: Path, suffix: str) -> None:
 
 
 def _cause(error: Exception) -> str:
+    """Says in plain words why a download failed."""
     import requests
 
     if isinstance(error, requests.RequestException) and error.response is not None:

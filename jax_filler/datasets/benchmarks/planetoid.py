@@ -1,4 +1,4 @@
-"""Cora, Citeseer and Pubmed: Python 2 pickles, read without running anything that they name."""
+"""Reads Cora, Citeseer and Pubmed from their Python 2 pickles, without running code in them."""
 
 import pickle
 from collections import defaultdict
@@ -43,7 +43,7 @@ _ALLOWED = {
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed")
         return _ALLOWED[module, name]
@@ -52,6 +52,7 @@ class _RestrictedUnpickler(pickle.Unpickler):
 def read(
     allx: Path, ally: Path, tx: Path, ty: Path, y: Path, graph: Path, test_index: Path
 ) -> RawGraph:
+    """Reads the seven files of `PARTS`, which have the training and the test nodes apart."""
     with reading(test_index):
         test_nodes = np.array(test_index.read_text().split(), np.int64)
         num_nodes = int(test_nodes.max()) + 1

@@ -1,4 +1,4 @@
-"""The formats that only one benchmark has."""
+"""Reads the file formats that only one benchmark has."""
 
 import json
 from itertools import chain
@@ -24,7 +24,7 @@ OGB_FILES = (
 
 
 def read_actor(nodes: Path, edges: Path, *splits: Path) -> RawGraph:
-    """As PyG and DGL keep it: Geom-GCN's two text files and ten splits."""
+    """Reads Actor as PyG and DGL keep it, in Geom-GCN's two text files and ten splits."""
     with reading(nodes):
         rows = [line.split("\t") for line in nodes.read_text().splitlines()[1:] if line]
         rows.sort(key=lambda row: int(row[0]))
@@ -49,7 +49,7 @@ def _split(path: Path) -> Split:
 
 
 def read_flickr(adjacency: Path, feats: Path, class_map: Path, role: Path) -> RawGraph:
-    """GraphSAINT's four files."""
+    """Reads Flickr from GraphSAINT's four files."""
     with reading(feats):
         features = np.load(feats, allow_pickle=False)
     with open_archive(adjacency) as archive:
@@ -64,7 +64,7 @@ def read_flickr(adjacency: Path, feats: Path, class_map: Path, role: Path) -> Ra
 
 
 def read_arxiv(node_features: Path, edges: Path, node_labels: Path, *parts: Path) -> RawGraph:
-    """OGB's gzipped CSV files, which have no headers."""
+    """Reads arxiv from OGB's gzipped CSV files, which have no headers."""
     labels = _table(node_labels, np.int64).ravel()
     with reading(edges):
         sources, targets = _table(edges, np.int64).T
@@ -83,7 +83,7 @@ def _table(path: Path, dtype: type) -> np.ndarray:
 
 
 def read_reddit(nodes: Path, graph: Path) -> RawGraph:
-    """DGL's two archives."""
+    """Reads Reddit from DGL's two archives."""
     with open_archive(nodes) as archive:
         features = archive["feature"].astype(np.float32, copy=False)
         labels, part = archive.integers("label"), archive["node_types"]
@@ -93,13 +93,14 @@ def read_reddit(nodes: Path, graph: Path) -> RawGraph:
 
 
 def _ends(archive: Archive, key: str) -> np.ndarray:
-    """As int32, which saves 0.9 GB if the file has int64. Bad ids stay, to be reported."""
+    """Reads one end of the edges as int32, which saves 0.9 GB. Bad ids stay, to be reported."""
     ends = archive.integers(key)
     fits = ends.min(initial=0) >= 0 and ends.max(initial=0) < 2**31
     return ends.astype(np.int32, copy=False) if fits else ends
 
 
 def read_wikics(path: Path) -> RawGraph:
+    """Reads Wiki-CS from its one JSON file, with its 20 splits."""
     content = json.loads(path.read_bytes())
     links, test = content["links"], content["test_mask"]
     masks = zip(content["train_masks"], content["val_masks"], strict=True)

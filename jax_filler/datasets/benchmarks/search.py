@@ -1,4 +1,4 @@
-"""Finding a benchmark's files, flat or as PyG, DGL or OGB left them, or else fetching them."""
+"""Finds a benchmark's files, lying flat or as PyG, DGL or OGB left them, or else fetches them."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _MAX_DEPTH = 4
 
 
 def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, FileSet]:
-    """The folder with the benchmark's files: the user's, or else that of the downloads."""
+    """Returns the folder with a benchmark's files, the user's or the downloads', and their layout."""
     source, downloads = SOURCES[name], cache_folder() / "downloads" / name
     root, published = _data_folder(data_dir), source.layouts[0]
     if root and (found := find_files(root, name, source)):
@@ -38,7 +38,7 @@ def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, Fi
 
 
 def find_files(root: Path, name: str, source: Benchmark) -> tuple[Path, FileSet] | None:
-    """The first folder under `root` that has all the files of one layout."""
+    """Returns the first folder under `root` that has all the files of one layout, and that layout."""
     for folder in _folders(root, name, source):
         for layout in source.layouts:
             if all(isfile(folder / file) for file in layout.files):
@@ -58,7 +58,7 @@ def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:
 
 
 def _describe_missing(root: Path, name: str, source: Benchmark) -> str:
-    """What the most nearly complete folder lacks."""
+    """Says which files the most nearly complete folder lacks."""
     files = source.layouts[0].files
     lacking = {
         folder: [file for file in files if not isfile(folder / file)]
@@ -69,7 +69,10 @@ def _describe_missing(root: Path, name: str, source: Benchmark) -> str:
 
 
 def _folders(root: Path, name: str, source: Benchmark) -> Iterator[Path]:
-    """Folders named after the dataset come first, as file names alone can be another dataset's."""
+    """Yields the folders to search.
+
+    Those that are named after the dataset come first, since several datasets share file names.
+    """
     dataset_names = {_plain(folder_name) for folder_name in (name, *source.folder_names)}
 
     def walk(folder: Path, depth: int) -> Iterator[Path]:
@@ -87,5 +90,5 @@ def _folders(root: Path, name: str, source: Benchmark) -> Iterator[Path]:
 
 
 def _plain(folder_name: str) -> str:
-    """Without case, punctuation, DGL's hash of the URL, or OGB's mark of the library."""
+    """Returns a folder's name without case, punctuation, or the suffix that DGL or OGB adds."""
     return re.sub(r"_([0-9a-f]{8}|pyg|dgl)$|[^a-z0-9]", "", folder_name.lower())
