@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
-from jax_filler.graph import Graph, GraphLike, Partitioned, prepare
+from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
 from jax_filler.graph.partitioning.parts import Parts
 from jax_filler.heads.head import Head, TrainingRows, masked_mean
@@ -162,12 +162,6 @@ def links_of(graph: Graph) -> np.ndarray:
     return np.c_[np.asarray(graph.index.rows), np.asarray(graph.index.cols)][
         np.asarray(graph.links)
     ]
-
-
-def with_ratings(graph: GraphLike) -> Graph:
-    """Prepares a graph. If it is a tuple with a number for each edge, those become its weights."""
-    has_ratings = not isinstance(graph, Graph) and np.ndim(getattr(graph, "edges", None)) == 1
-    return prepare(graph, weights=True if has_ratings else None)
 
 
 def is_recommender(task: str, graph: Graph) -> bool:

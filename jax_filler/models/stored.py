@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_filler import core
-from jax_filler.core import Hook, Layer, Params
+from jax_filler.core import Hook, Layer, Model, Params
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare, takes_graphs
 from jax_filler.heads import head_named
-from jax_filler.heads.links import with_ratings
 from jax_filler.params import StoredTable, check_only_weights
 from jax_filler.params.staleness import check_not_stale
 
@@ -88,7 +87,7 @@ class StoredOutputs:
         Nodes past the table's end count as new.
         """
         check_not_stale(params)
-        return _apply(self, params, with_ratings(graph) if self.uses_weights else prepare(graph))
+        return _apply(self, params, prepared_for(self, graph))
 
     def table_in(self, params: Params) -> StoredTable:
         """Returns the table in `params`, after checking that it belongs to this model."""
@@ -96,6 +95,13 @@ class StoredOutputs:
         if table is None or table.outputs.shape[1:] != (self.num_classes,):
             raise InputError("These are not the params that `from_outputs` gave with this model.")
         return table
+
+
+def prepared_for(model: Model, graph: GraphLike) -> Graph:
+    """Prepares a graph. A table of embeddings takes a number on each edge for its rating."""
+    takes_ratings = isinstance(model, StoredOutputs) and model.uses_weights
+    has_numbers = not isinstance(graph, Graph) and np.ndim(getattr(graph, "edges", None)) == 1
+    return prepare(graph, weights=True if takes_ratings and has_numbers else None)
 
 
 def has_fixed_outputs(params: Params) -> bool:

@@ -8,9 +8,20 @@ from jax_filler.core.kinds.blend import Blend
 from jax_filler.core.kinds.buffer import Buffer
 from jax_filler.core.kinds.calibration import Calibration
 from jax_filler.core.kinds.filler import Filler
+from jax_filler.core.kinds.fold_in import FoldIn
 from jax_filler.core.kinds.length import Length
 from jax_filler.core.kinds.screen import Screen
 
-BUILT_IN = (Backfill, Blend, Buffer, Calibration, Filler, Length, Screen)
+BUILT_IN = (Backfill, Blend, Buffer, Calibration, Filler, FoldIn, Length, Screen)
 
-__all__ = ["BUILT_IN", "Backfill", "Blend", "Buffer", "Calibration", "Filler", "Length", "Screen"]
+__all__ = [
+    "BUILT_IN",
+    "Backfill",
+    "Blend",
+    "Buffer",
+    "Calibration",
+    "Filler",
+    "FoldIn",
+    "Length",
+    "Screen",
+]

@@ -17,6 +17,7 @@ from jax import lax
 
 from jax_filler.core.contract import Kind, Site, SiteShape
 from jax_filler.core.kinds import feature_map as features
+from jax_filler.core.kinds.length import student_offsets
 from jax_filler.core.kinds.ranges import squared_excess
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense, linear
@@ -32,8 +33,7 @@ class Backfill(Kind):
     task, which decides how outputs are mixed, is stored as the name of one more scalar.
 
     Regression outputs and embeddings are unbounded, so for them there may also be each feature's
-    range, `low` to `high`, outside which the student's weight fades. In a graph of users and items,
-    `item_bias` is added to the items' predictions.
+    range, `low` to `high`, outside which the student's weight fades.
     """
 
     name = "backfill"
@@ -42,10 +42,10 @@ class Backfill(Kind):
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         graph, strength = site.graph, lax.stop_gradient(arrays["strength"])
-        if site.is_stored is None:
+        if site.unread is None:
             predictions, votes = student(arrays, site.h, graph), strength
         else:
-            predictions, votes = _with_new_neighbours(arrays, site.h, graph, ~site.is_stored)
+            predictions, votes = _with_new_neighbours(arrays, site.h, graph, site.unread)
         share = votes / jnp.maximum(strength + graph.own(graph.degree), 1e-30)
         share = jnp.where(graph.node_mask & (strength > 0), jnp.minimum(share, 1), 0)
         if "low" in arrays:
@@ -83,7 +83,7 @@ def student(arrays: Arrays, h: Features, graph: Graph) -> jax.Array:
         predictions = map_rows(in_blocks, graph.own(dense(h)))
     else:
         predictions = graph.receiver_linear(features.phi(arrays, h), arrays["kernel"])
-    return predictions + _bias(arrays, graph, graph.own)
+    return predictions + arrays["bias"] + graph.own(student_offsets(arrays, graph))
 
 
 def for_senders(
@@ -102,7 +102,7 @@ def for_senders(
         rows = [dense(h)[:count], *([] if is_needed is None else [is_needed])]
         of_rows = functools.partial(over_rows, functools.partial(_of_dense, arrays))
         predictions = map_rows(of_rows, *rows)
-    return predictions + _bias(arrays, graph, lambda all: all)
+    return predictions + arrays["bias"] + student_offsets(arrays, graph)
 
 
 def _with_new_neighbours(
@@ -110,21 +110,14 @@ def _with_new_neighbours(
 ) -> tuple[jax.Array, jax.Array]:
     """Averages the student's predictions over each node and its neighbours, among the new nodes.
 
-    It serves a table of stored outputs, which has none for the nodes in `is_new`. A new node's own
-    prediction has the weight `strength`, and each new neighbour's has the weight 1. The results are
-    the weighted means `[receivers, outputs]` and the sums of the weights `[receivers]`.
+    The model has not read the nodes in `is_new`, so their students stand in for them. A new node's
+    own prediction has the weight `strength`, and each new neighbour's has the weight 1. The results
+    are the weighted means `[receivers, outputs]` and the sums of the weights `[receivers]`.
     """
     guesses = jnp.where(is_new[:, None], for_senders(arrays, h, graph, is_new), 0)
     weights = graph.link_weights(loop=lax.stop_gradient(arrays["strength"]), weighted=False)
     votes = graph.propagate(weights, is_new[:, None].astype(jnp.float32))
     return graph.propagate(weights, guesses) / jnp.where(votes > 0, votes, 1), votes[:, 0]
-
-
-def _bias(arrays: Arrays, graph: Graph, rows: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Returns the bias, plus `item_bias` for items. `rows` picks the nodes that are predicted."""
-    if "item_bias" not in arrays:
-        return arrays["bias"]
-    return arrays["bias"] + rows(graph.kinds("backfill"))[:, None] * arrays["item_bias"]
 
 
 # With few columns the landmarks' weights are large and cancel, which bfloat16 cannot follow.

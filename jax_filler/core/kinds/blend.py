@@ -42,8 +42,8 @@ class Evidence(NamedTuple):
     """All that the blend knows of some nodes. The arrays are JAX's, or NumPy's during a fit.
 
     Attributes:
-        outputs: `[nodes, width]`, the model's. A single logit for two classes is written as two.
-        sources: `[nodes, sources, width]`.
+        outputs: `[nodes, width]`, the model's outputs. A single logit is written as two.
+        sources: `[nodes, sources, width]`, in the order of `source_names`.
         gates: `[nodes, gates]`. They are all zero for a node that the blend leaves alone.
     """
 
@@ -58,12 +58,13 @@ class Evidence(NamedTuple):
 
 
 class Blend(Kind):
-    """Its arrays are `weights [gates, sources]`, `class_bias [width]` and `centre [width]`.
+    """The correction that adds a weighted sum of the sources, and a bias, to the model's outputs.
 
-    The students have the arrays of a `Backfill`, with their kernels side by side. The task is the
-    name of one more scalar. `edgeless_share` and `linked_share` scale the whole change, for nodes
-    without and with edges: below 1, a bound has held the blend back towards the model.
-    `is_calibrated` is 1 if the weights were fitted to labels.
+    Its arrays are `weights [gates, sources]`, `class_bias [width]`, and `centre [width]`, which is
+    the mean output. The students have the arrays of a `Backfill`, with their kernels side by side.
+    The task is the name of one more scalar. `edgeless_share` and `linked_share` scale the whole
+    change, for nodes without and with edges. If they are below 1, a bound has held the blend back
+    towards the model. `is_calibrated` is 1 if the weights were fitted to labels.
     """
 
     name = "blend"
@@ -75,8 +76,7 @@ class Blend(Kind):
         fitted = {name: lax.stop_gradient(arrays[name]) for name in (*_FITTED, *_SHARES)}
         hops, predictions = hops_of(arrays), None
         if "kernel" in arrays:
-            is_new = None if site.is_stored is None else ~site.is_stored
-            predictions = for_senders(arrays, site.h, _blocks(graph, max(hops, 1))[0], is_new)
+            predictions = for_senders(arrays, site.h, _blocks(graph, max(hops, 1))[0], site.unread)
         evidence = gather_evidence(head, {**arrays, **fitted}, site, value, predictions, hops)
         return as_outputs(head, blended(fitted, evidence), value)
 
@@ -103,28 +103,28 @@ _FITTED, _SHARES = ("weights", "class_bias", "centre"), ("edgeless_share", "link
 
 
 def has_calibration(params: Params) -> bool:
-    """Whether the model's probabilities were fitted to labels."""
+    """Returns whether the model's probabilities were fitted to labels."""
     blend = corrections_of(params, Blend.name).get(OUTPUT, {})
     return bool(np.any(blend.get("is_calibrated")) or corrections_of(params, Calibration.name))
 
 
 def link_width(head: Head, width: int) -> int:
-    """How many columns the blend has for a model with `width` outputs."""
+    """Returns the blend's number of columns, in which a single logit counts as two classes."""
     return max(width, 2) if isinstance(head, Multiclass) else width
 
 
 def students_of(arrays: Arrays) -> int:
-    """How many students a blend has."""
+    """Returns the number of students that a blend has, from 0 to 2."""
     return arrays["kernel"].shape[-1] // arrays["centre"].shape[-1] if "kernel" in arrays else 0
 
 
 def hops_of(arrays: Arrays) -> int:
-    """How many steps away from a node the blend reads features."""
+    """Returns how many steps away from a node the blend reads features."""
     return arrays["weights"].shape[-1] - 2 - students_of(arrays) if "kernel" in arrays else 0
 
 
 def source_names(count: int, hops: int) -> tuple[str, ...]:
-    """What each of so many sources is, in a blend that may look so many `hops` far."""
+    """Names the sources of a blend that has `count` of them, and looks so many `hops` far."""
     if count == 1:
         return ("model",)
     students = (TAUGHT, "distilled student")[hops - count + 2 :]
@@ -132,7 +132,7 @@ def source_names(count: int, hops: int) -> tuple[str, ...]:
 
 
 def idle_blend(head: Head, width: int, students: Arrays, hops: int) -> Arrays:
-    """The arrays of a blend that changes nothing, for these `students` and a model this wide."""
+    """Returns the arrays of a blend that changes nothing, for a model with `width` outputs."""
     width = link_width(head, width)
     sources = 2 + students["kernel"].shape[1] // width + hops if students else 1
     shapes = {"weights": (len(GATES), sources), "class_bias": (width,), "centre": (width,)}
@@ -141,7 +141,7 @@ def idle_blend(head: Head, width: int, students: Arrays, hops: int) -> Arrays:
 
 
 def blend_arrays(head: Head, fitted: Mapping[str, np.ndarray], is_calibrated: bool) -> Arrays:
-    """Those of a blend at its full share, from its `weights`, `class_bias` and `centre`."""
+    """Completes the fitted `weights`, `class_bias` and `centre` to a blend at its full share."""
     settings = {**dict.fromkeys((*_SHARES, head.name), 1), "is_calibrated": is_calibrated}
     arrays = {
         name: np.asarray(value, np.float32) for name, value in (*fitted.items(), *settings.items())
@@ -157,19 +157,17 @@ def gather_evidence(
     predictions: jax.Array | None,
     hops: int,
 ) -> Evidence:
-    """The sources and gates of the receivers of `site.graph`.
+    """Computes the sources and the gates for the receivers of `site.graph`.
 
     Args:
-        head: that of the task.
+        head: the head of the task.
         arrays: the blend's `centre`, and the students' range of features if they have one.
         site: the output site, which has the graph and the features.
-        outputs: `[receivers, width]`, the model's.
-        predictions: `[senders, students * width]`, the students' for all nodes within `hops`.
+        outputs: `[receivers, width]`, the model's outputs.
+        predictions: `[senders, students * width]`, the students' for the nodes within `hops`.
         hops: how many means over neighbours to take.
     """
-    graph, degree = site.graph, site.graph.own(site.graph.degree)
-    if site.is_stored is not None:  # a table's output for a new node reads known neighbours only
-        degree = _sum_over_neighbours(graph, site.is_stored[:, None].astype(jnp.float32))[:, 0]
+    graph, degree = site.graph, site.neighbours_read()
     few, contradiction = HALF_DEGREE / (HALF_DEGREE + degree), jnp.zeros_like(degree)
     outputs = head.logits(outputs) if isinstance(head, Multiclass) else outputs
     in_units, estimates = [outputs], []
@@ -194,7 +192,10 @@ def gather_evidence(
 
 
 def blended(arrays: Arrays, evidence: Evidence) -> Array:
-    """`[nodes, width]`, in NumPy or in JAX. Logits of several classes have an arbitrary level."""
+    """Returns the blended outputs `[nodes, width]`, in NumPy or in JAX, as the evidence is.
+
+    The logits of a softmax come out shifted by an arbitrary amount in each row.
+    """
     outputs, sources, gates = evidence
     xp = library_of(outputs)
     if xp is jnp:  # XLA fuses sums into one pass, and they need no matrix unit's rounding
@@ -208,7 +209,7 @@ def blended(arrays: Arrays, evidence: Evidence) -> Array:
 
 
 def as_outputs(head: Head, blended: jax.Array, given: jax.Array) -> jax.Array:
-    """The result in the form of the model's `given` outputs. Log-probabilities stay so."""
+    """Converts blended outputs to the form of the `given` ones. Log-probabilities stay so."""
     if not isinstance(head, Multiclass):
         return blended
     if given.shape[1] == 1:
@@ -218,40 +219,38 @@ def as_outputs(head: Head, blended: jax.Array, given: jax.Array) -> jax.Array:
 
 
 def _unlinked(head: Head, predictions: jax.Array) -> jax.Array:
-    """A student's estimates in the units of the outputs. Its probabilities may leave [0, 1]."""
+    """Converts a student's predictions, which may leave [0, 1], to the units of the outputs."""
     if not isinstance(head, Multilabel):
         return predictions
     return jnp.log(positive_shares(predictions, 2) / positive_shares(1 - predictions, 2))
 
 
 def _blocks(graph: Graph, hops: int) -> Sequence[Graph]:
-    """What each mean over neighbours is taken on. A sample has a block for each of its layers."""
+    """Returns the graph for each mean over neighbours. A sample has a block for each layer."""
     if not isinstance(graph, Block) or graph.earlier is None:
         return [graph] * hops
     return [*graph.earlier, graph][len(graph.earlier) + 1 - hops :]
 
 
 def _neighbour_means(site: Site, values: jax.Array, hops: int) -> list[jax.Array]:
-    """The mean of `values` over each node's neighbours, then the mean of that, and so on.
+    """Returns the mean of `values` over each node's neighbours, the mean of that, and so on.
 
-    A node without neighbours keeps its own value. In a table of stored outputs only new neighbours
-    count, since the model's output is already the mean of the known ones.
+    A node without neighbours keeps its own value. If the model leaves some nodes unread, only those
+    count, since its output stands for the others.
     """
     means, own = [], values
     for block in _blocks(site.graph, hops):
-        if site.is_stored is not None:
-            counts = ~site.is_stored
+        if site.unread is not None:
+            counts = site.unread
         else:  # nodes of another type send messages, but have none of these features
             counts = (
                 jnp.ones_like(block.degree, bool) if isinstance(block, Block) else block.node_mask
             )
         with_count = jnp.pad(values[: counts.shape[0]], [(0, 0), (0, 1)], constant_values=1)
-        sums = _sum_over_neighbours(block, jnp.where(counts[:, None], with_count, 0))
+        sums = block.propagate(
+            block.link_weights(weighted=False), jnp.where(counts[:, None], with_count, 0)
+        )
         total, count = sums[:, :-1], sums[:, -1:]
         values = jnp.where(count > 0, total / jnp.where(count > 0, count, 1), block.own(own))
         means.append(values)
     return means
-
-
-def _sum_over_neighbours(graph: Graph, values: jax.Array) -> jax.Array:
-    return graph.propagate(graph.link_weights(weighted=False), values)

@@ -12,14 +12,14 @@ There are two maps, and the names of the fitted arrays tell which one applies:
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_filler.graph import Features
-from jax_filler.graph.features import keep_rows, linear, scale_rows, transposed_linear
+from jax_filler.graph.features import dense, keep_rows, linear, scale_rows, transposed_linear
 from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.ops import SparseMatrix
 from jax_filler.ops.rows import sum_rows
@@ -35,6 +35,7 @@ _SHARPNESS, _CLOSEST = 2.5, 0.25
 MOST_DIRECT, _DIRECT_SCALE = 256, 0.05
 
 Sums = TypeVar("Sums")  # any pytree of arrays
+SomeFeatures = TypeVar("SomeFeatures", bound=Features)
 
 
 def landmark_count(num_nodes: int) -> int:
@@ -69,7 +70,7 @@ def fit_dense(rows: jax.Array, mask: jax.Array, landmarks: int, are_words: bool)
 
 def _mean_and_scales(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns each column's mean and inverse standard deviation, which is 0 if it is constant."""
-    h: Any = keep_rows(rows, mask)
+    h = cast(jax.Array, keep_rows(rows, mask))
     # Columns are divided by their largest entry first, since its square may overflow float32.
     largest, count = jnp.maximum(abs(h).max(axis=0), 1e-30), jnp.maximum(mask.sum(), 1)
     mean = (h / largest).sum(axis=0) / count
@@ -78,13 +79,13 @@ def _mean_and_scales(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.A
     return mean * largest, jnp.where(spread > 1e-6, 1 / (spread * largest), 0)
 
 
-def fit_sparse(h: Features, mask: jax.Array, has_items: bool) -> Arrays:
+def fit_sparse(h: Features, mask: jax.Array, are_counts: bool) -> Arrays:
     """Returns the arrays of `phi` for sparse features, which must be zero outside the `mask`.
 
-    A word's `rarity` is `sqrt(1 + log(nodes / nodes with the word))`, or 0 if no node has it. Among
-    users and items the values are read as they are, with which cold items rank better.
+    A word's `rarity` is `sqrt(1 + log(nodes / nodes with the word))`, or 0 if no node has it.
+    Unless the values `are_counts`, they are read as they are, and there is no rarity.
     """
-    if has_items:
+    if not are_counts:
         return {"scales": column_scales(h)}
     holders = transposed_linear(_entrywise(h, lambda v: 1.0 * (v != 0)), jnp.ones((len(mask), 1)))
     rarity = jnp.sqrt(1 + jnp.log(mask.sum() / jnp.maximum(holders[:, 0], 1)))
@@ -100,22 +101,27 @@ def _signed_root(values: jax.Array) -> jax.Array:
     return values * lax.rsqrt(jnp.where(values == 0, 1, abs(values)))
 
 
-def phi(arrays: Arrays, h: Any) -> Any:
+def phi(arrays: Arrays, h: SomeFeatures) -> SomeFeatures:
     """Maps the features `h [rows, features]` to the regression's input.
 
     With the arrays of `fit_sparse` the result has the shape and storage of `h`. With those of
     `fit_dense` it is dense: any direct columns, and then one column for each landmark.
     """
     if "mean" not in arrays:
-        h = scale_columns(h, arrays["scales"])
-        if "rarity" in arrays:  # which no student in a file up to version 3 has
-            h = scale_columns(_entrywise(h, _signed_root), arrays["rarity"])
-        squares = _entrywise(h, jnp.square)
-        lengths = squares @ jnp.ones(h.shape[1], h.dtype)
-        return scale_rows(h, lax.rsqrt(jnp.where(lengths > 0, lengths, 1)))
-    z = standardised(arrays, h)
-    likeness: Any = hidden(arrays, z)
-    return jnp.concatenate([_DIRECT_SCALE * z, likeness], 1) if _is_direct(arrays) else likeness
+        return cast(SomeFeatures, _as_words(arrays, h))
+    z = standardised(arrays, dense(h))
+    columns = cast(jax.Array, hidden(arrays, z))
+    if _is_direct(arrays):
+        columns = jnp.concatenate([_DIRECT_SCALE * z, columns], axis=1)
+    return cast(SomeFeatures, columns)
+
+
+def _as_words(arrays: Arrays, h: Features) -> Features:
+    h = scale_columns(h, arrays["scales"])
+    if "rarity" in arrays:
+        h = scale_columns(_entrywise(h, _signed_root), arrays["rarity"])
+    lengths = _entrywise(h, jnp.square) @ jnp.ones(h.shape[1], h.dtype)
+    return scale_rows(h, lax.rsqrt(jnp.where(lengths > 0, lengths, 1)))
 
 
 def for_student(arrays: Arrays, weights: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""The correction that sets the length of cold items' embeddings."""
+"""What `harden` added for users and items in files up to version 3. Nothing fits it now.
+
+`FoldIn` has taken its place.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_filler.core.contract import Kind, Site, SiteShape
+from jax_filler.graph import Graph
 from jax_filler.params import Arrays
 
 
@@ -15,8 +19,8 @@ class Length(Kind):
         rescaled = (1 - w) embedding + w length embedding / |embedding|
         w = half_degree / (half_degree + degree)
 
-    An item without edges thus gets exactly that norm. With a table of stored outputs, `w` is 1 for
-    every item that the table lacks. Users are never changed, and a `length` of 0 changes nothing.
+    An item without edges thus gets exactly that norm. With a table, `w` is 1 for every item that
+    the table lacks. Users are never changed, and a `length` of 0 changes nothing.
     """
 
     name, at_output, is_fitted_last = "length", True, True
@@ -24,7 +28,7 @@ class Length(Kind):
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         graph, (length, half) = site.graph, lax.stop_gradient([arrays[s] for s in self.settings])
-        share = half / (half + graph.own(graph.degree)) if site.is_stored is None else 1
+        share = half / (half + graph.own(graph.degree)) if site.unread is None else 1
         share = jnp.where(graph.own(graph.kinds(self.name)) & (length > 0), share, 0)
         squares = (value**2).sum(axis=1)
         stretch = length * lax.rsqrt(jnp.where(squares > 0, squares, 1))
@@ -35,3 +39,10 @@ class Length(Kind):
 
     def describe(self, arrays: Arrays) -> str:
         return f"cold items at length {', '.join(f'{v:.3g}' for v in np.unique(arrays['length']))}"
+
+
+def student_offsets(arrays: Arrays, graph: Graph) -> jax.Array:
+    """Returns `[senders, width]`: what such a file's backfill adds to its student, for items."""
+    if "item_bias" not in arrays:
+        return jnp.zeros((graph.degree.shape[0], 1))
+    return graph.kinds("backfill")[:, None] * arrays["item_bias"]

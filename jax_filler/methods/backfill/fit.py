@@ -6,7 +6,7 @@ students of its blend with them.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,26 +15,35 @@ import numpy as np
 from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.contract import OUTPUT
-from jax_filler.core.kinds.backfill import Backfill
+from jax_filler.core.kinds.backfill import Backfill, for_senders
 from jax_filler.core.kinds.feature_map import MOST_DIRECT, for_student, landmark_count
 from jax_filler.core.kinds.ranges import fit_range
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
-from jax_filler.graph import Features, Graph, GraphLike, prepare, sees_only_the_past
+from jax_filler.graph import (
+    Features,
+    Graph,
+    GraphLike,
+    StreamLike,
+    prepare,
+    samples_streams,
+    sees_only_the_past,
+    takes_graphs,
+)
 from jax_filler.graph.features import identity, keep_rows
 from jax_filler.graph.preparation import SPARSE_BELOW
-from jax_filler.graph.sharding import off_the_mesh
-from jax_filler.heads import Head, head_of_model, with_task
+from jax_filler.heads import Head, head_named, head_of_model, with_task
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.linalg.ridge import RIDGES
 from jax_filler.methods.backfill.regressions import MOST_ROWS, OnColumns, OnLandmarks
+from jax_filler.models.stored import has_fixed_outputs, without_unknown
 from jax_filler.ops import SparseMatrix
-from jax_filler.params import StoredTable
+from jax_filler.params import schema_of, with_schema
 from jax_filler.support import progress
 from jax_filler.training.memory import check_program
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 _RIDGES = np.array([*filter(None, RIDGES), 0.003, 0.001], np.float32)
-_FEWEST_NODES, _SPREADING_STEPS = 20, 3
+FEWEST_NODES, _SPREADING_STEPS = 20, 3
 _OTHER_FEATURES = "`factor` must come from `factorise_backfill`, for these very features."
 
 
@@ -79,11 +88,12 @@ class BackfillFactor(NamedTuple):
     identity: jax.Array
 
 
+@samples_streams
 @sees_only_the_past
 def fit_backfill(
     model: Model,
     params: Params,
-    graph: GraphLike,
+    graph: GraphLike | StreamLike,
     *,
     strength: float = 3.0,
     ridge: float | None = None,
@@ -106,7 +116,8 @@ def fit_backfill(
         model: a built-in model, or one from `jax_filler.adapters`.
         params: its trained weights. They come back unchanged, with the correction beside them. An
             earlier backfill is replaced; other corrections count as part of the model.
-        graph: the training graph.
+        graph: the training graph. It may be a stream of graphs, of whose batches a bounded random
+            sample is then used.
         strength: a node with this many edges gets an equal mix of the model and the student.
         ridge: the ridge penalty, as a multiple of the mean eigenvalue of the Gram matrix of the
             student's input. By default it is the one that best predicts held-out nodes.
@@ -129,22 +140,22 @@ def fit_backfill(
         'output: backfill with strength 3'
     """
     check_not_traced("fit_backfill", "`model.apply` with its result", params, graph, key)
-    given_graph, keys = graph, keys_or_default(key)
-    model, graph = core.in_logits(model), prepare(graph)
-    if graph.parts is not graph and graph is not given_graph:
-        factor = None  # it was made for the graph before that was partitioned
+    core.check_node_outputs(model, "fit_backfill")
+    model, graph, keys = (
+        core.in_logits(model),
+        prepare(cast(GraphLike, graph)),
+        keys_or_default(key),
+    )
     check_positive("strength", strength, or_zero=True)
     if ridge is not None:
         check_positive("ridge", ridge)
     head = head_of_model(params, core.output_width(model, params, graph, keys.ndim), task)
     params = core.before_fit(with_task(params, head.name), Backfill.name)
-    graph = teaching_graph(params, graph)
+    params = with_schema(params, schema_of(params) or graph.schema)
+    graph = without_unknown(params, graph)
     if factor is None:
         factor = factorise_backfill(graph)
-    elif not (
-        isinstance(factor, BackfillFactor)
-        and tuple(np.asarray(factor.identity)[:2]) == graph.parts.nodes.shape
-    ):
+    elif not isinstance(factor, BackfillFactor) or not _has_shape_of(graph, factor):
         raise InputError(_OTHER_FEATURES)
 
     def fit(params: Params, *_: object) -> tuple[Params, BackfillReport]:
@@ -155,16 +166,6 @@ def fit_backfill(
     return for_each_seed(fit, params, keys)
 
 
-def teaching_graph(params: Params, graph: Graph) -> Graph:
-    """Returns the graph on which a student learns.
-
-    If the model is a table of stored outputs, the nodes that the table lacks are hidden.
-    """
-    if (table := StoredTable.of(params)) is None:
-        return graph
-    return graph.without_nodes(~table.knows_on_host(graph))
-
-
 def fit_students(
     model: Model,
     params: Params,
@@ -173,28 +174,44 @@ def fit_students(
     factor: BackfillFactor,
     ridge: float | None = None,
     labels: np.ndarray | None = None,
-) -> tuple[dict[str, Any], BackfillReport]:
+) -> tuple[Arrays, BackfillReport]:
     """Fits a student to the model's predictions, and returns its arrays with a report.
 
-    `graph` should come from `teaching_graph`. With `labels [nodes, width]`, given in the form of
+    `graph` should come from `without_unknown`. With `labels [nodes, width]`, given in the form of
     predictions and NaN where unknown, a second student learns those labels after they have been
     spread over the graph. Its columns come first in the `kernel` and `bias`, and the two students
     share one ridge.
     """
     # Far outside the features' range, a model's unbounded outputs are safer than the student's.
-    # That does not hold for a table of stored outputs, or for a ranking.
-    is_ranking = graph.parts.is_item is not None
-    fades = not (has_probabilities(head) or StoredTable.of(params) or is_ranking)
+    # A table has none of its own there.
+    fades = not (has_probabilities(head) or has_fixed_outputs(params))
     # A given ridge is padded with NaN, so that it shares a compiled program with the search.
     ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
-    outputs = core.predict(model, params, graph.parts)
-    known = None if labels is None else graph.distribute(labels)
+    outputs = core.predict_for_program(model, params, graph)
     with progress.working("fitting backfill"):
-        given = head, fades, outputs, known, graph.parts, factor, ridges
+        given = head, fades, outputs, labels, graph, factor, ridges
         check_program("backfill's fit", _fit_student, *given)
-        arrays, findings = off_the_mesh(_fit_student(*given))
-        report = _checked_report(head, factor, jax.device_get(findings))
-    return {**off_the_mesh(factor.regression.arrays), **arrays}, report
+        arrays, findings = _fit_student(*given)
+        return arrays, _checked_report(head, factor, jax.device_get(findings))
+
+
+def fit_student_to(embeddings: np.ndarray, graph: Graph) -> Arrays:
+    """Fits a student to `embeddings [nodes, width]`, on the nodes of a graph in one piece.
+
+    Features that are sparse and many keep their values, with which new nodes rank better. Few are
+    always read as dense ones, since a year beside some flags is no text.
+    """
+    is_sparse = graph.num_features > MOST_DIRECT and _census_of(graph).is_sparse
+    factor = _factorise(graph, None, None, 0, False) if is_sparse else _factorise_dense(graph)
+    head = head_named("link")
+    arrays, findings = _fit_student(head, False, embeddings, None, graph, factor, _RIDGES)
+    _checked_report(head, factor, jax.device_get(findings))
+    return arrays
+
+
+def student_outputs(student: Arrays, graph: Graph, is_needed: np.ndarray) -> np.ndarray:
+    """Returns the student's predictions `[nodes, width]`. Rows outside the mask are arbitrary."""
+    return np.asarray(jax.jit(for_senders)(student, graph.nodes, graph, is_needed))
 
 
 @sees_only_the_past
@@ -209,29 +226,44 @@ def factorise_backfill(graph: GraphLike) -> BackfillFactor:
     """
     check_not_traced("factorise_backfill", "`model.apply` with the fitted params", graph)
     graph = prepare(graph)
-    parts, mask = graph.parts, np.asarray(graph.node_mask)
-    if (count := np.count_nonzero(mask)) < _FEWEST_NODES:
-        raise InputError(f"backfill needs {_FEWEST_NODES} nodes or more, but there are {count}.")
-    # The values decide on the feature map, and not the storage, which must not change a result.
-    tables, width = (parts.nodes, parts.node_mask), parts.nodes.shape[1]
-    entries, lowest = _census(*jax.device_get(tables)) if parts is graph else _jit_census(*tables)
-    if float(entries) < SPARSE_BELOW * count * width:
-        return _factorise(parts, None, None, 0, False)
+    if (count := np.count_nonzero(graph.node_mask)) < FEWEST_NODES:
+        raise InputError(f"backfill needs {FEWEST_NODES} nodes or more, but there are {count}.")
+    if _census_of(graph).is_sparse:
+        return _factorise(graph, None, None, 0, True)
+    return _factorise_dense(graph)
+
+
+def _factorise_dense(graph: Graph) -> BackfillFactor:
+    """Draws the sample of nodes that a student of dense features learns from, and factorises it."""
     # The sample is drawn in the caller's numbering of the nodes. Its size does not depend on how
     # many are hidden, so that `harden`'s trial fits share a compiled program.
+    mask = np.asarray(graph.node_mask)
     nodes = np.flatnonzero(mask)[np.argsort(np.asarray(graph.numbers)[mask], kind="stable")]
     size = min(graph.num_nodes, MOST_ROWS)
     sample = np.resize(np.random.default_rng(0).permutation(nodes), size).astype(np.int32)
-    are_words = width > MOST_DIRECT and float(entries) < count * width / 2 and float(lowest) >= 0
-    landmarks, is_counted = landmark_count(graph.num_nodes), np.arange(size) < count
-    return _factorise(parts, graph.rows_of(sample), is_counted, landmarks, bool(are_words))
+    are_words = graph.num_features > MOST_DIRECT and _census_of(graph).could_be_counts
+    landmarks, is_counted = landmark_count(graph.num_nodes), np.arange(size) < len(nodes)
+    return _factorise(graph, sample, is_counted, landmarks, are_words)
 
 
-def _census(h: Features, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the number of non-zeros in the rows of `mask`, and `min(0, lowest entry of h)`.
+class _Census(NamedTuple):
+    """What decides on the feature map. It goes by the values, as storage must change no result."""
 
-    It also takes NumPy's arrays, and then runs on the host.
-    """
+    is_sparse: bool
+    could_be_counts: bool
+
+
+def _census_of(graph: Graph) -> _Census:
+    if graph.is_divided:
+        entries, lowest = _count_on_devices(graph)
+    else:  # on the host, which compiles nothing
+        entries, lowest = _count(*jax.device_get((graph.nodes, graph.node_mask)))
+    share = float(entries) / (np.count_nonzero(graph.node_mask) * graph.num_features)
+    return _Census(bool(share < SPARSE_BELOW), bool(share < 1 / 2 and float(lowest) >= 0))
+
+
+def _count(h: Features, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the number of non-zeros in the rows of `mask`, and `min(0, lowest entry of h)`."""
     if isinstance(h, SparseMatrix):
         counts, h = (h.values != 0) & h.index.at_rows(mask), h.values
     else:
@@ -239,18 +271,31 @@ def _census(h: Features, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     return counts.sum(dtype=np.float32), h.min(initial=0)
 
 
-_jit_census = jax.jit(_census)
+@takes_graphs()
+@jax.jit
+def _count_on_devices(graph: Graph) -> tuple[jax.Array, jax.Array]:
+    return _count(graph.nodes, graph.node_mask)
 
 
+@takes_graphs(returns="intermediate")
+def _has_shape_of(graph: Graph, factor: BackfillFactor) -> bool:
+    return tuple(np.asarray(factor.identity)[:2]) == graph.nodes.shape
+
+
+@takes_graphs(node_ids=("sample",), returns="intermediate")
 @jax.jit(static_argnums=(3, 4))
 @jax.default_matmul_precision("highest")
 def _factorise(
-    graph: Graph, sample: jax.Array | None, is_counted: Any, landmarks: int, are_words: bool
+    graph: Graph,
+    sample: jax.Array | None,
+    is_counted: jax.Array | None,
+    landmarks: int,
+    are_words: bool,
 ) -> BackfillFactor:
     """Factorises dense features on the rows in `sample`, or sparse ones if `sample` is None."""
     h, mask = graph.nodes, graph.node_mask
-    if sample is None:
-        return BackfillFactor(OnColumns.of(graph), identity(h, mask))
+    if sample is None or is_counted is None:
+        return BackfillFactor(OnColumns.of(graph, are_words), identity(h, mask))
     regression = OnLandmarks.of(h, sample, is_counted, landmarks, are_words)
     return BackfillFactor(regression, identity(h, mask))
 
@@ -267,6 +312,7 @@ class _Findings(NamedTuple):
     converged: jax.Array | bool
 
 
+@takes_graphs(by_node=("labels",))
 @jax.jit(static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _fit_student(
@@ -280,26 +326,19 @@ def _fit_student(
 ) -> tuple[Arrays, _Findings]:
     """Regresses the predictions, and any labels, on the features, with the best of the `ridges`.
 
-    With `fades`, the arrays include each feature's range. Among users and items, the difference of
-    the two kinds' mean predictions is taken out first, and stored as `item_bias`.
+    With `fades`, the arrays include each feature's range.
     """
     mask, regression = graph.node_mask, factor.regression
     arrays = fit_range(keep_rows(graph.nodes, mask), mask) if fades else {}
-    predictions: Any = keep_rows(head.link(outputs), mask)
+    predictions = head.link(outputs)
+    predictions = jnp.where(mask[:, None], predictions, 0)
     if labels is not None:
-        taught = keep_rows(_spread(labels, predictions, graph), mask)
-        predictions = jnp.concatenate([taught, predictions], axis=1)  # type: ignore[list-item]
-    if graph.is_item is not None:  # one kind may have no features at all
-        users, items = (
-            predictions.sum(axis=0, where=kind[:, None]) / jnp.maximum(kind.sum(), 1)
-            for kind in (mask & ~graph.is_item, mask & graph.is_item)
-        )
-        arrays["item_bias"] = items - users
-        predictions -= graph.is_item[:, None] * arrays["item_bias"]
+        taught = jnp.where(mask[:, None], _spread(labels, predictions, graph), 0)
+        predictions = jnp.concatenate([taught, predictions], axis=1)
     found = regression.solve(graph.nodes, predictions, ridges, fades)
     arrays |= {"kernel": for_student(regression.arrays, found.weights), "bias": found.bias}
     is_distribution = (outputs.min(axis=1) >= 0) & (abs(outputs.sum(axis=1) - 1) < 1e-2)
-    return arrays, _Findings(
+    return {**regression.arrays, **arrays}, _Findings(
         (factor.identity == identity(graph.nodes, mask)).all(),
         jnp.isfinite(predictions).all(),
         jnp.isfinite(arrays["bias"]).all(),

@@ -4,7 +4,7 @@
 depends only on the features, and `solve` then chooses a ridge and fits one set of targets.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,7 @@ class OnLandmarks(NamedTuple):
         near = probes.mean(axis=0)  # taken off first, so that centring cancels no digits
 
         def moments(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-            centred: Any = keep_rows(phi(arrays, rows) - near, mask)
+            centred = cast(jax.Array, keep_rows(phi(arrays, rows) - near, mask))
             return tall.gram(centred), centred.sum(axis=0)
 
         products, sums = sum_over_rows(moments, rows, mask)
@@ -94,7 +94,7 @@ class OnLandmarks(NamedTuple):
         """
         mask, wanted = self.is_counted, take_rows(targets, self.sample)
         offset = wanted.mean(axis=0, where=mask[:, None])
-        centred: Any = keep_rows(wanted - offset, mask)
+        centred = cast(jax.Array, keep_rows(wanted - offset, mask))
 
         def products(rows: jax.Array, centred: jax.Array) -> jax.Array:
             return transposed_linear(phi(self.arrays, rows) - self.mean, centred)
@@ -127,9 +127,10 @@ class OnColumns(NamedTuple):
     equations: tuple[IterativeFactor, ...]
 
     @classmethod
-    def of(cls, graph: Graph) -> "OnColumns":
+    def of(cls, graph: Graph, are_counts: bool) -> "OnColumns":
+        """Fits `phi` on the graph's nodes, and sets up the normal equations."""
         h, mask = keep_rows(graph.nodes, graph.node_mask), graph.node_mask
-        arrays, held = fit_sparse(h, mask, graph.is_item is not None), is_held_out(graph)
+        arrays, held = fit_sparse(h, mask, are_counts), is_held_out(graph)
         masks, features = jnp.stack([mask, mask & ~held, held]), phi(arrays, h)
         counts = jnp.maximum(masks.sum(axis=1, dtype=jnp.float32), 1)
         means = (transposed_linear(features, masks.T.astype(jnp.float32)) / counts).T

@@ -1,4 +1,4 @@
-"""What a repair must keep of the bare model.
+"""Checks that a repair keeps what the bare model, the one without any repair, does well.
 
 Each bound is a multiple of `max_loss_points`. At its default of 0.5, the metric may lose 0.5 points
 at any level. On the intact graph the log loss may rise by 2%, and a class's recall may fall by 5
@@ -23,7 +23,7 @@ _FALSE_ALARMS = 0.1
 
 
 class Breach(NamedTuple):
-    """What some outputs do not keep, in words, and for a recall the class or label it is about."""
+    """A bound that some outputs break, in words, with the class or label if it is a recall."""
 
     bound: str
     label: int | None = None
@@ -42,12 +42,12 @@ class Bounds:
         self._base_scores = scores_by_level(reference, entries, base)
 
     def gains(self, outputs: np.ndarray) -> np.ndarray:
-        """The points gained at each level; for a score with a unit, the percent."""
+        """Returns the points gained at each level or, for a score with a unit, the percent."""
         scores = scores_by_level(self._reference, self._entries, outputs)
         return -self._reference.scorer.metric.points_lost(self._base_scores, scores)
 
     def breach(self, outputs: np.ndarray) -> Breach | None:
-        """The first bound that these outputs do not keep, if there is one."""
+        """Returns the first bound that these outputs do not keep, if there is one."""
         if self._points == np.inf:
             return None
         if self._is_far.any() and self._strays(outputs):
@@ -62,7 +62,7 @@ class Bounds:
         return Breach("the score") if (self.gains(outputs) < -self._points - 1e-7).any() else None
 
     def class_with_lower_recall(self, outputs: np.ndarray) -> int | None:
-        """The class that most surely loses more recall than is allowed, if one does."""
+        """Returns the class that most surely loses more recall than is allowed, if one does."""
         before, after = self._base_answers, self._answers(outputs)
         return None if before is None or after is None else self._lower_recall(before, after)
 
@@ -73,7 +73,10 @@ class Bounds:
         return answers(head, outputs[self._is_intact], self._targets)
 
     def _raises_log_loss(self, before: Answers, after: Answers) -> bool:
-        """With a standard error to spare, so that the bound holds on other nodes too."""
+        """Returns whether the log loss rises too much.
+
+        A standard error is added to the rise, so that the bound holds on other nodes too.
+        """
         base, rise = (
             np.where(before.truth >= 0, loss, 0).mean(axis=1)
             for loss in (before.loss, after.loss - before.loss)
@@ -83,7 +86,7 @@ class Bounds:
         return not rise.mean() + rise.std() / len(rise) ** 0.5 <= bound + 1e-7
 
     def _lower_recall(self, before: Answers, after: Answers) -> int | None:
-        """A class that loses more than the bound, and more than chance explains in a sign test."""
+        """Returns a class that loses more than the bound, and more than a sign test excuses."""
         from scipy.special import bdtr
 
         known, questions = before.truth >= 0, before.truth.shape[1]
@@ -101,7 +104,10 @@ class Bounds:
         return worst // questions
 
     def _strays(self, outputs: np.ndarray) -> bool:
-        """No label tells what is right out there, so the repair must follow the bare model."""
+        """Returns whether the repair changes values too much for features far out of range.
+
+        No label tells what is right out there, so the repair must follow the bare model.
+        """
         intact, far = self._base[self._is_intact], self._base[self._is_far]
 
         def size(difference: np.ndarray) -> np.ndarray:

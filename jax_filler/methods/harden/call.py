@@ -1,7 +1,8 @@
-"""`harden` itself, which takes the four steps, and fits what they found on the whole graph."""
+"""`harden` itself, which takes the four steps and then fits their result on the whole graph."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -10,13 +11,22 @@ from jax.typing import ArrayLike
 from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.contract import OUTPUT
-from jax_filler.core.kinds.blend import HALF_DEGREE, TAUGHT, Blend, idle_blend, link_width
+from jax_filler.core.kinds.blend import TAUGHT, Blend, idle_blend, link_width
+from jax_filler.core.kinds.fold_in import FoldIn
 from jax_filler.errors import check_not_traced
-from jax_filler.graph import Graph, GraphLike, Split, prepare, sees_only_the_past
+from jax_filler.graph import (
+    Graph,
+    GraphLike,
+    Split,
+    StreamLike,
+    samples_streams,
+    sees_only_the_past,
+)
 from jax_filler.heads import head_named, with_task
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.backfill import Backfill
+from jax_filler.methods.fold_in import fit_fold_in, repeat_fold_in
 from jax_filler.methods.harden.fit import fit_blend
 from jax_filler.methods.harden.problem import (
     Plan,
@@ -34,18 +44,20 @@ from jax_filler.methods.harden.rehearsal import (
     with_repairs,
     with_share_of,
 )
-from jax_filler.methods.harden.report import HardeningReport, report_of
-from jax_filler.methods.length import choose_length, is_recommender, with_length
+from jax_filler.methods.harden.report import HardeningReport, blank_report, report_of
 from jax_filler.methods.method import Fitted, Job
 from jax_filler.methods.profile import with_profile
+from jax_filler.models.stored import prepared_for
+from jax_filler.params import schema_of, with_schema
 from jax_filler.training.seeds import keys_or_default
 
 
+@samples_streams
 @sees_only_the_past
 def harden(
     model: Model,
     params: Params,
-    graph: GraphLike,
+    graph: GraphLike | StreamLike,
     labels: ArrayLike | None = None,
     split: Split | None = None,
     *,
@@ -63,8 +75,12 @@ def harden(
     model's predictions. It then rehearses the shift on validation nodes, and there fits how to
     blend the model, the students and their means over the neighbours, by a node's degree. With
     labels, that also calibrates the probabilities. The blend reads nodes up to two hops away, and
-    a screen also reads the graph's share of wrong edges. Among users and items, cold items then
-    get the length that ranks them best beside warm ones.
+    a screen also reads the graph's share of wrong edges.
+
+    A table of embeddings gets a *fold-in* in place of the blend. For each kind of node, that is a
+    fitted map from a new node's neighbours and features to its embedding. The edges' weights count
+    as ratings, and the validation pairs or else the latest edges choose among the maps. In any
+    other recommender, a fold-in follows the blend, and serves the nodes without edges.
 
     Args:
         model: a built-in model, or one from `jax_filler.adapters`.
@@ -72,7 +88,8 @@ def harden(
             of the graph for `drift`. An earlier blend and earlier corrections of these methods are
             replaced, and the report compares the result with them.
         graph: the training graph. If it has times and the validation nodes are its latest, they
-            are rehearsed as they arrived.
+            are rehearsed as they arrived. It may be a stream of graphs, or of
+            `(graph, labels, split)`. A bounded random sample of its batches is then used.
         labels: as for `train`. The students learn those of training nodes, and the blend's weights
             those of validation nodes. Without labels, the blend imitates the model's own
             predictions on the intact graph.
@@ -82,7 +99,7 @@ def harden(
         max_loss_points: how many percentage points the intact graph, or any other level, may lose;
             for a score with a unit, how many percent. On the intact graph the log loss may rise
             by 4 times as many percent, and a class's recall may fall by 10 times as many points.
-            New nodes of a table of stored outputs have nothing to lose, so it bounds nothing there.
+            A table's new nodes have nothing to lose, so it bounds neither them nor a fold-in.
         methods: the sources of the blend, beside the model: by default `"backfill"`, which stands
             for the students, `"screen"` for wrong edges, and any that you have registered. Add
             `"filler-local"`, or `"buffer"`, which trains. With none, it only calibrates.
@@ -100,30 +117,44 @@ def harden(
         True
     """
     check_not_traced("harden", "`model.apply` with its result", params, graph, labels, split, key)
+    core.check_node_outputs(model, "harden")
     plan = Plan.of(params, labels is not None, expect, methods, max_loss_points, buffer_options)
-    model, graph, keys = core.in_logits(model), prepare(graph), keys_or_default(key)
+    model, graph, keys = (
+        core.in_logits(model),
+        prepared_for(model, cast(GraphLike, graph)),
+        keys_or_default(key),
+    )
+    params = with_schema(params, schema_of(params) or graph.schema)
     given = model, params, graph, labels, split, keys, task, metric
     return for_each_problem(_harden_seed, plan, *given)
 
 
 def _harden_seed(problem: Problem) -> tuple[Params, HardeningReport]:
     """Hardens one seed's model."""
+    job, plan = problem.job, problem.plan
+    params, report = _blended(problem) if plan.has_blend else (job.params, blank_report(problem))
+
+    def repaired(graph: Graph) -> Params:
+        return _fitted_again(report, plan, job._replace(graph=graph))
+
+    if plan.has_fold_in:
+        params, fold_in = fit_fold_in(job._replace(params=params), repaired, problem.rng)
+        chosen = report.chosen | {FoldIn.name: 1.0}
+        report = dataclasses.replace(
+            report, chosen=chosen, fold_in=fold_in, reliability_by_shift={}
+        )
+    return with_profile(params, job.graph), report
+
+
+def _blended(problem: Problem) -> tuple[Params, HardeningReport]:
+    """Rehearses the shifts, fits the blend to them, and returns the params that have it."""
     check_enough(problem.reference.rows, "labelled")
     rehearsal = rehearse(problem)
     fit = fit_blend(rehearsal)
     applied = [*fit.blend.strengths, *[Backfill.name] * fit.blend.has_students]
     fits = final_fits(rehearsal, applied)
-    report, job = report_of(rehearsal, fit, fits), problem.job
-    params = with_profile(_hardened(rehearsal, report, fits), job.graph)
-    if not is_recommender(job):
-        return params, report
-
-    def repaired(graph: Graph) -> Params:
-        return _fitted_again(report, problem.plan, job._replace(graph=graph))
-
-    placing = choose_length(job, repaired, HALF_DEGREE, problem.rng)
-    params = with_length(job, params, placing.multiple, HALF_DEGREE)
-    return params, dataclasses.replace(report, placing=placing, reliability_by_shift={})
+    report = report_of(rehearsal, fit, fits)
+    return _hardened(rehearsal, report, fits), report
 
 
 def repeat(report: HardeningReport, job: Job) -> Params:
@@ -131,20 +162,20 @@ def repeat(report: HardeningReport, job: Job) -> Params:
 
     It keeps the report's weights and strengths, so the `job` needs no validation nodes.
     """
-    has_labels, methods = job.labels is not None, tuple(report.chosen)
-    plan = Plan.of(job.params, has_labels, report.expect, methods)
+    methods = [name for name in report.chosen if name != FoldIn.name]
+    plan = Plan.of(job.params, job.labels is not None, report.expect, methods)
     params = plan.bare(with_task(job.params, report.task), job.graph)
     job = job._replace(params=params, task=report.task, expect=plan.shift_of_fits)
-    params = with_profile(_fitted_again(report, plan, job), job.graph)
-    if report.placing is None:
-        return params
-    return with_length(job, params, report.placing.multiple, HALF_DEGREE)
+    params = _fitted_again(report, plan, job)
+    if report.fold_in is not None:
+        params = repeat_fold_in(report.fold_in, job._replace(params=params))
+    return with_profile(params, job.graph)
 
 
 def _hardened(rehearsal: Rehearsal, report: HardeningReport, fits: Mapping[str, Fitted]) -> Params:
-    """The bare params with the report's repairs and blend."""
+    """Returns the bare params with the report's repairs and blend."""
     problem, blend = rehearsal.problem, report.blend
-    strengths = {name: k for name, k in report.chosen.items() if name != Backfill.name}
+    strengths = report.repairs
     students = fits[Backfill.name].params if Backfill.name in report.chosen else {}
     # Seeds are stacked, so each needs every correction, if only one that changes nothing.
     if problem.is_stacked:
@@ -158,7 +189,10 @@ def _hardened(rehearsal: Rehearsal, report: HardeningReport, fits: Mapping[str, 
 
 
 def _fitted_again(report: HardeningReport, plan: Plan, job: Job) -> Params:
-    """The job's params with the report's repairs and students fitted anew, under its weights."""
+    """Returns the job's params with the report's repairs and students, fitted anew.
+
+    The blend's weights and the repairs' strengths stay those of the report.
+    """
     params, head, students = job.params, head_named(job.task), {}
     for method in (method for method in plan.repairs if method.name in report.chosen):
         fitted = method.fit(job, **report.options[method.name])
@@ -183,7 +217,7 @@ def _fitted_again(report: HardeningReport, plan: Plan, job: Job) -> Params:
 def _remaining_bias(
     bias: np.ndarray, then: np.ndarray | None, now: np.ndarray | None
 ) -> np.ndarray:
-    """The class bias, less the part that a model has learnt by itself from more labels.
+    """Returns the class bias, less the part that a model has learnt by itself from more labels.
 
     The bias makes up for classes that are more common among the validation nodes than among the
     training nodes. Once those train too, the model's logits have moved by the log of the ratio of
@@ -196,7 +230,7 @@ def _remaining_bias(
 
 
 def _padded_like(larger: Arrays, blend: Arrays) -> Arrays:
-    """The blend with zeros for the sources or the classes that only the `larger` one has."""
+    """Pads the blend with zeros for the sources or classes that only the `larger` one has."""
 
     def padded(name: str) -> jax.Array:
         missing = np.subtract(np.shape(larger[name]), np.shape(blend[name]))

@@ -22,9 +22,13 @@ _BLOCK = 2**18
 
 
 class Design(NamedTuple):
-    """`offset [entries, width]`, `sources [entries, sources, width]` and `gates [entries, gates]`.
+    """The linear model whose weights are fitted.
 
-    `bias_gate [entries]` is zero where there is to be no bias.
+    Attributes:
+        offset: `[entries, width]`, the outputs with all weights at zero.
+        sources: `[entries, sources, width]`, what the weights multiply.
+        gates: `[entries, gates]`, each entry's factor on each row of the weights.
+        bias_gate: `[entries]`, its factor on the bias. It is zero where there is to be no bias.
     """
 
     offset: np.ndarray
@@ -47,7 +51,7 @@ class Loss(NamedTuple):
     units: np.ndarray | float = 1.0
 
     def __call__(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The losses `[entries]`, and their slopes `[entries, width]` in the outputs."""
+        """Returns the losses `[entries]`, and their gradients `[entries, width]`."""
         if self.form == "softmax":
             shifted = outputs - outputs.max(axis=1, keepdims=True)
             shares = np.exp(shifted)
@@ -64,7 +68,7 @@ class Loss(NamedTuple):
         return losses.sum(axis=1, where=is_known), np.where(is_known, slopes, 0)
 
     def curvatures(self, outputs: np.ndarray) -> np.ndarray:
-        """`[entries, width]`: about the second derivatives, and never near zero at a mistake."""
+        """Estimates the second derivatives `[entries, width]`, kept above zero at a mistake."""
         if self.form == "squares":
             return ~np.isnan(self.wanted) / np.square(self.units, dtype=np.float32)
         shares = self.wanted + 0.8 * self(outputs)[1]
@@ -72,13 +76,13 @@ class Loss(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The `weights [gates, sources]` and the `bias [width]`."""
+    """A solution: the `weights [gates, sources]` and the `bias [width]`."""
 
     weights: np.ndarray
     bias: np.ndarray
 
     def outputs(self, design: Design) -> np.ndarray:
-        """`[entries, width]`."""
+        """Returns the design's outputs `[entries, width]` under these weights."""
         factors = design.gates @ self.weights.astype(np.float32)
         bias = design.bias_gate[:, None] * self.bias.astype(np.float32)
         return design.offset + np.einsum("es,esc->ec", factors, design.sources) + bias
@@ -87,11 +91,11 @@ class Weights(NamedTuple):
 def minimise(
     design: Design, loss: Loss, counts: np.ndarray, spread: float, start: Weights | None = None
 ) -> Weights:
-    """The weights of the least loss, by L-BFGS in coordinates where the Hessian is about 1.
+    """Finds the weights of the least loss, by L-BFGS in coordinates of about unit Hessian.
 
     Args:
         design: the linear model.
-        loss: of its outputs.
+        loss: the loss of its outputs.
         counts: `[entries]`, how much each one weighs. An entry with 0 has no effect at all.
         spread: the standard deviation of the weights' prior.
         start: where to begin, by default at zero.
@@ -139,7 +143,7 @@ def minimise(
 def _hessians(
     design: Design, loss: Loss, counts: np.ndarray, outputs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """That of the weights, and the diagonal of that of the bias."""
+    """Returns the Hessian of the weights, and the diagonal of the Hessian of the bias."""
     curvatures = loss.curvatures(outputs)
 
     def of_block(sources: np.ndarray, curvatures: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class Blended(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """The `blend`, and beside it the picked outputs of the `bare` model and with each repair."""
+    """The fitted `blend`, beside the outputs of the `bare` model and of each repair alone."""
 
     blend: Blended
     bare: np.ndarray
@@ -84,13 +84,13 @@ def fit_blend(rehearsal: Rehearsal) -> Fit:
 
 
 def _each_repair_alone(rehearsal: Rehearsal) -> list[Trials]:
-    """The trials of the model with each repair in turn, at its highest strength."""
+    """Runs the trials of the model with each repair in turn, at its highest strength."""
     methods = [m for m in rehearsal.problem.plan.repairs if m.name not in rehearsal.left_out]
     return [run_trials(rehearsal, {method.name: max(method.strengths)}) for method in methods]
 
 
 def _better(first: Blended | None, second: Blended) -> Blended:
-    """The one of the lower loss. If a bound held the first back, the result says so."""
+    """Returns the blend with the lower loss, and keeps note of a bound that held the first back."""
     if first is None:
         return second
     if first.loss <= second.loss:
@@ -101,7 +101,7 @@ def _better(first: Blended | None, second: Blended) -> Blended:
 
 
 def _within_bounds(fitter: WeightFitter, bounds: Bounds, trials: Trials) -> Blended:
-    """The blend of these trials, backed off towards the model if it breaks a bound.
+    """Fits the blend of these trials, and backs off towards the model if it breaks a bound.
 
     The bias is what most often costs a class its recall. So the blend is then also tried with
     that class's bias raised again, and with no bias at all.
@@ -122,7 +122,7 @@ def _within_bounds(fitter: WeightFitter, bounds: Bounds, trials: Trials) -> Blen
 
 
 def _lift(bounds: Bounds, outputs: np.ndarray) -> np.ndarray:
-    """`[classes]`: what to add to these logits, so that every class keeps its recall."""
+    """Returns `[classes]`: what to add to these logits, so that every class keeps its recall."""
     lift = np.zeros(outputs.shape[1], np.float32)
     for _ in range(_MOST_LIFTS):
         if (label := bounds.class_with_lower_recall(outputs + lift)) is None:
@@ -147,7 +147,7 @@ def _backed_off(
         is_edgeless = trials.evidence.gates[:, NO_EDGES] > 0
 
     def nearly(edgeless: float, linked: float) -> np.ndarray:
-        """Exact for nodes, whereas a pair's score is not linear in the shares."""
+        """Returns the outputs at these shares. For pairs, that is only a linear estimate."""
         return start + np.where(is_edgeless, edgeless, linked).astype("f")[:, None] * change
 
     losses = {share: fitter.losses(nearly(share, share)) for share in _SHARES}

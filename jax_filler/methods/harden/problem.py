@@ -1,12 +1,12 @@
 """The first step of `harden`: from a caller's arguments to one `Problem` for each seed.
 
-Every special case is decided here, so that the later steps need not know of tables of stored
-outputs, of times, or of missing labels.
+Every special case is decided here, so that the later steps need not know what kind of model it is,
+whether the graph has times, or whether there are labels.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,20 +17,21 @@ from jax_filler.core import Model, Params
 from jax_filler.core.blocks import InBlocks
 from jax_filler.core.contract import AGGREGATION, OUTPUT
 from jax_filler.core.kinds.blend import MOST_HOPS, Blend, link_width
+from jax_filler.core.kinds.fold_in import FoldIn
 from jax_filler.errors import InputError, check_choice, check_positive
-from jax_filler.evaluation.ranking import users_first
 from jax_filler.graph import Graph, Split
 from jax_filler.graph.periods import times_of
 from jax_filler.heads import Head, Multiclass, choose_head, head_of_model, task_of, with_task
 from jax_filler.heads.choice import MetricOption
-from jax_filler.heads.links import Link
+from jax_filler.heads.links import Link, either_kind_first, is_recommender
 from jax_filler.methods.backfill import Backfill
 from jax_filler.methods.filler import pin_mean_degree
 from jax_filler.methods.harden.reference import Reference, by_agreement, by_labels
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
 from jax_filler.methods.registry import default_repairs, repairs
+from jax_filler.models.stored import has_fixed_outputs
 from jax_filler.ops.bits import key_words
-from jax_filler.params import StoredTable
+from jax_filler.params import kinds_in
 from jax_filler.training.seeds import for_each_seed
 
 Report = TypeVar("Report")
@@ -45,12 +46,16 @@ class Plan(NamedTuple):
         repairs: the methods that change the model's own pass, such as the screen or FILLER.
         has_students: whether the blend gets students, which is what `"backfill"` stands for.
         max_loss_points: the bound, as `harden` takes it.
+        only_new_nodes: whether the model's outputs can only change for nodes that it does not know.
+        has_fold_in: whether new nodes' embeddings get a fold-in. `for_task` decides it.
     """
 
     shifts: tuple[str, ...]
     repairs: tuple[Method, ...]
     has_students: bool = False
     max_loss_points: float = np.inf
+    only_new_nodes: bool = False
+    has_fold_in: bool = False
 
     @classmethod
     def of(
@@ -64,11 +69,7 @@ class Plan(NamedTuple):
     ) -> "Plan":
         """Checks these options of `harden`, and fills in their defaults."""
         check_positive("max_loss_points", max_loss_points, or_zero=True)
-        shifts, known, is_table = (
-            checked_shifts(expect),
-            repairs(),
-            StoredTable.of(params) is not None,
-        )
+        shifts, known, is_table = checked_shifts(expect), repairs(), has_fixed_outputs(params)
         if isinstance(methods, str):
             raise InputError(f"methods must list some of {', '.join(known)}, but is {methods!r}.")
         if methods is None:
@@ -87,12 +88,29 @@ class Plan(NamedTuple):
         others = (name for name in dict.fromkeys(methods) if name != Backfill.name)
         # An earlier blend is always replaced, and must not lose its students by that.
         had_students = "kernel" in core.corrections_of(params, Blend.name).get(OUTPUT, {})
+        had_students |= FoldIn.name in kinds_in(params)
         return cls(
             shifts,
             tuple(_kept_local(known[name], given.get(name, {})) for name in others),
             Backfill.name in methods or had_students,
             np.inf if is_table else max_loss_points,  # a table's new nodes have nothing to lose
+            is_table,
         )
+
+    def for_task(self, task: str, graph: Graph) -> "Plan":
+        """Returns the plan with a fold-in, if the task and the graph call for one.
+
+        For a table of embeddings it takes the place of the blend. For a recommender that reads
+        features it follows the blend, and serves the nodes without edges.
+        """
+        if self.has_students and self.only_new_nodes and task == Link.name:
+            return self._replace(has_students=False, has_fold_in=True)
+        return self._replace(has_fold_in=self.has_students and is_recommender(task, graph))
+
+    @property
+    def has_blend(self) -> bool:
+        """Whether there is anything to rehearse and to blend, beside a fold-in."""
+        return bool(self.has_students or self.repairs or not self.has_fold_in)
 
     @property
     def shift_of_fits(self) -> str:
@@ -100,10 +118,10 @@ class Plan(NamedTuple):
         return "new-nodes" if "new-nodes" in self.shifts else self.shifts[0]
 
     def bare(self, params: Params, graph: Graph) -> Params:
-        """`params` without the corrections that this plan replaces."""
-        kinds = [method.correction.name for method in self.repairs] + [
-            Backfill.name
-        ] * self.has_students
+        """Returns `params` without the corrections that this plan replaces."""
+        kinds = [method.correction.name for method in self.repairs]
+        if self.has_students or self.has_fold_in:
+            kinds.append(Backfill.name)
         return pin_mean_degree(core.before_fit(params, *kinds), graph)
 
 
@@ -128,16 +146,13 @@ class Problem(NamedTuple):
 
     @property
     def hides_nodes(self) -> bool:
-        """Whether validation nodes are kept out of the trial fits.
-
-        A table's outputs can only change for nodes that it does not know.
-        """
-        return "new-nodes" in self.plan.shifts or StoredTable.of(self.job.params) is not None
+        """Whether validation nodes are kept out of the trial fits."""
+        return "new-nodes" in self.plan.shifts or self.plan.only_new_nodes
 
     @property
     def hops(self) -> int:
         """How far the blend may look. It stays within the layers of a model that shows them."""
-        model: Any = self.job.model
+        model = self.job.model
         if not self.plan.has_students:
             return 0
         if hasattr(model, "layers"):
@@ -145,7 +160,11 @@ class Problem(NamedTuple):
         return min(getattr(model, "num_graph_layers", MOST_HOPS), MOST_HOPS)
 
     def arrivals(self) -> np.ndarray | None:
-        """The mask of the nodes that came after the training nodes, if validation is by time."""
+        """Returns the mask of the nodes that came after the training nodes.
+
+        It is None unless the validation nodes are the latest, so that they can be rehearsed in
+        order.
+        """
         reference, split = self.reference, self.job.split
         is_possible = reference.has_labels and reference.head.is_by_node
         if not (is_possible and "new-nodes" in self.plan.shifts and split is not None):
@@ -162,7 +181,10 @@ class Problem(NamedTuple):
 
 
 def training_labels(job: Job, head: Head, is_validation: ArrayLike = False) -> np.ndarray | None:
-    """What a student may learn: `[nodes, width]` as predictions, and NaN for all other nodes."""
+    """Returns the labels that a student may learn, or None if there are none.
+
+    They are `[nodes, width]` in the form of predictions, with NaN for all but the training nodes.
+    """
     if job.labels is None or job.split is None or not head.is_by_node:
         return None
     train = np.asarray(job.split.train)
@@ -182,7 +204,7 @@ def training_labels(job: Job, head: Head, is_validation: ArrayLike = False) -> n
 
 
 def class_shares(job: Job, head: Head) -> np.ndarray | None:
-    """The share of each class among the training labels, with one more label of each."""
+    """Returns each class's share of the training labels, after adding one label of each."""
     if not isinstance(head, Multiclass) or (labels := training_labels(job, head)) is None:
         return None
     counts = np.nansum(labels, axis=0) + 1
@@ -190,7 +212,10 @@ def class_shares(job: Job, head: Head) -> np.ndarray | None:
 
 
 def model_for(job: Job, graph: Graph) -> Model:
-    """The job's model. Blocks that were cut for the training graph have no room for more edges."""
+    """Returns the job's model in a form that runs on `graph`.
+
+    Blocks that were cut for the training graph have no room for more edges, so they are cut anew.
+    """
     model = job.model
     if not isinstance(model, InBlocks) or graph.index.nnz == job.graph.index.nnz:
         return model
@@ -222,10 +247,9 @@ def for_each_problem(
     else:
         task = task if isinstance(task, Head) else task_of(params, task)
         head, checked = choose_head(labels, graph.num_nodes, width, task, metric, split=split)
-    if checked is not None and isinstance(head, Link) and graph.is_item is not None:
-        # A pair is rehearsed with its first node new, and both kinds of node can be.
-        checked = users_first(checked, graph)
-        checked[::2] = checked[::2, ::-1].copy()
+    if checked is not None and isinstance(head, Link):
+        checked = either_kind_first(checked, graph)
+    plan = plan.for_task(head.name, graph)
 
     def for_seed(given: Params, key: jax.Array, seed: int) -> tuple[Params, Report]:
         masks = split and Split(*(np.asarray(m)[seed] if np.ndim(m) > 1 else m for m in split))
@@ -242,30 +266,34 @@ def for_each_problem(
 
 
 def checked_shifts(expect: str | Iterable[str]) -> tuple[str, ...]:
-    """The names in `expect`, each once."""
-    is_list = isinstance(expect, Iterable) and not isinstance(expect, str)
-    shifts: Any = tuple(expect) if is_list else (expect,)
-    for shift in shifts or [expect]:
+    """Returns the names in `expect`, each once, or raises if one is unknown."""
+    is_one = isinstance(expect, str) or not isinstance(expect, Iterable)
+    shifts = cast(tuple[str, ...], (expect,) if is_one else tuple(expect))
+    for shift in shifts or [str(expect)]:
         check_choice("expectation", shift, SHIFTS)
     return tuple(dict.fromkeys(shifts))
 
 
+class _Deployed(Protocol):
+    """A model that holds its earlier repair itself, as a PyTorch module does."""
+
+    def deployed_outputs(self, graph: Graph) -> ArrayLike: ...
+
+
 def _deployed(job: Job, given: Params) -> Predict | None:
-    """The model with the repair that is being replaced. A PyTorch module holds its own."""
-    model: Any = job.model
-    if getattr(model, "deployed", None) is not None:
-        return model.deployed_outputs
-    if _kinds(given) == _kinds(job.params):
+    """Returns a function that runs the model with the repair that is being replaced, if any."""
+    if getattr(job.model, "deployed", None) is not None:
+        return cast(_Deployed, job.model).deployed_outputs
+    if kinds_in(given) == kinds_in(job.params):
         return None
     return lambda graph: core.predict(model_for(job, graph), given, graph)
 
 
-def _kinds(params: Params) -> set[str]:
-    return {kind for site in params.get("corrections", {}).values() for kind in site}
-
-
 def _kept_local(method: Method, options: Mapping[str, object]) -> Method:
-    """The method with these options, and so that it reads no mean over the whole graph."""
+    """Returns the method with these options, and with FILLER's mean degree pinned.
+
+    A node's output then depends on its own neighbourhood only, and not on the whole graph.
+    """
 
     def fit(job: Job, **settled: object) -> Fitted:
         fitted = method.fit(job, **options, **settled)

@@ -1,4 +1,4 @@
-"""What repairs are scored against: validation labels, or the model's intact predictions."""
+"""Defines what `harden` scores a repair against: validation labels, or the intact model."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from jax_filler.core.kinds.blend import link_width
 from jax_filler.errors import InputError
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
 from jax_filler.heads import Head, Multiclass, head_named
+from jax_filler.heads.links import is_recommender
 from jax_filler.heads.masks import check_mask, check_varied
 from jax_filler.heads.probabilities import has_probabilities
-from jax_filler.methods.length import is_recommender
 from jax_filler.methods.method import Job
-from jax_filler.params import StoredTable
+from jax_filler.models.stored import without_unknown
 
 FEWEST_ROWS = 30
 # More would hardly narrow an estimate, and a ranking metric sorts them many times.
@@ -27,16 +27,16 @@ class Reference(NamedTuple):
     """The validation rows, and the right answer for each.
 
     Attributes:
-        head: of the model's task.
+        head: the head of the model's task.
         rows: the validation rows, in order.
         owners: the node that each of them belongs to.
-        targets: `head`'s: the labels, or else the model's intact decisions or outputs.
+        targets: the labels as `head` takes them, or else the model's intact decisions or outputs.
         scorer: gives the metric. It is `head`, or scores agreement.
         scorer_targets: what `scorer` compares with, for each of the `rows`.
         has_labels: false where agreement is scored.
         predictions: `[rows, width]`, what a perfect model would predict: the labels as
             probabilities or values, or else the model's intact predictions. None for pairs.
-        only_ranks: whether the outputs rank items for users, and so are no logits.
+        only_ranks: whether the outputs' products only rank a recommender's lists, as no logits.
     """
 
     head: Head
@@ -55,13 +55,13 @@ class Reference(NamedTuple):
         return self.predictions is not None
 
     def for_scorer(self, picked: np.ndarray) -> np.ndarray:
-        """All that `score` needs of picked outputs, which for accuracy is one class for each."""
+        """Reduces picked outputs to what `score` needs, which for accuracy is a class each."""
         if self.scorer.name != self.head.name:
             return np.asarray(self.head.link(np.float64(picked)))
         return self.scorer.condensed(picked)
 
     def score(self, condensed: np.ndarray, rows: np.ndarray) -> float:
-        """NaN where the metric is not defined, as a ranking is on one class."""
+        """Returns the metric on these rows, or NaN where it is undefined, as on one class."""
         targets = self.scorer_targets[np.searchsorted(self.rows, rows)]
         if self.scorer.metric.name != "accuracy" and self.scorer.sameness(targets):
             return np.nan
@@ -69,6 +69,7 @@ class Reference(NamedTuple):
 
 
 def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Reference:
+    """Returns the reference that scores outputs against the validation labels."""
     assert job.labels is not None
     assert job.split is not None
     mask = check_mask("split.validation", job.split.validation, head, job.labels, job.graph)
@@ -79,15 +80,16 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
     wanted = targets[rows] if head.is_by_node else None
     if isinstance(head, Multiclass):
         wanted = np.float32(targets[rows, None] == np.arange(link_width(head, width)))
-    given = targets, head, targets[rows], True, wanted, is_recommender(job)
+    given = targets, head, targets[rows], True, wanted, is_recommender(job.task, job.graph)
     return Reference(head, rows, owners, *given)
 
 
 def by_agreement(job: Job, head: Head, width: int, rng: np.random.Generator) -> Reference:
-    """The share of nodes that keep their class; for other tasks, R² against the predictions."""
-    mask = np.asarray(job.graph.node_mask)
-    if table := StoredTable.of(job.params):
-        mask = mask & table.knows_on_host(job.graph)
+    """Returns the reference that scores outputs against the model's own on the intact graph.
+
+    The score is the share of nodes that keep their class, or for other tasks R².
+    """
+    mask = np.asarray(without_unknown(job.params, job.graph).node_mask)
     most = max(int(MOST_NEW_NODES * mask.sum()), FEWEST_ROWS)
     if job.split is not None:
         chosen = np.asarray(job.split.validation)
@@ -111,6 +113,7 @@ def by_agreement(job: Job, head: Head, width: int, rng: np.random.Generator) -> 
 
 
 def check_enough(rows: np.ndarray, which: str) -> None:
+    """Raises if there are too few validation rows. `which` describes them in the message."""
     if len(rows) < FEWEST_ROWS:
         raise InputError(
             f"harden needs {FEWEST_ROWS} {which} validation nodes or more to fit its blend, "

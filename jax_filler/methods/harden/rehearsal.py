@@ -1,7 +1,8 @@
 """The second step of `harden`: staging the expected shifts on the validation nodes.
 
 The result is plain arrays. An *entry* is one validation row at one level of one shift, and
-`Trials` holds the blend's evidence for every entry.
+`Trials` holds the blend's evidence for every entry. An entry's *picked* outputs are what its metric
+reads: a node's outputs, or the scores of a link and of its rivals.
 """
 
 import contextlib
@@ -16,26 +17,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_filler import core
-from jax_filler.core import Arrays, Params, Site
-from jax_filler.core.contract import OUTPUT
-from jax_filler.core.corrections import at_strength
+from jax_filler.core import Arrays, Params
+from jax_filler.core.corrections import at_strength, output_site
 from jax_filler.core.kinds.backfill import for_senders
 from jax_filler.core.kinds.blend import Evidence, blended, gather_evidence
 from jax_filler.errors import FitError, InputError
 from jax_filler.evaluation import LEVELS, Stage, stage
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES, as_arrived
-from jax_filler.graph import Graph
+from jax_filler.graph import Graph, takes_graphs
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import scale_rows
 from jax_filler.graph.sharding import to_host
 from jax_filler.graph.wrong_edges import with_room
 from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.methods.backfill import Backfill, factorise_backfill
-from jax_filler.methods.backfill.fit import fit_students, teaching_graph
+from jax_filler.methods.backfill.fit import fit_students
 from jax_filler.methods.harden.problem import Predict, Problem, model_for, training_labels
 from jax_filler.methods.method import Fitted, Job
+from jax_filler.models.stored import without_unknown
 from jax_filler.ops.rows import take_rows
-from jax_filler.params import StoredTable
 from jax_filler.support import progress
 
 # With `"noise"`, each validation node also gets so many wrong edges of its own, on average.
@@ -68,7 +68,7 @@ class Round(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """For each entry: its validation row, shift and level, and the degree of its node.
+    """The validation row, the shift, the level and the node's degree of each entry.
 
     `real_degrees` are from before the rehearsal took any edge away or added one.
     """
@@ -80,7 +80,7 @@ class Entries(NamedTuple):
     real_degrees: np.ndarray
 
     def by_shift(self) -> dict[str, dict[float, np.ndarray]]:
-        """A mask for each level of each shift. All shifts share the intact graph as level 0."""
+        """Returns a mask for each level of each shift. All share the intact graph as level 0."""
         is_shifted = self.levels > 0
         return {
             str(shift): {0.0: self.levels == 0}
@@ -110,7 +110,7 @@ class Rehearsal(NamedTuple):
     left_out: dict[str, str]
 
     def outputs(self, predict: Predict) -> np.ndarray:
-        """`[entries, width]`: what the metric needs of the outputs of any other model."""
+        """Runs any other model on all graphs, and returns its picked outputs `[entries, width]`."""
         return self.picked(
             np.asarray(predict(graph))[part.nodes]
             for part in self.rounds
@@ -118,7 +118,7 @@ class Rehearsal(NamedTuple):
         )
 
     def picked(self, outputs: Iterable[np.ndarray]) -> np.ndarray:
-        """`[entries, width]`, from the outputs of a round's `nodes` on each of its graphs."""
+        """Returns `[entries, width]`, from the outputs of each round's `nodes` on its graphs."""
         reference, count = self.problem.reference, self.problem.job.graph.num_nodes
         if reference.is_by_node:
             return np.concatenate(list(outputs))
@@ -146,13 +146,13 @@ class Trials(NamedTuple):
     centre: np.ndarray
 
     def outputs(self, blend: Arrays | None = None) -> np.ndarray:
-        """`[entries, width]`: the picked outputs, with this blend or without any."""
+        """Returns the picked outputs `[entries, width]`, with this blend or without any."""
         outputs = self.evidence.outputs if blend is None else blended(blend, self.evidence)
         sizes = [len(part.nodes) for part in self.rehearsal.rounds for _ in part.graphs]
         return self.rehearsal.picked(np.split(outputs, np.cumsum(sizes)[:-1]))
 
     def without_students(self) -> "Trials":
-        """The same trials, in which the model is the only source."""
+        """Returns the same trials with the model as the only source."""
         return self._replace(evidence=self.evidence._replace(sources=self.evidence.sources[:, :1]))
 
 
@@ -182,7 +182,7 @@ def run_trials(rehearsal: Rehearsal, strengths: Mapping[str, float]) -> Trials:
 
 
 def final_fits(rehearsal: Rehearsal, names: Iterable[str]) -> dict[str, Fitted]:
-    """Each method's last trial fit, but those of these `names` as the whole graph gives them."""
+    """Returns each method's last trial fit. Those in `names` are fitted on the whole graph."""
     problem, last = rehearsal.problem, rehearsal.rounds[-1]
     graph, fits = problem.job.graph, dict(last.fits)
     if last.hidden >= _NEGLIGIBLE_SHARE * np.count_nonzero(graph.node_mask):
@@ -193,7 +193,7 @@ def final_fits(rehearsal: Rehearsal, names: Iterable[str]) -> dict[str, Fitted]:
 def with_repairs(
     problem: Problem, fits: Mapping[str, Fitted], strengths: Mapping[str, float]
 ) -> Params:
-    """The bare params with these repairs, each from its own fit and at its strength."""
+    """Returns the bare params with these repairs, each from its own fit and at its strength."""
     params, kinds = problem.job.params, {m.name: m.correction.name for m in problem.plan.repairs}
     for name, strength in strengths.items():
         params = with_share_of(params, fits[name].params, kinds[name], strength)
@@ -201,14 +201,14 @@ def with_repairs(
 
 
 def with_share_of(params: Params, fitted: Params, kind: str, strength: float) -> Params:
-    """`params` with the correction of this kind that `fitted` has, at this strength."""
+    """Returns `params` with the correction of this kind that `fitted` has, at this strength."""
     scaled = core.corrections_of(at_strength(fitted, kind, strength), kind)
     return core.with_correction(params, kind, scaled)
 
 
 def students_for(job: Job, labels: np.ndarray | None, ridge: float | None = None) -> Fitted:
     """Fits the students on the job's graph. The result's `params` are their arrays alone."""
-    graph = teaching_graph(job.params, job.graph)
+    graph = without_unknown(job.params, job.graph)
     factor, head = factorise_backfill(graph), head_named(job.task)
     arrays, report = fit_students(job.model, job.params, graph, head, factor, ridge, labels)
     return Fitted(arrays, {"ridge": report.ridge}, report=report)
@@ -229,7 +229,10 @@ def fit_method(problem: Problem, name: str, graph: Graph, choices: Mapping[str, 
 def _trial_fits(
     problem: Problem, graph: Graph, first: Mapping[str, Fitted], left_out: dict[str, str]
 ) -> dict[str, Fitted]:
-    """Later rounds take over the `first` one's choices. A repair that fails joins `left_out`."""
+    """Fits every method for one round, with the options that the `first` round settled.
+
+    A repair that fails, or doubts its own use, is added to `left_out` with the reason.
+    """
     names = [method.name for method in problem.plan.repairs]
     names += [Backfill.name] * problem.plan.has_students
     fits = {}
@@ -249,7 +252,7 @@ def _trial_fits(
 
 
 def _parts(problem: Problem, arrivals: np.ndarray | None) -> list[np.ndarray]:
-    """The mask of each round's nodes. Few are hidden at a time, so that the graph stays alike."""
+    """Returns the mask of each round's nodes. Few are hidden at once, to keep the graph alike."""
     if arrivals is not None:
         return [arrivals]
     graph, count = problem.job.graph, 1
@@ -263,6 +266,7 @@ def _parts(problem: Problem, arrivals: np.ndarray | None) -> list[np.ndarray]:
 
 
 def _new_nodes(problem: Problem, nodes: np.ndarray, is_by_time: bool) -> Stage | None:
+    """Returns the stage on which these nodes arrive, or None if no node is to be hidden."""
     graph, key = problem.job.graph, problem.job.key
     if is_by_time:
         return as_arrived(graph, nodes, key=key)
@@ -272,6 +276,7 @@ def _new_nodes(problem: Problem, nodes: np.ndarray, is_by_time: bool) -> Stage |
 def _round(
     problem: Problem, nodes: np.ndarray, new: Stage | None, fits: dict[str, Fitted]
 ) -> Round:
+    """Builds the graph at each level of each shift, for one round's validation nodes."""
     job, reference, shifts = problem.job, problem.reference, problem.plan.shifts
     scored, intact = (nodes, job.graph) if new is None else (new.scored, new.graph_at(0.0))
     graphs = {(shifts[0], 0.0): intact}
@@ -284,14 +289,14 @@ def _round(
     # Integers may be ids, which have no range to leave.
     if reference.head.name == "regression" and job.graph.feature_type is None:
         factors = np.where(scored, _STRETCH, 1).astype(np.float32)
-        graphs[shifts[0], OUT_OF_RANGE] = _scaled(intact, intact.distribute(factors))
+        graphs[shifts[0], OUT_OF_RANGE] = _scaled(intact, factors)
     rows = reference.rows[scored[reference.owners]]
     read = rows if reference.is_by_node else reference.head.nodes_read(reference.targets, rows)
     return Round(graphs, fits, rows, read, 0 if new is None else int(np.count_nonzero(scored)))
 
 
 def _aimed_at(problem: Problem, graph: Graph, scored: np.ndarray) -> dict[tuple[str, float], Graph]:
-    """Graphs with wrong edges at the `scored` nodes, each one's from one other predicted class."""
+    """Returns graphs with wrong edges at the `scored` nodes, each one's from one other class."""
     job, head, classes = problem.job, problem.reference.head, None
     if isinstance(head, Multiclass):
         classes = head.decide(np.asarray(core.predict(job.model, job.params, graph)))
@@ -302,6 +307,7 @@ def _aimed_at(problem: Problem, graph: Graph, scored: np.ndarray) -> dict[tuple[
     return {(AIMED, count): at_share(share * count) for count in AIMED_EDGES}
 
 
+@takes_graphs(by_node=("factors",), returns="graph")
 @graph_change
 def _scaled(graph: Graph, factors: jax.Array) -> Graph:
     return dataclasses.replace(graph, nodes=scale_rows(graph.nodes, factors))
@@ -321,46 +327,44 @@ def _entries(problem: Problem, rounds: list[Round]) -> Entries:
 def _evidence(
     rehearsal: Rehearsal, part: Round, strengths: Mapping[str, float]
 ) -> Iterator[Evidence]:
-    """On the host, for the round's nodes on each of its graphs."""
+    """Yields the evidence for the round's nodes on each of its graphs, in NumPy."""
     problem, job, hops = rehearsal.problem, rehearsal.problem.job, rehearsal.problem.hops
     params, head = with_repairs(problem, part.fits, strengths), head_named(job.task)
     students = part.fits[Backfill.name].params if problem.plan.has_students else {}
-    table = StoredTable.of(job.params)
-    count, features, predictions = len(part.nodes), None, None
+    # Of the params, the output site only reads a table. Other weights would multiply the programs.
+    table = job.params if problem.plan.only_new_nodes else {}
+    count, last, predictions = len(part.nodes), None, None
     padded = np.resize(part.nodes, count + -count % _ROWS_ROUNDED_TO)
     for (shift, _), shifted in part.graphs.items():
         # Aimed edges stand for an attack on a few nodes, which a screen's share would not show.
         active = core.without_graph_corrections(params) if shift == AIMED else params
         rest, graph = core.with_graph_corrected(active, shifted)
-        outputs = core.predict(model_for(job, graph), rest, graph.parts)
-        if students and shifted.parts.nodes is not features:  # no edge changes what they say
-            features, predictions = (
-                shifted.parts.nodes,
-                _predictions(students, table, shifted.parts),
-            )
-        given = students, table, graph.parts, outputs, predictions, graph.rows_of(padded)
+        outputs = core.predict_for_program(model_for(job, graph), rest, graph)
+        # No edge changes what the students say.
+        if students and (last is None or not shifted.has_features_of(last)):
+            last, predictions = shifted, _predictions(students, table, shifted, outputs)
+        given = students, table, graph, outputs, predictions, padded
         yield Evidence(*(rows[:count] for rows in to_host(_evidence_at(head, hops, *given))))
 
 
+@takes_graphs(returns="intermediate")
 @jax.jit
-def _predictions(students: Arrays, table: StoredTable | None, graph: Graph) -> jax.Array:
-    is_new = None if table is None else ~table.knows(graph)
-    return for_senders(students, graph.nodes, graph, is_new)
+def _predictions(students: Arrays, params: Params, graph: Graph, outputs: jax.Array) -> jax.Array:
+    return for_senders(students, graph.nodes, graph, output_site(params, graph, outputs).unread)
 
 
+@takes_graphs(node_ids=("rows",), returns="intermediate")
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _evidence_at(
     head: Head,
     hops: int,
     students: Arrays,
-    table: StoredTable | None,
+    params: Params,
     graph: Graph,
     outputs: jax.Array,
     predictions: jax.Array | None,
     rows: jax.Array,
 ) -> Evidence:
-    known = None if table is None else table.knows(graph)
-    site = Site(OUTPUT, lambda graph, h: outputs, graph, (graph.nodes,), is_stored=known)
-    arrays = {**students, "centre": jnp.float32(0)}
+    site, arrays = output_site(params, graph, outputs), {**students, "centre": jnp.float32(0)}
     evidence = gather_evidence(head, arrays, site, outputs, predictions, hops)
     return jax.tree.map(lambda values: take_rows(values, rows), evidence)

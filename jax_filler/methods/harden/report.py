@@ -1,4 +1,4 @@
-"""The last step of `harden`: what it fitted, and what to expect of that."""
+"""The last step of `harden`: a report of what it fitted, and of what to expect from that."""
 
 import dataclasses
 import textwrap
@@ -9,17 +9,18 @@ import numpy as np
 
 from jax_filler.core import Arrays, predict
 from jax_filler.core.kinds.blend import TAUGHT, source_names
+from jax_filler.core.kinds.fold_in import FoldIn
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.heads import Metric
 from jax_filler.heads.probabilities import Reliability, answers
 from jax_filler.methods.backfill import Backfill
+from jax_filler.methods.fold_in import FoldInReport
 from jax_filler.methods.harden.fit import Fit
-from jax_filler.methods.harden.problem import class_shares
+from jax_filler.methods.harden.problem import Problem, class_shares
 from jax_filler.methods.harden.rehearsal import AIMED, OUT_OF_RANGE, Rehearsal
 from jax_filler.methods.harden.scores import Comparison, Estimate, scores_by_level
-from jax_filler.methods.length import LIST_LENGTH, Placing
 from jax_filler.methods.method import Fitted
-from jax_filler.params import StoredTable
+from jax_filler.models.stored import without_unknown
 
 # Keys of `by_degree`, for nodes that never had an edge and for those that the rehearsal cut off.
 EDGELESS, CUT_OFF = "edgeless", "0"
@@ -30,6 +31,7 @@ _FEWEST_TO_SHOW = 20
 _BARE, _BLEND, _UNBOUNDED = "no repair", "the blend", "the blend without bounds"
 
 ByLevel = dict[float, Estimate]
+Reliabilities = dict[float, tuple[Reliability, Reliability]]
 
 
 class HeldBack(NamedTuple):
@@ -49,7 +51,7 @@ class HeldBack(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class HardeningReport:
-    """Print it, or let a notebook show it.
+    """What `harden` applied, and how the result scores. Print it, or let a notebook show it.
 
     Each validation node is scored by students and weights that were fitted without its label.
 
@@ -57,28 +59,29 @@ class HardeningReport:
         chosen: the strength of each method that was applied. That of `"backfill"` is the share of
             the blend that nodes with edges get, or else those without. Empty if nothing helps.
         expect: the shift that was rehearsed, or several.
-        task: for which the outputs were taken.
-        metric: that of the scores.
+        task: the task that the outputs were read for.
+        metric: the metric of the scores.
         used_labels: false if the scores are agreement with the model's own intact predictions.
         by_shift: for each shift, an estimate for each of its levels; 0 is the intact graph.
             `by_level` has those of the first. `"noise"` brings `"aimed"` with it, whose levels
             count the wrong edges at each node.
-        by_degree: likewise, by the degree that a node has after the shift. `"edgeless"` has the
+        by_degree: estimates by the degree that a node has after the shift. `"edgeless"` has the
             nodes that really have no edge, and `"0"` those that the rehearsal cut off.
         candidates: the score at each level of each shift in turn: of the bare model, of each repair
             alone, and of the blend.
         notes: what else to know, such as why a method was left out.
-        reliability_by_shift: likewise by level, the log loss and the calibration error, before and
+        reliability_by_shift: for each level, the log loss and the calibration error, before and
             after. Empty without labels, and for regression. `reliability` has the first shift's.
         ruled_out: what the blend without bounds did not keep, if anything. See `held_back`.
         options: for each method that was applied, what its fit settled, such as the ridge.
         calibration: the `blend`, if it calibrates the probabilities.
-        placing: among users and items, the cold items' length, and Recall@20 and NDCG@20.
+        fold_in: the `FoldInReport`, if new nodes' embeddings got a fold-in. For a table of
+            embeddings it is all there is to report, and `by_shift` is empty.
         blend: the arrays of the blend, but for its students', if one was applied.
         sources: the name of each column of the blend's `weights`.
         held_back: the bound that kept the blend closer to the model, if one did.
         as_arrived: whether level 0 of `"new-nodes"` is the validation nodes as they really came.
-        class_shares: those of the training labels, if the task has one class for each node.
+        class_shares: each class's share of the training labels, if each node has one class.
         deployed: for a model that was hardened before, `by_shift` with that model as `before`.
     """
 
@@ -87,15 +90,15 @@ class HardeningReport:
     task: str
     metric: Metric
     used_labels: bool
-    by_shift: dict[str, ByLevel]
-    by_degree: dict[str, Estimate]
-    candidates: dict[str, np.ndarray]
-    notes: tuple[str, ...]
-    reliability_by_shift: dict[str, dict[float, tuple[Reliability, Reliability]]]
-    ruled_out: dict[str, str]
-    options: dict[str, dict[str, float]]
-    calibration: Arrays | None
-    placing: Placing | None = None
+    by_shift: dict[str, ByLevel] = dataclasses.field(default_factory=dict)
+    by_degree: dict[str, Estimate] = dataclasses.field(default_factory=dict)
+    candidates: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    reliability_by_shift: dict[str, Reliabilities] = dataclasses.field(default_factory=dict)
+    ruled_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    options: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    calibration: Arrays | None = None
+    fold_in: FoldInReport | None = None
     blend: Arrays | None = None
     sources: tuple[str, ...] = ()
     held_back: HeldBack | None = None
@@ -104,14 +107,26 @@ class HardeningReport:
     deployed: dict[str, ByLevel] | None = None
 
     @property
-    def by_level(self) -> ByLevel:
-        return next(iter(self.by_shift.values()))
+    def repairs(self) -> dict[str, float]:
+        """The part of `chosen` that acts inside the model, without the students and the fold-in."""
+        outside = Backfill.name, FoldIn.name
+        return {name: k for name, k in self.chosen.items() if name not in outside}
 
     @property
-    def reliability(self) -> dict[float, tuple[Reliability, Reliability]]:
+    def by_level(self) -> ByLevel:
+        """The estimate for each level of the first shift."""
+        return next(iter(self.by_shift.values()), {})
+
+    @property
+    def reliability(self) -> Reliabilities:
+        """The log loss and calibration error before and after, by level of the first shift."""
         return next(iter(self.reliability_by_shift.values()), {})
 
     def __repr__(self) -> str:
+        parts = [] if self.fold_in is None else [repr(self.fold_in)]
+        return "\n\n".join([*parts, self._of_blend()] if self.by_shift else parts)
+
+    def _of_blend(self) -> str:
         heading = (
             f"{self._verdict()} Task: {self.task}. Validation {self.metric.title}"
             f"{' in %' * self.metric.is_share}; ± is the range for as many other nodes, at 95%."
@@ -122,7 +137,6 @@ class HardeningReport:
             *([self._table("degree after the shift", degrees)] if degrees else []),
             *(self._deployed_table(shift) for shift in self.deployed or ()),
             *map(self._reliability_table, self.reliability_by_shift),
-            *([_ranking_table(self.placing)] if self.placing else []),
         )
         remarks = self._held_back(), _RANGE if self.used_labels else _WITHOUT_LABELS, *self.notes
         paragraphs = [textwrap.fill(text, 80) for text in (heading, *remarks) if text]
@@ -132,15 +146,14 @@ class HardeningReport:
 
     def _verdict(self) -> str:
         is_calibrated = self.calibration is not None
-        repairs = {name: k for name, k in self.chosen.items() if name != Backfill.name}
-        parts = [f"Applied {describe(repairs)}."] * bool(repairs)
+        parts = [f"Applied {describe(self.repairs)}."] * bool(self.repairs)
         if Backfill.name in self.chosen:
             students = "two students" if TAUGHT in self.sources else "a student"
             parts += [f"Blended the model with {students}{', and calibrated' * is_calibrated}."]
-        elif repairs and is_calibrated:
+        elif self.repairs and is_calibrated:
             parts += ["Calibrated the probabilities."]
-        if self.placing and self.placing.multiple:
-            parts += [f"Cold items get {self.placing.multiple:g} times the warm ones' length."]
+        if self.fold_in is not None:
+            parts += ["The tables below are from before the fold-in."]
         reason = "The bounds allow no repair" if self.held_back else "Nothing helps"
         state = "only calibrated" if is_calibrated else "unchanged"
         return " ".join(parts) or f"{reason}, so the model is {state}."
@@ -206,17 +219,20 @@ _WITHOUT_LABELS = (
 
 
 def describe(chosen: Mapping[str, float]) -> str:
-    """The methods with their strengths, in words."""
+    """Returns the methods with their strengths, in words."""
     return " and ".join(f"{name} at strength {k:g}" for name, k in chosen.items()) or _BARE
 
 
-def _ranking_table(placing: Placing) -> Iterator[str]:
-    titles = "".join(f"{f'{name}@{LIST_LENGTH}':>24}" for name in ("Recall", "NDCG"))
-    yield f"{'items ranked':<25}{'users':>7}{titles}"
-    for name, before in placing.before.items():
-        changes = zip(before[1:], placing.after[name][1:], strict=True)
-        cells = "".join(f"{f'{old:.3f} -> {new:.3f}':>24}" for old, new in changes)
-        yield f"{name:<25}{before.users:>7,}{cells}"
+def blank_report(problem: Problem) -> HardeningReport:
+    """Returns the report of a problem for which nothing was rehearsed or blended."""
+    reference, shifts = problem.reference, problem.plan.shifts
+    return HardeningReport(
+        chosen={},
+        expect=shifts if shifts[1:] else shifts[0],
+        task=problem.job.task,
+        metric=reference.scorer.metric,
+        used_labels=reference.has_labels,
+    )
 
 
 def report_of(rehearsal: Rehearsal, fit: Fit, fits: Mapping[str, Fitted]) -> HardeningReport:
@@ -236,12 +252,9 @@ def report_of(rehearsal: Rehearsal, fit: Fit, fits: Mapping[str, Fitted]) -> Har
     by_shift = comparison.by_shift()
     intact = by_shift[shifts[0]][0.0]
     notes = (*_beside_constant(rehearsal, intact), *_beside_table(rehearsal, intact))
-    return HardeningReport(
+    return dataclasses.replace(
+        blank_report(problem),
         chosen=chosen,
-        expect=shifts if shifts[1:] else shifts[0],
-        task=problem.job.task,
-        metric=reference.scorer.metric,
-        used_labels=reference.has_labels,
         by_shift=by_shift,
         by_degree=_by_degree(rehearsal, comparison),
         candidates={name: scores_by_level(reference, entries, o) for name, o in tried.items()},
@@ -260,7 +273,7 @@ def report_of(rehearsal: Rehearsal, fit: Fit, fits: Mapping[str, Fitted]) -> Har
 
 
 def _by_degree(rehearsal: Rehearsal, comparison: Comparison) -> dict[str, Estimate]:
-    """Only for degrees that enough nodes have."""
+    """Returns an estimate for each range of degrees that enough nodes have."""
     rows, _, levels, degrees, real_degrees = rehearsal.entries
     groups = {
         EDGELESS: (real_degrees == 0) & (levels == 0),
@@ -275,9 +288,8 @@ def _by_degree(rehearsal: Rehearsal, comparison: Comparison) -> dict[str, Estima
     return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.after)}
 
 
-def _reliability(
-    rehearsal: Rehearsal, fit: Fit
-) -> dict[str, dict[float, tuple[Reliability, Reliability]]]:
+def _reliability(rehearsal: Rehearsal, fit: Fit) -> dict[str, Reliabilities]:
+    """Measures the probabilities before and after, if there are labels and probabilities."""
     reference, entries = rehearsal.problem.reference, rehearsal.entries
     if not reference.has_labels:
         return {}
@@ -292,6 +304,7 @@ def _reliability(
 
 
 def _held_back(rehearsal: Rehearsal, fit: Fit) -> HeldBack | None:
+    """Returns the bound that held the blend back, with what lifting it would gain."""
     reference, blend = rehearsal.problem.reference, fit.blend
     if blend.breach is None:
         return None
@@ -303,7 +316,7 @@ def _held_back(rehearsal: Rehearsal, fit: Fit) -> HeldBack | None:
 
 
 def _beside_constant(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
-    """A warning, if the model does no better on the intact graph than one answer for all nodes."""
+    """Yields a warning if the intact model does no better than one answer for all nodes."""
     reference = rehearsal.problem.reference
     if not (reference.has_labels and reference.head.is_by_node):
         return
@@ -323,15 +336,16 @@ def _beside_constant(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
 
 
 def _beside_table(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
-    """For stored outputs, a note on what is lost for want of the model."""
+    """Yields, for a table that stands in for a model, what is lost for want of that model."""
     job, reference = rehearsal.problem.job, rehearsal.problem.reference
-    if (table := StoredTable.of(job.params)) is None:
+    if not rehearsal.problem.plan.only_new_nodes:
         return
+    is_known = np.asarray(without_unknown(job.params, job.graph).node_mask)
     note = (
         "These nodes' stored rows were blanked, and 'before' is the mean of their neighbours'. "
         "Known nodes keep their rows."
     )
-    if reference.has_labels and table.knows_on_host(job.graph)[reference.owners].all():
+    if reference.has_labels and is_known[reference.owners].all():
         outputs, metric = (
             np.asarray(predict(job.model, job.params, job.graph)),
             reference.scorer.metric,

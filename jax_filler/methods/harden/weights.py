@@ -1,4 +1,4 @@
-"""Fitting the blend's weights and the repairs' strengths to a rehearsal, for any task.
+"""Fits the blend's weights and the repairs' strengths to a rehearsal, for any task.
 
 The weights are fitted on all entries. They are also fitted once without each of a few folds of the
 validation rows, so that a row can be scored by weights which have not seen it.
@@ -11,11 +11,11 @@ import numpy as np
 
 from jax_filler.core import Arrays
 from jax_filler.core.kinds.blend import CONTRADICTED, blend_arrays
+from jax_filler.evaluation.statistics import jackknife_groups
 from jax_filler.heads import Multiclass, Multilabel
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.harden.convex import Design, Loss, Weights, minimise
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal, Trials
-from jax_filler.methods.harden.scores import groups_of
 
 _FOLDS = 4
 # The standard deviations of the weights' prior. Sources for a softmax are probabilities, which need
@@ -47,10 +47,10 @@ class WeightFitter:
         counts[entries.levels == OUT_OF_RANGE] = 0
         # A row's levels are not independent, so together they count as one observation.
         self._counts = counts * len(self._reference.rows) / counts.sum()
-        self._folds = groups_of(entries, _FOLDS)
+        self._folds = jackknife_groups(entries.rows, _FOLDS)
 
     def strengths(self, plain: Trials, alone: list[Trials]) -> dict[str, float]:
-        """Each repair's weight as a source, rounded to one of its strengths or to none.
+        """Fits each repair's weight as a source, and rounds it to one of its strengths or none.
 
         The source is the change that the repair makes to the blended outputs. Applying its weight
         as a strength inside the model means that serving still takes one pass.
@@ -75,7 +75,7 @@ class WeightFitter:
         return dict(by_kind.values())
 
     def cross_fit(self, trials: Trials, has_bias: bool = True) -> list[Arrays | None]:
-        """The blend's arrays as all entries give them, and then as they are without each fold.
+        """Fits the blend's arrays on all entries, and then once without each fold.
 
         They are None where there is nothing to fit: no student, and no probability to calibrate.
         """
@@ -84,7 +84,7 @@ class WeightFitter:
     def held_out(
         self, trials: Trials, by_fold: list[Arrays | None], edgeless: float, linked: float
     ) -> np.ndarray:
-        """Each entry's outputs under the weights that were fitted without its fold."""
+        """Returns each entry's outputs under the weights that were fitted without its fold."""
         outputs = trials.outputs().copy()
         for fold, arrays in enumerate(by_fold):
             at = self._folds == fold
@@ -94,7 +94,7 @@ class WeightFitter:
     def _fit(
         self, trials: Trials, masks: list[np.ndarray | bool], has_bias: bool = True
     ) -> list[Arrays | None]:
-        """The blend's arrays, fitted on the entries of each mask. The first fit starts the rest."""
+        """Fits the blend's arrays on the entries of each mask. The first fit starts the rest."""
         evidence, reference = trials.evidence, self._reference
         if evidence.sources.shape[1] == 1 and not self._calibrates:
             return [None] * len(masks)
@@ -116,7 +116,7 @@ class WeightFitter:
         return [self._arrays(trials, found) for found in (first, *rest)]
 
     def _fit_for_pairs(self, trials: Trials, masks: list[np.ndarray | bool]) -> list[Arrays | None]:
-        """Fits by Gauss and Newton's method, through whatever decoder gives a pair's score."""
+        """Does `_fit` for links, by the Gauss-Newton method, through any decoder of pairs."""
         _, sources, width = trials.evidence.sources.shape
         shape = trials.evidence.gates.shape[1], sources
         # Embeddings keep their scale, so the model's own source has no weight.
@@ -143,7 +143,7 @@ class WeightFitter:
         return blend_arrays(self._reference.head, fitted, self._calibrates)
 
     def has_bias(self, trials: Trials) -> bool:
-        """Whether the blend gets a bias. A calibration alone only does for very uneven classes."""
+        """Returns whether the blend gets a bias. Without students, only uneven classes do."""
         reference = self._reference
         if reference.head.name == "link":
             return False
@@ -151,7 +151,7 @@ class WeightFitter:
         return has_students or reference.head.has_uneven_classes(reference.scorer_targets)
 
     def _judged(self, picked: np.ndarray) -> np.ndarray:
-        """The columns that the loss reads: of a link's scores, its own and its first rival's."""
+        """Returns the columns that the loss reads. For a link, those are it and one rival."""
         head = self._reference.head.judged_as
         if isinstance(head, Multiclass):
             return head.logits(picked)
@@ -175,13 +175,13 @@ class WeightFitter:
         return np.array([max(slope, 0.1) / unit, intercept], "f")
 
     def losses(self, picked: np.ndarray) -> np.ndarray:
-        """The loss of each entry's picked outputs, times the entry's weight."""
+        """Returns the loss of each entry's picked outputs, times the entry's weight."""
         is_counted, judged = self._counts > 0, self._judged(picked)
         losses, _ = self._loss(judged)(np.where(is_counted[:, None], judged, 0))
         return self._counts * losses
 
     def _loss(self, judged: np.ndarray) -> Loss:
-        """The loss that suits the task, for `_judged` outputs of this shape."""
+        """Returns the loss that suits the task, for `_judged` outputs of this shape."""
         reference, head = self._reference, self._reference.head.judged_as
         places = np.searchsorted(reference.rows, self._rehearsal.entries.rows)
         if reference.predictions is not None:
@@ -200,12 +200,12 @@ class WeightFitter:
 
 
 def _ungated(offset: np.ndarray, sources: np.ndarray) -> Design:
-    """One weight for each source, and no bias."""
+    """Returns a design that has one weight for each source, and no bias."""
     ones = np.ones((len(offset), 1), np.float32)
     return Design(offset.astype("f"), sources.astype("f"), ones, 0 * ones[:, 0])
 
 
 def at_shares(arrays: Arrays | None, edgeless: float, linked: float) -> Arrays | None:
-    """The blend with its change scaled, for nodes without edges and for the others."""
+    """Returns the blend with its change scaled, for nodes without edges and for the others."""
     shares = {"edgeless_share": np.float32(edgeless), "linked_share": np.float32(linked)}
     return None if arrays is None else {**arrays, **shares}  # type: ignore[dict-item]
