@@ -204,9 +204,9 @@ def fit_student_to(embeddings: np.ndarray, graph: Graph) -> Arrays:
     is_sparse = graph.num_features > MOST_DIRECT and _census_of(graph).is_sparse
     factor = _factorise(graph, None, None, 0, False) if is_sparse else _factorise_dense(graph)
     head = head_named("link")
-    arrays, findings = _fit_student(head, False, embeddings, None, graph, factor, _RIDGES)
+    arrays, findings = _fit_student(head, True, embeddings, None, graph, factor, _RIDGES)
     _checked_report(head, factor, jax.device_get(findings))
-    return arrays
+    return {name: array for name, array in arrays.items() if name not in ("low", "high")}
 
 
 def student_outputs(student: Arrays, graph: Graph, is_needed: np.ndarray) -> np.ndarray:

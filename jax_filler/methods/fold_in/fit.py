@@ -25,6 +25,7 @@ from jax_filler.methods.fold_in.side import Edges, Side, SideArrays, sides_of, s
 from jax_filler.methods.fold_in.validation import (
     COUNTS,
     FEWEST_NEWCOMERS,
+    Merits,
     NewItems,
     Trial,
     hidden_nodes,
@@ -179,7 +180,9 @@ def _chosen(
     trials = [(one, model.shown(one.nodes, one.shown)) for one in validation.trials]
     # A ranking could pull predicted stars anywhere, so without their ratings nothing judges them.
     if side.star_offset is not None or not side.may_be_stars:
-        weights = _improved(weights, trials)
+        weights = _improved(
+            weights, trials, _cautious_steps if validation.is_remembered else _steps
+        )
         if any(isinstance(one, NewItems) and not one.judges_placing for one, _ in trials):
             weights = _with_fair_share(weights, trial, hidden, uses_edges, rng)
     rows = (row for one, evidence in trials for row in one.rows(evidence.embeddings(weights)))
@@ -206,30 +209,37 @@ def _imitating(model: _Model, hidden: np.ndarray, rng: np.random.Generator) -> n
     return weights
 
 
-def _improved(weights: np.ndarray, trials: Sequence[tuple[Trial, _Evidence]]) -> np.ndarray:
+def _improved(
+    weights: np.ndarray,
+    trials: Sequence[tuple[Trial, _Evidence]],
+    steps: Callable[[np.ndarray, int, int | None], Iterator[np.ndarray]],
+) -> np.ndarray:
     """Moves one weight, or stretches one gate, at a time, wherever the trials clearly gain."""
-    present = [one.merits(evidence.embeddings(weights)) for one, evidence in trials]
     for _ in range(_SWEEPS):
         before = weights
-        for gate, source in itertools.product(range(len(GATES)), [*range(len(SOURCES)), None]):
-            best = 0.0, weights, present
-            moved = [k for k, (_, evidence) in enumerate(trials) if _reads(evidence, gate, source)]
-            for tried in _steps(weights, gate, source) if moved else ():
-                found = list(present)
-                for k in moved:
-                    found[k] = trials[k][0].merits(trials[k][1].embeddings(tried))
-                if (gain := _clear_gain(present, found)) > best[0]:
-                    best = gain, tried, found
-            _, weights, present = best
+        for gate in range(len(GATES)):
+            judges = [trial for trial in trials if _judges(trial[1], gate)]
+            present = _merits(judges, weights)
+            for source in [*range(len(SOURCES)), None] if judges else ():
+                if source is not None and not any(e.sources[source].any() for _, e in judges):
+                    continue
+                tried = [(moved, _merits(judges, moved)) for moved in steps(weights, gate, source)]
+                gains = [_clear_gain(present, merits) for _, merits in tried]
+                if any(gains):
+                    weights, present = tried[np.argmax(gains)]
         if weights is before:
             break
     return weights
 
 
-def _reads(evidence: _Evidence, gate: int, source: int | None) -> bool:
-    """Returns whether this weight, or with None any weight of the gate, changes an embedding."""
-    sources = evidence.sources if source is None else evidence.sources[source, None]
-    return bool(sources[:, evidence.gates[:, gate] > 0].any())
+def _merits(trials: Sequence[tuple[Trial, _Evidence]], weights: np.ndarray) -> list[Merits]:
+    return [trial.merits(evidence.embeddings(weights)) for trial, evidence in trials]
+
+
+def _judges(evidence: _Evidence, gate: int) -> bool:
+    """Returns whether a trial judges a gate. That for no edges is left to a trial without any."""
+    has_edges = bool(evidence.gates[:, 1:].any())
+    return has_edges == (gate > 0)
 
 
 def _steps(weights: np.ndarray, gate: int, source: int | None) -> Iterator[np.ndarray]:
@@ -243,6 +253,14 @@ def _steps(weights: np.ndarray, gate: int, source: int | None) -> Iterator[np.nd
         yield moved
 
 
+def _cautious_steps(weights: np.ndarray, gate: int, source: int | None) -> Iterator[np.ndarray]:
+    """Yields only the steps towards the mean or what is popular, which no memory can favour."""
+    if source is None:
+        yield _stretched(weights, gate, min(_FACTORS))
+    elif SOURCES[source] == "popularity":
+        yield from (w for w in _steps(weights, gate, source) if (w >= weights).all())
+
+
 def _stretched(weights: np.ndarray, gate: int, factor: float) -> np.ndarray:
     """Scales the differences from the mean under one gate.
 
@@ -253,9 +271,7 @@ def _stretched(weights: np.ndarray, gate: int, factor: float) -> np.ndarray:
     return stretched
 
 
-def _clear_gain(
-    before: Sequence[tuple[np.ndarray, np.ndarray]], after: Sequence[tuple[np.ndarray, np.ndarray]]
-) -> float:
+def _clear_gain(before: Sequence[Merits], after: Sequence[Merits]) -> float:
     """Returns the total gain in merit if chance hardly explains it, and otherwise 0.
 
     A node's trials are not independent, so its gains count as one observation.

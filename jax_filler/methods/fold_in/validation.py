@@ -29,6 +29,9 @@ _MOST_NEW_USERS, _MOST_NEW_ITEMS, _MOST_LISTS = 400, 4096, 1500
 _SHORTLIST = 2048
 _SCORES_AT_ONCE = 2**23
 
+# The nodes whose lists or ratings are judged, and for each a number to raise, or NaN.
+Merits = tuple[np.ndarray, np.ndarray]
+
 
 class Lists(NamedTuple):
     """Some users' ranked lists, as far as NDCG and recall need them.
@@ -93,8 +96,8 @@ class Trial(Protocol):
     nodes: np.ndarray
     shown: Edges
 
-    def merits(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the nodes whose lists or ratings are judged, and a merit or NaN for each."""
+    def merits(self, vectors: np.ndarray) -> Merits:
+        """Judges the newcomers' embeddings `[nodes, width]`."""
         ...
 
     def rows(self, vectors: np.ndarray) -> Iterator[Row]:
@@ -128,7 +131,7 @@ class _ByCount:
 class NewUsers(_ByCount):
     """The trial in which new users get lists of known items, and are judged by NDCG."""
 
-    def merits(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def merits(self, vectors: np.ndarray) -> Merits:
         return self.nodes, Lists.of(vectors, *self._shortlist).ndcg_and_recall()[0]
 
     def rows(self, vectors: np.ndarray) -> Iterator[Row]:
@@ -161,7 +164,7 @@ class NewStars(_ByCount):
     def _can_be_wanted(self, edges: Edges) -> np.ndarray:
         return ~np.isnan(edges.ratings)
 
-    def merits(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def merits(self, vectors: np.ndarray) -> Merits:
         owners = np.searchsorted(self.nodes, self._wanted.nodes)
         return self.nodes, -np.bincount(owners, self._squared_errors(vectors)) / np.bincount(owners)
 
@@ -207,7 +210,7 @@ class NewItems:
         self._queries = side.vectors[self._users]
         self._new_pairs = self._pairs(nodes)
 
-    def merits(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def merits(self, vectors: np.ndarray) -> Merits:
         new = self._lists(vectors)
         among_new = new.ndcg_and_recall()[0]
         if not self.judges_placing:
@@ -255,11 +258,14 @@ class Validation(NamedTuple):
     Attributes:
         trials: those that have something to score.
         are_hidden: whether the newcomers are known nodes, which the trial fit must not see.
+        is_remembered: whether a newcomer's list or stars are scored on edges that the model was
+            trained on. Its neighbours' embeddings remember it, so they seem to tell too much.
         description: who the newcomers are and what they are scored on, for the report.
     """
 
     trials: list[Trial]
     are_hidden: bool
+    is_remembered: bool
     description: str
 
 
@@ -299,7 +305,8 @@ def validation_of(
         nodes = some_of(nodes, _MOST_NEW_ITEMS, rng)
         trials = list(_item_trials(side, nodes, is_later, uses_edges, rng))
     scored = [trial for trial in trials if len(trial.nodes)]
-    return Validation(scored, are_hidden, _description(side, are_hidden))
+    is_remembered = is_by_count and are_hidden and not edges.is_given.any()
+    return Validation(scored, are_hidden, is_remembered, _description(side, are_hidden))
 
 
 def placing_trials(
