@@ -139,7 +139,7 @@ def _within_range(model: StoredOutputs, known: np.ndarray) -> StoredOutputs:
 
 def _checked_table(outputs: ArrayLike, task: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the outputs as float32 `[nodes, width]`, and a mask `[nodes]` of the known rows."""
-    index = getattr(outputs, "index", None)
+    index = getattr(outputs, "index", ())
     if hasattr(index, "equals") and not np.array_equal(index, np.arange(np.size(index))):
         raise InputError(
             "The rows of outputs are taken in the order of the graph's nodes, but this table has "

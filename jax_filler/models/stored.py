@@ -100,7 +100,7 @@ class StoredOutputs:
 def prepared_for(model: Model, graph: GraphLike) -> Graph:
     """Prepares a graph. A table of embeddings takes a number on each edge for its rating."""
     takes_ratings = isinstance(model, StoredOutputs) and model.uses_weights
-    has_numbers = not isinstance(graph, Graph) and np.ndim(getattr(graph, "edges", None)) == 1
+    has_numbers = getattr(getattr(graph, "edges", None), "ndim", 0) == 1
     return prepare(graph, weights=True if takes_ratings and has_numbers else None)
 
 

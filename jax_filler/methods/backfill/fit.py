@@ -160,7 +160,7 @@ def fit_backfill(
 
     def fit(params: Params, *_: object) -> tuple[Params, BackfillReport]:
         student, report = fit_students(model, params, graph, head, factor, ridge)
-        arrays = {**student, "strength": np.float32(strength), head.name: 1.0}
+        arrays = cast(Arrays, {**student, "strength": np.float32(strength), head.name: 1.0})
         return core.with_correction(params, Backfill.name, {OUTPUT: arrays}), report
 
     return for_each_seed(fit, params, keys)

@@ -5,7 +5,6 @@ which may itself be poor for a node with few edges. So a weight then moves where
 improves the ranking in validation, or for stars their error.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,6 +42,7 @@ _MOST_IMITATED, _PRIOR = 2048, 1.0
 # A weight is moved by these shares of the largest one under its gate, and a gate's weights are
 # stretched by these factors. The best step is taken if it gains so many standard errors.
 _STEPS, _FACTORS, _SWEEPS, _CLEARLY = (-1.0, -0.5, 0.5, 1.0), (0.5, 1.5, 2.0, 4.0, 8.0), 2, 1.5
+_USUAL_LENGTHS = 0.95  # a quantile
 _STRETCHES = 2 ** (np.arange(41) / 8)
 
 
@@ -84,7 +84,7 @@ def fit_fold_in(
     pairs = np.zeros((0, 2), int)
     if job.labels is not None and job.split is not None:
         pairs = job.labels[np.asarray(job.split.validation)]
-    sides, arrays, reports = _sides(job, pairs, rng), {}, {}
+    sides, arrays, reports = _sides(job, pairs, rng), SideArrays(), {}
     for side in sides:
         with progress.working(f"fitting the fold-in for {side.name}s"):
             hidden = hidden_nodes(side, rng)
@@ -97,7 +97,7 @@ def fit_fold_in(
 
 def repeat_fold_in(report: FoldInReport, job: Job) -> Params:
     """Fits the fold-in for a model that was trained again, and keeps the report's weights."""
-    rng, arrays = np.random.default_rng(0), {}
+    rng, arrays = np.random.default_rng(0), SideArrays()
     for side in _sides(job, np.zeros((0, 2), int), rng):
         weights = report.sides[side.name].weights
         arrays |= named_for(side.name, _fitted(job, side, rng).arrays | {"weights": weights})
@@ -145,7 +145,7 @@ def _fitted(
     taught = side.known if hidden is None else np.setdiff1d(side.known, hidden)
     arrays, every = side.statistics | side.regression(taught, rng), np.arange(job.graph.num_nodes)
     if has_fixed_outputs(job.params):
-        graph, targets = job.graph.on_host(), side.vectors - arrays["mean"]
+        graph, targets = job.graph.on_host(), _without_outliers(side)
         if len(taught) < FEWEST_NODES or not _have_features(graph, side.known):
             return _Model(side, arrays, lambda nodes: np.zeros_like(targets[nodes]))
         student = fit_student_to(targets, graph.without_nodes(~np.isin(every, taught)))
@@ -161,6 +161,17 @@ def _fitted(
     # The model's own output stands for the regression too, as these nodes have no edge.
     arrays |= {name: 0 * arrays[name] for name in ("kernel", "bias")}
     return _Model(side, arrays, lambda nodes: outputs[nodes] - arrays["mean"])
+
+
+def _without_outliers(side: Side) -> np.ndarray:
+    """Returns each embedding's difference from the side's mean, and shortens the longest.
+
+    A few hits are far longer than the rest, and would alone decide what the student learns.
+    """
+    differences = side.vectors - side.statistics["mean"]
+    lengths = np.linalg.norm(differences, axis=1, keepdims=True)
+    longest = np.float32(np.quantile(lengths[side.known], _USUAL_LENGTHS) or 1)
+    return differences * (longest / np.maximum(lengths, longest))
 
 
 def _have_features(graph: Graph, nodes: np.ndarray) -> bool:
@@ -278,7 +289,7 @@ def _clear_gain(before: Sequence[Merits], after: Sequence[Merits]) -> float:
     """
     nodes = np.concatenate([nodes for nodes, _ in before])
     gains = np.concatenate([new - old for (_, old), (_, new) in zip(before, after, strict=True)])
-    by_node = np.bincount(np.unique(nodes, return_inverse=True)[1], np.nan_to_num(gains))
+    by_node = np.bincount(np.unique(nodes, return_inverse=True)[1], gains)
     return by_node.sum() if by_node.sum() > _CLEARLY * np.linalg.norm(by_node) else 0.0
 
 

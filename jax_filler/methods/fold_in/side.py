@@ -6,7 +6,7 @@ first few edges, and learns the node's embedding from those of the neighbours at
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -47,11 +47,11 @@ class Edges(NamedTuple):
     times: np.ndarray
     is_given: np.ndarray
 
-    def where(self, kept: np.ndarray) -> Self:
+    def where(self, kept: np.ndarray) -> "Edges":
         """Returns the edges that a mask or a list of positions picks."""
-        return self._make(column[kept] for column in self)
+        return Edges(*(column[kept] for column in self))
 
-    def of(self, nodes: np.ndarray) -> Self:
+    def of(self, nodes: np.ndarray) -> "Edges":
         """Returns the edges of these nodes."""
         return self.where(np.isin(self.nodes, nodes))
 
@@ -247,8 +247,8 @@ def some_of(nodes: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarra
 
 def _all_edges(graph: Graph, pairs: np.ndarray, rng: np.random.Generator) -> Edges:
     """Returns the graph's links, and the `pairs` in both directions."""
-    slots, links = (np.asarray(graph.index.rows), np.asarray(graph.index.cols)), graph.links
-    links, given = np.asarray(links), np.r_[pairs, pairs[:, ::-1]].T
+    slots = np.asarray(graph.index.rows), np.asarray(graph.index.cols)
+    links, given = np.asarray(graph.links), np.r_[pairs, pairs[:, ::-1]].T
     nodes, neighbours = (np.r_[ends[links], more] for ends, more in zip(slots, given, strict=True))
     count, ratings = np.count_nonzero(links), np.full(len(nodes), np.nan, np.float32)
     if graph.weights is not None:

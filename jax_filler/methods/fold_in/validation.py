@@ -29,7 +29,7 @@ _MOST_NEW_USERS, _MOST_NEW_ITEMS, _MOST_LISTS = 400, 4096, 1500
 _SHORTLIST = 2048
 _SCORES_AT_ONCE = 2**23
 
-# The nodes whose lists or ratings are judged, and for each a number to raise, or NaN.
+# Some numbers whose sum is to be raised, after the node that each of them is owed to.
 Merits = tuple[np.ndarray, np.ndarray]
 
 
@@ -73,16 +73,16 @@ class Lists(NamedTuple):
         """Counts the places that these candidates get in the lists that they share with others."""
         return int((self.best > self.merged(other).best.min(axis=1, keepdims=True)).sum())
 
-    def ndcg_and_recall(self) -> np.ndarray:
-        """Returns `[2, users]`, with NaN for a user who wants nothing. A tie counts as lost."""
+    def credits(self) -> np.ndarray:
+        """Returns `[2, pairs]`: what each wanted pair adds to its user's NDCG, and to the recall.
+
+        A tie counts as lost.
+        """
         ranks = np.maximum((self.best[self.owners] >= self.scores[:, None]).sum(axis=1) - 1, 0)
         discounts = np.append(1 / np.log2(np.arange(LIST_LENGTH) + 2), 0)
-        counts, gains, hits = (
-            np.bincount(self.owners, worth, len(self.best))
-            for worth in (None, discounts[ranks], ranks < LIST_LENGTH)
-        )
+        counts = np.bincount(self.owners)[self.owners]
         ideal = discounts.cumsum()[np.minimum(counts, LIST_LENGTH) - 1]
-        return np.where(counts > 0, [gains / ideal, hits / np.maximum(counts, 1)], np.nan)
+        return np.stack([discounts[ranks] / ideal, (ranks < LIST_LENGTH) / counts])
 
 
 class Trial(Protocol):
@@ -132,13 +132,14 @@ class NewUsers(_ByCount):
     """The trial in which new users get lists of known items, and are judged by NDCG."""
 
     def merits(self, vectors: np.ndarray) -> Merits:
-        return self.nodes, Lists.of(vectors, *self._shortlist).ndcg_and_recall()[0]
+        lists = Lists.of(vectors, *self._shortlist)
+        return self.nodes[lists.owners], lists.credits()[0]
 
     def rows(self, vectors: np.ndarray) -> Iterator[Row]:
         items, *pairs = self._among(self._side.others)
         popular = np.ones_like(vectors[:, :1]), self._popularity[self._side.others, None]
         ours, plain = (Lists.of(*both, *pairs) for both in ((vectors, items), popular))
-        yield from _ranking_row(self._name, ours, plain)
+        yield from _ranking_row(self._name, ours, plain, np.ones(len(vectors), bool))
 
     @functools.cached_property
     def _popularity(self) -> np.ndarray:
@@ -208,15 +209,16 @@ class NewItems:
         self._users = np.setdiff1d(np.union1d(keen, everyone), nodes)
         self._is_typical = np.isin(self._users, everyone)
         self._queries = side.vectors[self._users]
-        self._new_pairs = self._pairs(nodes)
+        self._new_pairs, self._warm_pairs = self._pairs(nodes), self._pairs(self._warm_items)
 
     def merits(self, vectors: np.ndarray) -> Merits:
-        new = self._lists(vectors)
-        among_new = new.ndcg_and_recall()[0]
+        # One hit is wanted by many users, so the items are the independent observations.
+        new, items = self._lists(vectors), self.nodes[self._new_pairs[1][1]]
         if not self.judges_placing:
-            return self._users, among_new
-        among_all = np.where(self._is_typical, new.merged(self._warm).ndcg_and_recall()[0], 0)
-        return self._users, np.nan_to_num(among_new) + np.nan_to_num(among_all)
+            return items, new.credits()[0]
+        both, warm_items = new.merged(self._warm), self._warm_items[self._warm_pairs[1][1]]
+        among_all = both.credits()[0] * self._is_typical[both.owners]
+        return np.r_[items, items, warm_items], np.r_[new.credits()[0], among_all]
 
     def rows(self, vectors: np.ndarray) -> Iterator[Row]:
         likes = self._earlier.nodes[self._side.are_likes(self._earlier)]
@@ -225,9 +227,9 @@ class NewItems:
         popular = Lists.of(ones, popularity[self.nodes], *self._new_pairs)
         per_node = len(self.shown.nodes) / len(self.nodes)
         name = f"with {per_node:.2g} edges each" if per_node else "with 0 edges"
-        yield from _ranking_row(f"{name}, among the new", new, popular)
+        yield from _ranking_row(f"{name}, among the new", new, popular, np.ones(len(ones), bool))
         if self.judges_placing:
-            warm = Lists.of(ones, popularity[self._warm_items], *self._pairs(self._warm_items))
+            warm = Lists.of(ones, popularity[self._warm_items], *self._warm_pairs)
             both = new.merged(self._warm), popular.merged(warm)
             yield from _ranking_row(f"{name}, among all", *both, self._is_typical)
 
@@ -241,7 +243,7 @@ class NewItems:
     @functools.cached_property
     def _warm(self) -> Lists:
         vectors = self._side.vectors[self._warm_items]
-        return Lists.of(self._queries, vectors, *self._pairs(self._warm_items))
+        return Lists.of(self._queries, vectors, *self._warm_pairs)
 
     def _pairs(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the closed and the wanted pairs of a user's row and one of these items' rows."""
@@ -326,7 +328,7 @@ def _item_trials(
     """
     edges = side.edges
     is_own = np.isin(edges.nodes, nodes)
-    has_pairs = np.count_nonzero(is_own & edges.is_given) >= FEWEST_NEWCOMERS
+    has_pairs = int(np.count_nonzero(is_own & edges.is_given)) >= FEWEST_NEWCOMERS
     judges_placing = has_pairs or (side.has_times and not edges.is_given.any())
     if not has_pairs and edges.is_given.any():
         is_later = ~edges.is_given
@@ -364,7 +366,7 @@ def _cells(edges: Edges, nodes: np.ndarray, neighbours: np.ndarray) -> np.ndarra
 
 def _counted(nodes: np.ndarray, size: int) -> np.ndarray:
     """Counts how often each node occurs, and adds a random fraction that breaks ties."""
-    return np.float32(np.bincount(nodes, minlength=size) + np.random.default_rng(0).random(size))
+    return (np.bincount(nodes, minlength=size) + np.random.default_rng(0).random(size)).astype("f")
 
 
 def _highest(scores: np.ndarray) -> np.ndarray:
@@ -375,13 +377,10 @@ def _highest(scores: np.ndarray) -> np.ndarray:
     return scores[:, -lacking:].copy()
 
 
-def _ranking_row(
-    name: str, ours: Lists, popular: Lists, is_counted: np.ndarray | bool = True
-) -> Iterator[Row]:
-    """Yields the row that compares two rankings, unless no user wants anything."""
-    found = np.array([ours.ndcg_and_recall(), popular.ndcg_and_recall()])
-    if (is_counted := is_counted & ~np.isnan(found[0, 0])).any():
-        titles = f"NDCG@{LIST_LENGTH}", f"Recall@{LIST_LENGTH}"
-        means = found[:, :, is_counted].mean(axis=2).tolist()
-        scores, baseline = (dict(zip(titles, row, strict=True)) for row in means)
-        yield Row(name, int(is_counted.sum()), scores, baseline)
+def _ranking_row(name: str, ours: Lists, popular: Lists, users: np.ndarray) -> Iterator[Row]:
+    """Yields the row that compares two rankings for a mask of `users`, if any wants something."""
+    is_counted, titles = users[ours.owners], (f"NDCG@{LIST_LENGTH}", f"Recall@{LIST_LENGTH}")
+    if size := len(np.unique(ours.owners[is_counted])):
+        means = (lists.credits()[:, is_counted].sum(axis=1) / size for lists in (ours, popular))
+        scores, baseline = (dict(zip(titles, row.tolist(), strict=True)) for row in means)
+        yield Row(name, size, scores, baseline)

@@ -30,6 +30,7 @@ from jax_filler.graph.features import scale_rows
 from jax_filler.graph.sharding import to_host
 from jax_filler.graph.wrong_edges import with_room
 from jax_filler.heads import Head, Multiclass, head_named
+from jax_filler.heads.metrics import Array
 from jax_filler.methods.backfill import Backfill, factorise_backfill
 from jax_filler.methods.backfill.fit import fit_students
 from jax_filler.methods.harden.problem import Predict, Problem, model_for, training_labels
@@ -309,7 +310,7 @@ def _aimed_at(problem: Problem, graph: Graph, scored: np.ndarray) -> dict[tuple[
 
 @takes_graphs(by_node=("factors",), returns="graph")
 @graph_change
-def _scaled(graph: Graph, factors: jax.Array) -> Graph:
+def _scaled(graph: Graph, factors: Array) -> Graph:
     return dataclasses.replace(graph, nodes=scale_rows(graph.nodes, factors))
 
 
