@@ -96,7 +96,11 @@ def test_every_public_fit_cuts_the_future_out():
         if callable(fit) and "graph" in inspect.signature(fit).parameters
     ]
     assert len(takes_graph) > 10
-    assert not [name for name in takes_graph if fits[name].__code__.co_name != "on_the_past"]
+
+    def cuts(function):
+        return function.__code__.co_name == "on_the_past"
+
+    assert not [name for name in takes_graph if not cuts(inspect.unwrap(fits[name], stop=cuts))]
 
 
 def test_a_changed_graph_keeps_its_changes():

@@ -40,7 +40,7 @@ class Times(NamedTuple):
 
 
 class Periods(NamedTuple):
-    """A split by time: the nodes' times, the time at which the test period begins, and the masks."""
+    """A split by time: the nodes' times, the start of the test period, and the masks."""
 
     times: Times
     test_from: float

@@ -206,7 +206,7 @@ class Schema:
             to do with the same id in another.
         kinds: what tells users from items, if they share one table.
         features: a `Column` for each column that gives features, in the features' order.
-        left_out: the name of each column that gives none, with the reason.
+        left_out: the full name of each column that gives none, with the reason.
 
     Example:
         >>> import pandas as pd
@@ -340,6 +340,11 @@ class Schema:
     def columns_of(self, space: str) -> tuple[Column, ...]:
         """Returns the feature columns in the table of one space."""
         return tuple(column for column in self.features or () if column.space == space)
+
+    def left_out_of(self, space: str) -> dict[str, str]:
+        """Returns the reason for each header that gives no features, in the table of one space."""
+        prefix = "" if space == NODE else f"{space}."
+        return {n.removeprefix(prefix): why for n, why in self.left_out if n.startswith(prefix)}
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -155,7 +155,7 @@ def strata(labels: np.ndarray) -> np.ndarray:
 def usable_splits(
     given: Sequence[Split], labels: np.ndarray
 ) -> tuple[Split, tuple[Split, ...], list[str]]:
-    """Returns `Dataset.split`, `Dataset.own_splits`, and notes on how the given ones were changed."""
+    """Returns `Dataset.split`, `Dataset.own_splits`, and notes on what was changed."""
     labels, notes = strata(labels), []
     if unlabelled := int(np.sum(labels < 0)):
         notes.append(f"Kept {counted(unlabelled, 'unlabelled node')} in the graph, in no split.")

@@ -317,6 +317,9 @@ class Predictor:
         if hasattr(model, "layers"):  # A stack of layers reads neither edge data nor globals.
             edges = first.contents.edges._replace(data=None)
             first = first._replace(contents=first.contents._replace(edges=edges, globals=None))
+        if saved.columns and first.contents.edges.weights is first.contents.edges.data is None:
+            unweighted = dataclasses.replace(saved.columns, weight_column=None)
+            saved = dataclasses.replace(saved, columns=unweighted)
         if first.contents.nodes.unfit is None:
             first = first.with_unfit(reading.packed_unfit(saved.columns, {}, len(first.ids)))
         self._saved = dataclasses.replace(saved, model=model)
@@ -375,10 +378,7 @@ def _check_not_forked() -> None:
 def _fitting_schema(params: Params, graph: Graph) -> Schema | None:
     """Returns the schema of the params or else of the graph, if it has the graph's width."""
     schema = from_token(schema_of(params) or graph.schema)
-    if schema is None or schema.width not in (0, graph.nodes.shape[1]):
-        return None
-    has_weights = graph.weights is not None or graph.whole.edges is not None
-    return schema if has_weights else dataclasses.replace(schema, weight_column=None)
+    return schema if schema and schema.width in (0, graph.nodes.shape[1]) else None
 
 
 def _first_graph(

@@ -22,6 +22,7 @@ from jax_filler.datasets.schema import KINDS, NODE
 from jax_filler.datasets.wording import listed
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, prepare
+from jax_filler.params.layout import WEIGHTED
 from jax_filler.serving import checks
 from jax_filler.serving.ids import as_objects
 from jax_filler.serving.live import Change
@@ -87,8 +88,14 @@ def graph_for(saved: Saved, data: Dataset) -> Graph:
     features = select_features(data, saved.feature_names)
     if saved.preprocessing is not None:
         features = saved.preprocessing(features)
-    is_weighted = data.graph.edges is not None and getattr(saved.model, "uses_weights", False)
-    return prepare(data.graph._replace(nodes=features), weights=bool(is_weighted))
+    has_weights = data.graph.edges is not None and _takes_weights(saved)
+    return prepare(data.graph._replace(nodes=features), weights=has_weights)
+
+
+def _takes_weights(saved: Saved) -> bool:
+    """Returns whether the model can use weights, and was not trained without them."""
+    was_without = saved.columns and not (saved.weight_column or WEIGHTED in saved.params)
+    return bool(getattr(saved.model, "uses_weights", False) and not was_without)
 
 
 def with_stored_rows(graph: Graph, data: Dataset, outputs_for: Dataset | None) -> Graph:

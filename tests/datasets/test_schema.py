@@ -125,6 +125,13 @@ def test_prose_stays_prose_beside_one_common_text_and_without_spaces():
     assert has_market.tolist() == ["ตลาด" in title for title in titles]
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_a_list_keeps_its_length_if_one_of_its_places_is_left_out(place):
+    vectors = np.insert(np.c_[ROWS % 4, ROWS % 5], place, ROWS % 3, axis=1)  # a copy of the label
+    data = with_column(vectors.tolist())
+    np.testing.assert_array_equal(data.graph.nodes, np.delete(vectors, place, axis=1))
+
+
 @pytest.mark.parametrize("name", ["fold_change_1", "mask_2", "split_test_score"])
 def test_a_name_alone_makes_no_split(name):
     assert with_column(ROWS % 7 / 4, name).feature_names == (name,)

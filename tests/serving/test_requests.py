@@ -78,14 +78,13 @@ def test_rows_in_any_batches_and_order_give_the_features_of_training(served, see
     np.testing.assert_array_equal(features.toarray(), data.graph.nodes)
 
 
-@pytest.mark.parametrize(
-    ("seed", "options"), enumerate([{}, {"directed": True, "weight_column": "sum"}])
-)
+@pytest.mark.parametrize(("seed", "directed", "weighted"), [(0, False, False), (1, True, True)])
 def test_a_model_saved_by_the_shortest_call_serves_what_it_gave_in_training(
-    tmp_path, seed, options
+    tmp_path, seed, directed, weighted
 ):
+    options = {"directed": directed, "weight_column": "sum"}
     data = read(nodes := drawn(seed), **options)
-    graph = jf.prepare(data.graph, weights=bool(options))
+    graph = jf.prepare(data.graph, weights=weighted)
     params, _ = jf.train(MODEL, graph, data.labels, data.split, key=jax.random.key(0), max_epochs=2)
     expected = MODEL.apply(params, graph)
     jf.save(tmp_path / "first", jax.tree.map(np.asarray, params), model=MODEL)
@@ -98,7 +97,8 @@ def test_a_model_saved_by_the_shortest_call_serves_what_it_gave_in_training(
     saved = jf.Predictor.from_saved(tmp_path / "again", **tables)
     unsaved = jf.Predictor(MODEL, params, graph, ids=data.node_ids)
     unsaved.remove(nodes[late])
-    for predictor in (saved, unsaved):
+    of_dataset = jf.Predictor.from_saved(tmp_path / "again", data)
+    for predictor in (saved, unsaved, of_dataset):
         predictor.add(nodes[late], EDGES[~is_early])
         toy.assert_close(predictor.predict(data.node_ids), expected)
     with pytest.raises(jf.InputError, match=r"columns=saved\.columns"):

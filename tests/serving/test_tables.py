@@ -125,7 +125,7 @@ def test_arrays_pass_through_the_saved_preprocessing(tmp_path):
         predictor.propose([0])
 
 
-@pytest.mark.parametrize("version", [3])
+@pytest.mark.parametrize("version", [3, 4])
 def test_a_stored_predictor_opens_and_goes_on(version):
     path = Path(__file__).parents[1] / "samples" / f"predictor-{version}.safetensors"
     predictor, expected = jf.Predictor.load(path), json.loads(path.with_suffix(".json").read_text())

@@ -17,7 +17,7 @@ _OGB = "https://snap.stanford.edu/ogb/data/nodeproppred/"
 
 @dataclass(frozen=True)
 class FileSet:
-    """The paths of a benchmark's files within one folder, and the reader that takes them in order."""
+    """The paths of a benchmark's files in one folder, and the reader that takes them in order."""
 
     files: tuple[str, ...]
     read: Callable[..., RawGraph]
@@ -28,7 +28,7 @@ class Benchmark:
     """Where one benchmark comes from, and how it may lie on disk.
 
     Attributes:
-        num_nodes: The published count. Several benchmarks share file names, and this tells them apart.
+        num_nodes: The published count, which tells apart benchmarks that share file names.
         base_url: The address under which the published files lie.
         layouts: The published layout, then those that other libraries leave behind.
         archive: The zip file that holds the published files, if they come as one.

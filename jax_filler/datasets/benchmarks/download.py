@@ -78,7 +78,7 @@ def _fetch(base_url: str, path: Path) -> None:
 
 
 def _check_whole(scratch: Path, suffix: str) -> None:
-    """Refuses a cut or wrong reply. Two published files, a zip and a JSON file, have no checksum."""
+    """Refuses a cut or wrong reply. One published zip and one JSON file have no checksum."""
     if found := impostor(scratch):
         raise ValueError(f"the reply is {found}")
     if (suffix == ".zip" and not zipfile.is_zipfile(scratch)) or (

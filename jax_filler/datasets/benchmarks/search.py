@@ -16,7 +16,7 @@ _MAX_DEPTH = 4
 
 
 def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, FileSet]:
-    """Returns the folder with a benchmark's files, the user's or the downloads', and their layout."""
+    """Returns the folder with a benchmark's files, the user's or the cache's, and the layout."""
     source, downloads = SOURCES[name], cache_folder() / "downloads" / name
     root, published = _data_folder(data_dir), source.layouts[0]
     if root and (found := find_files(root, name, source)):
@@ -38,7 +38,7 @@ def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, Fi
 
 
 def find_files(root: Path, name: str, source: Benchmark) -> tuple[Path, FileSet] | None:
-    """Returns the first folder under `root` that has all the files of one layout, and that layout."""
+    """Returns the first folder under `root` that has all files of one layout, and that layout."""
     for folder in _folders(root, name, source):
         for layout in source.layouts:
             if all(isfile(folder / file) for file in layout.files):

@@ -122,6 +122,7 @@ def look_up_ends(
     owners = dict(zip(columns, ids, strict=True))
     ends = {column: owner.nodes_of(table.cells(column)) for column, owner in owners.items()}
     sources, targets = ends.values()
+    table.forget(columns[-1])
     is_kept = (sources != UNKNOWN) & (targets != UNKNOWN)
     if not is_kept.all():
         if not drops:

@@ -6,8 +6,7 @@ but is of a kind that training never met, such as a new category, is *unfit*, an
 """
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ from jax_filler.datasets.tables.vectors import spread
 from jax_filler.datasets.wording import counted, listed, quoted
 
 _ADVICE = "This column holds numbers. If the cell means that one is missing, name it in --missing."
-_PLACE_IN_LIST = re.compile(r"(.*)\[\d+\]")
+_PLACE_IN_LIST = re.compile(r"(.*)\[(\d+)\]")
 
 
 class Encoded(NamedTuple):
@@ -59,7 +58,7 @@ def encode(table: Table, free: list[int], schema: Schema, space: str, order: np.
     columns = schema.columns_of(space)
     marks = {column.decimal_mark for column in columns} - {None}
     usual_mark = marks.pop() if len(marks) == 1 else None  # for a column that showed none
-    places, cells, of_numbers = _located(table, free, columns, schema), [], []
+    places, cells, of_numbers = _located(table, free, columns, schema.left_out_of(space)), [], []
     for fitted, (part, column) in zip(columns, places, strict=True):
         mark = fitted.decimal_mark or usual_mark
         cells.append(read_cells(part, column, fitted, mark))
@@ -123,12 +122,15 @@ def side_by_side(blocks: Sequence[Encoded]) -> Encoded:
 
 
 def _located(
-    table: Table, free: list[int], columns: Sequence[Column], schema: Schema
+    table: Table, free: list[int], columns: Sequence[Column], left_out: Collection[str]
 ) -> list[tuple[Table, int]]:
     """Finds each of the schema's columns in the table, or within a column of lists."""
     names = [column.name for column in columns if column.kind != "constant"]
     whole = set(map(loose, names))
-    widths = Counter(loose(found[1]) for found in map(_PLACE_IN_LIST.fullmatch, names) if found)
+    widths: dict[str, int] = {}
+    for in_list in filter(None, map(_PLACE_IN_LIST.fullmatch, [*names, *left_out])):
+        key = loose(in_list[1])
+        widths[key] = max(widths.get(key, 0), int(in_list[2]) + 1)
     present: list[tuple[Table, int]] = []
     for column in free:
         key = loose(table.header[column])
@@ -139,7 +141,7 @@ def _located(
             present.append((table, column))
     titles = [part.header[column] for part, column in present]
     chosen = matching_columns(table.name, titles, names)
-    known = {*(titles[place] for place in chosen), *(name for name, _ in schema.left_out)}
+    known = {*(titles[place] for place in chosen), *left_out}
     if unused := [t for t in titles if t not in known and f"{t}[0]" not in known]:
         table.notes.append(
             f"Ignored the columns that the model was not trained on: {listed(unused)}."

@@ -190,9 +190,9 @@ def _infer(spaces: list[_Space], edges: EdgeRows, schema: Schema, require_labels
             if space.name != NODE or not found.columns:  # The constant marks the kind of node.
                 features.append(Column(space.name, "constant", space=space.name))
         features += found.columns
-        left_out |= dict(found.left_out)
+        left_out |= {Column(name, space=space.name).full_name: why for name, why in found.left_out}
     if schema.features is not None:  # A column that was left out may now be forced to be read.
-        for name in {column.name for column in features} - {c.name for c in schema.features}:
+        for name in {c.full_name for c in features} - {c.full_name for c in schema.features}:
             left_out.pop(name, None)
     return replace(schema, features=tuple(features), left_out=tuple(left_out.items()))
 
@@ -290,7 +290,8 @@ def _split_by_time(space: _Space, schema: Schema, require_labels: bool) -> _Spac
 def _check_names(tables: list[Table], edges: Table, schema: Schema) -> None:
     """Raises for a name in an option that no table has, unless an earlier schema knows it."""
     headers = [name for table in tables for name in table.header]
-    known = [column.name for column in schema.features or ()] + list(dict(schema.left_out))
+    known = [column.name for column in schema.features or ()]
+    known += [name for space in schema.spaces for name in schema.left_out_of(space)]
     present = dict.fromkeys(FORCED_KINDS, headers + known)
     if schema.features is None:
         present |= dict.fromkeys(("id", "label"), headers)

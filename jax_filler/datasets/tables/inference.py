@@ -16,7 +16,7 @@ import numpy as np
 from jax_filler.datasets import limits
 from jax_filler.datasets.names import loose, words_of
 from jax_filler.datasets.schema import FORCED_KINDS, NODE, Column, Schema
-from jax_filler.datasets.splits import PARTS
+from jax_filler.datasets.splits import PARTS, strata
 from jax_filler.datasets.tables import roles
 from jax_filler.datasets.tables.categories import fit_categories, fit_tags, has_tags, is_varied
 from jax_filler.datasets.tables.dates import dates_in, has_dates, infer_day_first
@@ -88,8 +88,13 @@ def infer_features(
     known = schema.columns_of(space)
     if schema.features is not None:
         settled = {loose(column.name) for column in known}
-        settled |= {loose(name) for name, why in schema.left_out if why in _ALL_RARE.values()}
+        settled |= {
+            loose(name)
+            for name, why in schema.left_out_of(space).items()
+            if why in _ALL_RARE.values()
+        }
         free = [c for c in free if c in forced and loose(table.header[c]) not in settled]
+    labelled = rows if labels is None else rows[strata(labels)[rows] >= 0]
     fitted, left_out = [], []
     for part, column, kind in _columns_to_fit(table, free, rows, forced):
         if kind is not None:
@@ -97,7 +102,7 @@ def infer_features(
         else:
             found = _inferred(part, column, rows, schema, space, is_only=len(free) == 1)
             if isinstance(found, _Fitted) and renames_label(
-                part, column, found.column, labels, rows
+                part, column, found.column, labels, labelled
             ):
                 flag = "--text-columns" if found.column.kind == "text" else "--category-columns"
                 found = f"what only renames the label ({flag} uses it)"

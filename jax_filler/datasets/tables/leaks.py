@@ -14,7 +14,6 @@ import scipy.special
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.matrices import Matrix, as_matrix
 from jax_filler.datasets.schema import NODE, Column
-from jax_filler.datasets.splits import strata
 from jax_filler.datasets.tables.categories import category_codes
 from jax_filler.datasets.tables.encoding import read_cells
 from jax_filler.datasets.tables.table import Table
@@ -30,10 +29,9 @@ _MOST_PLACEHOLDERS, _CHANCE = 3, 1e-4
 def renames_label(
     table: Table, column: int, fitted: Column, labels: np.ndarray | None, rows: np.ndarray
 ) -> bool:
-    """Returns whether, in the labelled ones of `rows`, the column and a label tell each other."""
+    """Returns whether, in the labelled `rows`, the column and a label tell each other exactly."""
     if labels is None:
         return False
-    rows = rows[strata(labels[rows]) >= 0]
     if fitted.kind == "category":
         texts, codes = category_codes(table, column)
         values = np.where(table.is_missing(texts)[codes], np.nan, codes)

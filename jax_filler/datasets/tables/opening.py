@@ -8,7 +8,6 @@ import csv
 import io
 import os
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -101,7 +100,7 @@ def from_frame(frame: pd.DataFrame, where: str, notes: list[str]) -> Table:
 
     limits.check_limit(where, "columns", frame.shape[1], limits.MAX_FEATURES)
     header = [plain_text(str(name)) for name in frame.columns]
-    return Table(where, header, lru_cache(1)(fetch), range(1, len(frame) + 1), notes)
+    return Table(where, header, fetch, range(1, len(frame) + 1), notes)
 
 
 def _open(
@@ -172,7 +171,6 @@ def _from_parquet(path: Path, notes: list[str]) -> Table:
             types, count = source.schema_arrow, source.metadata.num_rows
     names = types.names
 
-    @lru_cache(1)
     def fetch(column: int) -> pa.ChunkedArray:
         with reading(path):
             return source.read([names[column]], use_threads=False).column(names[column])

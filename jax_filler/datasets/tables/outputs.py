@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from jax_filler.datasets import limits
 from jax_filler.datasets.dataset import Dataset
 from jax_filler.datasets.names import loose, words_of
 from jax_filler.datasets.schema import KINDS, NODE, Schema
@@ -181,6 +182,7 @@ class OutputTable:
             and column != kind_column
             and not is_empty(table, column)
         ]
+        limits.check_feature_shape(table.where, len(rows), len(columns))
         widths = {
             column: width for column in columns if (width := infer_width(table, column, rows))
         }

@@ -48,6 +48,7 @@ class Table:
     numeric: Collection[int] = ()
     schema: Schema = field(default_factory=Schema)
     parsed: dict[tuple[Hashable, int], Any] = field(default_factory=dict, init=False)
+    _latest: dict[int, pa.Array] = field(default_factory=dict, init=False)
 
     @property
     def name(self) -> str:
@@ -55,6 +56,12 @@ class Table:
 
     def cells(self, column: int) -> pa.Array:
         """Returns a column as one array. In a column of text, a null becomes `""`."""
+        if column not in self._latest:  # One column is kept, since it is often asked for again.
+            self._latest.clear()
+            self._latest[column] = self._fetched(column)
+        return self._latest[column]
+
+    def _fetched(self, column: int) -> pa.Array:
         cells = self.fetch(column)
         if isinstance(cells, pa.ChunkedArray):
             cells = cells.combine_chunks()
@@ -82,6 +89,7 @@ class Table:
 
     def forget(self, column: int) -> None:
         """Frees what was parsed of a column that will not be read again."""
+        self._latest.clear()
         self.parsed = {key: found for key, found in self.parsed.items() if key[1] != column}
 
     def names(self, columns: Iterable[int]) -> str:
