@@ -15,7 +15,6 @@ from jax_filler.cli.experiment.folder import ResultFolder
 from jax_filler.cli.experiment.rows import BUILT_IN
 from jax_filler.cli.experiment.settings import Settings
 from jax_filler.heads import DEFAULT_HEAD
-from jax_filler.models.layers import GraphLayer
 from tests import toy
 
 pytestmark = [pytest.mark.plumbing, pytest.mark.usefixtures("private_methods")]
@@ -100,21 +99,20 @@ def test_an_edited_method_never_gets_its_old_scores(run, command, tmp_path):
 
 def test_an_edited_architecture_runs_every_row_again(run, monkeypatch, tmp_path):
     def architecture(loop):
-        class Sum(GraphLayer):
+        class Sum(jf.models.GraphLayer):
             def combine(self, graph, h, key):
-                shape = h.shape[1], self.features
-                kernel = self.param("kernel", nn.initializers.glorot_uniform(), shape)
-                return graph.propagate(graph.link_weights(loop=loop), h @ kernel)
+                return graph.propagate(graph.link_weights(loop=loop), nn.Dense(self.features)(h))
 
         class Mine(jf.models.GNN):
-            @nn.nowrap
             def make_layer(self, is_last, **common):
                 return Sum(**common)
 
-        monkeypatch.setitem(jf.models.ARCHITECTURES, "mine", Mine)
+        jf.register_model("mine", Mine)
 
     flags = "--model", "mine", "--seeds", 1, "--levels", 0, "--methods", "mine"
     jf.register_method(scaling_by(1))
+    monkeypatch.setitem(jf.models.ARCHITECTURES, "mine", None)  # so that it is removed again
+    del jf.models.ARCHITECTURES["mine"]
     architecture(1.0)
     first, _ = run(*flags)
     architecture(1.0)

@@ -94,6 +94,11 @@ def closing_lines(
         )
     if all(min(settings.levels) in result.one_class.get(row, ()) for result in results):
         text += " One class is the likeliest for every test node, so rank by its probabilities."
+    if {"base", row} & results[0].code.keys():
+        text += (
+            " It was made by your own code, so register that first, and give the flags below to "
+            "jax_filler.predict.main."
+        )
     yield text + " To predict with it:"
 
 
