@@ -1,7 +1,7 @@
 """Runs whole experiments for `python -m jax_filler.run`: train, repair, score and report.
 
-`command` drives the steps. `flags`, `settings` and `presets` decide what to run, and `reading` and
-`setup` prepare the data and the model. `folder` and `manifest` keep the results, and `backlog`
+`command` drives the steps. `flags`, `settings` and `presets` decide what to run, and `setup`
+prepares the data and the model. `folder` and `manifest` keep the results, and `backlog`
 finds those that are missing or outdated. `runner` computes them, with `fitting` and `measuring`.
 `tables`, `comparison`, `plots` and `verdict` present them, and `deployment` fits the final model.
 

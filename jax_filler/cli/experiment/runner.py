@@ -96,7 +96,7 @@ def save_model(path: Path, setup: Setup, trial: Trial, fitted: Fitted) -> None:
     storage.save(
         path,
         fitted.params,
-        model=fitted.model if isinstance(fitted.model, GNN) and not setup.code["base"] else None,
+        model=fitted.model if isinstance(fitted.model, GNN) else None,
         preprocessing=trial.transform,
         class_names=setup.dataset.class_names,
         task=setup.head.name,
