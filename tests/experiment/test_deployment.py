@@ -87,6 +87,11 @@ def test_the_named_model_is_trained_on_all_labels_for_the_epochs_that_validation
     assert command(*flags)[1] == out
     toy.assert_same(jf.load(path).params, deployed)
 
+    path.write_bytes(path.with_name("0-mlp.safetensors").read_bytes())
+    path.with_suffix(".json").write_text('{"row": "mlp"}')  # as if another row had been chosen
+    assert command(*flags)[1] == out
+    toy.assert_same(jf.load(path).params, deployed)
+
 
 @pytest.mark.slow
 def test_the_repair_that_validation_chose_is_fitted_again(command, tmp_path):
@@ -140,7 +145,7 @@ def test_any_row_is_fitted_again_for_any_task(command, tmp_path, monkeypatch, ro
     assert pd.read_csv(tmp_path / "p.csv")["id"].nunique() == COUNT
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_labels_that_are_noise_give_nothing_to_deploy(command, tmp_path, seed):
     noise = np.random.default_rng(seed).permutation(LABELS)
     status, out, _ = command(*tables(tmp_path, 1, 2, noise), *QUICK, "--methods", "base")

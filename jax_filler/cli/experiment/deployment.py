@@ -50,7 +50,7 @@ def deploy(
     if setup.settings.protocol != "deploy":
         return folder.model_path(0, row or "base")
     rows = known_rows()
-    wanted = -1 if row is None or folder.deployed_path.exists() else rows.index(row)
+    wanted = -1 if row is None or folder.has_deployed(row) else rows.index(row)
     if (wanted := int(fitter.machine.as_first_host(np.array(wanted, np.int32)))) < 0:
         return folder.deployed_path
     row, trial, checkpoints = rows[wanted], setup.trial(0), folder.checkpoint_path([0])
@@ -66,6 +66,7 @@ def deploy(
             model = model._replace(params=repeat(report, job))
         model = profiled(model, everything)
     if folder.writes:
+        folder.begin_deploying(row)
         save_model(folder.deployed_path, whole, everything, model)
     return folder.deployed_path
 

@@ -4,7 +4,7 @@ Every file is written atomically, and a seed's scores come after its models. The
 
     settings.json      the `Manifest`
     seeds/3.json       the `SeedResult` of a finished seed
-    models/            3-base.safetensors, ..., and deploy.safetensors
+    models/            3-base.safetensors, ..., and deploy.safetensors, whose row is in deploy.json
     checkpoints/       the checkpoints of unfinished training
     results.csv        all test scores, made from seeds/ as the plots are
 """
@@ -58,6 +58,17 @@ class ResultFolder:
 
     def model_path(self, seed: int, method: str) -> Path:
         return self.path / "models" / f"{seed}-{method}.safetensors"
+
+    def has_deployed(self, row: str) -> bool:
+        """Tells whether this row's model to deploy exists. Before format 4, any row's counts."""
+        with reading(path := self.deployed_path.with_suffix(".json")):
+            recorded = json.loads(path.read_bytes())["row"] if path.exists() else row
+        return self.deployed_path.exists() and recorded == row
+
+    def begin_deploying(self, row: str) -> None:
+        """Makes way for the model to deploy, and records which row it will be."""
+        self.deployed_path.unlink(missing_ok=True)
+        self._write_json(self.deployed_path.with_suffix(".json"), {"row": row})
 
     def checkpoint_path(self, seeds: Sequence[int]) -> Path:
         return self.path / "checkpoints" / f"{seeds[0]}-{seeds[-1]}"
