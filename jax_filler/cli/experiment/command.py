@@ -12,7 +12,6 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -52,10 +51,9 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
 
     With several hosts, only the first one prints, writes files and has all the results.
     """
-    given = given_settings(arguments)
-    Settings(**given)  # checks the flags before anything is loaded
+    Settings(**given_settings(arguments))  # checks the flags before anything is loaded
     machine = Machine.from_flags(arguments)
-    setup, manifest, folder = _open(given, arguments, machine)
+    setup, manifest, folder = _open(arguments, machine)
     settings, metric = setup.settings, setup.head.metric
     line = Line(quiet=arguments.quiet or not folder.writes, logs=True)
     guard = contextlib.nullcontext() if arguments.no_memory_check else memory.guarded()
@@ -83,15 +81,14 @@ def run_experiment(arguments: argparse.Namespace) -> tuple[Settings, list[SeedRe
     return settings, results
 
 
-def _open(
-    given: Mapping[str, object], arguments: argparse.Namespace, machine: Machine
-) -> tuple[Setup, Manifest, ResultFolder]:
+def _open(arguments: argparse.Namespace, machine: Machine) -> tuple[Setup, Manifest, ResultFolder]:
     """Sets up the experiment, and returns it with its manifest and its folder.
 
     If `--out` names a folder with earlier work, the flags that are not given keep the values that
     they had there, whatever this release's defaults are.
     """
-    out, flags = arguments.out, dict[str, Any](given)
+    out, given = arguments.out, given_settings(arguments)
+    flags = dict(given)
     if out and ResultFolder(out).has_work:
         if arguments.rerun:  # A rerun adds no rows, unless --methods asks for them.
             flags.setdefault("methods", ())
