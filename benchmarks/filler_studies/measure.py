@@ -81,12 +81,12 @@ def timings(lab: Lab, seed: int) -> Curves:
     base, curves = lab.trained(seed), {}
     for solver in SOLVERS:
         seconds = []
-        for count in (1, 1, 5):
+        for count in (1, 1, 5, 5):  # The first of each pair compiles.
             began = time.perf_counter()
             params, _ = base.with_filler(shares_factor=False, solver=solver, iterations=count)
             jax.block_until_ready(params)
             seconds.append(time.perf_counter() - began)
-        curves[solver] = seconds[1:]
+        curves[solver] = seconds[1::2]
     return curves
 
 
