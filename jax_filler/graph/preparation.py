@@ -119,6 +119,8 @@ def prepare(
     check_values(graph, features, facts.get("is_item"))
     node_mask = _real_nodes(graph._replace(nodes=features), padded, np)
     is_padded = not node_mask.all()
+    if not is_padded and "times" in facts:  # Only padding may lack times.
+        checked_kinds(graph, {"times": marks.arrays()["times"]})
     if sparse_features is None:
         sparse_features = _is_better_sparse(features, int(node_mask.sum()))
     if came_sparse and not sparse_features:

@@ -7,7 +7,7 @@ layer's input, and applies the corrections that repairs have added to the params
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, Unpack, cast
+from typing import ClassVar, Self, Unpack, cast
 
 import flax.linen as nn
 import jax
@@ -146,7 +146,7 @@ class GNN(nn.Module):
         return corrector.finish(graph, run_layers(self._bound_layers(key), graph, corrector))
 
     @nn.nowrap
-    def init(self, rngs: Rngs, graph: GraphLike, *args: object, **kwargs: Any) -> Params:  # type: ignore[override]
+    def init(self, rngs: Rngs, graph: GraphLike, *args: object, **kwargs: object) -> Params:  # type: ignore[override]
         """Returns random params, as Flax's `init` does, but from one compiled program.
 
         Outside `jit`, Flax's own would compile a program for each operation.
@@ -156,7 +156,7 @@ class GNN(nn.Module):
         return _init(self, rngs, prepare(graph))
 
     @nn.nowrap
-    def apply(self, variables: Params, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, variables: Params, *args: GraphLike, **kwargs: object) -> jax.Array:  # type: ignore[override]
         """Runs the model as Flax's `apply` does. A plain `apply(params, graph)` is compiled.
 
         Raises:
@@ -164,7 +164,7 @@ class GNN(nn.Module):
         """
         check_not_stale(variables)
         if len(args) != 1 or kwargs or self.scope is not None:  # a bound module has no hash
-            return super().apply(variables, *args, **kwargs)
+            return cast(jax.Array, super().apply(variables, *args, **kwargs))  # type: ignore[arg-type]
         return _apply(self, variables, prepare(args[0]))
 
     @nn.nowrap

@@ -145,6 +145,23 @@ def test_a_stack_of_equinox_modules_shares_its_integer_arrays():
         adapters.from_equinox(Columns(kernels, np.array([[2, 0], [1, 0]])), BATCH)
 
 
+def test_a_stack_of_nnx_modules_with_dropout_streams_and_a_jraph_layer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Dropping(nnx.Module):
+        def __init__(self, rngs):
+            self.linear, self.dropout = nnx.Linear(6, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, graph):
+            return self.dropout(GraphConvolution(self.linear)(graph).nodes)
+
+    nets = nnx.jit(nnx.vmap(lambda key: Dropping(nnx.Rngs(key))))(jax.random.split(KEY))
+    nets.eval()
+    model, params = adapters.from_nnx(nets, BATCH, sites=GraphConvolution)
+    expected = nnx.jit(nnx.vmap(lambda net: net(BATCH)))(nets)
+    toy.assert_close(jax.vmap(model.apply, (0, None))(params, BATCH), expected)
+
+
 def test_a_models_own_rngs_are_passed_on():
     net, given, other = Net(noise=1.0), {"noise": KEY}, {"noise": jax.random.key(1)}
     with pytest.raises(jf.InputError, match="pass its `rngs`"):
