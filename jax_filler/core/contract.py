@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import jax
 
 from jax_filler.graph import Features, Graph, GraphLike
+from jax_filler.graph.features import dense
 from jax_filler.params import Arrays, Params
 
 # Where a correction can act, in the order of a pass. The first and the last also name their sites.
@@ -187,11 +188,11 @@ class LayeredModel(Model, Protocol):
 
 def run_layers(layers: Sequence[Layer], graph: Graph, hook: Hook) -> jax.Array:
     """Runs a stack of layers on the graph's features, with `hook` at each aggregation."""
-    inputs: tuple[Any, ...] = (graph.nodes,)
+    inputs: tuple[Features, ...] = (graph.nodes,)
     for layer, block in zip(layers, graph.for_layers(len(layers)), strict=True):
         z = hook(Site(layer.name, layer.aggregate, block, inputs, layer.reads_graph, layer.merged))
         inputs += (layer.update(z, inputs[-1]),)
-    return inputs[-1]
+    return dense(inputs[-1])
 
 
 def in_logits(model: Model) -> Model:

@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 
     slots: jax.Array  # [edges]: where in the index each of the caller's edges went
     edges: object
-    globals: Any
+    globals: object
     n_node: jax.Array
     n_edge: jax.Array
 

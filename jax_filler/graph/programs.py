@@ -30,7 +30,7 @@ class Divided:
         """The graph that compiled code computes on."""
         raise NotImplementedError
 
-    def with_parts(self, parts: Any) -> object:
+    def with_parts(self, parts: object) -> object:
         """Returns the divided graph that has these `parts`."""
         raise NotImplementedError
 
@@ -72,7 +72,9 @@ def takes_graphs(
     """
 
     def decorate(function: Function) -> Function:
-        def converting(call: Callable[..., object], returned: Returns | tuple[Returns, ...]) -> Any:
+        def converting(
+            call: Callable[..., object], returned: Returns | tuple[Returns, ...]
+        ) -> Callable[..., object]:
             def run(*args: object, **kwargs: object) -> object:
                 given = (*args, *kwargs.values())
                 if (graph := next((x for x in given if isinstance(x, Divided)), None)) is None:

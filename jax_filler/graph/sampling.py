@@ -6,7 +6,7 @@ shapes, so a training loop draws each `Sample` inside its compiled step.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -104,9 +104,11 @@ class Sample(Block):
 
         return self._map(thin)
 
-    def _map(self, change: Callable[[Block], Any]) -> Self:
+    def _map(self, change: Callable[[Block], Block]) -> Self:
         """Applies `change` to the block of every layer."""
-        return dataclasses.replace(change(self), earlier=tuple(map(change, self.earlier)))
+        return dataclasses.replace(
+            cast(Self, change(self)), earlier=tuple(map(change, self.earlier))
+        )
 
 
 def link_scale(degree: jax.Array, links: jax.Array) -> jax.Array:

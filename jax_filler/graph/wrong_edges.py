@@ -6,7 +6,6 @@ that will be added, and each smaller share only masks some of them.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jraph
@@ -99,8 +98,9 @@ def _with_more_edges(
         raise InputError("add_edges takes a single graph, neither batched nor padded.")
     slots, rows, cols = map(np.asarray, (graph.whole.slots, graph.index.rows, graph.index.cols))
     # Dropped edges keep their slots, so that none is drawn again as a wrong edge.
-    no_features: Any = np.zeros((graph.num_nodes, 0))
-    bare = dataclasses.replace(graph, nodes=no_features, is_item=None)
+    bare = dataclasses.replace(
+        graph.with_features(np.zeros((graph.num_nodes, 0), np.float32)), is_item=None
+    )
     plain = bare.with_links(rows != cols).to_graphs_tuple()
     rng, pairs = np.random.default_rng(bits.key_words(key)), _Pairs.of(graph, touching, classes)
     low, high = (pairs.draw_concerted if is_concerted else pairs.draw)(rng, plain, count)

@@ -4,14 +4,14 @@ There are two ways. `choose_ridge` and `ridge_for` measure the error on held-out
 any `NormalEquations`. `Spectrum` computes leave-one-out errors from an eigendecomposition.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_filler.graph import Features, Graph
-from jax_filler.graph.features import keep_rows, transposed_linear
+from jax_filler.graph.features import dense, keep_rows, transposed_linear
 from jax_filler.linalg.iterative import IterativeFactor
 from jax_filler.linalg.normal import Gram, NormalEquations
 from jax_filler.linalg.solvers import SVD_MAX_WIDTH
@@ -153,14 +153,14 @@ def ridge_for(h: Features, graph: Graph, targets: jax.Array) -> jax.Array:
     Both `h` and `targets` must be zero in the rows outside the graph's `node_mask`.
     """
     rows, is_held, held_targets = _held_out_rows(h, graph, targets)
-    held_h: Any = keep_rows(rows, is_held)
+    held_h = keep_rows(rows, is_held)
     held_right = transposed_linear(held_h, held_targets)
     most: NormalEquations
     held: NormalEquations
     if isinstance(h, SparseMatrix) or h.shape[1] > min(len(h), SVD_MAX_WIDTH):
         most, held = map(IterativeFactor.of, (keep_rows(h, ~is_held_out(graph)), held_h))
     else:
-        held = Gram(tall.gram(held_h))
+        held = Gram(tall.gram(dense(held_h)))
         most = Gram(tall.gram(h) - held.matrix)
     right = transposed_linear(h, targets) - held_right
     return choose_ridge((most, right), (held, held_right), jnp.array(RIDGES, right.dtype)).ridge

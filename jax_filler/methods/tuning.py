@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -115,7 +115,7 @@ def tune_filler(
         METHODS["filler-local" if local else "filler"],
     )
 
-    def fit(job: Job, **settled: Any) -> Fitted:
+    def fit(job: Job, **settled: object) -> Fitted:
         options = {"measure": True, **fit_options, **settled}
         if not np.array_equal(job.graph.node_mask, graph.node_mask):
             options.pop("factor", None)  # it belongs to the graph with all nodes

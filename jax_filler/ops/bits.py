@@ -8,7 +8,7 @@ new keys are derived in NumPy, so that nothing is compiled.
 
 import math
 import zlib
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ import numpy as np
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.host import array_module
+
+Words = TypeVar("Words", jax.Array, np.ndarray)
 
 _GOLDEN, _FIRST, _SECOND = (np.uint32(m) for m in (0x9E3779B1, 0x7FEB352D, 0x846CA68B))
 
@@ -122,7 +124,7 @@ def _salts(key: jax.Array) -> tuple[jax.Array, jax.Array]:
     return first, mix(first + words[0] + _GOLDEN)
 
 
-def mix(bits: Any) -> Any:
+def mix(bits: Words) -> Words:
     """Scrambles each uint32 word of a NumPy or JAX array with an invertible integer hash."""
     bits = (bits ^ (bits >> 16)) * _FIRST
     bits = (bits ^ (bits >> 15)) * _SECOND

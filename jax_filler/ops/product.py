@@ -9,7 +9,6 @@ The primitives always have a head axis, which the public functions add where it 
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -146,7 +145,12 @@ _def_bilinear_jvp(_sddmm)
 
 @_spmm.def_transpose
 def _spmm_transpose(
-    index: SparseIndex, cotangents: Sequence[jax.Array], values: Any, x: Any, *, transpose: bool
+    index: SparseIndex,
+    cotangents: Sequence[jax.Array],
+    values: jax.Array,
+    x: jax.Array,
+    *,
+    transpose: bool,
 ) -> Cotangents:
     (d_out,) = cotangents
     if unstable.is_linear(x):
@@ -156,7 +160,7 @@ def _spmm_transpose(
 
 @_sddmm.def_transpose
 def _sddmm_transpose(
-    index: SparseIndex, cotangents: Sequence[jax.Array], a: Any, b: Any
+    index: SparseIndex, cotangents: Sequence[jax.Array], a: jax.Array, b: jax.Array
 ) -> Cotangents:
     (d_out,) = cotangents
     if unstable.is_linear(a):
@@ -166,11 +170,17 @@ def _sddmm_transpose(
 
 @_spmm.def_batching
 def _spmm_batch(
-    index: SparseIndex, size: int, operands: Sequence[jax.Array], axes: Any, *, transpose: bool
+    index: SparseIndex,
+    size: int,
+    operands: Sequence[jax.Array],
+    axes: BatchAxes,
+    *,
+    transpose: bool,
 ) -> BatchedResults:
     """Folds a batch into the features if its members share the values, and else into the heads."""
     (values, x), (values_axis, x_axis) = operands, axes
     if values_axis is None:
+        assert x_axis is not None  # one of the two is batched
         x = jnp.moveaxis(x, x_axis, 2)
         (out,) = _spmm(index, values, jax.lax.collapse(x, 2), transpose=transpose)
         return [out.reshape(len(out), *x.shape[1:])], [2]

@@ -7,7 +7,6 @@ third is the transpose of that derivative, and so the backward pass.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -112,7 +111,7 @@ def _attention_jvp(
 
 @_tangent.def_transpose
 def _tangent_transpose(
-    index: SparseIndex, cotangents: Sequence[jax.Array], *operands: Any, slope: float
+    index: SparseIndex, cotangents: Sequence[jax.Array], *operands: jax.Array, slope: float
 ) -> Cotangents:
     d_scores = _cotangent(index, *operands[:3], *cotangents, slope=slope)
     wanted = map(unstable.is_linear, operands[3:])
@@ -121,7 +120,7 @@ def _tangent_transpose(
 
 @_cotangent.def_transpose
 def _cotangent_transpose(
-    index: SparseIndex, cotangents: Sequence[jax.Array], *operands: Any, slope: float
+    index: SparseIndex, cotangents: Sequence[jax.Array], *operands: jax.Array, slope: float
 ) -> Cotangents:
     return None, None, None, *_tangent(index, *operands[:3], *cotangents, slope=slope)
 

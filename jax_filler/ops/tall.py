@@ -7,7 +7,6 @@ kernels, and is an ordinary `dot_general` wherever those do not apply.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +100,11 @@ def _jvp(factors: Sequence[jax.Array], tangents: Sequence[Tangent], **params: ob
 
 
 def _transpose(
-    factors: Sequence[Any], cotangents: Sequence[jax.Array], *, transpose: bool, **rest: object
+    factors: Sequence[jax.Array],
+    cotangents: Sequence[jax.Array],
+    *,
+    transpose: bool,
+    **rest: object,
 ) -> Cotangents:
     (x, y), (cotangent,) = factors, cotangents
     if unstable.is_linear(y):
@@ -110,9 +113,15 @@ def _transpose(
     return *_product(left, right.T, transpose=False, **rest), None
 
 
-def _batch(factors: Sequence[jax.Array], axes: BatchAxes, **params: Any) -> BatchedResults:
+def _batch(
+    factors: Sequence[jax.Array], axes: BatchAxes, transpose: bool, precision: str | None
+) -> BatchedResults:
     # The batch lands between rows and columns, where the sparse product wants it.
-    return [jax.vmap(functools.partial(_by_xla, **params), tuple(axes), 1)(*factors)], [1]
+    return [
+        jax.vmap(
+            functools.partial(_by_xla, transpose=transpose, precision=precision), tuple(axes), 1
+        )(*factors)
+    ], [1]
 
 
 _product = dense_primitive("tall_product", _shape)

@@ -78,7 +78,7 @@ def kinds_in(params: Params) -> set[str]:
     return {kind for kinds in params.get(CORRECTIONS, {}).values() for kind in kinds}
 
 
-def with_arrays(params: Params, kind: str, by_site: Mapping[str, Mapping[str, Any]]) -> Params:
+def with_arrays(params: Params, kind: str, by_site: Mapping[str, Params]) -> Params:
     """Returns `params` in which this kind of correction has these arrays, and no other sites.
 
     At a site that has the kind already, it keeps its place in the order. Elsewhere it comes last.
@@ -103,31 +103,31 @@ def without_kinds(params: Params, unwanted: Collection[str]) -> Params:
     return _with_sites(params, sites)
 
 
-def _with_sites(params: Params, sites: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Params:
+def _with_sites(params: Params, sites: Mapping[str, Mapping[str, Params]]) -> Params:
     """Stores these corrections, and the order in which each site lists its kinds.
 
     The dicts' own order would not last, since JAX sorts their keys.
     """
-    stored: dict[str, dict[str, Any]] = {}
+    stored: dict[str, dict[str, Params]] = {}
     for site, kinds in sites.items():
         for place, (kind, arrays) in enumerate(kinds.items()):
-            earlier: dict[str, Any] = (
+            earlier: dict[str, Params] = (
                 {_AFTER: {name: {} for name in list(kinds)[:place]}} if place else {}
             )
             stored.setdefault(site, {})[kind] = _without(arrays, _AFTER) | earlier
     return {**params, CORRECTIONS: stored} if stored else _without(params, CORRECTIONS, SKETCH)
 
 
-def _in_order(kinds: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def _in_order(kinds: Mapping[str, Params]) -> list[str]:
     """Sorts a site's kinds as they apply. Where no order is recorded, that is by their names."""
     return sorted(kinds, key=lambda name: (len(kinds[name].get(_AFTER, ())), name))
 
 
-def _readable(arrays: Mapping[str, Any]) -> Arrays:
+def _readable(arrays: Params) -> Arrays:
     return as_arrays(_without(arrays, _AFTER))
 
 
-def _without(entries: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def _without(entries: Params, *names: str) -> dict[str, Any]:
     return {name: value for name, value in entries.items() if name not in names}
 
 

@@ -5,11 +5,11 @@ Fine-tuning adds to those entries or shrinks them, whereas training anew leaves 
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
@@ -30,7 +30,7 @@ def with_sketch(params: Params) -> Params:
     """Returns one seed's `params`, with their present base weights recorded as the repair's own."""
     if not (weights := _weights(params)):
         return params
-    arrays: dict[str, Any] = {"axes": weights[0].ndim}  # which shows a seed axis added later
+    arrays: dict[str, ArrayLike] = {"axes": weights[0].ndim}  # which shows a seed axis added later
     if table := StoredTable.of(params):
         rows = len(weights[0])
         arrays |= {"rows": rows, "entries": _table_entries(table, rows)[0][None]}
@@ -93,14 +93,14 @@ def likeness(params: Params) -> float:
     return min(map(_matrix_likeness, then, now), default=1.0)
 
 
-def _weights(params: Params) -> list[Any]:
+def _weights(params: Params) -> list[jax.Array | np.ndarray]:
     """Returns the base model's float arrays, or none if any cannot be read on this host."""
     weights = _floats(params)
     is_unreadable = any(unstable.is_traced(w) or _is_on_other_hosts(w) for w in weights)
     return [] if is_unreadable else weights
 
 
-def _floats(params: Params) -> list[Any]:
+def _floats(params: Params) -> list[jax.Array | np.ndarray]:
     base: object
     if table := StoredTable.of(params):
         base = table.outputs
@@ -119,11 +119,11 @@ def _is_on_other_hosts(leaf: object) -> bool:
     )
 
 
-def _is_sketched(weight: jax.Array) -> bool:
+def _is_sketched(weight: jax.Array | np.ndarray) -> bool:
     return weight.ndim > 1 and weight.size >= _FEWEST_ENTRIES
 
 
-def _matrix_entries(weights: list[Any]) -> np.ndarray:
+def _matrix_entries(weights: list[jax.Array | np.ndarray]) -> np.ndarray:
     """Samples `[matrices, places]` entries, in NumPy, as indexing a device array would compile."""
     matrices = filter(_is_sketched, weights)
     rows = [np.asarray(matrix).flat[(_PLACES * matrix.size).astype(int)] for matrix in matrices]

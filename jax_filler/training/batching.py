@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Literal, Protocol, Self, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
+from jax_filler.core import LayeredModel, Params
 from jax_filler.core.blocks import check_layered, in_blocks
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.graph.sampling import Neighbours, Sample, Sampler
 from jax_filler.graph.sharding import SPLIT, WHOLE, sum_over_devices
+from jax_filler.heads import Head
 from jax_filler.ops.bits import named_key
 from jax_filler.params import base_weights
 from jax_filler.training.data import TrainingData
@@ -90,7 +92,23 @@ class NeighborSampling:
         return tuple(next(numbers) if reads else 0 for reads in reversed(reads_graph))
 
 
-def with_neighbours(data: TrainingData, objective: Any, batching: object) -> TrainingData:
+@runtime_checkable
+class Batchable(Protocol):
+    """What sampling reads of a `ModelObjective`, whose module imports this one."""
+
+    @property
+    def batches_over(self) -> Literal["train", "all"] | None: ...
+    @property
+    def model(self) -> LayeredModel: ...
+    @property
+    def head(self) -> Head: ...
+
+    def init(self, data: TrainingData, key: jax.Array) -> optax.Params: ...
+
+    def merge(self, weights: optax.Params, params: Params) -> Params: ...
+
+
+def with_neighbours(data: TrainingData, objective: Objective, batching: object) -> TrainingData:
     """Returns `data` with the neighbour lists to sample from, or raises if it cannot be sampled.
 
     Sampling needs a `ModelObjective` that sets `batches_over`, a task on nodes, a model that is a
@@ -98,7 +116,9 @@ def with_neighbours(data: TrainingData, objective: Any, batching: object) -> Tra
     """
     if not isinstance(batching, NeighborSampling):
         raise InputError(f"batching must be a NeighborSampling or None, but is {batching!r}.")
-    if getattr(objective, "batches_over", None) is None or not objective.head.is_by_node:
+    if not (
+        isinstance(objective, Batchable) and objective.batches_over and objective.head.is_by_node
+    ):
         raise InputError(
             f"This loss of {type(objective).__name__.lstrip('_')} needs the whole graph, so it "
             "cannot train on sampled batches. Train it without batching."
@@ -110,7 +130,7 @@ def with_neighbours(data: TrainingData, objective: Any, batching: object) -> Tra
 
 
 @dataclasses.dataclass(frozen=True)
-class Batched(Objective):
+class Batched(Objective[TrainingData]):
     """Wraps a `ModelObjective`, so that its loss sees a sampled subgraph in place of the graph.
 
     Compiled shapes are fixed, so a sample is padded to a number of nodes for each hop, which is the
@@ -177,7 +197,7 @@ class Batched(Objective):
 
     def batches(self, data: TrainingData, key: jax.Array) -> jax.Array:
         """Returns the shuffled nodes as `[steps, batch_size]`. A short batch ends in -1."""
-        members = _members(self.objective, data)
+        members = _members(cast(Batchable, self.objective), data)
         nodes = jnp.where(members, jnp.arange(len(members), dtype=jnp.int32), -1)
         *_, nodes = lax.sort((~members, jax.random.bits(key, nodes.shape), nodes), num_keys=2)
         size = self.steps * self.batch_size
@@ -236,12 +256,12 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _members(objective: Any, data: TrainingData) -> jax.Array:
+def _members(objective: Batchable, data: TrainingData) -> jax.Array:
     """Returns the mask of the nodes that an epoch's batches cover: the training nodes, or all."""
     return data.train if objective.batches_over == "train" else data.graph.node_mask
 
 
-def _reads_graph(objective: Any, data: TrainingData) -> list[bool]:
+def _reads_graph(objective: Batchable, data: TrainingData) -> list[bool]:
     """Returns whether each of the model's layers reads the graph. The model is only traced."""
     reads: list[bool] = []
 

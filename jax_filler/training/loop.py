@@ -6,7 +6,7 @@ epoch. Both handle one seed. `seeds` maps them over many, and `chunks` calls the
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_filler.ops.bits import named_key
 from jax_filler.ops.hoist import hoist_invariants
 from jax_filler.ops.ordering import after
 
+Data = TypeVar("Data")
 Metrics = dict[str, jax.Array]
 # This is `((loss, metrics), gradient)`, as `value_and_grad` returns it with `has_aux`.
 Gradient = tuple[tuple[jax.Array, Metrics], optax.Updates]
@@ -25,12 +26,12 @@ Carry = tuple[optax.Params, optax.OptState]
 Epoch = tuple[optax.Params, optax.OptState, Metrics, Metrics]
 
 
-class Objective:
+class Objective(Generic[Data]):
     """What the loop minimises, and how it validates the result.
 
     Subclasses are frozen dataclasses, since an objective is a static argument of `jit`. They define
     `init`, `validate`, and either `loss` or both `batches` and `batch_loss`. The loop passes `data`
-    on without reading it, so each subclass decides what pytree that is.
+    on without reading it, so each subclass decides what pytree `Data` is.
 
     Attributes:
         name: identifies the method in checkpoints, so it must never change.
@@ -42,30 +43,30 @@ class Objective:
     stop_on: ClassVar[str] = "validation_loss"
     higher_is_better: ClassVar[bool] = False
 
-    def init(self, data: Any, key: jax.Array) -> optax.Params:
+    def init(self, data: Data, key: jax.Array) -> optax.Params:
         """Returns the initial value of the weights to train."""
         raise NotImplementedError
 
-    def loss(self, weights: optax.Params, data: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
+    def loss(self, weights: optax.Params, data: Data, key: jax.Array) -> tuple[jax.Array, Metrics]:
         """Returns the loss of one step, and further scalars to record in the history."""
         raise NotImplementedError
 
-    def validate(self, weights: optax.Params, data: Any) -> Metrics:
+    def validate(self, weights: optax.Params, data: Data) -> Metrics:
         """Returns scalars to record in the history, which must include `stop_on`."""
         raise NotImplementedError
 
-    def batches(self, data: Any, key: jax.Array) -> Any:
+    def batches(self, data: Data, key: jax.Array) -> jax.Array | None:
         """Returns an epoch's batches along a leading axis, or None if an epoch is one step."""
         return None
 
     def batch_loss(
-        self, weights: optax.Params, data: Any, batch: Any, key: jax.Array
+        self, weights: optax.Params, data: Data, batch: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         """Returns the loss and further scalars for one of the `batches`."""
         raise NotImplementedError
 
     def batch_gradient(
-        self, weights: optax.Params, data: Any, batch: Any, key: jax.Array
+        self, weights: optax.Params, data: Data, batch: jax.Array, key: jax.Array
     ) -> Gradient:
         """Returns `batch_loss` with its gradient. A subclass may compute them in another way."""
         return jax.value_and_grad(self.batch_loss, has_aux=True)(weights, data, batch, key)
@@ -263,7 +264,7 @@ def _run_epoch(
         carry, trained = take_step(schedule, carry, derived)
         return *carry, trained, validated
 
-    def batch_step(carry: Carry, drawn: tuple[object, jax.Array]) -> tuple[Carry, Metrics]:
+    def batch_step(carry: Carry, drawn: tuple[jax.Array, jax.Array]) -> tuple[Carry, Metrics]:
         return take_step(schedule, carry, objective.batch_gradient(carry[0], data, *drawn))
 
     keys = jax.random.split(key, len(jax.tree.leaves(batches)[0]))

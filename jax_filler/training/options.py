@@ -34,7 +34,7 @@ class Resuming(Protocol):
 class Resumable(Protocol):
     """A place for checkpoints, as the option `checkpoint` takes it. `Checkpoints` is one."""
 
-    def resumption(self, hosts: Mesh | None, *run: Any) -> AbstractContextManager[Resuming]: ...
+    def resumption(self, hosts: Mesh | None, *run: object) -> AbstractContextManager[Resuming]: ...
 
 
 class LoopOptions(TaskOptions, total=False):

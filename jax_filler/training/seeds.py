@@ -55,8 +55,8 @@ def advance(
 ) -> LoopState:
     """Runs `loop.advance` for the seeds of `start`. A seed that has stopped stays as it is."""
 
-    def run(data: TrainingData, *rest: Any) -> LoopState:
-        return loop.advance(objective, schedule, data.of_one_seed(), *rest)
+    def run(data: TrainingData, key: jax.Array, state: LoopState, until: int) -> LoopState:
+        return loop.advance(objective, schedule, data.of_one_seed(), key, state, until)
 
     return _over_seeds(run, (_SEED_AXES, 0, 0, None), key, mesh)(data, key, state, until)
 

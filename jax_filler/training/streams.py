@@ -68,7 +68,10 @@ def _data_of(
     """Returns the data of one step, which has no labels but those of its training rows."""
     if batch.labels is None or batch.split is None:
         raise InputError(f"Batch {position} of the stream has no labels and no split.")
-    labels = head.checked(batch.labels, len(batch.labels))
+    # With a row of zeros, a batch that happens to hold only 1s and unknowns is not taken for one
+    # whose two classes are -1 and 1.
+    padded = np.concatenate([batch.labels, np.zeros_like(batch.labels[:1])])
+    labels = head.checked(padded, len(padded))[:-1]
     train = np.asarray(batch.split.train) & head.known(labels)
     train &= present_rows(head, labels, batch.graph)
     if train.any():

@@ -30,7 +30,7 @@ from jax_filler.training.seeds import for_each_seed
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelObjective(Objective):
+class ModelObjective(Objective[TrainingData]):
     """An objective whose weights are a part of a model's params: by default, the base weights.
 
     Attributes:
@@ -128,9 +128,11 @@ class ModelObjective(Objective):
             params = head.units(data.statistics) | ({WEIGHTED: {}} if first.is_weighted else {})
         params = with_task(params, head.name)
         data = data._replace(params=params)
-        scoring: dict[str, Any] = {"head": head, "has_named_metric": chosen["metric"] is not None}
         objective = dataclasses.replace(
-            self, track_robustness=rest.pop("track_robustness", None), **scoring
+            self,
+            track_robustness=rest.pop("track_robustness", None),
+            head=head,
+            has_named_metric=chosen["metric"] is not None,
         )
         weights, history = optimise(objective, data, key, **rest)
         trained = with_schema(self.merge(weights, data.params), first.schema or schema_of(params))

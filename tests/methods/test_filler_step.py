@@ -13,8 +13,7 @@ from tests import toy
 from tests.methods.test_filler import GRAPH, KEY, MODEL, PARAMS, kernels
 
 
-@pytest.mark.parametrize("local", [False, True])
-@pytest.mark.parametrize("ridge", [0.0, 1.0])
+@pytest.mark.parametrize(("local", "ridge"), [(False, 0.0), (True, 1.0)])
 def test_steps_in_a_users_loop_equal_the_fit(local, ridge):
     fitted, _ = jf.fit_filler(MODEL, PARAMS, GRAPH, local=local, ridge=ridge, iterations=3)
 

@@ -173,6 +173,20 @@ def test_the_buffer_on_a_stream_resumes_from_a_checkpoint(tmp_path, monkeypatch)
     assert epochs == [3, 4]
 
 
+def test_a_binary_stream_may_have_a_batch_of_one_class_and_trains_each_seed():
+    stream = [(batch, labels % 2, split) for batch, labels, split in LABELLED]
+    stream[0] = BATCHES[0], np.where(np.arange(40) < 25, 1, -1), LABELLED[0][2]
+    keys, model = jax.random.split(KEY), jf.models.SAGE((), 2)
+    params, history = jf.train(model, stream, key=keys, max_epochs=2)
+    assert (history.task, history["loss"].shape) == ("binary", (2, 2))
+    assert np.ptp(params["params"]["layer_0"]["kernel"], axis=0).all()
+
+
+def test_a_fit_that_needs_its_nodes_together_gets_the_union_of_a_small_stream():
+    streamed, _ = jf.fit_screen(MODEL, PARAMS, iter(BATCHES), backfill=0)
+    toy.assert_close(streamed, jf.fit_screen(MODEL, PARAMS, UNION, backfill=0)[0])
+
+
 def test_a_small_streams_sample_is_its_union_in_any_storage():
     mixed = [
         (jf.prepare(batch, sparse_features=i == 1, weights=np.arange(104.0)), *rest)

@@ -75,7 +75,7 @@ CHANGES = {
 def test_a_change_gives_the_whole_graphs_result_in_parts(name):
     def changed(graph):
         graph = CHANGES[name](graph)
-        if graph.parts is not graph:
+        if graph.is_divided:
             assert all(not x.ndim or not x.is_fully_replicated for x in jax.tree.leaves(graph))
         return toy.adjacency(graph), graph.degree, graph.mean_degree, graph.node_mask, graph.numbers
 

@@ -110,7 +110,7 @@ class PartsLayout:
             may_have_weights=graph.may_have_weights,
             feature_type=graph.feature_type,
             came_sparse=graph.came_sparse,
-            is_directed=self._later is not None and bool(period.directed),
+            is_directed=isinstance(period, LaterNodes) and bool(period.directed),
             checksum=_checksum(
                 self._owners, graph.nodes, index.cols, graph.links, graph.weights, graph.times
             ),

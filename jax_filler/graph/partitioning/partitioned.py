@@ -7,7 +7,7 @@ Code that knows nothing of partitions therefore gives right results on it, at a 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -130,8 +130,8 @@ class Partitioned(Graph, Divided):
     def has_features_of(self, other: Graph) -> bool:
         return isinstance(other, Partitioned) and self.parts.has_features_of(other.parts)
 
-    def with_parts(self, parts: Any) -> Self:
-        return type(self)(parts)
+    def with_parts(self, parts: object) -> Self:
+        return type(self)(cast(Parts, parts))
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
         return np.concatenate(list(_parts_on_host(self.parts.places)))[nodes]
@@ -149,7 +149,7 @@ class Partitioned(Graph, Divided):
             return take_rows(rows, self.parts.places)[: self.num_nodes]
         return _put_together(rows, self.members, self.num_nodes)
 
-    def distribute(self, rows: Any, fill: float = 0) -> jax.Array:
+    def distribute(self, rows: jax.Array | np.ndarray, fill: float = 0) -> jax.Array:
         """Shards an array over the whole graph's nodes like `parts`, with `fill` in the padding."""
         if unstable.is_traced(rows) or unstable.is_traced(self.parts.sender_ids):
             ids, spare = self.parts.sender_ids, self.parts.num_nodes - self.num_nodes
