@@ -1,8 +1,8 @@
 """The tables of docs/transforms.md.
 
-    python -m benchmarks.transforms {streams,memory,scan} [--docs]
+    python -m benchmarks.transforms {streams,union,memory,scan} [--docs]
 
-`streams` and `memory` read `citation/` in the folder that `JAX_FILLER_DATA` names: `acmv9.npz`,
+The first three read `citation/` in the folder that `JAX_FILLER_DATA` names: `acmv9.npz`,
 `citationv1.npz` and `dblpv7.npz`. `scan` takes Cora and Photo.
 """
 
@@ -29,6 +29,7 @@ from jax_filler.graph.partitioning.cutting import choose_owners
 KEY, MODEL = jax.random.key(0), jf.models.SAGE((64,), 5)
 SOURCES, TARGET, CLUSTERS = ("acmv9", "citationv1"), "dblpv7", 8
 LEVELS, STEPS, ROUNDS = (0, 0.5, 1), 100, 5
+EPOCHS = {"max_epochs": 10, "patience": 3}
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -68,54 +69,68 @@ def padded(parts: list[tuple], repeats: int = 1) -> Iterator[tuple]:
         yield batch, labels, jf.Split(*masks)
 
 
-def streams() -> dict[str, str]:
+@functools.cache
+def stream_and_union() -> tuple[list[tuple], jf.Graph]:
     parts = clusters()
-    stream = [(jf.prepare(batch), *rest) for batch, *rest in padded(parts)]
     union = jraph.batch_np([graph._replace(nodes=None) for graph, *_ in parts])
-    union = jf.prepare(union._replace(nodes=scipy.sparse.vstack([p[0].nodes for p in parts])))
-    base, _ = jf.train(MODEL, stream, key=KEY, max_epochs=50, patience=5)
-    step, in_turn = jax.jit(functools.partial(jf.filler_step, MODEL)), base
-    for graph, *_ in stream:
-        in_turn = step(in_turn, graph)
-    fit = functools.partial(jf.fit_filler, MODEL, base, measure=False)
-    local = {"local": True, "expect": "new-nodes"}
-    fits = {
-        "The model, trained on the stream": base,
-        "`filler_step` on each batch in turn": in_turn,
-        "`fit_filler` on the stream": fit(stream)[0],
-        "`fit_filler` on the union": fit(union)[0],
-        "`filler-local` for new nodes, on the stream": fit(stream, **local)[0],
-        "The same on the union": fit(union, **local)[0],
-        "`fit_buffer` on the stream": jf.fit_buffer(
-            MODEL, base, stream, key=KEY, max_epochs=50, patience=5
-        )[0],
-        "`harden` on the stream": jf.harden(MODEL, base, stream)[0],
-    }
-    target, labels, _ = citation(TARGET)
-    served = [jf.drop_edges(target, level, key=KEY) for level in LEVELS]
-    rows = [
-        [name, *(f"{100 * np.mean(MODEL.apply(p, g).argmax(1) == labels):.1f}" for g in served)]
-        for name, p in fits.items()
-    ]
+    union = union._replace(nodes=scipy.sparse.vstack([graph.nodes for graph, *_ in parts]))
+    return [(jf.prepare(batch), *rest) for batch, *rest in padded(parts)], jf.prepare(union)
 
-    def distances(ours: dict, theirs: dict) -> list[str]:
-        """The relative distances of all kernels, and of the edgeless target's logits."""
-        kernels = [
-            np.concatenate([a["kernel"].ravel() for a in jf.corrections_of(p, "filler").values()])
-            for p in (ours, theirs)
-        ]
-        pairs = kernels, [MODEL.apply(p, served[-1]) for p in (ours, theirs)]
-        return [f"{np.linalg.norm(a - b) / np.linalg.norm(b):.0e}" for a, b in pairs]
 
-    streamed = fits["`fit_filler` on the stream"]
-    differences = [
-        ["The union as a stream of one batch", *distances(streamed, fit([union])[0])],
-        ["The union, solved by iteration", *distances(streamed, fits["`fit_filler` on the union"])],
-    ]
-    return {
-        "streams": markdown(["Accuracy (%)", "All edges", "Half", "None"], rows),
-        "streams-union": markdown(["Relative distance from", "Kernels", "Logits"], differences),
-    }
+@functools.cache
+def trained() -> dict:
+    return jf.train(MODEL, stream_and_union()[0], key=KEY, **EPOCHS)[0]
+
+
+def step_in_turn(params: dict, stream: list[tuple], union: jf.Graph) -> dict:
+    step = jax.jit(functools.partial(jf.filler_step, MODEL))
+    return functools.reduce(step, (graph for graph, *_ in stream), params)
+
+
+def filled(params: dict, data: object, **options: object) -> dict:
+    return jf.fit_filler(MODEL, params, data, measure=False, **options)[0]
+
+
+FITS: dict[str, Callable[..., dict]] = {
+    "The model, trained on the stream": lambda params, stream, union: params,
+    "`fit_filler` on the stream": lambda params, stream, union: filled(params, stream),
+    "`fit_filler` on the union": lambda params, stream, union: filled(params, union),
+    "`filler_step` on each batch in turn": step_in_turn,
+    "`filler-local` for new nodes, on the stream": lambda params, stream, union: filled(
+        params, stream, local=True, expect="new-nodes"
+    ),
+    "`fit_buffer` on the stream": lambda params, stream, union: jf.fit_buffer(
+        MODEL, params, stream, key=KEY, **EPOCHS
+    )[0],
+    "`harden` on the stream": lambda params, stream, union: jf.harden(MODEL, params, stream)[0],
+}
+
+
+def accuracies(name: str) -> list[str]:
+    """One fit's row: its accuracy on all nodes of the target, at each level."""
+    params, (target, labels, _) = FITS[name](trained(), *stream_and_union()), citation(TARGET)
+    logits = (MODEL.apply(params, jf.drop_edges(target, level, key=KEY)) for level in LEVELS)
+    return [name, *(f"{100 * np.mean(np.argmax(z, axis=1) == labels):.1f}" for z in logits)]
+
+
+def streams() -> dict[str, str]:
+    header = ["Accuracy (%)", "All edges", "Half", "None"]
+    return {"streams": markdown(header, list(map(accuracies, FITS)))}
+
+
+def union() -> dict[str, str]:
+    """The relative distance of each layer's kernel from the union's, after one iteration."""
+    stream, whole = stream_and_union()
+
+    def kernels(data: object) -> list[np.ndarray]:
+        fillers = jf.corrections_of(filled(trained(), data, iterations=1), "filler")
+        return [np.asarray(arrays["kernel"]) for arrays in fillers.values()]
+
+    streamed, rows = kernels(stream), []
+    for name, data in {"As a stream of one batch": [whole], "As one graph": whole}.items():
+        pairs = zip(streamed, kernels(data), strict=True)
+        rows.append([name, *(f"{np.linalg.norm(a - b) / np.linalg.norm(b):.0e}" for a, b in pairs)])
+    return {"streams-union": markdown(["The union", "First layer", "Second layer"], rows)}
 
 
 def peak(call: str, repeats: int) -> None:
@@ -192,7 +207,7 @@ def scan() -> dict[str, str]:
 
 
 def main() -> None:
-    measures = {"streams": streams, "memory": memory, "scan": scan}
+    measures = {"streams": streams, "union": union, "memory": memory, "scan": scan}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=measures)
     parser.add_argument("--docs", action="store_true", help="write the result into the manual")

@@ -88,7 +88,8 @@ def test_the_buffer(recipe):
 def test_filler(options, is_sparse):
     def fit(graph):
         params, report = jf.fit_filler(MODEL, PARAMS, graph, key=KEY, **options)
-        assert all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(params["corrections"]))
+        fillers = jf.corrections_of(params, "filler").values()
+        assert all(len(arrays["kernel"].devices()) == 1 for arrays in fillers)
         return params, [dataclasses.astuple(layer)[2:] for layer in report.layers.values()]
 
     on_both(fit, 1e-3, sparse_features=is_sparse)
