@@ -87,6 +87,17 @@ def test_a_circle_is_found_however_it_is_written(tmp_path, text, count):
     assert len(list(circles(tmp_path / "toy"))) == count
 
 
+def test_few_files_outside_their_package_import_the_classes_of_partitions():
+    users = {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if path.parent.name != "partitioning"
+        if any(re.search(r"\.(partitioning|Partitioned)\b", name) for name in names_imported(path))
+    }
+    allowed = {"graph/__init__.py", "heads/links.py", "storage/parts.py", "training/placement.py"}
+    assert users <= allowed
+
+
 def test_unstable_interfaces_of_jax_are_in_one_module():
     unstable = re.compile(
         r"jax\.(core|extend|interpreters|experimental)\b|manual_ax|get_bind_params|config\.values|__gpu"

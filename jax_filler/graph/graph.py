@@ -157,27 +157,6 @@ class Graph:
         """Returns the graph that each of `count` layers computes on. In a sample they differ."""
         return [self] * count
 
-    @property
-    def parts(self) -> "Graph":
-        """The graph that compiled code computes on, which is this one unless it is partitioned."""
-        return self
-
-    def with_parts(self, parts: "Graph") -> "Graph":
-        """Returns the graph that has these `parts`. Unless it is partitioned, that is `parts`."""
-        return parts
-
-    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
-        """Returns the row that each of these nodes has in `parts`. It runs on the host."""
-        return nodes
-
-    def collect(self, rows: jax.Array) -> jax.Array:
-        """Converts an array over the nodes of `parts` to one over this graph's nodes."""
-        return rows
-
-    def distribute(self, rows: jax.Array | np.ndarray) -> jax.Array:
-        """Converts an array over this graph's nodes to one over the nodes of `parts`."""
-        return rows  # type: ignore[return-value]
-
     def describe_backend(self) -> str:
         """Returns a short phrase for the back end that multiplies by the adjacency matrix."""
         return describe_backend(self.index)

@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 from jax_filler import unstable
 from jax_filler.errors import InputError
 from jax_filler.ops.bits import is_key
-from jax_filler.ops.rows import mesh_of_rows
 
 # The one axis of our meshes, named so that it meets none of the caller's.
 AXIS = "jax_filler_devices"
@@ -65,16 +64,6 @@ def replicate(tree: Tree, devices: Devices | None) -> Tree:
 def replicate_on(tree: Tree, mesh: Mesh) -> Tree:
     """Copies each array of `tree` to every device of `mesh`."""
     return jax.tree.map(lambda leaf: place(leaf, NamedSharding(mesh, WHOLE)), tree)
-
-
-def off_the_mesh(tree: Tree) -> Tree:
-    """Moves small results from a partition's devices to the default one, for use with any graph.
-
-    A tree that is traced, or that is not on a partition's mesh, is returned as it is.
-    """
-    if mesh_of_rows(tree) is None or any(map(unstable.is_traced, jax.tree.leaves(tree))):
-        return tree
-    return jax.device_put(to_host(tree))
 
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
