@@ -97,9 +97,9 @@ def _all_periods(settings: Settings, timed: Dataset, data_dir: Path | None) -> D
 
     The classes of `timed` keep their numbers, and those that only appear later follow them.
     """
-    ignored = (*settings.ignore_columns, str(settings.time_column))
     untimed: dict[str, Any] = {"time_column": None, "edge_time_column": None, "time_cuts": ()}
-    settings = dataclasses.replace(settings, **untimed | {"ignore_columns": ignored})
+    untimed["ignore_columns"] = (*settings.ignore_columns, str(settings.time_column))
+    settings = dataclasses.replace(settings, **untimed)
     read = load_dataset(settings, data_dir)
     kept = {name: getattr(timed, name) for name in ("labels", "task", "split", "own_splits")}
     names, count = timed.class_names, timed.num_classes
