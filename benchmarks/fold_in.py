@@ -204,7 +204,7 @@ def main() -> None:
     add = parser.add_argument
     add("--data-dir", type=Path, required=True, metavar="DIR")
     add("--until", type=float, default=1.0, help="the share of the ratings that is used at all")
-    add("--seeds", type=int, default=3)
+    add("--seeds", type=int, default=1)
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     add("--update-docs", action="store_true", help="also write the tables into docs/")
     arguments = parser.parse_args()

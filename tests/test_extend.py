@@ -39,7 +39,9 @@ def folder(tmp_path, monkeypatch):
 def unhardened(monkeypatch):
     """Leaves new nodes the mean of their neighbours, which is quick and easy to check."""
     graphs = []
-    monkeypatch.setattr(extend, "harden", lambda _, params, graph: (params, graphs.append(graph)))
+    monkeypatch.setattr(
+        extend, "harden", lambda _, params, graph, *pairs: (params, graphs.append(graph))
+    )
     return graphs
 
 
@@ -203,6 +205,27 @@ def test_cold_users_and_cold_items_in_one_call(shop):
     assert run("--outputs both.csv --out new.csv", TWO_KINDS) == 0
     together = pd.read_csv("new.csv", index_col=["kind", "id"])
     np.testing.assert_array_equal(together, pd.concat([users, items]))
+
+
+def test_zero_rows_ratings_times_and_pairs_need_no_features(shop, capsys):
+    seen = EDGES.drop_duplicates().set_axis(["userId", "itemId"], axis=1)
+    seen = seen.assign(stars=np.arange(len(seen)) % 6, timestamp=np.arange(len(seen)))
+    seen[:450].to_csv("seen.csv", index=False)
+    pd.concat([seen[450:], seen[450:460]]).to_csv("pairs.csv", index=False)
+    vectors = pd.DataFrame(np.where(IS_NEW[:, None], 0, LOGITS), columns=NAMES).assign(id=IDS)
+    for kind in "ui":
+        vectors.to_csv(f"{kind}.csv", index=False)
+    flags = "--edges seen.csv --task link --weight-column stars --validation-pairs pairs.csv"
+    assert run(BOTH, flags) == 0
+    report, said = capsys.readouterr()
+    assert "all zeros" in said
+    assert f"Read {len(seen) - 450} validation pairs" in said
+    assert "on the given pairs" in " ".join(report.split())
+    assert "A rating below 2.5" in report
+    users = pd.read_csv("new-u.csv", index_col="id")
+    assert set(users.index) == set(IDS[IS_NEW]) & set(seen[:450].userId)
+    fans = np.intersect1d(users.index, seen[:450].query("stars > 2").userId)
+    assert (users.loc[fans].to_numpy().argmax(axis=1) == CLASSES[fans]).mean() > 0.8
 
 
 def test_neither_file_is_replaced_if_the_second_fails(

@@ -10,16 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_filler.adapters.outputs import from_outputs
+from jax_filler.adapters.outputs import are_known, from_outputs
 from jax_filler.cli.graph_flags import add_graph_flags, check_out, parsing_of, read_graph
 from jax_filler.core import Params
+from jax_filler.datasets import Dataset
 from jax_filler.datasets.schema import KINDS
+from jax_filler.datasets.tables.graph import read_pairs
 from jax_filler.datasets.tables.ids import UNKNOWN
 from jax_filler.datasets.tables.leaks import features_for_new_nodes
 from jax_filler.datasets.tables.outputs import WRITTEN_SUFFIXES, OutputOptions, OutputTable
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import FitError, InputError
-from jax_filler.graph import Graph, prepare
+from jax_filler.graph import Graph, Split, prepare
+from jax_filler.graph.pairs import codes
 from jax_filler.heads import HEADS
 from jax_filler.methods.harden import harden
 from jax_filler.methods.harden.reference import FEWEST_ROWS
@@ -52,7 +55,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tables = [OutputTable(f.stored, data, f.kind, asked._replace(ids=f.ids), notes) for f in files]
     _say(*notes, *(table.description for table in tables))
     outputs = _by_node(tables, len(data.labels))
-    if (is_new := np.isnan(outputs[:, 0])).any():
+    is_new = ~are_known(outputs, options.task)
+    if zeros := np.count_nonzero(is_new & ~np.isnan(outputs[:, 0])):
+        _say(f"Took {counted(zeros, 'node')} for new, since the stored embedding is all zeros.")
+    pairs = _validation_pairs(options.validation_pairs, data)
+    if is_new.any():
         model, params = _as_model(outputs, options)
         features, left_out = features_for_new_nodes(data, is_new)
         if left_out:
@@ -61,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The fit needs the memory of all that `params` and `graph` have copied.
         data = replace(data, graph=data.graph._replace(nodes=None, senders=None, receivers=None))
         del outputs, features
-        outputs = _extended(model, params, graph, is_new)
+        outputs = _extended(model, params, graph, is_new, pairs)
 
     # No file takes its place until all are written.
     written = []
@@ -108,6 +115,12 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="whether the outputs are those, and not logits; by default as they look",
     )
+    add(
+        "--validation-pairs",
+        type=Path,
+        metavar="FILE",
+        help="for link: a table like the edges, of true links that the system was not trained on",
+    )
     add_graph_flags(parser, without=("unlabelled", "time", "time_cuts"))
     return parser
 
@@ -126,6 +139,8 @@ def _checked_files(options: argparse.Namespace) -> list[_Files]:
         )
     if options.task != "link" and (options.users or options.items or options.two_kinds):
         raise InputError("The outputs of users and items are embeddings. Pass --task link.")
+    if options.task != "link" and options.validation_pairs:
+        raise InputError("--validation-pairs judge embeddings. Pass --task link.")
     files = [
         _Files(
             kind,
@@ -135,11 +150,10 @@ def _checked_files(options: argparse.Namespace) -> list[_Files]:
         )
         for kind, (stored, out) in given.items()
     ]
+    inputs = [options.validation_pairs, *(path for f in files for path in (f.stored, f.ids))]
     for kind, _, out, _ in files:
         flag = f"--{kind}-out" if kind else "--out"
-        check_out(
-            flag, out, options, [path for file in files for path in (file.stored, file.ids) if path]
-        )
+        check_out(flag, out, options, [path for path in inputs if path])
         if out.suffix and out.suffix.lower() not in WRITTEN_SUFFIXES:
             raise InputError(
                 f"{flag} must end in one of {', '.join(WRITTEN_SUFFIXES)}, but is {out}."
@@ -150,7 +164,7 @@ def _checked_files(options: argparse.Namespace) -> list[_Files]:
 
 
 def _by_node(tables: Sequence[OutputTable], num_nodes: int) -> np.ndarray:
-    """`[nodes, width]`, with NaN for the new ones. The tables give up their values."""
+    """Moves the tables' values into one array `[nodes, width]`, with NaN for the new nodes."""
     widths = [table.values.shape[1] for table in tables]
     if len(set(widths)) > 1:
         raise InputError(
@@ -175,14 +189,35 @@ def _as_model(stored: np.ndarray, options: argparse.Namespace) -> tuple[StoredOu
     return model, params
 
 
-def _extended(model: StoredOutputs, params: Params, graph: Graph, is_new: np.ndarray) -> np.ndarray:
+def _validation_pairs(path: Path | None, data: Dataset) -> np.ndarray | None:
+    """Reads the pairs `[count, 2]` that judge the new embeddings, each once."""
+    if path is None:
+        return None
+    notes: list[str] = []
+    pairs = read_pairs(path.expanduser(), data, notes)
+    pairs = pairs[np.unique(codes(*pairs.T), return_index=True)[1]]
+    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+    _say(*notes, f"Read {counted(len(pairs), 'validation pair')} from {path.name}.")
+    if len(pairs) < FEWEST_ROWS:
+        raise InputError(f"--validation-pairs needs {FEWEST_ROWS} pairs of the graph's nodes.")
+    return pairs
+
+
+def _extended(
+    model: StoredOutputs, params: Params, graph: Graph, is_new: np.ndarray, pairs: np.ndarray | None
+) -> np.ndarray:
+    """Hardens the table, prints the report, and returns the outputs of all nodes."""
     if (linked := np.count_nonzero(np.asarray(graph.degree)[~is_new])) < FEWEST_ROWS:
         raise InputError(
             f"The rehearsal needs {FEWEST_ROWS} nodes with both stored outputs and edges, but "
             f"there are {linked}. List the edges among the stored nodes too."
         )
+    split = None
+    if pairs is not None:
+        every = np.ones(len(pairs), bool)
+        split = Split(train=~every, validation=every, test=~every)
     with working(line=Line(logs=True)):
-        params, report = harden(model, params, graph)
+        params, report = harden(model, params, graph, pairs, split)
     print(report)
     outputs = np.asarray(model.apply(params, graph))
     if not np.isfinite(outputs[is_new]).all():

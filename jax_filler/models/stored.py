@@ -47,6 +47,11 @@ class StoredOutputs:
     floors: Bounds | None = None
     ceilings: Bounds | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("floors", "ceilings"):  # a file gives lists, which cannot be hashed
+            if (bounds := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(bounds))
+
     @property
     def uses_weights(self) -> bool:
         """Whether the edges' weights count, which they do for embeddings, as ratings."""

@@ -126,6 +126,25 @@ def test_refusals(outputs, options, message):
         jf.adapters.from_outputs(outputs, **{"task": "multiclass"} | options)
 
 
+def test_a_table_with_an_index_of_its_own_is_refused():
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(jf.InputError, match="reindex"):
+        jf.adapters.from_outputs(pandas.Series([1.0, 2.0], index=[1, 0]), task="regression")
+
+
+def test_amounts_and_shares_keep_their_range_through_a_file(tmp_path):
+    graph = graph_of()
+    x = graph.nodes[:KNOWN, 0]
+    outputs = np.c_[np.maximum(x, 0.1), np.clip(x, 0, 1), x]
+    model, plain = jf.adapters.from_outputs(outputs, task="regression")
+    jf.save(tmp_path / "table.safetensors", jf.fit_backfill(model, plain, graph)[0], model=model)
+    saved, alone = jf.load(tmp_path / "table.safetensors"), jf.prepare(graph).without_edges()
+    found = np.asarray(saved.model.apply(saved.params, alone.with_features(3 * graph.nodes)))
+    assert found[:, 0].min() == np.float32(0.1)
+    assert (found[:, 1].min(), found[:, 1].max()) == (0, 1)
+    assert found[KNOWN:, 2].min() < 0
+
+
 def test_scipy_features_are_read_and_left_as_they_are():
     values, columns = np.array([2.0, 1.0, 3.0]), np.int32([5, 0, 2])
     given = scipy.sparse.csr_array((values, columns, np.int32([0, 2] + [3] * 9)), (10, 6))

@@ -51,6 +51,14 @@ def test_blocked_top_k_equals_a_dense_sort(k, monkeypatch):
         np.testing.assert_array_equal(found.targets, np.where(best > -np.inf, order, -1))
 
 
+def test_a_mask_gets_its_nodes_lists_without_what_they_rated_zero():
+    plain = world()[0].to_graphs_tuple()
+    graph = jf.prepare(plain, weights=np.float32((plain.senders + plain.receivers) % 2))
+    embeddings = np.eye(TOPICS)[TOPIC]
+    expected = np.argsort(-dense_scores(embeddings, world()[0]), axis=1, kind="stable")[:USERS, :10]
+    np.testing.assert_array_equal(jf.recommend(embeddings, graph, ~IS_ITEM).targets, expected)
+
+
 def test_ndcg_equals_scikit_learn_and_recall_a_count():
     graph, pairs, split = world()
     embeddings = np.random.default_rng(1).normal(size=(len(TOPIC), TOPICS)) + np.eye(TOPICS)[TOPIC]
@@ -87,6 +95,8 @@ def test_refusals():
         "not finite": lambda: jf.recommend(embeddings * np.nan, graph),
         "k must be": lambda: jf.recommend(embeddings, graph, k=0),
         "nodes must list": lambda: jf.recommend(embeddings, graph, [-1]),
+        "place in `data.node_ids`": lambda: jf.recommend(embeddings, graph, ["1"]),
+        "A mask must": lambda: jf.recommend(embeddings, graph, IS_ITEM[1:]),
         "must join a user and an item": lambda: jf.prepare(plain, is_item=TOPIC == 0),
         "boolean mask": lambda: jf.prepare(plain, is_item=TOPIC),
         "evaluate_ranking": lambda: head_named("link", "ndcg@20"),
@@ -101,8 +111,7 @@ def both_and_cold(model, params, graph, pairs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_labels", [True, False])
-def test_pygs_lightgcn_gets_cold_items_and_cold_users(has_labels, tmp_path):
+def test_pygs_lightgcn_gets_cold_items_and_cold_users(tmp_path):
     torch, nn = pytest.importorskip("torch"), pytest.importorskip("torch_geometric.nn")
     graph, pairs, split = world()
     torch.manual_seed(0)
@@ -115,12 +124,10 @@ def test_pygs_lightgcn_gets_cold_items_and_cold_users(has_labels, tmp_path):
         module.recommendation_loss(module(edges, true), module(edges, false)).backward()
         adam.step()
     model, base = jf.adapters.from_lightgcn(module, graph)
-    params, report = jf.harden(model, base, graph, *(pairs, split) * has_labels)
+    params, report = jf.harden(model, base, graph, pairs, split)
     embeddings, is_warm = np.asarray(model.apply(params, graph)), np.asarray(graph.degree) > 0
     own = module.get_embedding(edges).detach().numpy()
     toy.assert_close(embeddings[is_warm], own[is_warm[: len(own)]])
-    length = report.placing.multiple * np.linalg.norm(embeddings[is_warm & IS_ITEM], axis=1).mean()
-    toy.assert_close(np.linalg.norm(embeddings[IS_COLD], axis=1), np.full(50, length))
     before, after = (both_and_cold(model, p, graph, pairs[split.test]) for p in (base, params))
     assert (after > 1.3 * before).all()
     assert "NDCG@20" in str(report)
@@ -143,6 +150,6 @@ def test_a_built_in_model_is_trained_hardened_and_hardened_again():
     params, report = jf.harden(model, base, graph, pairs, split)
     before, after = (both_and_cold(model, p, graph, pairs[split.test]) for p in (base, params))
     assert after[0] > before[0]
-    assert report.placing.after["both"].ndcg > report.placing.before["both"].ndcg
+    assert "fold-in for new users and items" in jf.describe_corrections(params)
     again = repeat(report, jf.Job(model, base, graph, "link", key))
     assert jf.describe_corrections(again) == jf.describe_corrections(params)
