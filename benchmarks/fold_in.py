@@ -24,12 +24,14 @@ from jax_filler.cli.console import run_command
 from jax_filler.graph.periods import with_times
 
 K, WIDTH, COUNTS = 20, 32, (0, 1, 3, 10)
+# A film's age in years is given by class, since a straight line cannot single out new releases.
+AGES = (1, 2, 5, 10, 20)
 # Scores by the name of the method.
 Results = dict[str, list[float]]
 
 
 class Ratings:
-    """A dataset's ratings in the order of time, with each film's genres and year as features."""
+    """A dataset's ratings in the order of time, with each film's genres and age as features."""
 
     def __init__(self, ratings: Path, films: Path, until: float) -> None:
         table = pd.read_csv(ratings).set_axis(["user", "item", "rating", "time"], axis=1)
@@ -39,7 +41,8 @@ class Ratings:
         described = pd.read_csv(films, index_col=0).loc[np.unique(table.item)]
         years = described.title.str.extract(r"\((\d{4})\)\s*$")[0].astype(float).fillna(2000)
         genres = described.genres.fillna("").str.get_dummies("|")
-        self.features = np.c_[genres, (years - 2000) / 15].astype(np.float32)
+        ages = np.digitize(years.max() - years, AGES)
+        self.features = np.c_[genres, np.eye(len(AGES) + 1)[ages]].astype(np.float32)
         for end in ("user", "item"):
             table[end] = np.unique(table[end], return_inverse=True)[1]
         self.shape = table.user.max() + 1, len(described)

@@ -94,7 +94,7 @@ def test_times_survive_padding_and_wrong_edges():
     timed = with_times(graph, node_time, edge_time)
     padded = jf.prepare(jraph.pad_with_graphs(timed, 40, 200), padded=True)
     toy.assert_same(times_of(padded)[:30], times_of(timed))
-    assert jf.add_edges(timed, 0.5, key=KEY).to_graphs_tuple().globals.times == timed.globals.times
+    toy.assert_same(times_of(jf.add_edges(timed, 0.5, key=KEY).to_graphs_tuple()), times_of(timed))
 
 
 @pytest.mark.parametrize("form", FORMS)

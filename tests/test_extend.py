@@ -219,7 +219,9 @@ def test_zero_rows_ratings_times_and_pairs_need_no_features(shop, capsys):
     assert run(BOTH, flags) == 0
     report, said = capsys.readouterr()
     assert "all zeros" in said
-    assert f"Read {len(seen) - 450} validation pairs" in said
+    held, listed = seen[450:], seen[:450]
+    are_nodes = held.userId.isin(listed.userId) & held.itemId.isin(listed.itemId)
+    assert f"Read {are_nodes.sum()} validation pairs" in said
     assert "on the given pairs" in " ".join(report.split())
     assert "A rating below 2.5" in report
     users = pd.read_csv("new-u.csv", index_col="id")

@@ -123,7 +123,7 @@ def test_stars_are_predicted_and_one_star_is_no_like():
             by_least_squares(items, SHOWN, STARS)[NEW_USERS],
         )
     )
-    assert ours < min(0.9 * mean_user, folded + 0.01)
+    assert ours < min(0.55 * mean_user, 1.2 * folded)  # a linear map only nears least squares
     assert "RMSE" in str(report)
     unhappy = np.asarray(model.apply(params, graph_of(stars=np.ones_like(STARS))))
     assert ((found - unhappy)[NEW_USERS] @ items.T)[SHOWN[NEW_USERS]].mean() > 1

@@ -114,7 +114,7 @@ def test_it_says_when_nothing_helps_and_when_the_model_is_no_better_than_a_const
 
 def test_a_calibration_alone_changes_no_class_and_keeps_earlier_students():
     base, graph = problem()
-    params, report = jf.harden(MODEL, base, graph, LABELS, SPLIT, methods=[], expect="noise")
+    params, report = jf.harden(MODEL, base, graph, LABELS, SPLIT, methods=[], expect="removal")
     toy.assert_same(*(predict(MODEL, p, graph).argmax(axis=1) for p in (params, base)))
     before, after = report.reliability[0.0]
     assert after.log_loss < 0.9 * before.log_loss

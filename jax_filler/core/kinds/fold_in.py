@@ -41,6 +41,11 @@ USERS, ITEMS, NODES = SIDES = "user", "item", "node"
 SOURCES = ("regression", "appeal", "taste", "direction", "neighbours", "popularity")
 GATES = ("no edges", "few edges", "many edges")
 STUDENT = "student"
+# These describe the known embeddings and the ratings, so weight decay must not reach them.
+_STATISTICS = (
+    *("mean", "varies", "both_vary", "spread", "length", "neighbour_scale", "mean_neighbour"),
+    *("appeal", "like_from", "highest_rating", "rating_spread", "expected_rating"),
+)
 
 
 class Neighbourhood(NamedTuple):
@@ -66,11 +71,11 @@ class FoldIn(Kind):
     A table of stored outputs says which nodes are new, and a *student*, which is a regression on
     the features, makes the guess. For a model that reads features itself, the new nodes are those
     without an edge, and its own output is the guess.
-
     """
 
     name = "fold-in"
     at_output = is_fitted_last = True
+    settings = tuple(f"{side}_{name}" for side in SIDES for name in _STATISTICS)
 
     def apply(self, arrays: Arrays, site: Site, value: jax.Array) -> jax.Array:
         graph, arrays, result = site.graph, lax.stop_gradient(arrays), value

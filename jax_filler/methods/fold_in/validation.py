@@ -322,7 +322,7 @@ def placing_trials(
 def _item_trials(
     side: Side, nodes: np.ndarray, is_later: np.ndarray, uses_edges: bool, rng: np.random.Generator
 ) -> Iterator[NewItems]:
-    """Yields a trial in which the newcomers show no later edge, and one with the first half.
+    """Yields a trial in which the newcomers show no edge, and one with half of the period's.
 
     Given pairs are always the ones that are wanted, and all of the graph's edges may be shown.
     """
@@ -340,6 +340,8 @@ def _item_trials(
         is_wanted = edges.is_given if has_pairs else is_later & (edges.times >= cut)
         # Beside given pairs, the known items keep all their edges at every cut.
         is_earlier = ~is_wanted & ((edges.times < cut) | (has_pairs & ~is_own))
+        if cut == cuts[0]:
+            is_earlier &= ~is_own
         yield NewItems(side, nodes, edges.where(is_earlier), is_wanted, judges_placing, rng)
 
 
