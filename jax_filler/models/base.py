@@ -156,7 +156,7 @@ class GNN(nn.Module):
         return _init(self, rngs, prepare(graph))
 
     @nn.nowrap
-    def apply(self, variables: Params, *args: GraphLike, **kwargs: object) -> jax.Array:  # type: ignore[override]
+    def apply(self, variables: Params, *args: GraphLike, **kwargs: object) -> jax.Array:
         """Runs the model as Flax's `apply` does. A plain `apply(params, graph)` is compiled.
 
         Raises:
