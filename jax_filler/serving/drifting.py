@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_filler.core import Params
 from jax_filler.datasets.matrices import row_blocks
-from jax_filler.datasets.schema import NODE, Schema
+from jax_filler.datasets.schema import Schema
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError
 from jax_filler.graph import GraphLike, prepare
@@ -169,20 +169,21 @@ def compare(
 
 
 def with_unfit(
-    found: Drift, schema: Schema | None, bits: np.ndarray, is_item: np.ndarray | None
+    found: Drift, schema: Schema | None, bits: np.ndarray, sizes: Mapping[str, int]
 ) -> Drift:
     """Adds the counts of unfit cells, and a note for each column that has more than training had.
 
-    `bits` is `NodeColumns.unfit`. The allowance is three standard deviations of a Poisson count, so
-    in a column where every training cell fitted, a single one is reported.
+    `bits` is `NodeColumns.unfit`, and `sizes` has the number of nodes in each space of ids. The
+    allowance is three standard deviations of a Poisson count, so in a column where every training
+    cell fitted, a single one is reported.
     """
     counts, notes = {}, list(found.notes)
     for place, column in enumerate((schema and schema.features) or ()):
         if not (count := int(np.count_nonzero(bits[:, place // 8] & 128 >> place % 8))):
             continue
         counts[column.full_name] = count
-        nodes = len(bits) if column.space == NODE else np.sum(is_item == (column.space == "item"))
-        expected = (_UNKNOWN_SHARE if column.unfit_share is None else column.unfit_share) * nodes
+        share = _UNKNOWN_SHARE if column.unfit_share is None else column.unfit_share
+        expected = share * sizes[column.space]
         if count > expected + 3 * math.sqrt(expected):
             notes.append(
                 f"In {counted(count, 'node')}, {column.full_name!r} is missing or has a value that "

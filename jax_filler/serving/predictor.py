@@ -22,7 +22,7 @@ from jax_filler import storage
 from jax_filler.core import Model, Params, check_node_outputs, output_width
 from jax_filler.core.blocks import InBlocks
 from jax_filler.datasets import Dataset, Schema
-from jax_filler.datasets.schema import from_token
+from jax_filler.datasets.schema import NODE, from_token
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, GraphLike, prepare
 from jax_filler.graph.periods import LaterNodes
@@ -293,12 +293,13 @@ class Predictor:
             store = self._present().store
             present = np.flatnonzero(store.is_node.values)
             rows, unfit = store.features.take(present), store.nodes.unfit.values[present]
-            is_item = None if store.is_item is None else store.is_item[present]
+            items = 0 if store.is_item is None else int(store.is_item[present].sum())
             degree = store.unscreened_degree()
             share = None if store.screening is None else store.screening.share
         names = self._saved.feature_names or (self._saved.columns or Schema()).feature_names
         found = compare(profile, degree, rows, share, names)
-        return with_unfit(found, self._saved.columns, unfit, is_item)
+        sizes = {NODE: len(present), "user": len(present) - items, "item": items}
+        return with_unfit(found, self._saved.columns, unfit, sizes)
 
     @classmethod
     def _started(cls, saved: Saved, graph: Graph, first: Snapshot) -> Self:
