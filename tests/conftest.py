@@ -27,6 +27,7 @@ MARKED_PATHS = {
         "tests/adapters/test_sites.py",
         "tests/baselines",
         "tests/core/test_blocks.py",
+        "tests/core/test_params.py",
         "tests/experiment/test_deployment.py",
         "tests/experiment/test_own_tables.py",
         "tests/experiment/test_processes.py",
@@ -35,6 +36,7 @@ MARKED_PATHS = {
         "tests/heads/test_tasks.py",
         "tests/methods/test_defaults.py",
         "tests/methods/test_filler_step.py",
+        "tests/methods/test_transforms.py",
         "tests/ops/test_cuda.py",
         "tests/partition/test_hosts.py",
         "tests/pytorch/test_deploy.py",
@@ -125,12 +127,13 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture
 def private_methods():
-    """The methods and kinds that a test registers are forgotten after it."""
+    """The methods, kinds and architectures that a test registers are forgotten after it."""
     import jax_filler.cli.experiment.rows  # noqa: F401  (what it registers outlives the test)
     from jax_filler.core.corrections import KINDS
     from jax_filler.methods.registry import METHODS
+    from jax_filler.models import ARCHITECTURES
 
-    with mock.patch.dict(METHODS), mock.patch.dict(KINDS):
+    with mock.patch.dict(METHODS), mock.patch.dict(KINDS), mock.patch.dict(ARCHITECTURES):
         yield
 
 
