@@ -1,8 +1,8 @@
-"""Loads benchmark graphs and the user's own, as NumPy arrays on the host.
+"""Loads benchmark graphs and the caller's own, as NumPy arrays on the host.
 
 Start at `loading`. It hands a source to one of three readers: `benchmarks`, `npz` or `tables`. Each
 gives a `RawGraph`, which `assembly` checks and makes into a `Dataset`. A `Schema` records how the
-user's data was read, so that later data is read in the same way.
+caller's data was read, so that later data is read in the same way.
 """
 
 from jax_filler.datasets.benchmarks.catalogue import NAMES

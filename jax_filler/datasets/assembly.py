@@ -1,4 +1,9 @@
-"""Turns what a reader found into a checked `Dataset`. All formats end here."""
+"""Turns what a reader found, a `RawGraph`, into a checked `Dataset`. All formats end here.
+
+Assembling checks the arrays, removes self loops and repeated edges, adds reverse edges unless the
+graph is directed, and completes the split. In a split by time it also removes the edges by which
+the test period, which holds the latest nodes, would inform earlier ones.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -33,7 +38,8 @@ def has_classes(task: str | None) -> bool:
 def task_for(numbers: np.ndarray, where: object, is_required: bool) -> str:
     """Returns the task that labels imply, given as numbers with NaN for missing ones.
 
-    Doubt is an error that names `where`, but only if the labels are required.
+    If they leave doubt, that is an error which names `where`. Labels that are not `is_required` for
+    training are taken for a regression's instead.
     """
     if numbers.ndim == 1:  # Whether a file has 3 or 3.0 tells nothing.
         numbers = numbers[numbers == numbers]
@@ -51,9 +57,12 @@ def task_for(numbers: np.ndarray, where: object, is_required: bool) -> str:
 class RawGraph:
     """A graph as its files have it, before any check.
 
-    The fields are those of `Dataset`, but the edges are still as listed, and edges and classes may
-    be integers of any width. Classes need no `task`, since their number decides it. `schema` says
-    whether the edges are directed.
+    Edge `e` leads from node `sources[e]` to node `targets[e]`, and has `weights[e]` and the time
+    `edge_times.values[e]`. The edges are still as listed, with any repeats and self loops. Edges
+    and classes may be integers of any width, and classes need no `task`, since their number decides
+    it. `splits` has the splits that the files give, `periods` the nodes' times in a split by time,
+    and `schema` says whether the edges are directed. The other fields go into the `Dataset`
+    attributes of the same names, except `features`, which becomes `graph.nodes`.
     """
 
     features: Matrix
@@ -122,6 +131,7 @@ def _assemble(name: str, raw: RawGraph, require_labels: bool) -> Dataset:
     graph = single_graph(features, senders, receivers, weights, NodeMarks.of(is_item=raw.is_item))
     if raw.periods is not None:
         graph = with_times(graph, raw.periods.times.values, _edge_times(graph, raw))
+        # `arrival` is 0 for every node from before the test period.
         graph = with_test_period(graph, raw.periods.arrival > 0, raw.schema.directed)
     elif raw.edge_times is not None:
         graph = with_times(graph, None, _edge_times(graph, raw))
@@ -172,7 +182,11 @@ def _edge_times(graph: jraph.GraphsTuple, raw: RawGraph) -> np.ndarray | None:
 
 
 def mark_stand_in(dataset: Dataset, folder: Path) -> Dataset:
-    """Marks the dataset as a stand-in if its folder has a file `STAND_IN.txt`."""
+    """Marks the dataset as a stand-in if its folder has a file `STAND_IN.txt`.
+
+    A stand-in has a benchmark's name and format but other data, so its scores are not the
+    benchmark's.
+    """
     marker = folder / "STAND_IN.txt"
     if not marker.is_file():
         return dataset

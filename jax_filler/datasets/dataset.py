@@ -70,7 +70,10 @@ class Dataset:
 
     @property
     def is_item(self) -> np.ndarray | None:
-        """The mask of the items, in a graph of users and items. Of two tables, users are first."""
+        """The mask `[nodes]` of the items, or None unless the graph is one of users and items.
+
+        If they came in two tables, all users are numbered before the items.
+        """
         marks = self.graph.globals
         return marks.arrays().get("is_item") if isinstance(marks, NodeMarks) else None
 

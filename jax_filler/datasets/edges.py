@@ -11,7 +11,9 @@ _LOW_HALF = (1 << 32) - 1
 def symmetrise(
     sources: np.ndarray, targets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Returns senders and receivers as `Dataset.graph` holds them, and notes on what changed.
+    """Returns each distinct edge in both directions, as senders, receivers and notes on changes.
+
+    The edges come sorted by receiver and then by sender, and without self loops.
 
     Both ends of an edge are packed into one int64 and sorted in place. That needs no index array,
     and so at most 8 bytes of scratch for each edge read or returned. Ends must lie in 0..2^31 - 1.
@@ -68,7 +70,10 @@ def simplify(
     directed: bool,
     keeps_zeros: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, list[str]]:
-    """Does what `symmetrise` does, but can keep weights or directions, which takes more memory.
+    """Returns senders, receivers, weights and notes, without self loops or repeated edges.
+
+    Reverse edges are added unless the graph is `directed`. With neither weights nor directions this
+    is `symmetrise`, which takes less memory.
 
     A repeated edge keeps its largest weight. An edge of weight 0 is dropped, unless `keeps_zeros`
     is true: between a user and an item it is a rating, and shows that the item has been seen.

@@ -49,7 +49,8 @@ def load(
             to. The default is `$JAX_FILLER_DATA`.
         require_labels: If False, the user's graph may have too few labels to train on, or none.
             The masks of its `split` are then empty.
-        columns: As for `from_tables`.
+        columns: The `Schema` of an earlier dataset or of a saved model, so that this data is read
+            in the same way.
         **options: Attributes of `Schema`. A benchmark takes `task` and `directed`. An `.npz` also
             takes `unlabelled`, and `weight_column`, `time`, `time_cuts`, `edge_time` and `ignore`
             for its arrays. It is split by its arrays `node_time` and `edge_time`, unless they are
@@ -114,8 +115,8 @@ def from_tables(
             which serves only for links or for prediction.
         edges: Another such table, with a row for each edge.
         users: In place of `nodes`, for links between two kinds of node: a table of the users.
-        items: One of the items, with ids and columns of its own. If only one of the two is given,
-            the other kind has the ids that the edges name, and no features.
+        items: A table of the items, with ids and columns of its own. If only one of the two tables
+            is given, the other kind of node has the ids that the edges name, and no features.
         columns: The `Schema` of an earlier dataset or of a saved model. What it has decided is not
             inferred again, so each cell gives the feature that it gave there.
         require_labels: If False, the tables may have too few labels to train on, or none. The masks
@@ -161,7 +162,8 @@ def _checked(columns: object) -> Schema:
 def _with_spaces(schema: Schema, tables: set[str], require_labels: bool) -> Schema:
     """Sets the spaces of ids that these `tables` imply, and refuses options that contradict them.
 
-    The spaces stay open if there are only edges, and no option tells what they join.
+    The spaces are `("node",)` or `("user", "item")`. They stay undecided if there are only edges,
+    and no option tells what those join.
     """
     names_kinds = bool(tables & set(KINDS) or schema.user_column or schema.item_column)
     if NODE in tables:
@@ -228,7 +230,7 @@ def _for_arrays(
 
 
 def _of_edges(schema: Schema) -> Schema:
-    """Returns the part of a schema that matters to a model whose features came as arrays."""
+    """Returns a schema with only `directed` and `weight_column`, which apply to arrays as well."""
     return Schema(directed=bool(schema.directed), weight_column=schema.weight_column)
 
 

@@ -38,7 +38,7 @@ def match_features(dataset: Dataset, feature_names: Schema | Sequence[str] | Non
 
 
 def select_features(dataset: Dataset, names: Sequence[str] | None) -> Matrix:
-    """Does what `match_features` does, for a dataset that is known to be scaled as the model's."""
+    """Returns the dataset's features of these `names`, without checking how they were scaled."""
     features, columns = as_matrix(dataset.graph.nodes), _matching_columns(dataset, names)
     is_whole = columns == list(range(features.shape[1]))
     return features if is_whole else dense_if_small(features[:, columns])

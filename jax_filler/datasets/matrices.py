@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse
 
 Matrix: TypeAlias = "np.ndarray | scipy.sparse.csr_array"
-ALWAYS_DENSE = 2**24  # values, which take 64 MiB
-SPARSE_BELOW = 0.2
+ALWAYS_DENSE = 2**24  # A matrix of up to this many values, 64 MiB, is never kept sparse.
+SPARSE_BELOW = 0.2  # A larger one is, if a smaller share of its values than this is non-zero.
 BLOCK_VALUES = 1 << 18  # Temporary arrays of this size stay in the CPU's cache.
 
 

@@ -240,7 +240,11 @@ def _splits(archive: Archive, num_nodes: int, is_needed: bool) -> list[Split]:
 
 
 def _key_of(archive: Archive, part: int, is_needed: bool) -> str | None:
-    """Returns the array that holds one part of the split. A mask is preferred to a list."""
+    """Returns the name of the array for one part of the split: 0 train, 1 validation or 2 test.
+
+    A mask is preferred. An array under another name, such as a list of nodes, counts only if a
+    split `is_needed`.
+    """
     keys = sorted(key for key in archive if part_named(key) == part)
     return next(iter([key for key in keys if "mask" in key.lower()] or keys * is_needed), None)
 
@@ -295,7 +299,11 @@ def _with_periods(
 def _periods(
     archive: Archive, raw: RawGraph, schema: Schema, has_usual: bool, require_labels: bool
 ) -> Periods | None:
-    """Returns the periods, which follow the file's masks if those follow the times."""
+    """Returns the split by time, or None if the graph is not to be split so.
+
+    The file's own masks are kept if their test nodes are the latest. `has_usual` says that the file
+    has an array `node_time` that is not ignored.
+    """
     is_asked = bool(schema.time or len(schema.time_cuts) or schema.edge_time)
     if is_asked and not (schema.time or has_usual):
         raise InputError("--time-cuts and --edge-time-column need --time-column.")

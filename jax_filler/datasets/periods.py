@@ -1,4 +1,8 @@
-"""Splits nodes by time: the earliest train, the next validate, and the latest test."""
+"""Splits nodes by time: the earliest train, the next validate, and the latest test.
+
+Each of these three spans of time is a *period*, and the *cuts* are the two times at which the
+validation and the test period begin. A node's time is when it arrived in the graph.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 # The arrays of an `.npz` that are taken for times without being named.
 NODE_TIME, EDGE_TIME = "node_time", "edge_time"
+# The shares of the labelled nodes that come before each of the two cuts, by default.
 _SHARES_BEFORE = (0.6, 0.8)
 
 
@@ -48,13 +53,16 @@ class Periods(NamedTuple):
 
     @property
     def arrival(self) -> np.ndarray:
-        """Each node's rank of arrival in the test period, from 1, or 0 for an earlier node."""
+        """`[nodes]`, 0 for a node from before the test period, and otherwise its rank of arrival.
+
+        The ranks count the test period's distinct times from 1, so nodes of one time share a rank.
+        """
         values = self.times.values
         later = np.unique(values[values >= self.test_from])
         return np.searchsorted(later, values, "right").astype(np.int32)
 
     def in_order(self, rows: np.ndarray) -> "Periods":
-        """Returns the periods with their nodes in the order of `rows`."""
+        """Returns the periods with their nodes reordered, so that node `i` is the old `rows[i]`."""
         times = self.times._replace(values=self.times.values[rows])
         return Periods(times, self.test_from, Split(*(mask[rows] for mask in self.split)))
 
@@ -63,7 +71,11 @@ class Periods(NamedTuple):
         return np.maximum(self.times.values[sources], self.times.values[targets])
 
     def late_edges(self, came: Times, earliest: np.ndarray, notes: list[str]) -> np.ndarray:
-        """Returns the mask of the edges dated in the test period and after both their nodes."""
+        """Returns the mask of the edges dated in the test period and after both their nodes.
+
+        A test node is scored on the graph as it was when the node arrived, so such edges are
+        dropped. `came` has each edge's own time, and `earliest` the time of its later node.
+        """
         late = are_too_late(came.values, earliest, self.test_from)
         if came.are_dates != self.times.are_dates or (len(late) and late.all()):
             raise InputError(
@@ -91,7 +103,10 @@ def days(texts: "pd.Series[str]", form: str = "ISO8601") -> np.ndarray:
 def cut_periods(
     times: Times, cuts: Sequence[object], labelled: np.ndarray, notes: list[str]
 ) -> Periods:
-    """Begins validation and testing at the `cuts`, or else gives each a fifth of the labels."""
+    """Returns the periods in which validation and testing begin at the two `cuts`.
+
+    Without cuts, each of the two gets about a fifth of the nodes in the mask `labelled`.
+    """
     starts = _given_starts(times, cuts) if len(cuts) else _default_starts(times, labelled)
     periods = Periods(times, float(starts[1]), split_of(np.digitize(times.values, starts)))
     train, validation, test = (int(np.sum(mask & labelled)) for mask in periods.split)
@@ -124,7 +139,7 @@ def periods_of_masks(times: Times, masks: Split, notes: list[str]) -> Periods | 
             "and validation, since the test period begins then."
         )
     train, validation = train & is_past, validation & is_past
-    if not validation.any():  # or they would be drawn from any period
+    if not validation.any():  # They would otherwise be drawn at random, whatever their times.
         latest = np.flatnonzero(train)[np.argsort(-values[train], kind="stable")]
         validation = np.isin(np.arange(len(values)), latest[: len(latest) // 4])
         train = train & ~validation

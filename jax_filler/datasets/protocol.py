@@ -1,4 +1,7 @@
-"""The steps that an experiment's protocol applies to a loaded dataset before training."""
+"""Optional steps between loading and training: keeping one component, and scaling features.
+
+An experiment's *protocol* is its choice of such steps.
+"""
 
 from dataclasses import replace
 
@@ -66,7 +69,11 @@ def largest_component(dataset: Dataset) -> Dataset:
 
 
 def needs_scaling(dataset: Dataset) -> bool:
-    """Returns whether the features came as arrays, in sizes at which a table's are scaled."""
+    """Returns whether features that came as arrays differ so much in size that they need scaling.
+
+    For features from tables it is false, since reading has already decided how to scale those. In a
+    split by time, only the nodes from before the test period, whose `arrival` is 0, are measured.
+    """
     if dataset.columns is not None and dataset.columns.features is not None:
         return False
     features = np.asarray(dataset.graph.nodes)
@@ -78,11 +85,11 @@ def needs_scaling(dataset: Dataset) -> bool:
 def fit_preprocessing(
     dataset: Dataset, kind: str, seen: np.ndarray | None = None
 ) -> FeatureTransform:
-    """Fits the transform of this `kind` to `dataset.graph.nodes`.
+    """Fits the `FeatureTransform` of this `kind` to `dataset.graph.nodes`.
 
-    Only the nodes in the mask `seen` set its scales. If reading a table took scales from other
-    nodes too, the transform replaces those. In a split by time, the training period alone sets
-    both.
+    Only the nodes in the mask `seen` set its scales. Reading a table takes scales from all nodes,
+    so for the kind `"none"` the columns that reading scaled are standardised again, on the `seen`
+    nodes. In a split by time, the training period alone sets the scales of both steps.
     """
     features = as_matrix(dataset.graph.nodes)
     if dataset.arrival is not None:

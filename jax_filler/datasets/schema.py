@@ -1,9 +1,14 @@
-"""The schema: one record of all that is decided when a user's data is read.
+"""The schema: one record of all that is decided when data is read from tables or files.
 
-Reading has three steps. The tables are opened, the fields of the schema that the caller left open
-are inferred from them, and the schema is applied. The options of `from_tables` and the commands'
-flags are the schema's fields, so a caller's options are simply a schema that is not yet complete.
-Once it is complete, it gives each cell the same feature in whatever table or batch that comes.
+Reading has three steps. The tables are opened, the schema's undecided fields are inferred from
+them, and the schema is applied. The options of `from_tables` and the commands' flags are the
+schema's fields, so a caller's options are simply a schema that is not yet complete. `features` is
+None until tables have been read for the first time. A complete schema gives each cell the same
+feature, in whatever table or batch it comes.
+
+A *space* is a set of ids that has its own table. The word *kind* has two uses here: `Column.kind`
+is the type of a column's cells, whereas `KINDS` and `Kinds` are about the two kinds of node, users
+and items. A *gap* is a missing cell.
 
 This module holds plain data and does not import pandas, so that loading a model stays quick.
 """
@@ -29,7 +34,7 @@ MISSING_WORDS = (
     *("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?"),
     *("unknown", "unlabelled", "unlabeled"),
 )
-# The options that force the columns they name to be of one kind.
+# The options that decide the `Column.kind` of the columns that they name, each with that kind.
 FORCED_KINDS = {"categories": "category", "tags": "tags", "text": "text"}
 
 
@@ -49,7 +54,8 @@ class Column:
         unit: the currency or percent sign that every cell had, or `""`. None if it is not known.
         day_first: whether `01/02/2024` is in February, if the cells showed it.
         categories: the categories or the tags that have a feature each.
-        pools: whether all other categories share one more feature. If not, they set none.
+        pools: whether all other categories share one more feature. If not, a row with another
+            category has zeros in all of the column's features.
         separator: what stands between the tags in a cell.
         words: the words of a text that have a feature each.
         idf: the weight of each word, its inverse document frequency.
@@ -137,11 +143,13 @@ class Kinds:
     """What tells users from items when they share one table.
 
     Attributes:
-        told_by: the `"values"` or the `"gaps"` of a column, the `"prefixes"` of the ids, or only
-            the ends of the `"edges"`.
+        told_by: what shows a node's kind: the `"values"` of a column, its `"gaps"` (whether the
+            cell is empty), the `"prefixes"` of the ids, or only the directions of the `"edges"`,
+            which then lead from users to items.
         column: that column's header.
-        users: what the users have there.
-        items: what the items have there.
+        users: the values or the prefixes that mark a user, or with `"gaps"`, `"filled"` or
+            `"empty"`.
+        items: the same for an item.
     """
 
     told_by: str
@@ -288,7 +296,7 @@ class Schema:
         return cls(spaces=(NODE,), features=tuple(Column(name) for name in names))
 
     def changed(self, **options: Any) -> Self:
-        """Returns a copy with these attributes, in which what depended on them is open again.
+        """Returns a copy with these attributes. What depended on them will be inferred again.
 
         A column that is newly named in `ignore` or `label` gives no features any more. One that is
         named in `categories`, `tags` or `text` is fitted anew on the next table, unless it was read
@@ -334,7 +342,10 @@ class Schema:
         return self.spaces == KINDS
 
     def id_column(self, space: str) -> str | None:
-        """Returns the header of a space's ids. In a complete schema, None means it has no table."""
+        """Returns the header of the ids in a space's table.
+
+        In a complete schema, None means that the space has no table.
+        """
         return self.id if space == NODE else getattr(self, f"{space}_column")
 
     def columns_of(self, space: str) -> tuple[Column, ...]:

@@ -1,6 +1,7 @@
-"""Draws seeded splits of nodes and links, and completes the splits that users give.
+"""Draws seeded splits of nodes and links, and completes the splits that files give.
 
-An unlabelled node is in no mask.
+A split has three *parts*, training, validation and test, which are numbered 0, 1 and 2. Each is a
+boolean mask, and an unlabelled node is in none of them.
 """
 
 import re
@@ -104,7 +105,7 @@ def stratified_split(
 ) -> Split:
     """Draws the same shares of each class for training and validation, and tests on the rest.
 
-    Every class has a training node, and one of three nodes or more is in all three parts.
+    Every class has a training node, and a class with three nodes or more is in all three parts.
 
     Example:
         >>> split = jf.datasets.stratified_split(np.arange(100) % 2, 0, train=0.6, validation=0.2)
@@ -148,7 +149,10 @@ def link_split(
 
 
 def strata(labels: np.ndarray) -> np.ndarray:
-    """Returns the classes to split by. Rows of values or flags are all one class, or unlabelled."""
+    """Returns the class `[nodes]` by which a split is stratified, negative if unlabelled.
+
+    Labels `[nodes, columns]` have no classes, so every node with a known value counts as class 0.
+    """
     return np.where(np.isnan(labels).all(axis=1), -1, 0) if labels.ndim == 2 else labels
 
 
@@ -202,7 +206,11 @@ def complete_split(split: Split, labels: np.ndarray) -> tuple[Split, list[str]]:
 def _divide(
     labels: np.ndarray, weights: Sequence[float], rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """Returns a mask for each weight, which has that share of every class."""
+    """Divides the labelled nodes into one mask for each of the `weights`, class by class.
+
+    Each mask gets a share of every class in proportion to its weight. A class that is too small for
+    all masks goes to the first, and then to those with the fewest nodes so far.
+    """
     shares = np.asarray(weights) / np.sum(weights)
     part, totals = np.full(len(labels), -1), np.zeros(len(shares), int)
     for members in _shuffled_classes(labels, rng):

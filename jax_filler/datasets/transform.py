@@ -1,4 +1,7 @@
-"""The preprocessing that a protocol applies to features. It is plain data that a file can hold."""
+"""Rescales a whole matrix of features, as an experiment may ask before training.
+
+The transform is plain data, so that it can be saved with a model and applied to later features.
+"""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -133,7 +136,11 @@ class FeatureTransform:
 
 
 def are_far_apart(sizes: ArrayLike) -> bool:
-    """Returns whether the features' largest magnitudes are too far from each other or from 1."""
+    """Returns whether the features' largest magnitudes are too far from each other or from 1.
+
+    `sizes` has each feature's largest magnitude. The test is whether the greatest is over 100 times
+    the least that is not zero, after that least has been clipped to between 0.1 and 10.
+    """
     sizes = np.asarray(sizes)[np.asarray(sizes) > 0]
     return bool(sizes.size and sizes.max() > _FAR * np.clip(sizes.min(), 0.1, 10))
 

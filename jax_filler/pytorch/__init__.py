@@ -1,5 +1,8 @@
 """Hardens a PyTorch Geometric model as it is, and returns a torch module. See docs/pytorch.md.
 
+To *harden* a trained model is to fit *repairs*: small terms beside its unchanged weights that keep
+it accurate when edges are missing or wrong.
+
 The package `repaired` has all that loading and serving need, and imports only torch. The package
 `fit` also needs JAX and PyG, so it is imported when a fit is first asked for.
 """

@@ -1,7 +1,8 @@
 """Saves a partitioned graph as one file for each device, and loads it onto the devices.
 
-The graph is cut once, on one machine. After that, no host has to hold all of it. The format is
-described in docs/reference/file-formats.md.
+A *part* is one device's share of the nodes, with their features and incoming edges. The graph is
+cut once, on one machine. After that, no host has to hold all of it. The format is described in
+docs/reference/file-formats.md.
 """
 
 import os
@@ -80,6 +81,7 @@ def load_parts(folder: str | os.PathLike[str], devices: Devices, *, backend: str
                 "`save_parts` writes them, for one number of devices."
             )
     description, first = _read(_path(folder, own[0], mesh.size), own[0])
+    # The first file was read for its description. Its arrays are handed on once and then freed.
     unread = {own[0]: first}
     del first
 

@@ -1,7 +1,13 @@
 """`save` and `load`, which keep a model in one file.
 
 The file holds the params, and all that is needed to predict with them: a built-in model's
-architecture, the schema of its data, its preprocessing, and the names of its classes.
+architecture, the schema by which its data was read, its preprocessing, and the names of its
+classes.
+
+The params are stored as up to four trees. The *base* is what training left. The *corrections* are
+the terms that repairs have added. The *profile* summarises the training graph, and the *sketch*
+samples the base weights that the corrections were fitted for. A file may leave the base out, and
+hold only its *fingerprint*, a SHA-256 by which `load` checks the base that the caller supplies.
 """
 
 import dataclasses
@@ -37,7 +43,7 @@ class Saved:
     """A model as `load` returns it. What `save` did not know is None.
 
     Attributes:
-        model: the built-in model, or that of `adapters.from_outputs`.
+        model: the built-in model, or the model that `adapters.from_outputs` returned.
         params: the base weights with their corrections.
         preprocessing: to apply to the features before the model.
         class_names: a name for each column of the logits.
@@ -85,7 +91,8 @@ def save(
     Args:
         path: the file. Missing folders are made.
         params: any pytree of arrays, with or without corrections.
-        model: a built-in model or that of `adapters.from_outputs`, which is then saved too.
+        model: a built-in model, or one from `adapters.from_outputs`, whose architecture is then
+            saved too.
         preprocessing: what was applied to the features before training.
         class_names: a name for each class, label or target. By default they are the schema's.
         feature_names: a name for each feature, by which `jax_filler.predict` matches columns.
@@ -126,9 +133,10 @@ def save(
 def _schema_to_save(
     params: object, model: object, given: Schema | None, weight_column: str | None, directed: bool
 ) -> Schema | None:
-    """Returns the schema that was given, or else the params' own, with the other arguments in it.
+    """Returns the `given` schema or else the params' own, with `weight_column` and `directed` set.
 
-    It names weights only if the model was trained with them.
+    The schema's own column of edge weights is kept only if the model uses edge weights. A schema
+    that says nothing is returned as None.
     """
     if not isinstance(given, Schema | None):
         raise InputError("columns must be a Schema, such as `dataset.columns`.")
@@ -143,7 +151,11 @@ def _schema_to_save(
 
 
 def packed(saved: Saved, correction_only: bool = False) -> tuple[Contents, Arrays]:
-    """Returns the description and the arrays of a model's file."""
+    """Returns the JSON description and the named arrays of a model's file.
+
+    Settings, which the params hold as pairs that withstand weight decay, are stored as plain
+    values.
+    """
     params, schema, features = saved.params, saved.columns, saved.feature_names
     check_not_stale(params)
     has_schema = schema_of(params) is not None  # The file holds it once, as readable JSON.
@@ -186,10 +198,10 @@ def load(path: str | os.PathLike[str], *, base: object = None, like: object = No
 
     Args:
         path: the file.
-        base: for a correction that was saved alone, the params that it was fitted on. It takes the
-            place of any corrections in them.
-        like: params of the same structure and shapes, whose values do not matter. It is needed
-            where they were in containers other than dicts, lists and tuples.
+        base: for a correction that was saved alone, the params that it was fitted on. The loaded
+            correction takes the place of any corrections in them.
+        like: params of the same structure and shapes, whose values do not matter. It is needed if
+            the saved params were in containers other than dicts, lists and tuples.
 
     Raises:
         InputError: if the file is missing, damaged or too new, or does not fit `base` or `like`.
@@ -212,7 +224,11 @@ def unpacked(
     base: object = None,
     like: object = None,
 ) -> Saved:
-    """Rebuilds what `packed` described. `base` and `like` are as in `load`. Errors name `path`."""
+    """Rebuilds the model that `packed` described. Errors name `path`.
+
+    `base` supplies the base weights if the file has only a correction, and `like` supplies the
+    containers if the file cannot describe them.
+    """
     if "part" in contents:
         raise InputError(f"{path} is a part of a graph, not a model. `load_parts` reads those.")
     with reading(path):
@@ -249,7 +265,7 @@ def unpacked(
 
 
 def _split(params: Any) -> tuple[Params, dict[str, object]]:
-    """Separates the base weights from what hardening has put beside them, which is given by key."""
+    """Returns the base params, and a dict of the corrections, profile and sketch that they had."""
     if not isinstance(params, Mapping) or not (_CORRECTIONS in params or profile_of(params)):
         return params, {}
     added = {
@@ -266,7 +282,7 @@ def _plain(tree: object) -> object:
 
 
 def _checked_base(base: object, fingerprint: str, path: Path) -> Params:
-    """Returns the base weights of `base`, if they are those that a lone correction belongs to."""
+    """Returns `base` without its repairs, and raises unless that has the file's `fingerprint`."""
     if base is None:
         raise InputError(
             f"{path} holds a correction alone. Load it with `jax_filler.load(path, base=params)`, "

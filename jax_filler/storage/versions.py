@@ -84,7 +84,11 @@ def _from_version_3(contents: Contents, arrays: Arrays) -> tuple[Contents, Array
 
 
 def _columns_of_version_3(columns: list[Contents], arrays: Arrays) -> list[Contents]:
-    """Gives each column the scale of its first feature, and tells flags from other numbers."""
+    """Gives each column the scale of its first feature, and tells flags from other numbers.
+
+    Version 3 kept a mean and a std for every feature, in two arrays. It did not mark flags, so any
+    unscaled column of numbers whose fill value lies between 0 and 1 is taken for one.
+    """
     upgraded, start = [], 0
     for old in columns:
         column = {name: value for name, value in old.items() if name != "table"}
@@ -106,5 +110,6 @@ def _columns_of_version_3(columns: list[Contents], arrays: Arrays) -> list[Conte
 
 
 def _width_in_version_3(column: Contents) -> int:
+    """Returns the number of features that a column gives."""
     named = len(column.get("categories", ())) + len(column.get("words", ()))
     return (named or 1) + column.get("pools", False) + column.get("flags_gaps", False)

@@ -1,8 +1,10 @@
 """Applies a schema's columns to a table, which gives the matrix of features.
 
 The training table, a later table and the rows of a request all take this one path. A row's features
-depend on that row and the schema alone. A cell that cannot be read is refused. One that can be read
-but is of a kind that training never met, such as a new category, is *unfit*, and is counted.
+depend on that row and the schema alone. A cell that cannot be read is refused. A cell is *unfit* if
+it can be read but has no feature of its own: a rare or new category or tag, a text without a known
+word, or a missing value in a column that had none in training. Such cells are counted, since a rise
+in their share shows that the data has drifted.
 """
 
 import re
@@ -30,7 +32,10 @@ _PLACE_IN_LIST = re.compile(r"(.*)\[(\d+)\]")
 
 
 class Encoded(NamedTuple):
-    """The features of some nodes, and for each column that has unfit cells, the mask of those."""
+    """The features `[nodes, features]`, and the mask `[nodes]` of unfit cells by column name.
+
+    A column without unfit cells has no mask.
+    """
 
     features: Matrix
     unfit: dict[str, np.ndarray]
@@ -40,8 +45,9 @@ class Cells(NamedTuple):
     """One column after reading.
 
     Attributes:
-        values: `[rows]` numbers with NaN for missing ones; `[rows]` integers that say which feature
-            a category sets, or -1; or a sparse `[rows, features]` for tags and words.
+        values: one of three things. For numbers and dates it is `[rows]`, with NaN for a missing
+            one. For categories it is `[rows]` integers that say which of the column's features is
+            1, or -1 for none. For tags and words it is a sparse `[rows, features]`.
         is_unfit: the mask of the unfit rows.
     """
 
@@ -50,10 +56,10 @@ class Cells(NamedTuple):
 
 
 def encode(table: Table, free: list[int], schema: Schema, space: str, order: np.ndarray) -> Encoded:
-    """Returns the features of one space's nodes, where node `i` is the row `order[i]`.
+    """Returns the features of one space's nodes, where node `i` is in row `order[i]` of `table`.
 
-    The schema's columns are found by name among the `free` ones. Tags and words make the result
-    sparse.
+    `space` is `"node"`, `"user"` or `"item"`. The schema's columns for it are found by name among
+    the table's `free` columns. Tags and words make the result sparse.
     """
     columns = schema.columns_of(space)
     marks = {column.decimal_mark for column in columns} - {None}
@@ -102,7 +108,10 @@ def read_cells(table: Table, column: int, fitted: Column, mark: str | None) -> C
 
 
 def side_by_side(blocks: Sequence[Encoded]) -> Encoded:
-    """Stacks the nodes of several spaces. Each has zeros under the features of the others."""
+    """Joins the users' and the items' features into one block-diagonal matrix.
+
+    Each kind of node thus has zeros under the other's features. A single block keeps its values.
+    """
     matrices = [block.features for block in blocks]
     if len(blocks) == 1:
         return Encoded(dense_if_small(matrices[0]), blocks[0].unfit)
@@ -124,7 +133,10 @@ def side_by_side(blocks: Sequence[Encoded]) -> Encoded:
 def _located(
     table: Table, free: list[int], columns: Sequence[Column], left_out: Collection[str]
 ) -> list[tuple[Table, int]]:
-    """Finds each of the schema's columns in the table, or within a column of lists."""
+    """Returns the table and the position at which each of the schema's `columns` is found.
+
+    A name such as `x[2]` is found in the table that the column of lists `x` is spread into.
+    """
     names = [column.name for column in columns if column.kind != "constant"]
     whole = set(map(loose, names))
     widths: dict[str, int] = {}
@@ -186,6 +198,10 @@ def _matrix(
 
 
 def _dense(table: Table, pairs: list[tuple[Column, np.ndarray]], order: np.ndarray) -> np.ndarray:
+    """Returns the `[nodes, features]` of the numbers, dates and categories, scaled or one-hot.
+
+    `pairs` has each column with its `Cells.values` by row, and node `i` is in row `order[i]`.
+    """
     starts = np.cumsum([0, *(column.width for column, _ in pairs)])
     limits.check_feature_shape(table.where, len(order), int(starts[-1]))
     features = np.empty((len(order), starts[-1]), np.float32)

@@ -27,10 +27,11 @@ class NodeIds:
     not even a seeded split. `flag` is the option that names the column, for messages.
 
     Attributes:
-        texts: the id of each node.
-        order: the table's row of each node.
+        texts: `[nodes]`, each node's id, so in sorted order.
+        order: `[nodes]`, the row of the table that each node is in. `by_row[order]` is thus an
+            array by node.
         table: the table.
-        column: its column of ids.
+        column: the position of the table's column of ids.
         header: that column's name.
     """
 
@@ -56,7 +57,7 @@ class NodeIds:
         self._integers = cells.take(self.order) if pa.types.is_integer(cells.type) else None
 
     def nodes_of(self, cells: pa.Array) -> np.ndarray:
-        """Returns the node that each cell names, or `UNKNOWN`."""
+        """Returns the number of the node whose id each cell holds, or `UNKNOWN`."""
         cells = _whole_if_possible(cells)
         if self._integers is not None and cells.type == self._integers.type:
             return _positions(cells, self._integers)
@@ -95,7 +96,11 @@ class NodeIds:
         )
 
     def check_last_row(self, ends: Sequence[np.ndarray]) -> None:
-        """Refuses a last row that looks like a row of totals. `ends` are the edges' nodes."""
+        """Refuses a last row that has an id such as `Total`, and no edges.
+
+        Spreadsheets often end in such a row, whose sums would distort every feature's scale. `ends`
+        has arrays of the node numbers at the edges' ends.
+        """
         node = int(self.order.argmax())
         name = self.texts[node].as_py()
         if loose(name).rstrip(":") in _TOTALS and not any(node in nodes for nodes in ends):
@@ -148,7 +153,7 @@ def _positions(cells: pa.Array, ids: pa.Array) -> np.ndarray:
 
 
 def _whole_if_possible(cells: pa.Array) -> pa.Array:
-    """Turns whole floats into integers, since pandas makes floats of any that have a gap."""
+    """Turns whole floats into integers, since pandas uses floats wherever a cell is missing."""
     if pa.types.is_floating(cells.type):
         values = to_numpy(cells.drop_null())
         if np.all((values == np.rint(values)) & (np.abs(values) < 2**53)):
@@ -157,7 +162,10 @@ def _whole_if_possible(cells: pa.Array) -> pa.Array:
 
 
 def _natural_argsort(texts: pa.Array) -> np.ndarray:
-    """Sorts stably in natural order. Ids that differ only in a final number take a quick way."""
+    """Returns the indices that sort ids stably, with `n2` before `n10`.
+
+    Ids that differ only in a final number are sorted in Arrow, which is quicker.
+    """
     stems = pc.ascii_rtrim(texts, "0123456789")
     if len(stems.unique()) == 1:
         digits = pc.utf8_slice_codeunits(texts, len(stems[0].as_py()))

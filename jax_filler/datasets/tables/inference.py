@@ -1,7 +1,10 @@
 """Infers how each column of a node table becomes features, and takes its statistics.
 
-The result is a `Column` for each one, which `encoding` applies. Only the given rows decide
-anything, so that in a split by time nothing of the later periods reaches the model.
+The result is a `Column` for each column, which `encoding` applies. In this module a *kind* is the
+type of a column, such as `"number"` or `"category"`, and a kind is *forced* if an option names the
+column. A *space* is a set of ids with its own table: the nodes, the users or the items. Only the
+rows that the caller passes decide anything, so that in a split by time nothing of the validation
+and test periods reaches the model.
 """
 
 import re
@@ -45,7 +48,7 @@ _SHOWN = 30
 
 
 class Inferred(NamedTuple):
-    """The columns of one table that give features, and the name of each other with the reason."""
+    """The columns of one table that give features, and `(name, reason)` for all others."""
 
     columns: tuple[Column, ...]
     left_out: tuple[tuple[str, str], ...]
@@ -73,11 +76,12 @@ def infer_features(
 
     Args:
         table: the table.
-        free: its columns that have no other role.
-        rows: the rows that decide, in the order of their nodes.
-        labels: the label of every row, by which copies of the label are recognised, or None.
+        free: the positions of the columns that may give features.
+        rows: the indices of the rows whose cells decide, in the order of their nodes.
+        labels: the label of every row, or None. It serves to recognise columns that only rename the
+            label.
         schema: the caller's options, and what has been inferred so far.
-        space: the name of the space.
+        space: `"node"`, `"user"` or `"item"`.
     """
     forced = {
         column: kind
@@ -130,7 +134,11 @@ def check_has_features(table: Table, inferred: Inferred) -> None:
 def _columns_to_fit(
     table: Table, free: list[int], rows: np.ndarray, forced: dict[int, str]
 ) -> Iterator[tuple[Table, int, str | None]]:
-    """Yields each column with its table and any forced kind. A list yields each of its places."""
+    """Yields `(table, column, forced kind or None)` for each column that is to be fitted.
+
+    A column whose cells are lists of one length is spread into a table of its own, with a column
+    for each place in the list.
+    """
     limits.check_feature_shape(table.where, len(table.rows), len(free))
     for column in free:
         if column not in forced and (width := infer_width(table, column, rows)):
@@ -141,6 +149,7 @@ def _columns_to_fit(
 
 
 def _forced(table: Table, column: int, rows: np.ndarray, kind: str) -> _Fitted | str:
+    """Fits a column as categories, tags or text, or returns the reason why it gives no feature."""
     fitted = _FIT[kind](table, column, rows)
     return _ALL_RARE[kind] if fitted is None else _Fitted(fitted)
 
@@ -148,7 +157,10 @@ def _forced(table: Table, column: int, rows: np.ndarray, kind: str) -> _Fitted |
 def _inferred(
     table: Table, column: int, rows: np.ndarray, schema: Schema, space: str, is_only: bool
 ) -> _Fitted | str:
-    """Returns how a column gives features, or else a phrase for what it is instead."""
+    """Returns how a column gives features, or else a phrase that says why it is left out.
+
+    `is_only` says that the table has no other column that could give features.
+    """
     name = table.header[column]
     if ROW_INDEX.fullmatch(name):
         return "pandas' row index"
@@ -179,7 +191,12 @@ def _inferred(
 
 
 def _fit_values(table: Table, read: Column, values: np.ndarray, is_only: bool) -> _Fitted | str:
-    """Takes the statistics of numbers or dates, unless they are ids, masks or counters."""
+    """Takes the statistics of a column of numbers or dates, or returns why it is left out.
+
+    Ids, split masks and row counters are left out. `read` says how the cells were parsed, and
+    `values` has NaN for a missing one. A counter stays if it `is_only`, the table's one candidate
+    for a feature.
+    """
     gaps, words = np.isnan(values), words_of(read.name)
     known = values[~gaps] if gaps.any() else values
     if not len(known):
@@ -206,7 +223,11 @@ def _fit_values(table: Table, read: Column, values: np.ndarray, is_only: bool) -
 
 
 def _scaled(fitted: list[_Fitted], schema: Schema, space: str) -> list[Column]:
-    """Returns the columns, without their scales if all are full of numbers that need none."""
+    """Returns the columns, either all with their mean and std or all without.
+
+    They go without only if every dense column holds plain numbers with none missing, and their
+    sizes call for no scaling. Such a table is likely to hold finished features, such as embeddings.
+    """
     dense = [found for found in fitted if found.column.kind not in ("tags", "text")]
     sizes = [found.size for found in dense]
     swamps_other_kind = space != NODE and max(sizes, default=0) > _LARGEST_UNSCALED

@@ -1,7 +1,9 @@
-"""Tells users from items when they share one table.
+"""Tells users from items, the two *kinds* of node, when they share one table.
 
-They are recognised by the edges, all of which join the two kinds. A column that agrees with the
-edges then gives edgeless nodes their kind too.
+Two kinds are recognised by the edges, all of which then join a user and an item. A column that
+agrees with the edges gives nodes without edges their kind too. The result is a `Kinds`, which the
+schema keeps for later tables. Below, `ends` is `[2, edges]`, the edges' sources and targets as node
+numbers.
 """
 
 from collections.abc import Iterator
@@ -21,7 +23,8 @@ from jax_filler.errors import InputError
 from jax_filler.graph.pairs import codes
 
 _USER, _ITEM, _UNKNOWN = 0, 1, -1
-# A tree has two sides whatever its nodes are. Each further edge halves the odds of chance.
+# Any tree is bipartite. Each further edge closes a cycle, and halves the odds that a graph is
+# bipartite by chance.
 _FEWEST_CYCLES = 20
 _MOST_VALUES = 20
 _SAMPLE = 1000
@@ -65,7 +68,11 @@ def _ends(edges: EdgeRows) -> np.ndarray:
 
 
 def _find(ids: NodeIds, free: list[int], ends: np.ndarray) -> Kinds | None:
-    """Returns, of the columns that agree with the edges, the one that tells most nodes' kinds."""
+    """Returns the rule that agrees with the edges and tells the most nodes' kinds, or None.
+
+    If no column agrees, the edges' directions serve, provided that no node is both a source and a
+    target.
+    """
     if not ends.size:
         return None
     found = []
@@ -99,6 +106,7 @@ def _candidates(ids: NodeIds, free: list[int]) -> Iterator[tuple[str, int]]:
 
 
 def _gaps(table: Table, column: int) -> np.ndarray:
+    """Returns the mask `[rows]` of the cells in this column that have no value."""
     cells = table.cells(column)
     return (
         table.has_no_value(cells) if is_text(cells) else to_numpy(cells.is_null(nan_is_null=True))
@@ -106,7 +114,7 @@ def _gaps(table: Table, column: int) -> np.ndarray:
 
 
 def _values(ids: NodeIds, told_by: str, column: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the distinct values that might tell the kinds apart, and each node's index."""
+    """Returns the distinct values that might tell the kinds, and each node's index among them."""
     if told_by == "gaps":
         return np.array(["filled", "empty"], object), _gaps(ids.table, column)[ids.order] * 1
     if told_by == "prefixes":
@@ -119,12 +127,17 @@ def _values(ids: NodeIds, told_by: str, column: int) -> tuple[np.ndarray, np.nda
 
 
 def _is_beyond_chance(ends: np.ndarray) -> bool:
-    """Returns whether the graph has too many cycles to have two sides by chance."""
+    """Returns whether the graph has too many cycles to be bipartite by chance."""
     return len(np.unique(codes(*ends))) >= len(np.unique(ends)) + _FEWEST_CYCLES
 
 
 def _sides(ids: NodeIds, kinds: Kinds, ends: np.ndarray) -> np.ndarray:
-    """Returns each node's kind, by the column, by a neighbour, or else by its edges' direction."""
+    """Returns `_USER` or `_ITEM` for each node, and raises if an edge joins two of one kind.
+
+    The column in `kinds` decides first. A node that it does not tell is the opposite of a neighbour
+    that it does tell, or else a user if it is a source and an item if it is a target. Any node left
+    is an item.
+    """
     sides = np.full(len(ids.texts), _UNKNOWN)
     columns = roles.called(ids.table.header, kinds.column) if kinds.column else []
     for column in [ids.column] if kinds.told_by == "prefixes" else columns[:1]:

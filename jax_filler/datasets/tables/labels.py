@@ -50,7 +50,11 @@ def label_columns(table: Table, schema: Schema, is_required: bool) -> list[int]:
 def infer_labels(
     table: Table, columns: list[int], schema: Schema, past: np.ndarray, is_required: bool
 ) -> Schema:
-    """Completes the schema's `label`, `task` and `classes` from the rows in the mask `past`."""
+    """Completes the schema's `label`, `task` and `classes` from these `columns` of labels.
+
+    Only the rows in the mask `past` count, so that a test period adds no class. `is_required` says
+    that the labels are to be trained on, and makes doubt about the task an error.
+    """
     if schema.task == "link" or not columns or schema.classes is not None:
         return schema
     names = tuple(table.header[column] for column in columns)
@@ -77,10 +81,11 @@ def infer_labels(
 def read_labels(
     table: Table, columns: list[int], schema: Schema, may_be_new: np.ndarray
 ) -> np.ndarray | None:
-    """Returns each row's class, or its row of values. Returns None if there are no labels.
+    """Returns classes `[rows]`, or values `[rows, columns]`, or None if there are no labels.
 
     A class that the schema lacks is refused, except in the rows of the mask `may_be_new`, such as a
-    test period. No model has an output for it, so it gets a number past the schema's classes.
+    test period. No model has an output for it, so it gets a number past the schema's classes,
+    or in a binary task counts as unlabelled. An unlabelled row has -1, or NaN among values.
     """
     if schema.task == "link" or not columns:
         return None
@@ -116,7 +121,7 @@ def _values(table: Table, columns: list[int]) -> np.ndarray:
 
 
 def _without_gap_words(table: Table, columns: list[int], schema: Schema) -> Table:
-    """Returns the table in which the labels that mean no label are empty."""
+    """Returns the table with the labels that mean "unlabelled", such as `NA`, made empty."""
     gap_words = folded(pa.array(schema.unlabelled_words, pa.string()))
     emptied = {}
     for column in columns:
@@ -145,6 +150,7 @@ def _as_whole_numbers(table: Table, texts: pa.Array, schema: Schema) -> pa.Array
 def _infer_classes(
     table: Table, column: int, schema: Schema, past: np.ndarray, is_required: bool
 ) -> Schema:
+    """Returns the schema with the classes that the rows in the mask `past` have, and their task."""
     texts, codes = table.distinct(column)
     if is_required and len(texts) == len(codes) > _MANY_CLASSES:
         raise InputError(
@@ -175,7 +181,7 @@ def _infer_classes(
 
 
 def _minus_one_is_no_class(table: Table, classes: set[str]) -> bool:
-    """Returns whether -1 stands beside three or more classes that count from 0."""
+    """Returns whether -1 means unlabelled, as it does beside three or more classes from 0 up."""
     if not {"-1", "0", "1"} <= classes:
         return False
     if len(classes) == 3:

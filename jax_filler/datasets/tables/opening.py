@@ -68,7 +68,12 @@ def open_edges(
     schema: Schema,
     notes: list[str],
 ) -> Table:
-    """Opens a table of edges. `ids` has those of each end's nodes, if they have a table."""
+    """Opens a table with a row for each edge.
+
+    `find_ends` finds the source and the target column in a row that may be the header. `ids` has
+    the ids of the sources' and of the targets' node table, or None where there is no such table. A
+    first row that names known nodes is taken for an edge, and so shows that the file has no header.
+    """
 
     def is_edge(cells: list[str]) -> bool:
         known = [
@@ -112,7 +117,11 @@ def _open(
     schema: Schema,
     notes: list[str],
 ) -> Table:
-    """Opens any source, and refuses one with over `most_rows` before its cells are read."""
+    """Opens a DataFrame or a path, and refuses it before reading cells if it has over `most_rows`.
+
+    `what` names what a row stands for. `is_header` and `is_data` judge the first rows of a text
+    file or a sheet, to find where the table begins.
+    """
     if isinstance(source, pd.DataFrame):
         table = from_frame(source, f"the {what} table", notes)
     elif not isinstance(source, str | os.PathLike):
@@ -131,7 +140,8 @@ def _open(
 def _has_roles(finders: Sequence[Finder], takes_numbers: bool = True) -> RowTest:
     """Returns the test of whether a row is a header in which each finder finds its column.
 
-    If `takes_numbers`, the row 0, 1, 2, ... counts as one, which pandas writes for unnamed columns.
+    If `takes_numbers`, the row 0, 1, 2, ... counts as a header, since pandas writes it for columns
+    without names.
     """
 
     def is_header(cells: list[str]) -> bool:

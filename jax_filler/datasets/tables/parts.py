@@ -1,4 +1,7 @@
-"""Reads the split that a node table gives, in a column of words or in a mask for each part."""
+"""Reads the split that a node table gives, in a column of words or in a mask for each part.
+
+The *parts* of a split are training, validation and test, numbered 0, 1 and 2 as in `Split`.
+"""
 
 from collections.abc import Collection
 
@@ -15,11 +18,16 @@ from jax_filler.errors import InputError
 from jax_filler.graph.split import Split
 
 _NO_PART = ("", "none", "na")
+# Headers that look like a split's masks, but are more likely to be ordinary features.
 _EVERYDAY = (["is", "valid"], ["is", "dev"], ["in", "training"])
 
 
 def read_split(table: Table, free: Collection[int]) -> tuple[Split | None, list[int]]:
-    """Returns the split row by row, and those of the `free` columns that hold one, used or not."""
+    """Returns the split as masks `[rows]`, or None, and the columns that hold any split.
+
+    Only the `free` columns are searched. The list also has the columns of further splits that were
+    not used, so that none of them becomes a feature.
+    """
     named = roles.find(table, "split")
     texts = (c for c in free if c != named and c not in table.numeric)
     worded = [column for column in texts if _names_parts(table.cells(column))]
@@ -63,10 +71,10 @@ def _from_words(table: Table, column: int) -> Split:
 
 
 def _mask_columns(table: Table, free: Collection[int]) -> dict[int, np.ndarray]:
-    """Returns the masks by column.
+    """Returns the mask `[rows]` in each column that marks one part of the split, by column.
 
-    A column that is only called `train` or `test` may be a feature, so such columns count only if
-    they divide most rows among them.
+    A column that is only called `train` or `test` may be a feature. Such columns count only if
+    there are several, no row is in two of them, and over half the rows are in one.
     """
     masks, bare = {}, {}
     for column in (c for c in free if part_named(table.header[c]) is not None):

@@ -1,4 +1,9 @@
-"""Finds the columns that hold the ids, the labels or the ends of the edges, by their headers."""
+"""Finds the columns that have a role, by their headers.
+
+A *role* is a use other than giving features: `"id"`, `"label"`, `"split"`, an edge's `"source"` or
+`"target"`, or the ids of a `"user"` or an `"item"`. Columns are returned as positions in the
+header.
+"""
 
 import re
 from collections import Counter
@@ -14,7 +19,8 @@ from jax_filler.errors import InputError
 # A finder takes a header, and returns the columns that could have some role.
 Finder = Callable[[list[str]], list[int]]
 
-# Each role's usual names, in groups. Beside a name of an earlier group, a later one has no role.
+# Each role's usual names, in groups from best to worst, with spaces between the names of a group.
+# Only the first group that matches any column counts.
 _USUAL = {
     "id": ("id", "nodeid", ":id", "node vertex vertexid ~id"),
     "label": ("label", ":label"),
@@ -38,7 +44,7 @@ _NEO4J_ROLE = re.compile(r":(ID|START_ID|END_ID|LABEL)(\(.*\))?(\{.*\})?$")
 
 
 def candidates(header: Sequence[str], role: str, given: str | None = None) -> list[int]:
-    """Returns the columns called `given`, or without that name, the best usual ones for `role`."""
+    """Returns the columns called `given`, or without it, those with a usual name for `role`."""
     if given is not None:
         return called(header, given)
     keys = list(map(_usual_spelling, header))
@@ -59,10 +65,10 @@ def finder(role: str, *names: str | None) -> Finder:
 
 
 def id_finder(schema: Schema, space: str) -> Finder:
-    """Returns the finder of the ids in one space's table.
+    """Returns the finder of the column of ids in the table of the nodes, the users or the items.
 
-    A name for the users' or the items' ids may mean the edges' column, so their table need not
-    have it.
+    `--user-column` and `--item-column` may name a column of the edges alone, so the finder for
+    those tables goes on to other names if the given one is absent.
     """
     if space == NODE:
         return lambda header: candidates(header, "id", schema.id)

@@ -1,4 +1,7 @@
-"""`Table`, in which every file format arrives: Arrow columns that know where their cells were."""
+"""`Table`, the one form that a DataFrame or a file of any format takes once it is opened.
+
+Its columns are Arrow arrays. It also knows the file and the row of each cell, for error messages.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -28,9 +31,9 @@ class Table:
         where: the file, or a phrase that stands for a DataFrame in messages.
         header: the name of each column.
         fetch: returns the cells of a column. A Parquet file is read only then.
-        rows: the number of each row in messages: for a text file as a spreadsheet shows it, and
-            otherwise from 1.
-        notes: the sentences that tell the user what reading did. A graph's tables share one list.
+        rows: the number by which messages call each row. For a text file it is the number that a
+            spreadsheet would show, and otherwise the rows count from 1.
+        notes: the sentences that tell the caller what reading did. A graph's tables share one list.
         delimiter: the delimiter, for a text file.
         has_header: whether the file has a header. If not, the columns are named 1, 2, ...
         numeric: the columns that are known to hold numbers without being read.
@@ -84,7 +87,10 @@ class Table:
         return _is_among(texts, self.schema.missing_words)
 
     def has_no_value(self, texts: pa.Array) -> np.ndarray:
-        """Returns `is_missing` for a column in which a word such as `none` cannot be a value."""
+        """Returns the mask of `is_missing`, with `none` and `-` counted as missing too.
+
+        It is for columns in which those cannot be values, such as numbers and dates.
+        """
         return _is_among(texts, (*self.schema.missing_words, *_NO_VALUE))
 
     def forget(self, column: int) -> None:
@@ -97,7 +103,10 @@ class Table:
         return listed(self.header[column] for column in columns)
 
     def refuse(self, is_wrong: np.ndarray, column: int, problem: str) -> None:
-        """Raises for the first row in the mask, if any. In `problem`, `{cell}` is what it holds."""
+        """Raises an error for the first row in the mask `is_wrong`, if there is one.
+
+        `problem` is the message, in which `{cell}` stands for what that row holds in `column`.
+        """
         if is_wrong.any():
             index = int(is_wrong.argmax())
             cell = quoted(str(self.cells(column)[index]))

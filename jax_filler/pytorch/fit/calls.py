@@ -1,4 +1,10 @@
-"""The public fits, each of which takes a torch module and returns a repaired copy of it."""
+"""The public fits, each of which takes a torch module and returns a repaired copy of it.
+
+A *repair* is a small term that is fitted beside a trained model's unchanged weights, against a
+*shift*: a way in which later graphs differ from the training graph, such as missing edges.
+`fit_filler`, `fit_backfill` and `fit_screen` each fit one repair, and `harden` fits and combines
+several.
+"""
 
 import dataclasses
 import warnings
@@ -82,8 +88,9 @@ def harden(
         methods: the repairs to blend with the model. The default is `"backfill"`, and also
             `"screen"` for wrong edges. You may add `"filler-local"`. With none, the model is only
             calibrated.
-        task: the task as in `TaskOptions`, or one for each type of nodes. By default `y` shows it.
-        metric: the metric, as in `TaskOptions`.
+        task: what the module predicts: `"multiclass"`, `"binary"`, `"multilabel"`, `"regression"`
+            or `"link"`, or a dict with one for each type of nodes. By default `y` shows it.
+        metric: the metric by which the repairs are judged, as in `TaskOptions`.
         **options: `max_loss_points` and `key`, as in `jax_filler.harden`.
 
     Returns:
@@ -264,12 +271,15 @@ def fit_screen(
 
 
 def _given(task: Task, model: TorchModel) -> str | None:
-    """Returns the task that the user has named for the model's type of nodes, if any."""
+    """Returns the task that the caller has named for the model's type of nodes, if any."""
     return task.get(str(model.node_type)) if isinstance(task, Mapping) else task
 
 
 def _settle_task(model: TorchModel, labels: Labels, task: Task, earlier: str | None) -> str:
-    """Returns the task, and makes the model give logits where its module gives probabilities."""
+    """Returns the task, and makes the model give logits where its module gives probabilities.
+
+    `earlier` is the task for which the module's present repairs were fitted, if it has any.
+    """
     name = task_of(model, labels, _given(task, model), earlier)
     model.entry = model.entry._replace(squash=squash_of(model.intact, name))
     return name

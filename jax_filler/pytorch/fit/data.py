@@ -1,7 +1,10 @@
-"""Makes copies of the user's `Data` or `HeteroData` with other edges, for the module to run on.
+"""Makes copies of the caller's `Data` or `HeteroData` with other edges, for the module to run on.
 
 A fit asks what the module predicts when edges are removed or added. All that belongs to an edge
 must follow it, and weights that were normalised beforehand must be normalised anew.
+
+A *relation* is one type of edges, `(senders' type, name, receivers' type)`, so `relation[::2]` is
+the pair of node types that it joins. A *store* is PyG's container of one type's tensors.
 """
 
 import copy
@@ -73,17 +76,18 @@ def as_whole_graph(batch: PygData) -> PygData:
 
 
 class GivenData:
-    """The user's data, with the `transform` and the `loader` through which the module gets it.
+    """The caller's data, with the `transform` and the `loader` through which the module gets it.
 
     The module only ever runs on copies, since its `forward` may write to its arguments.
 
     Attributes:
-        data: the user's data, which nothing changes.
+        data: the caller's data, which nothing changes.
         edges: its `edge_index` or `adj_t`, by relation.
-        loader: the user's function from data to batches, if the graph is too large for one pass.
+        loader: the caller's function from data to batches, if the graph is too large for one pass.
         is_link: whether the caller named the task `"link"`.
         paired: the relation whose pairs a link model scores, if there is one.
-        unexplained_weights: the names of edge weights that no known normalisation has made.
+        unexplained_weights: the names of the edge weights that match no known normalisation, and so
+            cannot be recomputed when edges go.
     """
 
     def __init__(
@@ -103,7 +107,7 @@ class GivenData:
                 self._recognise_weights(relation)
 
     def shifted(self, kept: Mapping[Relation, Tensor], added: Tensor | None = None) -> PygData:
-        """Returns a shallow copy of the data with other edges, after the user's `transform`.
+        """Returns a shallow copy of the data with other edges, after the caller's `transform`.
 
         Args:
             kept: a mask of the edges that stay, for each relation that changes.
@@ -121,7 +125,11 @@ class GivenData:
         return data if self._transform is None else self._transform(data.clone())
 
     def parts(self, data: PygData, device: torch.device) -> Iterator[PygData]:
-        """Yields a deep copy of `data` or, with a loader, its batches with node ids in `n_id`."""
+        """Yields the pieces of `data` that the module runs on.
+
+        Without a loader that is one deep copy. With one, they are its batches, on `device` and with
+        each node's id in the whole graph in `n_id`.
+        """
         if self.loader is None:
             yield data.clone()
             return
@@ -135,7 +143,10 @@ class GivenData:
         yield from (batch.to(device) for batch in self.loader(data))
 
     def seeds(self, part: PygData, node_type: NodeType) -> Tensor:
-        """Returns the rows of those nodes of a batch whose whole neighbourhood is in it."""
+        """Returns the rows of a batch's *seed nodes*, whose outputs the batch is there to compute.
+
+        The other nodes only supply messages. Without a loader, every node is a seed.
+        """
         stores = node_stores(part)
         if self.loader is None:
             return torch.arange(stores[node_type].num_nodes)
@@ -219,7 +230,8 @@ def _renormaliser(
     rules: list[tuple[Tensor, tuple[float, ...]]]
     rules = [(ones, _SYMMETRIC), (given, _MEAN), (given, _WALK)]
     if looped and (is_loop := senders == receivers).any():
-        # `GCNNorm` adds loops of weight 1. Their new weights show each sum, and so the raw weights.
+        # `GCNNorm` adds loops of weight 1. After normalising, a loop's weight is 1 / its node's sum
+        # of weights, from which the raw weights can be recovered.
         loops = ones.new_ones(size).index_put((senders[is_loop],), given[is_loop])
         rules = [(given / (loops[senders] * loops[receivers]).sqrt(), _GCN), *rules]
     rules = [(ones, _GCN), *rules] if looped else rules

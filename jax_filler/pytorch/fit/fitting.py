@@ -3,6 +3,10 @@
 `fit_module` removes the repairs that are to be replaced, presents the rest as a `TorchModel`, runs
 a JAX fit on that, and stores the fitted arrays as buffers of a repaired copy. It then checks that
 the copy computes what was fitted.
+
+A *kind* is a kind of correction, such as `"filler"` or `"blend"`, and a *type* is a type of nodes
+in a `HeteroData`, or None in a `Data`. An *entry* is a method of the module whose result is
+repaired.
 """
 
 import contextlib
@@ -63,15 +67,17 @@ def fit_module(
     """Fits corrections for one type of nodes after the other, and returns the repaired copy.
 
     Args:
-        module: the user's module, which may have repairs already.
-        source: the user's data.
-        call: the user's way to call the module, and any further ways that are to be repaired.
-        node_type: the types of nodes to repair, if the user has named them.
+        module: the caller's module, which may have repairs already.
+        source: the caller's data.
+        call: how to call the module, or a list in which further calls name further methods to
+            repair.
+        node_type: the types of nodes to repair, if the caller has named them.
         kinds: the kinds of correction that this fit replaces.
         fit: the fit for one type of nodes.
         is_local: set by `harden`, under which a node's outputs must not depend on distant nodes. A
-            FILLER correction that stays then has the graph's mean degree pinned. The fit is also
-            given the module with its earlier repairs, to compare with.
+            FILLER correction that stays is then *pinned*: it uses the training graph's mean degree
+            in place of each call's. The fit is also given the module with its earlier repairs, to
+            compare with.
 
     Returns:
         The repaired module, and the report, or a dict of reports for several types of nodes.
@@ -180,7 +186,10 @@ def _further_entry(model: TorchModel, plain: nn.Module, call: Call, task: str) -
 
 
 def _without(repairs: Repairs, kinds: Collection[str], node_type: NodeType) -> Repairs:
-    """Removes these kinds of correction for one type of nodes, and any that were fitted on top."""
+    """Removes these kinds of correction for one type of nodes.
+
+    The blend goes too, as does an older calibration, since it was fitted on top of the others.
+    """
     outputs, on_top = [], [kind for kind in KINDS if kind_named(kind).is_fitted_last]
     for output in repairs.plan.outputs:
         gone = (*kinds, *on_top) if output.node_type == node_type else ()
@@ -191,7 +200,7 @@ def _without(repairs: Repairs, kinds: Collection[str], node_type: NodeType) -> R
 
 
 def _pinned(repairs: Repairs, runner: Runner) -> Repairs:
-    """Gives each FILLER correction the training graph's mean degree, in place of each call's."""
+    """Fixes the mean degree in each FILLER correction at the training graph's, for all calls."""
     layers, buffers = dict(repairs.plan.layers), dict(repairs.buffers)
     for name, repair in repairs.plan.layers.items():
         if "mean_degree" not in repair.arrays:
@@ -242,7 +251,10 @@ def _outer_corrections(params: Params) -> dict[str, Arrays]:
 
 
 def _tensors(arrays: Arrays) -> dict[str, Tensor]:
-    """Converts a correction's arrays to torch. The plan records its task, so that entry goes."""
+    """Converts a correction's arrays to torch, except one that only names the task.
+
+    The plan records the task instead.
+    """
     return {name: torch.tensor(np.asarray(a)) for name, a in arrays.items() if name not in HEADS}
 
 

@@ -1,7 +1,7 @@
 """Scores a link model's embeddings on the data's labelled pairs, through the model's decoder.
 
-The repair changes the embeddings, but the user cares for the decoder's scores. `DecodedPairs` is
-the `Head` through which `harden` judges the one by the other.
+The repair changes the embeddings, but what counts is the decoder's scores. `DecodedPairs` is the
+`Head`, or task, through which `harden` judges embeddings by the scores that they give.
 """
 
 import dataclasses
@@ -34,9 +34,11 @@ class DecodedPairs(Head):
     Attributes:
         scorer: the head that compares the decoder's outputs with `values`.
         model: the model whose decoder is run.
-        squash: the form of the decoder's outputs, as `Entry` names it.
+        squash: `"softmax"` or `"sigmoid"` if the decoder gives probabilities, or another of the
+            forms in `Entry.squash`.
         pairs: `[pairs, 2]`, ids in the graph, with the end that is being repaired first.
-        rivals: `[pairs, count]`, further nodes that each first end is scored with, for ranking.
+        rivals: `[pairs, count]`, drawn nodes that each pair's first end has no link with. The true
+            second end is ranked among them. `count` is 0 if the pairs have different labels.
         values: the pairs' labels, as `scorer` takes them.
     """
 
@@ -154,9 +156,10 @@ def _labelled(store: EdgeStorage) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _non_links(nodes: np.ndarray, among: slice, links: np.ndarray, count: int) -> np.ndarray:
-    """Draws `[nodes, count]` nodes from the range `among` that each node has no link with.
+    """Draws for each of the `nodes` `count` others that it has no link with, as `[nodes, count]`.
 
-    A node that is linked to nearly all of them keeps its last draw.
+    They are drawn from the range of ids `among`, and `links` is `[links, 2]`. A node that is linked
+    to nearly all of that range may keep a draw that is a link.
     """
     rng, firsts = np.random.default_rng(0), nodes.repeat(count)
     drawn, open_rows = np.zeros_like(firsts), np.arange(len(firsts))

@@ -2,7 +2,12 @@
 
 The fits are compiled by JAX, and call back into torch whenever they need a layer's input, its
 result or the model's outputs. They change the `Graph`'s edges, and each callback makes the same
-change to a copy of the user's data.
+change to a copy of the caller's data.
+
+A *site* is a message-passing layer that can take FILLER's correction. A *shifted* graph is the
+training graph with edges removed or added. The JAX side walks through the sites in order, and
+`done` holds the corrected results of those that it has passed. Each callback runs the module from
+its start, with those layers' results replaced by `done`.
 """
 
 import contextlib
@@ -49,8 +54,8 @@ class Numbering:
     listed in both directions if they go both ways.
 
     Attributes:
-        rows: the range of the graph's nodes that each type has.
-        count: the number of predicted nodes.
+        rows: for each type of nodes, the range of the graph's node ids that it has.
+        count: the number of nodes of the predicted type.
     """
 
     def __init__(
@@ -115,12 +120,13 @@ class TorchModel:
     are therefore equal, so that hardening a retrained module compiles nothing anew.
 
     Attributes:
-        entry: the method that gives these outputs.
+        entry: the module's method that gives these outputs, with where its arguments and results
+            are.
         graph: the data as one graph, in which nodes of other types only send and receive messages.
-        intact: the module's outputs on the data as it is.
+        intact: the module's outputs on the data with all its edges.
         widths: the width of the outputs of each type that is read. A link model has two.
         sites: the layers that can take FILLER.
-        notes: why each other layer cannot.
+        notes: for each other layer, a sentence that says why it cannot.
         num_graph_layers: how many hops a prediction reads, as far as the module's layers show that.
         deployed: the module with the earlier repairs that this fit replaces, if there are any.
     """
@@ -221,20 +227,25 @@ class TorchModel:
         return unstable.call_host(functools.partial(_answer, what), shape, edges, done, h)
 
     def edges(self, graph: Graph) -> tuple[jax.Array, jax.Array]:
-        """Returns the mask of a shifted graph's present edges, and the ends of those it gained."""
+        """Describes a shifted graph's edges as two arrays, which a callback can take.
+
+        The first is the mask `[edges]` of the edges that are present, and the second is
+        `[2, added]`, the senders and receivers of the edges that were appended to the training
+        graph's.
+        """
         slots = graph.whole.slots
         ends = jnp.stack([graph.index.cols[slots], graph.index.rows[slots]])
         return graph.links[slots] | (ends[0] == ends[1]), ends[:, len(self.graph.whole.slots) :]
 
     def data_with(self, present: Tensor, ends: Tensor) -> PygData:
-        """Returns the user's data with the edges that `edges` has described."""
+        """Returns a copy of the caller's data with the edges that `self.edges` has described."""
         present, numbering = present.cpu(), self.numbering
         return self.runner.source.shifted(
             numbering.kept(present), numbering.added(present, ends.cpu())
         )
 
     def data_on(self, graph: Graph) -> PygData:
-        """Returns the user's data with the edges of this shifted graph."""
+        """Returns a copy of the caller's data with the edges of this shifted graph."""
         return self.data_with(*(torch.tensor(np.asarray(array)) for array in self.edges(graph)))
 
     def deployed_outputs(self, graph: Graph) -> np.ndarray:
@@ -246,8 +257,9 @@ class TorchModel:
     def _answer(self, what: Question, *arrays: object) -> np.ndarray:
         """Runs the module with the first sites' results replaced by `done`, and stops at the next.
 
-        `arrays` are the result of `edges`, the tuple `done`, and an input `h` for the next site or
-        None. If no site is left, the module runs to its end.
+        It returns that site's input or its result, as `what` asks. If no site is left, the module
+        runs to its end, and its outputs are returned. `arrays` are the result of `self.edges`, the
+        tuple `done`, and an input `h` to give the next site in place of its own, or None.
         """
         edges, done, h = jax.tree.map(torch.from_dlpack, arrays)
 

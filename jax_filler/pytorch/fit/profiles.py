@@ -40,7 +40,8 @@ class TypeProfile(TypedDict):
         relations: the relations that count towards a degree.
         receivers: the rows of their `edge_index` at which messages arrive.
         repairs_x: whether the repair reads the data's own `x`, and not a projection of it.
-        arrays: the arrays of `graph_profile`, as lists.
+        arrays: the profile itself, as lists: the number of nodes, the degrees' mean and
+            distribution, each feature's range, and the share of edges that a screen doubts.
     """
 
     node_type: NodeType
@@ -109,7 +110,7 @@ def _record_for(records: list[TypeProfile], node_type: str | None) -> TypeProfil
 
 
 def _graph(record: TypeProfile, given: PygData | GraphLike) -> Graph:
-    """Returns the given graph with its nodes and edges numbered as they were for the profile."""
+    """Returns the `given` graph with the relations and directions that the profile counted."""
     node_type, is_pyg = record["node_type"], hasattr(given, "edge_stores")
     if not is_pyg and node_type is None and record["receivers"] == [1]:
         return prepare(given)

@@ -2,6 +2,11 @@
 
 The corrections at the output wrap one method, which must be given the data's edges and return the
 outputs. FILLER's corrections wrap the message-passing layers inside that method.
+
+A *step* is one traced call of a method of a submodule. An *entry* is a method whose result is
+repaired, and a *site* is a layer that can take FILLER. A `Place` says where a tensor lies among a
+call's arguments, and a `Path` where it lies in a result. A *table* is a float matrix with a row for
+each node.
 """
 
 import collections
@@ -140,9 +145,10 @@ def output_path(
 def entry_of(
     trace: CallTrace, step: ModuleStep, node_type: NodeType, rows: Sequence[int], is_encoder: bool
 ) -> Entry:
-    """Describes `step` as an entry of the repair for this type of nodes, or raises if it is none.
+    """Describes `step` as the method to repair for this type of nodes, or raises if it cannot be.
 
-    `rows` are those of the `edge_index` at which messages arrive.
+    `rows` are the rows of the `edge_index` at which messages arrive. `is_encoder` says that the
+    method gives a link model's embeddings, and not the model's result.
     """
     nodes = "node" if node_type is None else f"{node_type!r} node"
     if (features := features_place(trace, step, node_type)) is None:
@@ -217,8 +223,8 @@ def filler_sites(
 ) -> tuple[list[TorchSite], list[str]]:
     """Returns the layers that can take FILLER, and a note on each one that cannot.
 
-    The graph must have one type of nodes. `rows` are those of the `edge_index` at which messages
-    arrive.
+    The graph must have one type of nodes. `rows` are the rows of the `edge_index` at which
+    messages arrive.
     """
     (edges,) = edges_by_relation(trace.data).values()
     runs = collections.Counter(inner.name for inner in trace.steps if inner.is_layer)
@@ -236,8 +242,8 @@ def filler_sites(
 def _site(layer: ModuleStep, x: Tensor, degree: Tensor, rows: Sequence[int]) -> TorchSite | str:
     """Returns the layer as a site, or the reason why it cannot be one.
 
-    Its edges must give each node the `degree` that it has in the data, though it may get added
-    loops.
+    The layer's edges must give each node the `degree` that it has in the data, self loops aside.
+    FILLER reads the degrees from those edges on every call.
     """
 
     def is_states(value: object) -> TypeGuard[Tensor]:

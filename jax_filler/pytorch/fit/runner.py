@@ -1,4 +1,4 @@
-"""Runs the user's module up to the method that is repaired, or on from there.
+"""Runs the caller's module up to the method that is repaired, or on from there.
 
 For a node model that method's result is the output. For a link model it is the embeddings, and the
 rest of the call, the decoder, can be run on other embeddings to score them.
@@ -26,14 +26,14 @@ class ReachedError(Exception):
 
 
 class Runner:
-    """A private copy of the module, with the user's way to call it and what one call has shown.
+    """A private copy of the module, with the way to call it and what one traced call has shown.
 
     Attributes:
         sample: the data or its first batch, on which the call was traced.
         trace: the record of that call.
         decodes: whether the call scores pairs, so that the repair belongs to an encoder inside it.
-        step: the call of the method whose result is repaired.
-        relations: the relations that this method is given.
+        step: the traced call of the method whose result is repaired.
+        relations: the types of edges that this method is given.
         receivers: the rows of `edge_index` at which its messages arrive.
     """
 
@@ -87,8 +87,9 @@ class Runner:
         Args:
             data: the data to run on.
             paths: where each wanted type's outputs are in the repaired method's result.
-            entry: where the first of those types' features are, if they are wanted too.
-            module: a repaired copy to run in place of the runner's own.
+            entry: says where the method gets the first of those types' features, if they are wanted
+                too.
+            module: a repaired copy to run in place of `self.module`.
 
         Returns:
             The features, which are empty without an `entry`, and each type's outputs, in float32.
@@ -119,7 +120,11 @@ class Runner:
     def reach(
         self, module: nn.Module, data: PygData, entry: Entry | None
     ) -> tuple[Tensor | None, object]:
-        """Runs the call until the repaired method returns, and gives its features and result."""
+        """Runs the call until the repaired method returns, and skips the rest.
+
+        It returns the features that the method was given, or None without an `entry`, and its
+        result.
+        """
         reached: list[tuple[Tensor | None, object]] = []
 
         def stop(original: Callable[..., object], /, *args: object, **kwargs: object) -> None:

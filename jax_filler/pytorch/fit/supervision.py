@@ -50,7 +50,11 @@ def _task_by_form(outputs: Tensor) -> str:
 
 
 def squash_of(outputs: Tensor, task: str) -> str:
-    """Returns the outputs' form, as `Entry` names it, so that no probability counts as a logit."""
+    """Returns the form of the outputs, so that no probability is taken for a logit.
+
+    For classes it is `"softmax"` or `"sigmoid"` if all outputs lie between 0 and 1. A regression's
+    outputs in that range are `"fractions"`, or `"shares"` if each row sums to 1. All else is `""`.
+    """
     if task == "link" or not _lie_in_unit_range(outputs):
         return ""
     if task == "regression":
@@ -106,9 +110,11 @@ def _mask(nodes: NodeStorage, name: str) -> np.ndarray:
 
 
 def graph_in_time(model: TorchModel) -> Graph:
-    """Returns the model's graph with the data's `time`, and without any later test period.
+    """Returns the model's graph with the data's `time`, and without any test period.
 
-    Times are read only for a node model on a `Data`, whose messages follow the edges' direction.
+    The test period holds the latest nodes of a graph that is split by time, which a fit must not
+    see. Times are read only for a node model on a `Data`, whose messages go one way along each
+    edge.
     """
     data, graph = model.runner.source.data, model.graph
     if model.node_type is not None or len(model.runner.receivers) > 1 or model.runner.is_link_model:

@@ -1,6 +1,6 @@
 """Finds and replaces a tensor among a call's nested arguments, or in its result.
 
-A repair must read the features and the edges from whatever signature the user's module has. A
+A repair must read the features and the edges from whatever signature the caller's module has. A
 `Place` records where they were when the repair was fitted, so that later calls can be read alike.
 """
 
@@ -48,7 +48,10 @@ def leaves(value: object) -> Iterator[tuple[Path, object]]:
 def arguments(
     names: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Iterator[tuple[Place, object]]:
-    """Yields the leaves of a call to a function whose parameters have these `names`."""
+    """Yields each value nested in a call's arguments, with its `Place`.
+
+    `names` are the names of the called function's parameters, in order.
+    """
     for position, value in enumerate(args):
         name = names[position] if position < len(names) else None
         yield from ((Place(position, name, path), leaf) for path, leaf in leaves(value))

@@ -1,4 +1,8 @@
-"""Puts repairs into a whole model, takes them out again, and restores them from a state dict."""
+"""Puts repairs into a whole model, takes them out again, and restores them from a state dict.
+
+A model is *plain* if it has no repairs. `module.py` repairs one submodule at a time, and the
+functions here do so for every submodule that the `RepairPlan` names.
+"""
 
 import collections
 from collections.abc import Mapping
@@ -29,10 +33,11 @@ class Repairs(NamedTuple):
     """All that hardening adds to a model.
 
     Attributes:
-        plan: where the repairs apply.
-        buffers: the fitted arrays, by their submodule's name and their own. Any that the plan does
+        plan: which submodules and methods are repaired, and with which buffers.
+        buffers: the fitted arrays, by `(submodule's name, buffer's name)`. Any that the plan does
             not list are ignored.
-        profiles: what `harden` recorded of the training graph, as JSON, or an empty string.
+        profiles: the statistics of the training graph that `harden` recorded to detect drift, as
+            JSON, or an empty string.
     """
 
     plan: RepairPlan
@@ -88,6 +93,7 @@ def with_repairs(plain: nn.Module, repairs: Repairs) -> nn.Module:
     buffers[""][BUFFER] = as_bytes(text).to(like.device)
     for owner, name in plan.buffers():
         buffers[owner][name] = repairs.buffers[owner, name].to(like.device, dtype, copy=True)
+    # The empty name is that of the model itself, which alone holds the profiles.
     for name in buffers:
         repaired(
             module.get_submodule(name), text, name, buffers[name], "" if name else repairs.profiles
@@ -96,7 +102,10 @@ def with_repairs(plain: nn.Module, repairs: Repairs) -> nn.Module:
 
 
 def corrections_around(module: object) -> dict[str, set[str]]:
-    """Returns the names of the arrays of each kind of correction at a model's edges or outputs."""
+    """Returns the arrays' names for each kind of correction other than FILLER that a model has.
+
+    Those kinds act around the whole network, on its edges or on its outputs.
+    """
     module = getattr(module, "_orig_mod", module)
     found: dict[str, set[str]] = collections.defaultdict(set)
     if isinstance(module, Repaired):

@@ -1,6 +1,8 @@
-"""Removes edges from a module's input, together with all that has a row for each edge.
+"""Removes edges from a module's input, together with every tensor that has a row for each edge.
 
-The screen does so on every call of a repaired module, and a fit does so to rehearse a shift.
+The screen, the correction that drops edges which look wrong, does so on every call of a repaired
+module. A fit does so to see how the model behaves when edges are missing. Edges come as an
+`edge_index [2, edges]`, or as `adj_t`, PyG's sparse adjacency with a row for each receiver.
 """
 
 import copy
@@ -26,7 +28,7 @@ def edge_list(edges: EdgeInput) -> Tensor:
 
 
 def names_by_edge(store: "EdgeStorage", count: int) -> list[str]:
-    """Returns the names of the edges in a PyG storage, and of its tensors with a row for each.
+    """Returns the names in a PyG storage of the edges, and of each tensor with a row per edge.
 
     `count` is the number of edges. A link model's `edge_label` tensors are not among them.
     """
@@ -39,10 +41,10 @@ def names_by_edge(store: "EdgeStorage", count: int) -> list[str]:
 
 
 def subset(name: str, values: Tensor, kept: Tensor, weights: Tensor | None = None) -> EdgeInput:
-    """Returns the part of `values`, one of `names_by_edge`, that belongs to the `kept` edges.
+    """Returns the part of the tensor `values` that belongs to the `kept` edges.
 
-    `kept` is a mask or a list of positions. If `weights [kept]` is given, it replaces the edges'
-    own.
+    `name` is the tensor's name, one of `names_by_edge`. `kept` is a mask or a list of positions. If
+    `weights [kept]` is given, it replaces the values of any tensor other than an `edge_index`.
     """
     if name == "edge_index":
         return values[:, kept].contiguous()  # pyg-lib's samplers need contiguous memory.

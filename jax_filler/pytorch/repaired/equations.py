@@ -1,7 +1,9 @@
 """The corrections' equations in torch. `jax_filler.core.kinds` has and explains them in JAX.
 
 Each function takes a correction's `arrays` under the names that they have in JAX. A *student* is a
-regression that predicts a node's outputs from its features alone.
+regression that predicts a node's outputs from its features alone. *Backfill* mixes one student into
+the outputs of nodes with few edges, and the *blend* weighs several estimates by each node's degree.
+The *screen* drops edges whose ends are too unlike. `x [nodes, features]` is always the features.
 
 All of this must pass TorchScript and both ONNX exporters, with no size taken for a constant. That
 rules out a tensor's `len`, `logaddexp`, `diff`, and global numbers other than a module's
@@ -77,7 +79,8 @@ def with_filler(arrays: dict[str, Tensor], z: Tensor, term: Tensor, degree: Tens
         the paper's:  z + (1 + mean_degree)^-exponent h W
         local:        z + (1 + degree_weight mean_degree degree)^-exponent h W
 
-    `mean_degree` is that of the call's graph, unless the arrays hold a pinned one. On a sampled
+    `mean_degree` is the mean of `degree [nodes]`, unless the arrays hold a *pinned* one, which is
+    fixed whatever the graph. The local version is the one with a `degree_weight`. On a sampled
     batch, `z` may have rows for only the first nodes.
     """
     degree = degree[: z.size(0), None]
@@ -136,8 +139,10 @@ def student_predictions(arrays: dict[str, Tensor], x: Tensor) -> Tensor:
 def _dense_student(arrays: dict[str, Tensor], x: Tensor) -> Tensor:
     """Returns the predictions for dense features, which are compared with landmarks.
 
-    With `z` the standardised features, each landmark gives a column `exp(sharpness (cosine - 1))`.
-    Any rows of the kernel before those of the landmarks multiply `z` directly.
+    The *landmarks* are typical rows of the training features, stored as the columns of
+    `arrays["landmarks"]`. With `z` the standardised features, each landmark gives the regression an
+    input `exp(sharpness (cosine - 1))`. Any rows of the kernel before the landmarks' rows multiply
+    `z` directly.
     """
     if "word_scales" in arrays:
         x = torch.nn.functional.normalize(x * arrays["word_scales"])
@@ -160,10 +165,15 @@ def _dense_student(arrays: dict[str, Tensor], x: Tensor) -> Tensor:
 def kept_edges(arrays: dict[str, Tensor], x: Tensor, edges: Tensor, directions: int) -> Tensor:
     """Returns the positions of those `edges [2, count]` that pass the screen.
 
-    Each edge is graded by the likeness of its two ends' features `x`. The share of wrong edges is
-    estimated from the number of edges of each grade, and a grade is dropped if `strength ratio
-    share / (1 - share) > 1`. Self loops always pass. `directions` is 2 if messages cross each edge
-    both ways, and otherwise 1.
+    Each edge gets a *grade*, which is a bin of the likeness of its two ends' features `x`. Grade 0
+    is for edges whose likeness cannot be measured. `ratios [grades]` says how much more common each
+    grade is among random pairs than among real edges. The `share` of wrong edges is estimated from
+    the number of edges of each grade, and a grade is dropped if
+
+        strength ratio share / (1 - share) > 1
+
+    At a strength of 1, an edge of that grade is then more likely wrong than real. Self loops always
+    pass. `directions` is 2 if messages cross each edge both ways, and otherwise 1.
     """
     x, edges = _precise(x), edges.long()
     arrays = _like(arrays, x)
@@ -194,10 +204,11 @@ def _dots(first: Tensor, second: Tensor, edges: Tensor) -> Tensor:
 
 
 def _share_of_wrong_edges(ratios: Tensor, counts: Tensor, seen: Tensor) -> Tensor:
-    """Returns the largest share at which the likelihood still rises by more than chance explains.
+    """Returns a cautious estimate of the share of edges that are random pairs.
 
-    The grades' `counts` are modelled as a mixture of real edges and random pairs. `ratios` says how
-    much more common each grade is among random pairs, and was estimated from `seen` edges.
+    The grades' `counts` are modelled as a mixture of real edges and random pairs. The estimate is
+    the largest share at which the likelihood still rises by more than chance explains. `ratios`
+    says how much more common each grade is among random pairs, and was estimated from `seen` edges.
     """
     steps = torch.arange(constants.SHARE_STEPS, dtype=ratios.dtype, device=ratios.device)
     shares = constants.SHARE_STEP * steps[:, None]
@@ -210,7 +221,8 @@ def _share_of_wrong_edges(ratios: Tensor, counts: Tensor, seen: Tensor) -> Tenso
 def as_outputs(given: Tensor, squash: str) -> Tensor:
     """Converts what a module returned to `[nodes, width]`, with probabilities turned into logits.
 
-    `squash` names the form of the module's outputs, as described at `record.Entry`.
+    `squash` names the form of the module's outputs. `"softmax"` and `"sigmoid"` are probabilities,
+    and all other forms keep their values.
     """
     outputs = _precise(given[:, None] if given.dim() == 1 else given)
     if squash == "softmax":
@@ -255,6 +267,7 @@ def mixed(task: str, outputs: Tensor, predictions: Tensor, share: Tensor) -> Ten
         return _blend_logits(outputs, predictions, share)
     else:
         predictions = predictions[:, None]
+    # A single logit `z` is blended as the two classes with the logits `(0, z)`.
     coins = torch.stack([torch.zeros_like(outputs), outputs], 2)
     blended = _blend_logits(coins, predictions, share[:, :, None])
     return blended[:, :, 1] - blended[:, :, 0]
@@ -271,7 +284,10 @@ def _positive(shares: Tensor) -> Tensor:
 
 
 def _blend_logits(logits: Tensor, shares: Tensor, weight: Tensor) -> Tensor:
-    """Returns logits for `(1 - weight) softmax(logits) + weight shares`, at their old level."""
+    """Returns logits for `(1 - weight) softmax(logits) + weight shares`, with the old logsumexp.
+
+    The `shares` are first made positive, and scaled to sum to 1.
+    """
     positive = _positive(shares)
     level = logits.logsumexp(-1, keepdim=True)
     mixed = (1 - weight) * (logits - level).exp() + weight / positive.sum(-1, True) * positive
@@ -290,6 +306,8 @@ def estimates(arrays: dict[str, Tensor], x: Tensor, links: list[Tensor]) -> list
     width = int(arrays["centre"].size(0))
     found = list(student_predictions(arrays, x).split(width, 1))
     means = found[0]
+    # The blend has a weight for the outputs, for their mixture with a student, for each student,
+    # and then for each mean.
     for _ in range(int(arrays["weights"].size(1)) - 2 - int(arrays["kernel"].size(1)) // width):
         sums = _sum_over_links(torch.cat([means, torch.ones_like(means[:, :1])], 1), links)
         means = torch.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:].clamp(min=1.0), found[0])
@@ -335,6 +353,7 @@ def blended(
     count, is_softmax = given.size(0), task in ["multiclass", "binary"]
     arrays, degree = _like(arrays, given), degree[:count, None].to(given.dtype)
     opinions = [rows[:count].to(given.dtype) for rows in opinions]
+    # A single logit `z` is treated as the two classes with the logits `(0, z)`.
     is_coin = is_softmax and int(given.size(1)) == 1
     outputs = torch.cat([torch.zeros_like(given), given], 1) if is_coin else given
     few = constants.HALF_DEGREE / (constants.HALF_DEGREE + degree)

@@ -3,6 +3,10 @@
 A class survives every kind of copy, whereas a hook or a patched method may be lost. The module also
 keeps its attributes and the names of its weights. Each submodule that has a part in a repair gets a
 subclass of its own, whose methods wrap the original ones.
+
+An *entry* is a method whose result is repaired, such as `forward`. An *output repair* is the set of
+corrections around an entry: the screen, which drops edges before it runs, and backfill and the
+blend, which change its result. A *relation* is one type of edges among a call's arguments.
 """
 
 import functools
@@ -53,8 +57,9 @@ _running = _Running()
 class Repaired(nn.Module):
     """The first base of a repaired module's class, which makes it copy, save and load rightly.
 
-    The class attributes hold the whole model's `RepairPlan` and profiles as JSON, this submodule's
-    name in the model, and what is needed to undo the repair.
+    The class attributes hold the whole model's `RepairPlan` and the profiles of its training graph
+    as JSON, what is needed to undo the repair, and this submodule's name in the model. That name is
+    empty for the model itself, which alone saves and checks the fingerprint of the weights.
     """
 
     _plain_class: ClassVar[type]
@@ -148,7 +153,7 @@ def repaired(
     Pickles call this function, so its signature must stay as it is.
 
     Args:
-        module: the submodule, without a repair of its own.
+        module: the submodule, which must not be repaired yet.
         plan_json: the whole model's `RepairPlan`.
         name: the submodule's name in the model, which is empty for the model itself.
         buffers: the fitted arrays that this submodule holds.
@@ -192,7 +197,7 @@ def repaired(
 
 
 def unrepaired(module: nn.Module) -> nn.Module:
-    """Returns a shallow copy without the module's own repair. Its submodules keep theirs."""
+    """Returns a shallow copy of the module without its repair. Its submodules stay repaired."""
     if not isinstance(module, Repaired):
         return shallow_copy(module, type(module), {})
     plain = shallow_copy(module, module._plain_class, module._instance_methods)
@@ -215,7 +220,11 @@ def _edges(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> Iterator[tuple[Tensor, list[int], bool]]:
-    """Yields each relation in the call, on the device of `rows`, with `receivers` and `looped`."""
+    """Yields `(edges, receivers, looped)` for each of the `relations` that the call has.
+
+    The edges are moved to the device of `rows`. `receivers` lists the rows of the `edge_index` at
+    which messages arrive, and `looped` says whether both ends are of one node type.
+    """
     for relation in relations:
         if (edges := argument(relation.place, args, kwargs)) is not None:
             edges = edges if isinstance(edges, Tensor) else edge_list(edges)
@@ -326,7 +335,10 @@ def _with_output_repair(inner: Function, key: str, repair: OutputRepair, entry: 
 
 
 def _guarded(inner: Function, key: str, message: str) -> Function:
-    """Wraps a layer's `forward`, so that it raises unless an entry of the repair `key` runs it."""
+    """Wraps a layer's `forward`, so that it raises unless an entry of the repair `key` runs it.
+
+    A call that reached the layer in another way would silently give unrepaired outputs.
+    """
 
     def method(self: nn.Module, *args: object, **kwargs: object) -> object:
         if key not in _running.repairs:

@@ -1,9 +1,11 @@
 """What a repaired module records of its repairs, and how a state dict stores that.
 
 The `RepairPlan` says which methods are repaired, where they find the features and the edges among
-their arguments, and which buffers hold the fitted arrays. The fingerprint ties the repair to the
-base weights that it was fitted for. docs/reference/file-formats.md describes the format, in which
-the fields of these records are the keys of the JSON.
+their arguments, and which buffers hold the fitted arrays. The *fingerprint* is a sample of entries
+from each of the model's own weights, and ties the repair to the weights that it was fitted for. The
+*profiles* are statistics of the training graph, by which drift is detected. A *relation* is one
+type of edges. docs/reference/file-formats.md describes the format, in which the fields of these
+records are the keys of the JSON.
 """
 
 import json
@@ -39,7 +41,8 @@ class EdgeArgument(NamedTuple):
 
     Attributes:
         place: where the `edge_index` or `adj_t` is.
-        receivers: the rows of the `edge_index` at which messages arrive.
+        receivers: the rows of the `edge_index` at which messages arrive: `(1,)` in PyG's usual
+            direction, and both rows if messages cross each edge both ways.
         looped: whether both ends are of one node type, so that equal ids make a self loop.
     """
 
@@ -69,13 +72,14 @@ class Entry(NamedTuple):
         method: its name.
         features: where it gets the features of the repaired nodes.
         edges: where it gets each relation that leads into those nodes.
-        output: where their outputs are in its result.
+        output: the keys that lead to those nodes' outputs in the method's result.
         squash: the form that the outputs keep. `"softmax"` is for probabilities of classes that
             exclude each other, and `"sigmoid"` for independent ones; both are repaired as logits.
             `"fractions"` are plain values between 0 and 1, and `"shares"` also sum to 1. Any other
             form is `""`.
-        by_edge: its other arguments with a row for each edge, which the screen must shorten too.
-            Those in a `Data` beside the edges are found without being listed.
+        by_edge: the method's other arguments with a row for each edge, which must be shortened too
+            when the screen drops edges. Tensors in the same `Data` as the edges are found without
+            being listed.
     """
 
     method: str
@@ -129,7 +133,7 @@ class RepairPlan(NamedTuple):
                 yield from ((output.owner, name) for name in names.values())
 
     def changed_modules(self) -> set[str]:
-        """Returns the names of the submodules that get a new class. The model's own is empty."""
+        """Returns the names of the submodules that get a new class, with `""` for the model."""
         at_outputs = (name for output in self.outputs for name in (output.owner, *output.layers))
         return {"", *self.layers, *at_outputs}
 

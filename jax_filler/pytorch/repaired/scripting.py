@@ -3,6 +3,9 @@
 The wrappers in `module.py` accept any arguments, so TorchScript cannot compile them. Here each
 repaired method is written out as source text with the original's signature. It calls the same
 `equations`, and calls the original method on a child module named `unrepaired`.
+
+An *entry* is a method whose result is repaired. A method's *body* is a list of lines of source, in
+which `_CALL` stands for the call of the original method.
 """
 
 import inspect
@@ -87,7 +90,8 @@ def _bodies(module: nn.Module, name: str, plan: RepairPlan) -> dict[str, list[st
 def _ways_around(module: nn.Module, repair: OutputRepair) -> Iterator[str]:
     """Yields the module's methods whose code names a layer that must only run inside an entry.
 
-    A script has no thread-local state by which the layer itself could tell, so those methods raise.
+    Calling such a method would skip the repair. In Python the layer itself refuses, but it needs
+    thread-local state for that, which a script lacks. So these methods are made to raise instead.
     """
     below = (layer.removeprefix(repair.owner).lstrip(".") for layer in repair.layers)
     parts = {layer.partition(".")[0] for layer in below}
@@ -203,7 +207,7 @@ def _with_methods(
 ) -> nn.Module:
     """Returns a copy of `plain` with these buffers, whose methods have these `bodies`."""
     methods = {name: _compiled(getattr(plain, name), name, body) for name, body in bodies.items()}
-    # Under the original's name, TorchScript would look for that one's overloads in this class.
+    # Under the original's name, TorchScript would seek the original's overloads in this class.
     module = shallow_copy(
         plain, type(f"Hardened{type(plain).__name__}", (type(plain),), methods), {}
     )
