@@ -3,6 +3,11 @@
 The methods need to replace the output of each aggregation, and to run one again on another graph.
 The user's code offers neither, so it is traced into a flat program (see `tracing.py`), which a
 forward pass then evaluates from one site to the next.
+
+A *site* is one call of a layer that aggregates over neighbours, and a *hook* is a function that is
+called in its place and may add a correction to its result. The traced program runs on the graph
+with one *spare* node appended, which takes the dropped edges (see `padding.py`). Its node arrays
+therefore have `nodes + 1` rows, and the *real* rows are all but the last.
 """
 
 import dataclasses
@@ -115,7 +120,11 @@ class AttachedModel:
         return self._restore(*_weights_and_state(params))
 
     def _keys_for(self, key: jax.Array | None) -> Keys:
-        """Returns the keys of a pass: those that the adapter was given, or new ones from `key`."""
+        """Returns the random keys of a forward pass.
+
+        Without a `key` they are the keys that the adapter was given. With one, new keys are derived
+        from it.
+        """
         if key is None:
             return self._keys
         rngs = jax.tree.map_with_path(

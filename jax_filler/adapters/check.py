@@ -6,6 +6,10 @@ the given graph and again with half of its edges.
 
 If the weights are traced, the checks of values become part of the caller's program, and raise
 their error when it runs.
+
+A *site* is a layer that aggregates over neighbours. The *own call* is the user's model as they
+wrote it, run on a plain `GraphsTuple`, and the *attached* model is the traced program that stands
+in for it. A *real* row of the outputs is one that is not padding.
 """
 
 import contextlib
@@ -53,11 +57,12 @@ _IS_PAST_THE_SHAPES = re.compile(f"{_LACKS_KEY.pattern}|stacked models differ")
 def checked(
     model: AttachedModel, params: Params, graph: GraphLike, reference: Run, selection: Selection
 ) -> tuple[AttachedModel, Params]:
-    """Checks an attached model, and returns it with its sites and width filled in, and its params.
+    """Checks an attached model, fills in its sites and width, and returns it with its params.
 
     Args:
         model: the model as the adapter built it.
-        params: its params, from `nest`. If they are a stack of seeds, the first one is checked.
+        params: its params, from `nest`. If they stack several seeds' weights along a leading axis,
+            only the first seed is checked.
         graph: the graph to run the checks on.
         reference: the user's own call, whose logits the attached model must reproduce.
         selection: the sites that the user asked for, all of which must run.

@@ -1,8 +1,9 @@
 """A traced model as a flat list of steps, any part of which can be evaluated again.
 
-An attached model works on this trace and not inside the user's framework. A site can then be run on
-another graph together with all that the model derives from the edges, such as added self loops,
-normalisation and edge states.
+A *step* is one equation of the model's jaxpr. An attached model works on this trace and not inside
+the user's framework. An aggregating layer, or *site*, can then be run on another graph together
+with all that the model derives from the edges, such as added self loops, normalisation and edge
+states.
 """
 
 import dataclasses
@@ -68,7 +69,10 @@ class Program:
         self.outputs = self._add(traced, self.inputs)
 
     def steps_for(self, target: Variable, known: Iterable[Variable] = ()) -> list[Step]:
-        """Returns, in order, the steps that compute `target` from the inputs and the `known`."""
+        """Returns, in order, the steps that are still needed to compute `target`.
+
+        `known` lists variables whose values are at hand already.
+        """
         known, wanted, steps = set(known), {target}, []
         for step in reversed(self.steps):
             if any(output in wanted and output not in known for output in step.outputs):

@@ -3,6 +3,10 @@
 A submodule is named by its path or its class, and each framework has a way to intercept its calls.
 A plain function has none, and jraph's layers are closures without any name. Their calls are
 therefore observed through Python's tracing hook while JAX traces the model.
+
+A *site* is a layer that aggregates over neighbours, and so can take a correction. To *mark* a call
+is to pass its arguments and its result through named identity operations, by which `tracing.py`
+finds it in the jaxpr. A site *fires* if it runs when the model is traced.
 """
 
 import contextlib

@@ -1,7 +1,13 @@
 """Traces a user's model into a `Program`, and finds its sites from the marks in that trace.
 
+A *program* is the model's jaxpr as a flat list of equations, called *steps*. A *site* is one call
+of a layer that aggregates over neighbours. A *mark* is an identity equation with a name, which
+shows where a site's arguments enter or its result leaves. The *node states* are the argument with a
+row for each node that the layer aggregates.
+
 The program is then cut at each site: no step leads from what the layer returns to what the rest of
-the model reads. `AttachedModel` fills that gap with the result of its hook.
+the model reads. `AttachedModel` supplies that value itself, as the layer's result with any
+correction added.
 """
 
 import dataclasses
@@ -24,7 +30,7 @@ from jax_filler.models.base import Rngs
 
 
 class Keys(NamedTuple):
-    """The random keys of one pass. Either may be None.
+    """The random keys of one forward pass. Either may be None.
 
     Attributes:
         dropout: the key for the user's `train_apply`.
@@ -66,7 +72,7 @@ class Trace:
         sites: the sites, in the order in which they run.
         graph: the padded `GraphsTuple`, with the program's input variables in place of its arrays.
         others: the remaining input variables, for the leaves of the weights and then the keys.
-        keys: those of them that hold random keys.
+        keys: the variables among `others` that hold random keys.
         shapes: the structure, shapes and types of the graph that was traced.
         axes: the axes of an enclosing `shard_map`. Every input counts as varying over all of them.
     """
@@ -193,8 +199,12 @@ def _cut_at_sites(program: Program, features: Variable) -> list[TracedSite]:
 def _connect_observed_marks(program: Program) -> None:
     """Makes the program read the marks of calls that were only observed, as it reads other marks.
 
-    Inside such a call, each step then reads the marked arguments. Every reader of the call's result
-    reads its marked output, even inside the call, where a `GraphNetwork` pools it into the globals.
+    The calls of a plain function are *observed* through `sys.settrace`, which can add marks but
+    cannot hand their results to the function. So no step reads those marks at first.
+
+    Afterwards, each step inside such a call reads the marked arguments. Every reader of the call's
+    result reads its marked output, even inside the call, where a `GraphNetwork` pools it into the
+    globals.
     """
     read = {variable for step in program.steps for variable in step.inputs} | {*program.outputs}
     arguments: dict[Variable, Variable] = {}
@@ -229,10 +239,11 @@ def _node_states(
 ) -> Variable:
     """Decides which of a site's marked `arguments` holds the node states, and returns its source.
 
-    The candidates are those that the layer reads and that have a row for each node. `states` are
-    the features and then the outputs of the earlier sites. The choice is the first candidate that
-    depends on the latest of these that any candidate depends on. That rules out weights, a dense
-    adjacency, the outdated `nodes` of a `GraphsTuple`, and an initial residual connection.
+    The candidates are the arguments that the layer reads and that have a row for each node.
+    `states` lists the features and then the outputs of the earlier sites. Going through `states`
+    from last to first, the choice is the first candidate that depends on one. That rules out
+    weights, a dense adjacency, the outdated `nodes` of a `GraphsTuple`, and an initial residual
+    connection.
     """
     read = {id(step) for step in program.steps_for(result)}
     candidates = [

@@ -30,7 +30,8 @@ class Benchmark:
     Attributes:
         num_nodes: The published count, which tells apart benchmarks that share file names.
         base_url: The address under which the published files lie.
-        layouts: The published layout, then those that other libraries leave behind.
+        layouts: The sets of files that it can be read from: first the published one, and then the
+            ones that other libraries leave behind.
         archive: The zip file that holds the published files, if they come as one.
         folder_names: What libraries call its folder, other than the dataset's own name.
     """

@@ -16,7 +16,11 @@ _MAX_DEPTH = 4
 
 
 def obtain(name: str, data_dir: str | os.PathLike[str] | None) -> tuple[Path, FileSet]:
-    """Returns the folder with a benchmark's files, the user's or the cache's, and the layout."""
+    """Returns the folder that has a benchmark's files, and the set of files that it has.
+
+    The data folder is searched first, and then earlier downloads. Failing both, the files are
+    unpacked from an archive in the data folder, or downloaded.
+    """
     source, downloads = SOURCES[name], cache_folder() / "downloads" / name
     root, published = _data_folder(data_dir), source.layouts[0]
     if root and (found := find_files(root, name, source)):

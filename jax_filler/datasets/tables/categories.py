@@ -2,6 +2,9 @@
 
 People type one word in several ways, so spellings that differ only in letter case, width or a final
 full stop count as one.
+
+To *fit* a column is to choose, from the rows with the indices `rows`, which categories or tags get
+a feature each. Rarer categories are *pooled*: they share one more feature.
 """
 
 from collections import Counter, defaultdict
@@ -105,7 +108,9 @@ def fit_categories(table: Table, column: int, rows: np.ndarray) -> Column | None
 def category_slots(table: Table, column: int, fitted: Column) -> tuple[np.ndarray, np.ndarray]:
     """Returns which of the column's features each row sets, or -1, and the mask of unfit rows.
 
-    A row is unfit if its category has no feature of its own, and is not flagged as missing.
+    The features are the categories in order, then one for the pooled categories if there are any,
+    and then one for a missing value if training had any. A row is *unfit* if its category has no
+    feature of its own, and is not flagged as missing.
     """
     texts, codes = category_codes(table, column)
     count, slots = len(fitted.categories), places_among(fitted.categories, texts)
@@ -163,7 +168,7 @@ def read_tags(
 def _tag_matrix(
     table: Table, column: int, separator: str
 ) -> tuple[pa.Array, scipy.sparse.csr_array]:
-    """Returns the distinct tags, and the matrix `[rows, tags]` that counts each row's."""
+    """Returns the distinct tags, and how often each row has each, as `[rows, tags]`."""
     cells = table.cells(column)
     if not is_list(cells):
         texts = as_text(cells)

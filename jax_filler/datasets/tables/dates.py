@@ -76,10 +76,10 @@ def _typed_days(table: Table, column: int) -> np.ndarray | None:
 
 
 def dates_in(table: Table, column: int, day_first: bool | None) -> np.ndarray:
-    """Reads each cell as a date, and refuses the first that is none or could be two.
+    """Reads each cell as a date, and refuses the first that is no date or is ambiguous.
 
     A date that can be read in only one way is read so. One such as `01/02/2024` follows
-    `day_first`, unless another cell shows that the order is no longer that.
+    `day_first`, unless another cell shows the opposite order.
     """
     if (typed := _typed_days(table, column)) is not None:
         return typed

@@ -151,8 +151,8 @@ def _parse(
 ) -> tuple[list[pa.Array], np.ndarray]:
     """Returns the columns, and each row's number of cells. `above` lines precede the first.
 
-    `pyarrow.csv` takes neither rows of unequal length nor a space before a quote, and it lets an
-    unclosed quote swallow the rows after it.
+    It uses Python's `csv`, because `pyarrow.csv` takes neither rows of unequal length nor a space
+    before a quote, and lets an unclosed quote swallow the rows after it.
     """
     records, widths, batches = _records(lines, delimiter, strict=True), array("i"), []
     widest, empty = 0, pa.array([""] * _ROWS_AT_ONCE, pa.large_string())

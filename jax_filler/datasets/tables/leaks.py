@@ -1,8 +1,10 @@
 """Finds columns that would make a model look better than it is.
 
-A copy of the label gives the answer away in training. A column that means something else for new
-nodes than for stored ones, such as a label that reads -1 until it is known, helps in a rehearsal on
-the stored nodes and then fails on the new ones.
+There are two such leaks. A copy of the label gives the answer away in training. The other arises
+when a table of a model's outputs is extended from its *stored* nodes to *new* ones. A column may
+then mean something else for the new nodes, such as a label that holds the *placeholder* -1 until it
+is known. It helps when stored nodes are held out to test the method, and then fails on the new
+ones.
 """
 
 from collections.abc import Iterator
@@ -29,7 +31,10 @@ _MOST_PLACEHOLDERS, _CHANCE = 3, 1e-4
 def renames_label(
     table: Table, column: int, fitted: Column, labels: np.ndarray | None, rows: np.ndarray
 ) -> bool:
-    """Returns whether, in the labelled `rows`, the column and a label tell each other exactly."""
+    """Returns whether, in the labelled `rows`, the column and a label determine each other.
+
+    `labels` is `[rows]` or `[rows, columns]` over the whole table, and `rows` are indices into it.
+    """
     if labels is None:
         return False
     if fitted.kind == "category":
@@ -83,7 +88,10 @@ def features_for_new_nodes(data: Dataset, is_new: np.ndarray) -> tuple[Matrix, l
 
 
 def _columns_of(data: Dataset) -> Iterator[tuple[Column, slice]]:
-    """Yields each column with the place of its features. Without a table, each is a column."""
+    """Yields each column with the slice of its features.
+
+    If the data did not come from a table, each feature counts as a column.
+    """
     columns = data.columns.features if data.columns else None
     if columns is None:
         names = data.feature_names or map(str, range(np.shape(data.graph.nodes)[1]))
@@ -135,7 +143,11 @@ def _spell_out(words: scipy.sparse.csr_array, labels: np.ndarray) -> bool:
 def _tell_each_other(
     values: np.ndarray, label: np.ndarray, may_be_rescaled: bool, most_classes: float = np.inf
 ) -> bool:
-    """Returns whether each value goes with one label and the reverse, or is a multiple of it."""
+    """Returns whether the distinct values and the distinct labels match one to one.
+
+    There may be at most `most_classes` of them, since two columns of unique values always match. If
+    `may_be_rescaled`, values that are a linear function of the label count too.
+    """
     filled = ~np.isnan(values + label)
     values, label = values[filled], label[filled]
     counts = {len(np.unique(cells)) for cells in (values, label, values + 1j * label)}

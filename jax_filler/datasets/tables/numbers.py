@@ -2,6 +2,10 @@
 
 `infer_notation` finds how a column writes its numbers. `numbers_in` then reads each cell by that
 notation alone, so that a cell's value never depends on the other rows.
+
+The *mark* is the decimal mark, `.` or `,`, and the other of the two may then group thousands. A
+cell is *two-way* if it is a different number under each mark, as `1.234` is. A *flag* is a word
+such as `yes` or `n`, which stands for 1 or 0, and a *unit* is a currency or percent sign.
 """
 
 import re
@@ -34,9 +38,11 @@ _NAME_THE_MARK = "Say which is the decimal mark: --decimal-mark . or --decimal-m
 
 
 class Notation(NamedTuple):
-    """How a column writes its numbers. `Column` describes the first two fields.
+    """How a column writes its numbers.
 
-    `has_flags` says whether words such as `yes` and `n` stand for 1 and 0.
+    `decimal_mark` is None if no cell shows it. `unit` is the sign that every cell has, `""` for
+    none, or None if that is not known. `has_flags` says whether words such as `yes` and `n` stand
+    for 1 and 0.
     """
 
     decimal_mark: str | None = None
@@ -75,12 +81,15 @@ class _Spellings(NamedTuple):
 
 
 def read_numbers(table: Table, column: int, advice: str) -> np.ndarray:
-    """Reads a column in its own notation. The message for any other cell ends with `advice`."""
+    """Infers a column's notation from all its rows, and returns its numbers `[rows]`.
+
+    A cell that is no number is refused, with a message that ends with `advice`.
+    """
     return numbers_in(table, column, infer_notation(table, column, advice) or Notation(), advice)
 
 
 def maybe_numbers(table: Table, column: int) -> np.ndarray | None:
-    """Reads a column in its own notation, or returns None unless all its cells are numbers."""
+    """Returns a column's numbers `[rows]`, or None if any filled cell is not a number."""
     notation = infer_notation(table, column)
     return None if notation is None else numbers_in(table, column, notation, "")
 
@@ -165,7 +174,7 @@ def numbers_in(table: Table, column: int, notation: Notation, advice: str) -> np
 def check_marks_agree(columns: Sequence[tuple[Table, int, str | None]]) -> None:
     """Refuses a cell such as `1.500` if another cell shows that the decimal mark has changed.
 
-    Each entry of `columns` is a table, one of its columns, and the mark that this had in training.
+    Each entry of `columns` is a table, one of its columns, and that column's mark in training.
     """
 
     def contradicts(table: Table, column: int, mark: str | None) -> bool:
@@ -194,7 +203,11 @@ def is_empty(table: Table, column: int) -> bool:
 
 
 class _Plain(NamedTuple):
-    """A column that Arrow converts by itself. If `is_in_doubt`, its points may group thousands."""
+    """A column of numbers that Arrow can convert by itself.
+
+    `is_written` says that the cells were text. `is_in_doubt` says that the first cells with a point
+    all look like `1.234`, so that the point may group thousands.
+    """
 
     values: np.ndarray
     is_written: bool = False
@@ -242,6 +255,7 @@ def _mark_of_other_columns(table: Table, column: int) -> str:
     Without such columns, a point is the decimal mark, as CSV's convention has it. That does not
     hold between semicolons, which are used where the comma is the decimal mark.
     """
+    # The result is about the whole table, so it is cached under -1, which is no column.
     if len(shown := _marks_shown(table, -1)) == 1:
         return next(iter(shown))
     has_comma = to_numpy(pc.match_substring(_spellings(table, column).texts, ","))

@@ -60,7 +60,11 @@ def is_prose(table: Table, column: int, rows: np.ndarray, is_of_items: bool) -> 
 
 
 def fit_words(table: Table, column: int, rows: np.ndarray) -> Column | None:
-    """Chooses a vocabulary from these rows. Returns None if no word tells the rows apart."""
+    """Chooses a vocabulary from these rows. Returns None if no word tells the rows apart.
+
+    A word's weight is `idf = log(rows with any word / (1 + rows with this word))`. It is kept if it
+    is in at least two rows and its weight is positive.
+    """
     words, counts = _word_counts(table, column)
     documents = np.bincount(counts[rows].indices, minlength=len(words))
     idf = np.log(np.count_nonzero(np.diff(counts.indptr)[rows]).clip(1) / (1 + documents)).round(6)

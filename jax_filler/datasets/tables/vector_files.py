@@ -72,8 +72,9 @@ def word2vec_text(names: Sequence[str], vectors: np.ndarray) -> str:
 def from_npy(path: Path, ids: Path | None, flag: str, has_ids: bool, notes: list[str]) -> Table:
     """Opens a NumPy array `[rows, width]` with the file `ids` that names its rows.
 
-    That is another `.npy` file, or text with one id in each line. Without it the rows are those of
-    the graph's nodes, which is allowed only if the graph `has_ids` is false. `flag` is its option.
+    `ids` is another `.npy` file, or text with one id in each line. Without it, row `i` belongs to
+    node `i`, which is refused if the graph's nodes have ids, as `has_ids` says. `flag` is the
+    option that gives `ids`, for messages.
     """
     if ids is None and has_ids:
         raise InputError(
