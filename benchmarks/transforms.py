@@ -148,12 +148,14 @@ def peak(call: str, repeats: int) -> None:
 
 
 def memory() -> dict[str, str]:
-    rows = []
-    for call in ("fit_filler", "train", "harden"):
-        programs = (f"from benchmarks.transforms import peak; peak({call!r}, {n})" for n in (1, 10))
-        short, long = (float(subprocess.check_output([sys.executable, "-c", p])) for p in programs)
-        rows.append([f"`{call}`", f"{short:.2f}", f"{long:.2f}", f"{long / short:.2f}"])
-    header = ["Peak of the process", "16 batches: GB", "160 batches: GB", "Ratio (target 1.2)"]
+    """FILLER keeps no sample, so only the other two also run on a stream far longer than one."""
+    rows, repeats = [], {"fit_filler": (1, 10), "train": (1, 10, 30), "harden": (1, 10, 30)}
+    for call, counts in repeats.items():
+        code = (f"from benchmarks.transforms import peak; peak({call!r}, {n})" for n in counts)
+        peaks = [float(subprocess.check_output([sys.executable, "-c", line])) for line in code]
+        cells = [*(f"{gigabytes:.2f}" for gigabytes in peaks), ""][:3]
+        rows.append([f"`{call}`", *cells, f"{peaks[1] / peaks[0]:.2f}"])
+    header = ["Peak of the process: GB", "16 batches", "160", "480", "160 over 16 (target 1.2)"]
     return {"streams-memory": markdown(header, rows)}
 
 
