@@ -101,7 +101,7 @@ class PygTimes(NamedTuple):
 
 
 def pyg_times(data: "Data", time: str = "time") -> PygTimes | None:
-    """Reads the times of `data`, where `time` names the attribute with those of the nodes.
+    """Reads the times of `data`, where `time` names the attribute with the nodes' times.
 
     Returns None if the nodes have no times, or if the data is a sampled batch. It also returns
     None, with a warning, if the test nodes do not all come after the training and validation nodes.

@@ -140,7 +140,7 @@ def _gin(tensors: Tensors) -> Converted:
 def _gin_mlp(tensors: Tensors) -> list[tuple[str, str]]:
     """Lists the linear maps of a GINConv's MLP, in the order in which they run.
 
-    Each item is the map's name, and the name that a batch normalisation after it would have.
+    Each entry is the map's name, and the name that a batch normalisation after it would have.
     """
     if "nn.weight" in tensors:
         return [("nn", "")]

@@ -1,6 +1,9 @@
 """Serves a trained model on a graph that keeps changing, and detects when that graph has drifted.
 
-`Predictor` is the public object. It passes each request through these modules:
+A graph has *drifted* if its degrees or features are no longer like the training graph's.
+
+`Predictor` is the public object. It passes each *request*, which is one call of one of its methods,
+through these modules:
 
 - `reading` and `checks` turn the caller's tables and arrays into checked features and edges;
 - `live` and `ids` apply the rules for node ids, edge directions and repeated edges;

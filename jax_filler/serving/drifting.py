@@ -32,11 +32,14 @@ if TYPE_CHECKING:
     import torch
     from torch_geometric.data import Data, HeteroData
 
+# The least changes that count as drift: in the share of edgeless nodes or of wrong edges, in the
+# cumulative distribution of the degrees, and as a factor on the mean degree.
 _SHARE_STEP, _DISTRIBUTION_STEP, _MEAN_FACTOR = 0.05, 0.1, 1.25
 # A bound on the chance that nodes from the training distribution are reported as out of range.
 _FALSE_ALARMS = 0.01
 _ROUNDING = 1e-5
-_UNKNOWN_SHARE = 0.5  # of unfit cells in training, for a model that has no record of it
+# The share of unfit cells that is assumed for training, if the model has no record of it.
+_UNKNOWN_SHARE = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Drift:
         outside: for each feature that has left its training range, the number of nodes in which it
             has. The keys are the features' names, or else their column numbers.
         unfit: for a `Predictor`, the number of nodes whose cell in a column had no feature of its
-            own: a category, a tag or a text that training never met, or an unexpected gap.
+            own: a category, a tag or a text that training never met, or an unexpected empty cell.
     """
 
     notes: tuple[str, ...]
@@ -144,6 +147,7 @@ def compare(
     """
     if not len(degree):
         raise InputError("The graph has no nodes, so there is nothing to compare.")
+    # These are the shares of the nodes with at most 0, 1, 2, 4, ... edges.
     then, now = profile["degree_shares"], degree_shares(degree)
     means = float(profile["mean_degree"]), float(degree.mean(dtype=float))
     # The Kolmogorov-Smirnov critical value at 5%. Smaller differences may be due to chance.
@@ -173,9 +177,11 @@ def with_unfit(
 ) -> Drift:
     """Adds the counts of unfit cells, and a note for each column that has more than training had.
 
-    `bits` is `NodeColumns.unfit`, and `sizes` has the number of nodes in each space of ids. The
-    allowance is three standard deviations of a Poisson count, so in a column where every training
-    cell fitted, a single one is reported.
+    A cell is *unfit* if it has no feature of its own, such as a new category. `bits` is
+    `[nodes, bytes]`, with a bit for each column of the schema that marks such cells. `sizes` has
+    the number of nodes under `"node"`, `"user"` and `"item"`. The allowance is three standard
+    deviations of a Poisson count, so in a column where every training cell fitted, a single unfit
+    one is reported.
     """
     counts, notes = {}, list(found.notes)
     for place, column in enumerate((schema and schema.features) or ()):

@@ -55,6 +55,7 @@ class DenseRows:
             flat = np.zeros(count * self.width + _ALIGNMENT // 4, np.float32)
             start = -flat.ctypes.data % _ALIGNMENT // 4
             self._room = flat[start:][: count * self.width].reshape(count, self.width)
+        # With the default mode, NumPy would write to a temporary buffer first.
         self._rows.values.take(nodes, axis=0, out=self._room[: len(nodes)], mode="clip")
         return self._room[:count]
 

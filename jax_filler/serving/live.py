@@ -3,6 +3,10 @@
 `LiveGraph` sits between the `Predictor` and the `Store`. It translates the caller's ids to rows,
 adds reverse edges, works out which nodes and edges are really new, and refuses conflicts, so that
 the store gets only valid changes.
+
+An *id* is the caller's name for a node, and a *row* is the node's position in the store's arrays. A
+*screen* is the correction that drops edges which look wrong. `kinds` is a mask that is true for
+items and false for users, in a graph that has both.
 """
 
 from typing import Any, NamedTuple
@@ -24,6 +28,7 @@ from jax_filler.serving.store import Contents, EdgeColumns, Store, codes
 
 # The relative tolerance for equal features: a row may round differently alone than in a table.
 _ROUNDING = 2.0**-22
+# The value of `is_item` for the two ends of an edge.
 _USER_THEN_ITEM = False, True
 
 
@@ -31,8 +36,9 @@ class Change(NamedTuple):
     """The arguments of one call to `Predictor.add`, `update` or `remove`.
 
     It first holds them as the caller gave them. `reading.read_change` then replaces `nodes` with
-    checked features, as `LiveGraph.apply` needs, and sets `unfit` as in `NodeColumns`.
-    `may_overwrite` is true for `update`.
+    checked features, as `LiveGraph.apply` needs. It also sets `unfit`, the bits that say which of
+    each node's cells had no feature of their own, such as a new category. `may_overwrite` is true
+    for `update`.
     """
 
     nodes: Any = None
@@ -53,7 +59,8 @@ class Rules(NamedTuple):
     Attributes:
         directed: whether edges are taken as given. Otherwise each one also gets its reverse.
         has_repeats: whether several edges may join the same two nodes.
-        simplifies: whether edges are cleaned as those from a table are, by `edges.simplify`.
+        simplifies: whether new edges are cleaned as a table's are: self loops are dropped, and a
+            repeated edge keeps its largest weight.
     """
 
     directed: bool
@@ -222,6 +229,7 @@ class LiveGraph:
     def _remove_edges(self, given: object) -> None:
         pairs = self.ids.find(checks.pairs(self.ids.read("edges", given)), _USER_THEN_ITEM)
         gone = self._between(*pairs[(pairs != ABSENT).all(axis=1)].T)
+        # Taking no edges gives an empty list of additions that has the store's columns.
         self.store.change_edges(gone, self.store.edges.take(gone[:0]))
 
     def _put_edges(self, change: Change) -> None:
@@ -307,7 +315,11 @@ def _identities(edges: EdgeColumns) -> np.ndarray:
 
 
 def _unmatched(present: EdgeColumns, wanted: EdgeColumns) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs off identical edges one to one, and returns a mask of the leftovers on each side."""
+    """Pairs off identical edges one to one, and returns a mask of the leftovers on each side.
+
+    The first mask has the `present` edges that are not wanted, and the second the `wanted` edges
+    that are not present. An edge that is wanted twice and present once is left over once.
+    """
     count = len(present.senders)
     _, kinds = np.unique(np.r_[_identities(present), _identities(wanted)], return_inverse=True)
 

@@ -287,7 +287,11 @@ class Predictor:
             return Proposals(live.ids.naming.typed(named).reshape(shape), scores.reshape(shape))
 
     def drift(self) -> Drift:
-        """Returns what `jax_filler.drift` reports for the present graph, and its unfit cells."""
+        """Returns what `jax_filler.drift` reports for the present graph.
+
+        It also counts the *unfit* cells of rows from tables: those with no feature of their own,
+        such as a category that training never met.
+        """
         profile = checked_profile(self._saved.params)
         with self._lock:
             store = self._present().store

@@ -1,7 +1,9 @@
-"""Converts a user's tables and raw rows to a saved model's inputs, by the model's schema.
+"""Converts the caller's tables and raw rows to a saved model's inputs, by the model's schema.
 
-This module applies the schema and the preprocessing to a whole dataset, for `Predictor.from_saved`
-and the `predict` command, and to the rows of a single request.
+The *schema* records how the training tables' columns became features, and the *preprocessing* is a
+rescaling that followed. This module applies both to a whole dataset, for `Predictor.from_saved` and
+the `predict` command, and to the rows of a single request. A *raw* row has a table's cells, and not
+yet features. `schema.features` is None if the model was not trained on tables.
 """
 
 import dataclasses
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 def read_dataset(
     saved: Saved, dataset: Dataset | str | os.PathLike[str] | None, options: Mapping[str, object]
 ) -> Dataset:
-    """Reads a dataset as in training, or checks that one that is read already was read so.
+    """Reads a dataset as in training, or checks that a `Dataset` was read in that way.
 
     If `dataset` is None, the `options` name the tables. They override the saved model's schema.
     """
@@ -122,7 +124,11 @@ def with_stored_rows(graph: Graph, data: Dataset, outputs_for: Dataset | None) -
 
 
 def packed_unfit(schema: Schema | None, unfit: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-    """Packs the masks of `Dataset.unfit` into `[count, bytes]`, with a bit for each column."""
+    """Packs the masks of `Dataset.unfit` into `[count, bytes]`, with a bit for each column.
+
+    A mask marks the nodes whose cell in that column has no feature of its own. The bits follow the
+    order of the schema's columns, from the highest bit of the first byte.
+    """
     columns = (schema and schema.features) or ()
     bits = np.zeros((count, -(-len(columns) // 8)), np.uint8)
     for place, column in enumerate(columns):
@@ -255,7 +261,7 @@ def _read_edges(schema: Schema | None, edges: object) -> tuple[object, np.ndarra
 
 
 def _space_of(schema: Schema, is_item: object) -> str:
-    """Returns the space of ids that a request's rows belong to."""
+    """Returns which table a request's rows are like: `"node"`, `"user"` or `"item"`."""
     if not schema.has_two_tables:
         return NODE
     if not isinstance(is_item, bool | np.bool_):
@@ -283,8 +289,8 @@ def _id_cells(table: "Table", column: int) -> np.ndarray:
 def _as_tables(rows: object, schema: Schema | None) -> list[tuple["Table", list[int]]] | None:
     """Opens a DataFrame, a Series, a dict or a list of dicts. Returns None for anything else.
 
-    Dicts are grouped by their keys, and each table comes with its rows' places in the request. In a
-    single table, a key that one row lacks would pass for a missing value.
+    Dicts are grouped by their keys, and each table comes with its rows' places in the request. If
+    all were put in one table, a key that one row lacks would pass for a missing value.
     """
     rows = [rows] if isinstance(rows, Mapping) else rows
     are_dicts = isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping)

@@ -28,10 +28,10 @@ _AT_ONCE, _MOST_PARTS = 2048, 4
 
 
 def screen_of(params: Params) -> Arrays | None:
-    """Returns the arrays of the params' active screen, or None if there is none.
+    """Returns the arrays of the params' screen, or None if there is none or its strength is 0.
 
-    The screen is the only correction of the graph that can be kept up to date edge by edge, so
-    params that have another one are refused.
+    The screen drops edges that look wrong. It is the only correction of the graph that can be kept
+    up to date edge by edge, so params that have another one are refused.
     """
     if others := [name for name in graph_kinds(params) if name != Screen.name]:
         raise InputError(

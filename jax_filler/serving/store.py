@@ -4,6 +4,11 @@ A `Store` keeps each node's incoming and outgoing edges and its degree up to dat
 time that depends on the nodes it touches, not on the size of the graph, unless it alters a screen's
 verdict. Nodes are addressed by row and edges by number. `LiveGraph` adds the caller's ids and the
 validation.
+
+A *screen* is the correction that drops edges which look wrong. It gives each node a *profile*, a
+unit vector made from its features, and each edge a *grade*, a bin of the likeness of its ends'
+profiles. Its *verdict* says which grades are dropped, and depends on how many edges have each. The
+*journal* is the undo log that makes a request atomic.
 """
 
 import dataclasses
@@ -29,9 +34,11 @@ class NodeColumns(NamedTuple):
     """The columns that have a row for each node: `Growing` arrays in a `Store`, else plain arrays.
 
     Attributes:
-        numbers: each node's entry of `Graph.numbers`, or -1 for a node that was added later.
+        numbers: each node's row in a table of stored outputs, as in `Graph.numbers`. It is -1 for a
+            node without one, as for every node that was added later.
         is_item: whether each node is an item, or None if the graph has one kind of node.
-        unfit: a bit for each column of the schema, set where the node's cell did not fit it.
+        unfit: `[nodes, bytes]`, with a bit for each column of the schema, the highest bit first. It
+            is set if the node's cell had no feature of its own, such as a new category.
         profiles: the screen's profile of each node, or None without a screen.
     """
 
@@ -180,9 +187,10 @@ class Store:
         return None if self.edges.weights is None else self._loop_weights.values
 
     def edges_into(self, nodes: np.ndarray, screened: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the edges into `nodes`, node after node, and each receiver's index in `nodes`.
+        """Returns the numbers of the edges into `nodes`, and their receivers' indices in it.
 
-        If `screened` is true, the edges that the screen drops are left out.
+        The edges come node after node. If `screened` is true, the edges that the screen drops are
+        left out.
         """
         return self._edges_in(self._into, nodes, screened)
 
@@ -272,6 +280,7 @@ class Store:
         return type(self)(self._journal, self.contents(), self.screening)
 
     def _graded(self, edges: EdgeColumns) -> EdgeColumns:
+        """Returns the edges with the screen's grades, or as they are if there is no screen."""
         if self.screening is None:
             return edges
         return edges._replace(grades=self.screening.grades(self.nodes.profiles.values, *edges[:2]))

@@ -1,4 +1,9 @@
-"""Finds the columns of an edge table, and reads the edges' ends, weights and times."""
+"""Finds the columns of an edge table, and reads the edges' ends, weights and times.
+
+An edge's two *ends* are its source and its target. A *finder* is a function that looks for one
+column in a header. With two *kinds* of node, users and items, the source is the user. A *space* is
+a set of ids, of which users and items may each have their own.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -35,9 +40,10 @@ class EdgeRows(NamedTuple):
     Attributes:
         table: the table.
         others: its columns that are neither ends nor ignored.
-        kept: the rows that are edges. The others name an unknown node, and were dropped.
+        kept: the mask of the rows that are edges, or a slice if all are. The other rows name an
+            unknown node, and were dropped.
         sources: for each kept row, the node at which it starts, numbered within its space of ids.
-        targets: the node at which it ends.
+        targets: for each kept row, the node at which it ends, numbered in the same way.
     """
 
     table: Table
@@ -76,7 +82,11 @@ def end_finders(
 def end_columns(
     table: Table, finders: list[roles.Finder], schema: Schema, shared: NodeIds | None
 ) -> list[int]:
-    """Returns the source and the target column. `shared` has the ids, if both are of one table."""
+    """Returns the positions of the source and of the target column.
+
+    `shared` has the ids of the node table, if one table holds the nodes of both ends. If the header
+    names neither end, a table of just two columns, or one without a header, is read by position.
+    """
     for end in ENDS:
         if (name := getattr(schema, end)) is not None:
             roles.named(table, name, f"--{end}-column")
@@ -181,7 +191,10 @@ def infer_edge_time(edges: EdgeRows, schema: Schema, periods: Periods | None) ->
 def read_weights_and_times(
     edges: EdgeRows, schema: Schema
 ) -> tuple[np.ndarray | None, Times | None]:
-    """Reads the columns that the schema names for these, and notes all others as ignored."""
+    """Returns the kept edges' weights and times, each None unless the schema names its column.
+
+    All other columns are noted as ignored.
+    """
     table, others, weights, times = edges.table, list(edges.others), None, None
     if (name := schema.weight_column) is not None:
         chosen = [column for column in roles.called(table.header, name) if column in others]

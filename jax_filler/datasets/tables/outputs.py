@@ -2,6 +2,10 @@
 
 Like a graph's tables, the file is opened, its `OutputForm` is inferred, and that is applied: first
 to read the stored outputs, and later to write those of the new nodes.
+
+The *stored* outputs are what the other system computed for the nodes that it knew, such as
+embeddings or logits. A *new* node is one without them. A *kind* here is a kind of node, `"user"` or
+`"item"`.
 """
 
 import re
@@ -86,7 +90,8 @@ class OutputTable:
 
     Attributes:
         form: how the file holds them.
-        nodes: the node of each row, or `UNKNOWN` for a row that is left out.
+        nodes: `[rows]`, the dataset's node for each row of the file, or `UNKNOWN` for a row that is
+            left out.
         values: `[rows, width]` float32, all NaN in a row without outputs.
     """
 
@@ -102,11 +107,12 @@ class OutputTable:
         if not options.columns and self.form.list_width is None:
             _check_alike(self._table, self.form.columns, self.values, options.are_scores)
         self.nodes = self._match()
+        # Arrow's allocator would otherwise keep the memory that parsing has freed.
         pa.default_memory_pool().release_unused()
 
     @property
     def description(self) -> str:
-        """A sentence that tells the user what was read."""
+        """A sentence that tells the caller what was read."""
         table, rows = self._table, np.count_nonzero(~np.isnan(self.values[:, 0]))
         return (
             f"Read {counted(self.values.shape[1], 'output')} for each of {counted(rows, 'node')} "
@@ -261,6 +267,7 @@ class OutputTable:
         return nodes
 
     def _nodes_of(self, table: Table, kind: str | None) -> np.ndarray:
+        """Returns the dataset's node of this `kind` for each row of `table`, matched by id."""
         data, schema, stored = self._data, self._schema, NodeIds(table, self.form.id_column)
         own = data.nodes_of_kind(kind)
         ids = pa.array(data.node_ids or map(str, own), pa.large_string()).take(own)
