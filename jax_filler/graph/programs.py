@@ -1,9 +1,19 @@
-"""`takes_graphs`, through which a computation receives any graph and returns its results.
+"""`takes_graphs`, a decorator that lets one function take both ordinary and partitioned graphs.
 
-A partitioned graph is held in one form and computed on in another. Its holder sees the nodes in
-their original order. Compiled code sees arrays that are reordered, padded and sharded over devices.
-This decorator converts arguments and results between the two, so that neither the function nor its
-callers need to know which kind of graph they have. With any other graph it does nothing.
+`partition` divides a graph's nodes among several devices, and each device's share is a *part*. Such
+a graph has two forms:
+
+- The caller holds a `Partitioned`, which shows the nodes and edges in their original order.
+- Compiled code computes on its attribute `parts`, a `Graph` of the class `Parts`. Each of its
+  arrays holds the first part's rows, then the second's, and so on. The parts are padded to one
+  size, and each lies on its own device. A node's row there is therefore not its id.
+
+The decorator converts arguments to the second form and results back to the first, so that neither
+the function nor its callers need to know whether their graph is partitioned. With an ordinary graph
+it only calls the function.
+
+A *slot* is one entry of a graph's sparse adjacency index. There is one for each edge, and one for
+each node's self loop.
 """
 
 import functools
@@ -23,31 +33,34 @@ Returns = Literal["summary", "nodes", "slots", "graph", "intermediate"]
 
 
 class Divided:
-    """The conversions that `takes_graphs` needs of a graph that is divided among devices."""
+    """The conversions that `takes_graphs` needs of a graph that is divided among devices.
+
+    `Partitioned` implements them. They are declared here because its module depends on this one.
+    """
 
     @property
     def parts(self) -> object:
-        """The graph that compiled code computes on."""
+        """The graph that compiled code computes on: all parts, padded and sharded over devices."""
         raise NotImplementedError
 
     def with_parts(self, parts: object) -> object:
-        """Returns the divided graph that has these `parts`."""
+        """Returns the graph that a caller holds for these `parts`, such as after dropping edges."""
         raise NotImplementedError
 
     def distribute(self, rows: jax.Array | np.ndarray) -> jax.Array:
-        """Converts an array over this graph's nodes to one over the nodes of `parts`."""
+        """Reorders, pads and shards an array `[nodes, ...]`, so that its rows match `parts`."""
         raise NotImplementedError
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
-        """Returns the row that each of these nodes has in `parts`. It runs on the host."""
+        """Converts node ids to those nodes' rows in `parts`. It runs on the host."""
         raise NotImplementedError
 
     def collect(self, rows: jax.Array) -> ArrayLike:
-        """Converts an array over the nodes of `parts` to one over this graph's nodes."""
+        """Undoes `distribute`: returns `[nodes, ...]` in the order of the ids, without padding."""
         raise NotImplementedError
 
     def collect_slots(self, values: jax.Array) -> np.ndarray:
-        """Converts an array over the slots of `parts` to one over this graph's slots."""
+        """Puts an array with an entry for each slot of `parts` in the whole graph's order."""
         raise NotImplementedError
 
 
@@ -57,18 +70,27 @@ def takes_graphs(
     node_ids: Sequence[str] = (),
     returns: Returns | tuple[Returns, ...] = "summary",
 ) -> Callable[[Function], Function]:
-    """Decorates a pure function, jitted or not, whose arguments include graphs or lists of them.
+    """Decorates a pure function, jitted or not, that takes a graph which may be partitioned.
 
-    A jitted function keeps its `trace` method.
+    The conversion happens only if some argument is itself a partitioned graph, and the first such
+    argument decides the order of the rows. Every partitioned graph among the arguments is then
+    replaced by its `parts`, and so is any inside a list. Graphs in a tuple or a dict are not
+    converted, and graphs in a list do not start the conversion by themselves.
+
+    A jitted function keeps its `trace` method, which converts its arguments in the same way.
 
     Args:
-        by_node: the names of the arguments that have a row for each node, or are None.
-        node_ids: the names of those that list nodes by their ids, in NumPy, or are None.
-        returns: what the result is, or each entry of a tuple of results. `"nodes"` and `"slots"`
-            have a row for each of those, and come back in the caller's order. `"graph"` is a
-            changed graph. A `"summary"` is a pytree of small arrays, such as weights, and comes
-            back fit for use with any graph. An `"intermediate"` stays where and as it is, and
-            serves only as an argument of another such function on the same nodes.
+        by_node: the names of the arguments that are arrays `[nodes, ...]`, such as labels. They are
+            reordered to match the parts, unless they are None.
+        node_ids: the names of the arguments that are NumPy arrays of node ids. Each id becomes that
+            node's row in the parts, unless the argument is None.
+        returns: what the result is, or a tuple that says so for each of several results. `"nodes"`
+            is an array with a row for each node, and `"slots"` one with an entry for each slot;
+            both come back in the caller's order. `"graph"` is the graph after some change. A
+            `"summary"` is a pytree of small arrays that belong to no node, such as weights or a
+            score, and comes back on the default device. An `"intermediate"` is not converted at
+            all, so any rows of nodes in it serve only as an argument of another such function on
+            the same graph.
     """
 
     def decorate(function: Function) -> Function:
@@ -100,12 +122,14 @@ def takes_graphs(
 
 
 def _computed_on(argument: object) -> object:
+    """Replaces a partitioned graph, or each one in a list, with its `parts`."""
     if isinstance(argument, list):
         return list(map(_computed_on, argument))
     return argument.parts if isinstance(argument, Divided) else argument
 
 
 def _for_the_caller(graph: Divided, result: Any, returns: Returns | tuple[Returns, ...]) -> object:
+    """Converts a result that was computed on `graph.parts` to the caller's form."""
     match returns:
         case "nodes":
             return graph.collect(result)
@@ -114,6 +138,9 @@ def _for_the_caller(graph: Divided, result: Any, returns: Returns | tuple[Return
         case "graph":
             return graph.with_parts(result)
         case "summary" if not any(map(unstable.is_traced, jax.tree.leaves(result))):
+            # The result is committed to this graph's devices, so `jit` would refuse it beside a
+            # graph on other devices. A round trip through the host frees it of that, and gives
+            # every host all of it. A traced result cannot leave the program, and stays.
             return jax.device_put(to_host(result))
         case tuple():
             return tuple(_for_the_caller(graph, *one) for one in zip(result, returns, strict=True))

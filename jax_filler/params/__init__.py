@@ -1,7 +1,8 @@
 """What a model's params hold beside its weights, and how each part is laid out in the pytree.
 
-Start reading at `layout`. `settings` protects single numbers from weight decay, and `staleness`
-tells whether a repair still belongs to the weights beside it.
+Start reading at `layout`. `settings` protects numbers that must not be trained from weight decay.
+`staleness` tells whether a repair, a term fitted on top of a trained model, still belongs to the
+weights beside it. `paths` names the leaves of a pytree for files.
 """
 
 from jax_filler.params.layout import (

@@ -1,21 +1,35 @@
 """The layout of the params, and the functions that read and write each of their parts.
 
+Training gives a model its *base* weights. A *repair*, such as FILLER, leaves those unchanged and
+adds *corrections*: fitted terms that keep the model accurate when the graph's edges change. A
+correction acts at a *site*, which is a layer's aggregation, the `"graph"` before the first layer,
+or the `"output"`. Its *kind*, such as `"filler"`, names the equation that applies its arrays. Some
+of those arrays are *settings*, numbers that no optimizer may change. They are stored in a form that
+withstands weight decay (see `settings.py`), and the functions here return their plain values.
+
+The params are a dict with these entries, any of which may be absent:
+
     {
-        "params":      the model's own weights
-        "corrections": {site: {kind: arrays}}, the terms that repairs have added
-        "task":        {name: {}}
-        "weighted":    {}, if the model was trained with edge weights
-        "schema":      {text: {}}, how the training graph was read from its files
-        "units":       an `offset` and a `scale`, which put a regression's outputs into its units
-        "stored":      a `StoredTable`, in place of weights
-        "profile":     what `harden` records of the training graph, by which drift is told
-        "base_sketch": some entries of the weights that the corrections were fitted for
+        "params":      the base weights
+        "corrections": {site: {kind: arrays}}
+        "task":        {name: {}}, what the model predicts, such as "multiclass"
+        "weighted":    {}, present if the model was trained with edge weights
+        "schema":      {text: {}}, how the training graph was read from its files, packed as text
+        "units":       a regression predicts `outputs * scale + offset`, with these two arrays
+        "stored":      a `StoredTable` of another system's outputs, in place of base weights
+        "profile":     statistics of the training graph, with which `drift` compares later graphs
+        "base_sketch": a sample of the base weights' entries from when the corrections were fitted,
+                       which shows if the weights have been replaced since
     }
 
 All of it is dicts and float arrays, so that `jit`, `grad`, Orbax and Flax take it as it is. A
-string would break `jit`, and an integer `grad`. A fact that decides which program is compiled, such
-as the task or the order of the corrections, is therefore a key that holds an empty dict. Other code
-asks the functions here, and gets typed values.
+string leaf would break `jit`, and an integer leaf `grad`. A fact that decides which program is
+compiled, such as the task or the order of the corrections, is therefore a key that holds an empty
+dict. Other code asks the functions here, and gets typed values.
+
+Params may also come from the caller's own model, whose weights could lie under a key such as
+`"task"` by chance. So several functions check an entry's form, and not only its key. Params of
+several training runs are stacked along a leading *seed axis* of every array.
 """
 
 from collections.abc import Collection, Mapping
@@ -34,7 +48,8 @@ Arrays = Mapping[str, jax.Array]
 
 CORRECTIONS, TASK, WEIGHTED, UNITS = "corrections", "task", "weighted", "units"
 STORED, PROFILE, SKETCH, SCHEMA = "stored", "profile", "base_sketch", "schema"
-# Among a correction's arrays, this key names the kinds that its site had before it.
+# Among a correction's arrays, this key holds `{kind: {}}` for each kind that applies before it at
+# the same site. The first correction at a site has no such entry.
 _AFTER = "applies_after"
 
 
@@ -43,8 +58,8 @@ class Correction(NamedTuple):
 
     Attributes:
         site: where it acts: a layer's name, `"graph"` or `"output"`.
-        kind: the name of the `Kind` that applies it.
-        arrays: what was fitted, with each setting as its plain value.
+        kind: the kind of correction, such as `"filler"`. It names the `Kind` that has the equation.
+        arrays: the fitted arrays by name, with each setting as its plain value.
     """
 
     site: str
@@ -53,7 +68,7 @@ class Correction(NamedTuple):
 
 
 def corrections_in(params: Params) -> list[Correction]:
-    """Lists all corrections. Those at one site come in the order in which they apply."""
+    """Lists all corrections. At each site, they come in the order in which they apply."""
     return [
         Correction(site, kind, _readable(kinds[kind]))
         for site, kinds in params.get(CORRECTIONS, {}).items()
@@ -79,9 +94,11 @@ def kinds_in(params: Params) -> set[str]:
 
 
 def with_arrays(params: Params, kind: str, by_site: Mapping[str, Params]) -> Params:
-    """Returns `params` in which this kind of correction has these arrays, and no other sites.
+    """Returns `params` in which the correction of this kind has the arrays `by_site`.
 
-    At a site that has the kind already, it keeps its place in the order. Elsewhere it comes last.
+    The kind is removed from every site that `by_site` lacks. At a site that has the kind already,
+    it keeps its place in the order of corrections, and at any other it comes last. The arrays are
+    stored as they are given, so their settings must have been through `with_settings`.
     """
     sites = {}
     for site in {**params.get(CORRECTIONS, {}), **by_site}:
@@ -104,9 +121,10 @@ def without_kinds(params: Params, unwanted: Collection[str]) -> Params:
 
 
 def _with_sites(params: Params, sites: Mapping[str, Mapping[str, Params]]) -> Params:
-    """Stores these corrections, and the order in which each site lists its kinds.
+    """Returns `params` with `sites` as all its corrections, and records their order at each site.
 
-    The dicts' own order would not last, since JAX sorts their keys.
+    The order is the one in which each site's dict lists its kinds. That alone would not last, since
+    JAX sorts a dict's keys. If no correction is left, the sketch of the base weights goes too.
     """
     stored: dict[str, dict[str, Params]] = {}
     for site, kinds in sites.items():
@@ -119,11 +137,16 @@ def _with_sites(params: Params, sites: Mapping[str, Mapping[str, Params]]) -> Pa
 
 
 def _in_order(kinds: Mapping[str, Params]) -> list[str]:
-    """Sorts a site's kinds as they apply. Where no order is recorded, that is by their names."""
+    """Returns the names of one site's kinds of correction, in the order in which they apply.
+
+    A kind's place is the number of kinds that are recorded as coming before it. In params without
+    such records, the order is alphabetical.
+    """
     return sorted(kinds, key=lambda name: (len(kinds[name].get(_AFTER, ())), name))
 
 
 def _readable(arrays: Params) -> Arrays:
+    """Returns a correction's arrays with plain settings, and without the record of its order."""
     return as_arrays(_without(arrays, _AFTER))
 
 
@@ -134,51 +157,68 @@ def _without(entries: Params, *names: str) -> dict[str, Any]:
 def recorded_task(params: object) -> str | None:
     """Returns the task that the params were trained for, or None if they have no record of it.
 
-    A user's own weights under the key `"task"` are not taken for one.
+    An entry `"task"` that holds arrays is a part of the caller's own model, and is no such record.
     """
     return _recorded(params, TASK)
 
 
 def schema_of(params: object) -> str | None:
-    """Returns the `Graph.schema` of the training graph, or None if the params have none."""
+    """Returns how the training graph was read from its files, or None if that is not recorded.
+
+    The result is the packed text that `Graph.schema` has. `datasets.schema.from_token` unpacks it.
+    """
     return _recorded(params, SCHEMA)
 
 
 def with_schema(params: Params, schema: str | None) -> Params:
-    """Returns `params` with this schema, or without any. A user's own weights keep their key."""
+    """Returns `params` with this packed schema, or with none if `schema` is None.
+
+    If the entry `"schema"` holds arrays, it is a part of the caller's own model, and nothing
+    changes.
+    """
     if jax.tree.leaves(params.get(SCHEMA)):
         return params
     return _without(params, SCHEMA) | ({} if schema is None else {SCHEMA: {schema: {}}})
 
 
 def _recorded(params: object, name: str) -> str | None:
-    """Returns the text that `params[name]` holds as its only key, if it holds no arrays."""
+    """Returns `text` if `params[name]` has the form `{text: {}}`, and None if it holds arrays."""
     record = params.get(name) if isinstance(params, Mapping) else None
     is_record = isinstance(record, Mapping) and not jax.tree.leaves(record)
     return next(iter(record or ()), None) if is_record else None
 
 
 def units_of(params: Params) -> Arrays | None:
-    """Returns the `offset` and the `scale` of a regression's outputs, each `[targets]`."""
+    """Returns a regression's `offset` and `scale`, each `[targets]`, or None if there are none.
+
+    The layers' outputs times `scale` plus `offset` are in the units of the labels.
+    """
     return as_arrays(params.get(UNITS))
 
 
 def profile_of(params: Params) -> Arrays | None:
     """Returns the profile of the training graph, or None if the params have none.
 
-    A user's own weights under the key `"profile"` are not taken for one.
+    `harden` records it. It has the graph's number of nodes, its mean degree and distribution of
+    degrees, each feature's range, and the share of its edges that looked wrong.
     """
     found = as_arrays(params.get(PROFILE))
+    # Every profile has this entry, the distribution of degrees. The caller's own weights under the
+    # key "profile" would not.
     return found if isinstance(found, Mapping) and "degree_shares" in found else None
 
 
 def sketch_of(params: Params) -> Arrays | None:
-    """Returns the sketch of the base weights that `staleness` made, if there is one."""
+    """Returns the sketch of the base weights, or None if the params have none.
+
+    The sketch is a sample of the weights' entries from when the corrections were fitted.
+    `staleness.py` records it, and compares it with the present weights.
+    """
     return as_arrays(params.get(SKETCH))
 
 
 def without_profile(params: Params) -> Params:
-    """Removes the graph's profile and the base weights' sketch, neither of which a pass reads."""
+    """Removes the profile and the sketch, neither of which a forward pass reads."""
     return _without(params, SKETCH, *([] if profile_of(params) is None else [PROFILE]))
 
 
@@ -188,12 +228,16 @@ def without_repairs(params: Params) -> Params:
 
 
 def base_weights(params: Params) -> Params:
-    """Returns only what a model's `layers` read: no correction, and no regression's units."""
+    """Returns `params` without corrections, profile, sketch or a regression's units.
+
+    This is what a model's `layers` accept, since they would apply neither corrections nor units.
+    The records of the task, the edge weights and the schema stay.
+    """
     return _without(without_repairs(params), UNITS)
 
 
 def check_only_weights(params: Params) -> None:
-    """Raises if running the layers one by one would leave a part of `params` out."""
+    """Raises if `params` has corrections or units, which the bare layers would silently ignore."""
     if params.get(CORRECTIONS) or UNITS in params:
         raise InputError(
             "The layers alone would leave out the corrections in these params, or the units of a "
@@ -203,12 +247,20 @@ def check_only_weights(params: Params) -> None:
 
 
 class StoredTable(NamedTuple):
-    """Another system's outputs, which stand in for a model's weights. No repair changes its rows.
+    """A table of another system's outputs, such as embeddings, in place of a model's weights.
+
+    A graph says which row belongs to each of its nodes in `graph.numbers`, which has -1 for a *new*
+    node, one without a row. Repairs estimate the outputs of the nodes that the table does not know,
+    and leave the outputs of the known nodes as they are.
+
+    Below, `[senders]` is an axis with an entry for each node that sends messages. In a whole graph
+    those are all its nodes.
 
     Attributes:
-        outputs: `[rows, width]`, with zeros for a node that the table does not know.
-        known: `[rows]`, 1 for a node that it knows, and otherwise 0.
-        mean: the mean prediction over the known nodes.
+        outputs: `[rows, width]`, with zeros in the row of a node whose outputs are not known.
+        known: `[rows]`, 1 for a row that holds outputs, and otherwise 0.
+        mean: the mean prediction over the known nodes, as probabilities if the task has classes. A
+            new node without a known neighbour starts from it.
     """
 
     outputs: jax.Array
@@ -217,7 +269,10 @@ class StoredTable(NamedTuple):
 
     @classmethod
     def of(cls, params: Params) -> Self | None:
-        """Returns the table in `params`. A user's own weights under its key are not one."""
+        """Returns the table in `params`, or None if there is none.
+
+        An entry `"stored"` with other keys than a table's is a part of the caller's own model.
+        """
         found = params.get(STORED)
         is_table = isinstance(found, Mapping) and found.keys() == set(cls._fields)
         return cls(**params[STORED]) if is_table else None
@@ -227,15 +282,20 @@ class StoredTable(NamedTuple):
         return {STORED: self._asdict()}
 
     def knows(self, graph: Graph) -> jax.Array:
-        """Returns the mask `[senders]` of the nodes that have a row."""
+        """Returns the mask `[senders]` of the graph's nodes whose outputs are in the table."""
         known = jnp.take(self.known, graph.numbers, mode="fill", fill_value=0)
+        # A new node's number, -1, would otherwise be read as the last row.
         return (known > 0) & (graph.numbers >= 0)
 
     def rows(self, graph: Graph) -> jax.Array:
-        """Returns the table's row for each sender of `graph`. That of a new node means nothing."""
+        """Returns `[senders, width]`, the table's row for each of the graph's nodes.
+
+        A node that the table does not know gets a meaningless row, so mask the result with `knows`.
+        """
         return jnp.take(self.outputs, graph.numbers, axis=0, mode="clip")
 
     def knows_on_host(self, graph: Graph) -> np.ndarray:
         """Computes `knows` in NumPy. With a seed axis, a node must be known to every seed."""
         known = np.atleast_2d(np.asarray(self.known)).min(axis=0) > 0
+        # The appended False is read both for -1 and for any number past the last row.
         return np.append(known, False)[np.minimum(np.asarray(graph.numbers), len(known))]

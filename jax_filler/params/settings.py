@@ -3,7 +3,10 @@
 A leaf without a gradient still meets weight decay. So a setting is stored as a pair along a last
 axis of 2, and read as the pair's ratio:
 
-    pair = (value one, one)        one = a power of two, such that both entries are above 500,000
+    pair = (value * one, one)
+
+`one` is a power of two from 2^20 to 2^50, which is chosen so that both entries are above 500,000 in
+size unless the value is zero or tiny.
 
 Decay as in AdamW or SGD multiplies both entries alike, and so does a running average of the params.
 An L2 term inside Adam moves each entry by about the learning rate, which float32 rounds away at
@@ -55,6 +58,7 @@ def as_arrays(tree: Tree) -> Tree:
 
 
 def _pair(value: ArrayLike) -> jax.Array | np.ndarray:
+    """Returns the pair `[..., 2]` that stores a setting. A smaller value gets a larger `one`."""
     # Outside a trace this runs in NumPy, since each JAX operation there would compile a program.
     xp = jnp if unstable.is_traced(value) else np
     value = xp.asarray(value, np.float32)
@@ -64,6 +68,7 @@ def _pair(value: ArrayLike) -> jax.Array | np.ndarray:
 
 
 def _ratio(pair: jax.Array | np.ndarray) -> jax.Array | np.ndarray | jax.ShapeDtypeStruct:
+    """Returns the value that a pair stores, with no gradient. A mere shape gives a shape."""
     if isinstance(pair, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(pair.shape[:-1], np.float32)
     pair = jax.lax.stop_gradient(pair) if unstable.is_traced(pair) else np.asarray(pair)

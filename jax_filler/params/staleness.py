@@ -1,7 +1,13 @@
-"""Telling whether a repair still stands beside the base weights that it was fitted for.
+"""Tells whether a repair still stands beside the base weights that it was fitted for.
 
-A fit records a sketch of them: some entries of each weight matrix, or of a table of stored outputs.
-Fine-tuning adds to those entries or shrinks them, whereas training anew leaves little of them.
+The *base* weights are the trained model's own, and a repair's *corrections* are terms that were
+fitted on top of them. The corrections are *stale* if the base weights have since been replaced. To
+detect that, a fit records a *sketch*: 256 entries of each weight matrix, or of a table of stored
+outputs. Fine-tuning adds to those entries or shrinks them, whereas training anew leaves little of
+them.
+
+A sketch has the arrays `entries [matrices, 256]` and `axes`, the number of axes of the first
+weight. A table's sketch also has its number of `rows`.
 """
 
 from collections.abc import Mapping
@@ -18,7 +24,8 @@ from jax_filler.params.settings import with_settings
 
 # Multiples of the golden ratio spread evenly, and depend on no release's random numbers.
 _PLACES = np.arange(1, 257) * 0.6180339887498949 % 1
-# docs/serving.md has the likeness of fine-tuned and of retrained models.
+# Corrections are stale below this likeness. docs/serving.md has the values that fine-tuned and
+# retrained models reach.
 _LEAST_LIKENESS = 0.5
 # A matrix that has since grown by this factor was all but unused, and so tells nothing.
 _UNUSED_GROWTH = 4
@@ -27,7 +34,10 @@ _FEWEST_ENTRIES = 16
 
 
 def with_sketch(params: Params) -> Params:
-    """Returns one seed's `params`, with their present base weights recorded as the repair's own."""
+    """Returns `params` with a sketch of their present base weights. They must have no seed axis.
+
+    If the weights are traced or lie on other hosts, `params` comes back unchanged.
+    """
     if not (weights := _weights(params)):
         return params
     arrays: dict[str, ArrayLike] = {"axes": weights[0].ndim}  # which shows a seed axis added later
@@ -40,10 +50,11 @@ def with_sketch(params: Params) -> Params:
 
 
 def with_blank_sketch(params: Params) -> Params:
-    """Returns `params` in the structure that a fit gives them, but with nothing recorded.
+    """Returns `params` with a sketch of zeros, unless they have a sketch already.
 
-    Params with an unfitted correction can then be the template from which fitted ones are restored.
-    The weights may be traced, since only their shapes are read.
+    They then have the structure that a fit gives them, and so can be the template from which fitted
+    params are restored. A sketch of zeros never counts as stale. The weights may be traced, since
+    only their shapes are read.
     """
     if SKETCH in params or not (weights := _floats(params)):
         return params
@@ -74,9 +85,13 @@ def check_not_stale(params: object) -> None:
 
 
 def likeness(params: Params) -> float:
-    """Compares the weights with their sketch: near 1 for the same ones, and near 0 for others."""
+    """Compares the weights with their sketch: near 1 for the same ones, and near 0 for others.
+
+    The least alike matrix decides. The result is 1 wherever the comparison cannot be made.
+    """
     if not params.get("corrections") or (sketch := sketch_of(params)) is None:
         return 1.0
+    # `axes` is a scalar, unless the params of several seeds have been stacked.
     if any(map(unstable.is_traced, sketch.values())) or np.ndim(sketch["axes"]):
         return 1.0
     weights = _weights(params)
@@ -131,7 +146,11 @@ def _matrix_entries(weights: list[jax.Array | np.ndarray]) -> np.ndarray:
 
 
 def _matrix_likeness(then: np.ndarray, now: np.ndarray) -> float:
-    """Returns their cosine or, if the matrix has grown, how much of the old one is still in it."""
+    """Compares one matrix's sketched entries `then` with the same entries `now`.
+
+    The result is `then . now / (|then| min(|then|, |now|))`. That is their cosine if the matrix has
+    shrunk, and how much of the old matrix is still in it if it has grown.
+    """
     old, new = np.linalg.norm(then), np.linalg.norm(now)
     if not 0 < new < _UNUSED_GROWTH * old:
         return 1.0
@@ -147,7 +166,10 @@ def _table_entries(table: StoredTable, count: int) -> tuple[np.ndarray, np.ndarr
 
 
 def _table_likeness(then: np.ndarray, now: np.ndarray) -> float:
-    """Returns their correlation if both have one mean and spread, and less otherwise."""
+    """Returns `1 - mean((now - then)^2) / (2 var(then))` for a table's sketched entries.
+
+    That is their correlation if both have the same mean and variance.
+    """
     if len(then) < _FEWEST_ENTRIES or not then.var():
         return 1.0
     return float(1 - np.mean((now - then) ** 2) / (2 * then.var()))

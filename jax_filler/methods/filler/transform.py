@@ -1,7 +1,29 @@
 """FILLER as pure functions, for a training loop of your own.
 
-`filler` returns them. They run under `jit`, `vmap`, `scan` and `grad`, and the fits in this package
-are built on them. The equations that they share are in `step`.
+FILLER makes a trained GNN robust to missing edges without changing its weights. A layer with the
+input `H [nodes, width]` gains a *correction*, a linear term with a kernel `W [width, outputs]`:
+
+    z(A) = AGG(H, A) + scale(A) H W
+
+`AGG` is the layer's own aggregation on the graph `A`. The scale is 1 without edges, and falls as
+there are more. The layer's *gap* is what it loses without its edges, and each *iteration* closes a
+share of that by least squares, starting from `W = 0`:
+
+    gap = z(A) - z(no edges)                              [nodes, outputs]
+    W += step_size argmin over D of |H D - gap|^2         from the sums HᵀH and Hᵀ gap
+
+There are two versions. The *paper's*, from "Filling in the GAP: Achieving Robust and Adaptive GNNs
+through Post-Processing", has one scale for the whole graph, and fits all layers at once. The
+*local* one has a scale for each node, so that it also helps a single node that has lost its edges.
+It fits the layers in turn, each on the input that it gets without edges, and its gap is measured
+from the uncorrected `AGG(H, A)`. With `r` the graph's mean degree over the training graph's:
+
+    paper's:  scale = (1 + mean_degree)^-exponent
+    local:    scale = (1 + 2 r degree)^-exponent
+
+A *pass* here is one sweep over all batches of the data, and not a forward pass. A *site* is a
+layer's aggregation. `filler` returns the functions, which run under `jit`, `vmap`, `scan` and
+`grad`. `fit_filler` is built on them, and `step.py` computes the gaps.
 """
 
 import dataclasses
@@ -26,8 +48,10 @@ from jax_filler.params.staleness import with_blank_sketch
 Number = float | jax.Array
 
 _STEP_SIZE, _ITERATIONS = {False: 0.2, True: 1.0}, {False: 5, True: 1}  # keyed by `local`
-# On a graph as dense as the training graph the local scale is 1 / (1 + 2 degree). The weight
-# falls as the graph thins, since then even a node with edges has lost most of its own.
+# The 2 in the local scale (1 + 2 r degree)^-exponent. A fit stores `degree_weight`, which is this
+# number over the training graph's mean degree, and stays fixed. The model multiplies it by the mean
+# degree of the graph that it runs on, which gives 2 r. So the scale rises as the graph thins, since
+# even a node that still has edges has then lost many.
 _INTACT_DEGREE_WEIGHT = 2.0
 
 
@@ -35,8 +59,10 @@ class FillerState(NamedTuple):
     """What one pass of FILLER has added up. Its size does not depend on the number of batches.
 
     Attributes:
-        sums: for each layer of the pass, the normal equations of its input and its gap.
-        ridges: for each of those layers, the ridge to solve with.
+        sums: for each layer that the pass fits, the sums `HᵀH [width, width]` and
+            `Hᵀ gap [width, outputs]`, where `H` is the layer's input.
+        ridges: for each of those layers, the ridge penalty to solve with. It is 0 except in the
+            model's first layer.
         nodes: the number of nodes seen, without padding.
         links: the number of directed edges seen, without self loops.
     """
@@ -63,7 +89,9 @@ class FillerTransform:
     def passes(self, params: Params, batch: GraphLike) -> list[tuple[str, ...]]:
         """Lists the passes over the data that a whole fit takes, each by the layers that it fits.
 
-        The paper's version fits all layers in each iteration. The local one fits them in turn.
+        The paper's version takes one pass over all layers in each iteration. The local version
+        takes one pass for each layer, since a layer's input depends on the corrections before it.
+        Only the shapes of `batch` are read.
         """
         names = tuple(site.name for site in core.list_sites(self.model, params, batch))
         turns = [names[i : i + 1] for i in range(len(names))] if self.local else [names]
@@ -74,7 +102,8 @@ class FillerTransform:
     ) -> FillerState:
         """Returns the empty state for one pass. It reads only the shapes of its arguments.
 
-        `layers` is an entry of `passes`. The paper's version can do without it.
+        `layers` names the layers that the pass fits, and is an entry of `passes`. The default, all
+        layers, is right for the paper's version.
         """
         sites = {site.name: site for site in core.list_sites(self.model, params, batch)}
         layers, first = tuple(sites if layers is None else layers), next(iter(sites))
@@ -89,6 +118,8 @@ class FillerTransform:
             check_choice("layer", name, sites)
             site = sites[name]
             sums[name] = NormalSums.zeros(site.input_widths[-1], site.width, site.reads_features)
+            # The first layer's input is usually the features, which can be wide enough for the
+            # solution to memorise the training nodes. Hidden layers are narrow, and get no ridge.
             ridges[name] = jnp.array(self.ridge if name == first else 0, jnp.float32)
         return FillerState(sums, ridges, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
 
@@ -99,15 +130,16 @@ class FillerTransform:
         batch: GraphLike,
         perturbed: Sequence[GraphLike] | None = None,
     ) -> FillerState:
-        """Adds a batch's nodes to the normal equations. All batches of a pass get the same params.
+        """Adds a batch's `HᵀH` and `Hᵀ gap` to the state. All batches of a pass need equal params.
 
-        `perturbed` lists graphs over which each aggregation is averaged. That mean then takes the
-        place of the aggregation without edges.
+        By default the gap is measured against the batch without edges. `perturbed` may instead list
+        copies of the batch with some edges changed. The gap is then measured against the layer's
+        mean over those, and divided by their mean scale. The local version takes no `perturbed`.
         """
         return _update(self, state, params, prepare(batch), _prepared(perturbed))
 
     def solve(self, state: FillerState, params: Params) -> Params:
-        """Ends a pass: solves the normal equations, and adds the step to the params' correction.
+        """Ends a pass: solves for each layer, and adds `step_size` times the solution to its `W`.
 
         Params without a correction gain one, and so change their structure. For the carry of a
         `scan` or `fori_loop`, begin with `start`.
@@ -115,7 +147,11 @@ class FillerTransform:
         return solve_with_ranks(self, state, params)[0]
 
     def start(self, params: Params, graph: GraphLike) -> Params:
-        """Returns `params` with a correction of zero, in the structure that a fit gives them."""
+        """Returns `params` with `W = 0` at every layer, in the structure that a fit gives them.
+
+        An earlier FILLER correction is replaced, and a blend that `harden` fitted on top is
+        removed. The local version takes the training graph's mean degree from `graph`.
+        """
         graph = prepare(graph)
         sites = core.list_sites(self.model, params, graph)
         shapes = {site.name: (site.input_widths[-1], site.width) for site in sites}
@@ -129,10 +165,12 @@ class FillerTransform:
         perturbed: Sequence[GraphLike] | None = None,
         factor: Factor | None = None,
     ) -> Params:
-        """Runs one whole iteration on a graph that holds all the data.
+        """Runs one whole iteration on a graph that holds all the data, and returns the new params.
 
-        That is `init`, `update` and `solve` for all layers, but it factorises each layer's input
-        itself, which is quicker for wide features. `factor` is as in `fit_filler`.
+        That equals `init`, `update` and `solve` for all layers. But it factorises each layer's
+        input `H` directly, which is quicker for wide features. `factor` is the result of
+        `factorise_features(graph)`, and saves factorising the features again. `perturbed` is as in
+        `update`: graphs to measure the gap against, in place of the graph without edges.
         """
         graph = prepare(graph)
         if not _checked_fillers(self, params):
@@ -153,10 +191,24 @@ def filler(
 ) -> FillerTransform:
     """Returns FILLER as pure functions, for a loop of your own over any number of batches.
 
-    In a pass over the data, `init` makes an empty state, `update` adds each batch's `HᵀH` and
-    `Hᵀ gap` to it, and `solve` folds the least-squares step into the params. The result is that of
-    `fit_filler` on the union of the batches. The arguments are those of `fit_filler`, and
+    FILLER adds `scale H W` to each layer with the input `H`, and fits `W` to the layer's *gap*,
+    which is what its output loses when all edges are removed. In a pass over the data, `init` makes
+    an empty state, `update` adds each batch's `HᵀH` and `Hᵀ gap` to it, and `solve` adds a share of
+    the least-squares solution to `W`. The result equals `fit_filler` on the union of the batches.
     `step_size`, `exponent` and `ridge` may be traced.
+
+    Args:
+        model: a built-in model, or one from `jax_filler.adapters`.
+        local: whether each node gets its own scale, by its degree. Otherwise the whole graph has
+            one, by its mean degree, as in the FILLER paper.
+        step_size: the share of each solution that is added to `W`. It is 0.2 by default, and 1 with
+            `local`.
+        iterations: how often `passes` has each layer fitted: by default 5 times, and once with
+            `local`.
+        exponent: how quickly the scale falls with the degree. At 0 the scale is always 1.
+        ridge: the first layer's ridge penalty, as a multiple of the mean eigenvalue of `HᵀH`.
+        solver: `"svd"`, `"iterative"`, or `"auto"`, which chooses by the width of `H`. The method
+            `step` also takes `"gradient"`, which trains `W` with Adam.
 
     Example:
         >>> filler, batches, repaired = jf.filler(model), [graph], params
@@ -202,17 +254,22 @@ def filler_step(
     perturbed: Sequence[GraphLike] | None = None,
     factor: Factor | None = None,
 ) -> Params:
-    """Runs one iteration of `fit_filler`, with the same arguments and defaults.
+    """Runs one iteration of FILLER's fit on a whole graph, and returns the new params.
 
-    The function is pure, for use under your own `jit`, `vmap` and `grad`. It therefore cannot check
-    the values of arrays: a `factor` of other features gives NaN, and no error.
+    At each layer, it regresses what the output loses without edges on the layer's input, and adds
+    `step_size` times the solution to the layer's kernel. `step_size`, `ridge` and `solver` have the
+    meanings and defaults that they have in `filler`. By default `local` follows the correction in
+    `params`, and is false if there is none.
 
-    It continues from the FILLER correction in `params`, and keeps their pytree structure. If there
-    is no correction, it starts one from zero. For a `scan` or `fori_loop`, whose carry cannot
-    change its structure, begin with `with_zero_filler`.
+    The function is pure, for use under your own `jit`, `vmap` and `grad`. It continues from the
+    FILLER correction in `params`, and keeps their pytree structure. If there is no correction, it
+    starts one from zero. For a `scan` or `fori_loop`, whose carry cannot change its structure,
+    begin with `with_zero_filler`.
 
-    `perturbed` lists graphs over which each aggregation is averaged. That mean then takes the place
-    of the aggregation without edges.
+    `perturbed` lists copies of the graph with some edges changed. Each layer's mean over those then
+    takes the place of its output without edges. `factor` is the result of
+    `factorise_features(graph)`, and saves factorising the features again. A pure function cannot
+    check the values of arrays, so a `factor` of other features gives NaN, and no error.
 
     Example:
         >>> step = jax.jit(lambda params, graph: jf.filler_step(model, params, graph))
@@ -226,10 +283,13 @@ def filler_step(
 def solve_with_ranks(
     transform: FillerTransform, state: FillerState, params: Params
 ) -> tuple[Params, dict[str, jax.Array | None]]:
-    """Does `solve`, and also returns the rank of each layer's input, if the SVD found it."""
+    """Returns what `transform.solve` does, and the rank of each layer's input `H`.
+
+    A rank is None unless the layer was solved by the SVD.
+    """
     fillers, ranks = _continued(transform, state, params), {}
     for name, sums in state.sums.items():
-        step, ranks[name] = sums.solve(state.ridges[name], transform.solver)  # Eq. 5
+        step, ranks[name] = sums.solve(state.ridges[name], transform.solver)  # the paper's Eq. 5
         fillers[name] = with_change(fillers[name], transform.step_size * step)
     if transform.local:  # only a whole pass tells the mean degree of the training data
         weight = _degree_weight(state.links / jnp.maximum(state.nodes, 1))
@@ -280,6 +340,7 @@ def _step(
 ) -> dict[str, Arrays]:
     size = transform.step_size
     if (features := checked_factor(factor, graph)) is not None:
+        # Nothing can be raised under `jit`, so a factor of other features turns the kernels to NaN.
         size = jnp.where(features.is_for(graph), size, jnp.nan)
     settings = size, transform.ridge, transform.solver, features
     params, _ = iterate(transform.model, params, graph, perturbed, *settings)
@@ -287,7 +348,12 @@ def _step(
 
 
 def _checked_fillers(transform: FillerTransform, params: Params) -> dict[str, Arrays]:
-    """Returns the FILLER correction in `params`, or raises if this fit cannot go on from it."""
+    """Returns the FILLER correction in `params` by layer, or raises if a fit cannot continue it.
+
+    It cannot continue the other version's correction, or one that `pin_mean_degree` has *pinned*.
+    That one's scale uses a fixed mean degree, and so no longer responds to the removal of edges
+    that the fit measures.
+    """
     fillers = core.corrections_of(params, Filler.name)
     if fillers and has_local_filler(params) != transform.local:
         raise InputError(
@@ -301,13 +367,18 @@ def _checked_fillers(transform: FillerTransform, params: Params) -> dict[str, Ar
 def _continued(transform: FillerTransform, state: FillerState, params: Params) -> dict[str, Arrays]:
     """Returns the FILLER correction in `params`, with zeros for the pass's layers that it lacks."""
     shapes = {name: sums.right.shape for name, sums in state.sums.items()}
+    # The mean degree of 1 is a placeholder, which `solve` replaces with the one that the pass
+    # found.
     return _zeros(transform, shapes, 1.0) | _checked_fillers(transform, params)
 
 
 def _zeros(
     transform: FillerTransform, shapes: Mapping[str, tuple[int, ...]], mean_degree: Number
 ) -> dict[str, Arrays]:
-    """Returns a correction of zero for each layer, from the shape of its kernel."""
+    """Returns a correction with `W = 0` for each layer, given the shape of its kernel.
+
+    `mean_degree` is the training graph's, and only the local version uses it.
+    """
     settings: dict[str, object] = {"exponent": transform.exponent * np.float32(1)}
     if transform.local:
         settings["degree_weight"] = _degree_weight(mean_degree)
@@ -316,6 +387,10 @@ def _zeros(
 
 
 def _degree_weight(mean_degree: Number) -> jax.Array:
+    """Returns the local version's `degree_weight`: 2 over the training graph's mean degree.
+
+    A graph without edges counts as having the mean degree 1.
+    """
     return _INTACT_DEGREE_WEIGHT / (mean_degree + (mean_degree == 0))  # type: ignore[return-value]
 
 
