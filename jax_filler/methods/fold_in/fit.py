@@ -43,6 +43,7 @@ _MOST_IMITATED, _PRIOR = 2048, 1.0
 # stretched by these factors. The best step is taken if it gains so many standard errors.
 _STEPS, _FACTORS, _SWEEPS, _CLEARLY = (-1.0, -0.5, 0.5, 1.0), (0.5, 1.5, 2.0, 4.0, 8.0), 2, 1.5
 _USUAL_LENGTHS = 0.95  # a quantile
+_FINE_STRETCHES = 2 ** (np.array(sorted(range(-8, 9), key=abs)) / 8)
 _STRETCHES = 2 ** (np.arange(41) / 8)
 
 
@@ -145,14 +146,16 @@ def _fitted(
     taught = side.known if hidden is None else np.setdiff1d(side.known, hidden)
     arrays, every = side.statistics | side.regression(taught, rng), np.arange(job.graph.num_nodes)
     if has_fixed_outputs(job.params):
-        graph, targets = job.graph.on_host(), _without_outliers(side)
+        graph = job.graph.on_host()
         if len(taught) < FEWEST_NODES or not _have_features(graph, side.known):
-            return _Model(side, arrays, lambda nodes: np.zeros_like(targets[nodes]))
-        student = fit_student_to(targets, graph.without_nodes(~np.isin(every, taught)))
+            return _Model(side, arrays, lambda nodes: np.zeros_like(side.vectors[nodes]))
+        seen = graph.without_nodes(~np.isin(every, taught))
+        student = fit_student_to(_without_outliers(side), seen)
+        del seen  # a copy of the features
         is_asked = np.isin(every, side.unknown) | np.isin(every, np.setdiff1d(side.known, taught))
-        guesses = student_outputs(student, graph, is_asked)
+        asked, guesses = every[is_asked], student_outputs(student, graph, is_asked)[is_asked]
         arrays |= named_for(STUDENT, jax.device_get(student))
-        return _Model(side, arrays, guesses.__getitem__)
+        return _Model(side, arrays, lambda nodes: guesses[np.searchsorted(asked, nodes)])
     outputs = side.vectors
     if hidden is not None and repaired is not None:
         is_hidden = np.isin(every, hidden)
@@ -171,7 +174,8 @@ def _without_outliers(side: Side) -> np.ndarray:
     differences = side.vectors - side.statistics["mean"]
     lengths = np.linalg.norm(differences, axis=1, keepdims=True)
     longest = np.float32(np.quantile(lengths[side.known], _USUAL_LENGTHS) or 1)
-    return differences * (longest / np.maximum(lengths, longest))
+    differences *= longest / np.maximum(lengths, longest)
+    return differences
 
 
 def _have_features(graph: Graph, nodes: np.ndarray) -> bool:
@@ -196,6 +200,8 @@ def _chosen(
         )
         if any(isinstance(one, NewItems) and not one.judges_placing for one, _ in trials):
             weights = _with_fair_share(weights, trial, hidden, uses_edges, rng)
+        elif side.edges.is_given.any() and trials and isinstance(trials[0][0], NewItems):
+            weights = _best_placed(weights, trials[0])
     rows = (row for one, evidence in trials for row in one.rows(evidence.embeddings(weights)))
     return SideReport(tuple(rows), validation.description, validation.are_hidden, weights)
 
@@ -206,7 +212,7 @@ def _imitating(model: _Model, hidden: np.ndarray, rng: np.random.Generator) -> n
     The plain weights are a prior that counts as much as a few nodes would.
     """
     side, nodes = model.side, some_of(hidden, _MOST_IMITATED, rng)
-    edges = side.edges.where(~side.edges.is_given).of(nodes)
+    edges = side.edges.of(nodes).of_graph()
     size = len(GATES) * _IMITATING
     gram, right = np.zeros((size, size)), np.zeros(size)
     for count in COUNTS:
@@ -291,6 +297,15 @@ def _clear_gain(before: Sequence[Merits], after: Sequence[Merits]) -> float:
     gains = np.concatenate([new - old for (_, old), (_, new) in zip(before, after, strict=True)])
     by_node = np.bincount(np.unique(nodes, return_inverse=True)[1], gains)
     return by_node.sum() if by_node.sum() > _CLEARLY * np.linalg.norm(by_node) else 0.0
+
+
+def _best_placed(weights: np.ndarray, edgeless: tuple[Trial, _Evidence]) -> np.ndarray:
+    """Settles how far items without edges are stretched, more finely than a clear gain could.
+
+    That one number decides how many places they get, and given pairs measure it well.
+    """
+    tried = [_stretched(weights, 0, factor) for factor in _FINE_STRETCHES]
+    return max(tried, key=lambda stretched: _merits([edgeless], stretched)[0][1].sum())
 
 
 def _with_fair_share(

@@ -49,15 +49,22 @@ class Edges(NamedTuple):
 
     def where(self, kept: np.ndarray) -> "Edges":
         """Returns the edges that a mask or a list of positions picks."""
+        if kept.dtype == bool and kept.all():
+            return self
         return Edges(*(column[kept] for column in self))
 
     def of(self, nodes: np.ndarray) -> "Edges":
         """Returns the edges of these nodes."""
         return self.where(np.isin(self.nodes, nodes))
 
+    def of_graph(self) -> "Edges":
+        """Returns the edges without the given pairs."""
+        return self.where(~self.is_given)
+
     def places(self) -> np.ndarray:
         """Returns how many edges of the same node came before each edge."""
-        return np.arange(len(self.nodes)) - np.searchsorted(self.nodes, self.nodes)
+        counts = np.bincount(self.nodes)
+        return np.arange(len(self.nodes)) - np.repeat(counts.cumsum() - counts, counts)
 
     def degrees(self) -> np.ndarray:
         """Returns, for each edge, how many edges its node has."""
@@ -166,7 +173,7 @@ class Side:
         Each node shows from none to all of its edges, evenly on a log scale and the earliest first.
         """
         nodes = some_of(taught, _MOST_NODES, rng)
-        edges = self.edges.where(~self.edges.is_given).of(nodes)
+        edges = self.edges.of(nodes).of_graph()
         owners, places = np.searchsorted(nodes, edges.nodes), edges.places()
         degree = np.bincount(owners, minlength=len(nodes))
 
@@ -248,7 +255,7 @@ def some_of(nodes: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarra
 def _all_edges(graph: Graph, pairs: np.ndarray, rng: np.random.Generator) -> Edges:
     """Returns the graph's links, and the `pairs` in both directions."""
     slots = np.asarray(graph.index.rows), np.asarray(graph.index.cols)
-    links, given = np.asarray(graph.links), np.r_[pairs, pairs[:, ::-1]].T
+    links, given = np.asarray(graph.links), np.r_[pairs, pairs[:, ::-1]].T.astype(np.int32)
     nodes, neighbours = (np.r_[ends[links], more] for ends, more in zip(slots, given, strict=True))
     count, ratings = np.count_nonzero(links), np.full(len(nodes), np.nan, np.float32)
     if graph.weights is not None:
@@ -296,4 +303,4 @@ def _varies(rows: np.ndarray) -> np.ndarray:
 
 def _root_mean_square(rows: np.ndarray) -> float:
     """Returns the typical length of a row, or 1 if all are zero."""
-    return float(np.square(rows).sum(axis=1).mean(dtype=float)) ** 0.5 or 1.0
+    return float(np.einsum("ij,ij->i", rows, rows).mean(dtype=float)) ** 0.5 or 1.0

@@ -273,8 +273,8 @@ class Validation(NamedTuple):
 
 def hidden_nodes(side: Side, rng: np.random.Generator) -> np.ndarray:
     """Returns the known nodes that the trial fit does not see: a fifth, and the latest if dated."""
-    edges = side.edges.where(~side.edges.is_given).of(side.known)
-    first = edges.where(edges.places() == 0)
+    edges = side.edges.of_graph()
+    first = edges.where(edges.places() == 0).of(side.known)
     order = np.argsort(-first.times) if side.has_times else rng.permutation(len(first.nodes))
     return np.sort(first.nodes[order[: int(np.ceil(_HIDDEN_SHARE * len(order)))]])
 
