@@ -193,6 +193,7 @@ def _chosen(
     validation = validation_of(side, hidden, uses_edges, rng)
     model = trial if validation.are_hidden else final
     trials = [(one, model.shown(one.nodes, one.shown)) for one in validation.trials]
+    is_real_mix = side.edges.is_given.any() and not validation.are_hidden
     # A ranking could pull predicted stars anywhere, so without their ratings nothing judges them.
     if side.star_offset is not None or not side.may_be_stars:
         weights = _improved(
@@ -200,7 +201,7 @@ def _chosen(
         )
         if any(isinstance(one, NewItems) and not one.judges_placing for one, _ in trials):
             weights = _with_fair_share(weights, trial, hidden, uses_edges, rng)
-        elif side.edges.is_given.any() and trials and isinstance(trials[0][0], NewItems):
+        elif is_real_mix and trials and isinstance(trials[0][0], NewItems):
             weights = _best_placed(weights, trials[0])
     rows = (row for one, evidence in trials for row in one.rows(evidence.embeddings(weights)))
     return SideReport(tuple(rows), validation.description, validation.are_hidden, weights)
@@ -302,7 +303,7 @@ def _clear_gain(before: Sequence[Merits], after: Sequence[Merits]) -> float:
 def _best_placed(weights: np.ndarray, edgeless: tuple[Trial, _Evidence]) -> np.ndarray:
     """Settles how far items without edges are stretched, more finely than a clear gain could.
 
-    That one number decides how many places they get, and given pairs measure it well.
+    That one number decides how many places they get, and pairs with cold items measure it well.
     """
     tried = [_stretched(weights, 0, factor) for factor in _FINE_STRETCHES]
     return max(tried, key=lambda stretched: _merits([edgeless], stretched)[0][1].sum())
