@@ -124,7 +124,9 @@ def read_graph(
     # so that NumPy and JAX can use it.
     del spaces, edges
     pa.default_memory_pool().release_unused()
-    return replace(raw, has_own_scales=asked.features is None and asked.scale)
+    # Columns of only 0 and 1 are never scaled, so they are read alike in any table.
+    could_scale = asked.scale and any(column.kind != "flag" for column in schema.features or ())
+    return replace(raw, has_own_scales=asked.features is None and could_scale)
 
 
 def read_pairs(source: object, data: Dataset, notes: list[str]) -> np.ndarray:
