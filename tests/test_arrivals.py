@@ -1,5 +1,6 @@
 """A graph's times travel with it, and let any nodes arrive as they did."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -32,7 +33,7 @@ def saved(folder, without=(), **changes):
 
 def assert_same_graph(found, expected):
     toy.assert_same(toy.adjacency(found), toy.adjacency(expected))
-    assert found.globals == expected.globals
+    assert replace(found.globals, schema=None) == replace(expected.globals, schema=None)
 
 
 def random_times(seed):

@@ -295,7 +295,7 @@ class Schema:
         """Returns the schema that takes the columns of these names as they are."""
         return cls(spaces=(NODE,), features=tuple(Column(name) for name in names))
 
-    def changed(self, **options: Any) -> Self:
+    def changed(self, **options: object) -> Self:
         """Returns a copy with these attributes. What depended on them will be inferred again.
 
         A column that is newly named in `ignore` or `label` gives no features any more. One that is
@@ -304,7 +304,7 @@ class Schema:
         """
         for name in options:
             check_choice("option", name, [each.name for each in dataclasses.fields(self)])
-        given = {name: value for name, value in options.items() if value is not None}
+        given: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
         schema = dataclasses.replace(self, **given)
         of_labels = ("label", "unlabelled", "missing", "task")
         if any(getattr(schema, name) != getattr(self, name) for name in of_labels):
@@ -372,7 +372,7 @@ class Schema:
         """Whether the features are the table's numbers, unchanged."""
         return all(column.is_plain for column in self.features or ())
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         """Returns the attributes that differ from their defaults, as values that JSON can hold."""
         plain = _changed_fields(self)
         if self.features is not None:
@@ -380,9 +380,9 @@ class Schema:
         return plain | ({"kinds": _changed_fields(self.kinds)} if self.kinds else {})
 
     @classmethod
-    def from_dict(cls, plain: Mapping[str, Any]) -> Self:
+    def from_dict(cls, plain: Mapping[str, object]) -> Self:
         """Rebuilds the schema that `as_dict` described."""
-        fields = dict(plain)
+        fields: dict[str, Any] = dict(plain)
         if "features" in fields:
             fields["features"] = tuple(Column(**column) for column in fields["features"])
         if "kinds" in fields:

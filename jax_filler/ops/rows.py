@@ -21,6 +21,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax_filler import unstable
 
 Result = TypeVar("Result")
+Rows = TypeVar("Rows")
 
 # The name of the only axis of a partitioned graph's mesh.
 PARTS = "jax_filler_parts"
@@ -73,36 +74,38 @@ def sharded_like(model: object, rows: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(rows, NamedSharding(mesh, BY_PART))
 
 
-def take_rows(values: jax.Array, places: jax.Array) -> jax.Array:
+def take_rows(values: Rows, places: jax.Array) -> Rows:
     """Returns `values[places]`, for row numbers that are only known when the program runs.
 
     If the arrays are partitioned, the parts of `values` are passed round a ring of the devices, and
     each device picks out the rows that it needs. All of `values` travels, but no device holds it
     all.
+
+    `values` may be a pytree of arrays with equally many rows, which then share one ring. Prefer
+    that to several calls: XLA's CPU devices can enter independent rings in different orders, and
+    then wait for each other for ever.
     """
     if (mesh := mesh_of_rows((values, places))) is None:
-        return values[places]
+        return jax.tree.map(lambda array: array[places], values)
     ring = [(part, (part + 1) % mesh.size) for part in range(mesh.size)]
 
-    def on_device(values: jax.Array, places: jax.Array) -> jax.Array:
-        owners, rows = jnp.divmod(places, len(values))
-        owners = owners.reshape(places.shape + (1,) * (values.ndim - 1))
+    def on_device(values: Rows, places: jax.Array) -> Rows:
+        owners, rows = jnp.divmod(places, len(jax.tree.leaves(values)[0]))
 
-        def visit(
-            state: tuple[jax.Array, jax.Array], step: jax.Array
-        ) -> tuple[tuple[jax.Array, jax.Array], None]:
-            visitor, taken = state
+        def visit(state: tuple[Rows, Rows], step: jax.Array) -> tuple[tuple[Rows, Rows], None]:
             is_here = owners == (lax.axis_index(PARTS) - step) % mesh.size
-            return (
-                lax.ppermute(visitor, PARTS, ring),
-                jnp.where(is_here, visitor[rows], taken),
-            ), None
 
-        start = values, jnp.zeros(places.shape + values.shape[1:], values.dtype)
-        return lax.scan(visit, start, jnp.arange(mesh.size))[0][1]
+            def picked(visitor: jax.Array, taken: jax.Array) -> jax.Array:
+                mask = is_here.reshape(places.shape + (1,) * (visitor.ndim - 1))
+                return jnp.where(mask, visitor[rows], taken)
 
-    given = (_divisible(array, mesh.size) for array in (values, places))
-    return over_mesh(mesh, on_device)(*given)[: len(places)]
+            return (lax.ppermute(state[0], PARTS, ring), jax.tree.map(picked, *state)), None
+
+        zeros = jax.tree.map(lambda x: jnp.zeros(places.shape + x.shape[1:], x.dtype), values)
+        return lax.scan(visit, (values, zeros), jnp.arange(mesh.size))[0][1]
+
+    given = jax.tree.map(lambda array: _divisible(array, mesh.size), (values, places))
+    return jax.tree.map(lambda array: array[: len(places)], over_mesh(mesh, on_device)(*given))
 
 
 def over_mesh(

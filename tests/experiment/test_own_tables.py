@@ -56,7 +56,7 @@ def test_changing_future_nodes_changes_nothing_that_was_trained(command, tmp_pat
     advice += ["--nodes", str(node_file), "--edges", str(edge_file)]
     nodes.iloc[::-1, ::-1].drop(columns="kind").to_parquet(node_file)
     predict_command.main([*advice, "--out", str(tmp_path / "p.csv"), "--write", "probabilities"])
-    data = jf.datasets.from_tables(nodes, edges, **NAMES, columns=second.columns)
+    data = jf.datasets.from_tables(nodes, edges, columns=second.columns, require_labels=False)
     graph = jf.prepare(data.graph._replace(nodes=second.preprocessing(data.graph.nodes)))
     shares = jax.nn.softmax(predict(second.model, jf.load(advice[1]).params, graph))
     np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv").iloc[:, 1:], shares, atol=1e-5)

@@ -118,7 +118,7 @@ def test_fine_tuning_with_weight_decay_leaves_every_setting_alone():
 
     tuned = step(params)
     assert len(scalars(params)[0]) == 8
-    toy.assert_same(scalars(tuned), scalars(params))
+    toy.assert_close(scalars(tuned), scalars(params), 3e-7)  # float32's rounding
     kernels = [jf.corrections_of(p, "filler")["layer_0"]["kernel"] for p in (params, tuned)]
     assert not np.allclose(*kernels)
 

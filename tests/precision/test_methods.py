@@ -67,7 +67,7 @@ def largest_change(found, exact):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_method_gives_what_it_gives_in_float32(name):
-    methods = {n: m for n, m in repairs().items() if name != "mlp" or m.kind == "backfill"}
+    methods = {n: m for n, m in repairs().items() if name != "mlp" or n == "backfill"}
     exact = outputs(MODELS[name], methods)
     for rounding, bound in BOUNDS.items():
         with arithmetic(rounding):

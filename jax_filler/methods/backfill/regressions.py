@@ -92,14 +92,14 @@ class OnLandmarks(NamedTuple):
 
         `has_trend` eases the penalty on the linear columns, as `ridge_shares` explains.
         """
-        mask, wanted = self.is_counted, take_rows(targets, self.sample)
+        mask, (rows, wanted) = self.is_counted, take_rows((dense(h), targets), self.sample)
         offset = wanted.mean(axis=0, where=mask[:, None])
         centred = cast(jax.Array, keep_rows(wanted - offset, mask))
 
         def products(rows: jax.Array, centred: jax.Array) -> jax.Array:
             return transposed_linear(phi(self.arrays, rows) - self.mean, centred)
 
-        right = sum_over_rows(products, take_rows(dense(h), self.sample), centred)
+        right = sum_over_rows(products, rows, centred)
         shares = ridge_shares(self.arrays, len(right), has_trend)
         choice = self.spectrum.choose_ridge(
             right, centred[:_PROBES], mask[:_PROBES], ridges, shares

@@ -368,4 +368,4 @@ def _evidence_at(
 ) -> Evidence:
     site, arrays = output_site(params, graph, outputs), {**students, "centre": jnp.float32(0)}
     evidence = gather_evidence(head, arrays, site, outputs, predictions, hops)
-    return jax.tree.map(lambda values: take_rows(values, rows), evidence)
+    return take_rows(evidence, rows)
