@@ -122,6 +122,18 @@ def test_a_calibration_alone_changes_no_class_and_keeps_earlier_students():
     toy.assert_same(again, hardened()[0])
 
 
+def test_a_calibration_does_not_turn_round_a_model_that_is_wrong_without_edges():
+    base, graph = problem()
+    misled = jax.tree.map(np.copy, base)
+    misled["params"]["layer_0"]["self_kernel"] += np.eye(6, 8, 3)
+    misled["params"]["layer_1"]["self_kernel"] -= 2 * np.eye(8, 3, -3)
+    params, _ = jf.harden(MODEL, misled, graph, LABELS, SPLIT, methods=[], expect="removal")
+    before, after = (np.asarray(predict(MODEL, p, graph.without_edges())) for p in (misled, params))
+    assert (before.argmax(axis=1) == LABELS).mean() < 0.1
+    toy.assert_same(after.argmax(axis=1), before.argmax(axis=1))
+    assert np.ptp(after, axis=1).mean() < 0.1 * np.ptp(before, axis=1).mean()
+
+
 def test_a_bound_holds_the_blend_back_and_the_report_says_which_and_at_what_price():
     """The model has been tilted towards class 2, at the others' cost."""
     params, graph = problem()

@@ -36,6 +36,7 @@ from jax_filler.support.constants import HALF_DEGREE, LOGIT_SCALE
 GATES = FEW_EDGES, MANY_EDGES, NO_EDGES, CONTRADICTED = range(4)
 MOST_HOPS = 2
 TAUGHT = "taught student"
+_LEAST_SCALE = 0.01
 
 
 class Evidence(NamedTuple):
@@ -147,6 +148,20 @@ def blend_arrays(head: Head, fitted: Mapping[str, np.ndarray], is_calibrated: bo
         name: np.asarray(value, np.float32) for name, value in (*fitted.items(), *settings.items())
     }
     return cast(Arrays, arrays)
+
+
+def keeping_the_order(head: Head, weights: np.ndarray) -> np.ndarray:
+    """Bounds the `weights [gates, 1]` of a blend that only calibrates, so that it changes no class.
+
+    They scale the model's logits. Where the model is worse than chance, the best scale would be
+    negative, and would reverse its answers.
+    """
+    lowest = (_LEAST_SCALE - 1) * (LOGIT_SCALE if isinstance(head, Multiclass) else 1)
+    bounded = np.maximum(weights, lowest)
+    # A node without edges has the gate for few edges fully open too, so the two weights add up.
+    edgeless = np.maximum(weights[FEW_EDGES] + weights[NO_EDGES], lowest)
+    bounded[NO_EDGES] = edgeless - bounded[FEW_EDGES]
+    return bounded
 
 
 def gather_evidence(

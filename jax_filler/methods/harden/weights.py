@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 from jax_filler.core import Arrays
-from jax_filler.core.kinds.blend import CONTRADICTED, blend_arrays
+from jax_filler.core.kinds.blend import CONTRADICTED, blend_arrays, keeping_the_order
 from jax_filler.evaluation.statistics import jackknife_groups
 from jax_filler.heads import Multiclass, Multilabel
 from jax_filler.heads.probabilities import has_probabilities
@@ -139,7 +139,10 @@ class WeightFitter:
         return [arrays(found) for found in (values, *rest)]
 
     def _arrays(self, trials: Trials, found: Weights) -> Arrays:
-        fitted = {"weights": found.weights, "class_bias": found.bias, "centre": trials.centre}
+        weights = found.weights
+        if trials.evidence.sources.shape[1] == 1:
+            weights = keeping_the_order(self._reference.head, weights)
+        fitted = {"weights": weights, "class_bias": found.bias, "centre": trials.centre}
         return blend_arrays(self._reference.head, fitted, self._calibrates)
 
     def has_bias(self, trials: Trials) -> bool:
