@@ -182,7 +182,7 @@ def corrected(
 
 def predict(model: Model, params: Params, graph: GraphLike) -> jax.Array:
     """Runs `model.apply` as a program that is compiled once for each model and shape."""
-    return takes_graphs(returns="nodes")(_predict)(model, without_profile(params), prepare(graph))
+    return _predict_by_node(model, without_profile(params), prepare(graph))
 
 
 @takes_graphs(returns="intermediate")
@@ -194,6 +194,9 @@ def predict_for_program(model: Model, params: Params, graph: Graph) -> jax.Array
 @jax.jit(static_argnums=0)
 def _predict(model: Model, params: Params, graph: Graph) -> jax.Array:
     return model.apply(params, graph)
+
+
+_predict_by_node = takes_graphs(returns="nodes")(_predict)
 
 
 def graph_kinds(params: Params) -> list[str]:

@@ -41,7 +41,7 @@ import numpy as np
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.params.settings import as_arrays
+from jax_filler.params.settings import PAIRS, as_arrays
 
 Params = Mapping[str, Any]
 Arrays = Mapping[str, jax.Array]
@@ -202,10 +202,14 @@ def profile_of(params: Params) -> Arrays | None:
     `harden` records it. It has the graph's number of nodes, its mean degree and distribution of
     degrees, each feature's range, and the share of its edges that looked wrong.
     """
-    found = as_arrays(params.get(PROFILE))
+    return as_arrays(params[PROFILE]) if _has_profile(params) else None
+
+
+def _has_profile(params: Params) -> bool:
     # Every profile has this entry, the distribution of degrees. The caller's own weights under the
     # key "profile" would not.
-    return found if isinstance(found, Mapping) and "degree_shares" in found else None
+    found = params.get(PROFILE)
+    return isinstance(found, Mapping) and "degree_shares" in found.get(PAIRS, found)
 
 
 def sketch_of(params: Params) -> Arrays | None:
@@ -219,7 +223,7 @@ def sketch_of(params: Params) -> Arrays | None:
 
 def without_profile(params: Params) -> Params:
     """Removes the profile and the sketch, neither of which a forward pass reads."""
-    return _without(params, SKETCH, *([] if profile_of(params) is None else [PROFILE]))
+    return _without(params, SKETCH, *([PROFILE] if _has_profile(params) else []))
 
 
 def without_repairs(params: Params) -> Params:
