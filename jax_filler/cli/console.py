@@ -7,7 +7,6 @@ compilation cache, and turns expected failures into a one-line message and an ex
 import contextlib
 import functools
 import gc
-import importlib.util
 import logging
 import os
 import re
@@ -27,7 +26,6 @@ from jax_filler.training.memory import TooLargeError
 
 BAD_INPUT = 2
 CLOSED_PIPE = 141  # 128 plus the number of SIGPIPE
-CAPTURE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
 # The last pattern is all that XLA's CPU matrix products say when they run out of scratch memory.
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc|YNNPACK operation failed")
 _LESS_MEMORY = (
@@ -82,14 +80,6 @@ def tune_process() -> None:
     # On a full disk Orbax's threads log tracebacks, beside the warning that a checkpoint gives.
     for logger in ("absl", "asyncio", "concurrent.futures"):
         logging.getLogger(logger).addFilter(lambda record: record.levelno != logging.ERROR)
-    # On a GPU this records the training loop as one command buffer. XLA reads it when it starts.
-    flags = os.environ.get("XLA_FLAGS", "")
-    if _has_cuda() and "xla_gpu_enable_command_buffer" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {CAPTURE_LOOPS}".strip()
-
-
-def _has_cuda() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 def cache_compilations() -> None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from jax_filler.datasets.matrices import row_blocks
 from jax_filler.datasets.wording import counted
+from jax_filler.support import sets
 
 _LOW_HALF = (1 << 32) - 1
 
@@ -89,7 +90,7 @@ def simplify(
     sources, targets = sources[kept].astype(np.int64), targets[kept].astype(np.int64)
     values = values[kept]
     keys = targets << 32 | sources
-    distinct = len(np.unique(keys))
+    distinct = len(sets.distinct(keys))
     if not directed:
         keys, values = np.r_[keys, sources << 32 | targets], np.r_[values, values]
     order = np.argsort(keys)

@@ -15,6 +15,7 @@ from jax_filler.datasets.wording import counted
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph, GraphLike, Split
 from jax_filler.graph.pairs import codes
+from jax_filler.support import sets
 
 _TRAIN, _VALIDATION, _TEST = range(3)
 _DEFAULT_SHARES = (0.1, 0.1, 0.8)
@@ -136,7 +137,7 @@ def link_split(
     _check_shares(validation=validation, test=test)
     plain = graph.to_graphs_tuple() if isinstance(graph, Graph) else graph
     senders, receivers = np.asarray(plain.senders), np.asarray(plain.receivers)
-    distinct = np.unique(codes(senders, receivers)[senders != receivers])
+    distinct = sets.distinct(codes(senders, receivers)[senders != receivers])
     if len(distinct) < 3:
         raise InputError(
             f"Link prediction needs at least 3 edges, but the graph has {len(distinct)}."
@@ -261,6 +262,6 @@ def _generator(seed: int) -> np.random.Generator:
 def _too_few(labels: np.ndarray) -> InputError:
     known = labels[labels >= 0]
     return InputError(
-        f"{counted(len(known), 'labelled node')} in {counted(len(np.unique(known)), 'class')} "
+        f"{counted(len(known), 'labelled node')} in {counted(len(sets.distinct(known)), 'class')} "
         "cannot fill a train, a validation and a test set. Label more nodes of each class."
     )

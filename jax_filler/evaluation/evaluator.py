@@ -19,10 +19,12 @@ from jax_filler.evaluation.groups import GROUPS, NodeTraits
 from jax_filler.evaluation.scenarios import LEVELS, Stage, stage
 from jax_filler.evaluation.scoring import Scorer, Scores, score_under_shift
 from jax_filler.graph import Graph, GraphLike, Split, prepare
+from jax_filler.graph.sharding import resident
 from jax_filler.heads import Head, Multiclass, choose_head
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.masks import check_mask, check_varied, nodes_owning
 from jax_filler.heads.probabilities import are_probabilities
+from jax_filler.ops.host import Array, numpy_or_jit, widened
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,12 +103,12 @@ def evaluate(
         shifted = head.messages(drawn.graph_at(level), checked, ~np.asarray(split.train))
         return shifted.to_graphs_tuple() if is_plain else shifted
 
-    def checked_call(name: str, shifted: GraphLike) -> np.ndarray:
+    def checked_call(name: str, shifted: GraphLike) -> Array:
         return _array(name, predictors[name](shifted), graph.num_nodes)
 
     # Only a first prediction tells how many outputs there are, which can settle the task.
     calls = {name: functools.partial(checked_call, name) for name in predictors}
-    first = score_under_shift(calls, graph_at, levels[:1] if len(levels) else [0.0], np.asarray)
+    first = score_under_shift(calls, graph_at, levels[:1] if len(levels) else [0.0], resident)
     width = max((found.shape[1] for (found,) in first.values() if found.ndim == 2), default=None)
     head, _ = choose_head(labels, graph.num_nodes, width, task, metric, split=split)
     targets = head.targets(checked, np.isin(np.arange(len(checked)), rows), graph)
@@ -115,7 +117,7 @@ def evaluate(
     if np.isnan(constant):
         check_varied("split.test", head, targets[rows])
 
-    def as_outputs(name: str, given: np.ndarray) -> np.ndarray:
+    def as_outputs(name: str, given: Array) -> Array:
         return _as_outputs(name, given, head, checked[rows], taught)
 
     scores = {name: [scorer(as_outputs(name, found))] for name, (found,) in first.items()}
@@ -173,19 +175,25 @@ def _called(name: str) -> str:
     return f"The predictor {name!r}" if name else "The predictor"
 
 
-def _array(name: str, output: ArrayLike | jraph.GraphsTuple, num_nodes: int) -> np.ndarray:
-    """Returns a predictor's result as a NumPy array, checked for a row per node and for NaN."""
-    output = np.asarray(getattr(output, "nodes", output))
-    if output.ndim not in (1, 2) or len(output) != num_nodes:
-        raise _unfit(name, output, num_nodes)
-    if np.isnan(output).any():
+def _array(name: str, output: ArrayLike | jraph.GraphsTuple, num_nodes: int) -> Array:
+    """Returns a predictor's result as an array, checked for a row per node and for NaN."""
+    given = getattr(output, "nodes", output)
+    array = resident(given) if isinstance(given, jax.Array) else np.asarray(given)
+    if array.ndim not in (1, 2) or len(array) != num_nodes:
+        raise _unfit(name, array, num_nodes)
+    if _has_nan(array):
         raise InputError(f"{_called(name)} gave NaN logits.")
-    return output
+    return array
+
+
+@numpy_or_jit()
+def _has_nan(array: Array) -> Array:
+    return (array != array).any()
 
 
 def _as_outputs(
-    name: str, output: np.ndarray, head: Head, labels: np.ndarray, taught: np.ndarray
-) -> np.ndarray:
+    name: str, output: Array, head: Head, labels: np.ndarray, taught: np.ndarray
+) -> Array:
     """Converts a predictor's classes, probabilities or values to outputs `[nodes, width]`.
 
     The model needs an output for each of the training labels, `taught`, but not for a class that
@@ -193,13 +201,13 @@ def _as_outputs(
     """
     if isinstance(head, Multiclass) and output.dtype.kind in "biu" and output.size == len(output):
         # A negative class, which is no answer, becomes one that no node has.
-        classes = output.ravel().astype(int)
+        classes = np.asarray(output, int).ravel()
         return head.ideal(np.where(classes < 0, labels.max() + 1, classes), labels.max() + 1)
     if output.ndim == 1 and head.name != "regression":
         raise _unfit(name, output, len(output))
     output = output.reshape(len(output), -1)
     if are_probabilities(head, output):
-        output = head.unlink(head.as_predictions(np.float64(output)), output.shape[1])
+        output = head.unlink(head.as_predictions(widened(output)), output.shape[1])
     head.check_width(taught, output.shape[1])
     return output
 

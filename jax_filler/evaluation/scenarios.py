@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError, check_choice, check_positive, check_rate
 from jax_filler.graph import Graph, GraphLike, drop_edges, prepare
-from jax_filler.graph.periods import heard_on_arrival, times_of
+from jax_filler.graph.periods import heard_on_arrival
+from jax_filler.graph.sharding import resident
 from jax_filler.graph.wrong_edges import with_room
 from jax_filler.ops.bits import key_words
 
@@ -128,17 +129,16 @@ def as_arrived(graph: GraphLike, new: np.ndarray, *, key: jax.Array) -> Stage | 
         The stage, or None if the graph has no times.
     """
     whole, new = prepare(graph), np.asarray(new)
-    if (times := times_of(whole)) is None:
+    if whole.times is None:
         return None
     if new.shape != (whole.num_nodes,) or new.dtype != bool:
         raise InputError(f"`new` must be a boolean mask over the {whole.num_nodes} nodes.")
-    ends = np.asarray(whole.index.cols), np.asarray(whole.index.rows)
-    link_times = None if whole.link_times is None else np.asarray(whole.link_times)
-    heard = heard_on_arrival(times, new, *ends, link_times)
+    times, *by_slot = resident((whole.times, whole.index.cols, whole.index.rows, whole.link_times))
+    heard = heard_on_arrival(times, new, *by_slot)
 
     def on_arrival(level: float) -> Graph:
         thinned = drop_edges(whole.as_new(new), level, key=key, touching=new)
-        return thinned.with_links(np.asarray(thinned.links) & heard)
+        return thinned.with_links(resident(thinned.links) & heard)
 
     return Stage("new-nodes", whole.without_nodes(new), new, on_arrival)
 

@@ -1,6 +1,6 @@
 """The statistics by which models are compared, and the rule by which one is chosen."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -37,14 +37,15 @@ def jackknife_groups(rows: np.ndarray, count: int = JACKKNIFE_GROUPS) -> np.ndar
     return np.random.default_rng(0).permutation(ranks.max() + 1)[ranks] % count
 
 
-def jackknife_error(statistic: Callable[[np.ndarray], ArrayLike], groups: np.ndarray) -> np.ndarray:
-    """Returns the standard error of any statistic, from its values with each group left out.
+def jackknife_masks(rows: np.ndarray) -> np.ndarray:
+    """Returns `[groups, rows]`: masks that each leave out one of the `jackknife_groups`."""
+    groups = jackknife_groups(rows)
+    return groups != np.arange(groups.max() + 1)[:, None]
 
-    `statistic` takes a mask of the entries of `groups` that are kept, and gives a number or an
-    array. For `g` groups, the error is `sqrt(g - 1)` times the standard deviation of its values.
-    """
-    values = np.array([statistic(groups != group) for group in np.unique(groups)])
-    return np.std(values, axis=0) * (len(values) - 1) ** 0.5
+
+def jackknife_error(values: np.ndarray) -> np.ndarray:
+    """Returns any statistic's standard error, from its `values [..., groups]` under those masks."""
+    return np.std(values, axis=-1) * (values.shape[-1] - 1) ** 0.5
 
 
 def best_candidate(

@@ -18,12 +18,13 @@ from jax.typing import ArrayLike
 from jax_filler import unstable
 from jax_filler.graph.programs import takes_graphs
 from jax_filler.graph.sharding import place
+from jax_filler.ops import backends
 from jax_filler.ops.bits import is_key
 from jax_filler.ops.rows import sharded_like
 
 Change = TypeVar("Change", bound=Callable[..., object])
 
-# Up to this size, NumPy has finished before XLA would have compiled.
+# Up to this size, NumPy has finished before XLA would have compiled for a CPU.
 _MOST_BYTES_ON_HOST = 1 << 28
 
 
@@ -32,8 +33,8 @@ def graph_change(change: Change) -> Change:
 
     The function must keep all shapes, and must accept both NumPy and JAX arrays. Under a trace it
     becomes part of the caller's program. Otherwise it runs in NumPy, or as one compiled program if
-    the graph is large or sharded. Each new array is placed on the devices of the one that it
-    replaces, and all other arrays are shared with the old graph.
+    the graph is large, sharded or on an accelerator. Each new array is placed on the devices of the
+    one that it replaces, and all other arrays are shared with the old graph.
     """
 
     def new_leaves(graph: object, *args: object, **kwargs: object) -> list[jax.Array | None]:
@@ -53,7 +54,8 @@ def graph_change(change: Change) -> Change:
         leaves, structure = jax.tree.flatten(graph)
         arrays = [leaf for leaf in given if isinstance(leaf, jax.Array) and not is_key(leaf)]
         is_small = sum(array.nbytes for array in arrays) <= _MOST_BYTES_ON_HOST
-        if is_small and all(array.is_fully_replicated for array in arrays):
+        is_on_host = not (arrays and backends.this_platform().is_accelerator)
+        if is_on_host and is_small and all(array.is_fully_replicated for array in arrays):
             with jax.ensure_compile_time_eval():
                 on_host, args, kwargs = jax.tree.map(_in_numpy, (graph, args, kwargs))
                 changed = list(map(_placed_like, leaves, new_leaves(on_host, *args, **kwargs)))

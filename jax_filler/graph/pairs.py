@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
+from jax_filler.support.sets import are_in
 
 
 def checked_pairs(name: str, pairs: ArrayLike, num_nodes: int) -> np.ndarray:
@@ -30,8 +31,7 @@ def codes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def are_among(first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """Returns whether each `(first[i], second[i])` is a row of `pairs`, in either direction."""
-    known, wanted = np.append(np.sort(codes(*pairs.T)), -1), codes(first, second)
-    return known[np.searchsorted(known[:-1], wanted)] == wanted
+    return are_in(codes(first, second), codes(*pairs.T))
 
 
 def least_by_pair(

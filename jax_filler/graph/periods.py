@@ -17,6 +17,7 @@ from jax_filler.errors import InputError
 from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.marks import ON_ARRIVAL, LaterNodes, NodeMarks, late_rows
 from jax_filler.graph.pairs import least_by_pair
+from jax_filler.ops.host import Array, array_module, numpy_or_jit
 
 __all__ = [
     "LaterNodes",
@@ -106,22 +107,17 @@ def are_too_late(came: np.ndarray, earliest: np.ndarray, test_from: float) -> np
     return (came >= test_from) & (came > earliest)
 
 
+@numpy_or_jit()
 def heard_on_arrival(
-    times: np.ndarray,
-    new: np.ndarray,
-    senders: np.ndarray,
-    receivers: np.ndarray,
-    link_times: np.ndarray | None,
-) -> np.ndarray:
+    times: Array, new: Array, senders: Array, receivers: Array, link_times: Array | None
+) -> Array:
     """Returns the mask of the edges with which one pass scores each `new` node as it arrived.
 
     From the first new node's time on, messages pass only forwards in time or within one time, and
     only along edges that came with their later node. No old node gets a message from a new one.
     """
-    if not new.any():
-        return np.ones(len(senders), bool)
-    start = times[new].min()
-    order = np.maximum(times, start)
+    start = times.min(where=new, initial=np.iinfo(times.dtype).max)
+    order = array_module(times).maximum(times, start)
     heard = (order[senders] <= order[receivers]) & (new[receivers] | ~new[senders])
     return heard if link_times is None else heard & (link_times < start)
 

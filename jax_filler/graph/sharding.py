@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_filler import unstable
 from jax_filler.errors import InputError
+from jax_filler.ops import backends
 from jax_filler.ops.bits import is_key
 
 # The one axis of our meshes, named so that it meets none of the caller's.
@@ -95,6 +96,16 @@ def to_host(tree: Tree) -> Tree:
         for position, leaf in zip(remote, gathered, strict=True):
             leaves[position] = leaf
     return jax.tree.unflatten(structure, jax.device_get(leaves))
+
+
+def resident(tree: Tree) -> Tree:
+    """Returns the arrays in the library that should compute on them, for `numpy_or_jit`.
+
+    They stay as they are if each lies whole on one accelerator, and are otherwise NumPy's.
+    """
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    is_spread = any(array.sharding.num_devices > 1 for array in arrays)
+    return tree if backends.this_platform().is_accelerator and not is_spread else to_host(tree)
 
 
 def from_first_host(tree: Tree, mesh: Mesh | None) -> Tree:

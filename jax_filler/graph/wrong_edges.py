@@ -17,6 +17,7 @@ from jax_filler.graph.graph import Graph, GraphLike
 from jax_filler.graph.pairs import codes
 from jax_filler.graph.preparation import prepare
 from jax_filler.ops import bits
+from jax_filler.support.sets import are_in, distinct, without
 
 
 def add_edges(
@@ -169,12 +170,12 @@ class _Pairs:
         def encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
             return codes(first, second)[(first != second) & self.allow(first, second)]
 
-        taken = np.unique(encode(graph.senders, graph.receivers))
+        taken = distinct(encode(graph.senders, graph.receivers))
         chosen, count = np.zeros(0, np.int64), min(most, self.count() - len(taken))
         while len(chosen) < count:
             ends = (rng.choice(np.flatnonzero(m), 2 * count) for m in (self.touching, self.nodes))
             drawn = encode(*ends)
-            chosen = np.union1d(chosen, drawn[~np.isin(drawn, taken)])
+            chosen = distinct(chosen, without(drawn, taken))
         return np.divmod(rng.permutation(chosen)[:count], 1 << 32)
 
     def draw_concerted(
@@ -200,7 +201,7 @@ class _Pairs:
         second = by_class[starts[decoys] + rng.integers(sizes[decoys])]
         drawn = codes(first, second)[self.allow(first, second)]
         drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
-        drawn = drawn[~np.isin(drawn, codes(graph.senders, graph.receivers))]
+        drawn = drawn[~are_in(drawn, codes(graph.senders, graph.receivers))]
         return np.divmod(drawn[:most], 1 << 32)
 
 

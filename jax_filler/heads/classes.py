@@ -18,8 +18,8 @@ from jax_filler.heads.head import (
     log_of,
     masked_mean,
 )
-from jax_filler.heads.metrics import Array, library_of
 from jax_filler.ops.classes import negative_log_likelihood
+from jax_filler.ops.host import Array, array_module, tally
 
 _VERY_UNEVEN = 0.7
 _NEVER = 35.0  # in logits: a probability of 1e-15
@@ -37,7 +37,7 @@ class Multiclass(Head):
         """Returns a logit for each class. A single output `z`, for class 1, becomes `[0, z]`."""
         if outputs.shape[1] > 1:
             return outputs
-        return library_of(outputs).concatenate([0 * outputs, outputs], axis=1)
+        return array_module(outputs).concatenate([0 * outputs, outputs], axis=1)
 
     def checked(self, labels: ArrayLike, num_nodes: int) -> np.ndarray:
         given = np.asarray(labels)
@@ -92,19 +92,17 @@ class Multiclass(Head):
     def constant(self, targets: np.ndarray, width: int) -> np.ndarray:
         return np.log(np.bincount(targets, minlength=max(width, 2)) + 1e-9)
 
-    def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
-        """Picks rows, and on the host adds logits for classes that the model has no output for.
+    def picked(self, outputs: ArrayLike, targets: np.ndarray, rows: np.ndarray) -> Array:
+        """Picks rows, and adds logits for classes that the model has no output for.
 
         Such a class only appeared after training. Its logit is never the highest.
         """
-        outputs, targets, mask = super().pick(outputs, targets, rows)
-        if library_of(outputs, targets) is np and targets.max(initial=0) >= max(
-            outputs.shape[1], 2
-        ):
-            logits = self.logits(outputs)
-            unseen = logits.min(axis=1, keepdims=True) - _NEVER
-            outputs = np.c_[logits, np.repeat(unseen, targets.max() + 1 - logits.shape[1], axis=1)]
-        return outputs, targets, mask
+        picked, classes = super().picked(outputs, targets, rows), targets[rows].max(initial=0) + 1
+        if classes <= max(picked.shape[1], 2):
+            return picked
+        logits, xp = self.logits(picked), array_module(picked)
+        unseen = logits.min(axis=1, keepdims=True) - _NEVER
+        return xp.c_[logits, xp.repeat(unseen, classes - logits.shape[1], axis=1)]
 
     def loss(
         self, outputs: Array, targets: Array, mask: Array, statistics: ArrayLike | None
@@ -114,7 +112,7 @@ class Multiclass(Head):
 
     def link(self, outputs: Array) -> Array:
         logits = self.logits(outputs)
-        shares = library_of(logits).exp(logits - logits.max(axis=1, keepdims=True))
+        shares = array_module(logits).exp(logits - logits.max(axis=1, keepdims=True))
         return shares / shares.sum(axis=1, keepdims=True)
 
     def unlink(self, predictions: Array, width: int) -> Array:
@@ -125,7 +123,7 @@ class Multiclass(Head):
         """Reads a single column as the probability of class 1, and adds that of class 0."""
         if probabilities.shape[1] > 1:
             return probabilities
-        return library_of(probabilities).concatenate([1 - probabilities, probabilities], axis=1)
+        return array_module(probabilities).concatenate([1 - probabilities, probabilities], axis=1)
 
     def blend(self, outputs: jax.Array, predictions: jax.Array, share: jax.Array) -> jax.Array:
         logits = blend_logits(self.logits(outputs), predictions, share)
@@ -142,19 +140,22 @@ class Multiclass(Head):
     def counts(self, outputs: Array, targets: Array, mask: Array) -> list[Array]:
         """Counts, for each class, its true positives, its predictions and its true members."""
         decided = self.decide(outputs)
-        size = self.logits(outputs).shape[1] if outputs.ndim > 1 else np.max([decided, targets]) + 1
-        xp, length = (jnp, "length") if isinstance(decided, jax.Array) else (np, "minlength")
+        size = (
+            self.logits(outputs).shape[1]
+            if outputs.ndim > 1
+            else np.max([decided, targets], initial=0) + 1
+        )
         parts = (decided, mask & (decided == targets)), (decided, mask), (targets * mask, mask)
-        return [xp.bincount(ids, 1.0 * counted, **{length: size}) for ids, counted in parts]
+        return [tally(ids, counted, size) for ids, counted in parts]
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
         """Returns a ranking for each class against the rest, scored by its log-probability."""
         logs = self.log_probabilities(outputs).T
         is_member = targets == np.arange(len(logs))[:, None]
-        return logs, is_member, library_of(mask).broadcast_to(mask, logs.shape)
+        return logs, is_member, array_module(mask).broadcast_to(mask, logs.shape)
 
     def log_probabilities(self, outputs: Array) -> Array:
-        logits, xp = self.logits(outputs), library_of(outputs)
+        logits, xp = self.logits(outputs), array_module(outputs)
         shifted = logits - logits.max(axis=1, keepdims=True)
         return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
 

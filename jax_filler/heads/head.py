@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.graph.sharding import sum_over_devices
-from jax_filler.heads.metrics import Array, Metric, library_of
+from jax_filler.graph.sharding import resident, sum_over_devices
+from jax_filler.heads.metrics import Metric, UsersScore
+from jax_filler.ops.host import Array, array_module, numpy_or_jit
 from jax_filler.ops.rows import map_rows
 from jax_filler.support.constants import BEND
 
@@ -173,10 +174,29 @@ class Head:
         """Returns picked outputs in the smallest form that `score` takes, for repeated scoring."""
         return outputs.astype(np.float64)
 
+    def picked(self, outputs: ArrayLike, targets: np.ndarray, rows: np.ndarray) -> Array:
+        """Returns the outputs that `pick` gives for some rows, on the device that has them."""
+        outputs = resident(outputs)
+        if array_module(outputs) is np:
+            return self.pick(np.asarray(outputs), targets, rows)[0]
+        return _picked(self, outputs, rows if self.is_by_node else targets[rows])
+
+    def scores(self, picked: Array, targets: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """Returns the metric of picked outputs in each of the groups `among [groups, rows]`.
+
+        It is computed where the outputs are: in float64 on the host, or in one program on an
+        accelerator. A user's own metric always runs on the host.
+        """
+        if array_module(picked) is jnp and not isinstance(self.metric.score, UsersScore):
+            return np.asarray(_scores(self, picked, targets, np.packbits(among, axis=1)), float)
+        condensed = self.condensed(np.asarray(picked))
+        groups = ((condensed[rows], targets[rows], rows[rows]) for rows in among)
+        return np.array([self.score(*group) for group in groups], float)
+
     def measure(self, outputs: ArrayLike, targets: np.ndarray, rows: np.ndarray) -> float:
-        """Returns the metric over a list of rows, computed on the host and in float64."""
-        picked, *rest = self.pick(np.asarray(outputs), targets, rows)
-        return float(self.score(np.float64(picked), *rest))
+        """Returns the metric of a model's outputs `[nodes, width]`, over a list of rows."""
+        everyone = np.ones((1, len(rows)), bool)
+        return float(self.scores(self.picked(outputs, targets, rows), targets[rows], everyone)[0])
 
     def ranking(self, outputs: Array, targets: Array, mask: Array) -> tuple[Array, Array, Array]:
         """Returns the binary rankings over which ROC-AUC and average precision are averaged.
@@ -217,6 +237,22 @@ class Head:
         return masked_mean(((first - second) ** 2).mean(axis=1), mask)
 
 
+@numpy_or_jit(0)
+def _picked(head: Head, outputs: Array, nodes: Array) -> Array:
+    """Picks the outputs of `nodes`, which are the rows themselves or else their targets."""
+    if head.is_by_node:
+        return outputs[nodes]
+    return head.pick(outputs, nodes, jnp.arange(len(nodes)))[0]
+
+
+@numpy_or_jit(0)
+def _scores(head: Head, picked: Array, targets: Array, packed_masks: Array) -> Array:
+    def of_group(packed: Array) -> Array:
+        return head.score(picked, targets, jnp.unpackbits(packed, count=len(picked)) > 0)
+
+    return jax.lax.map(of_group, packed_masks)
+
+
 def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array:
     """Returns the weighted mean of `values` over `mask`, or 0 if the mask is empty.
 
@@ -229,7 +265,7 @@ def masked_mean(values: jax.Array, mask: Array, weights: Array = 1) -> jax.Array
 
 def log_of(probabilities: Array) -> Array:
     """Returns the logarithms, which stay finite even where a probability was rounded to 0."""
-    xp = library_of(probabilities)
+    xp = array_module(probabilities)
     return xp.log(xp.maximum(probabilities, _SMALLEST_PROBABILITY))
 
 

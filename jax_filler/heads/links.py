@@ -16,10 +16,12 @@ from jax_filler.graph import Graph, Partitioned
 from jax_filler.graph.pairs import are_among, checked_pairs, codes
 from jax_filler.graph.partitioning.parts import Parts
 from jax_filler.heads.head import Head, TrainingRows, masked_mean
-from jax_filler.heads.metrics import HITS, RIVALS, Array
+from jax_filler.heads.metrics import HITS, RIVALS
 from jax_filler.heads.multilabel import sigmoid, softplus
 from jax_filler.ops import bits, sddmm
+from jax_filler.ops.host import Array
 from jax_filler.ops.rows import mesh_of_rows, take_rows
+from jax_filler.support import sets
 
 _REDRAWS = 50
 
@@ -37,7 +39,7 @@ class Link(Head):
         pairs = checked_pairs("For the task 'link', labels", labels, num_nodes)
         if (loops := pairs[:, 0] == pairs[:, 1]).any():
             raise InputError(f"labels[{loops.argmax()}] links a node to itself. Leave it out.")
-        if len(np.unique(codes(*pairs.T))) < len(pairs):
+        if len(sets.distinct(codes(*pairs.T))) < len(pairs):
             raise InputError(
                 "labels lists a pair twice, perhaps once in each direction, so a held-out link "
                 "could be trained on. List each once, as `datasets.link_split` does."
@@ -54,7 +56,7 @@ class Link(Head):
         return labels
 
     def nodes_read(self, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return np.unique(targets[rows])
+        return sets.distinct(targets[rows])
 
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         """Returns `[pairs, 2 + rivals]`, with each visible pair followed by its rivals.

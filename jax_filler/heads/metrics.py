@@ -7,16 +7,15 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_filler import unstable
+from jax_filler.ops.host import Array, array_module
 
-Array = Any  # NumPy's or JAX's
 # The number of sampled non-links that a link is ranked among, for hits@k and MRR.
 RIVALS = 100
 
@@ -79,20 +78,15 @@ class Metric:
         return 100 * self.sign * (base - other) / (1 if self.is_share else abs(base) + 1e-30)
 
 
-def library_of(*arrays: Array) -> ModuleType:
-    """Returns `jax.numpy` if any of the arrays is JAX's, and otherwise NumPy."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
 def _ratio(numerator: Array, denominator: Array, otherwise: float = np.nan) -> Array:
-    xp = library_of(numerator, denominator)
+    xp = array_module(numerator, denominator)
     return xp.where(
         denominator > 0, numerator / xp.where(denominator > 0, denominator, 1), otherwise
     )
 
 
 def _mean(values: Array, mask: Array, axis: int | None = None) -> Array:
-    return _ratio(library_of(values, mask).where(mask, values, 0).sum(axis), mask.sum(axis))
+    return _ratio(array_module(values, mask).where(mask, values, 0).sum(axis), mask.sum(axis))
 
 
 # Metrics of predicted classes
@@ -128,7 +122,7 @@ def _over_rankings(score: Callable[[Array, Array, Array], Array]) -> Callable[..
         rankings = head.ranking(*picked)
         if len(rankings[0]) == 1:
             return of_one(*rankings)
-        if library_of(*rankings) is np:
+        if array_module(*rankings) is np:
             scores = np.array(list(map(of_one, *rankings)))
         else:
             scores = jax.vmap(of_one)(*rankings)
@@ -144,7 +138,7 @@ def _ranked(scores: Array, truth: Array, mask: Array) -> tuple[Array, Array, Arr
         In that order, the mask of the positives, the mask of the negatives, and for each entry the
             position of the first one that has the same score.
     """
-    xp, places = library_of(scores), np.arange(len(scores))
+    xp, places = array_module(scores), np.arange(len(scores))
     if xp is np:
         order = np.lexsort((truth, scores, ~mask))
         scores, truth = scores[order], truth[order]
@@ -262,7 +256,7 @@ class UsersScore:
             outputs, targets, mask = map(np.asarray, picked)
             return self.function(*head.for_users(np.float64(outputs[mask]), targets[mask]))
 
-        if library_of(*picked) is np:
+        if array_module(*picked) is np:
             return on_host(*picked)
         result = jax.ShapeDtypeStruct((), jnp.float32)
         return unstable.call_host(lambda *picked: np.float32(on_host(*picked)), result, *picked)

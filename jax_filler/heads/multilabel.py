@@ -18,7 +18,7 @@ from jax_filler.heads.head import (
     log_of,
     masked_mean,
 )
-from jax_filler.heads.metrics import Array, library_of
+from jax_filler.ops.host import Array, array_module
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Multilabel(Head):
 
 
 def sigmoid(logits: Array) -> Array:
-    return (1 + library_of(logits).tanh(logits / 2)) / 2
+    return (1 + array_module(logits).tanh(logits / 2)) / 2
 
 
 @jax.custom_jvp

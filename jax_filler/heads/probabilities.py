@@ -1,6 +1,6 @@
 """Measures how far a model's probabilities can be trusted, by log loss and calibration error.
 
-It all runs in NumPy, on the host.
+It all runs in the library of the outputs: in NumPy, or compiled on their device.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from jax_filler.heads.classes import Multiclass
 from jax_filler.heads.head import Head
 from jax_filler.heads.multilabel import Multilabel, sigmoid
+from jax_filler.ops.host import Array, array_module, mapped, numpy_or_jit, tally
 
 _BINS = 15
 
@@ -40,18 +41,10 @@ class Answers(NamedTuple):
         loss: the negative logarithm of the true class's probability.
     """
 
-    truth: np.ndarray
-    decided: np.ndarray
-    confidence: np.ndarray
-    loss: np.ndarray
-
-    def reliability(self, rows: np.ndarray | bool = True) -> Reliability:
-        """Measures the answers whose truth is known, in the mask `rows` or else in all rows."""
-        known = (self.truth >= 0) & np.reshape(rows, (-1, 1))
-        confidence, is_right = self.confidence[known], (self.decided == self.truth)[known]
-        bins = np.minimum(np.nan_to_num(confidence) * _BINS, _BINS - 1).astype(int)
-        gaps = np.bincount(bins, confidence - is_right)
-        return Reliability(float(self.loss[known].mean()), float(abs(gaps).sum() / known.sum()))
+    truth: Array
+    decided: Array
+    confidence: Array
+    loss: Array
 
 
 def has_probabilities(head: Head) -> bool:
@@ -59,39 +52,62 @@ def has_probabilities(head: Head) -> bool:
     return isinstance(head, Multiclass | Multilabel)
 
 
-def are_probabilities(head: Head, outputs: np.ndarray) -> bool:
+def are_probabilities(head: Head, outputs: Array) -> bool:
     """Returns whether outputs that should be logits look like probabilities instead.
 
     They must lie in [0, 1], up to the rounding of float32. Those of several classes must also sum
     to 1, allowing for rounding to two digits.
     """
-    if not (has_probabilities(head) and outputs.min() >= -1e-6 and outputs.max() <= 1 + 1e-6):
-        return False
-    if isinstance(head, Multilabel) or outputs.shape[1] == 1:
-        return True
-    return bool(abs(outputs.sum(axis=1) - 1).max() <= min(0.0051 * outputs.shape[1], 0.25))
+    has_one_sum = isinstance(head, Multiclass) and outputs.shape[1] > 1
+    return has_probabilities(head) and bool(_are_shares(has_one_sum, outputs))
 
 
-def answers(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Answers | None:
-    """Returns the answers for rows from `Head.pick`, or None for regression.
+@numpy_or_jit(0)
+def _are_shares(has_one_sum: bool, outputs: Array) -> Array:
+    is_inside = (outputs.min() >= -1e-6) & (outputs.max() <= 1 + 1e-6)
+    if not has_one_sum:
+        return is_inside
+    return is_inside & (abs(outputs.sum(axis=1) - 1).max() <= min(0.0051 * outputs.shape[1], 0.25))
+
+
+def has_answers(head: Head) -> bool:
+    """Returns whether what `Head.pick` gives are logits, as for all tasks but regression."""
+    return has_probabilities(head.judged_as) or not head.judged_as.is_by_node
+
+
+def answers(head: Head, outputs: Array, targets: Array) -> Answers:
+    """Returns the answers for rows from `Head.pick`, in a task that `has_answers`.
 
     A row of a link task gives two questions: its true link, and its first sampled non-link.
     """
+    xp = array_module(outputs)
     if isinstance(head := head.judged_as, Multiclass):
         logs, truth = head.log_probabilities(outputs), targets[:, None]
-        confidence = np.exp(logs.max(axis=1, keepdims=True))
-        loss = -np.take_along_axis(logs, truth, axis=1)
-        return Answers(truth, logs.argmax(axis=1, keepdims=True), confidence, loss.astype(float))
+        confidence = xp.exp(logs.max(axis=1, keepdims=True))
+        loss = -xp.take_along_axis(logs, truth, axis=1)
+        return Answers(truth, logs.argmax(axis=1, keepdims=True), confidence, loss)
     if not head.is_by_node:
-        outputs, targets = outputs[:, :2], np.tile([1, 0], (len(outputs), 1))
-    elif not has_probabilities(head):
-        return None
-    truth = np.nan_to_num(targets, nan=-1).astype(np.int8)
-    loss = np.logaddexp(0, np.where(truth == 1, -outputs, outputs), dtype=float)
+        outputs, targets = outputs[:, :2], xp.tile(np.array([1, 0]), (len(outputs), 1))
+    truth = xp.nan_to_num(targets, nan=-1).astype(np.int8)
+    loss = xp.logaddexp(0, xp.where(truth == 1, -outputs, outputs))
     return Answers(truth, (outputs > 0).astype(np.int8), sigmoid(abs(outputs)), loss)
 
 
-def reliability(head: Head, outputs: np.ndarray, targets: np.ndarray) -> Reliability | None:
-    """Returns the reliability of rows from `Head.pick`, or None for regression."""
-    found = answers(head, outputs, targets)
-    return None if found is None else found.reliability()
+def reliabilities(head: Head, outputs: Array, targets: Array, among: Array) -> list[Reliability]:
+    """Measures rows from `Head.pick`, in each of the groups of rows `among [groups, rows]`."""
+    losses, errors = np.asarray(_measures(head, outputs, targets, among)).tolist()
+    return list(map(Reliability, losses, errors))
+
+
+@numpy_or_jit(0)
+def _measures(head: Head, outputs: Array, targets: Array, among: Array) -> Array:
+    xp, found = array_module(outputs), answers(head, outputs, targets)
+    bins = xp.minimum(xp.nan_to_num(found.confidence) * _BINS, _BINS - 1).astype(np.int32)
+    excess = found.confidence - (found.decided == found.truth)
+
+    def of_group(rows: Array) -> Array:
+        known = (found.truth >= 0) & rows[:, None]
+        loss, gaps = (tally(bins, xp.where(known, v, 0), _BINS) for v in (found.loss, excess))
+        return xp.stack([loss.sum(), abs(gaps).sum()]) / known.sum()
+
+    return mapped(of_group, among).T

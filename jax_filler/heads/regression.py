@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
 from jax_filler.heads.head import Head, as_table, masked_mean
-from jax_filler.heads.metrics import Array
+from jax_filler.ops.host import Array
 from jax_filler.params import with_settings
 from jax_filler.params.layout import UNITS
+from jax_filler.support import sets
 
 # Larger labels could overflow, since a score squares them in float32.
 _LARGEST = 1e15
@@ -57,7 +58,7 @@ class Regression(Head):
 
     def sameness(self, targets: np.ndarray) -> str | None:
         for column, values in enumerate(targets.T):
-            if len(np.unique(values[~np.isnan(values)])) == 1:
+            if len(sets.distinct(values[~np.isnan(values)])) == 1:
                 return f"has one value only for target {column}"
         return None
 

@@ -1,14 +1,18 @@
 """Chooses the strength of a ridge regression by how well it predicts rows that it has not seen.
 
 There are two ways. `choose_ridge` and `ridge_for` measure the error on held-out rows, and work with
-any `NormalEquations`. `Spectrum` computes leave-one-out errors from an eigendecomposition.
+any `NormalEquations`. `Centred` leaves out one row at a time, by a Cholesky factorisation for each
+ridge. It also finds how many of the leading columns are needed.
 """
 
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense, keep_rows, transposed_linear
@@ -23,9 +27,13 @@ RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0)
 _STRIDE = 10
 # Columns of a smaller mean variance differ by rounding alone.
 _FLAT = 1e-8
-# The least damping, as a share of the largest eigenvalue. It is ten times the error that float32
-# makes in the smallest eigenvalue.
+# The least damping, as a share of the sum of the eigenvalues. It is ten times the error that
+# float32 makes in the smallest one.
 _ROUNDING = 4e-7
+# Fewer columns are preferred unless they raise the error by more than this share.
+_TOLERATED = 0.03
+# The squared error is smooth in the ridge, so this many probes are enough to choose one.
+_PROBES_FOR_RIDGE = 1024
 
 
 class Choice(NamedTuple):
@@ -42,63 +50,91 @@ class Choice(NamedTuple):
     gain: jax.Array
 
 
-class Spectrum(NamedTuple):
-    """The eigendecomposition of `HᵀH` for a centred `H`, which makes each further ridge cheap.
+class Probes(NamedTuple):
+    """Some of a regression's rows, on which its error is measured.
+
+    Attributes:
+        h: `[probes, width]`, their centred inputs.
+        targets: `[probes, outputs]`, their centred targets.
+        mask: `[probes]`, True for those whose error counts. The others' targets are zero.
+    """
+
+    h: jax.Array
+    targets: jax.Array
+    mask: jax.Array
+
+
+class Centred(NamedTuple):
+    """A regression on centred rows, whose leave-one-out errors can be computed exactly.
 
     Attributes:
         gram: `[width, width]`, the matrix `HᵀH`.
-        values: `[width]`, its eigenvalues, clipped at zero.
-        vectors: `[width, width]`, its eigenvectors, as columns.
-        probes: `[probes, width]`, the rows of `H` on which errors are measured, in the basis of the
-            eigenvectors.
-        rows: The number of rows of `H`.
+        right: `[width, outputs]`, the product of `Hᵀ` and the targets.
+        count: The number of rows of `H`.
     """
 
     gram: jax.Array
-    values: jax.Array
-    vectors: jax.Array
-    probes: jax.Array
-    rows: jax.Array
+    right: jax.Array
+    count: jax.Array
 
-    @classmethod
-    def of(cls, gram: jax.Array, probes: jax.Array, count: jax.Array) -> "Spectrum":
-        """Decomposes `gram`, a sum over `count` centred rows, of which `probes` holds some."""
-        values, vectors = jnp.linalg.eigh(gram)
-        return cls(gram, jnp.maximum(values, 0), vectors, probes @ vectors, count)
-
-    def choose_ridge(
+    def choose(
         self,
-        right: jax.Array,
-        targets: jax.Array,
-        mask: jax.Array,
+        probes: Probes,
         ridges: jax.Array,
+        widths: Sequence[int],
+        error: Callable[[jax.Array], jax.Array],
         shares: jax.Array,
-    ) -> Choice:
-        """Chooses the ridge that gives the probes the least exact leave-one-out error.
+    ) -> tuple[Choice, jax.Array]:
+        """Chooses a ridge, and then the fewest leading columns whose error is near the least.
 
         Args:
-            right: `[width, outputs]`, the product of `Hᵀ` and the centred targets of all rows.
-            targets: `[probes, outputs]`, the centred targets of the probes.
-            mask: `[probes]`, True for the probes whose error counts.
-            ridges: The candidates. A NaN among them is passed over.
+            probes: The rows that are left out in turn.
+            ridges: The candidates, of which that with the least squared error wins. A NaN among
+                them is passed over.
+            widths: The numbers of columns to choose from, rising to all of them.
+            error: Maps the probes' residuals to the error `[probes]` that the width is chosen by.
             shares: `[width]`, a factor on the chosen ridge for each column. It applies to the
                 weights that are returned, and plays no part in the choice.
+
+        Returns:
+            The choice, whose weights are zero beyond the chosen width, and that width.
         """
-        rotated, unit = self.vectors.T @ right, jnp.maximum(self.values.mean(), _FLAT * self.rows)
-        inverses = 1 / (self.values + ridges[:, None] * unit)
-        leverages = inverses @ (self.probes**2).T + 1 / self.rows  # the intercept adds 1 / rows
+        size, trace = len(self.gram), jnp.trace(self.gram)
+        unit = jnp.maximum(trace / size, _FLAT * self.count)
+        dampings = jnp.maximum(ridges * unit, _ROUNDING * trace)
+        few = Probes(*(array[:_PROBES_FOR_RIDGE] for array in probes))
 
-        def error(inverse: jax.Array, leverage: jax.Array) -> jax.Array:
-            residuals = targets - self.probes @ (inverse[:, None] * rotated)
-            return ((residuals**2).sum(axis=1) / (1 - leverage) ** 2).sum(where=mask)
+        def squares(damping: jax.Array) -> jax.Array:
+            return (self._residuals(few, damping, [size]) ** 2).sum()
 
-        errors = lax.map(lambda both: error(*both), (inverses, leverages))
-        best = jnp.where(jnp.isnan(errors), jnp.inf, errors).argmin()
-        # A TPU's decomposition is good enough to choose by, but its weights would be 9% off.
-        damping = jnp.maximum(ridges[best] * unit, _ROUNDING * self.values.max())
-        factor = jax.scipy.linalg.cho_factor(self.gram + jnp.diag(damping * shares))
-        weights = jax.scipy.linalg.cho_solve(factor, right)
-        return Choice(ridges[best], weights, (targets**2).sum() - errors[best])
+        def unless_nan(damping: jax.Array) -> jax.Array:
+            return lax.cond(jnp.isnan(damping), lambda nan: nan, squares, damping)
+
+        best = jnp.nan_to_num(lax.map(unless_nan, dampings), nan=jnp.inf).argmin()
+        residuals = self._residuals(probes, dampings[best], widths)
+        errors = jax.vmap(error)(residuals).sum(axis=1, where=probes.mask)
+        fewest = (errors <= (1 + _TOLERATED) * errors.min()).argmax()
+        is_used = jnp.arange(size) < (width := jnp.array(widths)[fewest])
+        damped = self.gram * jnp.outer(is_used, is_used) + jnp.diag(dampings[best] * shares)
+        weights = cho_solve(cho_factor(damped), self.right * is_used[:, None])
+        gain = (probes.targets**2 - residuals[fewest] ** 2).sum()
+        return Choice(ridges[best], weights, gain), width
+
+    def _residuals(self, probes: Probes, damping: jax.Array, widths: Sequence[int]) -> jax.Array:
+        """Returns `[widths, probes, outputs]`: each probe's residual in the fit that lacks it.
+
+        The leading part of a Cholesky factor is the factor of the leading columns, so one
+        factorisation serves all widths.
+        """
+        lower = jnp.linalg.cholesky(self.gram + damping * jnp.eye(len(self.gram), dtype="float32"))
+        both = jnp.concatenate([probes.h.T, self.right], axis=1)
+        rows, weights = jnp.split(solve_triangular(lower, both, lower=True), [len(probes.h)], 1)
+        residuals, leverages, found = probes.targets, 1 / self.count, []  # that of the intercept
+        for start, end in itertools.pairwise((0, *widths)):
+            residuals -= rows[start:end].T @ weights[start:end]
+            leverages += (rows[start:end] ** 2).sum(axis=0)
+            found.append(jnp.where(probes.mask[:, None], residuals / (1 - leverages[:, None]), 0))
+        return jnp.stack(found)
 
 
 def is_held_out(graph: Graph, first_id: int | jax.Array = 0) -> jax.Array:

@@ -25,6 +25,7 @@ from jax_filler.serving.features import Rows
 from jax_filler.serving.ids import ABSENT, Ids, Naming, as_objects, check_distinct, first_ids
 from jax_filler.serving.screening import Screening
 from jax_filler.serving.store import Contents, EdgeColumns, Store, codes
+from jax_filler.support import sets
 
 # The relative tolerance for equal features: a row may round differently alone than in a table.
 _ROUNDING = 2.0**-22
@@ -222,7 +223,7 @@ class LiveGraph:
 
     def _remove_nodes(self, given: object, is_item: ArrayLike | None) -> None:
         _, rows = self.find("nodes", given, is_item)
-        if len(rows := np.unique(rows[rows != ABSENT])):
+        if len(rows := sets.distinct(rows[rows != ABSENT])):
             self.ids.remove(rows, self.store.is_item)
             self.store.remove_nodes(rows)
 
@@ -260,7 +261,7 @@ class LiveGraph:
             return store.change_edges(present[is_spare], wanted.take(is_new))
         if is_spare.any() and not self.rules.has_repeats:
             ends = store.senders[present[is_spare]], store.receivers[present[is_spare]]
-            if (clashes := np.isin(codes(*ends), codes(*wanted[:2]))).any():
+            if (clashes := sets.are_in(codes(*ends), codes(*wanted[:2]))).any():
                 raise InputError(
                     f"The edge {self.named(*(end[clashes][0] for end in ends))} is there already, "
                     "with another weight or other data. To change it, call `update`."
@@ -303,7 +304,7 @@ class LiveGraph:
 
 
 def _lacks_reverse(senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
-    return ~np.isin(codes(receivers, senders), codes(senders, receivers))
+    return ~sets.are_in(codes(receivers, senders), codes(senders, receivers))
 
 
 def _identities(edges: EdgeColumns) -> np.ndarray:

@@ -25,6 +25,7 @@ from jax_filler.graph import Graph, prepare
 from jax_filler.serving.arrays import Growing, Journal, Ragged
 from jax_filler.serving.features import Rows, stored_rows
 from jax_filler.serving.screening import Screening
+from jax_filler.support import sets
 
 # The approximate memory of a node and of an edge, without features, in units of four bytes.
 _NODE_SIZE, _EDGE_SIZE = 40, 6
@@ -197,13 +198,13 @@ class Store:
     def edges_at(self, nodes: np.ndarray, screened: bool = True) -> np.ndarray:
         """Returns the edges into or out of `nodes`, sorted and each one once."""
         sides = (self._edges_in(side, nodes, screened)[0] for side in (self._into, self._out_of))
-        return np.union1d(*sides)
+        return sets.distinct(*sides)
 
     def edges_between(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
         """Returns the edges that join these pairs of nodes, including any that the screen drops."""
-        near = self.edges_into(np.unique(receivers), screened=False)[0]
+        near = self.edges_into(sets.distinct(receivers), screened=False)[0]
         found = codes(self.senders[near], self.receivers[near])
-        return near[np.isin(found, codes(senders, receivers))]
+        return near[sets.are_in(found, codes(senders, receivers))]
 
     def unscreened_degree(self) -> np.ndarray:
         """Returns each present node's in-degree, counting the edges that the screen drops too."""
@@ -238,7 +239,7 @@ class Store:
             new, is_kept = self._graded(old), self.screening.is_kept
             self.edges.grades.write(edges, new.grades)
             moved = old.receivers[is_kept[old.grades] != is_kept[new.grades]]
-            self._count_degrees(np.union1d(moved, self._judged(old.grades, new.grades)))
+            self._count_degrees(sets.distinct(moved, self._judged(old.grades, new.grades)))
 
     def remove_nodes(self, nodes: np.ndarray) -> None:
         """Removes `nodes` and all their edges. The nodes must be distinct and present."""
@@ -258,7 +259,7 @@ class Store:
         receivers = self._list_again(self._into, self.receivers, gone, added)
         if self.screening:
             turned = self._judged(self.edges.grades.values[gone], new.grades)
-            receivers = np.union1d(receivers, turned)
+            receivers = sets.distinct(receivers, turned)
         self._count_degrees(receivers)
 
     def contents(self) -> Contents:
@@ -311,7 +312,7 @@ class Store:
 
         `ends` has each edge's node on that side. A list stays in the order in which its edges came.
         """
-        nodes = np.union1d(ends[gone], ends[added])
+        nodes = sets.distinct(ends[gone], ends[added])
         listed = side.pools[0][side.of(nodes)[0]]
         edges = np.concatenate([listed[self._is_edge.values[listed]], added])
         owners = np.searchsorted(nodes, ends[edges])

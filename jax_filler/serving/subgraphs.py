@@ -21,6 +21,7 @@ from jax_filler.serving.arrays import Journal
 from jax_filler.serving.blocks import TIER_STEP, Typical, ceiling
 from jax_filler.serving.features import padded
 from jax_filler.serving.store import Contents, Store
+from jax_filler.support import sets
 
 _MOST_HOPS = 16
 _PROBE_RUNGS = 2 * _MOST_HOPS + 8
@@ -83,9 +84,9 @@ def _neighbourhood(store: Store, ids: np.ndarray, hops: int) -> tuple[np.ndarray
     nodes, frontier, edges = ids, ids, []
     for _ in range(hops):
         edges.append(store.edges_at(frontier))
-        frontier = np.setdiff1d(np.r_[store.senders[edges[-1]], store.receivers[edges[-1]]], nodes)
+        frontier = sets.without(np.r_[store.senders[edges[-1]], store.receivers[edges[-1]]], nodes)
         nodes = np.r_[nodes, frontier]
-    return nodes, np.unique(np.concatenate(edges))
+    return nodes, sets.distinct(np.concatenate(edges))
 
 
 def count_hops(model: Model, params: Params, store: Store) -> int:

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss
 import jax_filler as jf
 from jax_filler.core import Corrector, predict
 from jax_filler.heads import head_named
-from jax_filler.heads.probabilities import reliability
+from jax_filler.heads.probabilities import reliabilities
 from jax_filler.methods.harden.bounds import Bounds
 from jax_filler.methods.harden.convex import Design, Loss, minimise
 from jax_filler.methods.harden.reference import Reference
@@ -134,7 +134,8 @@ def test_it_has_finite_gradients_on_edgeless_nodes_and_exports_for_any_size():
 
 
 @pytest.mark.parametrize("form", ["softmax", "sigmoid", "squares"])
-def test_the_convex_fit_equals_scikit_learns(form):
+@pytest.mark.parametrize("on", [jax.device_get, jax.device_put])
+def test_the_convex_fit_equals_scikit_learns(form, on):
     rng, count = np.random.default_rng(0), 600
     sources, gates = np.float32(rng.normal(size=(count, 3, 1))), np.float32(rng.random((count, 2)))
     terms, counts = (
@@ -150,7 +151,7 @@ def test_the_convex_fit_equals_scikit_learns(form):
     if form == "softmax":
         sources, wanted = np.concatenate([0 * sources, sources], axis=2), np.c_[~wanted, wanted]
     design = Design(0 * sources[:, 0], sources, gates, np.zeros(count, "f"))
-    found = minimise(design, Loss(form, np.float32(wanted)), counts, spread=2)
+    (found,) = minimise(on(design), on(Loss(form, np.float32(wanted))), [counts], spread=2)
     np.testing.assert_allclose(found.weights.ravel(), reference.coef_.ravel(), atol=0.02)
 
 
@@ -161,7 +162,7 @@ def test_the_convex_fit_finds_a_bias_and_ignores_unknown_and_uncounted_entries()
     wanted[::3, 0], sources[-1] = np.nan, np.nan
     ones, counts = np.ones((count, 1), "f"), np.arange(count) < count - 1
     design = Design(np.zeros((count, 2), "f"), sources, ones, ones[:, 0])
-    found = minimise(design, Loss("sigmoid", wanted), counts, spread=7)
+    (found,) = minimise(design, Loss("sigmoid", wanted), [counts], spread=7)
     np.testing.assert_allclose(np.r_[found.weights[0], found.bias], [2, *bias], atol=0.08)
 
 
@@ -204,7 +205,8 @@ def test_the_measures_of_calibration_equal_scikit_learns():
     rng = np.random.default_rng(0)
     logits = np.float32(2 * rng.normal(size=(20_000, 4)))
     labels = (logits / 2 + rng.gumbel(size=logits.shape)).argmax(axis=1)
-    found, shares = reliability(head_named("multiclass"), logits, labels), softmax(logits, axis=1)
+    everyone, shares = np.ones((1, len(labels)), bool), softmax(logits, axis=1)
+    (found,) = reliabilities(head_named("multiclass"), logits, labels, everyone)
     confidence = shares.max(axis=1)
     right, claimed = calibration_curve(shares.argmax(axis=1) == labels, confidence, n_bins=15)
     sizes = np.histogram(confidence, 15, (0, 1))[0]

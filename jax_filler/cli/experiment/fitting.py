@@ -1,9 +1,10 @@
 """Fits the base model and any registered method for a group of seeds.
 
 It turns the experiment's settings into the `Job` and the options that a `Method` takes. A method
-that trains does so for all seeds of the group together. The others are fitted seed by seed.
+that trains does so for all seeds of the group in one program. The others are called for each seed.
 """
 
+import functools
 import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -75,8 +76,8 @@ class Fitter:
         options |= settled
         with working(name):
             if not method.trains:
-                pairs = zip(trials, bases, strict=True)
-                fits = [self._solve(method, trial, base, options) for trial, base in pairs]
+                solve = functools.partial(self._solve, method, options=options)
+                fits = self.machine.for_each(solve, trials, bases)
             elif method.takes_rate and "rate" not in settled:
                 runs = {
                     rate: self.fit(name, trials, bases, checkpoints, rate=rate)

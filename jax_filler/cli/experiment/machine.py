@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 import jax
 import jraph
@@ -25,8 +25,12 @@ from jax_filler.errors import InputError, check_choice, check_positive
 from jax_filler.graph import Graph, partition, prepare
 from jax_filler.graph.sharding import from_each_host, from_first_host, mesh_of
 from jax_filler.models import GNN
+from jax_filler.ops.backends import this_platform
+from jax_filler.support.progress import mapped
 from jax_filler.training import join_hosts, memory
 from jax_filler.training.placement import group_size
+
+Result = TypeVar("Result")
 
 _BLOCKS_WORTH_CUTTING = 8
 _VALUES_OF_A_SMALL_GRAPH = 10**7  # Below this, a seed takes little memory.
@@ -167,6 +171,18 @@ class Machine:
             else range(os.cpu_count() or 1)
         )
         return min(len(cores), _MOST_THREADS)
+
+    def for_each(self, function: Callable[..., Result], *by_seed: Sequence[object]) -> list[Result]:
+        """Maps a fit or a scoring over the seeds of a group.
+
+        On one accelerator each seed gets a thread, so that the device runs one seed's programs
+        while the host steers another's.
+        """
+        seeds = list(zip(*by_seed, strict=True))
+        is_together = len(self.devices) == 1 and this_platform().is_accelerator
+        threads = min(len(seeds), _MOST_THREADS) if is_together else 1
+        with mapped(lambda arguments: function(*arguments), seeds, threads) as results:
+            return list(results)
 
     def preparation(self, settings: Settings, graph: jraph.GraphsTuple) -> Callable[..., Graph]:
         """Returns `prepare`, or its like that partitions the graph. All hosts must call this."""

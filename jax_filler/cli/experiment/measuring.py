@@ -11,11 +11,13 @@ from jax_filler.cli.experiment.setup import Setup, Trial, seed_key
 from jax_filler.core import predict
 from jax_filler.evaluation import stage as draw_stage
 from jax_filler.evaluation.scoring import Scorer, score_under_shift
-from jax_filler.evaluation.statistics import jackknife_error, jackknife_groups
+from jax_filler.evaluation.statistics import jackknife_error, jackknife_masks
 from jax_filler.graph import Graph, drop_edges
+from jax_filler.graph.sharding import resident
 from jax_filler.heads.masks import nodes_owning, present_rows
 from jax_filler.methods.harden import HardeningReport
 from jax_filler.methods.method import Fitted
+from jax_filler.ops.host import Array
 
 _TERMS = {"bias": "validation_loss", "robustness": "validation_robustness"}
 
@@ -37,9 +39,9 @@ def measure(
     targets, rows = head.targets(seen.labels, validation, seen.graph), np.flatnonzero(validation)
     on_validation = functools.partial(head.measure, targets=targets, rows=rows)
 
-    def outputs(fitted: Fitted, graph: Graph) -> np.ndarray:
+    def outputs(fitted: Fitted, graph: Graph) -> Array:
         model = machine.for_inference(setup.settings, fitted.model or setup.model, graph)
-        return np.asarray(predict(model, fitted.params, graph))
+        return resident(predict(model, fitted.params, graph))
 
     predictors = {name: functools.partial(outputs, fitted) for name, fitted in models.items()}
     nodes = nodes_owning(head, seen.labels, validation, seen.graph.num_nodes)
@@ -102,7 +104,7 @@ def measure(
     )
 
 
-def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: np.ndarray) -> float:
+def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: Array) -> float:
     """Returns two standard errors of the test score's gain over the `constant` prediction.
 
     It is NaN with fewer than two test rows.
@@ -110,12 +112,11 @@ def _margin_of_gain(scorer: Scorer, constant: np.ndarray, outputs: np.ndarray) -
     head, targets, rows = scorer.head, scorer.targets, scorer.groups["all"]
     if len(rows) < 2:
         return float("nan")
-
-    def gain(kept: np.ndarray) -> float:
-        score, least = (head.measure(each, targets, rows[kept]) for each in (outputs, constant))
-        return score - least
-
-    return float(2 * jackknife_error(gain, jackknife_groups(rows)))
+    scores, least = (
+        head.scores(head.picked(each, targets, rows), targets[rows], jackknife_masks(rows))
+        for each in (outputs, constant)
+    )
+    return float(2 * jackknife_error(scores - least))
 
 
 def _terms(fitted: Fitted) -> dict[str, list[float]]:

@@ -4,6 +4,7 @@ It runs only the rows that the backlog lists. A row that is added later builds o
 the folder, so that its scores pair up with those of the other rows.
 """
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -53,13 +54,13 @@ def run_seeds(
         rows = [row for row in known_rows() if any(row in missing[seed] for seed in seeds)]
         bases = [] if "base" in rows else [stored_base(seed) for seed in seeds]
         fitted = fitter.fit_rows(rows, trials, folder.checkpoint_path(seeds), bases)
-        each = (
+        each = [
             {name: profiled(fits[i], trial) for name, fits in fitted.items()}
             for i, trial in enumerate(trials)
-        )
+        ]
         with working("scoring"):
-            pairs = zip(trials, each, strict=True)
-            return [(t, models, measure(setup, machine, t, models)) for t, models in pairs]
+            scores = machine.for_each(functools.partial(measure, setup, machine), trials, each)
+        return list(zip(trials, each, scores, strict=True))
 
     threads = machine.groups_at_once(settings, setup.graph)
     with in_steps("run", groups) as steps, mapped(run, groups, threads) as outcomes:

@@ -29,7 +29,8 @@ from jax_filler.core.kinds.ranges import squared_excess
 from jax_filler.graph import Block, Graph
 from jax_filler.heads import HEADS, Head, Multiclass, Multilabel, head_named
 from jax_filler.heads.head import positive_shares
-from jax_filler.heads.metrics import Array, library_of
+from jax_filler.ops.host import Array, array_module
+from jax_filler.ops.rows import take_rows
 from jax_filler.params import Arrays, Params, corrections_of
 from jax_filler.support.constants import HALF_DEGREE, LOGIT_SCALE
 
@@ -40,7 +41,7 @@ _LEAST_SCALE = 0.01
 
 
 class Evidence(NamedTuple):
-    """All that the blend knows of some nodes. The arrays are JAX's, or NumPy's during a fit.
+    """All that the blend knows of some nodes. The arrays are JAX's, or NumPy's in a fit on a CPU.
 
     Attributes:
         outputs: `[nodes, width]`, the model's outputs. A single logit is written as two.
@@ -171,6 +172,7 @@ def gather_evidence(
     outputs: jax.Array,
     predictions: jax.Array | None,
     hops: int,
+    rows: jax.Array | None = None,
 ) -> Evidence:
     """Computes the sources and the gates for the receivers of `site.graph`.
 
@@ -181,29 +183,45 @@ def gather_evidence(
         outputs: `[receivers, width]`, the model's outputs.
         predictions: `[senders, students * width]`, the students' for the nodes within `hops`.
         hops: how many means over neighbours to take.
+        rows: the receivers that are wanted, by default all.
     """
-    graph, degree = site.graph, site.neighbours_read()
-    few, contradiction = HALF_DEGREE / (HALF_DEGREE + degree), jnp.zeros_like(degree)
+    graph, students, means = site.graph, [], []
     outputs = head.logits(outputs) if isinstance(head, Multiclass) else outputs
-    in_units, estimates = [outputs], []
     if predictions is not None:
         students = jnp.split(predictions, predictions.shape[1] // outputs.shape[1], axis=1)
         means = _neighbour_means(site, students[0], hops)
-        estimates = [graph.own(rows) for rows in (*students, *means)]
-        in_units.append(head.blend(outputs, graph.own(students[-1]), few[:, None]))
-        if isinstance(head, Multiclass) and means:
-            # Near zero where the neighbours agree, and also where the features say little.
-            contradiction = (estimates[0] * (estimates[0] - graph.own(means[0]))).sum(axis=1)
+    say = graph.node_mask.astype(jnp.float32)
+    if "low" in arrays:
+        say /= 1 + graph.own(squared_excess(arrays, site.h))
+    by_node = outputs, site.neighbours_read(), say, *jax.tree.map(graph.own, (students, means))
+    return _evidence(
+        head, arrays["centre"], *(by_node if rows is None else take_rows(by_node, rows))
+    )
+
+
+def _evidence(
+    head: Head,
+    centre: jax.Array,
+    outputs: jax.Array,
+    degree: jax.Array,
+    say: jax.Array,
+    students: list[jax.Array],
+    means: list[jax.Array],
+) -> Evidence:
+    """Does the part of `gather_evidence` that goes row by row. `say` scales a row's gates."""
+    few, contradiction = HALF_DEGREE / (HALF_DEGREE + degree), jnp.zeros_like(degree)
+    mixtures = [head.blend(outputs, student, few[:, None]) for student in students[-1:]]
     if isinstance(head, Multiclass):
         # Probabilities differ by 1 at most, so the logits are brought to about that size.
-        sources = [(z - z.max(axis=1, keepdims=True)) / LOGIT_SCALE for z in in_units] + estimates
+        logits = [(z - z.max(axis=1, keepdims=True)) / LOGIT_SCALE for z in (outputs, *mixtures)]
+        sources = [*logits, *students, *means]
+        if means:  # Near zero where the neighbours agree, and also where the features say little.
+            contradiction = (students[0] * (students[0] - means[0])).sum(axis=1)
     else:
-        others = *in_units[1:], *(_unlinked(head, rows) for rows in estimates)
-        sources = [outputs - arrays["centre"], *(rows - outputs for rows in others)]
+        others = *mixtures, *(_unlinked(head, estimate) for estimate in (*students, *means))
+        sources = [outputs - centre, *(other - outputs for other in others)]
     gates = jnp.stack([few, 1 - few, degree == 0, contradiction], axis=1)
-    if "low" in arrays:
-        gates /= 1 + graph.own(squared_excess(arrays, site.h))[:, None]
-    return Evidence(outputs, jnp.stack(sources, axis=1), gates * graph.node_mask[:, None])
+    return Evidence(outputs, jnp.stack(sources, axis=1), gates * say[:, None])
 
 
 def blended(arrays: Arrays, evidence: Evidence) -> Array:
@@ -212,7 +230,7 @@ def blended(arrays: Arrays, evidence: Evidence) -> Array:
     The logits of a softmax come out shifted by an arbitrary amount in each row.
     """
     outputs, sources, gates = evidence
-    xp = library_of(outputs)
+    xp = array_module(outputs)
     if xp is jnp:  # XLA fuses sums into one pass, and they need no matrix unit's rounding
         factors = (gates[:, :, None] * arrays["weights"]).sum(axis=1)
         change = (factors[:, :, None] * sources).sum(axis=1)

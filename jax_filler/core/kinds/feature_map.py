@@ -8,14 +8,19 @@ There are two maps, and the names of the fitted arrays tell which one applies:
   which are typical rows. Each landmark gives one column, the row's *likeness* to it:
   `exp(sharpness (cosine - 1))`. Dense word counts are first brought to unit length. If there are at
   most `MOST_DIRECT` features, the standardised ones are also passed on, as *direct* columns.
+
+The landmarks come in *tiers*, each of which covers all rows more finely than the one before. A
+student keeps only as many tiers as it needs.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_filler.graph import Features
@@ -26,8 +31,10 @@ from jax_filler.ops.rows import sum_rows
 from jax_filler.params import Arrays
 from jax_filler.support.constants import FARTHEST
 
-MOST_LANDMARKS = 2048
 BLOCK_ROWS = 4096
+# The number of landmarks at the end of each tier.
+_TIERS = (64, 192, 512, 1024)
+_K_MEANS_STEPS, _K_MEANS_ROWS = 4, 16_384
 # The sharpness is `_SHARPNESS` over the landmarks' mean cosine distance from each other. That
 # distance counts as at least `_CLOSEST`, to limit rounding errors.
 _SHARPNESS, _CLOSEST = 2.5, 0.25
@@ -38,32 +45,34 @@ Sums = TypeVar("Sums")  # any pytree of arrays
 SomeFeatures = TypeVar("SomeFeatures", bound=Features)
 
 
-def landmark_count(num_nodes: int) -> int:
-    """Returns the number of landmarks: about a third of the nodes, from 64 to `MOST_LANDMARKS`.
-
-    It is never more than the number of nodes.
-    """
-    return min(max(num_nodes // 3 // 64 * 64, 64), MOST_LANDMARKS, num_nodes)
+def landmark_tiers(num_nodes: int) -> tuple[int, ...]:
+    """Returns the number of landmarks at the end of each tier, up to a third of the nodes."""
+    return min(_TIERS[0], num_nodes), *(end for end in _TIERS[1:] if 3 * end <= num_nodes)
 
 
-def fit_dense(rows: jax.Array, mask: jax.Array, landmarks: int, are_words: bool) -> Arrays:
+def fit_dense(rows: jax.Array, mask: jax.Array, tiers: tuple[int, ...], are_words: bool) -> Arrays:
     """Returns the arrays of `phi` for dense features, from the shuffled `rows` in `mask`.
 
-    The first `landmarks` rows become the landmarks, and are then moved by one step of k-means.
+    The first rows become the landmarks, and each tier of them is then moved by k-means.
     `are_words` says that the rows are word counts, whose length is to be ignored.
     """
     arrays = {"word_scales": _mean_and_scales(rows, mask)[1]} if are_words else {}
     arrays["mean"], arrays["scales"] = _mean_and_scales(_by_length(arrays, rows), mask)
     # A constant extra coordinate makes the cosine depend on a row's length too.
     arrays["height"] = jnp.sqrt(4 + jnp.count_nonzero(arrays["scales"])[None] / 4 * (not are_words))
-    first = _direction(arrays, standardised(arrays, rows[:landmarks]))
+    points = _direction(arrays, standardised(arrays, rows[:_K_MEANS_ROWS]))
+    counted = cast(jax.Array, keep_rows(points, mask[:_K_MEANS_ROWS]))
 
-    def nearest_sums(rows: jax.Array, mask: jax.Array) -> jax.Array:
-        points = _direction(arrays, standardised(arrays, rows))
-        nearest = linear(points, first.T).argmax(axis=1)
-        return jax.ops.segment_sum(points * mask[:, None], nearest, landmarks)
+    def nearest_sums(centres: jax.Array, points: jax.Array) -> jax.Array:
+        cosines = linear(points, centres.T)
+        by_tier = (cosines[:, start:end] for start, end in itertools.pairwise((0, *tiers)))
+        is_nearest = [tier == tier.max(axis=1, keepdims=True) for tier in by_tier]
+        return transposed_linear(points, jnp.concatenate(is_nearest, axis=1, dtype=points.dtype)).T
 
-    centres = _unit(first + sum_over_rows(nearest_sums, rows, mask))
+    def step(_: jax.Array, centres: jax.Array) -> jax.Array:
+        return _unit(centres + sum_over_rows(functools.partial(nearest_sums, centres), counted))
+
+    centres = lax.fori_loop(0, _K_MEANS_STEPS, step, points[: tiers[-1]])
     sharpness = _SHARPNESS / jnp.maximum(1 - (centres.mean(axis=0) ** 2).sum(), _CLOSEST)
     return arrays | {"landmarks": sharpness * centres.T, "shift": -sharpness[None]}
 
@@ -134,6 +143,16 @@ def for_student(arrays: Arrays, weights: jax.Array) -> jax.Array:
     return weights.at[: len(arrays["mean"])].multiply(_DIRECT_SCALE)
 
 
+def with_fewer_landmarks(student: Arrays, count: int) -> Arrays:
+    """Returns the student with only its first `count` landmarks. The others must have no weight."""
+    if (spare := student["landmarks"].shape[1] - count) == 0:
+        return student
+    # On the host, where slicing compiles nothing.
+    kernel, landmarks = (np.asarray(student[name]) for name in ("kernel", "landmarks"))
+    kept = {"kernel": kernel[:-spare], "landmarks": landmarks[:, :-spare]}
+    return {**student, **jax.device_put(kept)}
+
+
 def ridge_shares(arrays: Arrays, width: int, has_trend: bool) -> jax.Array:
     """Returns `[width]`: the factor on the ridge penalty for each column of `phi`.
 
@@ -184,25 +203,33 @@ def _unit(rows: jax.Array) -> jax.Array:
     return rows * lax.rsqrt(jnp.where(squares > 0, squares, 1))
 
 
-def sum_over_rows(function: Callable[..., Sums], *tables: Features) -> Sums:
+def sum_over_rows(
+    function: Callable[..., Sums], *tables: jax.Array, where: jax.Array | None = None
+) -> Sums:
     """Computes `function(*tables)`, which must be a sum over rows, one block of rows at a time.
 
     This bounds the memory, and also works on a partitioned graph. The blocks are padded, so a row
-    that is zero or false in every table must add nothing to the sum.
+    that is zero or false in every table must add nothing to the sum. With a mask `where`, only its
+    rows count, and the work grows with their number alone.
     """
-    return sum_rows(functools.partial(_sum_by_blocks, function), *tables)
+    mask = jnp.ones(len(tables[0]), bool) if where is None else where
+    return sum_rows(functools.partial(_sum_by_blocks, function), mask, *tables)
 
 
-def _sum_by_blocks(function: Callable[..., Sums], *tables: Features) -> Sums:
-    if tables[0].shape[0] <= BLOCK_ROWS:
-        return function(*tables)
-    blocks = jax.tree.map(as_blocks, tables)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *(b[0] for b in blocks)))
+def _sum_by_blocks(function: Callable[..., Sums], mask: jax.Array, *tables: jax.Array) -> Sums:
+    count = -(-len(mask) // BLOCK_ROWS)
+    size = -(-len(mask) // count)
+    # The places beyond the end pad the last blocks.
+    places = jnp.flatnonzero(mask, size=count * size, fill_value=len(mask)).reshape(count, size)
 
-    def add(total: Sums, block: tuple[jax.Array, ...]) -> tuple[Sums, None]:
-        return jax.tree.map(jnp.add, total, function(*block)), None
+    def of_block(number: jax.Array | int) -> Sums:
+        return function(*(t.at[places[number]].get(mode="fill", fill_value=0) for t in tables))
 
-    return lax.scan(add, zeros, blocks)[0]
+    def add(number: jax.Array, total: Sums) -> Sums:
+        return jax.tree.map(jnp.add, total, of_block(number))
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
+    return lax.fori_loop(0, -(-mask.sum() // size), add, zeros)
 
 
 def as_blocks(rows: jax.Array) -> jax.Array:

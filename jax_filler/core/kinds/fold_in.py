@@ -34,7 +34,7 @@ from jax_filler.core.kinds.backfill import for_senders
 from jax_filler.core.kinds.blend import HALF_DEGREE
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph
-from jax_filler.heads.metrics import Array, library_of
+from jax_filler.ops.host import Array, array_module
 from jax_filler.params import Arrays
 
 USERS, ITEMS, NODES = SIDES = "user", "item", "node"
@@ -145,7 +145,7 @@ def neighbourhood(
         vectors: `[senders, width]`, the embeddings.
         is_known: `[senders]`, false for the nodes whose embedding means nothing.
     """
-    xp = library_of(vectors)
+    xp = array_module(vectors)
     rows = xp.pad(side["neighbour_scale"] * vectors, [(0, 0), (0, 1)], constant_values=1)
     rows = xp.where(is_known[:, None], rows, 0)
     if "like_from" not in side:
@@ -167,7 +167,7 @@ def neighbourhood(
 
 def without_neighbours(side: Mapping[str, Array], like: Array) -> Neighbourhood:
     """Returns the neighbourhood of edgeless nodes, one for each row of `like [nodes, width]`."""
-    xp = library_of(like)
+    xp = array_module(like)
     zeros = xp.zeros((like.shape[0], like.shape[1] + 1), xp.float32)
     return Neighbourhood(zeros[:, :1], zeros, zeros if "like_from" in side else None)
 
@@ -184,7 +184,7 @@ def regressors(heard: Neighbourhood) -> Iterator[Array]:
     A system may average its neighbours, shrink that average, or let it grow with their number. So
     each sum enters under three such scalings, and the regression finds the mixture.
     """
-    xp, degree = library_of(heard.degree), heard.degree
+    xp, degree = array_module(heard.degree), heard.degree
     sums = [heard.liked] if heard.surprise is None else [heard.liked, heard.surprise]
     for total, divisor in itertools.product(
         sums, (1 + degree, 8 + degree, 4 * (1 + degree) ** 0.5)
@@ -207,14 +207,14 @@ def sources_of(side: Mapping[str, Array], heard: Neighbourhood, guess: Array) ->
         guess - appeal,
         side["spread"] * _unit(guess - appeal),
         side["spread"] * _unit(heard.liked[:, :-1] * side["both_vary"]),
-        library_of(guess).broadcast_to(side["popularity"], guess.shape),
+        array_module(guess).broadcast_to(side["popularity"], guess.shape),
     ]
 
 
 def gates_of(degree: Array) -> Array:
     """Returns `[nodes, gates]` for a `degree [nodes, 1]`. Each row adds up to 1."""
     few = HALF_DEGREE / (HALF_DEGREE + degree)
-    return library_of(degree).concatenate(
+    return array_module(degree).concatenate(
         [few * (degree == 0), few * (degree > 0), 1 - few], axis=1
     )
 
@@ -225,9 +225,9 @@ def embeddings(
     """Returns `[nodes, width]`, the side's mean plus the sources under these `weights`."""
     factors = (gates[:, :, None] * weights).sum(axis=1)
     found = side["mean"] + sum(factors[:, k, None] * source for k, source in enumerate(sources))
-    return library_of(found).where(side["length"] > 0, side["length"] * _unit(found), found)
+    return array_module(found).where(side["length"] > 0, side["length"] * _unit(found), found)
 
 
 def _unit(rows: Array) -> Array:
     squares = (rows**2).sum(axis=1, keepdims=True)
-    return rows / library_of(rows).where(squares > 0, squares, 1) ** 0.5
+    return rows / array_module(rows).where(squares > 0, squares, 1) ** 0.5

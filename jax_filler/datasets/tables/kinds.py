@@ -21,6 +21,7 @@ from jax_filler.datasets.tables.table import Table, is_text, to_numpy
 from jax_filler.datasets.wording import counted, listed, quoted
 from jax_filler.errors import InputError
 from jax_filler.graph.pairs import codes
+from jax_filler.support import sets
 
 _USER, _ITEM, _UNKNOWN = 0, 1, -1
 # Any tree is bipartite. Each further edge closes a cycle, and halves the odds that a graph is
@@ -128,7 +129,7 @@ def _values(ids: NodeIds, told_by: str, column: int) -> tuple[np.ndarray, np.nda
 
 def _is_beyond_chance(ends: np.ndarray) -> bool:
     """Returns whether the graph has too many cycles to be bipartite by chance."""
-    return len(np.unique(codes(*ends))) >= len(np.unique(ends)) + _FEWEST_CYCLES
+    return len(sets.distinct(codes(*ends))) >= len(sets.distinct(ends)) + _FEWEST_CYCLES
 
 
 def _sides(ids: NodeIds, kinds: Kinds, ends: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Fits backfill's student, a ridge regression from the node features to the model's predictions.
 
-The work has two stages. `factorise_backfill` depends on the features alone, and `fit_students` then
+The work has two stages. `regression_for` depends on the features alone, and `fit_students` then
 solves for one model's predictions. `fit_backfill` runs both for users, and `harden` fits the
 students of its blend with them.
 """
@@ -16,7 +16,7 @@ from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.contract import OUTPUT
 from jax_filler.core.kinds.backfill import Backfill, for_senders
-from jax_filler.core.kinds.feature_map import MOST_DIRECT, for_student, landmark_count
+from jax_filler.core.kinds.feature_map import MOST_DIRECT, landmark_tiers, with_fewer_landmarks
 from jax_filler.core.kinds.ranges import fit_range
 from jax_filler.errors import FitError, InputError, check_not_traced, check_positive
 from jax_filler.graph import (
@@ -31,12 +31,21 @@ from jax_filler.graph import (
 )
 from jax_filler.graph.features import identity, keep_rows
 from jax_filler.graph.preparation import SPARSE_BELOW
-from jax_filler.heads import Head, head_named, head_of_model, with_task
+from jax_filler.graph.sharding import resident
+from jax_filler.heads import Head, Multiclass, head_named, head_of_model, with_task
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.linalg.ridge import RIDGES
-from jax_filler.methods.backfill.regressions import MOST_ROWS, OnColumns, OnLandmarks
+from jax_filler.methods.backfill.regressions import (
+    MOST_ROWS,
+    OnColumns,
+    OnLandmarks,
+    Regressed,
+    Regression,
+    Targets,
+)
 from jax_filler.models.stored import has_fixed_outputs, without_unknown
 from jax_filler.ops import SparseMatrix
+from jax_filler.ops.host import numpy_or_jit
 from jax_filler.params import schema_of, with_schema
 from jax_filler.support import progress
 from jax_filler.training.memory import check_program
@@ -84,8 +93,8 @@ class BackfillFactor(NamedTuple):
             features.
     """
 
-    regression: OnLandmarks | OnColumns
-    identity: jax.Array
+    regression: Regression
+    identity: np.ndarray
 
 
 @samples_streams
@@ -154,12 +163,16 @@ def fit_backfill(
     params = with_schema(params, schema_of(params) or graph.schema)
     graph = without_unknown(params, graph)
     if factor is None:
-        factor = factorise_backfill(graph)
-    elif not isinstance(factor, BackfillFactor) or not _has_shape_of(graph, factor):
+        regression = regression_for(graph)
+    elif isinstance(factor, BackfillFactor) and np.array_equal(factor.identity, _identity(graph)):
+        regression = factor.regression
+    else:
         raise InputError(_OTHER_FEATURES)
 
     def fit(params: Params, *_: object) -> tuple[Params, BackfillReport]:
-        student, report = fit_students(model, params, graph, head, factor, ridge)
+        student, report = fit_students(
+            model, params, graph, head, regression, ridge, is_stacked=keys.ndim > 0
+        )
         arrays = cast(Arrays, {**student, "strength": np.float32(strength), head.name: 1.0})
         return core.with_correction(params, Backfill.name, {OUTPUT: arrays}), report
 
@@ -171,16 +184,18 @@ def fit_students(
     params: Params,
     graph: Graph,
     head: Head,
-    factor: BackfillFactor,
+    regression: Regression,
     ridge: float | None = None,
     labels: np.ndarray | None = None,
+    is_stacked: bool = False,
 ) -> tuple[Arrays, BackfillReport]:
     """Fits a student to the model's predictions, and returns its arrays with a report.
 
-    `graph` should come from `without_unknown`. With `labels [nodes, width]`, given in the form of
-    predictions and NaN where unknown, a second student learns those labels after they have been
-    spread over the graph. Its columns come first in the `kernel` and `bias`, and the two students
-    share one ridge.
+    `graph` should come from `without_unknown`, and may hide nodes that the `regression` was made
+    with. With `labels`, as `Head.targets` gives them, a second student learns those labels after
+    they have been spread over the graph. Its columns come first in the `kernel` and `bias`, and the
+    two students share one ridge. A student that `is_stacked` with other seeds' needs their shapes,
+    and so keeps the landmarks that have no weight.
     """
     # Far outside the features' range, a model's unbounded outputs are safer than the student's.
     # A table has none of its own there.
@@ -189,10 +204,9 @@ def fit_students(
     ridges = _RIDGES if ridge is None else np.array([ridge, *np.nan * _RIDGES[1:]], np.float32)
     outputs = core.predict_for_program(model, params, graph)
     with progress.working("fitting backfill"):
-        given = head, fades, outputs, labels, graph, factor, ridges
+        given = head, fades, outputs, labels, graph, regression, ridges
         check_program("backfill's fit", _fit_student, *given)
-        arrays, findings = _fit_student(*given)
-        return arrays, _checked_report(head, factor, jax.device_get(findings))
+        return _checked(head, *_fit_student(*given), is_stacked)
 
 
 def fit_student_to(embeddings: np.ndarray, graph: Graph) -> Arrays:
@@ -202,10 +216,11 @@ def fit_student_to(embeddings: np.ndarray, graph: Graph) -> Arrays:
     always read as dense ones, since a year beside some flags is no text.
     """
     is_sparse = graph.num_features > MOST_DIRECT and _census_of(graph).is_sparse
-    factor = _factorise(graph, None, None, 0, False) if is_sparse else _factorise_dense(graph)
+    regression = OnColumns(are_counts=False) if is_sparse else _on_landmarks(graph)
     head = head_named("link")
-    arrays, findings = _fit_student(head, True, embeddings, None, graph, factor, _RIDGES)
-    _checked_report(head, factor, jax.device_get(findings))
+    arrays, _ = _checked(
+        head, *_fit_student(head, True, embeddings, None, graph, regression, _RIDGES)
+    )
     return {name: array for name, array in arrays.items() if name not in ("low", "high")}
 
 
@@ -216,7 +231,7 @@ def student_outputs(student: Arrays, graph: Graph, is_needed: np.ndarray) -> np.
 
 @sees_only_the_past
 def factorise_backfill(graph: GraphLike) -> BackfillFactor:
-    """Does the part of `fit_backfill` that depends only on the features, which is most of it.
+    """Does the part of `fit_backfill` that depends only on the features: most of it, if dense.
 
     Pass the result as `factor` to the fit of any model on the same nodes and features.
 
@@ -226,24 +241,27 @@ def factorise_backfill(graph: GraphLike) -> BackfillFactor:
     """
     check_not_traced("factorise_backfill", "`model.apply` with the fitted params", graph)
     graph = prepare(graph)
+    return BackfillFactor(regression_for(graph), np.asarray(_identity(graph)))
+
+
+def regression_for(graph: Graph) -> Regression:
+    """Returns the regression that suits the graph's features, ready for any targets."""
     if (count := np.count_nonzero(graph.node_mask)) < FEWEST_NODES:
         raise InputError(f"backfill needs {FEWEST_NODES} nodes or more, but there are {count}.")
-    if _census_of(graph).is_sparse:
-        return _factorise(graph, None, None, 0, True)
-    return _factorise_dense(graph)
+    return OnColumns(are_counts=True) if _census_of(graph).is_sparse else _on_landmarks(graph)
 
 
-def _factorise_dense(graph: Graph) -> BackfillFactor:
-    """Draws the sample of nodes that a student of dense features learns from, and factorises it."""
+def _on_landmarks(graph: Graph) -> OnLandmarks:
+    """Draws the sample of nodes that a student of dense features learns from, and sums over it."""
     # The sample is drawn in the caller's numbering of the nodes. Its size does not depend on how
-    # many are hidden, so that `harden`'s trial fits share a compiled program.
+    # many are hidden, so that fits on one graph share a compiled program.
     mask = np.asarray(graph.node_mask)
     nodes = np.flatnonzero(mask)[np.argsort(np.asarray(graph.numbers)[mask], kind="stable")]
     size = min(graph.num_nodes, MOST_ROWS)
     sample = np.resize(np.random.default_rng(0).permutation(nodes), size).astype(np.int32)
     are_words = graph.num_features > MOST_DIRECT and _census_of(graph).could_be_counts
-    landmarks, is_counted = landmark_count(graph.num_nodes), np.arange(size) < len(nodes)
-    return _factorise(graph, sample, is_counted, landmarks, are_words)
+    tiers, is_counted = landmark_tiers(graph.num_nodes), np.arange(size) < len(nodes)
+    return _summed(graph, sample, is_counted, tiers, are_words)
 
 
 class _Census(NamedTuple):
@@ -254,14 +272,18 @@ class _Census(NamedTuple):
 
 
 def _census_of(graph: Graph) -> _Census:
-    if graph.is_divided:
-        entries, lowest = _count_on_devices(graph)
-    else:  # on the host, which compiles nothing
-        entries, lowest = _count(*jax.device_get((graph.nodes, graph.node_mask)))
+    entries, lowest = _count_in(graph)
     share = float(entries) / (np.count_nonzero(graph.node_mask) * graph.num_features)
     return _Census(bool(share < SPARSE_BELOW), bool(share < 1 / 2 and float(lowest) >= 0))
 
 
+@takes_graphs()
+def _count_in(graph: Graph) -> tuple[jax.Array, jax.Array]:
+    tables = graph.nodes, graph.node_mask
+    return _count(*(tables if graph.is_divided else resident(tables)))
+
+
+@numpy_or_jit()
 def _count(h: Features, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the number of non-zeros in the rows of `mask`, and `min(0, lowest entry of h)`."""
     if isinstance(h, SparseMatrix):
@@ -272,44 +294,25 @@ def _count(h: Features, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @takes_graphs()
-@jax.jit
-def _count_on_devices(graph: Graph) -> tuple[jax.Array, jax.Array]:
-    return _count(graph.nodes, graph.node_mask)
-
-
-@takes_graphs(returns="intermediate")
-def _has_shape_of(graph: Graph, factor: BackfillFactor) -> bool:
-    return tuple(np.asarray(factor.identity)[:2]) == graph.nodes.shape
+def _identity(graph: Graph) -> jax.Array:
+    return identity(graph.nodes, graph.node_mask)
 
 
 @takes_graphs(node_ids=("sample",), returns="intermediate")
 @jax.jit(static_argnums=(3, 4))
 @jax.default_matmul_precision("highest")
-def _factorise(
-    graph: Graph,
-    sample: jax.Array | None,
-    is_counted: jax.Array | None,
-    landmarks: int,
-    are_words: bool,
-) -> BackfillFactor:
-    """Factorises dense features on the rows in `sample`, or sparse ones if `sample` is None."""
-    h, mask = graph.nodes, graph.node_mask
-    if sample is None or is_counted is None:
-        return BackfillFactor(OnColumns.of(graph, are_words), identity(h, mask))
-    regression = OnLandmarks.of(h, sample, is_counted, landmarks, are_words)
-    return BackfillFactor(regression, identity(h, mask))
+def _summed(
+    graph: Graph, sample: jax.Array, is_counted: jax.Array, tiers: tuple[int, ...], are_words: bool
+) -> OnLandmarks:
+    return OnLandmarks.of(graph.nodes, sample, is_counted, tiers, are_words)
 
 
 class _Findings(NamedTuple):
-    """The scalars that `_fit_student` returns for the checks and the report on the host."""
+    """The scalars that `_fit_student` returns for the checks on the host."""
 
-    has_same_features: jax.Array
     has_finite_outputs: jax.Array
     has_finite_weights: jax.Array
     gives_probabilities: jax.Array
-    ridge: jax.Array
-    explained: jax.Array
-    converged: jax.Array | bool
 
 
 @takes_graphs(by_node=("labels",))
@@ -321,31 +324,26 @@ def _fit_student(
     outputs: jax.Array,
     labels: jax.Array | None,
     graph: Graph,
-    factor: BackfillFactor,
+    regression: Regression,
     ridges: jax.Array,
-) -> tuple[Arrays, _Findings]:
+) -> tuple[Regressed, _Findings]:
     """Regresses the predictions, and any labels, on the features, with the best of the `ridges`.
 
-    With `fades`, the arrays include each feature's range.
+    With `fades`, the student's arrays include each feature's range.
     """
-    mask, regression = graph.node_mask, factor.regression
-    arrays = fit_range(keep_rows(graph.nodes, mask), mask) if fades else {}
-    predictions = head.link(outputs)
-    predictions = jnp.where(mask[:, None], predictions, 0)
+    mask = graph.node_mask
+    predictions = jnp.where(mask[:, None], head.link(outputs), 0)
     if labels is not None:
         taught = jnp.where(mask[:, None], _spread(labels, predictions, graph), 0)
         predictions = jnp.concatenate([taught, predictions], axis=1)
-    found = regression.solve(graph.nodes, predictions, ridges, fades)
-    arrays |= {"kernel": for_student(regression.arrays, found.weights), "bias": found.bias}
+    classes = outputs.shape[1] if isinstance(head, Multiclass) else 0
+    found = regression.solve(graph, Targets(predictions, classes, fades), ridges)
+    ranges = fit_range(keep_rows(graph.nodes, mask), mask) if fades else {}
     is_distribution = (outputs.min(axis=1) >= 0) & (abs(outputs.sum(axis=1) - 1) < 1e-2)
-    return {**regression.arrays, **arrays}, _Findings(
-        (factor.identity == identity(graph.nodes, mask)).all(),
+    return found._replace(student={**found.student, **ranges}), _Findings(
         jnp.isfinite(predictions).all(),
-        jnp.isfinite(arrays["bias"]).all(),
+        jnp.isfinite(found.student["bias"]).all(),
         (is_distribution | ~mask).all(),
-        found.ridge,
-        found.explained,
-        found.converged,
     )
 
 
@@ -355,7 +353,11 @@ def _spread(labels: jax.Array, predictions: jax.Array, graph: Graph) -> jax.Arra
     In each step, a node without a label takes the mean of its own prediction and its neighbours'
     current values.
     """
-    is_known, links = ~jnp.isnan(labels), graph.link_weights(weighted=False)
+    if labels.ndim == 1:  # classes, with -1 for an unknown one
+        is_known, labels = labels[:, None] >= 0, jax.nn.one_hot(labels, predictions.shape[1])
+    else:
+        is_known = ~jnp.isnan(labels)
+    links = graph.link_weights(weighted=False)
     is_node = graph.node_mask[:, None]
     count = 1 + graph.propagate(links, is_node.astype(jnp.float32))
 
@@ -366,18 +368,21 @@ def _spread(labels: jax.Array, predictions: jax.Array, graph: Graph) -> jax.Arra
     return jax.lax.fori_loop(0, _SPREADING_STEPS, step, jnp.where(is_known, labels, predictions))
 
 
-def _checked_report(head: Head, factor: BackfillFactor, found: _Findings) -> BackfillReport:
-    """Returns the report, or raises if the findings show bad input or a failed fit."""
-    if not found.has_same_features:
-        raise InputError(_OTHER_FEATURES)
-    if not found.has_finite_outputs:
+def _checked(
+    head: Head, found: Regressed, findings: _Findings, is_stacked: bool = False
+) -> tuple[Arrays, BackfillReport]:
+    """Returns the student and its report, or raises if the findings show a failed fit."""
+    student, features = found.student, "words in rows of unit length"
+    found, findings = jax.device_get((found._replace(student={}), findings))
+    if not findings.has_finite_outputs:
         raise FitError("The model's outputs are not finite. Check its weights and its input.")
-    if found.gives_probabilities and has_probabilities(head):
+    if findings.gives_probabilities and has_probabilities(head):
         raise InputError("The model's outputs are probabilities. Give it without its softmax.")
-    if not found.has_finite_weights:
+    if not findings.has_finite_weights:
         raise FitError("backfill's regression is not finite. Pass a larger ridge.")
-    features = "words in rows of unit length"
-    if (landmarks := factor.regression.arrays.get("landmarks")) is not None:
-        features = f"each node's likeness to {landmarks.shape[1]:,} landmarks"
+    if found.landmarks is not None:
+        features = f"each node's likeness to {found.landmarks:,} landmarks"
+        student = student if is_stacked else with_fewer_landmarks(student, int(found.landmarks))
     ridge = float(str(found.ridge))  # 0.3 as it was given, not as float32 has it
-    return BackfillReport(head.name, features, ridge, float(found.explained), bool(found.converged))
+    scores = float(found.explained), bool(found.converged)
+    return student, BackfillReport(head.name, features, ridge, *scores)

@@ -33,7 +33,7 @@ from jax_filler.methods.fold_in.validation import (
 )
 from jax_filler.methods.method import Job
 from jax_filler.models.stored import has_fixed_outputs, without_unknown
-from jax_filler.support import progress
+from jax_filler.support import progress, sets
 
 # Rows are gates, and columns are sources. The guess counts for as long as the edges are few.
 _PLAIN_WEIGHTS = np.array([[1, 1, 1, 0, 0, 0], [1, 1, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0]], np.float32)
@@ -125,7 +125,7 @@ def _sides(job: Job, pairs: np.ndarray, rng: np.random.Generator) -> list[Side]:
         raise FitError("The model's outputs are not finite. Check its weights and its input.")
     sides = sides_of(graph, vectors, is_known, pairs, rng)
     for side in sides:
-        linked = np.intersect1d(side.edges.nodes[~side.edges.is_given], side.known)
+        linked = sets.common(side.edges.nodes[~side.edges.is_given], side.known)
         if len(linked) < FEWEST_NEWCOMERS:
             raise InputError(
                 f"A fold-in needs {FEWEST_NEWCOMERS} {side.name}s that have both an embedding and "
@@ -143,7 +143,7 @@ def _fitted(
     repaired: Callable[[Graph], Params] | None = None,
 ) -> _Model:
     """Fits the side's regression and its guess, without the `hidden` nodes."""
-    taught = side.known if hidden is None else np.setdiff1d(side.known, hidden)
+    taught = side.known if hidden is None else sets.without(side.known, hidden)
     arrays, every = side.statistics | side.regression(taught, rng), np.arange(job.graph.num_nodes)
     if has_fixed_outputs(job.params):
         graph = job.graph.on_host()
@@ -152,7 +152,7 @@ def _fitted(
         seen = graph.without_nodes(~np.isin(every, taught))
         student = fit_student_to(_without_outliers(side), seen)
         del seen  # a copy of the features
-        is_asked = np.isin(every, side.unknown) | np.isin(every, np.setdiff1d(side.known, taught))
+        is_asked = np.isin(every, side.unknown) | np.isin(every, sets.without(side.known, taught))
         asked, guesses = every[is_asked], student_outputs(student, graph, is_asked)[is_asked]
         arrays |= named_for(STUDENT, jax.device_get(student))
         return _Model(side, arrays, lambda nodes: guesses[np.searchsorted(asked, nodes)])

@@ -18,6 +18,7 @@ import numpy as np
 from jax_filler.core.kinds.fold_in import USERS
 from jax_filler.methods.fold_in.report import LIST_LENGTH, Row
 from jax_filler.methods.fold_in.side import Edges, Side, some_of
+from jax_filler.support import sets
 
 # How many edges a new user shows. All are scored on what came after the last of these.
 COUNTS = (0, 1, 3, 10)
@@ -114,7 +115,7 @@ class _ByCount:
         is_wanted &= self._can_be_wanted(edges)
         if (is_wanted & edges.is_given).any():
             is_wanted &= edges.is_given
-        self.nodes, self._wanted = np.unique(edges.nodes[is_wanted]), edges.where(is_wanted)
+        self.nodes, self._wanted = sets.distinct(edges.nodes[is_wanted]), edges.where(is_wanted)
         self._closed = edges.where(~is_wanted).of(self.nodes)
         shown = edges.where(places < count).of(self.nodes)
         # A given pair may lack a rating, and then counts as the best.
@@ -200,13 +201,13 @@ class NewItems:
         edges, self._side, self.judges_placing = side.edges, side, judges_placing
         self._earlier = earlier
         self.nodes, self.shown = nodes, self._earlier.of(nodes)
-        self._warm_items = np.setdiff1d(side.known, nodes)
+        self._warm_items = sets.without(side.known, nodes)
         is_offered = np.isin(edges.nodes, np.r_[nodes, self._warm_items])
         self._wanted = edges.where(is_wanted & is_offered & side.are_likes(edges))
         # Users who want a new item tell the most, but only a fair sample can judge the placing.
-        keen = some_of(np.unique(self._wanted.of(nodes).neighbours), _MOST_LISTS, rng)
-        everyone = some_of(np.unique(self._wanted.neighbours), _MOST_LISTS, rng)
-        self._users = np.setdiff1d(np.union1d(keen, everyone), nodes)
+        keen = some_of(sets.distinct(self._wanted.of(nodes).neighbours), _MOST_LISTS, rng)
+        everyone = some_of(sets.distinct(self._wanted.neighbours), _MOST_LISTS, rng)
+        self._users = sets.without(sets.distinct(keen, everyone), nodes)
         self._is_typical = np.isin(self._users, everyone)
         self._queries = side.vectors[self._users]
         self._new_pairs, self._warm_pairs = self._pairs(nodes), self._pairs(self._warm_items)
@@ -291,7 +292,7 @@ def validation_of(
         is_later = edges.is_given
     else:  # the model cannot have seen what came after the last node that it knows
         is_later = edges.times > (_arrivals(edges, side.known).max() if side.has_times else 0)
-    unknown = np.intersect1d(edges.nodes[is_later], side.unknown)
+    unknown = sets.common(edges.nodes[is_later], side.unknown)
     are_hidden = len(unknown) < FEWEST_NEWCOMERS
     nodes = hidden if are_hidden else unknown
     trials: list[Trial]
@@ -303,7 +304,7 @@ def validation_of(
         if are_hidden and side.has_times and not edges.is_given.any():
             is_later = edges.times >= _arrivals(edges, hidden).min()
         if not are_hidden:  # those that nobody wants are rivals too
-            nodes = np.union1d(nodes, np.intersect1d(edges.nodes, side.unknown))
+            nodes = sets.distinct(nodes, sets.common(edges.nodes, side.unknown))
         nodes = some_of(nodes, _MOST_NEW_ITEMS, rng)
         trials = list(_item_trials(side, nodes, is_later, uses_edges, rng))
     scored = [trial for trial in trials if len(trial.nodes)]
@@ -382,7 +383,7 @@ def _highest(scores: np.ndarray) -> np.ndarray:
 def _ranking_row(name: str, ours: Lists, popular: Lists, users: np.ndarray) -> Iterator[Row]:
     """Yields the row that compares two rankings for a mask of `users`, if any wants something."""
     is_counted, titles = users[ours.owners], (f"NDCG@{LIST_LENGTH}", f"Recall@{LIST_LENGTH}")
-    if size := len(np.unique(ours.owners[is_counted])):
+    if size := len(sets.distinct(ours.owners[is_counted])):
         means = (lists.credits()[:, is_counted].sum(axis=1) / size for lists in (ours, popular))
         scores, baseline = (dict(zip(titles, row.tolist(), strict=True)) for row in means)
         yield Row(name, size, scores, baseline)

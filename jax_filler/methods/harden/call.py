@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_filler import core
 from jax_filler.core import Arrays, Model, Params
 from jax_filler.core.contract import OUTPUT
-from jax_filler.core.kinds.blend import TAUGHT, Blend, idle_blend, link_width
+from jax_filler.core.kinds.blend import TAUGHT, Blend, idle_blend
 from jax_filler.core.kinds.fold_in import FoldIn
 from jax_filler.errors import check_not_traced
 from jax_filler.graph import (
@@ -39,6 +39,7 @@ from jax_filler.methods.harden.reference import check_enough
 from jax_filler.methods.harden.rehearsal import (
     Rehearsal,
     final_fits,
+    regression_of,
     rehearse,
     students_for,
     with_repairs,
@@ -204,8 +205,9 @@ def _fitted_again(report: HardeningReport, plan: Plan, job: Job) -> Params:
     if Backfill.name in report.chosen:
         labels = training_labels(job, head) if TAUGHT in report.sources else None
         if labels is None and TAUGHT in report.sources:  # it then learns the spread predictions
-            labels = np.full((job.graph.num_nodes, link_width(head, _width(job))), np.nan, "f")
-        students = dict(students_for(job, labels, **report.options[Backfill.name]).params)
+            labels = np.full(job.graph.num_nodes, -1, np.int32)
+        ridge = report.options[Backfill.name]["ridge"]
+        students = dict(students_for(job, regression_of(job), labels, ridge=ridge).params)
     hops = sum(name.startswith("neighbours") for name in report.sources)
     blend = _padded_like(idle_blend(head, _width(job), students, hops), report.blend)
     bias = _remaining_bias(

@@ -18,6 +18,7 @@ from jax_filler.heads import Multiclass
 from jax_filler.methods.harden.bounds import Bounds, Breach
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal, Trials, run_trials
 from jax_filler.methods.harden.weights import WeightFitter, at_shares
+from jax_filler.ops.host import Array, array_module, beside, finite_rows, numpy_or_jit
 from jax_filler.support import progress
 
 # The steps by which a blend backs off towards the model.
@@ -40,10 +41,10 @@ class Blended(NamedTuple):
 
     strengths: Mapping[str, float]
     arrays: Arrays | None
-    outputs: np.ndarray
+    outputs: Array
     loss: float
     breach: Breach | None
-    unbounded: np.ndarray
+    unbounded: Array
 
     @property
     def has_students(self) -> bool:
@@ -54,15 +55,15 @@ class Fit(NamedTuple):
     """The fitted `blend`, beside the outputs of the `bare` model and of each repair alone."""
 
     blend: Blended
-    bare: np.ndarray
-    with_repair: dict[tuple[str, float], np.ndarray]
+    bare: Array
+    with_repair: dict[tuple[str, float], Array]
 
 
 def fit_blend(rehearsal: Rehearsal) -> Fit:
     """Fits the repairs' strengths and the blend's weights, and backs off until the bounds hold."""
     problem, plain = rehearsal.problem, run_trials(rehearsal, {})
     bare = plain.outputs()
-    if not np.isfinite(bare[rehearsal.entries.levels != OUT_OF_RANGE]).all():
+    if not finite_rows(bare)[rehearsal.entries.levels != OUT_OF_RANGE].all():
         raise FitError(
             "The model's outputs are not finite under the shift, as for an edgeless node."
         )
@@ -121,7 +122,7 @@ def _within_bounds(fitter: WeightFitter, bounds: Bounds, trials: Trials) -> Blen
     )
 
 
-def _lift(bounds: Bounds, outputs: np.ndarray) -> np.ndarray:
+def _lift(bounds: Bounds, outputs: Array) -> np.ndarray:
     """Returns `[classes]`: what to add to these logits, so that every class keeps its recall."""
     lift = np.zeros(outputs.shape[1], np.float32)
     for _ in range(_MOST_LIFTS):
@@ -142,26 +143,38 @@ def _backed_off(
     """
     (whole, *by_fold), start = fits, trials.outputs()
     change = fitter.held_out(trials, by_fold, 1.0, 1.0) - start
+    is_by_node = trials.rehearsal.problem.reference.is_by_node
     is_edgeless = trials.rehearsal.entries.degrees == 0
-    if trials.rehearsal.problem.reference.is_by_node:  # a screen may have taken its last edge
+    if is_by_node:  # a screen may have taken its last edge
         is_edgeless = trials.evidence.gates[:, NO_EDGES] > 0
-
-    def nearly(edgeless: float, linked: float) -> np.ndarray:
-        """Returns the outputs at these shares. For pairs, that is only a linear estimate."""
-        return start + np.where(is_edgeless, edgeless, linked).astype("f")[:, None] * change
-
-    losses = {share: fitter.losses(nearly(share, share)) for share in _SHARES}
-    sums = {k: (v[is_edgeless].sum(), v[~is_edgeless].sum()) for k, v in losses.items()}
+    # For nodes these are the outputs at some shares. For pairs they are a linear estimate.
+    nearly = functools.partial(_at_shares, start, change, is_edgeless)
+    exactly = nearly if is_by_node else functools.partial(fitter.held_out, trials, by_fold)
+    groups = beside(start, np.asarray(is_edgeless) == np.array([[True], [False]]))
+    sums = {share: fitter.losses(nearly(share, share), groups) for share in _SHARES}
     pairs = itertools.product(_SHARES, _SHARES) if whole else [(0.0, 0.0)]
     by_loss = sorted(pairs, key=lambda shares: sums[shares[0]][0] + sums[shares[1]][1])
-    unbounded = fitter.held_out(trials, by_fold, *by_loss[0])
+    unbounded = exactly(*by_loss[0])
     breach = bounds.breach(unbounded)
     for shares in by_loss if breach else by_loss[:1]:
         if breach and bounds.breach(nearly(*shares)):
             continue
-        outputs = fitter.held_out(trials, by_fold, *shares) if breach else unbounded
-        if breach is None or bounds.breach(outputs) is None:
-            arrays = at_shares(whole, *shares) if (outputs != start).any() else None
-            loss = float(fitter.losses(outputs).sum())
+        outputs = exactly(*shares) if breach else unbounded
+        if breach is None or is_by_node or bounds.breach(outputs) is None:
+            arrays = at_shares(whole, *shares) if _differ(outputs, start) else None
+            loss = float(fitter.losses(outputs, groups).sum())
             return Blended(trials.strengths, arrays, outputs, loss, breach, unbounded)
     return Blended(trials.strengths, None, start, np.inf, breach, unbounded)
+
+
+@numpy_or_jit()
+def _at_shares(
+    start: Array, change: Array, is_edgeless: Array, edgeless: float, linked: float
+) -> Array:
+    shares = array_module(start).where(is_edgeless, edgeless, linked).astype(np.float32)
+    return start + shares[:, None] * change
+
+
+@numpy_or_jit()
+def _differ(first: Array, second: Array) -> Array:
+    return (first != second).any()

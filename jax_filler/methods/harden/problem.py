@@ -25,6 +25,7 @@ from jax_filler.heads import Head, Multiclass, choose_head, head_of_model, task_
 from jax_filler.heads.choice import MetricOption
 from jax_filler.heads.links import Link, either_kind_first, is_recommender
 from jax_filler.methods.backfill import Backfill
+from jax_filler.methods.backfill.regressions import Regression
 from jax_filler.methods.filler import pin_mean_degree
 from jax_filler.methods.harden.reference import Reference, by_agreement, by_labels
 from jax_filler.methods.method import SHIFTS, Fitted, Job, Method
@@ -135,6 +136,7 @@ class Problem(NamedTuple):
         rng: for the choices of nodes.
         deployed: gives the outputs of the model with its earlier repair, if it had one.
         is_stacked: whether the result is stacked with other seeds', and so needs their structure.
+        regression: the students' work on the features, once the rehearsal has done it.
     """
 
     plan: Plan
@@ -143,6 +145,7 @@ class Problem(NamedTuple):
     rng: np.random.Generator
     deployed: Predict | None = None
     is_stacked: bool = False
+    regression: Regression | None = None
 
     @property
     def hides_nodes(self) -> bool:
@@ -183,7 +186,7 @@ class Problem(NamedTuple):
 def training_labels(job: Job, head: Head, is_validation: ArrayLike = False) -> np.ndarray | None:
     """Returns the labels that a student may learn, or None if there are none.
 
-    They are `[nodes, width]` in the form of predictions, with NaN for all but the training nodes.
+    They are as `Head.targets` gives them, and blank for all but the training nodes.
     """
     if job.labels is None or job.split is None or not head.is_by_node:
         return None
@@ -193,22 +196,21 @@ def training_labels(job: Job, head: Head, is_validation: ArrayLike = False) -> n
     train = train & ~np.asarray(is_validation) & head.known(job.labels)
     if not train.any():
         return None
-    width = link_width(head, core.output_width(job.model, job.params, job.graph))
-    table = np.full((len(train), width), np.nan, np.float32)
-    if isinstance(head, Multiclass):
-        train &= job.labels < width  # the model has no output for a class that came after it
-        table[train] = job.labels[train, None] == np.arange(width)
-    else:
-        table[train] = job.labels[train]
-    return table
+    if isinstance(head, Multiclass):  # the model has no output for a class that came after it
+        train &= job.labels < _classes(job, head)
+    return head.targets(job.labels, train, job.graph)
 
 
 def class_shares(job: Job, head: Head) -> np.ndarray | None:
     """Returns each class's share of the training labels, after adding one label of each."""
     if not isinstance(head, Multiclass) or (labels := training_labels(job, head)) is None:
         return None
-    counts = np.nansum(labels, axis=0) + 1
+    counts = np.bincount(labels[labels >= 0], minlength=_classes(job, head)) + 1
     return counts / counts.sum()
+
+
+def _classes(job: Job, head: Multiclass) -> int:
+    return link_width(head, core.output_width(job.model, job.params, job.graph))
 
 
 def model_for(job: Job, graph: Graph) -> Model:

@@ -9,12 +9,14 @@ from jax_filler.core import predict
 from jax_filler.core.kinds.blend import link_width
 from jax_filler.errors import InputError
 from jax_filler.evaluation.scenarios import MOST_NEW_NODES
+from jax_filler.graph.sharding import resident
 from jax_filler.heads import Head, Multiclass, head_named
 from jax_filler.heads.links import is_recommender
 from jax_filler.heads.masks import check_mask, check_varied
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.method import Job
 from jax_filler.models.stored import without_unknown
+from jax_filler.ops.host import Array, widened
 
 FEWEST_ROWS = 30
 # More would hardly narrow an estimate, and a ranking metric sorts them many times.
@@ -54,18 +56,24 @@ class Reference(NamedTuple):
         """Whether each row is a node. Without labels that holds for embeddings too."""
         return self.predictions is not None
 
-    def for_scorer(self, picked: np.ndarray) -> np.ndarray:
-        """Reduces picked outputs to what `score` needs, which for accuracy is a class each."""
-        if self.scorer.name != self.head.name:
-            return np.asarray(self.head.link(np.float64(picked)))
-        return self.scorer.condensed(picked)
+    def scores(self, picked: Array, rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """Scores the picked outputs of these `rows`, in each of the groups `among [groups, rows]`.
 
-    def score(self, condensed: np.ndarray, rows: np.ndarray) -> float:
-        """Returns the metric on these rows, or NaN where it is undefined, as on one class."""
-        targets = self.scorer_targets[np.searchsorted(self.rows, rows)]
-        if self.scorer.metric.name != "accuracy" and self.scorer.sameness(targets):
-            return np.nan
-        return float(self.scorer.score(condensed, targets, np.ones(len(rows), bool)))
+        A score is NaN where the metric is undefined, as on one class.
+        """
+        scorer, targets = self.scorer, self.scorer_targets[np.searchsorted(self.rows, rows)]
+        if scorer.name != self.head.name:
+            picked = self.head.link(widened(picked))
+        if scorer.metric.name == "accuracy":
+            return scorer.scores(picked, targets, among)
+        is_defined = np.array([not scorer.sameness(targets[group]) for group in among])
+        # A user's metric may raise on such a group, so all rows are scored in its place.
+        scores = scorer.scores(picked, targets, among | ~is_defined[:, None])
+        return np.where(is_defined, scores, np.nan)
+
+    def score(self, picked: Array) -> float:
+        """Scores outputs that were picked for each of the validation rows."""
+        return float(self.scores(picked, self.rows, np.ones((1, len(self.rows)), bool))[0])
 
 
 def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Reference:
@@ -79,7 +87,7 @@ def by_labels(job: Job, head: Head, width: int, rng: np.random.Generator) -> Ref
     owners = head.nodes_of(job.labels)[rows, 0]
     wanted = targets[rows] if head.is_by_node else None
     if isinstance(head, Multiclass):
-        wanted = np.float32(targets[rows, None] == np.arange(link_width(head, width)))
+        wanted = targets[rows, None] == np.arange(link_width(head, width))
     given = targets, head, targets[rows], True, wanted, is_recommender(job.task, job.graph)
     return Reference(head, rows, owners, *given)
 
@@ -99,9 +107,9 @@ def by_agreement(job: Job, head: Head, width: int, rng: np.random.Generator) -> 
     # What the model says of a node without edges is no standard to hold a repair to.
     rows = _some(mask & (np.asarray(job.graph.degree) > 0), min(most, _most_rows(width)), rng)
     check_enough(rows, "linked")
-    outputs = np.asarray(predict(job.model, job.params, job.graph))
-    targets = head.decide(outputs) if has_probabilities(head) else outputs  # type: ignore[attr-defined]
-    predictions = np.asarray(head.link(np.float64(outputs[rows])))
+    outputs = resident(predict(job.model, job.params, job.graph))
+    targets = np.asarray(head.decide(outputs) if has_probabilities(head) else outputs)  # type: ignore[attr-defined]
+    predictions = np.asarray(head.link(np.asarray(outputs[rows], np.float64)))
     if type(head) is Multiclass:
         scorer = _titled(head_named(head.name), "agreement")
         return Reference(head, rows, rows, targets, scorer, targets[rows], False, predictions)

@@ -2,7 +2,8 @@
 
 The result is plain arrays. An *entry* is one validation row at one level of one shift, and
 `Trials` holds the blend's evidence for every entry. An entry's *picked* outputs are what its metric
-reads: a node's outputs, or the scores of a link and of its rivals.
+reads: a node's outputs, or the scores of a link and of its rivals. On an accelerator, the evidence
+and the outputs for nodes stay there. Those for links come to the host, where any decoder can run.
 """
 
 import contextlib
@@ -27,17 +28,18 @@ from jax_filler.evaluation.scenarios import MOST_NEW_NODES, as_arrived
 from jax_filler.graph import Graph, takes_graphs
 from jax_filler.graph.changes import graph_change
 from jax_filler.graph.features import scale_rows
-from jax_filler.graph.sharding import to_host
+from jax_filler.graph.sharding import resident, to_host
 from jax_filler.graph.wrong_edges import with_room
 from jax_filler.heads import Head, Multiclass, head_named
-from jax_filler.heads.metrics import Array
-from jax_filler.methods.backfill import Backfill, factorise_backfill
-from jax_filler.methods.backfill.fit import fit_students
+from jax_filler.methods.backfill import Backfill
+from jax_filler.methods.backfill.fit import fit_students, regression_for
+from jax_filler.methods.backfill.regressions import Regression
 from jax_filler.methods.harden.problem import Predict, Problem, model_for, training_labels
 from jax_filler.methods.method import Fitted, Job
 from jax_filler.models.stored import without_unknown
-from jax_filler.ops.rows import take_rows
+from jax_filler.ops.host import Array, array_module, numpy_or_jit, widened
 from jax_filler.support import progress
+from jax_filler.support.sets import distinct
 
 # With `"noise"`, each validation node also gets so many wrong edges of its own, on average.
 AIMED, AIMED_EDGES = "aimed", (2.0, 5.0)
@@ -48,6 +50,8 @@ _STRETCH = 10
 _ROWS_ROUNDED_TO = 256  # so that rounds share a program
 # A trial fit that lacks a smaller share of the nodes is as good as one on the whole graph.
 _NEGLIGIBLE_SHARE = 0.1
+
+_blended = numpy_or_jit()(blended)
 
 
 class Round(NamedTuple):
@@ -80,6 +84,10 @@ class Entries(NamedTuple):
     degrees: np.ndarray
     real_degrees: np.ndarray
 
+    def count_rows(self, mask: np.ndarray) -> int:
+        """Counts the validation rows that have an entry in the mask."""
+        return len(distinct(self.rows[mask]))
+
     def by_shift(self) -> dict[str, dict[float, np.ndarray]]:
         """Returns a mask for each level of each shift. All share the intact graph as level 0."""
         is_shifted = self.levels > 0
@@ -87,9 +95,9 @@ class Entries(NamedTuple):
             str(shift): {0.0: self.levels == 0}
             | {
                 float(level): (self.shifts == shift) & (self.levels == level)
-                for level in np.unique(self.levels[is_shifted & (self.shifts == shift)])
+                for level in distinct(self.levels[is_shifted & (self.shifts == shift)])
             }
-            for shift in dict.fromkeys(self.shifts[is_shifted])
+            for shift in dict.fromkeys(self.shifts[is_shifted].tolist())
         }
 
 
@@ -110,24 +118,25 @@ class Rehearsal(NamedTuple):
     as_arrived: bool
     left_out: dict[str, str]
 
-    def outputs(self, predict: Predict) -> np.ndarray:
+    def outputs(self, predict: Predict) -> Array:
         """Runs any other model on all graphs, and returns its picked outputs `[entries, width]`."""
-        return self.picked(
-            np.asarray(predict(graph))[part.nodes]
+        found: list[Array] = [
+            resident(predict(graph))[part.nodes]
             for part in self.rounds
             for graph in part.graphs.values()
-        )
+        ]
+        return self.picked(array_module(*found).concatenate(found))
 
-    def picked(self, outputs: Iterable[np.ndarray]) -> np.ndarray:
+    def picked(self, outputs: Array) -> Array:
         """Returns `[entries, width]`, from the outputs of each round's `nodes` on its graphs."""
         reference, count = self.problem.reference, self.problem.job.graph.num_nodes
         if reference.is_by_node:
-            return np.concatenate(list(outputs))
-        parts, picked = (part for part in self.rounds for _ in part.graphs), []
-        for part, rows in zip(parts, outputs, strict=True):
-            whole = np.zeros((count, rows.shape[1]), rows.dtype)
-            whole[part.nodes] = rows
-            picked.append(reference.head.pick(whole, reference.targets, part.rows)[0])
+            return outputs
+        rest, picked = np.asarray(outputs), []
+        for part in (one for one in self.rounds for _ in one.graphs):
+            whole = np.zeros((count, rest.shape[1]), rest.dtype)
+            whole[part.nodes], rest = np.split(rest, [len(part.nodes)])
+            picked.append(reference.head.picked(whole, reference.targets, part.rows))
         return np.concatenate(picked)
 
 
@@ -137,7 +146,7 @@ class Trials(NamedTuple):
     Attributes:
         rehearsal: where it comes from.
         strengths: by name, those of the repairs that the model ran with.
-        evidence: in NumPy, for the `nodes` of each round on each of its graphs in turn.
+        evidence: for the `nodes` of each round on each of its graphs in turn.
         centre: the mean output, which has been taken from the first source.
     """
 
@@ -146,11 +155,10 @@ class Trials(NamedTuple):
     evidence: Evidence
     centre: np.ndarray
 
-    def outputs(self, blend: Arrays | None = None) -> np.ndarray:
+    def outputs(self, blend: Arrays | None = None) -> Array:
         """Returns the picked outputs `[entries, width]`, with this blend or without any."""
-        outputs = self.evidence.outputs if blend is None else blended(blend, self.evidence)
-        sizes = [len(part.nodes) for part in self.rehearsal.rounds for _ in part.graphs]
-        return self.rehearsal.picked(np.split(outputs, np.cumsum(sizes)[:-1]))
+        outputs = self.evidence.outputs if blend is None else _blended(blend, self.evidence)
+        return self.rehearsal.picked(outputs)
 
     def without_students(self) -> "Trials":
         """Returns the same trials with the model as the only source."""
@@ -160,6 +168,8 @@ class Trials(NamedTuple):
 def rehearse(problem: Problem) -> Rehearsal:
     """Stages the shifts, and fits each method without the nodes that it will be scored on."""
     arrivals = problem.arrivals()
+    if problem.plan.has_students:
+        problem = problem._replace(regression=regression_of(problem.job))
     rounds: list[Round] = []
     left_out: dict[str, str] = {}
     with progress.in_steps("trial fit", _parts(problem, arrivals)) as parts:
@@ -174,12 +184,28 @@ def rehearse(problem: Problem) -> Rehearsal:
 def run_trials(rehearsal: Rehearsal, strengths: Mapping[str, float]) -> Trials:
     """Runs the model with the repairs at these strengths, on every graph of the rehearsal."""
     found = [one for part in rehearsal.rounds for one in _evidence(rehearsal, part, strengths)]
-    evidence = Evidence(*map(np.concatenate, zip(*found, strict=True)))
-    centre = np.zeros(evidence.outputs.shape[1], np.float32)
-    if not isinstance(rehearsal.problem.reference.head, Multiclass):
-        centre += found[0].outputs.mean(axis=0, dtype=np.float64)
-        evidence.sources[:, 0] -= centre
-    return Trials(rehearsal, strengths, evidence, centre)
+    reference = rehearsal.problem.reference
+    counts = tuple(len(part.nodes) for part in rehearsal.rounds for _ in part.graphs)
+    found = resident(found) if reference.is_by_node else to_host(found)
+    evidence, centre = _joined(counts, not isinstance(reference.head, Multiclass), found)
+    return Trials(rehearsal, strengths, evidence, np.asarray(centre))
+
+
+@numpy_or_jit(0, 1)
+def _joined(
+    counts: tuple[int, ...], is_centred: bool, pieces: list[Evidence]
+) -> tuple[Evidence, Array]:
+    """Joins the first `counts` rows of the pieces. Returns them, and the `Trials.centre`."""
+    xp = array_module(pieces[0].outputs)
+    outputs, sources, gates = (
+        xp.concatenate([rows[:count] for rows, count in zip(arrays, counts, strict=True)])
+        for arrays in zip(*pieces, strict=True)
+    )
+    if not is_centred:
+        return Evidence(outputs, sources, gates), xp.zeros_like(outputs[0])
+    centre = widened(outputs[: counts[0]]).mean(axis=0).astype(np.float32)
+    is_models = np.arange(sources.shape[1])[:, None] == 0
+    return Evidence(outputs, sources - is_models * centre, gates), centre
 
 
 def final_fits(rehearsal: Rehearsal, names: Iterable[str]) -> dict[str, Fitted]:
@@ -207,11 +233,21 @@ def with_share_of(params: Params, fitted: Params, kind: str, strength: float) ->
     return core.with_correction(params, kind, scaled)
 
 
-def students_for(job: Job, labels: np.ndarray | None, ridge: float | None = None) -> Fitted:
+def regression_of(job: Job) -> Regression:
+    """Does the students' work on the features, which all trial fits and the final one share."""
+    return regression_for(without_unknown(job.params, job.graph))
+
+
+def students_for(
+    job: Job,
+    regression: Regression,
+    labels: np.ndarray | None,
+    is_stacked: bool = False,
+    ridge: float | None = None,
+) -> Fitted:
     """Fits the students on the job's graph. The result's `params` are their arrays alone."""
-    graph = without_unknown(job.params, job.graph)
-    factor, head = factorise_backfill(graph), head_named(job.task)
-    arrays, report = fit_students(job.model, job.params, graph, head, factor, ridge, labels)
+    given = job.model, job.params, without_unknown(job.params, job.graph), head_named(job.task)
+    arrays, report = fit_students(*given, regression, ridge, labels, is_stacked)
     return Fitted(arrays, {"ridge": report.ridge}, report=report)
 
 
@@ -221,7 +257,10 @@ def fit_method(problem: Problem, name: str, graph: Graph, choices: Mapping[str, 
     if name == Backfill.name:
         is_validation = job.split is not None and np.asarray(job.split.validation)
         labels = training_labels(job, problem.reference.head, is_validation)
-        return students_for(job, labels, **choices)
+        assert problem.regression is not None
+        return students_for(
+            job, problem.regression, labels, problem.is_stacked, choices.get("ridge")
+        )
     (method,) = (method for method in problem.plan.repairs if method.name == name)
     fitted = method.fit(job, **choices)
     return fitted._replace(choices={**choices, **fitted.choices})
@@ -257,7 +296,7 @@ def _parts(problem: Problem, arrivals: np.ndarray | None) -> list[np.ndarray]:
     if arrivals is not None:
         return [arrivals]
     graph, count = problem.job.graph, 1
-    nodes = problem.rng.permutation(np.unique(problem.reference.owners))
+    nodes = problem.rng.permutation(distinct(problem.reference.owners))
     if problem.hides_nodes:
         most = max(int(MOST_NEW_NODES * np.count_nonzero(graph.node_mask)), 1)
         # A method that trains stops on the validation nodes that are not hidden.
@@ -300,7 +339,7 @@ def _aimed_at(problem: Problem, graph: Graph, scored: np.ndarray) -> dict[tuple[
     """Returns graphs with wrong edges at the `scored` nodes, each one's from one other class."""
     job, head, classes = problem.job, problem.reference.head, None
     if isinstance(head, Multiclass):
-        classes = head.decide(np.asarray(core.predict(job.model, job.params, graph)))
+        classes = head.decide(resident(core.predict(job.model, job.params, graph)))
     share = np.count_nonzero(scored) / max(np.count_nonzero(graph.links) / 2, 1)
     # With as much room as the random edges have, the two share compiled programs.
     room = max(share * max(AIMED_EDGES), 1)
@@ -328,12 +367,13 @@ def _entries(problem: Problem, rounds: list[Round]) -> Entries:
 def _evidence(
     rehearsal: Rehearsal, part: Round, strengths: Mapping[str, float]
 ) -> Iterator[Evidence]:
-    """Yields the evidence for the round's nodes on each of its graphs, in NumPy."""
+    """Yields the evidence for the round's nodes on each of its graphs, with padding after them."""
     problem, job, hops = rehearsal.problem, rehearsal.problem.job, rehearsal.problem.hops
     params, head = with_repairs(problem, part.fits, strengths), head_named(job.task)
     students = part.fits[Backfill.name].params if problem.plan.has_students else {}
     # Of the params, the output site only reads a table. Other weights would multiply the programs.
     table = job.params if problem.plan.only_new_nodes else {}
+    ranges = {name: students[name] for name in ("low", "high") if name in students}
     count, last, predictions = len(part.nodes), None, None
     padded = np.resize(part.nodes, count + -count % _ROWS_ROUNDED_TO)
     for (shift, _), shifted in part.graphs.items():
@@ -344,8 +384,7 @@ def _evidence(
         # No edge changes what the students say.
         if students and (last is None or not shifted.has_features_of(last)):
             last, predictions = shifted, _predictions(students, table, shifted, outputs)
-        given = students, table, graph, outputs, predictions, padded
-        yield Evidence(*(rows[:count] for rows in to_host(_evidence_at(head, hops, *given))))
+        yield _evidence_at(head, hops, ranges, table, graph, outputs, predictions, padded)
 
 
 @takes_graphs(returns="intermediate")
@@ -359,13 +398,12 @@ def _predictions(students: Arrays, params: Params, graph: Graph, outputs: jax.Ar
 def _evidence_at(
     head: Head,
     hops: int,
-    students: Arrays,
+    ranges: Arrays,
     params: Params,
     graph: Graph,
     outputs: jax.Array,
     predictions: jax.Array | None,
     rows: jax.Array,
 ) -> Evidence:
-    site, arrays = output_site(params, graph, outputs), {**students, "centre": jnp.float32(0)}
-    evidence = gather_evidence(head, arrays, site, outputs, predictions, hops)
-    return take_rows(evidence, rows)
+    site, arrays = output_site(params, graph, outputs), {**ranges, "centre": jnp.float32(0)}
+    return gather_evidence(head, arrays, site, outputs, predictions, hops, rows)

@@ -12,7 +12,7 @@ from jax_filler.core.kinds.blend import TAUGHT, source_names
 from jax_filler.core.kinds.fold_in import FoldIn
 from jax_filler.evaluation.scenarios import LEVEL_MEANINGS
 from jax_filler.heads import Metric
-from jax_filler.heads.probabilities import Reliability, answers
+from jax_filler.heads.probabilities import Reliability, has_answers, reliabilities
 from jax_filler.methods.backfill import Backfill
 from jax_filler.methods.fold_in import FoldInReport
 from jax_filler.methods.harden.fit import Fit
@@ -274,33 +274,31 @@ def report_of(rehearsal: Rehearsal, fit: Fit, fits: Mapping[str, Fitted]) -> Har
 
 def _by_degree(rehearsal: Rehearsal, comparison: Comparison) -> dict[str, Estimate]:
     """Returns an estimate for each range of degrees that enough nodes have."""
-    rows, _, levels, degrees, real_degrees = rehearsal.entries
+    entries = rehearsal.entries
+    _, _, levels, degrees, real_degrees = entries
     groups = {
         EDGELESS: (real_degrees == 0) & (levels == 0),
         CUT_OFF: (real_degrees > 0) & (degrees == 0),
         **{name: (low <= degrees) & (degrees <= high) for name, (low, high) in _DEGREES.items()},
     }
-    found = {
-        name: comparison.estimate(group & (levels != OUT_OF_RANGE))
-        for name, group in groups.items()
-        if len(np.unique(rows[group])) >= _FEWEST_TO_SHOW
-    }
+    shown = {name: at for name, at in groups.items() if entries.count_rows(at) >= _FEWEST_TO_SHOW}
+    found = comparison.estimates({k: at & (levels != OUT_OF_RANGE) for k, at in shown.items()})
     return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.after)}
 
 
 def _reliability(rehearsal: Rehearsal, fit: Fit) -> dict[str, Reliabilities]:
     """Measures the probabilities before and after, if there are labels and probabilities."""
     reference, entries = rehearsal.problem.reference, rehearsal.entries
-    if not reference.has_labels:
+    if not (reference.has_labels and has_answers(reference.head)):
         return {}
-    targets = reference.targets[entries.rows]
-    before, after = (answers(reference.head, o, targets) for o in (fit.bare, fit.blend.outputs))
-    if before is None or after is None:
-        return {}
-    return {
-        shift: {k: (before.reliability(at), after.reliability(at)) for k, at in levels.items()}
-        for shift, levels in entries.by_shift().items()
-    }
+    targets, found = reference.targets[entries.rows], {}
+    for shift, levels in entries.by_shift().items():
+        before, after = (
+            reliabilities(reference.head, outputs, targets, np.array(list(levels.values())))
+            for outputs in (fit.bare, fit.blend.outputs)
+        )
+        found[shift] = dict(zip(levels, zip(before, after, strict=True), strict=True))
+    return found
 
 
 def _held_back(rehearsal: Rehearsal, fit: Fit) -> HeldBack | None:
@@ -323,10 +321,7 @@ def _beside_constant(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
     assert reference.predictions is not None
     output = reference.head.constant(reference.scorer_targets, reference.predictions.shape[1])
     outputs = np.tile(output, (len(reference.rows), 1))
-    constant, metric = (
-        reference.score(reference.for_scorer(outputs), reference.rows),
-        reference.scorer.metric,
-    )
+    constant, metric = reference.score(outputs), reference.scorer.metric
     if metric.points_lost(constant, intact.before) >= 0:
         shown = f"{constant:.1%}" if metric.is_share else f"{constant:.3g}"
         yield (
@@ -346,12 +341,8 @@ def _beside_table(rehearsal: Rehearsal, intact: Estimate) -> Iterator[str]:
         "Known nodes keep their rows."
     )
     if reference.has_labels and is_known[reference.owners].all():
-        outputs, metric = (
-            np.asarray(predict(job.model, job.params, job.graph)),
-            reference.scorer.metric,
-        )
-        picked = reference.head.pick(outputs, reference.targets, reference.rows)[0]
-        own = reference.score(reference.for_scorer(picked), reference.rows)
+        outputs, metric = predict(job.model, job.params, job.graph), reference.scorer.metric
+        own = reference.score(reference.head.picked(outputs, reference.targets, reference.rows))
         lost, unit = metric.points_lost(own, intact.after), " points" if metric.is_share else "%"
         note += (
             f" With all its edges, a new node scores {abs(lost):.1f}{unit} "

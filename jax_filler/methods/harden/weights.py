@@ -16,6 +16,7 @@ from jax_filler.heads import Multiclass, Multilabel
 from jax_filler.heads.probabilities import has_probabilities
 from jax_filler.methods.harden.convex import Design, Loss, Weights, minimise
 from jax_filler.methods.harden.rehearsal import OUT_OF_RANGE, Rehearsal, Trials
+from jax_filler.ops.host import Array, array_module, beside, finite_rows, numpy_or_jit, widened
 
 _FOLDS = 4
 # The standard deviations of the weights' prior. Sources for a softmax are probabilities, which need
@@ -38,7 +39,7 @@ class WeightFitter:
         bare: the picked outputs of the model without any repair.
     """
 
-    def __init__(self, rehearsal: Rehearsal, bare: np.ndarray) -> None:
+    def __init__(self, rehearsal: Rehearsal, bare: Array) -> None:
         self._rehearsal, self._reference = rehearsal, rehearsal.problem.reference
         self._bare = bare
         self._calibrates = self._reference.has_labels and has_probabilities(self._reference.head)
@@ -56,15 +57,15 @@ class WeightFitter:
         as a strength inside the model means that serving still takes one pass.
         """
         is_counted = self._counts > 0
-        alone = [trials for trials in alone if np.isfinite(trials.outputs()[is_counted]).all()]
+        alone = [trials for trials in alone if finite_rows(trials.outputs())[is_counted].all()]
         if not alone:
             return {}
         without, *repaired = (
             self._judged(trials.outputs(self._fit(trials, [True])[0])) for trials in (plain, *alone)
         )
-        changes = np.stack([outputs - without for outputs in repaired], axis=1)
+        changes = array_module(without).stack([outputs - without for outputs in repaired], axis=1)
         design = _ungated(without, changes)
-        weights = minimise(design, self._loss(without), self._counts, _SPREAD).weights[0]
+        weights = minimise(design, self._loss, [self._counts], _SPREAD)[0].weights[0]
         methods = {method.name: method for method in self._rehearsal.problem.plan.repairs}
         by_kind = {}
         for place in np.argsort(weights):  # of two that make the same kind, the heavier stays
@@ -83,13 +84,10 @@ class WeightFitter:
 
     def held_out(
         self, trials: Trials, by_fold: list[Arrays | None], edgeless: float, linked: float
-    ) -> np.ndarray:
+    ) -> Array:
         """Returns each entry's outputs under the weights that were fitted without its fold."""
-        outputs = trials.outputs().copy()
-        for fold, arrays in enumerate(by_fold):
-            at = self._folds == fold
-            outputs[at] = trials.outputs(at_shares(arrays, edgeless, linked))[at]
-        return outputs
+        found = [trials.outputs(at_shares(arrays, edgeless, linked)) for arrays in by_fold]
+        return _chosen(self._folds.astype(np.int8), found)
 
     def _fit(
         self, trials: Trials, masks: list[np.ndarray | bool], has_bias: bool = True
@@ -106,14 +104,12 @@ class WeightFitter:
             sources = sources * (np.arange(sources.shape[1]) > 0)[:, None]
         bias_gate = evidence.bias_gate * (has_bias and self.has_bias(trials))
         design = Design(evidence.outputs, sources, evidence.gates, bias_gate)
-        loss = self._loss(evidence.outputs)
         spread = _SPREAD
-        if loss.form == "softmax":
-            size = np.clip(evidence.outputs.std(axis=1).mean() / _FLAT_LOGITS, 0.1, 1)
-            spread = _SOFTMAX_SPREAD / float(size)
-        first = minimise(design, loss, self._counts * masks[0], spread)
-        rest = (minimise(design, loss, self._counts * mask, spread, first) for mask in masks[1:])
-        return [self._arrays(trials, found) for found in (first, *rest)]
+        if self._loss.form == "softmax":
+            size = np.clip(float(_mean_spread(evidence.outputs)) / _FLAT_LOGITS, 0.1, 1)
+            spread = _SOFTMAX_SPREAD / size
+        fits = minimise(design, self._loss, [self._counts * mask for mask in masks], spread)
+        return [self._arrays(trials, found) for found in fits]
 
     def _fit_for_pairs(self, trials: Trials, masks: list[np.ndarray | bool]) -> list[Arrays | None]:
         """Does `_fit` for links, by the Gauss-Newton method, through any decoder of pairs."""
@@ -132,11 +128,11 @@ class WeightFitter:
             here = self._judged(trials.outputs(arrays(values)))
             steps = values + _DIFFERENCE * np.eye(len(free))
             moved = np.stack([self._judged(trials.outputs(arrays(step))) for step in steps], axis=1)
-            slopes, loss = (moved - here[:, None]) / _DIFFERENCE, self._loss(here)
+            slopes = (moved - here[:, None]) / _DIFFERENCE
             design = _ungated(here - np.einsum("s,esc->ec", values, slopes), slopes)
-            values = minimise(design, loss, self._counts * masks[0], _SPREAD).weights[0]
-        rest = (minimise(design, loss, self._counts * m, _SPREAD).weights for m in masks[1:])
-        return [arrays(found) for found in (values, *rest)]
+            fits = minimise(design, self._loss, [self._counts * mask for mask in masks], _SPREAD)
+            values = fits[0].weights[0]
+        return [arrays(found.weights) for found in fits]
 
     def _arrays(self, trials: Trials, found: Weights) -> Arrays:
         weights = found.weights
@@ -153,7 +149,7 @@ class WeightFitter:
         has_students = trials.evidence.sources.shape[1] > 1
         return has_students or reference.head.has_uneven_classes(reference.scorer_targets)
 
-    def _judged(self, picked: np.ndarray) -> np.ndarray:
+    def _judged(self, picked: Array) -> Array:
         """Returns the columns that the loss reads. For a link, those are it and one rival."""
         head = self._reference.head.judged_as
         if isinstance(head, Multiclass):
@@ -173,38 +169,63 @@ class WeightFitter:
         unit = scores[self._counts > 0].std() or 1.0
         terms = np.stack([scores / unit, np.ones_like(scores)], axis=1)
         intact = self._counts * (self._rehearsal.entries.levels == 0)
-        found = minimise(_ungated(0 * scores, terms), self._loss(scores), intact, _SOFTMAX_SPREAD)
+        (found,) = minimise(_ungated(0 * scores, terms), self._loss, [intact], _SOFTMAX_SPREAD)
         slope, intercept = found.weights[0]
         return np.array([max(slope, 0.1) / unit, intercept], "f")
 
-    def losses(self, picked: np.ndarray) -> np.ndarray:
-        """Returns the loss of each entry's picked outputs, times the entry's weight."""
-        is_counted, judged = self._counts > 0, self._judged(picked)
-        losses, _ = self._loss(judged)(np.where(is_counted[:, None], judged, 0))
-        return self._counts * losses
+    def losses(self, picked: Array, groups: Array) -> np.ndarray:
+        """Returns the loss of the picked outputs, in each of the `groups [groups, entries]`."""
+        return np.asarray(_total(self._loss, self._judged(picked), self._entry_counts, groups))
 
-    def _loss(self, judged: np.ndarray) -> Loss:
-        """Returns the loss that suits the task, for `_judged` outputs of this shape."""
+    @functools.cached_property
+    def _entry_counts(self) -> Array:
+        return beside(self._bare, self._counts.astype(np.float32))
+
+    @functools.cached_property
+    def _loss(self) -> Loss:
+        """The loss that suits the task, for `_judged` outputs."""
         reference, head = self._reference, self._reference.head.judged_as
         places = np.searchsorted(reference.rows, self._rehearsal.entries.rows)
         if reference.predictions is not None:
-            wanted = reference.predictions[places]
+            by_row = reference.predictions
         elif isinstance(head, Multiclass):
-            wanted = reference.scorer_targets[places, None] == np.arange(judged.shape[1])
+            by_row = reference.scorer_targets[:, None] == np.arange(max(self._bare.shape[1], 2))
         elif head.name == "link":
-            return Loss("sigmoid", np.tile(np.array([1, 0], "f"), (len(judged), 1)))
+            return Loss("sigmoid", np.tile(np.array([1, 0], "f"), (len(places), 1)))
         else:
-            wanted = reference.scorer_targets[places]
-        wanted = wanted.astype(np.float32)
+            by_row = reference.scorer_targets
+        wanted = _rows_at(*beside(self._bare, (by_row, places)))
         if isinstance(head, Multiclass | Multilabel):
             return Loss("softmax" if isinstance(head, Multiclass) else "sigmoid", wanted)
-        spreads = np.nan_to_num(np.ma.masked_invalid(np.float64(wanted)).std(axis=0).filled(0))
+        spreads = np.nan_to_num(np.ma.masked_invalid(np.float64(by_row)).std(axis=0).filled(0))
         return Loss("squares", wanted, np.where(spreads > 0, spreads, 1).astype("f"))
 
 
-def _ungated(offset: np.ndarray, sources: np.ndarray) -> Design:
+@numpy_or_jit()
+def _rows_at(table: Array, places: Array) -> Array:
+    return table.astype(np.float32)[places]
+
+
+@numpy_or_jit()
+def _chosen(choices: Array, candidates: list[Array]) -> Array:
+    """Takes each row from the one of the `candidates` that its entry of `choices` names."""
+    return array_module(*candidates).stack(candidates)[choices, np.arange(len(choices))]
+
+
+@numpy_or_jit()
+def _mean_spread(logits: Array) -> Array:
+    return logits.std(axis=1).mean()
+
+
+@numpy_or_jit()
+def _total(loss: Loss, outputs: Array, counts: Array, groups: Array) -> Array:
+    losses, _ = loss(array_module(outputs).where(counts[:, None] > 0, outputs, 0))
+    return (groups * widened(counts * losses)).sum(axis=-1)
+
+
+def _ungated(offset: Array, sources: Array) -> Design:
     """Returns a design that has one weight for each source, and no bias."""
-    ones = np.ones((len(offset), 1), np.float32)
+    ones = beside(offset, np.ones((len(offset), 1), np.float32))
     return Design(offset.astype("f"), sources.astype("f"), ones, 0 * ones[:, 0])
 
 

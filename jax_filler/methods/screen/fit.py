@@ -32,7 +32,7 @@ from jax_filler.methods.screen.directions import (
     correlated_directions,
     principal_components,
 )
-from jax_filler.support import progress
+from jax_filler.support import progress, sets
 from jax_filler.training.seeds import for_each_seed, keys_or_default
 
 _FEWEST_SLOTS, _MOST_SLOTS, _RANDOM_PAIRS = 100, 100_000, 200_000
@@ -189,7 +189,7 @@ def _sample(
     randoms = randoms[:, randoms[0] != randoms[1]]
     is_turned = rng.random(ends.shape[1]) < 0.5 if is_item is None else is_item[ends[0]]
     ends = np.where(is_turned, ends[::-1], ends)
-    used = np.union1d(ends, others := np.concatenate(nodes))
+    used = sets.distinct(ends, others := np.concatenate(nodes))
     # A hub's edges count less, or the directions would be those of a few nodes.
     first, second = np.searchsorted(used, ends)
     edges = EdgeSample(first, second, np.float64(degree[ends]).prod(axis=0) ** -0.5)

@@ -16,11 +16,13 @@ from jax_filler.graph import Graph, Split
 from jax_filler.graph.pairs import are_among
 from jax_filler.heads import Head, choose_head
 from jax_filler.heads.choice import MetricOption
-from jax_filler.heads.metrics import RIVALS, Array
+from jax_filler.heads.metrics import RIVALS
+from jax_filler.ops.host import Array
 from jax_filler.pytorch.fit.data import edge_stores
 from jax_filler.pytorch.fit.model import TorchModel
 from jax_filler.pytorch.fit.supervision import squash_of
 from jax_filler.pytorch.repaired.equations import as_outputs
+from jax_filler.support import sets
 from jax_filler.support.pyg_modules import ends_of
 
 # How often a drawn pair that turns out to be a link is drawn again.
@@ -71,7 +73,7 @@ class DecodedPairs(Head):
         return labels[:, :1]
 
     def nodes_read(self, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return np.union1d(self.pairs[rows], self.rivals[rows])
+        return sets.distinct(self.pairs[rows], self.rivals[rows])
 
     def targets(self, labels: np.ndarray, visible: np.ndarray, graph: Graph) -> np.ndarray:
         return self.values
@@ -82,13 +84,12 @@ class DecodedPairs(Head):
     def sameness(self, targets: np.ndarray) -> str | None:
         return self.scorer.sameness(targets)
 
-    def pick(self, outputs: Array, targets: Array, rows: Array) -> tuple[Array, Array, Array]:
+    def picked(self, outputs: object, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Decodes the pairs in `rows` from the embeddings `outputs`, for `score`."""
         others = np.c_[self.pairs[rows, 1], self.rivals[rows]]
         pairs = np.stack([self.pairs[rows, 0].repeat(others.shape[1]), others.ravel()])
         scores = _decoded(self.model, np.asarray(outputs), pairs)
-        logits = as_outputs(scores, self.squash).numpy().reshape(len(rows), -1)
-        return logits, targets[rows], rows >= 0
+        return as_outputs(scores, self.squash).numpy().reshape(len(rows), -1)
 
     def score(self, outputs: Array, targets: Array, mask: Array) -> Array:
         return self.scorer.score(outputs, targets, mask)
@@ -118,7 +119,7 @@ def pair_labels(
     intact = _decoded(
         model, model.outputs(model.runner.module, source.shifted({})).numpy(), pairs.T
     )
-    if len(np.unique(values)) == 1:  # True links alone are ranked among drawn pairs.
+    if len(sets.distinct(values)) == 1:  # True links alone are ranked among drawn pairs.
         scorer, _ = choose_head(np.array([[0, 1]]), 2, None, "link", metric)
         count = RIVALS if scorer.metric.name.startswith(("hits", "mrr")) else 1
         rivals = _non_links(pairs[:, 0], model.numbering.rows[ends[1]], np.r_[pairs, edges], count)
