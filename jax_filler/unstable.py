@@ -270,7 +270,24 @@ def call_host(
     if jax.default_backend() != "cpu":
         return jax.pure_callback(function, result, *arguments, vmap_method="sequential")
 
-    def write(context: object, out: object, *buffers: object) -> None:
+    def write(stream: None, out: object, *buffers: object) -> None:
         np.asarray(out)[...] = function(*buffers)
 
-    return buffer_callback(write, result, vmap_method="sequential")(*arguments)
+    return call_in_place(write, result, *arguments)
+
+
+def call_in_place(
+    function: Callable[..., None], result: jax.ShapeDtypeStruct, *arguments: object
+) -> jax.Array:
+    """Calls `function(stream, out, *arguments)` from a compiled program, on a CPU or a GPU.
+
+    Nothing is copied: `out` and the arguments are the device's own buffers, which DLPack can read,
+    and the function must fill `out`. On a GPU it must do all its work in the CUDA `stream`, which
+    is a pointer. On a CPU the stream is None.
+    """
+    has_stream = jax.default_backend() == "gpu"
+
+    def call(context: Any, *buffers: object) -> None:
+        function(context.stream if has_stream else None, *buffers)
+
+    return buffer_callback(call, result, vmap_method="sequential")(*arguments)

@@ -84,7 +84,7 @@ def test_the_checks_pass_under_a_tpus_rounding(check):
 
 @pytest.mark.slow
 def test_the_checks_notice_a_fit_whose_weights_cancel(monkeypatch):
-    monkeypatch.setattr("jax_filler.linalg.svd.CUTOFF", 1e-5)
+    monkeypatch.setattr("jax_filler.linalg.direct.CUTOFF", 1e-5)
     with rounded("bfloat16"):
         error, limit = checks.methods()["errors"]["outputs of `filler-local`"]
     assert not error <= limit

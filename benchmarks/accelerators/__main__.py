@@ -4,7 +4,6 @@ import argparse
 import functools
 import json
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,6 @@ from benchmarks.accelerators.programs import Program, Programs
 from benchmarks.accelerators.targets import TARGETS, kernels_unchecked, stay_offline
 from benchmarks.speed.inputs import SIZES, generate
 from benchmarks.tasks import TASKS
-from jax_filler.cli.console import CAPTURE_LOOPS
 from jax_filler.cli.experiment.settings import MODELS
 from jax_filler.ops.backends import PLATFORMS
 from jax_filler.training.memory import compiled_bytes
@@ -148,5 +146,4 @@ def _verdicts(target: str, case: Case, found: dict[str, float]) -> Iterator[str]
 if __name__ == "__main__":
     # A CUDA plugin logs a traceback when it finds no device.
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
-    os.environ["XLA_FLAGS"] = f"{CAPTURE_LOOPS} {os.environ.get('XLA_FLAGS', '')}"
     sys.exit(main())

@@ -22,7 +22,8 @@ from jax_filler.ops.backends import default_platform, runnable_backend, this_pla
 _NODES, _ENTRIES, _HEADS, _SLOPE = 500, 6000, 2, 0.2
 # The kernels load four columns at once where they can.
 _OPERANDS = ("float32", 7), ("float32", 64), ("bfloat16", 7), ("bfloat16", 64)
-_LIMITS = {"float32": 1e-5, "bfloat16": 1e-2}
+# Attention takes exponentials, which on a TPU v5e are off by up to 116 units in the last place.
+_LIMITS = {"float32": 1e-4, "bfloat16": 1e-2}
 # Few features under wide layers make the fits ill-conditioned.
 _GRAPH, _HIDDEN = Size(2_000, 20_000, 10, 4, 1.0), (128, 128)
 _REMOVED = (0.0, 0.5, 1.0)

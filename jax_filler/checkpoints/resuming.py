@@ -4,9 +4,12 @@
 Reading and writing the files is left to `store`.
 """
 
+import signal
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import jax
@@ -15,7 +18,7 @@ from jax.sharding import Mesh
 
 from jax_filler.checkpoints.record import Run, as_numbers
 from jax_filler.errors import InputError
-from jax_filler.graph.sharding import from_first_host, is_key, place, to_host
+from jax_filler.graph.sharding import from_each_host, from_first_host, is_key, place, to_host
 from jax_filler.training.loop import LoopState
 
 # The order in which a checkpoint lists the arrays of a `LoopState`. It is part of the format.
@@ -51,10 +54,13 @@ class Resumption:
     Creating it locks the folder until `held` is closed, and loads the latest checkpoint. With
     several hosts, only the first one, the *keeper*, touches the folder. It sends what it has read,
     and its decisions, to the others, so all hosts must make the same calls in the same order.
+
+    If any host gets SIGTERM meanwhile, all save their state after the running chunk, and then end.
     """
 
     def __init__(self, store: _Store, run: Run, hosts: Mesh | None, held: ExitStack) -> None:
         self._store, self._run, self._hosts = store, run, hosts
+        self._termination = held.enter_context(_deferred_termination())
         first = hosts.devices[0].process_index if hosts and hosts.is_multi_process else 0
         self._is_keeper = jax.process_index() == first
         if run.task.graph.is_divided:
@@ -101,12 +107,18 @@ class Resumption:
         A group's final state is kept in any case, since every later checkpoint includes it.
         """
         is_due = time.monotonic() - self._saved_at >= self._store.every_seconds
-        is_due, self._is_behind = from_first_host(is_due, self._hosts), True
+        wishes = from_each_host([is_due, self._termination.is_asked], self._hosts)
+        must_end = wishes[1].any()
+        is_due, self._is_behind = wishes[0][0] or must_end, True
         if is_due or is_end:
             leaves = jax.tree.leaves([getattr(state, part) for part in _PARTS])
             self._groups[-1] = to_host([as_numbers(leaf) for leaf in leaves])
         if is_due:
             self._save()
+        if must_end:
+            from_first_host(True, self._hosts)  # The others wait until the keeper has saved.
+            self._termination.is_asked = True
+            raise SystemExit(128 + signal.SIGTERM)
 
     def close(self) -> None:
         """Saves the final state, if this run has loaded or written a checkpoint before."""
@@ -117,6 +129,26 @@ class Resumption:
         if self._is_keeper:
             self._store.save(self._run, self._groups)
         self._in_use, self._is_behind, self._saved_at = True, False, time.monotonic()
+
+
+@contextmanager
+def _deferred_termination() -> Iterator[SimpleNamespace]:
+    """Yields an object whose `is_asked` SIGTERM sets. The signal then acts at the block's end.
+
+    A handler that the program installed is left alone.
+    """
+    termination = SimpleNamespace(is_asked=False)
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield termination
+        return
+    signal.signal(signal.SIGTERM, lambda *_: setattr(termination, "is_asked", True))
+    try:
+        yield termination
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if termination.is_asked:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _put_like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ This module holds plain data and does not import pandas, so that loading a model
 
 import base64
 import dataclasses
+import functools
 import json
 import zlib
 from collections import defaultdict
@@ -357,7 +358,7 @@ class Schema:
         prefix = "" if space == NODE else f"{space}."
         return {n.removeprefix(prefix): why for n, why in self.left_out if n.startswith(prefix)}
 
-    @property
+    @functools.cached_property
     def feature_names(self) -> tuple[str, ...]:
         """A name for each feature."""
         return tuple(name for column in self.features or () for name in column.feature_names)

@@ -212,7 +212,7 @@ def _as_outputs(
     return output
 
 
-def _unfit(name: str, output: np.ndarray, num_nodes: int) -> InputError:
+def _unfit(name: str, output: Array, num_nodes: int) -> InputError:
     return InputError(
         f"{_called(name)} must give logits [{num_nodes}, classes] or integer classes "
         f"[{num_nodes}], but gave {output.dtype} of shape {output.shape}."

@@ -10,15 +10,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import lax
 from jax.typing import ArrayLike
 
 from jax_filler.errors import InputError, check_not_traced
 from jax_filler.graph import Graph, GraphLike, prepare
+from jax_filler.support.sets import ranges
 
 # The product of these two bounds how many scores are in memory at once.
 _QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE = 512, 16_384
+# For so few queries, the product takes less time than handing the candidates to a program.
+_FEW_QUERIES = 4
 
 
 class Proposals(NamedTuple):
@@ -75,7 +77,7 @@ def _numbers_of(nodes: ArrayLike, count: int) -> np.ndarray:
             f"nodes must list numbers of nodes, but has ids such as {given.ravel()[:1].tolist()}. "
             "A node's number is its place in `data.node_ids`. `Predictor.propose` takes ids."
         )
-    if given.ndim != 1 or not np.isin(given, np.arange(count)).all():
+    if given.ndim != 1 or not ((given >= 0) & (given < count) & (given % 1 == 0)).all():
         raise InputError(f"nodes must list numbers of nodes, from 0 to {count - 1}.")
     return given.astype(int)
 
@@ -86,15 +88,13 @@ def check_count(k: int) -> None:
 
 
 def checked_embeddings(embeddings: ArrayLike, graph: Graph) -> np.ndarray:
-    """Returns the embeddings in float32, after checking that each present node has a finite row."""
+    """Returns the embeddings in float32, after checking that each node has a row."""
     table = np.asarray(embeddings, np.float32)
     if table.ndim != 2 or len(table) != graph.num_nodes:
         raise InputError(
             f"embeddings must have a row for each of the {graph.num_nodes} nodes, but has the "
             f"shape {table.shape}."
         )
-    if (wrong := np.asarray(graph.node_mask) & ~np.isfinite(table).all(axis=1)).any():
-        raise InputError(f"The embedding of node {wrong.argmax()} is not finite.")
     return table
 
 
@@ -102,10 +102,6 @@ def best_links(
     embeddings: np.ndarray, graph: Graph, nodes: np.ndarray, k: int, among: np.ndarray | bool = True
 ) -> Proposals:
     """Does the work of `recommend` on checked arguments, with candidates in the mask `among`."""
-    index, links = graph.index, np.asarray(graph.links) | np.asarray(graph.loops)
-    ends = np.asarray(index.rows)[links], np.asarray(index.cols)[links]
-    linked = scipy.sparse.csr_array((links[links], ends), shape=index.shape)
-    linked = (linked + linked.T).tocsr()
     is_candidate = np.asarray(graph.node_mask) & among
     sides = [(np.ones(len(nodes), bool), is_candidate)]
     if graph.is_item is not None:
@@ -113,35 +109,84 @@ def best_links(
         sides = [(is_item[nodes] == kind, is_candidate & (is_item != kind)) for kind in (0, 1)]
     found = Proposals(np.full((len(nodes), k), -1), np.full((len(nodes), k), -np.inf, np.float32))
     for asks, is_offered in sides:
+        if not (asks.any() and is_offered.any()):
+            continue
         asking, offered = nodes[asks], np.flatnonzero(is_offered)
-        best = top_k(embeddings[asking], embeddings[offered], k, linked[asking][:, offered])
-        found.targets[asks], found.scores[asks] = np.append(offered, -1)[best.targets], best.scores
+        owners, linked = _linked(graph, asking)
+        skipped = owners[is_offered[linked]], np.searchsorted(offered, linked[is_offered[linked]])
+        best = top_k(*(_finite(embeddings, graph, ids) for ids in (asking, offered)), k, skipped)
+        found.targets[asks] = np.where(best.targets < 0, -1, offered[best.targets])
+        found.scores[asks] = best.scores
     return found
 
 
+def _linked(graph: Graph, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lists the nodes' neighbours in either direction, and the nodes themselves.
+
+    Returns a place in `nodes` and a node for each such pair. The time follows their number alone.
+    """
+    index, by_column = graph.index, graph.index.by_column()
+    pairs = []
+    for indptr, others, order in ((index.indptr, index.cols, None), by_column):
+        starts, ends = np.asarray(indptr)[nodes], np.asarray(indptr)[nodes + 1]
+        places = ranges(starts, ends - starts)
+        slots = places if order is None else np.asarray(order)[places]
+        is_edge = np.asarray(graph.links)[slots] | np.asarray(graph.loops)[slots]
+        owners = np.repeat(np.arange(len(nodes)), ends - starts)
+        pairs.append(np.stack([owners, np.asarray(others)[places]])[:, is_edge])
+    owners, linked = np.concatenate(pairs, axis=1)
+    return owners, linked
+
+
+def _finite(embeddings: np.ndarray, graph: Graph, ids: np.ndarray) -> np.ndarray:
+    """Returns these nodes' embeddings, and refuses any of a present node that is not finite."""
+    is_range = ids[-1] - ids[0] == len(ids) - 1 and (ids[1:] > ids[:-1]).all()
+    rows = embeddings[ids[0] : ids[-1] + 1] if is_range else embeddings[ids]  # a range is no copy
+    if not np.isfinite(np.vdot(rows, rows)):
+        is_wrong = np.asarray(graph.node_mask)[ids] & ~np.isfinite(rows).all(axis=1)
+        if is_wrong.any():
+            raise InputError(f"The embedding of node {ids[is_wrong.argmax()]} is not finite.")
+    return rows
+
+
 def top_k(
-    queries: np.ndarray, candidates: np.ndarray, k: int, excluded: scipy.sparse.csr_array
+    queries: np.ndarray, candidates: np.ndarray, k: int, excluded: tuple[np.ndarray, np.ndarray]
 ) -> Proposals:
     """Returns, for each query, the `k` rows of `candidates` that have the highest dot products.
 
-    The pairs in `excluded [queries, candidates]` are skipped. Blocks are padded to powers of two,
-    so that a few compiled programs serve all sizes.
+    `excluded` lists the query and the candidate of each pair to skip. Blocks are padded to powers
+    of two, so that a few compiled programs serve all sizes.
     """
     count, total, shape = len(queries), len(candidates), (len(queries), k)
     found = Proposals(np.full(shape, -1), np.full(shape, -np.inf, np.float32))
     if not count or not total:
         return found
+    if count <= _FEW_QUERIES:
+        all_scores = queries @ candidates.T
+        all_scores[excluded] = -np.inf
+        for row, scores in enumerate(all_scores):
+            ids = _highest(scores, k)
+            found.targets[row, : len(ids)], found.scores[row, : len(ids)] = ids, scores[ids]
+        return found
     height, size = min(_ceiling(count), _QUERIES_AT_ONCE), min(_ceiling(total), _CANDIDATES_AT_ONCE)
     blocks = jax.device_put(_padded(candidates, size).reshape(-1, size, candidates.shape[1]))
-    parts = [excluded[start : start + height].nonzero() for start in range(0, count, height)]
-    room, most = _ceiling(max(len(rows) for rows, _ in parts)), min(k, len(blocks) * size)
-    for start, pairs in zip(range(0, count, height), parts, strict=True):
+    pairs, starts = np.stack(excluded)[:, np.argsort(excluded[0])], range(0, count, height)
+    parts = np.split(pairs, np.searchsorted(pairs[0], starts[1:]), axis=1)
+    room, most = _ceiling(max(part.shape[1] for part in parts)), min(k, len(blocks) * size)
+    for start, part in zip(starts, parts, strict=True):
         rows, skipped = slice(start, start + height), np.full((2, room), height, np.int32)
-        skipped[:, : len(pairs[0])] = pairs
+        skipped[:, : part.shape[1]] = part[0] - start, part[1]
         best = _block_top_k(_padded(queries[rows], height), blocks, total, skipped, most)
         for table, values in zip(found, jax.device_get(best), strict=True):
             table[rows, :most] = values[: count - start]
     return found
+
+
+def _highest(scores: np.ndarray, k: int) -> np.ndarray:
+    """Returns the places of the `k` highest scores above -inf, and among equal ones the first."""
+    least = np.partition(scores, -k)[-k] if k < len(scores) else -np.inf
+    places = np.flatnonzero((scores >= least) & (scores > -np.inf))
+    return places[np.argsort(-scores[places], kind="stable")[:k]]
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -4,15 +4,22 @@ The methods use this package to regress on node features `H [rows, width]`, dens
 `factorise` returns a `Factor`, whose `solve` gives the weights for any targets and any ridge.
 """
 
+from jax_filler.linalg.direct import Gram
 from jax_filler.linalg.factor import CUTOFF, Factor, Solution
 from jax_filler.linalg.iterative import IterativeFactor
-from jax_filler.linalg.normal import Gram, NormalEquations, NormalSums
-from jax_filler.linalg.solvers import SOLVERS, SVD_MAX_WIDTH, choose_solver, factorise
+from jax_filler.linalg.normal import NormalEquations, NormalSums
+from jax_filler.linalg.solvers import (
+    DIRECT_MAX_WIDTH,
+    SOLVERS,
+    choose_solver,
+    direct_solver,
+    factorise,
+)
 
 __all__ = [
     "CUTOFF",
+    "DIRECT_MAX_WIDTH",
     "SOLVERS",
-    "SVD_MAX_WIDTH",
     "Factor",
     "Gram",
     "IterativeFactor",
@@ -20,5 +27,6 @@ __all__ = [
     "NormalSums",
     "Solution",
     "choose_solver",
+    "direct_solver",
     "factorise",
 ]

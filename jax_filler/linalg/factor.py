@@ -1,6 +1,6 @@
 """The interface that all least-squares solvers share, and their common limit on conditioning.
 
-`svd.py` and `iterative.py` each define a `Factor`, and `solvers.py` chooses between them.
+`direct.py` and `iterative.py` each define a `Factor`, and `solvers.py` chooses between them.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Least squares by conjugate gradients on the normal equations.
 
 This solver only multiplies by `H` and its transpose, so it suits features that are sparse or too
-wide for the SVD of `svd.py`.
+wide for the solvers of `direct.py`.
 """
 
 import dataclasses

@@ -5,16 +5,15 @@ once: `NormalSums` adds them up batch by batch. `ridge.py` searches for a ridge 
 interface `NormalEquations`.
 """
 
-import dataclasses
 from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 
 from jax_filler.graph.features import Features, dense, transposed_linear
-from jax_filler.linalg.factor import Ridge, Solution, least_damping
-from jax_filler.linalg.solvers import SVD_MAX_WIDTH
-from jax_filler.linalg.svd import GramSvd
+from jax_filler.linalg.direct import Gram, GramSvd
+from jax_filler.linalg.factor import Ridge, Solution
+from jax_filler.linalg.solvers import direct_solver
 from jax_filler.linalg.units import column_sizes, scales_for
 from jax_filler.ops import SparseMatrix, tall
 
@@ -29,24 +28,6 @@ class NormalEquations(Protocol):
     def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
         """Solves the problem of `Factor.solve`, given `right = Hᵀ targets` in place of targets."""
         ...
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Gram:
-    """Normal equations with a dense `matrix = HᵀH`, solved by a Cholesky factorisation."""
-
-    matrix: jax.Array
-
-    def times(self, weights: jax.Array) -> jax.Array:
-        return self.matrix @ weights
-
-    def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
-        diagonal = jnp.diag(self.matrix)
-        damping = jnp.maximum(ridge * diagonal.mean(), least_damping(self.times, diagonal))
-        identity = jnp.eye(len(right), dtype=right.dtype)
-        damped = self.matrix + jnp.where(damping > 0, damping, 1) * identity
-        return Solution(jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right))
 
 
 class NormalSums(NamedTuple):
@@ -101,7 +82,7 @@ class NormalSums(NamedTuple):
         """
         equations, right = self.scaled(scales := self.scales())
         with jax.default_matmul_precision("highest"):
-            if solver == "svd" or (solver == "auto" and len(right) <= SVD_MAX_WIDTH):
+            if solver == "svd" or (solver == "auto" and direct_solver(len(right)) == "svd"):
                 svd = GramSvd.of(equations.matrix)
                 return scales * svd.solve(right, ridge, len(right)), svd.rank
             return scales * equations.solve_normal(right, ridge, None).weights, None

@@ -16,9 +16,10 @@ from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from jax_filler.graph import Features, Graph
 from jax_filler.graph.features import dense, keep_rows, transposed_linear
+from jax_filler.linalg.direct import Gram
 from jax_filler.linalg.iterative import IterativeFactor
-from jax_filler.linalg.normal import Gram, NormalEquations
-from jax_filler.linalg.solvers import SVD_MAX_WIDTH
+from jax_filler.linalg.normal import NormalEquations
+from jax_filler.linalg.solvers import DIRECT_MAX_WIDTH
 from jax_filler.ops import SparseMatrix, tall
 
 # The candidates, as multiples of the mean eigenvalue of `HᵀH`. The strongest comes first, and each
@@ -70,12 +71,12 @@ class Centred(NamedTuple):
     Attributes:
         gram: `[width, width]`, the matrix `HᵀH`.
         right: `[width, outputs]`, the product of `Hᵀ` and the targets.
-        count: The number of rows of `H`.
+        num_rows: The number of rows of `H`.
     """
 
     gram: jax.Array
     right: jax.Array
-    count: jax.Array
+    num_rows: jax.Array
 
     def choose(
         self,
@@ -100,7 +101,7 @@ class Centred(NamedTuple):
             The choice, whose weights are zero beyond the chosen width, and that width.
         """
         size, trace = len(self.gram), jnp.trace(self.gram)
-        unit = jnp.maximum(trace / size, _FLAT * self.count)
+        unit = jnp.maximum(trace / size, _FLAT * self.num_rows)
         dampings = jnp.maximum(ridges * unit, _ROUNDING * trace)
         few = Probes(*(array[:_PROBES_FOR_RIDGE] for array in probes))
 
@@ -129,7 +130,7 @@ class Centred(NamedTuple):
         lower = jnp.linalg.cholesky(self.gram + damping * jnp.eye(len(self.gram), dtype="float32"))
         both = jnp.concatenate([probes.h.T, self.right], axis=1)
         rows, weights = jnp.split(solve_triangular(lower, both, lower=True), [len(probes.h)], 1)
-        residuals, leverages, found = probes.targets, 1 / self.count, []  # that of the intercept
+        residuals, leverages, found = probes.targets, 1 / self.num_rows, []  # that of the intercept
         for start, end in itertools.pairwise((0, *widths)):
             residuals -= rows[start:end].T @ weights[start:end]
             leverages += (rows[start:end] ** 2).sum(axis=0)
@@ -193,7 +194,7 @@ def ridge_for(h: Features, graph: Graph, targets: jax.Array) -> jax.Array:
     held_right = transposed_linear(held_h, held_targets)
     most: NormalEquations
     held: NormalEquations
-    if isinstance(h, SparseMatrix) or h.shape[1] > min(len(h), SVD_MAX_WIDTH):
+    if isinstance(h, SparseMatrix) or h.shape[1] > min(len(h), DIRECT_MAX_WIDTH):
         most, held = map(IterativeFactor.of, (keep_rows(h, ~is_held_out(graph)), held_h))
     else:
         held = Gram(tall.gram(dense(held_h)))

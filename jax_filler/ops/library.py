@@ -69,9 +69,9 @@ def _load_from(folder: Path) -> Library:
         handlers = {name: getattr(library, name) for name in map(_symbol, _HANDLERS)}
     except (OSError, AttributeError):
         return Library(0, "not loadable")
-    # JAX's CPU client is started first, so that a refusal is raised below and not at its start.
-    jax.local_devices(backend="cpu")
     try:
+        # JAX's CPU client is started first, so that a refusal is raised here and not at its start.
+        jax.local_devices(backend="cpu")
         for name, handler in handlers.items():
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     except (RuntimeError, ValueError):

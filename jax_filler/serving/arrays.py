@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jax_filler.support.sets import ranges
+
 Key = TypeVar("Key")
 
 
@@ -103,8 +105,7 @@ class Ragged:
     def of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns where these rows' entries lie in the pools, in order, and each row's length."""
         counts = self._counts.values[rows]
-        offsets = self._starts.values[rows] - (np.cumsum(counts) - counts)
-        return np.repeat(offsets, counts) + np.arange(counts.sum()), counts
+        return ranges(self._starts.values[rows], counts), counts
 
     def count(self, rows: np.ndarray) -> int:
         """Returns the total number of entries in these rows."""

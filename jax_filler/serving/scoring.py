@@ -94,7 +94,7 @@ class Scorer:
             queries, candidates = self.outputs(rows[asks]), self._kept_outputs(offered)
             is_sound = np.isfinite(candidates).all(axis=1)  # One node must not fail all requests.
             offered, candidates = offered[is_sound], candidates[is_sound]
-            best = top_k(queries, candidates, k, self._linked(rows[asks])[:, offered])
+            best = top_k(queries, candidates, k, self._linked(rows[asks])[:, offered].nonzero())
             found.targets[asks] = np.append(offered, -1)[best.targets]
             found.scores[asks] = best.scores
         return found

@@ -30,3 +30,8 @@ def common(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Returns the distinct `values` that are also among the `others`, in rising order."""
     values = distinct(values)
     return values[are_in(values, others)]
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns `counts[i]` consecutive numbers from each `starts[i]` on, in one array."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())

@@ -44,8 +44,9 @@ def join_hosts(
     """Makes `jax.devices()` list the devices of all hosts. Call it before any other JAX work.
 
     Start the same program on each host. Each waits here until all have joined. With no arguments
-    JAX finds the other hosts itself, as it can on a TPU pod or under Slurm. If one process dies,
-    the others end with an error within a minute.
+    JAX finds the others itself, on a TPU pod or under Slurm. Slurm must start a task for each GPU,
+    since JAX gives a task only one. If one process dies, the others end with an error within a
+    minute. SIGTERM ends a process as usual, after a last checkpoint if the run keeps any.
 
     Args:
         coordinator: the `"host:port"` at which process 0 listens. It is the same for all processes.
@@ -56,6 +57,8 @@ def join_hosts(
         >>> jf.join_hosts("localhost:8476", num_processes=2, process_id=0)  # doctest: +SKIP
         >>> devices = jax.devices()  # of both processes
     """
+    # That service would take SIGTERM, and only set a flag.
+    jax.config.update("jax_enable_preemption_service", False)
     if coordinator is None and num_processes is None and process_id is None:
         try:
             jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)

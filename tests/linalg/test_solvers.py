@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_filler import InputError
-from jax_filler.linalg import CUTOFF, SVD_MAX_WIDTH, choose_solver, factorise
+from jax_filler.linalg import CUTOFF, DIRECT_MAX_WIDTH, choose_solver, factorise
 from jax_filler.ops import SparseMatrix
 
 SOLVERS = ["svd", "iterative"]
@@ -71,7 +71,7 @@ def test_a_guess_does_not_change_the_solution(factor):
 
 
 def test_wide_input_takes_the_iterative_solver():
-    assert choose_solver("auto", SVD_MAX_WIDTH) == "svd"
+    assert choose_solver("auto", DIRECT_MAX_WIDTH) == "svd"
     assert choose_solver("auto", 3703) == "iterative"  # Citeseer, whose SVD a TPU compiles slowly
     assert choose_solver("svd", 10_000) == "svd"
     with pytest.raises(InputError, match="Unknown solver 'qr'"):

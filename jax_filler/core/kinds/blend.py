@@ -193,7 +193,12 @@ def gather_evidence(
     say = graph.node_mask.astype(jnp.float32)
     if "low" in arrays:
         say /= 1 + graph.own(squared_excess(arrays, site.h))
-    by_node = outputs, site.neighbours_read(), say, *jax.tree.map(graph.own, (students, means))
+    by_node: tuple = (
+        outputs,
+        site.neighbours_read(),
+        say,
+        *jax.tree.map(graph.own, (students, means)),
+    )
     return _evidence(
         head, arrays["centre"], *(by_node if rows is None else take_rows(by_node, rows))
     )

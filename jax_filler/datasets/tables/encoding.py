@@ -24,7 +24,7 @@ from jax_filler.datasets.tables.dates import dates_in
 from jax_filler.datasets.tables.numbers import Notation, check_marks_agree, numbers_in
 from jax_filler.datasets.tables.table import Table
 from jax_filler.datasets.tables.text import read_words
-from jax_filler.datasets.tables.vectors import spread
+from jax_filler.datasets.tables.vectors import plain_matrix, spread
 from jax_filler.datasets.wording import counted, listed, quoted
 
 _ADVICE = "This column holds numbers. If the cell means that one is missing, name it in --missing."
@@ -55,6 +55,20 @@ class Cells(NamedTuple):
     is_unfit: np.ndarray
 
 
+class _Vector(NamedTuple):
+    """Stands for the columns `x[0]`, `x[1]`, ... where all their cells are plain numbers.
+
+    They are then read and scaled in one step, so that an embedding costs what its numbers do.
+    """
+
+    columns: Sequence[Column]
+    values: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+
 def encode(table: Table, free: list[int], schema: Schema, space: str, order: np.ndarray) -> Encoded:
     """Returns the features of one space's nodes, where node `i` is in row `order[i]` of `table`.
 
@@ -64,7 +78,10 @@ def encode(table: Table, free: list[int], schema: Schema, space: str, order: np.
     columns = schema.columns_of(space)
     marks = {column.decimal_mark for column in columns} - {None}
     usual_mark = marks.pop() if len(marks) == 1 else None  # for a column that showed none
-    places, cells, of_numbers = _located(table, free, columns, schema.left_out_of(space)), [], []
+    left_out = schema.left_out_of(space)
+    parts, free = _with_vectors(table, free, columns, left_out)
+    columns = tuple(part for part in parts if isinstance(part, Column))
+    places, cells, of_numbers = _located(table, free, columns, left_out), [], []
     for fitted, (part, column) in zip(columns, places, strict=True):
         mark = fitted.decimal_mark or usual_mark
         cells.append(read_cells(part, column, fitted, mark))
@@ -79,7 +96,36 @@ def encode(table: Table, free: list[int], schema: Schema, space: str, order: np.
         for fitted, (_, is_unfit) in zip(columns, cells, strict=True)
         if is_unfit.any()
     }
-    return Encoded(_matrix(table, columns, [found.values for found in cells], order), unfit)
+    read = (found.values for found in cells)
+    pairs = [(part, next(read) if isinstance(part, Column) else part.values) for part in parts]
+    return Encoded(_matrix(table, pairs, order), unfit)
+
+
+def _with_vectors(
+    table: Table, free: list[int], columns: Sequence[Column], left_out: Collection[str]
+) -> tuple[list[Column | _Vector], list[int]]:
+    """Returns `columns` with a `_Vector` for each list that can be one, and the rest of `free`."""
+    names, vectors = [column.name for column in columns], {}
+    used = set(names)
+    for column in free:
+        title = table.header[column]
+        if f"{title}[0]" not in used or table.header.count(title) > 1:
+            continue
+        if (values := plain_matrix(table, column)) is None:
+            continue
+        start, width = names.index(f"{title}[0]"), values.shape[1]
+        own = columns[start : start + width]
+        if (
+            names[start : start + width] == [f"{title}[{place}]" for place in range(width)]
+            and not any(name in used or name in left_out for name in (title, f"{title}[{width}]"))
+            and all(c.kind == "number" and not (c.flags_gaps or c.unit) for c in own)
+        ):
+            vectors[start] = column, _Vector(own, values)
+    parts: list[Column | _Vector] = list(columns)
+    for start, (_, vector) in sorted(vectors.items(), reverse=True):
+        parts[start : start + vector.width] = [vector]
+    taken = {column for column, _ in vectors.values()}
+    return parts, [column for column in free if column not in taken]
 
 
 def read_cells(table: Table, column: int, fitted: Column, mark: str | None) -> Cells:
@@ -177,15 +223,14 @@ def _note_on_unfit(table: Table, column: int, fitted: Column, is_unfit: np.ndarr
 
 
 def _matrix(
-    table: Table, columns: Sequence[Column], cells: Sequence[Matrix], order: np.ndarray
+    table: Table, pairs: Sequence[tuple[Column | _Vector, Matrix]], order: np.ndarray
 ) -> Matrix:
-    """Puts the columns together in float32, with the sparse ones in their places."""
-    pairs = list(zip(columns, cells, strict=True))
+    """Puts the columns' values together in float32, with the sparse ones in their places."""
     dense_pairs = [pair for pair in pairs if not scipy.sparse.issparse(pair[1])]
     dense = _dense(table, dense_pairs, order)
     if len(dense_pairs) == len(pairs):
         return dense
-    width = sum(column.width for column in columns)
+    width = sum(column.width for column, _ in pairs)
     limits.check_limit(table.where, "features", width, limits.MAX_FEATURES)
     blocks, start = [], 0
     for column, values in pairs:
@@ -197,7 +242,9 @@ def _matrix(
     return scipy.sparse.hstack(blocks, "csr", np.float32)
 
 
-def _dense(table: Table, pairs: list[tuple[Column, np.ndarray]], order: np.ndarray) -> np.ndarray:
+def _dense(
+    table: Table, pairs: list[tuple[Column | _Vector, np.ndarray]], order: np.ndarray
+) -> np.ndarray:
     """Returns the `[nodes, features]` of the numbers, dates and categories, scaled or one-hot.
 
     `pairs` has each column with its `Cells.values` by row, and node `i` is in row `order[i]`.
@@ -213,6 +260,10 @@ def _dense(table: Table, pairs: list[tuple[Column, np.ndarray]], order: np.ndarr
         part = np.zeros((starts[-1] + 1, len(rows)))  # The last row takes what sets no feature.
         for (column, values), start in zip(pairs, starts, strict=False):
             cells = values[block]
+            if isinstance(column, _Vector):
+                means, stds = np.array([(each.mean, each.std) for each in column.columns]).T
+                part[start : start + column.width] = ((cells - means) / stds).T
+                continue
             if column.kind == "category":
                 part[np.where(cells < 0, -1, start + cells), rows] = 1
                 continue

@@ -171,6 +171,12 @@ def numbers_in(table: Table, column: int, notation: Notation, advice: str) -> np
     return values
 
 
+def are_plain(table: Table, values: np.ndarray) -> bool:
+    """Returns whether all typed numbers stand for themselves: none is missing or too large."""
+    are_finite = max(-float(values.min()), float(values.max())) <= _LARGEST  # false for a NaN
+    return are_finite and not np.isin(values, _numeric_placeholders(table)).any()
+
+
 def check_marks_agree(columns: Sequence[tuple[Table, int, str | None]]) -> None:
     """Refuses a cell such as `1.500` if another cell shows that the decimal mark has changed.
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jax_filler.datasets import limits
-from jax_filler.datasets.tables.numbers import is_number
+from jax_filler.datasets.tables.numbers import are_plain, is_number
 from jax_filler.datasets.tables.table import Table, as_text, is_list, is_text, parsed_once, to_numpy
 
 _NUMBER = r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|null|none|na|inf)"
@@ -56,6 +56,18 @@ def spread(table: Table, column: int, width: int) -> Table:
     header = [f"{table.header[column]}[{place}]" for place in range(width)]
     table.parsed[spread, column] = replace(table, header=header, fetch=fetch, numeric=())
     return table.parsed[spread, column]
+
+
+def plain_matrix(table: Table, column: int) -> np.ndarray | None:
+    """Returns `[rows, width]` if each cell is a typed list of so many numbers, with none amiss."""
+    if not (is_list(cells := table.cells(column)) and len(cells)):
+        return None
+    lengths, items = _lengths(cells), cells.flatten()
+    is_typed = pa.types.is_floating(items.type) or pa.types.is_integer(items.type)
+    if not (is_typed and lengths[0] > 0 and (lengths == lengths[0]).all()):
+        return None
+    values = to_numpy(items).reshape(len(cells), -1)
+    return values if are_plain(table, values) else None
 
 
 @parsed_once

@@ -234,8 +234,11 @@ def cut(
 
 
 def in_host_memory() -> AbstractContextManager[object]:
-    """Returns a context in which new JAX arrays are placed on the CPU."""
-    return jax.default_device(jax.local_devices(backend="cpu")[0])
+    """Returns a context in which new JAX arrays are placed on the CPU, if JAX may use it."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:  # as with `JAX_PLATFORMS=cuda`
+        return jax.default_device(None)
 
 
 def _checked(owners: ArrayLike, graph: Graph, count: int) -> np.ndarray:

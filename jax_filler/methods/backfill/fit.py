@@ -206,7 +206,8 @@ def fit_students(
     with progress.working("fitting backfill"):
         given = head, fades, outputs, labels, graph, regression, ridges
         check_program("backfill's fit", _fit_student, *given)
-        return _checked(head, *_fit_student(*given), is_stacked)
+        found, findings = _fit_student(*given)
+        return _checked(head, found, findings, is_stacked)
 
 
 def fit_student_to(embeddings: np.ndarray, graph: Graph) -> Arrays:

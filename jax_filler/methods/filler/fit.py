@@ -71,10 +71,11 @@ def fit_filler(
         exponent: the paper's `n`. At 0 the scale is always 1, which the paper calls ER-Basic.
         ridge: the first layer's ridge penalty, as a multiple of the mean eigenvalue of `HᵀH`. By
             default it is 0, or is chosen if `expect` is `"new-nodes"`.
-        solver: `"svd"`; `"iterative"`, for wide and sparse input; `"gradient"`, which trains `W`
-            with Adam; or `"auto"`. The last uses the SVD up to a width of 3,000, and iterates
-            beyond. It also iterates on sparse features with 1,025 columns or more and at least 1.5
-            nodes per column, and goes back to the SVD if that does not converge.
+        solver: `"svd"`; `"cholesky"`; `"iterative"`, for wide and sparse input; `"gradient"`, which
+            trains `W` with Adam; or `"auto"`. The last uses the SVD up to a width of 3,000, and
+            iterates beyond. It also iterates on sparse features with 1,025 columns or more and at
+            least 1.5 nodes per column, and goes back to the SVD if that does not converge. On a TPU
+            it takes Cholesky's in place of an SVD wider than 256, which would compile slowly.
         perturbation: the damage to fit for, by default the removal of all edges. It is the share of
             edges to remove at random, or a function `(graph, key) -> graph`. A value other than the
             default needs a `key`, and cannot be combined with `local`.

@@ -21,7 +21,7 @@ from jax_filler.core.kinds.filler import Filler
 from jax_filler.errors import InputError
 from jax_filler.graph import Graph, takes_graphs
 from jax_filler.graph.features import keep_rows
-from jax_filler.linalg import SVD_MAX_WIDTH, Factor
+from jax_filler.linalg import DIRECT_MAX_WIDTH, Factor, direct_solver
 from jax_filler.linalg.ridge import ridge_for
 from jax_filler.linalg.units import column_scales, scale_columns
 from jax_filler.methods.filler.factors import OTHER_FEATURES, FeaturesFactor, checked_factor
@@ -94,11 +94,12 @@ def fit_on_graph(
 
     fitted, report = fit(plan, features)
     first = report.layers[sites[0].name]
-    if transform.solver != "auto" or first.converged or first.width > SVD_MAX_WIDTH:
+    if transform.solver != "auto" or first.converged or first.width > DIRECT_MAX_WIDTH:
         return fitted, report
+    solver = direct_solver(first.width)
     if sites[0].reads_features:
-        return fit(plan, factorise(graph, "svd"))
-    return fit(plan._replace(solver="svd"), features)
+        return fit(plan, factorise(graph, solver))
+    return fit(plan._replace(solver=solver), features)
 
 
 class _Plan(NamedTuple):

@@ -207,8 +207,8 @@ def filler(
             `local`.
         exponent: how quickly the scale falls with the degree. At 0 the scale is always 1.
         ridge: the first layer's ridge penalty, as a multiple of the mean eigenvalue of `HᵀH`.
-        solver: `"svd"`, `"iterative"`, or `"auto"`, which chooses by the width of `H`. The method
-            `step` also takes `"gradient"`, which trains `W` with Adam.
+        solver: `"svd"`, `"cholesky"`, `"iterative"`, or `"auto"`, which chooses by the width of
+            `H`. The method `step` also takes `"gradient"`, which trains `W` with Adam.
 
     Example:
         >>> filler, batches, repaired = jf.filler(model), [graph], params

@@ -131,7 +131,9 @@ class _Solver:
         self._problem, self._start, size = (design, loss), start, start.weights.size
         bias_spreads = np.full(len(start.bias), _BIAS_SPREAD) * np.asarray(loss.units)
         self._spreads = np.r_[np.full(size, spread), bias_spreads]
-        hessian, bias_hessian = map(np.float64, _hessians(design, loss, counts, start))
+        hessian, bias_hessian = (
+            np.asarray(h, float) for h in _hessians(design, loss, counts, start)
+        )
         # A direction that rounding hides in the Hessian of collinear sources stays with the prior.
         hessian = hessian + np.diag(spread**-2 + 1e-5 * np.diag(hessian))
         self._turn = scipy.linalg.solve_triangular(scipy.linalg.cholesky(hessian), np.eye(size))

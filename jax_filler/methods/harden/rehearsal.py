@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ class Rehearsal(NamedTuple):
     def outputs(self, predict: Predict) -> Array:
         """Runs any other model on all graphs, and returns its picked outputs `[entries, width]`."""
         found: list[Array] = [
-            resident(predict(graph))[part.nodes]
+            cast(Array, resident(predict(graph)))[part.nodes]
             for part in self.rounds
             for graph in part.graphs.values()
         ]

@@ -4,6 +4,7 @@ A back end is one implementation of the package's primitives. This module lists 
 one that runs when a program is lowered. `Segment` defines the methods that all of them have.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -28,11 +29,14 @@ class Platform(NamedTuple):
             less time for each seed.
         loop_stride: How many steps a loop should take between two tests of its condition. On a GPU
             each test makes the host wait for the device.
+        widest_svd: The most columns for which `solver="auto"` takes the SVD. Above 256, a TPU's
+            `eigh` is a program of thousands of operations, which can compile for minutes.
     """
 
     backends: tuple[Segment, ...]
     is_accelerator: bool = True
     loop_stride: int = 1
+    widest_svd: float = math.inf
 
 
 # A CPU wants its scratch in the cache; an accelerator wants few, large kernels.
@@ -46,7 +50,9 @@ PLATFORMS: dict[str | None, Platform] = {
     ),
     "cuda": Platform((Cuda(), *_GPU), loop_stride=8),
     "rocm": Platform(_GPU, loop_stride=8),
-    "tpu": Platform(tuple(kind(_LARGE, _TPU_LANES) for kind in (Bucketed, Segment, Dense))),
+    "tpu": Platform(
+        tuple(kind(_LARGE, _TPU_LANES) for kind in (Bucketed, Segment, Dense)), widest_svd=256
+    ),
     None: Platform((Segment(_LARGE), Bucketed(_LARGE), Dense())),
 }
 

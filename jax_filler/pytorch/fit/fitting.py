@@ -279,7 +279,7 @@ def _check(hardened: nn.Module, model: TorchModel, params: Params) -> None:
         graph = add_edges(graph, 0.25, key=jax.random.key(0), room=1)
         data = model.data_on(graph)
     expected = torch.tensor(np.asarray(predict(model, params, graph)))
-    found = model.outputs(hardened, data)
+    found = model.outputs(hardened, data).cpu()
     squash = model.entry.squash
     expected = as_outputs(as_given(expected, found, squash), squash)
     if squash:  # In float32, a probability near 0 or 1 does not give its logit back.

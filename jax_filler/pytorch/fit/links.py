@@ -117,7 +117,7 @@ def pair_labels(
     ends = source.paired[::2][:: 1 if _is_first(model) else -1]
     pairs, rivals = pairs if _is_first(model) else pairs[:, ::-1], pairs[:, :0]
     intact = _decoded(
-        model, model.outputs(model.runner.module, source.shifted({})).numpy(), pairs.T
+        model, model.outputs(model.runner.module, source.shifted({})).cpu().numpy(), pairs.T
     )
     if len(sets.distinct(values)) == 1:  # True links alone are ranked among drawn pairs.
         scorer, _ = choose_head(np.array([[0, 1]]), 2, None, "link", metric)

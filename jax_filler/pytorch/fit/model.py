@@ -31,6 +31,7 @@ from jax_filler.datasets.dataset import single_graph
 from jax_filler.errors import InputError
 from jax_filler.graph import Features, Graph, GraphLike, prepare
 from jax_filler.graph.features import dense
+from jax_filler.ops import backends
 from jax_filler.pytorch.fit import reading
 from jax_filler.pytorch.fit.data import GivenData, NodeType, PygData, Relation, node_stores
 from jax_filler.pytorch.fit.runner import ReachedError, Runner
@@ -137,17 +138,17 @@ class TorchModel:
         # A decoder also needs the other end of each pair.
         self._outputs = {node_type: self.entry.output} | runner.paired_outputs()
         features, outputs = runner.rows(runner.source.shifted({}), self._outputs, self.entry)
-        self.intact = outputs[node_type]
+        self.intact = outputs[node_type].cpu()
         self.widths = {name: as_outputs(rows, "").shape[1] for name, rows in outputs.items()}
         self.num_classes = max(self.widths.values())
         self.numbering = Numbering(runner.source, node_type, runner.relations, runner.receivers)
         self.graph = self.numbering.graph(features)
-        self.sites, self.notes = self._find_sites(features)
+        self.sites, self.notes = self._find_sites(features.cpu())
         layers = [step for step in (runner.step, *runner.step.inside) if step.is_layer]
         self.num_graph_layers = len(layers) or MOST_HOPS
         self.deployed: nn.Module | None = None
         sites = tuple((site.name, site.widths, site.reads_features) for site in self.sites)
-        self._shapes = sites, self.num_classes, len(self.graph.whole.slots)
+        self._shapes = sites, self.num_classes, len(self.graph.whole.slots), self._shares_memory()
         if runner.source.loader is None:  # An error is clearer here than from a compiled program.
             edgeless = self.numbering.kept(
                 torch.zeros(len(self.graph.whole.slots), dtype=torch.bool)
@@ -158,6 +159,11 @@ class TorchModel:
                     "The features that the module is given change with the edges, or at random. "
                     "Compute them inside the module, or beforehand."
                 )
+
+    def _shares_memory(self) -> bool:
+        """Whether torch can read and write JAX's arrays where they are."""
+        platform = backends.default_platform()
+        return platform == "cpu" or platform == self.runner.device.type == "cuda"
 
     def _find_sites(self, features: Tensor) -> tuple[list[reading.TorchSite], list[str]]:
         if self.runner.source.loader is not None:
@@ -223,8 +229,10 @@ class TorchModel:
     ) -> jax.Array:
         """Calls `_answer` from a compiled program, for a result of shape `[nodes, width]`."""
         shape = jax.ShapeDtypeStruct((graph.num_nodes, width), jnp.float32)
-        edges = self.edges(graph)
-        return unstable.call_host(functools.partial(_answer, what), shape, edges, done, h)
+        arrays = self.edges(graph), done, h
+        if self._shares_memory():
+            return unstable.call_in_place(functools.partial(_write_answer, what), shape, *arrays)
+        return unstable.call_host(functools.partial(_answer_on_host, what), shape, *arrays)
 
     def edges(self, graph: Graph) -> tuple[jax.Array, jax.Array]:
         """Describes a shifted graph's edges as two arrays, which a callback can take.
@@ -251,10 +259,10 @@ class TorchModel:
     def deployed_outputs(self, graph: Graph) -> np.ndarray:
         """Returns the outputs of the `deployed` module on this shifted graph."""
         assert self.deployed is not None
-        return self.outputs(self.deployed, self.data_on(graph)).numpy()
+        return self.outputs(self.deployed, self.data_on(graph)).cpu().numpy()
 
     @torch.no_grad()
-    def _answer(self, what: Question, *arrays: object) -> np.ndarray:
+    def _answer(self, what: Question, *arrays: object) -> Tensor:
         """Runs the module with the first sites' results replaced by `done`, and stops at the next.
 
         It returns that site's input or its result, as `what` asks. If no site is left, the module
@@ -285,13 +293,13 @@ class TorchModel:
                 )
             data = self.data_with(*edges)
             try:
-                return self.outputs(self.runner.module, data).numpy()
+                return self.outputs(self.runner.module, data)
             except ReachedError as reached:
-                return reached.args[0].float().cpu().numpy()
+                return reached.args[0].float()
 
     def outputs(self, module: nn.Module, data: PygData) -> Tensor:
         """Returns `[nodes, width]` in the graph's order, from the module or a repaired copy."""
-        whole = torch.zeros(self.graph.num_nodes, self.num_classes)
+        whole = torch.zeros(self.graph.num_nodes, self.num_classes, device=self.runner.home)
         for name, rows in self.runner.rows(data, self._outputs, None, module)[1].items():
             whole[self.numbering.rows[name], : self.widths[name]] = as_outputs(
                 rows, self.entry.squash
@@ -299,6 +307,14 @@ class TorchModel:
         return whole
 
 
-def _answer(what: Question, *arrays: object) -> np.ndarray:
+def _write_answer(what: Question, stream: int | None, out: object, *arrays: object) -> None:
     """The callback of every compiled program. It asks the model that is being fitted."""
-    return _answering[-1]._answer(what, *arrays)
+    with contextlib.ExitStack() as stack:
+        if stream is not None:
+            stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream)))
+        torch.from_dlpack(out).copy_(_answering[-1]._answer(what, *arrays))
+
+
+def _answer_on_host(what: Question, *arrays: object) -> np.ndarray:
+    """The callback where JAX is on a device that the module is not on, such as a TPU."""
+    return _answering[-1]._answer(what, *arrays).cpu().numpy()

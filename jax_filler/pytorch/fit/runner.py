@@ -29,6 +29,8 @@ class Runner:
     """A private copy of the module, with the way to call it and what one traced call has shown.
 
     Attributes:
+        home: the device on which a row for each node is kept. It is the module's, unless the graph
+            is so large that it needs a loader.
         sample: the data or its first batch, on which the call was traced.
         trace: the record of that call.
         decodes: whether the call scores pairs, so that the repair belongs to an encoder inside it.
@@ -40,6 +42,7 @@ class Runner:
     def __init__(self, module: nn.Module, source: GivenData, call: Call) -> None:
         self.module, self.source, self.call = module, source, call
         self.device = next(itertools.chain(module.parameters(), [torch.zeros(())])).device
+        self.home = self.device if source.loader is None else torch.device("cpu")
         self.sample = self._with_probe(next(source.parts(source.shifted({}), self.device)))
         self.trace = trace(module, self.sample.clone(), call)
         results = [leaf for _, leaf in leaves(self.trace.result) if isinstance(leaf, Tensor)]
@@ -82,7 +85,7 @@ class Runner:
         entry: Entry | None,
         module: nn.Module | None = None,
     ) -> tuple[Tensor, dict[NodeType, Tensor]]:
-        """Runs the module on all of `data`, in one pass or batch by batch, and gathers on the CPU.
+        """Runs the module on all of `data`, in one pass or batch by batch, and gathers at `home`.
 
         Args:
             data: the data to run on.
@@ -105,8 +108,9 @@ class Runner:
             for (what, name), rows in (found | {("features", first): x}).items():
                 if rows is not None and len(seeds[name]):
                     if (what, name) not in wholes:
-                        wholes[what, name] = torch.zeros(len(seen[name]), *rows.shape[1:])
-                    wholes[what, name][ids[name]] = rows[seeds[name]].float().cpu()
+                        shape = len(seen[name]), *rows.shape[1:]
+                        wholes[what, name] = torch.zeros(shape, device=self.home)
+                    wholes[what, name][ids[name]] = rows[seeds[name]].to(self.home, torch.float32)
                     seen[name][ids[name]] = True
         for name in (name for name, mask in seen.items() if not mask.all()):
             raise InputError(

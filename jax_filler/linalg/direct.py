@@ -1,19 +1,19 @@
-"""Least squares by the pseudoinverse, from the singular values and singular vectors of `H`.
+"""The direct solvers of least squares, which decompose the small matrix `HᵀH`.
 
-The singular values and right singular vectors come from the eigendecomposition of the small matrix
-`HᵀH`, so a tall `H` is read twice and never decomposed itself. For a wide `H`, the matrix `H Hᵀ`
-and the left singular vectors take their place.
+A tall `H` is thus read twice and never decomposed itself. For a wide `H`, the matrix `H Hᵀ` takes
+its place. `GramSvd` finds the singular values, and gives the pseudoinverse. `Gram` damps the
+problem and uses Cholesky's factorisation, which is a much smaller program on a TPU.
 """
 
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_filler.graph.features import Features, dense
-from jax_filler.linalg.factor import CUTOFF, Factor, Ridge, Solution
+from jax_filler.linalg.factor import CUTOFF, Factor, Ridge, Solution, least_damping
 from jax_filler.ops import tall
 
 
@@ -63,31 +63,56 @@ class GramSvd:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class SvdFactor(Factor):
-    """The direct solver.
+class Gram:
+    """Normal equations with a dense `matrix = HᵀH`, solved by a Cholesky factorisation."""
+
+    matrix: jax.Array
+    rank: ClassVar[None] = None
+
+    def times(self, weights: jax.Array) -> jax.Array:
+        return self.matrix @ weights
+
+    def solve(self, right: jax.Array, ridge: Ridge, width: int) -> jax.Array:
+        """Solves the problem of `GramSvd.solve`, with a ridge of at least `least_damping`."""
+        diagonal = jnp.diag(self.matrix)
+        damping = jnp.maximum(ridge * diagonal.sum() / width, least_damping(self.times, diagonal))
+        identity = jnp.eye(len(right), dtype=right.dtype)
+        damped = self.matrix + jnp.where(damping > 0, damping, 1) * identity
+        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right)
+
+    def solve_normal(self, right: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
+        return Solution(self.solve(right, ridge, len(right)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DirectFactor(Factor):
+    """The solvers `"svd"` and `"cholesky"`.
 
     Attributes:
         h: `[rows, width]`, the matrix, in dense form.
-        svd: The decomposition of `HᵀH`, or of `H Hᵀ` if there are fewer rows than columns.
+        gram: `HᵀH`, or `H Hᵀ` if there are fewer rows than columns.
     """
 
-    solver = "svd"
-
     h: jax.Array
-    svd: GramSvd
+    gram: GramSvd | Gram
 
     @classmethod
-    def of(cls, h: Features) -> Self:
+    def of(cls, h: Features, solver: str) -> Self:
         matrix = dense(h)
         gram = tall.gram(matrix if len(matrix) >= matrix.shape[1] else matrix.T)
-        return cls(matrix, GramSvd.of(gram))
+        return cls(matrix, GramSvd.of(gram) if solver == "svd" else Gram(gram))
 
     @property
-    def rank(self) -> jax.Array:
-        return self.svd.rank
+    def solver(self) -> str:  # type: ignore[override]
+        return "svd" if isinstance(self.gram, GramSvd) else "cholesky"
+
+    @property
+    def rank(self) -> jax.Array | None:
+        return self.gram.rank
 
     def attempt(self, targets: jax.Array, ridge: Ridge, guess: jax.Array | None) -> Solution:
         rows, width = self.h.shape
         if rows < width:
-            return Solution(self.h.T @ self.svd.solve(targets, ridge, width))
-        return Solution(self.svd.solve(tall.matmul(self.h, targets, transpose=True), ridge, width))
+            return Solution(self.h.T @ self.gram.solve(targets, ridge, width))
+        return Solution(self.gram.solve(tall.matmul(self.h, targets, transpose=True), ridge, width))
