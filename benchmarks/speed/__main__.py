@@ -16,7 +16,7 @@ import jax
 from benchmarks.pages import DOCS
 from benchmarks.speed import report
 from benchmarks.speed.bench import PACKAGES, Bench, ContenderError
-from benchmarks.speed.catalogue import CASES, QUICK, SHARES_OF_BASELINE
+from benchmarks.speed.catalogue import CASES, QUICK
 from benchmarks.speed.report import Outcome, Target
 from jax_filler import InputError
 
@@ -75,7 +75,7 @@ def _run(bench: Bench, names: Sequence[str], options: argparse.Namespace) -> boo
             outcome = CASES[name](bench)
             if options.baseline:
                 before = CASES[name](bench.of_checkout(options.baseline))
-                _compare(outcome, before, SHARES_OF_BASELINE.get(name, _NOISE))
+                _compare(outcome, before)
             results[name], lines = outcome.as_json(), list(outcome.lines())
         except ContenderError as error:
             results[name], lines = {"error": str(error)}, [str(error)]
@@ -92,13 +92,13 @@ def _run(bench: Bench, names: Sequence[str], options: argparse.Namespace) -> boo
     return len(outcomes) == len(results) and all(check.met for check in checks)
 
 
-def _compare(outcome: Outcome, before: Outcome, limit: float) -> None:
+def _compare(outcome: Outcome, before: Outcome) -> None:
     for name, found in before.contenders.items():
         if name in outcome.contenders:
             share = outcome.contenders[name]["seconds"] / found["seconds"]
             what = "time" if name == "ours" else f"time of {name}"
             outcome.contenders[f"baseline, {name}"] = found
-            outcome.targets.append(Target(f"{what} over the baseline's", share, "at most", limit))
+            outcome.targets.append(Target(f"{what} over the baseline's", share, "at most", _NOISE))
 
 
 def _outcomes(results: dict[str, Any]) -> dict[str, Outcome]:

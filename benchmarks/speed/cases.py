@@ -65,6 +65,16 @@ def epoch(bench: Bench, name: str, architecture: str, hidden: list[int], goal: G
     return Outcome(title, graph.label, found, targets + agreement(found), floor)
 
 
+def epoch_by_hand(bench: Bench, name: str) -> Outcome:
+    graph, case = bench.graph(name), f"{name}-sage"
+    common = {"architecture": "sage", **_common(bench, graph.path)}
+    found = {"ours": bench.run("ours:epoch", hidden=[64], **common)}
+    found |= _at_fastest(bench, case, "PyTorch", "network:epoch", library="PyTorch", **common)
+    floor = floors.epoch(graph.size, "sage", [64]).seconds(bench.machine)
+    targets = _speedup(found, ("PyTorch",), Goal(6).on(bench)) + agreement(found)
+    return Outcome("SAGE epoch, 2 x 64", graph.label, found, targets, floor)
+
+
 def buffer_epoch(bench: Bench) -> Outcome:
     graph = bench.graph("cora")
     common = {"dropout": _BUFFER_DROPOUT, **_common(bench, graph.path)}
@@ -103,7 +113,7 @@ def fit_in_passes(bench: Bench) -> Outcome:
         "solvers:in_forward_passes", graph=graph.path, hidden=[256, 256], budget=bench.budget
     )
     targets = [
-        Target("forward passes", found["fit"] / found["forward"], "at most", 15),
+        Target("forward passes", found["fit"] / found["forward"], "at most", 10),
         Target("nodes that agree with a float64 fit", found["agreement"], "at least", 0.995, True),
     ]
     times = {name: {"seconds": found[name]} for name in ("forward", "fit")}
@@ -116,12 +126,22 @@ def hardening(bench: Bench) -> Outcome:
     passes = {name: found[name] / found["forward"] for name in ("backfill", "harden")}
     targets = [
         Target("`fit_backfill` in forward passes", passes["backfill"], "at most", 20),
-        Target("`harden` in forward passes", passes["harden"], "at most", 50),
+        Target("`harden` in forward passes", passes["harden"], "at most", 25),
         Target("GB, with training", found["peak_bytes"] / 1e9, "at most", 4),
     ]
     times = {name: {"seconds": found[name]} for name in ("forward", *passes)}
     times["harden"] |= {"chosen": found["chosen"], "peak_bytes": found["peak_bytes"]}
     return Outcome("Hardening, GCN, 3 x 256", graph.label, times, targets)
+
+
+def hardening_on_a_device(bench: Bench) -> Outcome:
+    graph = bench.graph("arxiv")
+    found = bench.run("hardening:off_the_device", graph=graph.path, hidden=[256, 256])
+    targets = [
+        Target("MB over the bus", found["bytes"] / 1e6, "at most", 10),
+        Target("seconds of the host's work", found["seconds"], "at most", 0.3),
+    ]
+    return Outcome("`harden` by an accelerator's path, GCN, 3 x 256", graph.label, {}, targets)
 
 
 def serving(bench: Bench) -> Outcome:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.speed import cases, whole_runs
+from benchmarks.speed import cases, sweep, whole_runs
 from benchmarks.speed.bench import Bench
 from benchmarks.speed.cases import Goal
 from benchmarks.speed.report import Outcome
@@ -25,13 +25,25 @@ CASES: dict[str, Case] = {
     **{f"cora-{name}": _epoch("cora", name, Goal(6)) for name in ("gcn", "sage", "sgc", "gin")},
     **{f"{graph}-gat": _epoch(graph, "gat", Goal(3)) for graph in ("cora", "photo")},
     **{f"arxiv-{name}": _epoch("arxiv", name, Goal(3, gpu=2)) for name in ("gcn", "sage")},
+    **{
+        f"{graph}-sage": partial(cases.epoch_by_hand, name=graph)
+        for graph in ("arxiv_titles", "tolokers", "photo")
+    },
     "buffer": cases.buffer_epoch,
     "filler-fit": partial(cases.filler_fit, name="cora", hidden=_SMALL, goal=Goal(4)),
     "arxiv-fit": partial(cases.filler_fit, name="arxiv", hidden=_LARGE, goal=Goal(3, gpu=5)),
     "inference": cases.inference,
     "fit-in-passes": cases.fit_in_passes,
     "hardening": cases.hardening,
+    "bus": cases.hardening_on_a_device,
     "serving": cases.serving,
+    "tuple": sweep.on_a_tuple,
+    "one-user": sweep.for_one_user,
+    **{
+        f"{graph}-{interface.__name__.removeprefix('in_')}": partial(interface, name=graph)
+        for interface in (sweep.in_python, sweep.in_pytorch, sweep.commands)
+        for graph in sweep.GRAPHS
+    },
     "cora-tricks": partial(cases.cpu_tricks, name="cora", hidden=_SMALL, meant="loss"),
     "arxiv-tricks": partial(cases.cpu_tricks, name="arxiv", hidden=_LARGE, meant="turn|ReLU|tall"),
     "buffer-tricks": partial(
@@ -52,5 +64,3 @@ QUICK = (
     *("check-backends", "check-methods"),
     *("arxiv-gcn", "product-256", "arxiv-fit", "experiment", "cora-gcn"),
 )
-# Of the time that commit aa285ce takes. Other cases must only be no slower.
-SHARES_OF_BASELINE = {"example": 0.6}

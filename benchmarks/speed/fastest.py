@@ -28,6 +28,9 @@ FASTEST_ON_CPU: dict[tuple[str, str], list[str]] = {
     ("arxiv-gcn", "DGL"): [COMPILED_ACTIVATIONS],
     ("arxiv-sage", "PyG"): [REDUCING_KERNEL, COMPILED_ACTIVATIONS],
     ("arxiv-sage", "DGL"): [COMPILED_ACTIVATIONS],
+    ("arxiv_titles-sage", "PyTorch"): [],
+    ("tolokers-sage", "PyTorch"): [],
+    ("photo-sage", "PyTorch"): [],
     ("buffer", "PyG plain"): [],
     ("buffer", "PyG cached"): [],
 }

@@ -1,11 +1,13 @@
 """`backfill`, `harden` and the predictor, beside a forward pass of the same model."""
 
+import functools
 import time
 
 import jax
 import numpy as np
 
 import jax_filler as jf
+from benchmarks.speed.features import Stopwatch
 from benchmarks.speed.ours import Result, load
 from benchmarks.speed.timing import median_seconds
 from jax_filler.core import Model, Params, predict
@@ -13,15 +15,27 @@ from jax_filler.datasets import Dataset
 
 
 def fits(graph: str, hidden: list[int], budget: float) -> Result:
-    """The times are those of a first call, with compilation."""
+    """The times are those of a second call, without compilation."""
     model, params, prepared, data, forward = _trained(graph, hidden, budget)
-    marks = [time.perf_counter()]
-    jax.block_until_ready(jf.fit_backfill(model, params, prepared)[0])
-    marks.append(time.perf_counter())
-    _, report = jf.harden(model, params, prepared, data.labels, data.split)
-    marks.append(time.perf_counter())
-    found = dict(zip(("backfill", "harden"), np.diff(marks).tolist(), strict=True))
-    return found | {"forward": forward, "chosen": report.chosen}
+    timed = Stopwatch(budget=0)
+    timed("backfill", jf.fit_backfill, model, params, prepared)
+    _, report = timed("harden", jf.harden, model, params, prepared, data.labels, data.split)
+    later = {name: seconds for name, (_, seconds) in timed.times.items()}
+    return later | {"forward": forward, "chosen": report.chosen}
+
+
+def off_the_device(graph: str, hidden: list[int]) -> Result:
+    """What would cross the bus in a second `harden`, and the main thread's CPU time in it."""
+    from benchmarks.like_device import as_accelerator, counting_the_bus
+
+    model, params, prepared, data, _ = _trained(graph, hidden, budget=0)
+    harden = functools.partial(jf.harden, model, params, prepared, data.labels, data.split)
+    with counting_the_bus() as traffic:
+        harden()
+    with as_accelerator():
+        began = time.thread_time()
+        harden()
+    return {"bytes": traffic.total, "seconds": time.thread_time() - began}
 
 
 def requests(graph: str, hidden: list[int], count: int, budget: float) -> Result:

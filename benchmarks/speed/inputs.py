@@ -27,6 +27,7 @@ SIZES = {
     "citeseer": Size(3_327, 9_104, 3_703, 6, 0.0085),
     "tolokers": Size(11_758, 1_038_000, 10, 2, 1.0),
     "photo": Size(7_650, 238_162, 745, 8, 0.347),
+    "arxiv_titles": Size(33_868, 611_344, 128, 39, 1.0),
     "cs": Size(18_333, 163_788, 6_805, 15, 0.0088),
     "arxiv": Size(169_343, 2_315_598, 128, 40, 1.0),
 }
@@ -47,7 +48,8 @@ def write_graph(name: str, folder: Path, *, download: bool = True) -> GraphFile:
     try:
         if name in SIZES and not download and not _is_in_data_folder(name):
             raise jf.InputError("It is not in $JAX_FILLER_DATA, and --quick downloads nothing.")
-        dataset, flags = jf.datasets.load(name), ("--dataset", name)
+        source = name if name in SOURCES or name not in SIZES else str(_own_file(name))
+        dataset, flags = jf.datasets.load(source), ("--dataset", source)
         label = f"{dataset.name} (stand-in features)" if dataset.stand_in else dataset.name
     except jf.InputError as error:
         if name not in SIZES:
@@ -66,7 +68,14 @@ def write_graph(name: str, folder: Path, *, download: bool = True) -> GraphFile:
     return GraphFile(str(path), label, flags, size)
 
 
+def _own_file(name: str) -> Path:
+    """Where a graph that has no public source lies, if it is at hand."""
+    return Path(os.environ.get("JAX_FILLER_DATA", ""), f"{name}.npz").expanduser()
+
+
 def _is_in_data_folder(name: str) -> bool:
+    if name not in SOURCES:
+        return _own_file(name).exists()
     folder = os.environ.get("JAX_FILLER_DATA")
     return bool(folder and find_files(Path(folder).expanduser(), name, SOURCES[name]))
 

@@ -9,8 +9,10 @@ from benchmarks.speed.floors import Machine
 
 LIBRARIES = ("PyG", "DGL")
 _RELATIONS = {"at least": operator.ge, "at most": operator.le}
-_PEERS_HEAD = "| Work | Device | Ours | PyG | DGL | Factor |\n|---|---|--:|--:|--:|--:|"
+_PEERS = (*LIBRARIES, "PyTorch")
+_PEERS_HEAD = "| Work | Ours | PyG | DGL | PyTorch by hand | Factor |\n|---|--:|--:|--:|--:|--:|"
 _FIGURES_HEAD = "| Figure | Measured | Target |\n|---|--:|--:|"
+_SWEEP_HEAD = "| Feature | First call | Later calls |\n|---|--:|--:|"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Outcome:
         for name, found in self.contenders.items():
             memory = f"{found['peak_bytes'] / 1e9:6.2f} GB" if "peak_bytes" in found else ""
             setting = ", ".join(found.get("setting", ()))
-            yield f"  {name:<28}{_duration(found['seconds']):>10} {memory}  {setting}".rstrip()
+            first = f"first {_duration(found['first'])}" if "first" in found else ""
+            shown = f"{_duration(found['seconds']):>10} {memory}  {setting}{first}"
+            yield f"  {name:<28}{shown}".rstrip()
             for tried, result in found.get("tried", {}).items():
                 shown = result if isinstance(result, str) else _duration(result)
                 yield f"    tried {tried}: {shown}"
@@ -70,17 +74,23 @@ class Outcome:
                 f"({target.relation} {target.limit:g}: {verdict})"
             )
 
-    def peers_rows(self, device: str) -> Iterator[str]:
+    def peers_rows(self) -> Iterator[str]:
         """One row, if a peer ran. The factor is over the faster one."""
         times = [
             [found["seconds"] for name, found in self.contenders.items() if name.startswith(peer)]
-            for peer in LIBRARIES
+            for peer in _PEERS
         ]
         if any(times):
             ours = self.contenders["ours"]["seconds"]
             cells = (_duration(min(seconds)) if seconds else "" for seconds in times)
             factor = min(min(seconds) for seconds in times if seconds) / ours
-            yield _row(self.label, device, _duration(ours), *cells, f"**{factor:.1f}**")
+            yield _row(self.label, _duration(ours), *cells, f"**{factor:.1f}**")
+
+    def sweep_rows(self) -> Iterator[str]:
+        for name, found in self.contenders.items():
+            if "first" in found:
+                times = map(_duration, (found["first"], found["seconds"]))
+                yield _row(f"{self.label}: {name}", *times)
 
     def figure_rows(self) -> Iterator[str]:
         for target in self.targets:
@@ -89,11 +99,12 @@ class Outcome:
 
 
 def tables(outcomes: Iterable[Outcome], machine: Machine) -> str:
-    peers, figures = [_PEERS_HEAD], [_FIGURES_HEAD]
+    peers, figures, sweep = [_PEERS_HEAD], [_FIGURES_HEAD], [_SWEEP_HEAD]
     for outcome in outcomes:
-        peers += outcome.peers_rows(machine.device)
+        peers += outcome.peers_rows()
         figures += outcome.figure_rows()
-    return "\n".join([describe(machine), "", *peers, "", *figures, ""])
+        sweep += outcome.sweep_rows()
+    return "\n".join([describe(machine), "", *peers, "", *figures, "", *sweep, ""])
 
 
 def with_rows_of(measured: str, page: str) -> str:
@@ -102,7 +113,7 @@ def with_rows_of(measured: str, page: str) -> str:
     def first_cell(line: str) -> str:
         return line.partition(" | ")[0]
 
-    heads = f"{_PEERS_HEAD}\n{_FIGURES_HEAD}".splitlines()
+    heads = f"{_PEERS_HEAD}\n{_FIGURES_HEAD}\n{_SWEEP_HEAD}".splitlines()
     rows = {first_cell(row): row for row in measured.splitlines() if row not in heads}
     return "".join(
         f"{rows.get(first_cell(line), line) if line.startswith('| ') else line}\n"

@@ -13,13 +13,13 @@ from benchmarks.speed.report import Outcome, Target
 from jax_filler.support.files import cache_folder
 
 MOST_COMPILATIONS = 20
-_GOALS = {"PyG": Goal(9, gpu=10), "DGL": Goal(4)}
+_GOALS = {"PyG": Goal(10, gpu=10), "DGL": Goal(4)}
 _SEEDS = 10
 
 
 def experiment(bench: Bench) -> Outcome:
     """Ours is a second run, which finds its programs compiled."""
-    graph, caches = bench.graph("cora"), _empty_caches(bench)
+    graph, caches = bench.graph("cora"), empty_caches(bench)
     flags = (
         *graph.flags,
         *f"--protocol filler --model sage --methods filler --seeds {_SEEDS}".split(),
@@ -40,9 +40,13 @@ def experiment(bench: Bench) -> Outcome:
             continue
         found[library] = {**peer, "seconds": peer["wall_seconds"], "setting": setting}
         ratio = peer["wall_seconds"] / ours["seconds"]
+        cold = peer["wall_seconds"] / found["ours, first run"]["seconds"]
         gap = max(abs(a - b) for a, b in zip(ours["accuracy"], peer["accuracy"], strict=True))
         outcome.targets += [
             Target(f"times faster than {library}", ratio, "at least", goal.on(bench)),
+            Target(
+                f"times faster than {library}, nothing cached", cold, "at least", goal.on(bench)
+            ),
             # The two draw their own splits, weights and edges.
             Target(f"points from {library}'s mean accuracy", 100 * gap, "at most", 3),
         ]
@@ -98,7 +102,7 @@ def many_rows(bench: Bench) -> Outcome:
     return Outcome("Least squares of width 128", "a generated matrix", {}, [target])
 
 
-def _empty_caches(bench: Bench) -> dict[str, str]:
+def empty_caches(bench: Bench) -> dict[str, str]:
     """Variables under which no program is compiled and no kernel checked yet. Datasets stay."""
     folder = Path(tempfile.mkdtemp(dir=bench.folder))
     for name in ("downloads", "parsed"):
@@ -108,7 +112,7 @@ def _empty_caches(bench: Bench) -> dict[str, str]:
 
 
 def _first_run(bench: Bench, target: str, **arguments: Any) -> dict[str, Any]:
-    found = bench.run(target, _empty_caches(bench) | {"JAX_LOG_COMPILES": "1"}, **arguments)
+    found = bench.run(target, empty_caches(bench) | {"JAX_LOG_COMPILES": "1"}, **arguments)
     return {"seconds": found.pop("wall_seconds"), **found}
 
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 
-def command(arguments: list[str]) -> dict[str, Any]:
-    """`python -m jax_filler.run`, within this process."""
-    sys.argv = ["jax_filler.run", *arguments]
+def command(arguments: list[str], name: str = "run") -> dict[str, Any]:
+    """`python -m jax_filler.<name>`, within this process."""
+    sys.argv = [f"jax_filler.{name}", *arguments]
     try:
-        runpy.run_module("jax_filler.run", run_name="__main__")
+        runpy.run_module(sys.argv[0], run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             raise

@@ -106,7 +106,9 @@ def best_links(
     sides = [(np.ones(len(nodes), bool), is_candidate)]
     if graph.is_item is not None:
         is_item = np.asarray(graph.is_item)
-        sides = [(is_item[nodes] == kind, is_candidate & (is_item != kind)) for kind in (0, 1)]
+        sides = [
+            (is_item[nodes] == kind, is_candidate & (is_item != kind)) for kind in (False, True)
+        ]
     found = Proposals(np.full((len(nodes), k), -1), np.full((len(nodes), k), -np.inf, np.float32))
     for asks, is_offered in sides:
         if not (asks.any() and is_offered.any()):

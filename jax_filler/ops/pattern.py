@@ -101,6 +101,10 @@ def sort_traced(
         input of each sorted element.
     """
     positions = jnp.arange(keys.size, dtype=jnp.int32)
-    keys, payload, order = jax.lax.sort((keys, payload, positions), is_stable=True)
-    counts = jnp.zeros(size + 1, jnp.int32).at[keys + 1].add(1, indices_are_sorted=True)
-    return jnp.cumsum(counts, dtype=jnp.int32), payload, order
+    room = size * keys.size
+    if isinstance(room, int) and 0 < room < 2**31:  # One array sorts three times as fast as two.
+        order = jax.lax.sort(keys * keys.size + positions, is_stable=False) % keys.size
+    else:
+        _, order = jax.lax.sort((keys, positions), is_stable=True)
+    counts = jnp.zeros(size + 1, jnp.int32).at[keys + 1].add(1)
+    return jnp.cumsum(counts, dtype=jnp.int32), payload[order], order
