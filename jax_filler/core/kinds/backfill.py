@@ -140,7 +140,16 @@ def _by_blocks(function: Callable[[jax.Array], jax.Array], rows: jax.Array) -> j
     count = rows.shape[0]
     if jax.export.is_symbolic_dim(count) or count <= features.BLOCK_ROWS:
         return function(rows)
-    return lax.collapse(lax.map(function, features.as_blocks(rows)), 0, 2)[:count]
+    blocks = -(-count // features.BLOCK_ROWS)
+    size = -(-count // blocks)
+
+    def fill(number: jax.Array, results: jax.Array) -> jax.Array:
+        # JAX moves the last block back to fit, so the rows need no padded copy.
+        block = function(lax.dynamic_slice_in_dim(rows, number * size, size))
+        return lax.dynamic_update_slice_in_dim(results, block, number * size, 0)
+
+    whole = jax.eval_shape(function, rows)
+    return lax.fori_loop(0, blocks, fill, jnp.zeros_like(rows, whole.dtype, whole.shape))
 
 
 def _where_needed(
