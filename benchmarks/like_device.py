@@ -105,15 +105,20 @@ def counting_the_bus() -> Iterator[Traffic]:
             traffic.down.append(array.nbytes)
         return read(array)
 
+    jax.clear_caches()
     with (
         as_accelerator(),
+        # The fast path of `jit` logs no size for the NumPy arrays that it sends.
+        mock.patch("jax._src.pjit._get_fastpath_data", return_value=None),
         _without_buffers(),
         mock.patch.object(ArrayImpl, "_value", property(value)),
         _standard_error() as log,
         jax.transfer_guard_host_to_device("log_explicit"),
     ):
         yield traffic
-    for dtype, shape in re.findall(r"host-to-device transfer: \D*?([a-z]+\d*)\[([\d,]*)", log[0]):
+    jax.clear_caches()
+    for line in re.findall(r"host-to-device transfer: .*", log[0]):
+        ((dtype, shape),) = re.findall(r"ShapedArray\((\w+)\[([\d,]*)", line)
         count = math.prod(int(size) for size in shape.split(",") if size)
         traffic.up.append(count * jnp.dtype(dtype).itemsize)
 

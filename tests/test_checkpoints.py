@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -242,3 +243,17 @@ def test_a_file_or_a_bare_path_is_refused(tmp_path):
 
 def test_slow_epochs_come_one_at_a_time():
     assert [chunking.next_chunk(seconds) for seconds in (0.01, 2, 120)] == [100, 5, 1]
+
+
+def test_sigterm_saves_the_state_and_then_ends_the_process(tmp_path):
+    code = (
+        "import signal, sys; import jax_filler as jf; from tests.test_checkpoints import train\n"
+        "stop = lambda _: signal.raise_signal(signal.SIGTERM)\n"
+        "train(checkpoint=jf.Checkpoints(sys.argv[1], every_seconds=1e6), progress=stop)"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[1])
+    assert ended.returncode == -signal.SIGTERM
+    reports = []
+    toy.assert_same(train(checkpoint=jf.Checkpoints(tmp_path), progress=reports.append), train())
+    assert not reports or reports[0].epoch > 2  # A fresh run would first report epoch 1.
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

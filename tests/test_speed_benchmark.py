@@ -62,7 +62,7 @@ def test_a_run_that_is_cut_off_keeps_its_rows_and_resumes(tmp_path, monkeypatch,
     flags = ["--only", "buffer,demo", "--resume", "--json", str(tmp_path / "speed.json")]
     assert main(flags) == 0
     assert "--resume goes on with demo" in capsys.readouterr().out
-    first = "| Case 1, on demo | chip | 500 ms | 2.00 s |  | **4.0** |"
+    first = "| Case 1, on demo | 500 ms | 2.00 s |  |  | **4.0** |"
     assert first in (tmp_path / "speed.md").read_text()
 
     assert main(flags) == 0

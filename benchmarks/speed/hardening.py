@@ -25,7 +25,7 @@ def fits(graph: str, hidden: list[int], budget: float) -> Result:
 
 
 def off_the_device(graph: str, hidden: list[int]) -> Result:
-    """What would cross the bus in a second `harden`, and the main thread's CPU time in it."""
+    """What would cross the bus in `harden`, and the main thread's CPU time in a second call."""
     from benchmarks.like_device import as_accelerator, counting_the_bus
 
     model, params, prepared, data, _ = _trained(graph, hidden, budget=0)
@@ -33,6 +33,7 @@ def off_the_device(graph: str, hidden: list[int]) -> Result:
     with counting_the_bus() as traffic:
         harden()
     with as_accelerator():
+        harden()
         began = time.thread_time()
         harden()
     return {"bytes": traffic.total, "seconds": time.thread_time() - began}

@@ -34,21 +34,20 @@ def in_pytorch(bench: Bench, name: str) -> Outcome:
 
 
 def commands(bench: Bench, name: str) -> Outcome:
-    """Each command runs twice as a whole process, and finds its programs compiled the second time."""
+    """Each runs twice as a whole process, and finds its programs compiled the second time."""
     graph, caches, found = bench.graph(name), empty_caches(bench), {}
+
+    def run(command: str, *flags: object) -> None:
+        ran = bench.run(":command", caches, name=command, arguments=list(map(str, flags)))
+        found.setdefault(command, {"first": ran["wall_seconds"]})["seconds"] = ran["wall_seconds"]
+
     for _ in range(2):
-        folder = Path(tempfile.mkdtemp(dir=bench.folder))
-        trained = "--model", "sage", "--seeds", "1", "--save-models", "--out", str(folder)
-
-        def run(command: str, *flags: object) -> None:
-            ran = bench.run(":command", caches, name=command, arguments=list(map(str, flags)))
-            found.setdefault(command, {"first": ran["wall_seconds"]})
-            found[command]["seconds"] = ran["wall_seconds"]
-
-        run("run", "--dataset", graph.path, "--methods", "harden", "--hidden", "64", *trained)
-        model, outputs = max(folder.rglob("*harden*.safetensors")), folder / "outputs.parquet"
-        run("predict", model, "--dataset", graph.path, "--out", outputs, "--probabilities")
-        run("extend", *_tables_for_extend(graph.path, outputs), "--out", folder / "new.parquet")
+        folder, data = Path(tempfile.mkdtemp(dir=bench.folder)), ("--dataset", graph.path)
+        run("run", *data, "--protocol", "deploy", "--seeds", 1, "--out", folder)
+        model, outputs = folder / "models" / "deploy.safetensors", folder / "outputs.parquet"
+        run("predict", *data, "--model", model, "--write", "probabilities", "--out", outputs)
+        tables = _tables_for_extend(graph.path, outputs)
+        run("extend", *tables, "--task", "multiclass", "--out", folder / "new.parquet")
     return Outcome("The commands", graph.label, found)
 
 

@@ -161,3 +161,18 @@ def test_ratings_keep_their_zeros_and_their_times_and_further_pairs_their_spaces
     assert times_of(data.graph).tolist() == [2, 0, 0, 1]
     later = pd.DataFrame([(7, 1), (1, 2), (9, 1)], columns=columns[1::-1])
     assert read_pairs(later, data, []).tolist() == [[0, 3], [1, 2]]
+
+
+@pytest.mark.parametrize("odd", [0.5, np.nan, -999.0])
+def test_typed_lists_give_the_features_of_the_same_lists_as_text(odd):
+    rows = np.random.default_rng(0).normal(size=(30, 3)) * [1, 1e3, 1e-3]
+    nodes = pd.DataFrame({"id": range(30), "age": rows[:, 0] + 40, "x": rows.tolist()})
+    edges = pd.DataFrame({"source": range(29), "target": range(1, 30)})
+    columns = from_tables(nodes, edges, task="link", missing=["-999"]).columns
+    rows[4, 1] = odd
+    typed, written = (
+        from_tables(nodes.assign(x=cells), edges, columns=columns).graph.nodes
+        for cells in (rows.tolist(), list(map(str, rows.tolist())))
+    )
+    np.testing.assert_allclose(typed, written, rtol=1e-6)
+    assert (abs(typed[4, 2]) < 1e-6) == (odd != 0.5)  # A gap is filled with the mean.

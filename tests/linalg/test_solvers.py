@@ -8,7 +8,7 @@ from jax_filler import InputError
 from jax_filler.linalg import CUTOFF, DIRECT_MAX_WIDTH, choose_solver, factorise
 from jax_filler.ops import SparseMatrix
 
-SOLVERS = ["svd", "iterative"]
+SOLVERS = ["svd", "cholesky", "iterative"]
 
 
 @jax.jit(static_argnums=2)
@@ -160,3 +160,10 @@ def test_the_iterative_gradient_where_rows_do_not_fix_the_solution():
     h, targets = problem(20, 60)
     gradient = jax.grad(lambda targets: solve(h, targets, "iterative")[0].sum())(targets)
     np.testing.assert_allclose(gradient[:, 0], np.linalg.pinv(np.float64(h)).sum(axis=0), atol=2e-3)
+
+
+@pytest.mark.parametrize(("width", "has_eigh"), [(256, True), (257, False)])
+def test_no_wide_eigh_is_traced_for_a_tpu(monkeypatch, width, has_eigh):
+    monkeypatch.setattr("jax_filler.ops.backends.default_platform", lambda: "tpu")
+    program = jax.make_jaxpr(lambda h, y: factorise(h).solve(y))(*problem(600, width))
+    assert ("eigh[" in str(program)) == has_eigh

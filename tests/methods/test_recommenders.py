@@ -59,6 +59,17 @@ def test_a_mask_gets_its_nodes_lists_without_what_they_rated_zero():
     np.testing.assert_array_equal(jf.recommend(embeddings, graph, ~IS_ITEM).targets, expected)
 
 
+@pytest.mark.parametrize("k", [1, 10, 1000])
+def test_a_few_nodes_get_the_lists_that_they_get_among_all(k):
+    graph, embeddings = world()[0], np.eye(TOPICS)[TOPIC]
+    nodes = [USERS + 2, 5, 3, 5]
+    few, among_all = (
+        jf.recommend(embeddings, graph, nodes, k=k),
+        jf.recommend(embeddings, graph, k=k),
+    )
+    toy.assert_same(tuple(few), tuple(table[nodes] for table in among_all))
+
+
 def test_ndcg_equals_scikit_learn_and_recall_a_count():
     graph, pairs, split = world()
     embeddings = np.random.default_rng(1).normal(size=(len(TOPIC), TOPICS)) + np.eye(TOPICS)[TOPIC]

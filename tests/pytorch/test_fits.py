@@ -288,3 +288,11 @@ assert twice(np.ones(rows.shape, "float32"))[0, 0] == 1000""")
 def test_without_torch_the_import_says_what_to_install():
     done = run("import sys; sys.modules['torch'] = None; import jax_filler.pytorch")
     assert "pip install 'jax-filler[torch]'" in done.stderr
+
+
+def test_a_module_on_another_device_than_jax_is_fitted_alike_through_the_host(monkeypatch):
+    module, given = trained("GCNConv"), data()
+    expected, _ = pytorch.fit_filler(module, given)
+    monkeypatch.setattr("jax_filler.pytorch.fit.model.TorchModel._shares_memory", lambda _: False)
+    found, _ = pytorch.fit_filler(module, given)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict())

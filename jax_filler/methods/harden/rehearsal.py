@@ -357,7 +357,7 @@ def _entries(problem: Problem, rounds: list[Round]) -> Entries:
     reference, found = problem.reference, []
     for part in rounds:
         owners = reference.owners[np.searchsorted(reference.rows, part.rows)]
-        degrees = [np.asarray(graph.degree)[owners] for graph in part.graphs.values()]
+        degrees = [np.asarray(resident(graph.degree)[owners]) for graph in part.graphs.values()]
         for (shift, level), degree in zip(part.graphs, degrees, strict=True):
             shifts, levels = np.full(len(owners), shift), np.full(len(owners), level)
             found.append((part.rows, shifts, levels, degree, degrees[0]))
