@@ -18,7 +18,7 @@ nbformat = pytest.importorskip("nbformat")
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-WHEEL = "jax_filler-0.1.0-cp311-abi3-linux_x86_64.whl"
+WHEEL = "jax_filler-0.2.0-cp311-abi3-linux_x86_64.whl"
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 

@@ -7,7 +7,6 @@ a module and keep it in PyTorch, see `jax_filler.pytorch`.
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -65,15 +64,16 @@ def from_pyg(
 
     The kind of layer, the widths and the number of heads are read from the weights. A BatchNorm
     after a layer is folded into that layer. Given a module, the function runs both it and the
-    imported model on a small graph, where they must agree. Given only weights and no `check`, it
-    warns of what it had to assume. It returns the model and its params.
+    imported model on a small graph, where they must agree. Weights alone do not record a forward
+    pass, so they need a `check` or the `activation`. It returns the model and its params.
 
     Args:
         weights: a torch module, its state dict, or the path of a safetensors file.
         layers: the layers' names in the order in which they run. They are needed only if neither
             the numbers in the names nor the widths tell the order.
         activation: the activation between the layers. By default it is the one that reproduces the
-            module, or ReLU if there is no module to run.
+            module, or ReLU if there is only a `check`. By naming it for weights alone, you state
+            that the model runs its layers in turn, with PyG's default options and nothing else.
         check: a graph and PyG's logits on it, which the imported model must reproduce. This catches
             differences that the weights do not record.
         **settings: further arguments for the built-in model, such as `dropout` or GAT's
@@ -105,14 +105,13 @@ def from_pyg(
     params = jax.device_put({"params": arrays})
     if module is not None:
         candidates = list(ACTIVATIONS) if activation is None else [activation]
-        model = proven(module, model, params, stack[0].widths[0], candidates)
-    elif check is None:
-        warnings.warn(
-            f"Weights do not record a forward pass. Assumed: the {stack[0].kind} layers "
+        model = proven(module, model, params, stack[0].widths[0], candidates, check is not None)
+    elif check is None and activation is None:
+        raise InputError(
+            "Weights do not record a forward pass. Pass the module, or check=(graph, logits). Or "
+            f"name the `activation`, if the model only runs the {stack[0].kind} layers "
             f"{listed(layer.name for layer in stack)} in turn, with PyG's default options"
-            f"{', each BatchNorm straight after its layer' * bool(norms)}, {model.activation} "
-            "between them, and nothing else. To prove it, pass the module or `check`.",
-            stacklevel=2,
+            f"{' and each BatchNorm straight after its layer' * bool(norms)}."
         )
     if check is not None and not agrees(model, params, check[0], to_numpy(check[1]), ROUNDED):
         raise InputError(

@@ -6,7 +6,6 @@ both models are run on a small graph, which also reveals which activation the or
 
 import dataclasses
 import importlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -55,21 +54,23 @@ def proven(
     params: Params,
     width: int,
     activations: Sequence[str | Callable[[jax.Array], jax.Array]],
+    has_other_proof: bool,
 ) -> GNN:
     """Returns `model` with the first of the `activations` that makes it agree with `module`.
 
     `width` is the number of input features. If no activation fits, it raises an `InputError`. If
-    the module itself fails on the small graph, it warns and returns `model` unchanged.
+    the module itself fails on the small graph, `model` is returned unchanged, provided that the
+    caller `has_other_proof`.
     """
     try:
         cases = _cases(private_copy(module).cpu().double(), width, bool(model.uses_weights))
     except Exception as error:  # The user's code may raise anything.
-        warnings.warn(
-            f"The import is not proven, since the module fails on a small graph ({error!r}). "
-            "Pass check=(graph, logits).",
-            stacklevel=3,
-        )
-        return model
+        if has_other_proof:
+            return model
+        raise InputError(
+            f"The import cannot be proven, since the module fails on a small graph ({error!r}). "
+            "Pass check=(graph, logits)."
+        ) from error
     for activation in activations:
         candidate = dataclasses.replace(model, activation=activation)
         if all(agrees(candidate, params, *case, EXACT) for case in cases):

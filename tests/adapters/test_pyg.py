@@ -8,7 +8,7 @@ import jax_filler as jf
 from jax_filler.adapters import from_pyg, graph_from_pyg
 from tests import toy
 
-pytestmark = pytest.mark.filterwarnings("ignore:Weights do not record")
+from_weights = functools.partial(from_pyg, activation="relu")
 torch = pytest.importorskip("torch")
 gnn = pytest.importorskip("torch_geometric.nn")
 Data, Batch = (getattr(pytest.importorskip("torch_geometric.data"), n) for n in ("Data", "Batch"))
@@ -103,12 +103,13 @@ def test_weights_and_adj_t():
         np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 
-def test_weights_alone_say_what_was_assumed_also_under_pyg_1s_names():
+def test_weights_alone_need_their_activation_also_under_pyg_1s_names():
     state = randomised(gnn.GCN(5, 4, 2, 3, norm="batch_norm")).state_dict()
-    with pytest.warns(UserWarning, match="Assumed: the GCNConv.*BatchNorm straight.*relu"):
-        today = from_pyg(state)
+    with pytest.raises(jf.InputError, match=r"`activation`.*GCNConv.*BatchNorm straight"):
+        from_pyg(state)
+    today = from_weights(state)
     older = {key.replace(".lin.", "."): v.T if ".lin." in key else v for key, v in state.items()}
-    assert_same(from_pyg(older), today)
+    assert_same(from_weights(older), today)
 
 
 def assert_same(first, second):
@@ -121,7 +122,7 @@ def test_safetensors_file_of_more_than_ten_layers(tmp_path):
 
     net = randomised(Net(*(gnn.GCNConv(4, 4) for _ in range(11))))
     save_file(net.state_dict(), tmp_path / "net.safetensors")
-    model, params = from_pyg(tmp_path / "net.safetensors", dropout=0.1)
+    model, params = from_weights(tmp_path / "net.safetensors", dropout=0.1)
     assert model == jf.models.GCN(hidden=(4,) * 10, num_classes=4, dropout=0.1, counts_loops=True)
     for position, conv in enumerate(net.children()):
         kernel = params["params"][f"layer_{position}"]["kernel"]
@@ -135,25 +136,25 @@ def test_older_gat_keys():
         for key, values in state.items()
         for name in (".lin_src.", ".lin_dst.")
     }
-    assert_same(from_pyg(older), from_pyg(state))
+    assert_same(from_weights(older), from_weights(state))
     names = {"lin_src": "lin_l", "lin_dst": "lin_r", "att_src": "att_l", "att_dst": "att_r"}
     oldest = {".".join(names.get(p, p) for p in key.split(".")): v for key, v in older.items()}
-    assert_same(from_pyg(oldest), from_pyg(state))
+    assert_same(from_weights(oldest), from_weights(state))
     with pytest.raises(jf.InputError, match="bipartite"):
-        from_pyg(older | {"conv1.lin_dst.weight": torch.ones(4, 5)})
+        from_weights(older | {"conv1.lin_dst.weight": torch.ones(4, 5)})
 
 
 def test_order_comes_from_widths_or_is_asked_for():
     widths = {"start": (5, 4), "middle": (4, 4), "end": (4, 3)}
     convs = {name: gnn.GCNConv(*pair) for name, pair in widths.items()}
     state = dict(sorted(Net(**convs).state_dict().items()))
-    assert_same(from_pyg(state), from_pyg(Net(*convs.values())))
+    assert_same(from_weights(state), from_pyg(Net(*convs.values())))
     state = Net(**convs, extra=gnn.GCNConv(4, 4)).state_dict()
     with pytest.raises(jf.InputError, match="In which order"):
-        from_pyg(state)
-    assert from_pyg(state, layers=["start", "extra", "middle", "end"])[0].hidden == (4, 4, 4)
+        from_weights(state)
+    assert from_weights(state, layers=["start", "extra", "middle", "end"])[0].hidden == (4, 4, 4)
     with pytest.raises(jf.InputError, match="'end' gives 3 features, but 'extra' takes 4"):
-        from_pyg(state, layers=["start", "middle", "end", "extra"])
+        from_weights(state, layers=["start", "middle", "end", "extra"])
 
 
 REFUSED = {
@@ -232,7 +233,7 @@ def test_model_trained_on_cora_gives_the_same_logits_and_gains_from_filler(cora)
         loss.backward()
         optimiser.step()
 
-    model, params = from_pyg(net.eval().state_dict())
+    model, params = from_weights(net.eval().state_dict())
     graph, apply = jf.prepare(graph_from_pyg(data)), jax.jit(model.apply)
     np.testing.assert_allclose(apply(params, graph), own_logits(net, data), atol=1e-4)
 
