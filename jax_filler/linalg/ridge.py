@@ -31,8 +31,9 @@ _FLAT = 1e-8
 # The least damping, as a share of the sum of the eigenvalues. It is ten times the error that
 # float32 makes in the smallest one.
 _ROUNDING = 4e-7
-# Fewer columns are preferred unless they raise the error by more than this share.
-_TOLERATED = 0.03
+# Fewer columns are preferred unless they raise the error by more than this share of it. Where the
+# features explain less than they leave, it is a share of what they explain.
+_TOLERATED = 0.01
 # The squared error is smooth in the ridge, so this many probes are enough to choose one.
 _PROBES_FOR_RIDGE = 1024
 
@@ -114,7 +115,8 @@ class Centred(NamedTuple):
         best = jnp.nan_to_num(lax.map(unless_nan, dampings), nan=jnp.inf).argmin()
         residuals = self._residuals(probes, dampings[best], widths)
         errors = jax.vmap(error)(residuals).sum(axis=1, where=probes.mask)
-        fewest = (errors <= (1 + _TOLERATED) * errors.min()).argmax()
+        explained = error(probes.targets).sum(where=probes.mask) - errors.min()
+        fewest = (errors - errors.min() <= _TOLERATED * explained.clip(0, errors.min())).argmax()
         is_used = jnp.arange(size) < (width := jnp.array(widths)[fewest])
         damped = self.gram * jnp.outer(is_used, is_used) + jnp.diag(dampings[best] * shares)
         weights = cho_solve(cho_factor(damped), self.right * is_used[:, None])
