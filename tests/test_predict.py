@@ -50,6 +50,20 @@ def run(arguments=ARGUMENTS):
     return console.run_command(lambda: predict.main(arguments))
 
 
+def test_a_parquet_file_holds_what_the_csv_does_and_ids_as_they_are():
+    assert run() == run([*ARGUMENTS[:-1], "out.parquet"]) == 0
+    text, table = pd.read_csv("out.csv"), pd.read_parquet("out.parquet")
+    assert set(table["id"]) == {"007", "=A1", "NA"}
+    assert table["label"].tolist() == text["label"].str.lstrip("'").tolist()
+    np.testing.assert_allclose(table.iloc[:, 2], text.iloc[:, 2], rtol=1e-6)
+
+
+def test_a_name_that_promises_another_format_is_refused(folder, capsys):
+    assert run([*ARGUMENTS[:-1], "out.xlsx"]) != 0
+    assert "must end in one of .csv" in capsys.readouterr().err
+    assert not (folder / "out.xlsx").exists()
+
+
 def test_command_equals_the_model_by_hand_and_caches_its_compilations(folder):
     environment = {name: v for name, v in os.environ.items() if "COMPILATION_CACHE" not in name}
     environment["JAX_FILLER_CACHE"] = str(folder / "cache")

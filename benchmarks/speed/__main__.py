@@ -1,4 +1,4 @@
-"""Checks and times this package beside PyG and DGL on the device at hand (docs/performance.md)."""
+"""Checks and times this package beside PyG and DGL on the device at hand (benchmarks/README.md)."""
 
 import argparse
 import json
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--all-settings", action="store_true", help="search each peer's settings, as on a GPU")
     add("--graph", metavar="NAME|PATH", help="run every case on this graph")
     add("--json", type=Path, default=Path("runs/speed.json"), metavar="FILE", help="%(default)s")
-    add("--update-docs", action="store_true", help="replace the manual's rows by those measured")
+    add("--update-docs", action="store_true", help="replace the recorded rows of a CPU")
     return parser
 
 
@@ -110,9 +110,9 @@ def _write(bench: Bench, results: dict[str, Any], options: argparse.Namespace) -
     options.json.write_text(json.dumps({**record, "cases": results}, indent=1), "utf-8")
     tables = report.tables(_outcomes(results).values(), bench.machine)
     options.json.with_suffix(".md").write_text(tables, "utf-8")
-    if options.update_docs:
-        page = DOCS / ("performance.md" if bench.on_cpu else "accelerators.md")
-        page.write_text(report.with_rows_of(tables, page.read_text("utf-8")), "utf-8")
+    if options.update_docs and bench.on_cpu:
+        for page in (DOCS / "results.md", DOCS.parent / "benchmarks" / "README.md"):
+            page.write_text(report.with_rows_of(tables, page.read_text("utf-8")), "utf-8")
 
 
 def _versions() -> dict[str, str]:

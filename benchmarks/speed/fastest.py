@@ -1,4 +1,4 @@
-"""Each peer's fastest setting on the CPU of docs/performance.md, as `--all-settings` finds it."""
+"""Each peer's fastest setting on the CPU of docs/results.md, as `--all-settings` finds it."""
 
 from benchmarks.speed.peers.settings import (
     COMPILED_ACTIVATIONS,

@@ -2,17 +2,19 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 
 from jax_filler import core, datasets, storage
 from jax_filler.cli.graph_flags import add_graph_flags, check_out, given_options
 from jax_filler.cli.predictions import FORMS, Predicted, edge_columns
 from jax_filler.core.kinds.blend import has_calibration
 from jax_filler.datasets.schema import KINDS
+from jax_filler.datasets.tables.opening import PARQUET
 from jax_filler.datasets.wording import counted, listed
 from jax_filler.errors import InputError, check_positive
 from jax_filler.graph import Graph
@@ -24,11 +26,13 @@ from jax_filler.params.paths import named_leaves
 from jax_filler.params.staleness import check_not_stale
 from jax_filler.serving import drift
 from jax_filler.serving.reading import graph_for, read_dataset
+from jax_filler.support.files import writing
 
 _SETTLED_IN_TRAINING = (
     *("directed", "categories", "tags", "text", "unlabelled"),
     *("time", "time_cuts", "edge_time"),
 )
+_SUFFIXES = (".csv", ".txt", *PARQUET)
 _NOT_CALIBRATED = (
     "This model was saved without a calibration, so its probabilities only rank its answers. "
     "`harden` with labels adds one, and the model that a run names to deploy has it."
@@ -40,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     out = options.out.expanduser()
     check_out("--out", out, options, [options.model])
+    if out.suffix and out.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"--out must end in one of {', '.join(_SUFFIXES)}, but is {out}.")
     saved = storage.load(options.model)
     if saved.model is None:
         raise InputError(
@@ -77,7 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if form == "edges":
         suspects = suspect_edges(saved.params, graph)
         columns = edge_columns(suspects, ids, rows, saved.directed)
-        datasets.write_text_csv(out, columns)
+        _write(out, columns)
         written = counted(len(columns["source"]), "suspect edge")
         print(f"Wrote {written} to {out}.", file=sys.stderr)
         return
@@ -90,12 +96,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     is_calibrated = has_calibration(saved.params)
     outputs, names = logits.astype(float), saved.class_names
     found = Predicted(head, outputs, graph, ids, names, options.top_k, rows, is_calibrated, kinds)
-    datasets.write_text_csv(out, FORMS[form](found))
+    _write(out, FORMS[form](found))
     if form in ("labels", "probabilities") and not is_calibrated:
         print(_NOT_CALIBRATED, file=sys.stderr)
     if profile_of(saved.params) and (drifted := drift(saved.params, graph, saved.feature_names)):
         print(drifted, file=sys.stderr)
     print(f"Wrote predictions for {counted(len(rows), 'node')} to {out}.", file=sys.stderr)
+
+
+def _write(out: Path, columns: Mapping[str, Sequence[object] | np.ndarray]) -> None:
+    if out.suffix.lower() in PARQUET:
+        with writing(out) as scratch:
+            pd.DataFrame(columns).to_parquet(scratch, index=False)
+    else:
+        datasets.write_text_csv(out, columns)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -108,7 +122,13 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", required=True, type=Path, metavar="FILE", help="a saved model (.safetensors)")
     add("--task", choices=HEADS, help="what the model predicts, if its file does not say")
-    add("--out", default="predictions.csv", type=Path, metavar="FILE", help="default: %(default)s")
+    add(
+        "--out",
+        default="predictions.csv",
+        type=Path,
+        metavar="FILE",
+        help="a CSV or Parquet file; default: %(default)s",
+    )
     add("--ids", nargs="+", metavar="ID", help="write only these, such as 5 or item:5")
     add(
         "--write",
