@@ -1,4 +1,4 @@
-"""The tables of docs/transforms.md.
+"""The tables of docs/reference/transforms.md.
 
     python -m benchmarks.transforms {streams,union,memory,scan} [--docs]
 

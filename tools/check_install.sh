@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks the ways to install, each outside the checkout. Usage: tools/check_install.sh [PART ...]
-#   lines     each install line of docs/accelerators.md resolves, to one CUDA version at most
+#   lines     each install line of docs/reference/accelerators.md resolves, to one CUDA version at most
 #   packages  the wheel, the sdist and a git URL of HEAD run the demo, with and without a compiler
 #   colab     a notebook's first cell upgrades the jax that Colab has shipped, and says when to restart
 #   serving   a hardened module runs where torch is installed and jax is not
@@ -32,7 +32,7 @@ check_lines() {
     echo libtpu > excluded.txt
     echo "NOT CHECKED: libtpu, which this index does not serve. The rest of its line is."
   fi
-  mapfile -t lines < <(grep -oP '`pip install \K"\.\[[^`]*' "$root/docs/accelerators.md" | tr -d '"')
+  mapfile -t lines < <(grep -oP '`pip install \K"\.\[[^`]*' "$root/docs/reference/accelerators.md" | tr -d '"')
   [ "${#lines[@]}" -ge 4 ]
   for line in "${lines[@]}"; do
     read -ra requirements <<< "$line"

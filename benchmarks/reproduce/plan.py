@@ -12,7 +12,7 @@ from jax_filler.datasets.benchmarks.search import find_files
 
 HOMOPHILOUS = ("cora", "citeseer", "pubmed", "photo", "cs")
 HETEROPHILOUS = ("actor", "chameleon", "squirrel")
-# As `python -m benchmarks.grid_search` finds them; see docs/reproduction.md.
+# As `python -m benchmarks.grid_search` finds them; see docs/reference/papers.md.
 SGC_DECAYS = {("cora", "filler"): "0.01", ("citeseer", "filler"): "0.03", ("pubmed", "buffer"): "0"}
 _BASELINES = "mlp,glnn,dropedge,dropnode,dropmessage,tuneup,graphpatcher,buffer-joint"
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.screen accuracy` or `speed`: the tables of docs/screen.md.
+"""`python -m benchmarks.screen accuracy` or `speed`: the tables of docs/reference/screen.md.
 
 `accuracy` runs on the datasets that are present, and goes on where it stopped.
 """

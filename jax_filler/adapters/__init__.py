@@ -2,7 +2,7 @@
 
 The `from_*` functions return `(model, params)`, which the methods accept in place of a built-in
 model, and the `graph_from_*` functions return a `jraph.GraphsTuple`. A framework is imported only
-when its adapter is called. See `docs/own-models.md`.
+when its adapter is called. See `docs/reference/adapters.md`.
 
 A *site* is a layer that aggregates over neighbours. Naming sites, through `sites` or `site`, is
 needed only for FILLER and the Aggregation Buffer, which correct their outputs. A model without any

@@ -32,7 +32,7 @@ MetricOption = str | Callable[[np.ndarray, np.ndarray], float] | None
 
 
 class TaskOptions(TypedDict, total=False):
-    """The keywords that say what is to be predicted, and how it is scored. See docs/tasks.md.
+    """The keywords that say what is to be predicted, and how it is scored. See docs/reference/tasks.md.
 
     Attributes:
         task: `"multiclass"`, `"binary"`, `"multilabel"`, `"regression"` or `"link"`. By default it

@@ -24,8 +24,8 @@ from jax_filler.params.settings import with_settings
 
 # Multiples of the golden ratio spread evenly, and depend on no release's random numbers.
 _PLACES = np.arange(1, 257) * 0.6180339887498949 % 1
-# Corrections are stale below this likeness. docs/serving.md has the values that fine-tuned and
-# retrained models reach.
+# Corrections are stale below this likeness. Fine-tuned weights stay near 1, and those from another
+# initialisation lie near 0.
 _LEAST_LIKENESS = 0.5
 # A matrix that has since grown by this factor was all but unused, and so tells nothing.
 _UNUSED_GROWTH = 4

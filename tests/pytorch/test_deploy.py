@@ -260,7 +260,7 @@ def test_a_state_dict_restores_what_the_repair_changed(name, way):
 
 
 def test_the_manual_lists_each_way():
-    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/pytorch.md").read_text("utf-8")
     table = page[page.index("## Deploying") :].split("\n## ")[0]
     listed = {
         way

@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 _BLOCKS_WORTH_CUTTING = 8
 _VALUES_OF_A_SMALL_GRAPH = 10**7  # Below this, a seed takes little memory.
 _MOST_THREADS = 4  # More threads would only wait for the GIL.
-# Upper bounds on a run's memory, from the table in docs/scale.md.
+# Upper bounds on a run's memory, from the table in docs/reference/scale.md.
 _BYTES_PER_FEATURE_VALUE = 16
 _BYTES_PER_SPARSE_ENTRY = 48
 _BYTES_PER_HIDDEN_VALUE = 62
