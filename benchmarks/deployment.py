@@ -19,7 +19,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 
-from benchmarks.pages import update_docs
 from jax_filler.cli import predict
 from jax_filler.cli.console import run_command
 from jax_filler.cli.experiment.command import run_experiment
@@ -108,7 +107,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.deployment", description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True, metavar="DIR")
     parser.add_argument("--only", choices=CASES, help="one case, for which no page is updated")
-    parser.add_argument("--update-docs", action="store_true", help="write the table into docs/")
     arguments, flags = parser.parse_known_args()  # the rest go to the command, such as --seeds 1
     lines = ["| | `auto` in the run's table | The named model | Logistic regression |"]
     lines.append("|---|--:|--:|--:|")
@@ -117,8 +115,6 @@ def main() -> None:
             scores = case(arguments.data_dir, Path(folder), flags)
         lines.append(f"| {title} | {' | '.join(f'{score:.1f}' for score in scores)} |")
     print(table := "\n".join(lines))
-    if arguments.update_docs and not arguments.only:
-        update_docs({"deployment": table})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time and peak memory of `python -m jax_filler.extend`, from start to end, at two sizes.
 
-    python -m benchmarks.extend [--nodes 1000000] [--task link] [--update-docs]
+    python -m benchmarks.extend [--nodes 1000000] [--task link]
 
 Parquet files have 64 features, five edges for each node, and ten probabilities or 64 embeddings.
 A million stored nodes should take under 4 GB, and at most 12 times the time of a tenth as many.
@@ -19,8 +19,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import scipy.special
-
-from benchmarks.pages import update_docs
 
 FEATURES, CLASSES, EDGES_PER_NODE = 64, 10, 5
 OUTPUTS = {"multiclass": "10 probabilities", "link": "64 embeddings"}
@@ -75,7 +73,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1_000_000, help="stored ones")
     parser.add_argument("--task", choices=OUTPUTS, nargs="+", default=list(OUTPUTS))
-    parser.add_argument("--update-docs", action="store_true")
     options, lines = parser.parse_args(), [HEADER, "|---|--:|--:|--:|--:|--:|"]
     print(*lines, sep="\n")
     for task in options.task:
@@ -86,9 +83,6 @@ def main() -> None:
                 f"| {peak:.1f} |"
             )
             print(lines[-1], flush=True)
-
-    if options.update_docs:
-        update_docs({"extend": "\n".join(lines)})
 
 
 if __name__ == "__main__":

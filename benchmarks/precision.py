@@ -18,7 +18,6 @@ import numpy as np
 
 import jax_filler as jf
 from benchmarks.like_device import rounded, tpu_linalg
-from benchmarks.pages import update_docs
 from jax_filler.core import predict
 from jax_filler.methods.registry import METHODS
 
@@ -89,9 +88,6 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, required=True, metavar="DIR")
     parser.add_argument("--out", type=Path, default=Path("runs/precision.json"), metavar="FILE")
     parser.add_argument("--only", nargs="*", default=DATASETS, choices=DATASETS)
-    parser.add_argument(
-        "--update-docs", action="store_true", help="also write the table into docs/"
-    )
     arguments = parser.parse_args()
     results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     for dataset in (name for name in arguments.only if name not in results):
@@ -99,8 +95,6 @@ def main() -> None:
         arguments.out.parent.mkdir(parents=True, exist_ok=True)
         arguments.out.write_text(json.dumps(results))
     print(table(results))
-    if results and arguments.update_docs:
-        update_docs({"precision": table(results)})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A predictor on the arxiv graph, before and after a long stream of changes.
 
-    python -m benchmarks.predictor --update-docs
+    python -m benchmarks.predictor
 
 Each round of five updates removes a node and adds it under a new id, removes an edge and adds it
 again, and changes a node's features. So the graph keeps its shape, and requests stay comparable.
@@ -17,7 +17,6 @@ import numpy as np
 import scipy.sparse
 
 import jax_filler as jf
-from benchmarks.pages import update_docs
 from jax_filler.core import predict
 
 REQUESTS = 300
@@ -105,7 +104,6 @@ def measure(data: jf.datasets.Dataset, updates: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=100_000)
-    parser.add_argument("--update-docs", action="store_true")
     options = parser.parse_args()
     data = jf.datasets.load("arxiv")
     names = [
@@ -126,8 +124,6 @@ def main() -> None:
         f"| {' | '.join(row)} |" for row in [*rows, *zip(names, figures, strict=True)]
     )
     print(table)
-    if options.update_docs:
-        update_docs({"predictor": table})
 
 
 if __name__ == "__main__":

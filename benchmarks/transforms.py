@@ -1,6 +1,6 @@
-"""The tables of docs/reference/transforms.md.
+"""The pure functions' speed, and the accuracy and memory of fits on streams.
 
-    python -m benchmarks.transforms {streams,union,memory,scan} [--docs]
+    python -m benchmarks.transforms {streams,union,memory,scan}
 
 The first three read `citation/` in the folder that `JAX_FILLER_DATA` names: `acmv9.npz`,
 `citationv1.npz` and `dblpv7.npz`. `scan` takes Cora and Photo.
@@ -23,7 +23,6 @@ import optax
 import scipy.sparse
 
 import jax_filler as jf
-from benchmarks.pages import update_docs
 from jax_filler.graph.partitioning.cutting import choose_owners
 
 KEY, MODEL = jax.random.key(0), jf.models.SAGE((64,), 5)
@@ -212,12 +211,9 @@ def main() -> None:
     measures = {"streams": streams, "union": union, "memory": memory, "scan": scan}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=measures)
-    parser.add_argument("--docs", action="store_true", help="write the result into the manual")
     options = parser.parse_args()
     tables = measures[options.table]()
     print(*tables.values(), sep="\n\n")
-    if options.docs:
-        update_docs(tables)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def failure(page: str) -> str | None:
         environment = os.environ | offline | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg"}
         if page.endswith(".ipynb"):  # they fall back on the demo graph
             environment.pop("JAX_FILLER_DATA", None)
+            environment["JAX_FILLER_QUICK"] = "1"
         if examples["commands"]:
             _write_users_files(Path(folder), " ".join(examples["commands"]))
         Path(folder, "page.py").write_text("\n".join(examples["code"]), "utf-8")

@@ -5,7 +5,6 @@ import logging
 
 import jax
 
-from benchmarks import pages
 from benchmarks.accelerators.targets import stay_offline
 from benchmarks.partition import arxiv, processes
 from jax_filler.graph.partitioning.cutting import has_metis
@@ -24,7 +23,6 @@ def main() -> None:
     parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--edges", type=int, default=50_000_000, help="for `processes`")
     parser.add_argument("--outside", type=float, default=0.05, help="the share of random edges")
-    parser.add_argument("--update-docs", action="store_true")
     options = parser.parse_args()
     if not has_metis():
         parser.error('METIS is missing: pip install "jax-filler[metis]"')
@@ -38,8 +36,6 @@ def main() -> None:
         lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         print(table, end="\n\n", flush=True)
-        if options.update_docs:
-            pages.update_docs({f"partition-{name}": table})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.screen accuracy` or `speed`: the tables of docs/reference/screen.md.
+"""`python -m benchmarks.screen accuracy` or `speed`: what the screen gives and costs.
 
 `accuracy` runs on the datasets that are present, and goes on where it stopped.
 """
