@@ -114,7 +114,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             scores = case(arguments.data_dir, Path(folder), flags)
         lines.append(f"| {title} | {' | '.join(f'{score:.1f}' for score in scores)} |")
-    print(table := "\n".join(lines))
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

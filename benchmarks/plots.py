@@ -23,7 +23,7 @@ def by_level(cell: str) -> list[float]:
 
 
 def problem() -> Figure:
-    """A new node that has all, half or none of its edges, and how often it is then classed right."""
+    """The accuracy on a new node that has all, half or none of its edges."""
     row = read_table("repairs")["cora SAGE"]
     figure, (axes, below) = plt.subplots(2, figsize=(7, 3.4), height_ratios=(3, 1.1), sharex=True)
     for column, label, colour in (("auto", "repaired", OURS), ("base", "as trained", BASE)):

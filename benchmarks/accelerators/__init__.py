@@ -1,1 +1,1 @@
-"""What the real programs become on accelerators that are not there. See docs/reference/accelerators.md."""
+"""What the real programs become on accelerators that are not there."""

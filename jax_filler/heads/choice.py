@@ -32,7 +32,9 @@ MetricOption = str | Callable[[np.ndarray, np.ndarray], float] | None
 
 
 class TaskOptions(TypedDict, total=False):
-    """The keywords that say what is to be predicted, and how it is scored. See docs/reference/tasks.md.
+    """The keywords that say what is to be predicted, and how it is scored.
+
+    docs/reference/tasks.md describes the tasks.
 
     Attributes:
         task: `"multiclass"`, `"binary"`, `"multilabel"`, `"regression"` or `"link"`. By default it

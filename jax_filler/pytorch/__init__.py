@@ -1,4 +1,4 @@
-"""Hardens a PyTorch Geometric model as it is, and returns a torch module. See docs/reference/pytorch.md.
+"""Hardens a PyTorch Geometric model as it is, and returns a torch module.
 
 To *harden* a trained model is to fit *repairs*: small terms beside its unchanged weights that keep
 it accurate when edges are missing or wrong.
