@@ -35,7 +35,8 @@ def annotations_of(definition):
 
 def says_any(annotation, module):
     """Also under another name. An alias such as `Params` may hold `Any` deeper down."""
-    names = re.findall(r"\w+", ast.unparse(annotation)) if annotation else ["Any"]
+    # A name after a dot, as in `jax.Array`, is not the module's own.
+    names = re.findall(r"(?<![\w.])\w+", ast.unparse(annotation)) if annotation else ["Any"]
     return any(name == "Any" or getattr(module, name, None) is Any for name in names)
 
 

@@ -116,7 +116,8 @@ def best_links(
         asking, offered = nodes[asks], np.flatnonzero(is_offered)
         owners, linked = _linked(graph, asking)
         skipped = owners[is_offered[linked]], np.searchsorted(offered, linked[is_offered[linked]])
-        best = top_k(*(_finite(embeddings, graph, ids) for ids in (asking, offered)), k, skipped)
+        queries, candidates = (_finite(embeddings, graph, ids) for ids in (asking, offered))
+        best = top_k(queries, candidates, k, skipped)
         found.targets[asks] = np.where(best.targets < 0, -1, offered[best.targets])
         found.scores[asks] = best.scores
     return found
