@@ -163,3 +163,22 @@ def test_the_lists_scores_equal_scikit_learn_and_a_count():
     hits = np.take_along_axis(wanted, np.argsort(-scores)[:, :20], 1).sum(axis=1)
     expected = ndcg_score(wanted, scores, k=20), (hits / wanted.sum(axis=1)).mean()
     np.testing.assert_allclose(first.merged(second).credits().sum(axis=1) / 30, expected)
+
+
+@pytest.mark.parametrize("seed", [1, 3, 11])
+def test_a_gain_by_chance_does_not_lead_new_nodes_away_from_their_group(seed):
+    rng = np.random.default_rng(seed)
+    group = rng.integers(4, size=300)
+    features = np.float32(np.eye(4)[group] + 0.5 * rng.normal(size=(300, 4)))
+    ends = np.repeat(np.arange(300), 3)
+    others = np.array([rng.choice(np.flatnonzero(group == group[node])) for node in ends])
+    vectors = rng.normal(size=(4, 8))[group] + 0.2 * rng.normal(size=(300, 8))
+    senders, receivers = np.r_[ends, others], np.r_[others, ends]
+    sizes = np.array([300]), np.array([len(senders)])
+    graph = jraph.GraphsTuple(features, None, receivers, senders, None, *sizes)
+
+    model, params = jf.adapters.from_outputs(vectors[:260], task="link")
+    hardened, _ = jf.harden(model, params, graph)
+
+    errors = np.asarray(model.apply(hardened, graph))[260:] - vectors[260:]
+    assert np.sqrt((errors**2).mean()) < 0.3  # 0.2 is the vectors' own noise

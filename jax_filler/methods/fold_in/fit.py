@@ -41,7 +41,7 @@ _IMITATING = 3  # the first so many sources are estimates of the embedding itsel
 _MOST_IMITATED, _PRIOR = 2048, 1.0
 # A weight is moved by these shares of the largest one under its gate, and a gate's weights are
 # stretched by these factors. The best step is taken if it gains so many standard errors.
-_STEPS, _FACTORS, _SWEEPS, _CLEARLY = (-1.0, -0.5, 0.5, 1.0), (0.5, 1.5, 2.0, 4.0, 8.0), 2, 1.5
+_STEPS, _FACTORS, _SWEEPS, _CLEARLY = (-1.0, -0.5, 0.5, 1.0), (0.5, 1.5, 2.0, 4.0, 8.0), 2, 2.0
 _USUAL_LENGTHS = 0.95  # a quantile
 _FINE_STRETCHES = 2 ** (np.array(sorted(range(-8, 9), key=abs)) / 8)
 _STRETCHES = 2 ** (np.arange(41) / 8)
