@@ -107,4 +107,4 @@ def test_a_student_of_few_columns_keeps_its_values_in_bfloat16():
 
     exact = values()
     with arithmetic("bfloat16"):
-        assert abs(values() - exact).max() < 2e-3
+        assert abs(values() - exact).max() < 2**-8  # one rounding of a value near 1
