@@ -38,7 +38,8 @@ def assert_as_in_one_pass(module, given, loader, **options):
         for candidate, scores in expected[name].candidates.items():
             assert report.candidates[candidate] == pytest.approx(scores, abs=1e-3)
     request = thinned(given)
-    torch.testing.assert_close(call(first, request), call(second, request), atol=5e-3, rtol=0)
+    # The blend's solver stops within 0.002 standard errors, and a weight's is at most 7.
+    torch.testing.assert_close(call(first, request), call(second, request), atol=0.014, rtol=0)
 
 
 def test_any_loader_that_puts_its_seeds_first_will_do():
